@@ -1,0 +1,28 @@
+#include "common/random.h"
+
+#include <sys/random.h>
+
+#include "common/error.h"
+
+namespace hvd {
+
+std::string random_bytes(size_t count) {
+  std::string bytes(count, '\0');
+  for (size_t filled = 0; filled < count;) {
+    const ssize_t got = ::getrandom(bytes.data() + filled, count - filled, 0);
+    if (got < 0 && errno != EINTR) fail_errno("cannot read random bytes");
+    if (got > 0) filled += static_cast<size_t>(got);
+  }
+  return bytes;
+}
+
+std::string random_hex(size_t count) {
+  std::string text;
+  for (const unsigned char byte : random_bytes(count)) {
+    text += "0123456789abcdef"[byte >> 4];
+    text += "0123456789abcdef"[byte & 15];
+  }
+  return text;
+}
+
+}  // namespace hvd

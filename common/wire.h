@@ -1,0 +1,90 @@
+// The byte encoding of everything that workers send: LEB128 integers, little-endian doubles and
+// length-prefixed strings.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "common/error.h"
+
+namespace hvd {
+
+static_assert(std::endian::native == std::endian::little, "tensors cross hosts unconverted");
+
+// Appends to a string that the caller owns, so that hot paths can reuse its capacity.
+class WireWriter {
+ public:
+  explicit WireWriter(std::string& out) : out_(out) {}
+
+  WireWriter& number(uint64_t value) {
+    for (; value >= 0x80; value >>= 7) out_ += static_cast<char>(value | 0x80);
+    out_ += static_cast<char>(value);
+    return *this;
+  }
+  WireWriter& real(double value) {
+    out_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    return *this;
+  }
+  WireWriter& bytes(std::string_view value) {
+    number(value.size());
+    out_ += value;
+    return *this;
+  }
+
+ private:
+  std::string& out_;
+};
+
+// Reads what WireWriter wrote. Truncated or oversized input throws.
+class WireReader {
+ public:
+  explicit WireReader(std::string_view input) : rest_(input) {}
+
+  uint64_t number() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = static_cast<uint8_t>(take(1)[0]);
+      value |= static_cast<uint64_t>(byte & 0x7f) << shift;
+      if (byte < 0x80) return value;
+    }
+    malformed();
+  }
+  // A number that must fit a non-negative int.
+  int index() {
+    const uint64_t value = number();
+    if (value > INT32_MAX) malformed();
+    return static_cast<int>(value);
+  }
+  // The length of a list whose items take a byte or more each, so it is safe to reserve.
+  size_t count() {
+    const uint64_t value = number();
+    if (value > rest_.size()) malformed();
+    return value;
+  }
+  double real() {
+    double value = 0;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+  std::string_view bytes() { return take(number()); }
+
+  [[nodiscard]] bool done() const { return rest_.empty(); }
+  [[nodiscard]] std::string_view rest() const { return rest_; }
+
+ private:
+  [[noreturn]] static void malformed() { fail(ErrorKind::system, "received a malformed message"); }
+
+  std::string_view take(uint64_t size) {
+    if (size > rest_.size()) malformed();
+    const std::string_view head = rest_.substr(0, size);
+    rest_.remove_prefix(size);
+    return head;
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace hvd

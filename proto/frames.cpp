@@ -1,0 +1,98 @@
+#include "proto/frames.h"
+
+#include <cstring>
+#include <tuple>
+#include <type_traits>
+
+#include "common/wire.h"
+
+namespace hvd::frames {
+namespace {
+
+// Each frame's fields in wire order, for writing and reading alike.
+template <typename T>
+auto fields(T& f) {
+  using Type = std::remove_const_t<T>;
+  if constexpr (std::is_same_v<Type, Join>) {
+    return std::tie(f.version, f.worker);
+  } else if constexpr (std::is_same_v<Type, Abort>) {
+    return std::tie(f.reason);
+  } else if constexpr (std::is_same_v<Type, Assignment>) {
+    return std::tie(f.generation, f.secret, f.rank, f.local_rank, f.local_size, f.cross_rank,
+                    f.cross_size, f.host_names, f.host_of_rank, f.interfaces, f.first_port,
+                    f.last_port);
+  } else if constexpr (std::is_same_v<Type, Contribution>) {
+    return std::tie(f.data);
+  } else if constexpr (std::is_same_v<Type, Gathered>) {
+    return std::tie(f.by_rank);
+  } else {
+    static_assert(std::is_same_v<Type, PeerLost>);
+    return std::tie(f.rank);
+  }
+}
+
+template <typename T>
+void put(WireWriter& out, const T& value) {
+  if constexpr (std::is_integral_v<T>) {
+    out.number(static_cast<uint64_t>(value));
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    out.bytes(value);
+  } else {
+    out.number(value.size());
+    for (const auto& item : value) put(out, item);
+  }
+}
+
+template <typename T>
+void get(WireReader& in, T& value) {
+  if constexpr (std::is_same_v<T, int>) {
+    value = in.index();
+  } else if constexpr (std::is_same_v<T, uint64_t>) {
+    value = in.number();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    value = in.bytes();
+  } else {
+    value.resize(in.count());
+    for (auto& item : value) get(in, item);
+  }
+}
+
+template <size_t Index = 0>
+Frame read_frame(uint64_t type, WireReader& in) {
+  if constexpr (Index == std::variant_size_v<Frame>) {
+    fail(ErrorKind::system, "received a frame of unknown type ", type);
+  } else {
+    if (type != Index) return read_frame<Index + 1>(type, in);
+    std::variant_alternative_t<Index, Frame> frame;
+    std::apply([&](auto&... field) { (get(in, field), ...); }, fields(frame));
+    return frame;
+  }
+}
+
+}  // namespace
+
+std::string encode(const Frame& frame) {
+  std::string bytes(sizeof(uint32_t), '\0');
+  WireWriter out(bytes);
+  out.number(frame.index());
+  const auto put_all = [&](const auto&... field) { (put(out, field), ...); };
+  std::visit([&](const auto& typed) { std::apply(put_all, fields(typed)); }, frame);
+  const auto length = static_cast<uint32_t>(bytes.size() - sizeof(uint32_t));
+  std::memcpy(bytes.data(), &length, sizeof length);
+  return bytes;
+}
+
+std::optional<Frame> Decoder::next() {
+  uint32_t length = 0;
+  if (buffer_.size() < sizeof length) return std::nullopt;
+  std::memcpy(&length, buffer_.data(), sizeof length);
+  if (length > kMaxFrameBytes) fail(ErrorKind::system, "received a frame of ", length, " bytes");
+  if (buffer_.size() < sizeof length + length) return std::nullopt;
+  WireReader in(std::string_view(buffer_).substr(sizeof length, length));
+  const uint64_t type = in.number();
+  Frame frame = read_frame(type, in);
+  buffer_.erase(0, sizeof length + length);
+  return frame;
+}
+
+}  // namespace hvd::frames

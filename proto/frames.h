@@ -1,0 +1,94 @@
+// The messages between a worker and its agent, on a Unix stream socket. Workers hold no Protobuf,
+// so these have their own small encoding.
+//
+// One connection serves one hvd_init():
+//
+//   worker                 agent
+//   Join            ->                   Waits until every rank of the job has joined.
+//                   <-     Assignment    The launcher has issued the next generation.
+//   Contribution    ->                   Any number of these exchanges, by all ranks in step.
+//                   <-     Gathered
+//   PeerLost        ->                   At any time after Assignment.
+//                   <-     Abort         At any time, also instead of an awaited answer.
+//
+// Closing the connection withdraws the worker from whatever it had joined.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace hvd::frames {
+
+// Raise it with any change to these frames or to what ranks send each other.
+inline constexpr int kVersion = 1;
+
+// The agent's socket: a name in the abstract namespace, without the leading NUL.
+inline constexpr const char* kAgentVariable = "HVDRUN_AGENT";
+// An opaque token by which the agent knows the worker, for the worker's whole life.
+inline constexpr const char* kWorkerVariable = "HVDRUN_WORKER";
+
+inline constexpr size_t kSecretBytes = 16;
+inline constexpr size_t kMaxFrameBytes = size_t{64} << 20;
+
+// The layouts of Join and Abort never change, so that any two versions can say that they differ.
+struct Join {
+  int version = kVersion;
+  std::string worker;
+};
+
+struct Abort {
+  std::string reason;
+};
+
+struct Assignment {
+  uint64_t generation = 0;
+  std::string secret;  // kSecretBytes, the same for the whole job.
+  int rank = 0;
+  int local_rank = 0;
+  int local_size = 1;
+  int cross_rank = 0;
+  int cross_size = 1;
+  std::vector<std::string> host_names;  // As the user spelled them.
+  std::vector<int> host_of_rank;        // Indices into host_names; its length is the job's size.
+  // Interface names or CIDRs that this host may use between hosts. Empty allows all.
+  std::vector<std::string> interfaces;
+  // The ports that a rank may listen on. Zeros leave the choice to the kernel.
+  int first_port = 0;
+  int last_port = 0;
+};
+
+struct Contribution {
+  std::string data;
+};
+
+struct Gathered {
+  std::vector<std::string> by_rank;
+};
+
+// The sender's operations fail because `rank` died or left. If the sender now exits with an error,
+// that is an echo and not the job's cause.
+struct PeerLost {
+  int rank = 0;
+};
+
+// The position in this list is the type's number on the wire: append only.
+using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost>;
+
+// A 32-bit length, the type and the fields.
+std::string encode(const Frame& frame);
+
+// Cuts a byte stream into frames. Malformed input throws hvd::Error.
+class Decoder {
+ public:
+  void feed(std::string_view bytes) { buffer_ += bytes; }
+  std::optional<Frame> next();
+
+ private:
+  std::string buffer_;
+};
+
+}  // namespace hvd::frames

@@ -1,0 +1,3 @@
+"""Horovod's Python API on the hvdrun runtime."""
+
+__version__ = "0.28.1"

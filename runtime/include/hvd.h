@@ -1,0 +1,225 @@
+/* The hvdrun collective runtime.
+ *
+ * Operations match across the ranks of a process set by name, in any order. Every function may be
+ * called from any thread, and none exits the process. Each struct starts with its own size, so a
+ * program built against this header runs on later releases: start from the HVD_*_INIT macros.
+ */
+#ifndef HVD_H_
+#define HVD_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HVD_API __attribute__((visibility("default")))
+
+typedef enum hvd_status {
+  HVD_OK = 0,
+  HVD_PENDING = 1,          /* Not an error: the operation has not finished. */
+  HVD_INVALID_ARGUMENT = 2, /* Nothing was submitted. */
+  HVD_NOT_INITIALIZED = 3,
+  HVD_MISMATCH = 4,    /* Ranks disagree. All of them get this, and the runtime stays usable. */
+  HVD_ABORTED = 5,     /* A peer died or left, or the job stalled. Shut down, then init again. */
+  HVD_INTERRUPTED = 6, /* hvd_init_options.interrupted asked to stop. */
+  HVD_SYSTEM_ERROR = 7 /* The operating system, CUDA or NCCL failed. Treat it as HVD_ABORTED. */
+} hvd_status;
+
+/* Describes the calling thread's latest error. Valid until its next call that fails. */
+HVD_API const char* hvd_last_error(void);
+
+/* The release of hvdrun, such as "0.1.0". */
+HVD_API const char* hvd_version(void);
+
+/* ---- Joining and leaving the job ---- */
+
+typedef struct hvd_init_options {
+  size_t struct_size;
+  /* Polled about ten times a second on a thread that waits for other ranks in hvd_init,
+   * hvd_add_process_set or hvd_remove_process_set. Non-zero ends that call. May be NULL. */
+  int (*interrupted)(void* context);
+  void* context;
+} hvd_init_options;
+
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL}
+
+/* Returns when every rank has called it. Without a launcher the job has one rank. Does nothing
+ * when already initialised. `options` may be NULL. */
+HVD_API hvd_status hvd_init(const hvd_init_options* options);
+
+/* Fails this rank's unfinished operations, after which their buffers are no longer touched. Other
+ * ranks finish what this rank has finished; their other operations with it fail. */
+HVD_API hvd_status hvd_shutdown(void);
+
+HVD_API int hvd_is_initialized(void);
+
+typedef struct hvd_topology {
+  size_t struct_size;
+  int32_t rank, size;
+  int32_t local_rank, local_size; /* Among the ranks of this host. */
+  int32_t cross_rank, cross_size; /* Among the ranks that have this local rank. */
+  int32_t is_homogeneous;         /* Whether all hosts have as many ranks. */
+} hvd_topology;
+
+#define HVD_TOPOLOGY_INIT {sizeof(hvd_topology), 0, 0, 0, 0, 0, 0, 0}
+
+/* Also works in a child forked after hvd_init, where operations do not. */
+HVD_API hvd_status hvd_get_topology(hvd_topology* topology);
+
+/* ---- Process sets ---- */
+
+#define HVD_GLOBAL_SET 0
+
+/* Every rank of the job, member or not, makes these calls in the same order. Ids count from 1, and
+ * freed ones are reused oldest first. A rank's place in a set follows its rank in the job. */
+HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, int32_t* id);
+HVD_API hvd_status hvd_remove_process_set(int32_t id);
+
+/* ---- Submitting operations ---- */
+
+typedef enum hvd_dtype {
+  HVD_BOOL = 0, /* One byte, 0 or 1. */
+  HVD_INT8 = 1,
+  HVD_UINT8 = 2,
+  HVD_INT16 = 3,
+  HVD_UINT16 = 4,
+  HVD_INT32 = 5,
+  HVD_UINT32 = 6,
+  HVD_INT64 = 7,
+  HVD_UINT64 = 8,
+  HVD_FLOAT16 = 9,
+  HVD_BFLOAT16 = 10,
+  HVD_FLOAT32 = 11,
+  HVD_FLOAT64 = 12,
+  HVD_COMPLEX64 = 13,
+  HVD_COMPLEX128 = 14
+} hvd_dtype;
+
+/* Integer sums wrap; integer averages are exact and truncate toward zero. For bool, Sum and Max
+ * are "or", Product and Min are "and". Adasum takes real floating types only. */
+typedef enum hvd_reduce_op {
+  HVD_AVERAGE = 0,
+  HVD_SUM = 1,
+  HVD_ADASUM = 2,
+  HVD_MIN = 3,
+  HVD_MAX = 4,
+  HVD_PRODUCT = 5
+} hvd_reduce_op;
+
+/* A contiguous, row-major tensor. The struct and `shape` are read during the call; the two buffers
+ * belong to the runtime until the operation ends. */
+typedef struct hvd_tensor {
+  size_t struct_size;
+  const void* input;
+  void* output;
+  /* Only for allgather and alltoall, whose result's size is not known in advance: the room at
+   * `output`. A result that does not fit goes to the runtime's memory; see hvd_get_result. */
+  size_t output_capacity;
+  const int64_t* shape;
+  int32_t ndim;
+  int32_t dtype; /* hvd_dtype */
+} hvd_tensor;
+
+#define HVD_TENSOR_INIT {sizeof(hvd_tensor), NULL, NULL, 0, NULL, 0, HVD_FLOAT32}
+
+#define HVD_CPU (-1)
+
+/* The caller will wait for the operation at once, so no other thread is woken for it. */
+#define HVD_FLAG_WAIT_FOLLOWS 1u
+/* Names the operation "grouped_<kind>.<name>" instead of "<kind>.<name>". */
+#define HVD_FLAG_GROUPED 2u
+
+typedef struct hvd_options {
+  size_t struct_size;
+  /* NULL or "" numbers the operation among the unnamed ones of its kind and process set, so all
+   * ranks must submit those in one order. A name can be in flight once on a rank. */
+  const char* name;
+  int32_t process_set;
+  int32_t device; /* HVD_CPU, or the CUDA ordinal of all the buffers. */
+  void* stream;   /* The CUstream that produces the inputs. */
+  uint32_t flags;
+  int32_t reduce_op;     /* hvd_reduce_op. Reducescatter takes Sum and Average. */
+  double prescale;       /* The result is postscale * reduce(prescale * input). */
+  double postscale;      /* With integers each multiplication truncates toward zero. */
+  int32_t root_rank;     /* For broadcast: a rank of the job, also within a process set. */
+  int32_t split_count;   /* For alltoall: the length of `splits`, which is the set's size. */
+  const int64_t* splits; /* Rows for each member. NULL divides the rows equally. */
+} hvd_options;
+
+#define HVD_OPTIONS_INIT \
+  {sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL}
+
+/* An operation in flight, or its outcome. It stays valid until hvd_release, even after shutdown. */
+typedef struct hvd_op hvd_op;
+
+/* Each of these submits `count` tensors as one operation, which ends as a whole. `options` may be
+ * NULL. If `op` is NULL the call waits for the end; otherwise it returns at once. */
+
+/* `output` has the input's shape, and may be `input`. */
+HVD_API hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count,
+                                 const hvd_options* options, hvd_op** op);
+/* `output` has the input's shape, and may be `input`. Only the root's `input` is read. */
+HVD_API hvd_status hvd_broadcast(const hvd_tensor* tensors, size_t count,
+                                 const hvd_options* options, hvd_op** op);
+/* Concatenates on dimension 0, which may differ between ranks. */
+HVD_API hvd_status hvd_allgather(const hvd_tensor* tensors, size_t count,
+                                 const hvd_options* options, hvd_op** op);
+/* Of d rows, member r of N gets d / N, and one more if r < d % N. `output` holds only those. */
+HVD_API hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count,
+                                     const hvd_options* options, hvd_op** op);
+/* Sends consecutive blocks of rows to the members in turn, and concatenates what arrives. */
+HVD_API hvd_status hvd_alltoall(const hvd_tensor* tensor, const hvd_options* options, hvd_op** op);
+HVD_API hvd_status hvd_barrier(const hvd_options* options, hvd_op** op);
+/* Ends when all ranks have joined. Meanwhile the caller takes part in the global set's allreduces
+ * with the neutral element (zero for Sum and Average), made on `options->device`. */
+HVD_API hvd_status hvd_join(const hvd_options* options, hvd_op** op);
+
+/* ---- Finishing operations ---- */
+
+#define HVD_FOREVER (-1.0)
+
+/* Waits until the result is in place, and returns the operation's outcome or HVD_PENDING. A timeout
+ * of 0 only looks. Otherwise the caller helps to run operations, and finishes a transfer that all
+ * ranks have begun even if that overruns the timeout. */
+HVD_API hvd_status hvd_wait(hvd_op* op, double timeout_seconds);
+
+/* For GPU operations: waits only until the work is queued on the device, then makes `stream` wait
+ * for it. After HVD_OK, work queued on `stream` may read the result and reuse the buffers. For CPU
+ * operations it is hvd_wait. */
+HVD_API hvd_status hvd_wait_on_stream(hvd_op* op, void* stream, double timeout_seconds);
+
+typedef struct hvd_result {
+  size_t struct_size;
+  void* data; /* The tensor's `output`, or the runtime's memory until hvd_release. */
+  size_t bytes;
+  int64_t rows;                   /* Dimension 0, or 1 for a scalar. */
+  const int64_t* received_splits; /* For alltoall: the rows from each member. */
+  int32_t split_count;
+  int32_t last_joined_rank; /* For join. */
+} hvd_result;
+
+#define HVD_RESULT_INIT {sizeof(hvd_result), NULL, 0, 0, NULL, 0, 0}
+
+/* After a successful wait: describes the result of tensor `index`, which is 0 for join. */
+HVD_API hvd_status hvd_get_result(hvd_op* op, size_t index, hvd_result* result);
+
+/* After a successful wait: copies that result to `destination` on the operation's device. On a GPU
+ * the copy is queued on `stream`, and the operation may be released straight away. */
+HVD_API hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, void* stream);
+
+/* Frees the handle. An unfinished operation goes on, and goes on using its buffers. */
+HVD_API void hvd_release(hvd_op* op);
+
+/* ---- Timeline ---- */
+
+/* Rank 0 writes a Chrome trace of its operations; on other ranks these do nothing. */
+HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
+HVD_API hvd_status hvd_stop_timeline(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* HVD_H_ */

@@ -1,0 +1,84 @@
+# Sourced by the scripts: where things are kept, and the steps that put them there.
+# Each step does nothing when its work is already done.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
+cache=${HVDRUN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/hvdrun}
+# Third-party Python packages are large, so all checkouts share them. Each checkout has its own
+# build, and a thin environment that holds only its hvdrun.
+packages=$cache/venv
+state=$cache/checkouts/$(printf %s "$root" | sha256sum | cut -c1-12)
+build=$state/build
+venv=$state/venv
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+need_system_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "not Debian or Ubuntu; assuming that the equivalents of these are installed: $*"
+    return
+  fi
+  local missing=() name sudo=()
+  for name in "$@"; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null)" = installed ] ||
+      missing+=("$name")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if [ "$(id -u)" != 0 ]; then
+    command -v sudo >/dev/null || die "run this as root first: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_build_packages() {
+  # Boost's versioned packages conflict with each other, so any that is installed will do.
+  local boost=()
+  [ -e /usr/include/boost/asio.hpp ] || boost=(libboost-dev)
+  need_system_packages build-essential cmake ninja-build ccache pkg-config git ca-certificates \
+    python3-dev python3-venv openssh-client "${boost[@]}" libgrpc++-dev libprotobuf-dev \
+    protobuf-compiler protobuf-compiler-grpc libssl-dev libc-ares-dev libre2-dev zlib1g-dev \
+    libyaml-cpp-dev libspdlog-dev libcli11-dev "$@"
+}
+
+# need_python_packages NAME installs scripts/requirements/NAME.txt.
+need_python_packages() {
+  local list=$root/scripts/requirements/$1.txt python=/usr/bin/python3
+  cmp -s "$list" "$packages/$1.installed" && return
+  # Prefer the system's Python: it is the one whose headers need_build_packages installs.
+  [ -x $python ] || python=python3
+  say "installing the Python packages of scripts/requirements/$1.txt"
+  [ -x "$packages/bin/pip" ] || $python -m venv "$packages"
+  "$packages/bin/pip" install --quiet -r "$list" >&2
+  cp "$list" "$packages/$1.installed"
+}
+
+forget_deleted_checkouts() {
+  local link
+  for link in "$cache"/checkouts/*/source; do
+    if [ -L "$link" ] && [ ! -e "$link" ]; then rm -rf "$(dirname "$link")"; fi
+  done
+}
+
+# install_project [PIP_OPTION...] builds the wheel, installs it in $venv and puts that on PATH.
+install_project() {
+  forget_deleted_checkouts
+  mkdir -p "$state"
+  # Building through a link gives every checkout the same relative paths, so ccache serves them all.
+  ln -sfn "$root" "$state/source"
+  export CCACHE_BASEDIR=$state
+  if [ ! -x "$venv/bin/python" ]; then
+    local site='import sysconfig; print(sysconfig.get_path("purelib"))'
+    "$packages/bin/python" -m venv --without-pip "$venv"
+    "$packages/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/packages.pth"
+  fi
+  export PATH=$venv/bin:$packages/bin:$PATH
+  say "building and installing hvdrun in $venv"
+  (cd "$state/source" &&
+    CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
+      python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+      --config-settings=build-dir="$build" "$@" . >&2)
+}
