@@ -1,2 +1,8 @@
 add_library(hvd_common STATIC address.cpp random.cpp)
 target_link_libraries(hvd_common PUBLIC hvd_settings)
+
+# What only the executable needs stays out of the runtime library.
+if(HVDRUN_LAUNCHER)
+  add_library(hvd_system STATIC event_loop.cpp io.cpp process.cpp strings.cpp)
+  target_link_libraries(hvd_system PUBLIC hvd_common PRIVATE Boost::headers)
+endif()

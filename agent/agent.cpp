@@ -1,0 +1,92 @@
+#include "agent/agent.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "agent/gpus.h"
+#include "agent/session.h"
+#include "common/error.h"
+#include "common/io.h"
+#include "proto/greeting.h"
+
+namespace hvd {
+namespace {
+
+void copy_until_closed(int from, int to) {
+  for (;;) {
+    pollfd readable{from, POLLIN, 0};
+    ::poll(&readable, 1, -1);
+    const auto bytes = read_some(from);
+    if (bytes && (bytes->empty() || !write_all(to, *bytes))) return;
+  }
+}
+
+// gRPC needs a socket, where sshd and its substitutes give pipes.
+Fd relay_to_socket(Fd input, Fd output) {
+  auto [ours, theirs] = make_socket_pair();
+  const int socket = ours.release();
+  const auto relay = [socket](int from, int to) {
+    copy_until_closed(from, to);
+    ::shutdown(socket, SHUT_RDWR);
+  };
+  std::thread(relay, input.release(), socket).detach();
+  std::thread(relay, socket, output.release()).detach();
+  return std::move(theirs);
+}
+
+// Takes over the standard input and output, so that nothing else can write into the stream.
+Fd standard_streams() {
+  Fd input(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3));
+  Fd output(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
+  const Fd nothing = open_file("/dev/null", O_RDWR);
+  ::dup2(nothing.get(), STDIN_FILENO);
+  ::dup2(nothing.get(), STDOUT_FILENO);
+  struct stat in{};
+  struct stat out{};
+  ::fstat(input.get(), &in);
+  ::fstat(output.get(), &out);
+  // The launcher made this socket for us. Any other may be shared, or of a kind that gRPC dislikes.
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (in.st_ino == out.st_ino &&
+      ::getsockopt(input.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+      peer.pid == ::getppid()) {
+    return input;
+  }
+  return relay_to_socket(std::move(input), std::move(output));
+}
+
+[[noreturn]] void serve(Fd socket, const std::string& host) {
+  write_all(socket.get(),
+            cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, ' ', host, '\n'));
+  EventLoop loop;
+  Session session(loop, std::move(socket));
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    loop.on_signal(signal, [&session, signal] { session.report_signal(signal); });
+  }
+  // Schedulers send these to every process of a job, and mean the workers.
+  for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
+  while (!session.over()) {
+    try {
+      loop.run_until([&] { return session.over(); });
+    } catch (const std::exception& error) {
+      session.report_failure(error.what());
+    }
+  }
+  // Taking gRPC apart in order would only add to the time of every launch.
+  std::_Exit(0);
+}
+
+}  // namespace
+
+void run_internal_command(std::string_view argument) {
+  if (argument == kGpuArgument) std::_Exit(print_gpus());
+  if (argument == kAgentArgument) serve(standard_streams(), "");
+}
+
+}  // namespace hvd

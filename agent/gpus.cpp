@@ -1,0 +1,51 @@
+#include "agent/gpus.h"
+
+#include <dlfcn.h>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+Gpus ask_driver() {
+  void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) return {0, "not found"};
+  const auto init = reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"));
+  const auto get_count = reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuDeviceGetCount"));
+  const auto get_version = reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuDriverGetVersion"));
+  int version = 0;
+  if (init == nullptr || get_count == nullptr || get_version == nullptr ||
+      get_version(&version) != 0) {
+    return {0, "unusable"};
+  }
+  Gpus gpus{0, cat("CUDA ", version / 1000, '.', version % 1000 / 10)};
+  constexpr int kNoDevice = 100;
+  int error = init(0);
+  if (error == 0) error = get_count(&gpus.count);
+  if (error != 0 && error != kNoDevice) gpus.driver += cat(", failing with error ", error);
+  return gpus;
+}
+
+}  // namespace
+
+Gpus find_gpus(const Environment& environment) {
+  const Captured answer = run_captured({.arguments = {"hvdrun", kGpuArgument},
+                                        .environment = environment,
+                                        .program = "/proc/self/exe"},
+                                       std::chrono::seconds(120));
+  const auto lines = split(answer.output, '\n');
+  if (answer.status.number() != 0 || lines.size() < 2 || !all_digits(lines[0])) {
+    fail(ErrorKind::system, "the process that asks NVIDIA's driver for its GPUs ",
+         answer.status.text());
+  }
+  return {static_cast<int>(parse_integer(lines[0]).value_or(0)), lines[1]};
+}
+
+int print_gpus() {
+  const Gpus gpus = ask_driver();
+  return write_all(STDOUT_FILENO, cat(gpus.count, '\n', gpus.driver, '\n')) ? 0 : 1;
+}
+
+}  // namespace hvd

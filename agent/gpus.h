@@ -1,0 +1,23 @@
+// Asking NVIDIA's driver about this host's GPUs.
+#pragma once
+
+#include <string>
+
+#include "common/process.h"
+
+namespace hvd {
+
+struct Gpus {
+  int count = 0;
+  std::string driver;  // "CUDA 12.4", or why there is none.
+};
+
+// What a worker with this environment would see. The driver reads CUDA_VISIBLE_DEVICES itself and
+// cannot be unloaded, so it is asked in a short-lived process: ours, with kGpuArgument.
+Gpus find_gpus(const Environment& environment);
+
+inline constexpr const char* kGpuArgument = "--internal-gpus";
+// That process's main function.
+int print_gpus();
+
+}  // namespace hvd

@@ -1,0 +1,107 @@
+#include "agent/preparation.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "agent/gpus.h"
+#include "common/error.h"
+#include "common/strings.h"
+#include "proto/variables.h"
+
+namespace hvd {
+namespace {
+
+constexpr int kWarning = 0;
+constexpr int kCannotStart = 125;
+constexpr int kCannotRun = 126;
+constexpr int kNotFound = 127;
+
+void add_problem(pb::Prepared& report, int status, const std::string& text,
+                 const std::string& fix) {
+  pb::Problem& problem = *report.add_problems();
+  problem.set_status(status);
+  problem.set_text(text);
+  problem.set_fix(fix);
+}
+
+std::string choose_directory(const pb::Prepare& request, pb::Prepared& report) {
+  const std::string& wanted = request.directory();
+  if (::access((wanted + "/.").c_str(), X_OK) == 0) return wanted;
+  const std::string text = cat("cannot enter the directory ", wanted, ": ", errno_text(errno));
+  std::error_code unknown;
+  std::string fallback = std::filesystem::current_path(unknown);
+  if (request.directory_required()) {
+    add_problem(report, kCannotStart, text, "create it there, or name another working directory");
+  } else {
+    add_problem(report, kWarning, text, cat("workers start in ", fallback, " instead"));
+  }
+  return fallback;
+}
+
+Environment inherit(const pb::Prepare& request) {
+  Environment environment = current_environment();
+  for (const pb::Variable& variable : request.inherited()) {
+    // These two carry over only if they are as good here as where they come from.
+    const bool is_folder = variable.name() == "HOME" || variable.name() == "TMPDIR";
+    if (is_folder && ::access(variable.value().c_str(), W_OK) != 0) continue;
+    environment[variable.name()] = variable.value();
+  }
+  return environment;
+}
+
+void find_command(ProcessSpec& process, pb::Prepared& report) {
+  const std::string& name = process.arguments.front();
+  process.program = find_program(name, process.environment, process.directory).value_or("");
+  report.set_program(process.program);
+  if (!process.program.empty()) return;
+  std::error_code ignored;
+  if (std::filesystem::is_regular_file(std::filesystem::path(process.directory) / name, ignored)) {
+    add_problem(report, contains(name, "/") ? kCannotRun : kNotFound,
+                cat(in_quotes(name), " is a file, but not a command"),
+                "put its interpreter before it, or make it executable and give it as a path");
+  } else {
+    add_problem(report, kNotFound, cat("command not found: ", in_quotes(name)),
+                "install it there, put it on PATH, or give its full path");
+  }
+}
+
+// The kernel would only say "Argument list too long".
+void check_sizes(const ProcessSpec& process, pb::Prepared& report) {
+  const auto most = static_cast<size_t>(32 * ::sysconf(_SC_PAGESIZE));
+  const auto check = [&](size_t size, const std::string& what) {
+    if (size < most) return;
+    add_problem(report, kCannotRun,
+                cat(what, " has ", size, " bytes, and Linux passes at most ", most - 1),
+                "split it, or put the text in a file");
+  };
+  for (size_t i = 0; i < process.arguments.size(); ++i) {
+    check(process.arguments[i].size(), cat("argument ", i));
+  }
+  for (const auto& [name, value] : process.environment) {
+    check(name.size() + 1 + value.size(), cat("the variable ", in_quotes(name)));
+  }
+}
+
+}  // namespace
+
+Preparation prepare_host(const pb::Prepare& request) {
+  Preparation result;
+  auto& [process, report] = result;
+  try {
+    process.arguments.assign(request.command().begin(), request.command().end());
+    process.directory = choose_directory(request, report);
+    report.set_directory(process.directory);
+    process.environment = inherit(request);
+    process.environment["PWD"] = process.directory;
+    process.environment = with_variables(request.explicit_(), std::move(process.environment));
+    if (!process.arguments.empty()) find_command(process, report);
+    check_sizes(process, report);
+    if (request.count_gpus()) report.set_gpus(find_gpus(process.environment).count);
+  } catch (const std::exception& error) {
+    add_problem(report, kCannotStart, error.what(), "");
+  }
+  return result;
+}
+
+}  // namespace hvd

@@ -1,0 +1,17 @@
+// Gets a host ready for a job, and finds what would stop it, before any worker starts.
+#pragma once
+
+#include "common/process.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+struct Preparation {
+  ProcessSpec process;  // What all of this host's workers have in common.
+  pb::Prepared report;
+};
+
+// May block for a long time. It does not throw: the report holds the problems.
+Preparation prepare_host(const pb::Prepare& request);
+
+}  // namespace hvd

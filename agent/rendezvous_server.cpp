@@ -1,0 +1,177 @@
+#include "agent/rendezvous_server.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cstddef>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/random.h"
+
+namespace hvd {
+namespace {
+
+// Any user can connect to an abstract socket. Root is let in for workers that run under sudo.
+bool is_trusted(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         (peer.uid == ::geteuid() || peer.uid == 0);
+}
+
+}  // namespace
+
+RendezvousServer::RendezvousServer(EventLoop& loop, std::function<void(pb::Event)> report)
+    : loop_(loop), report_(std::move(report)), name_("hvdrun-" + random_hex(12)) {
+  Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  name_.copy(&address.sun_path[1], name_.size());
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name_.size());
+  if (!socket || ::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
+      ::listen(socket.get(), SOMAXCONN) != 0) {
+    fail_errno("cannot listen for workers");
+  }
+  listener_ = Watched(loop, std::move(socket));
+  listener_.when_readable([this] { accept(); });
+}
+
+Environment RendezvousServer::admit(int worker) {
+  const std::string token = cat(worker, '-', random_hex(8));
+  worker_of_token_[token] = worker;
+  return {{frames::kAgentVariable, name_}, {frames::kWorkerVariable, token}};
+}
+
+void RendezvousServer::deliver(const pb::Deliver& delivery) {
+  frames::Decoder decoder;
+  decoder.feed(delivery.frame());
+  frames::Frame frame = decoder.next().value();
+  auto* assignment = std::get_if<frames::Assignment>(&frame);
+  for (const auto& recipient : delivery.recipients()) {
+    if (assignment != nullptr) {
+      assignment->rank = recipient.rank();
+      assignment->local_rank = recipient.local_rank();
+      assignment->local_size = delivery.recipients_size();
+      assignment->cross_rank = recipient.cross_rank();
+      assignment->cross_size = recipient.cross_size();
+    }
+    write(recipient.connection(), frames::encode(frame));
+  }
+}
+
+void RendezvousServer::abort(const std::string& reason) {
+  aborted_ = reason;
+  for (const auto& [id, connection] : connections_) {
+    if (connection.worker) write(id, frames::encode(frames::Abort{reason}));
+  }
+}
+
+void RendezvousServer::drain(int worker) {
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    const auto& [id, connection] = *next++;
+    if (connection.worker == worker) read_frames(id);
+  }
+}
+
+void RendezvousServer::accept() {
+  while (Fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    if (!is_trusted(socket.get())) continue;
+    connections_[++last_id_].socket = Watched(loop_, std::move(socket));
+    await_frames(last_id_);
+  }
+  if (errno == EMFILE || errno == ENFILE) fail_errno("cannot accept a worker's connection");
+  listener_.when_readable([this] { accept(); });
+}
+
+void RendezvousServer::await_frames(uint64_t id) {
+  connections_.at(id).socket.when_readable([this, id] {
+    if (read_frames(id)) await_frames(id);
+  });
+}
+
+// False if the connection is gone.
+bool RendezvousServer::read_frames(uint64_t id) {
+  Connection& connection = connections_.at(id);
+  try {
+    for (;;) {
+      const auto bytes = read_some(connection.socket.get());
+      if (!bytes) return true;
+      if (bytes->empty()) break;
+      connection.decoder.feed(*bytes);
+      while (const auto frame = connection.decoder.next()) handle(id, *frame);
+    }
+  } catch (const Error& error) {
+    write(id, frames::encode(frames::Abort{error.what()}));
+  }
+  if (connection.worker) {
+    pb::Event event = event_about(id);
+    event.mutable_rendezvous()->mutable_withdrew();
+    report_(std::move(event));
+  }
+  connections_.erase(id);
+  return false;
+}
+
+void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
+  if (!connections_.at(id).worker) {
+    const auto* request = std::get_if<frames::Join>(&frame);
+    if (request == nullptr) fail(ErrorKind::system, "the agent expected a request to join");
+    return join(id, *request);
+  }
+  pb::Event event = event_about(id);
+  if (const auto* contribution = std::get_if<frames::Contribution>(&frame)) {
+    event.mutable_rendezvous()->set_contributed(contribution->data);
+  } else if (const auto* lost = std::get_if<frames::PeerLost>(&frame)) {
+    event.mutable_rendezvous()->set_lost_peer(lost->rank);
+  } else if (const auto* stuck = std::get_if<frames::Abort>(&frame)) {
+    event.mutable_rendezvous()->set_stuck(stuck->reason);
+  } else {
+    fail(ErrorKind::system, "the agent received an unexpected frame of type ", frame.index());
+  }
+  report_(std::move(event));
+}
+
+void RendezvousServer::join(uint64_t id, const frames::Join& request) {
+  if (request.version != frames::kVersion) {
+    fail(ErrorKind::system, "this program's hvdrun library speaks protocol version ",
+         request.version, ", but the hvdrun ", HVDRUN_VERSION, " that started it speaks version ",
+         frames::kVersion, "; start it with the hvdrun of its own environment");
+  }
+  const auto found = worker_of_token_.find(request.worker);
+  if (found == worker_of_token_.end()) {
+    fail(ErrorKind::system, "the agent did not start this worker: ", frames::kWorkerVariable,
+         " was changed");
+  }
+  if (aborted_) fail(ErrorKind::aborted, *aborted_);
+  drain(found->second);  // What it said on its last connection comes first.
+  connections_.at(id).worker = found->second;
+  pb::Event event = event_about(id);
+  event.mutable_rendezvous()->mutable_joined();
+  report_(std::move(event));
+}
+
+pb::Event RendezvousServer::event_about(uint64_t id) const {
+  pb::Event event;
+  event.mutable_rendezvous()->set_worker(connections_.at(id).worker.value());
+  event.mutable_rendezvous()->set_connection(id);
+  return event;
+}
+
+void RendezvousServer::write(uint64_t id, const std::string& bytes) {
+  const auto found = connections_.find(id);
+  if (found == connections_.end()) return;
+  const bool idle = found->second.unsent.empty();
+  found->second.unsent += bytes;
+  if (idle) flush(id);
+}
+
+void RendezvousServer::flush(uint64_t id) {
+  Connection& connection = connections_.at(id);
+  std::string& unsent = connection.unsent;
+  const ssize_t sent = ::send(connection.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
+  if (sent < 0 && errno != EAGAIN) return unsent.clear();  // Reading will find it closed.
+  if (sent > 0) unsent.erase(0, sent);
+  if (!unsent.empty()) connection.socket.when_writable([this, id] { flush(id); });
+}
+
+}  // namespace hvd

@@ -1,0 +1,172 @@
+#include "agent/session.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "agent/preparation.h"
+#include "common/error.h"
+#include "common/io.h"
+#include "proto/variables.h"
+
+namespace hvd {
+namespace {
+
+// Between SIGTERM and SIGKILL when the launcher is gone.
+constexpr std::chrono::seconds kOrphanGrace{2};
+constexpr std::chrono::seconds kPatience{10};
+
+// A file with no name, so nothing can be left behind, which only this user can open.
+Fd private_file(const char* label) {
+  Fd file(::memfd_create(label, MFD_CLOEXEC));
+  if (!file || ::fchmod(file.get(), 0600) != 0) fail_errno("cannot make a file in memory");
+  return file;
+}
+
+std::string path_of(int fd) {
+  return cat("/proc/", ::getpid(), "/fd/", fd);
+}
+
+}  // namespace
+
+Session::Session(EventLoop& loop, Fd socket)
+    : loop_(loop),
+      link_(loop, std::move(socket),
+            {.on_command =
+                 [this](const pb::Command& command) {
+                   // Nothing may escape from here, or the link would stop reading.
+                   try {
+                     obey(command);
+                   } catch (const std::exception& error) {
+                     report_failure(error.what());
+                   }
+                 },
+             .on_output_sent =
+                 [this] {
+                   for (auto& [id, worker] : workers_) worker->resume_output();
+                 },
+             .on_lost = [this] { lose_launcher(); }}),
+      rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      deadline_(loop) {}
+
+bool Session::over() const {
+  const auto gone = [](const auto& entry) { return entry.second->tree_gone(); };
+  return launcher_lost_ && (out_of_patience_ || std::ranges::all_of(workers_, gone));
+}
+
+void Session::report_signal(int signal) {
+  pb::Event event;
+  event.set_signalled(signal);
+  link_.send(std::move(event));
+}
+
+void Session::report_failure(const std::string& text) {
+  pb::Event event;
+  event.set_failed(text);
+  link_.send(std::move(event));
+}
+
+void Session::obey(const pb::Command& command) {
+  switch (command.kind_case()) {
+    case pb::Command::kPrepare:
+      return prepare(command.prepare());
+    case pb::Command::kCallRequest:
+      if (!write_all(call_request(), command.call_request())) fail_errno("cannot store the call");
+      return;
+    case pb::Command::kStart:
+      return start(command.start());
+    case pb::Command::kDeliver:
+      return rendezvous_.deliver(command.deliver());
+    case pb::Command::kAbort:
+      return rendezvous_.abort(command.abort());
+    case pb::Command::kSignal:
+      return workers_.at(command.signal().worker())->signal(command.signal().number());
+    case pb::Command::kFinish:
+      return finish();
+    default:
+      fail(ErrorKind::system, "the agent received a command that it does not know");
+  }
+}
+
+void Session::prepare(const pb::Prepare& request) {
+  link_.set_timeout(request.failure_timeout());
+  loop_.in_background([this, request]() -> Callback {
+    return [this, preparation = prepare_host(request)] {
+      process_ = preparation.process;
+      pb::Event event;
+      *event.mutable_prepared() = preparation.report;
+      link_.send(std::move(event));
+    };
+  });
+}
+
+int Session::call_request() {
+  if (!call_request_) call_request_ = private_file("hvdrun-call-request");
+  return call_request_.get();
+}
+
+void Session::start(const pb::Start& request) {
+  process_.environment.merge(with_variables(request.defaults()));
+  for (const pb::Start::Worker& entry : request.workers()) {
+    const int id = entry.id();
+    ProcessSpec process = process_;
+    Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
+    Fd call_result;
+    if (request.call()) {
+      call_result = private_file("hvdrun-call-result");
+      own["HVDRUN_CALL_REQUEST"] = path_of(call_request());
+      own["HVDRUN_CALL_RESULT"] = path_of(call_result.get());
+    }
+    own.merge(process.environment);
+    process.environment = std::move(own);
+    Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
+                              .on_done = [this] { end_output_when_done(); }};
+    workers_.emplace(id, std::make_unique<Worker>(loop_, link_, id, std::move(process),
+                                                  std::move(call_result), std::move(handlers)));
+  }
+}
+
+void Session::report_exit(int worker, ExitStatus status) {
+  rendezvous_.drain(worker);
+  pb::Event event;
+  event.mutable_exited()->set_worker(worker);
+  event.mutable_exited()->set_code(status.code);
+  event.mutable_exited()->set_signal(status.signal);
+  link_.send(std::move(event));
+}
+
+void Session::finish() {
+  finishing_ = true;
+  release_workers();
+  end_output_when_done();
+}
+
+void Session::end_output_when_done() {
+  const auto done = [this](const auto& entry) {
+    return entry.second->done() || (out_of_patience_ && !entry.second->tree_gone());
+  };
+  if (!finishing_ || !std::ranges::all_of(workers_, done)) return;
+  finishing_ = false;
+  pb::Output end;
+  end.set_kind(pb::Output::END);
+  link_.send(std::move(end));
+}
+
+void Session::lose_launcher() {
+  launcher_lost_ = true;
+  rendezvous_.abort("the launcher is gone, or this host cannot reach it");
+  for (auto& [id, worker] : workers_) worker->signal(SIGTERM);
+  deadline_.start(kOrphanGrace, [this] { release_workers(); });
+}
+
+void Session::release_workers() {
+  for (auto& [id, worker] : workers_) worker->release();
+  deadline_.start(kPatience, [this] {
+    out_of_patience_ = true;
+    end_output_when_done();
+  });
+}
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+// One job on one host: does what the launcher's commands say, and tells it what happens.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "agent/rendezvous_server.h"
+#include "agent/worker.h"
+#include "common/event_loop.h"
+#include "proto/link.h"
+
+namespace hvd {
+
+class Session {
+ public:
+  Session(EventLoop& loop, Fd socket);
+
+  // The launcher is gone, and so are the workers.
+  [[nodiscard]] bool over() const;
+  // The agent was told to stop. The launcher decides what that means for the job.
+  void report_signal(int signal);
+  void report_failure(const std::string& text);
+
+ private:
+  void obey(const pb::Command& command);
+  void prepare(const pb::Prepare& request);
+  int call_request();
+  void start(const pb::Start& request);
+  void report_exit(int worker, ExitStatus status);
+  void finish();
+  void end_output_when_done();
+  void lose_launcher();
+  void release_workers();
+
+  EventLoop& loop_;
+  LauncherLink link_;
+  RendezvousServer rendezvous_;
+  ProcessSpec process_;
+  Fd call_request_;
+  std::map<int, std::unique_ptr<Worker>> workers_;
+  Timer deadline_;
+  bool finishing_ = false;
+  bool launcher_lost_ = false;
+  bool out_of_patience_ = false;  // Processes that SIGKILL does not end are left to their keepers.
+};
+
+}  // namespace hvd

@@ -1,0 +1,108 @@
+#include "agent/worker.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "agent/keeper.h"
+#include "common/io.h"
+
+namespace hvd {
+namespace {
+
+constexpr size_t kMostBacklog = 8;
+
+}  // namespace
+
+Worker::Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process, Fd call_result,
+               Handlers handlers)
+    : link_(link), id_(id), handlers_(std::move(handlers)), call_result_(std::move(call_result)) {
+  auto [output, output_end] = make_pipe();
+  auto [errors, errors_end] = make_pipe();
+  process.output = output_end.get();
+  process.errors = errors_end.get();
+  Keeper keeper = start_keeper(process);
+  keeper_pid_ = keeper.pid;
+  keeper_ = Watched(loop, std::move(keeper.channel));
+  pipes_[pb::Output::STDOUT].fd = Watched(loop, std::move(output));
+  pipes_[pb::Output::STDERR].fd = Watched(loop, std::move(errors));
+  keeper_.when_readable([this] { read_keeper(); });
+  resume_output();
+}
+
+void Worker::signal(int number) {
+  if (keeper_) ::send(keeper_.get(), &number, sizeof number, MSG_NOSIGNAL);
+}
+
+void Worker::release() {
+  if (keeper_) ::shutdown(keeper_.get(), SHUT_WR);
+}
+
+void Worker::resume_output() {
+  if (done()) return;
+  forward(pb::Output::STDOUT);
+  forward(pb::Output::STDERR);
+  forward_call_result();
+  if (done()) handlers_.on_done();
+}
+
+bool Worker::done() const {
+  return tree_gone() && !pipes_[0].fd && !pipes_[1].fd && !call_result_;
+}
+
+void Worker::read_keeper() {
+  ExitStatus status;
+  const ssize_t size = ::recv(keeper_.get(), &status, sizeof status, 0);
+  if (size == 0) {
+    keeper_.close();
+    // A keeper that was killed has taken its worker with it.
+    report_exit(wait_for_exit(keeper_pid_));
+    if (done()) return handlers_.on_done();
+  } else {
+    // A keeper that exits with a signal unread causes one ECONNRESET, ahead of its last packet.
+    if (size == sizeof status) report_exit(status);
+    keeper_.when_readable([this] { read_keeper(); });
+  }
+  resume_output();
+}
+
+void Worker::report_exit(ExitStatus status) {
+  if (!std::exchange(exited_, true)) handlers_.on_exit(status);
+}
+
+void Worker::forward(pb::Output::Kind kind) {
+  Pipe& pipe = pipes_[kind];
+  for (size_t reads = 0; pipe.fd && reads < kMostBacklog; ++reads) {
+    // Each pipe gets one read even while there is a backlog, so that no flood starves a quiet one.
+    if (reads > 0 && link_.output_backlog() >= kMostBacklog) return;
+    auto bytes = read_some(pipe.fd.get());
+    // With the tree gone, only a stranger can still hold the pipe open.
+    if (!bytes && tree_gone()) bytes = "";
+    if (!bytes) break;
+    if (bytes->empty()) pipe.fd.close();
+    send(kind, std::move(*bytes));
+  }
+  if (!pipe.fd || std::exchange(pipe.awaited, true)) return;
+  pipe.fd.when_readable([this, &pipe] {
+    pipe.awaited = false;
+    if (link_.output_backlog() < kMostBacklog) resume_output();
+  });
+}
+
+void Worker::forward_call_result() {
+  while (exited_ && call_result_ && link_.output_backlog() < kMostBacklog) {
+    std::string bytes = read_some(call_result_.get()).value_or("");
+    if (bytes.empty()) call_result_.reset();
+    send(pb::Output::CALL_RESULT, std::move(bytes));
+  }
+}
+
+void Worker::send(pb::Output::Kind kind, std::string data) {
+  pb::Output output;
+  output.set_worker(id_);
+  output.set_kind(kind);
+  output.set_data(std::move(data));
+  link_.send(std::move(output));
+}
+
+}  // namespace hvd

@@ -1,0 +1,69 @@
+#include "common/io.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <algorithm>
+
+#include "common/error.h"
+
+namespace hvd {
+
+std::pair<Fd, Fd> make_pipe() {
+  int ends[2];
+  if (::pipe2(ends, O_CLOEXEC) != 0) fail_errno("cannot make a pipe");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+std::pair<Fd, Fd> make_socket_pair(int type) {
+  int ends[2];
+  if (::socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends) != 0) fail_errno("cannot make a socket");
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+Fd open_file(const std::string& path, int flags, int mode) {
+  Fd file(::open(path.c_str(), flags | O_CLOEXEC, mode));
+  if (!file) fail_errno("cannot open ", path);
+  return file;
+}
+
+void set_non_blocking(int fd) {
+  ::fcntl(fd, F_SETFL, ::fcntl(fd, F_GETFL) | O_NONBLOCK);
+}
+
+bool write_all(int fd, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(fd, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd writable{fd, POLLOUT, 0};
+      ::poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<std::string> read_some(int fd, size_t most) {
+  char buffer[size_t{64} << 10];
+  for (;;) {
+    const ssize_t size = ::read(fd, buffer, std::min(most, sizeof buffer));
+    if (size >= 0) return std::string(buffer, size);
+    if (errno == EAGAIN) return std::nullopt;
+    if (errno != EINTR) return "";
+  }
+}
+
+std::string read_up_to(int fd, size_t most) {
+  std::string bytes;
+  while (bytes.size() < most) {
+    const auto more = read_some(fd, most - bytes.size());
+    if (!more || more->empty()) break;
+    bytes += *more;
+  }
+  return bytes;
+}
+
+}  // namespace hvd

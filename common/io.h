@@ -1,0 +1,30 @@
+// Pipes, socket pairs, and whole reads and writes. Every descriptor made here closes on exec.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "common/fd.h"
+
+namespace hvd {
+
+// The reading end, then the writing end.
+std::pair<Fd, Fd> make_pipe();
+std::pair<Fd, Fd> make_socket_pair(int type = SOCK_STREAM);
+Fd open_file(const std::string& path, int flags, int mode = 0666);
+void set_non_blocking(int fd);
+
+// Blocks until all is written, even on a non-blocking descriptor. False leaves the cause in errno.
+bool write_all(int fd, std::string_view bytes);
+
+// One read. Empty means the end of the stream or an error; nullopt, that nothing is there yet.
+std::optional<std::string> read_some(int fd, size_t most = size_t{64} << 10);
+
+// Reads a blocking descriptor to its end, or until it has `most` bytes.
+std::string read_up_to(int fd, size_t most);
+
+}  // namespace hvd

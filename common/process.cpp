@@ -1,0 +1,219 @@
+#include "common/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+const rlimit& original_file_limit() {
+  static const rlimit limit = [] {
+    rlimit current{};
+    ::getrlimit(RLIMIT_NOFILE, &current);
+    return current;
+  }();
+  return limit;
+}
+
+std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Runs after vfork, so it may only make system calls. It returns only on failure.
+void become(const ProcessSpec& spec, const char* program, char** arguments, char** variables,
+            const rlimit& files) {
+  for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
+  ::setsid();
+  if (spec.signal_when_orphaned != 0) ::prctl(PR_SET_PDEATHSIG, spec.signal_when_orphaned);
+  int target = 0;
+  for (const int source : {spec.input, spec.output, spec.errors}) {
+    const int fd = source >= 0 ? source : ::open("/dev/null", O_RDWR | O_CLOEXEC);
+    if (::dup2(fd, target++) < 0) return;
+  }
+  if (!spec.directory.empty() && ::chdir(spec.directory.c_str()) != 0) return;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+  sigset_t none;
+  sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  // Unlike execve, this also runs a script that has no #! line.
+  ::execvpe(program, arguments, variables);
+}
+
+}  // namespace
+
+Environment current_environment() {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) entries.emplace_back(*entry);
+  return parse_environment(entries);
+}
+
+Environment parse_environment(const std::vector<std::string>& entries) {
+  Environment environment;
+  for (const std::string& entry : entries) {
+    const size_t equals = entry.find('=');
+    if (equals == std::string::npos) continue;
+    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+  }
+  return environment;
+}
+
+std::string value_of(const Environment& environment, const std::string& name) {
+  const auto found = environment.find(name);
+  return found == environment.end() ? "" : found->second;
+}
+
+ExitStatus ExitStatus::from_wait(int wait_status) {
+  if (WIFSIGNALED(wait_status)) return {.signal = WTERMSIG(wait_status)};
+  return {.code = WEXITSTATUS(wait_status)};
+}
+
+std::string ExitStatus::text() const {
+  return signal != 0 ? cat("was killed by ", signal_name(signal))
+                     : cat("exited with status ", code);
+}
+
+std::string signal_name(int signal) {
+  static const std::map<int, std::string> names{
+      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
+      {SIGTRAP, "SIGTRAP"}, {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},
+      {SIGKILL, "SIGKILL"}, {SIGUSR1, "SIGUSR1"}, {SIGSEGV, "SIGSEGV"}, {SIGUSR2, "SIGUSR2"},
+      {SIGPIPE, "SIGPIPE"}, {SIGALRM, "SIGALRM"}, {SIGTERM, "SIGTERM"}, {SIGXCPU, "SIGXCPU"},
+      {SIGXFSZ, "SIGXFSZ"}, {SIGSYS, "SIGSYS"}};
+  const auto found = names.find(signal);
+  return found == names.end() ? cat("signal ", signal) : found->second;
+}
+
+pid_t spawn(const ProcessSpec& spec) {
+  const std::string& name = spec.arguments.front();
+  const auto program =
+      spec.program.empty() ? find_program(name, spec.environment, spec.directory) : spec.program;
+  if (!program) fail(ErrorKind::system, "cannot find the program ", in_quotes(name));
+  std::vector<std::string> entries;
+  entries.reserve(spec.environment.size());
+  for (const auto& [key, value] : spec.environment) entries.push_back(cat(key, '=', value));
+  std::vector<char*> arguments = pointers_to(spec.arguments);
+  std::vector<char*> variables = pointers_to(entries);
+  const rlimit& files = original_file_limit();
+
+  // The child borrows our memory, so none of our signal handlers may run in it.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  volatile int error = 0;
+  const pid_t pid = ::vfork();  // NOLINT(bugprone-unsafe-functions): posix_spawn has no prctl.
+  if (pid == 0) {
+    become(spec, program->c_str(), arguments.data(), variables.data(), files);
+    error = errno;
+    ::_exit(127);
+  }
+  if (pid < 0) error = errno;
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (error == 0) return pid;
+  if (pid > 0) wait_for_exit(pid);
+  fail(ErrorKind::system, "cannot run ", in_quotes(name), ": ",
+       error == ENOENT ? "the interpreter on its #! line is missing, or that line ends in CRLF"
+                       : errno_text(error));
+}
+
+ExitStatus wait_for_exit(pid_t pid) {
+  int status = 0;
+  while (::waitpid(pid, &status, 0) < 0) {
+    if (errno != EINTR) fail_errno("cannot wait for process ", pid);
+  }
+  return ExitStatus::from_wait(status);
+}
+
+Captured run_captured(ProcessSpec spec, std::chrono::seconds limit) {
+  auto [output, output_end] = make_pipe();
+  auto [errors, errors_end] = make_pipe();
+  spec.output = output_end.get();
+  spec.errors = errors_end.get();
+  spec.signal_when_orphaned = SIGKILL;
+  const pid_t pid = spawn(spec);
+  output_end.reset();
+  errors_end.reset();
+
+  Captured result;
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  pollfd pipes[2] = {{output.get(), POLLIN, 0}, {errors.get(), POLLIN, 0}};
+  std::optional<int> status;
+  while (pipes[0].fd >= 0 || pipes[1].fd >= 0) {
+    if (::poll(pipes, 2, 100) == 0) {
+      // A daemon that the process left behind may hold the pipes for ever.
+      if (status) break;
+      if (int found = 0; ::waitpid(pid, &found, WNOHANG) == pid) status = found;
+    }
+    for (int i = 0; i < 2; ++i) {
+      if (pipes[i].revents == 0) continue;
+      const std::string bytes = read_some(pipes[i].fd).value_or("");
+      (i == 0 ? result.output : result.errors) += bytes;
+      if (bytes.empty()) pipes[i].fd = -1;
+    }
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    if (status) break;
+    ::kill(-pid, SIGKILL);
+    wait_for_exit(pid);
+    fail(ErrorKind::system, spec.arguments.front(), " did not finish in ", limit.count(), " s");
+  }
+  result.status = status ? ExitStatus::from_wait(*status) : wait_for_exit(pid);
+  return result;
+}
+
+std::optional<std::string> find_program(const std::string& name, const Environment& environment,
+                                        const std::string& directory) {
+  std::vector<std::string> folders{"."};
+  if (!contains(name, "/")) {
+    const auto path = environment.find("PATH");
+    folders = split(path == environment.end() ? "/usr/local/bin:/usr/bin:/bin" : path->second, ':');
+  }
+  for (const std::string& folder : folders) {
+    const std::string file =
+        std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
+    struct stat about{};
+    if (::stat(file.c_str(), &about) == 0 && S_ISREG(about.st_mode) &&
+        ::access(file.c_str(), X_OK) == 0) {
+      // A script sees this as its $0, which should be what the user typed.
+      return contains(name, "/") ? name : file;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string own_executable() {
+  return std::filesystem::read_symlink("/proc/self/exe");
+}
+
+void become_supervisor() {
+  rlimit files = original_file_limit();
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);
+  for (int fd = 0; fd <= 2; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+  }
+}
+
+uint64_t open_file_limit() {
+  return original_file_limit().rlim_cur;
+}
+
+}  // namespace hvd

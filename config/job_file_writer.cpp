@@ -1,0 +1,105 @@
+#include <algorithm>
+
+#include "common/strings.h"
+#include "config/job_file.h"
+#include "config/settings.h"
+#include "config/values.h"
+
+namespace hvd {
+namespace {
+
+// "key: value" lines. A key without a value is left out.
+using Fields = std::vector<std::pair<std::string, std::string>>;
+
+// JSON's strings are YAML's too, and no reader takes one for a number or a boolean.
+std::string text(const std::string& value) {
+  return value.empty() ? "" : json_string(value);
+}
+
+std::string number(int value) {
+  return value == 0 ? "" : cat(value);
+}
+
+std::string list(std::vector<std::string> items) {
+  std::ranges::transform(items, items.begin(), json_string);
+  return items.empty() ? "" : cat('[', join(items), ']');
+}
+
+std::vector<std::string> lines_of(const Fields& fields) {
+  std::vector<std::string> lines;
+  for (const auto& [key, value] : fields) {
+    if (!value.empty()) lines.push_back(cat(key, value.starts_with('\n') ? ":" : ": ", value));
+  }
+  return lines;
+}
+
+std::string section(const Fields& fields) {
+  std::string block;
+  for (const std::string& line : lines_of(fields)) block += "\n  " + line;
+  return block;
+}
+
+std::string hosts_of(const JobSpec& spec) {
+  std::string block;
+  for (const Host& host : spec.hosts) {
+    const Fields fields{{"name", text(host.name)},
+                        {"slots", number(host.slots.value_or(0))},
+                        {"user", text(host.user)},
+                        {"port", number(host.port)},
+                        {"gpus", list(host.gpus)}};
+    block += cat("\n  - {", join(lines_of(fields)), '}');
+  }
+  return block;
+}
+
+void add_settings(const JobSpec& spec, Fields& fields) {
+  for (const Setting& setting : all_settings()) {
+    if (!spec.settings.contains(setting.path)) continue;
+    const std::string& value = spec.settings.at(setting.path);
+    const auto parts = split(setting.path, '.');
+    if (fields.back().first != parts[0]) fields.emplace_back(parts[0], "");
+    fields.back().second +=
+        section({{parts[1], setting.type == Setting::Type::path ? text(value) : value}});
+  }
+}
+
+}  // namespace
+
+std::string format_job_file(const JobSpec& spec) {
+  Fields variables;
+  for (const auto& [name, value] : spec.env) {
+    variables.emplace_back(json_string(name), json_string(value));
+  }
+  const PortRange& ports = spec.network.ports;
+  Fields fields{
+      {"version", "1"},
+      {"name", text(spec.name)},
+      {"command", list(spec.command)},
+      {"np", number(spec.np.value_or(0))},
+      {"hosts", hosts_of(spec)},
+      {"oversubscribe", spec.oversubscribe ? "" : "false"},
+      {"workdir", text(spec.workdir)},
+      {"env", section(variables)},
+      {"torch_env", spec.torch_env ? "true" : ""},
+      {"software", section({{"conda", text(spec.software.conda)},
+                            {"venv", text(spec.software.venv)},
+                            {"expect", text(spec.software.expect)}})},
+      {"connect", section({{"via", via_name(spec.connect.via)},
+                           {"port", number(spec.connect.port)},
+                           {"identity_file", text(spec.connect.identity_file)},
+                           {"command", list(spec.connect.command)},
+                           {"remote_hvdrun", text(spec.connect.remote_hvdrun)},
+                           {"start_timeout", cat(spec.connect.start_timeout)}})},
+      {"network",
+       section({{"interfaces", list(spec.network.interfaces)},
+                {"port_range", ports.first == 0 ? "" : cat(ports.first, '-', ports.last)}})},
+      {"output", section({{"directory", text(spec.output.directory)},
+                          {"timestamps", spec.output.timestamps ? "true" : ""}})},
+      {"grace_period", cat(spec.grace_period)},
+      {"failure_timeout", cat(spec.failure_timeout)},
+  };
+  add_settings(spec, fields);
+  return join(lines_of(fields), "\n") + '\n';
+}
+
+}  // namespace hvd

@@ -1,0 +1,82 @@
+// What a job is. Flags, job files and scheduler allocations all come down to this.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/process.h"
+
+namespace hvd {
+
+inline constexpr int kMostHosts = 65536;
+inline constexpr int kMostRanks = 1 << 20;
+inline constexpr int kMostRanksPerHost = 4096;
+
+struct Host {
+  std::string name;
+  std::optional<int> slots;  // None: no count was given.
+  std::string user;          // Empty, like a port of 0, leaves it to ssh.
+  int port = 0;
+  std::vector<std::string> gpus;  // Its CUDA_VISIBLE_DEVICES, unless empty.
+
+  bool operator==(const Host&) const = default;
+};
+
+// How agents on other hosts are started.
+enum class Via { unset, ssh, srun, command };
+
+struct PortRange {
+  int first = 0;  // Zeros leave the choice to the kernel.
+  int last = 0;
+};
+
+// Durations are in seconds.
+struct JobSpec {
+  std::string name;
+  std::vector<std::string> command;
+  std::optional<int> np;  // None: one rank for each slot.
+  std::vector<Host> hosts;
+  std::optional<int> slots_per_host;
+  bool oversubscribe = true;
+  // A scheduler listed the node that the job script runs on ahead of the compute nodes.
+  bool first_host_is_spare = false;
+
+  std::string workdir;
+  bool workdir_required = false;  // Otherwise a host that lacks it gets a warning.
+  Environment env;
+  bool torch_env = false;
+  std::map<std::string, std::string> settings;  // By Setting::path, as users write the values.
+
+  struct Software {
+    std::string conda;
+    std::string venv;
+    std::string expect;
+  } software;
+
+  struct Connect {
+    Via via = Via::unset;
+    int port = 0;
+    std::string identity_file;
+    std::vector<std::string> ssh_arguments;
+    std::vector<std::string> command;  // A substitute for ssh.
+    std::string remote_hvdrun;
+    double start_timeout = 30;
+  } connect;
+
+  struct Network {
+    std::vector<std::string> interfaces;
+    PortRange ports;
+  } network;
+
+  struct Output {
+    std::string directory;
+    bool timestamps = false;
+  } output;
+
+  double grace_period = 30;
+  double failure_timeout = 30;
+};
+
+}  // namespace hvd

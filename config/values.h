@@ -1,0 +1,49 @@
+// The values that flags and job files share. A bad one throws an Error of kind invalid_argument
+// that says what was expected; `explain` adds where it came from.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "config/job_spec.h"
+
+namespace hvd {
+
+template <typename... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  fail(ErrorKind::invalid_argument, parts...);
+}
+
+// Runs `read`, and puts "<place>: " before the message of an Error that it throws.
+template <typename Read>
+auto explain(const std::string& place, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    reject(place, ": ", error.what());
+  }
+}
+
+int parse_count(const std::string& text, int least, int most);
+int parse_port(const std::string& text);
+// A number, or "auto" for none.
+std::optional<int> parse_np(const std::string& text);
+// Seconds, from "90", "90s", "500ms", "5m" or "2h".
+double parse_duration(const std::string& text);
+// The same, but not zero.
+double parse_timeout(const std::string& text);
+PortRange parse_port_range(const std::string& text);
+// Interface names, addresses and CIDRs, with commas between.
+std::vector<std::string> parse_interfaces(const std::string& text);
+Via parse_via(const std::string& text);
+std::string via_name(Via via);
+void check_variable_name(const std::string& name);
+
+// Expands a leading "~/" and makes the path absolute. An empty `base` is the current directory.
+std::string resolve_path(const std::string& path, const std::string& base = "");
+// The same for a path. The bare name of an environment or a program stays as it is.
+std::string resolve_name_or_path(const std::string& text, const std::string& base = "");
+
+}  // namespace hvd

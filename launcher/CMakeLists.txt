@@ -1,0 +1,17 @@
+# The decisions, which touch no socket or process.
+add_library(hvd_decisions STATIC job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp)
+target_link_libraries(hvd_decisions PUBLIC hvd_config)
+
+add_executable(hvdrun
+  agent_starter.cpp call.cpp cluster.cpp command_line.cpp connector.cpp console.cpp log.cpp main.cpp
+  options.cpp output.cpp remote_command.cpp resolve.cpp run.cpp spelling.cpp)
+target_include_directories(hvdrun SYSTEM PRIVATE "${CLI11_INCLUDE}")
+target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_spdlog)
+target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
+
+add_executable(horovodrun horovodrun.c)
+target_link_libraries(horovodrun PRIVATE hvd_settings)
+
+# Keeps the directories of shared libraries that are not the system's, such as conda's.
+set_target_properties(hvdrun PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS hvdrun horovodrun RUNTIME DESTINATION "${HVDRUN_BINDIR}")

@@ -1,0 +1,53 @@
+// The two halves of starting an agent: the process that does it, and the wait for its greeting.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "common/event_loop.h"
+#include "common/process.h"
+#include "launcher/remote_command.h"
+
+namespace hvd {
+
+// A child of the launcher: a local agent, ssh or its substitute, or srun.
+class Starter {
+ public:
+  // Keeps the end of its standard error. It gets SIGTERM if it still runs when this is destroyed.
+  Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit);
+  ~Starter();
+
+  [[nodiscard]] bool running() const { return *running_; }
+  const std::string& errors();
+
+ private:
+  void await_errors();
+
+  pid_t pid_ = 0;
+  std::shared_ptr<bool> running_ = std::make_shared<bool>(true);
+  Watched pipe_;
+  std::string errors_;
+};
+
+struct Greeting {
+  Fd socket;         // gRPC comes next on it.
+  std::string host;  // Only from an agent that called back.
+  std::optional<Obstacle> mismatch;
+};
+
+// Skips whatever a login script prints. If the socket closes first, it does nothing.
+class GreetingReader {
+ public:
+  GreetingReader(EventLoop& loop, Fd socket, std::function<void(Greeting)> on_greeting);
+
+ private:
+  void read();
+
+  Watched socket_;
+  std::function<void(Greeting)> on_greeting_;
+  std::string line_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+#include "launcher/call.h"
+
+#include <fcntl.h>
+
+#include <cstdio>
+
+#include "common/error.h"
+#include "common/io.h"
+
+namespace hvd {
+namespace {
+
+void write_file(const std::string& path, int how, std::string_view bytes) {
+  const Fd file = open_file(path, O_WRONLY | O_CREAT | how, 0600);
+  if (!write_all(file.get(), bytes)) fail_errno("cannot write ", path);
+}
+
+}  // namespace
+
+Call::Call(std::string directory)
+    : directory_(std::move(directory)), request_(open_file(directory_ + "/request", O_RDONLY)) {}
+
+std::string Call::request_piece(size_t offset) const {
+  std::string piece(size_t{256} << 10, '\0');
+  const ssize_t size =
+      ::pread(request_.get(), piece.data(), piece.size(), static_cast<off_t>(offset));
+  if (size < 0) fail_errno("cannot read ", directory_, "/request");
+  piece.resize(size);
+  return piece;
+}
+
+void Call::add_to_result(int rank, std::string_view piece) {
+  const std::string partial = cat(directory_, "/partial.", rank);
+  const std::string whole = cat(directory_, "/result.", rank);
+  if (!piece.empty()) {
+    write_file(partial, begun_.insert(rank).second ? O_TRUNC : O_APPEND, piece);
+  } else if (begun_.contains(rank) && std::rename(partial.c_str(), whole.c_str()) != 0) {
+    fail_errno("cannot write ", whole);
+  }
+}
+
+void Call::record_failure(const std::string& directory, const Outcome& outcome) {
+  write_file(directory + "/failure", O_TRUNC, outcome.report + '\n');
+  if (outcome.rank) write_file(directory + "/failed_rank", O_TRUNC, cat(*outcome.rank, '\n'));
+}
+
+}  // namespace hvd

@@ -1,0 +1,214 @@
+#include "launcher/cluster.h"
+
+#include <map>
+
+#include "common/strings.h"
+#include "common/text.h"
+#include "launcher/log.h"
+#include "launcher/outcome.h"
+#include "launcher/placement.h"
+#include "launcher/worker_environment.h"
+#include "proto/variables.h"
+
+namespace hvd {
+namespace {
+
+using std::chrono::seconds;
+
+// Activating an environment on a busy shared file system is slow, but not this slow.
+constexpr seconds kTimeToPrepare{300};
+// After one host's problem, for the others to report theirs.
+constexpr std::chrono::milliseconds kTimeForOthers{300};
+
+pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare request) {
+  request.mutable_command()->Assign(spec.command.begin(), spec.command.end());
+  request.set_directory(spec.workdir);
+  request.set_directory_required(spec.workdir_required);
+  add_variables(job_variables(spec, host), *request.mutable_explicit_());
+  request.set_conda(spec.software.conda);
+  request.set_venv(spec.software.venv);
+  request.set_failure_timeout(spec.failure_timeout);
+  const auto& [interfaces, ports] = spec.network;
+  request.mutable_interfaces()->Assign(interfaces.begin(), interfaces.end());
+  request.set_first_port(ports.first);
+  request.set_last_port(ports.last);
+  return request;
+}
+
+}  // namespace
+
+Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
+    : loop_(loop),
+      spec_(spec),
+      on_problem_(on_problem),
+      members_(spec.hosts.size()),
+      reminder_(loop),
+      deadline_(loop) {}
+
+void Cluster::prepare(const pb::Prepare& extras) {
+  Connector::Handlers handlers;
+  handlers.on_reached = [this, extras, overfull = may_be_overfull(spec_)](int index, Fd socket,
+                                                                          bool inherits) {
+    const Host& host = spec_.hosts[index];
+    pb::Prepare request = request_for(spec_, host, extras);
+    if (needs_gpu_count(host, overfull)) request.set_count_gpus(true);
+    if (!inherits) {
+      Environment variables = portable_variables(current_environment());
+      if (!host.user.empty()) variables.erase("HOME");
+      add_variables(variables, *request.mutable_inherited());
+    }
+    reached(index, std::move(socket), std::move(request));
+  };
+  handlers.on_failed = [this](int host, const Obstacle& obstacle) { obstruct(host, obstacle); };
+  for (int host = 0; host < size(); ++host) expect(host);
+  connector_ = connect_each(loop_, spec_, std::move(handlers));
+  await_all();
+  if (on_problem_ == OnProblem::record) return;
+  for (const std::string& warning : problems(false)) log_warning(warning);
+}
+
+std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targets) {
+  for (int host = 0; host < size(); ++host) {
+    if (!connected(host) || targets[host].empty()) continue;
+    pb::Command command;
+    for (const int target : targets[host]) {
+      *command.mutable_probe()->add_targets() = report(target).listener();
+    }
+    send(host, std::move(command));
+    expect(host);
+  }
+  await_all();
+  std::vector<pb::Probed> results;
+  results.reserve(members_.size());
+  for (Member& member : members_) results.push_back(std::exchange(member.probed, {}));
+  return results;
+}
+
+void Cluster::send(int host, pb::Command command) {
+  if (connected(host)) members_[host].link->send(std::move(command));
+}
+
+void Cluster::read_output(int host) {
+  if (connected(host)) members_[host].link->read_output();
+}
+
+void Cluster::hang_up(int host) {
+  members_[host].link.reset();
+}
+
+void Cluster::close() {
+  for (int host = 0; host < size(); ++host) hang_up(host);
+  out_of_time_ = false;
+  deadline_.start(seconds(3), [this] { out_of_time_ = true; });
+  loop_.run_until([this] { return connector_->idle() || out_of_time_; });
+}
+
+void Cluster::reached(int host, Fd socket, pb::Prepare request) {
+  log_progress(cat("reached ", spec_.hosts[host].name));
+  AgentLink::Handlers handlers{
+      .on_event = [this, host](const pb::Event& event) { on_event(host, event); },
+      .on_output = [this, host](const pb::Output& output) { listener_->on_output(host, output); },
+      .on_sent =
+          [this, host] {
+            if (listener_ != nullptr) listener_->on_sent(host);
+          },
+      .on_lost = [this, host](const std::string& why) { lose(host, why); }};
+  members_[host].link = std::make_unique<AgentLink>(loop_, std::move(socket), spec_.failure_timeout,
+                                                    std::move(handlers));
+  pb::Command command;
+  *command.mutable_prepare() = std::move(request);
+  send(host, std::move(command));
+  if (first_status_ != 0 && on_problem_ == OnProblem::refuse) return;
+  deadline_.start(
+      kTimeToPrepare + std::chrono::duration<double>(spec_.connect.start_timeout), [this] {
+        for (int late = 0; late < size(); ++late) {
+          if (!members_[late].awaited) continue;
+          obstruct(late, {"its agent is stuck getting ready", "check its file systems"});
+        }
+      });
+}
+
+void Cluster::on_event(int host, const pb::Event& event) {
+  if (event.has_failed()) return lose(host, event.failed());
+  if (listener_ != nullptr) return listener_->on_event(host, event);
+  if (event.has_signalled()) return lose(host, "its agent got " + signal_name(event.signalled()));
+  if (event.has_prepared()) members_[host].report = event.prepared();
+  if (event.has_probed()) members_[host].probed = event.probed();
+  settle(host);
+}
+
+void Cluster::lose(int host, const std::string& why) {
+  const std::string said = connector_->trouble(host);
+  const std::string text = said.empty() ? why : cat(why, " (", said, ')');
+  hang_up(host);
+  if (listener_ != nullptr) return listener_->on_lost(host, text);
+  obstruct(host, {"lost its agent: " + text});
+}
+
+void Cluster::obstruct(int host, const Obstacle& obstacle) {
+  hang_up(host);
+  pb::Problem& problem = *members_[host].report.add_problems();
+  problem.set_text(obstacle.text);
+  problem.set_fix(obstacle.fix);
+  problem.set_status(kLauncherStatus);
+  settle(host);
+}
+
+void Cluster::expect(int host) {
+  members_[host].awaited = true;
+  ++awaited_;
+}
+
+void Cluster::settle(int host) {
+  if (std::exchange(members_[host].awaited, false)) --awaited_;
+  for (const pb::Problem& problem : report(host).problems()) {
+    if (first_status_ != 0 || problem.status() == 0) continue;
+    first_status_ = problem.status();
+    if (on_problem_ == OnProblem::record) continue;
+    deadline_.start(kTimeForOthers, [this] { out_of_time_ = true; });
+  }
+}
+
+void Cluster::await_all() {
+  reminder_.start(seconds(3), [this] { show_awaited(seconds(3)); });
+  loop_.run_until([this] { return awaited_ == 0 || out_of_time_; });
+  reminder_.cancel();
+  deadline_.cancel();
+  if (first_status_ == 0 || on_problem_ == OnProblem::record) return;
+  throw Refusal({.status = first_status_, .report = join(problems(true), "\n  ")});
+}
+
+void Cluster::show_awaited(seconds waited) {
+  std::vector<std::string> names;
+  std::string trouble;
+  for (int host = 0; host < size(); ++host) {
+    if (!members_[host].awaited) continue;
+    names.push_back(spec_.hosts[host].name);
+    if (trouble.empty() && !connected(host)) trouble = connector_->trouble(host);
+  }
+  log_notice(cat("waiting for ", some_of(names), trouble.empty() ? "" : cat(" (", trouble, ')')));
+  reminder_.start(waited * 3, [this, waited] { show_awaited(waited * 4); });
+}
+
+// One line for each distinct problem, with the hosts that have it.
+std::vector<std::string> Cluster::problems(bool fatal) const {
+  std::vector<std::string> lines;
+  std::map<std::string, std::vector<std::string>> hosts_with;
+  for (int host = 0; host < size(); ++host) {
+    for (const pb::Problem& problem : report(host).problems()) {
+      if ((problem.status() != 0) != fatal) continue;
+      const std::string text = with_fix(problem.text(), problem.fix());
+      if (!hosts_with.contains(text)) lines.push_back(text);
+      hosts_with[text].push_back(spec_.hosts[host].name);
+    }
+  }
+  for (std::string& line : lines) line = cat(some_of(hosts_with[line]), ": ", line);
+  return lines;
+}
+
+std::string with_fix(const std::string& text, const std::string& fix) {
+  if (fix.empty()) return text;
+  return cat(text.substr(0, text.find_last_not_of('.') + 1), "; ", fix);
+}
+
+}  // namespace hvd

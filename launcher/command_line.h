@@ -1,0 +1,16 @@
+// From the words of a command line to what they ask for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/options.h"
+
+namespace hvd {
+
+// `words` leaves out the program's name. Reads the files that they name.
+Invocation parse_command_line(std::vector<std::string> words);
+
+std::string help_text(const std::string& program);
+
+}  // namespace hvd

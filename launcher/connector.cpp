@@ -1,0 +1,183 @@
+#include "launcher/connector.h"
+
+#include <netdb.h>
+
+#include <algorithm>
+#include <csignal>
+#include <deque>
+
+#include "common/address.h"
+#include "common/error.h"
+#include "common/io.h"
+#include "common/strings.h"
+#include "launcher/agent_starter.h"
+#include "launcher/log.h"
+#include "proto/greeting.h"
+
+namespace hvd {
+namespace {
+
+// Logins under way at once. More would only queue for this machine's processors.
+constexpr int kFanOut = 64;
+
+bool resolves_to_us(const std::string& name) {
+  const addrinfo wanted{.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  if (::getaddrinfo(name.c_str(), nullptr, &wanted, &first) != 0) return false;
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(first, &::freeaddrinfo);
+  const auto ours = interface_addresses();
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    const auto address = IpAddress::from_sockaddr(entry->ai_addr);
+    if (!address) continue;
+    if (address->is_loopback()) return true;
+    if (std::ranges::count(ours, *address, &InterfaceAddress::address) > 0) return true;
+  }
+  return false;
+}
+
+class EachConnector : public Connector {
+ public:
+  EachConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
+      : loop_(loop), spec_(spec), handlers_(std::move(handlers)) {
+    for (size_t i = 0; i < spec.hosts.size(); ++i) attempts_.emplace_back(loop);
+    loop.post([this] { begin_more(); });
+  }
+
+  std::string trouble(int host) override {
+    Attempt& attempt = attempts_[host];
+    const std::string said = attempt.starter ? last_words(attempt.starter->errors()) : "";
+    return said.empty() && !attempt.settled ? attempt.obstacle.text : said;
+  }
+
+  [[nodiscard]] bool idle() const override { return running_ == 0; }
+
+ private:
+  struct Attempt {
+    explicit Attempt(EventLoop& loop) : deadline(loop), pause(loop) {}
+
+    Timer deadline;
+    Timer pause;
+    std::unique_ptr<Starter> starter;
+    std::unique_ptr<GreetingReader> reader;
+    Obstacle obstacle;  // Of the last try.
+    int tries = 0;
+    bool settled = false;
+  };
+
+  void begin_more() {
+    while (under_way_ < kFanOut && next_ < std::ssize(attempts_)) {
+      const int host = next_++;
+      ++under_way_;
+      attempts_[host].deadline.start(std::chrono::duration<double>(spec_.connect.start_timeout),
+                                     [this, host] { time_out(host); });
+      try_host(host);
+    }
+  }
+
+  void try_host(int index) {
+    const Host& host = spec_.hosts[index];
+    if (is_own_name(host)) return start(index, true);
+    // With a user or a port of its own, an address of this machine means another place on it.
+    if (spec_.connect.via == Via::command || !host.user.empty() || host.port != 0) {
+      return start(index, false);
+    }
+    loop_.in_background([this, index, name = host.name]() -> Callback {
+      return [this, index, local = resolves_to_us(name)] { start(index, local); };
+    });
+  }
+
+  void start(int host, bool local) {
+    Attempt& attempt = attempts_[host];
+    if (attempt.settled) return;
+    // ssh takes a socket for its standard streams as well as pipes, so gRPC needs no relay here.
+    auto [ours, theirs] = make_socket_pair();
+    ProcessSpec process{
+        .environment = current_environment(), .input = theirs.get(), .output = theirs.get()};
+    if (local) {
+      process.arguments = {"hvdrun", kAgentArgument};
+      process.program = own_executable();
+    } else {
+      process.arguments = remote_shell(spec_.connect, spec_.hosts[host]);
+      process.signal_when_orphaned = SIGTERM;
+      // Nothing follows this line until the agent has greeted, so sh cannot read too far.
+      write_all(ours.get(), agent_script(spec_.connect, kAgentArgument) + '\n');
+    }
+    log_progress(cat("reaching ", spec_.hosts[host].name, ": ", shell_join(process.arguments)));
+    try {
+      attempt.starter = std::make_unique<Starter>(
+          loop_, process, [this, host, program = process.arguments[0]](ExitStatus status) {
+            ended(host, program, status);
+          });
+    } catch (const Error& error) {
+      return give_up(host, {error.what(), "it is needed on this machine, to reach the host"});
+    }
+    ++running_;
+    attempt.reader = std::make_unique<GreetingReader>(
+        loop_, std::move(ours), [this, host, local](Greeting greeting) {
+          if (greeting.mismatch) return give_up(host, *greeting.mismatch);
+          settle(host);
+          handlers_.on_reached(host, std::move(greeting.socket), local);
+        });
+  }
+
+  void ended(int host, const std::string& program, ExitStatus status) {
+    --running_;
+    Attempt& attempt = attempts_[host];
+    if (attempt.settled) return;
+    attempt.obstacle = diagnose(spec_.connect, program, status, attempt.starter->errors());
+    // The pause also lets a greeting that came just before the exit be read.
+    const std::chrono::milliseconds pause(attempt.obstacle.may_pass ? 200 : 20);
+    attempt.pause.start(pause * std::min(++attempt.tries, 10), [this, host, &attempt] {
+      attempt.obstacle.may_pass ? try_host(host) : give_up(host, attempt.obstacle);
+    });
+  }
+
+  void time_out(int host) {
+    const std::string known = trouble(host);
+    const std::string& fix = attempts_[host].obstacle.fix;
+    give_up(host, {cat("not reached in ", spec_.connect.start_timeout, " s",
+                       known.empty() ? "" : ": ", known),
+                   cat(fix.empty() ? "check that the host is up and lets you in" : fix,
+                       "; --start-timeout allows more time")});
+  }
+
+  void give_up(int host, const Obstacle& obstacle) {
+    Attempt& attempt = attempts_[host];
+    if (attempt.starter && attempt.starter->running()) --running_;
+    attempt.starter.reset();
+    settle(host);
+    handlers_.on_failed(host, obstacle);
+  }
+
+  void settle(int host) {
+    Attempt& attempt = attempts_[host];
+    attempt.settled = true;
+    attempt.deadline.cancel();
+    attempt.pause.cancel();
+    attempt.reader.reset();
+    --under_way_;
+    loop_.post([this] { begin_more(); });
+  }
+
+  EventLoop& loop_;
+  const JobSpec& spec_;
+  Handlers handlers_;
+  std::deque<Attempt> attempts_;
+  int next_ = 0;
+  int under_way_ = 0;
+  int running_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
+                                        Connector::Handlers handlers) {
+  return std::make_unique<EachConnector>(loop, spec, std::move(handlers));
+}
+
+bool is_own_name(const Host& host) {
+  return host.user.empty() && host.port == 0 &&
+         (host.name == "localhost" || host.name == host_name());
+}
+
+}  // namespace hvd

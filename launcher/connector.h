@@ -1,0 +1,38 @@
+// Gets an agent running on each host, and hands over a socket to it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "common/event_loop.h"
+#include "config/job_spec.h"
+#include "launcher/remote_command.h"
+
+namespace hvd {
+
+class Connector {
+ public:
+  // Each host gets one of these, within the start timeout. Hosts are indices into the job's.
+  struct Handlers {
+    // `inherits`: the agent has the launcher's variables already.
+    std::function<void(int host, Fd socket, bool inherits)> on_reached;
+    std::function<void(int host, const Obstacle&)> on_failed;
+  };
+
+  virtual ~Connector() = default;
+
+  // The latest that is known of a host's trouble, if anything.
+  virtual std::string trouble(int host) = 0;
+  // Whether every process that it started has ended.
+  [[nodiscard]] virtual bool idle() const = 0;
+};
+
+// One process for each host: the agent itself on this machine, else ssh or its substitute.
+std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
+                                        Connector::Handlers handlers);
+
+// Whether the name is plainly this machine's, without asking a resolver.
+bool is_own_name(const Host& host);
+
+}  // namespace hvd

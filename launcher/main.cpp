@@ -1,0 +1,96 @@
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+
+#include "agent/agent.h"
+#include "config/values.h"
+#include "launcher/call.h"
+#include "launcher/command_line.h"
+#include "launcher/console.h"
+#include "launcher/log.h"
+#include "launcher/resolve.h"
+#include "launcher/run.h"
+
+namespace hvd {
+namespace {
+
+using Action = Invocation::Action;
+
+Outcome print(std::string text) {
+  console::write(STDOUT_FILENO, std::move(text));
+  return {};
+}
+
+void set_up_log(const Invocation& invocation, const Environment& environment) {
+  const std::string level = value_of(invocation.spec.settings, "logging.level");
+  set_log_level(invocation.verbose ? "info"
+                : level.empty()    ? value_of(environment, "HOROVOD_LOG_LEVEL")
+                                   : level);
+  for (const std::string& notice : invocation.notices) log_notice(notice);
+}
+
+Outcome perform(const std::string& program, Invocation& invocation) {
+  if (invocation.action == Action::help) return print(help_text(program));
+  if (invocation.action == Action::version) {
+    return print(program == "horovodrun" ? "0.28.1\n" : HVDRUN_VERSION "\n");
+  }
+  const Environment environment = current_environment();
+  JobSpec& spec = invocation.spec;
+  set_up_log(invocation, environment);
+  if (spec.command.empty() && invocation.action != Action::check) {
+    reject("there is no command to run; try ", program, " -np 2 python train.py, or ", program,
+           " --help");
+  }
+  // horovod.run's caller cannot stop its job if it is killed.
+  if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+  resolve_job(spec, environment);
+  EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  return run_job(loop, spec, invocation.call_directory);
+}
+
+// Every way of ending becomes an Outcome.
+template <typename Step>
+Outcome attempt(const Step& step) {
+  try {
+    return step();
+  } catch (const Refusal& refusal) {
+    return refusal.outcome;
+  } catch (const Error& error) {
+    return {error.kind() == ErrorKind::invalid_argument ? kUsageStatus : kLauncherStatus,
+            error.what()};
+  } catch (const std::exception& error) {
+    return {kLauncherStatus, error.what()};
+  }
+}
+
+[[noreturn]] void launch(int argc, char** argv) noexcept {
+  become_supervisor();
+  Invocation invocation;
+  const Outcome outcome = attempt([&] {
+    if (argc == 2) run_internal_command(argv[1]);
+    invocation = parse_command_line({argv + 1, argv + argc});
+    return perform(std::filesystem::path(argv[0]).filename(), invocation);
+  });
+  if (!outcome.report.empty()) log_error(outcome.report);
+  if (outcome.status != 0 && !invocation.call_directory.empty()) {
+    const Outcome recording = attempt([&] {
+      Call::record_failure(invocation.call_directory, outcome);
+      return Outcome{};
+    });
+    if (recording.status != 0) log_error(recording.report);
+  }
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  console::flush(outcome.interrupted ? std::optional(std::chrono::seconds(1)) : std::nullopt);
+  // gRPC's threads are still running, and taking them down in order would only add time.
+  std::_Exit(outcome.status);
+}
+
+}  // namespace
+}  // namespace hvd
+
+int main(int argc, char** argv) {
+  hvd::launch(argc, argv);
+}

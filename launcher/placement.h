@@ -1,0 +1,45 @@
+// Which rank runs where.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/job_spec.h"
+
+namespace hvd {
+
+struct Seat {
+  int host = 0;
+  int local_rank = 0;
+  int local_size = 1;
+  int cross_rank = 0;
+  int cross_size = 1;
+
+  bool operator==(const Seat&) const = default;
+};
+
+struct Placement {
+  std::vector<std::string> host_names;     // Some may have no rank.
+  std::vector<std::vector<int>> ranks_on;  // By host.
+  std::vector<Seat> seats;                 // By rank.
+  std::string warning;
+
+  [[nodiscard]] int size() const { return static_cast<int>(seats.size()); }
+  // "rank 3 on host2".
+  [[nodiscard]] std::string describe(int rank) const;
+};
+
+// Applies slots_per_host, drops the hosts that are sure to get no rank, and refuses a job that is
+// sure not to fit. This much needs no word from any host.
+void settle_hosts(JobSpec& spec);
+
+// Whether `place` wants to know how many GPUs this host has. Finding out can take seconds.
+bool needs_gpu_count(const Host& host, bool overfull);
+// Whether np is more than the slots that are known so far.
+bool may_be_overfull(const JobSpec& spec);
+
+// `gpus` is by host, with 0 for none or not counted.
+Placement place(const JobSpec& spec, const std::vector<int>& gpus);
+
+}  // namespace hvd

@@ -1,0 +1,36 @@
+// The command lines that start an agent on another host, and what their failures mean.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/process.h"
+#include "config/job_spec.h"
+
+namespace hvd {
+
+// Why a host cannot take part, and what to do about it.
+struct Obstacle {
+  std::string text;
+  std::string fix;
+  bool may_pass = false;  // Worth another try: the host may still be starting.
+};
+
+// Runs `sh` on the host, through ssh or its substitute. That one word means the same whether or
+// not a shell reads it on the way; the rest goes to its standard input.
+std::vector<std::string> remote_shell(const JobSpec::Connect& connect, const Host& host);
+
+// One line for that `sh`, which replaces it with hvdrun, run with `argument`.
+std::string agent_script(const JobSpec::Connect& connect, const std::string& argument);
+
+// `errors` is the end of what `program` wrote before it ended without an agent's greeting.
+Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
+                  const std::string& errors);
+
+// The last lines of `errors`, as one.
+std::string last_words(const std::string& errors);
+
+// What to do about a host without a matching hvdrun.
+std::string installation_fix();
+
+}  // namespace hvd

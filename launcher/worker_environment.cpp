@@ -1,0 +1,73 @@
+#include "launcher/worker_environment.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "config/settings.h"
+
+namespace hvd {
+namespace {
+
+// clang-format off
+constexpr const char* kNotPortable[] = {
+    // The shell and the login.
+    "_", "BASH_FUNC_*", "OLDPWD", "PWD", "SHLVL", "SHELL", "USER", "LOGNAME", "MAIL", "SUDO_*",
+    "SSH_*", "DISPLAY", "XAUTHORITY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS",
+    "XDG_RUNTIME_DIR", "XDG_SESSION_*", "KRB5CCNAME", "GPG_AGENT_INFO", "TMUX", "TMUX_PANE", "STY",
+    // The host and its devices.
+    "HOST", "HOSTNAME", "*CUDA_VISIBLE_DEVICES*", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
+    // Our own place in whatever started us.
+    "SLURMD_NODENAME", "SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS",
+    "SLURM_TASK_PID", "SLURM_TOPOLOGY_*", "PMI_*", "PMIX_*", "OMPI_COMM_WORLD_*",
+    "HVDRUN_AGENT", "HVDRUN_WORKER", "HVDRUN_CALL_*", "_HOROVOD_SECRET_KEY*"};
+// clang-format on
+
+}  // namespace
+
+Environment portable_variables(Environment own) {
+  std::erase_if(own, [](const auto& variable) {
+    return std::ranges::any_of(kNotPortable, [&](const char* pattern) {
+      return ::fnmatch(pattern, variable.first.c_str(), 0) == 0;
+    });
+  });
+  return own;
+}
+
+Environment job_variables(const JobSpec& spec, const Host& host) {
+  // Of two values for a name, merge keeps the earlier.
+  Environment variables = settings_environment(spec.settings);
+  if (!host.gpus.empty()) variables["CUDA_VISIBLE_DEVICES"] = join(host.gpus, ",");
+  variables.merge(Environment(spec.env));
+  variables.merge(Environment{{"PYTHONUNBUFFERED", "1"},
+                              {"HOROVOD_CONTROLLER", "gloo"},
+                              {"HOROVOD_CPU_OPERATIONS", "gloo"}});
+  return variables;
+}
+
+Environment rank_variables(const Placement& placement, int rank, bool torch_env) {
+  const Seat& seat = placement.seats[rank];
+  Environment variables{{"HOROVOD_HOSTNAME", placement.host_names[seat.host]},
+                        {"HOROVOD_RANK", cat(rank)},
+                        {"HOROVOD_SIZE", cat(placement.size())},
+                        {"HOROVOD_LOCAL_RANK", cat(seat.local_rank)},
+                        {"HOROVOD_LOCAL_SIZE", cat(seat.local_size)},
+                        {"HOROVOD_CROSS_RANK", cat(seat.cross_rank)},
+                        {"HOROVOD_CROSS_SIZE", cat(seat.cross_size)}};
+  if (!torch_env) return variables;
+  const Seat& first = placement.seats[rank - seat.local_rank];
+  variables.merge(Environment{{"RANK", cat(rank)},
+                              {"WORLD_SIZE", cat(placement.size())},
+                              {"LOCAL_RANK", cat(seat.local_rank)},
+                              {"LOCAL_WORLD_SIZE", cat(seat.local_size)},
+                              {"GROUP_RANK", cat(first.cross_rank)},
+                              {"GROUP_WORLD_SIZE", cat(first.cross_size)},
+                              {"NODE_RANK", cat(first.cross_rank)},
+                              {"ROLE_RANK", cat(rank)},
+                              {"ROLE_WORLD_SIZE", cat(placement.size())}});
+  return variables;
+}
+
+}  // namespace hvd

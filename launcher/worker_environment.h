@@ -1,0 +1,19 @@
+// The variables that workers get.
+#pragma once
+
+#include "common/process.h"
+#include "config/job_spec.h"
+#include "launcher/placement.h"
+
+namespace hvd {
+
+// The launcher's variables without those that describe its own host or login.
+Environment portable_variables(Environment own);
+
+// What the job asks for on this host, which beats anything inherited.
+Environment job_variables(const JobSpec& spec, const Host& host);
+
+// Those that say which rank a worker is, which beat everything.
+Environment rank_variables(const Placement& placement, int rank, bool torch_env);
+
+}  // namespace hvd

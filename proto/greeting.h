@@ -1,0 +1,20 @@
+// How an agent is started and recognised. Nothing here may ever change but the number, so that any
+// two versions can tell that they differ.
+#pragma once
+
+#include <string_view>
+
+namespace hvd {
+
+inline constexpr int kProtocolVersion = 1;
+
+// The only argument of an agent whose launcher is at its standard input and output.
+inline constexpr const char* kAgentArgument = "--internal-agent";
+// That of an agent that reads one line from its standard input, and calls the launcher it names.
+inline constexpr const char* kCallBackArgument = "--internal-agent-call-back";
+
+// An agent's first line is this, then its protocol version, its release and, if it calls back, its
+// host's name, with blanks between. gRPC follows.
+inline constexpr std::string_view kGreeting = "hvdrun-agent-greets";
+
+}  // namespace hvd

@@ -1,0 +1,63 @@
+// The two ends of the gRPC service, over a connected socket. Handlers run on the event loop.
+// Each end sends heartbeats, and reports the other as lost when it falls silent.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "common/event_loop.h"
+#include "common/fd.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+// The launcher's link to one agent.
+class AgentLink {
+ public:
+  struct Handlers {
+    std::function<void(const pb::Event&)> on_event;
+    // Answers one call of read_output().
+    std::function<void(const pb::Output&)> on_output;
+    // Every command so far is on its way.
+    Callback on_sent;
+    std::function<void(const std::string& why)> on_lost;
+  };
+
+  AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handlers handlers);
+  // Hangs up, which ends the agent. No handler runs afterwards.
+  ~AgentLink();
+
+  void send(pb::Command command);
+  void read_output();
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+// The agent's link to its launcher. It must live until the process exits.
+class LauncherLink {
+ public:
+  struct Handlers {
+    std::function<void(const pb::Command&)> on_command;
+    // All output so far is on its way.
+    Callback on_output_sent;
+    Callback on_lost;
+  };
+
+  LauncherLink(EventLoop& loop, Fd socket, Handlers handlers);
+  ~LauncherLink();
+
+  void set_timeout(double seconds);
+  void send(pb::Event event);
+  void send(pb::Output output);
+  // How many pieces of output wait to be sent.
+  [[nodiscard]] size_t output_backlog() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace hvd

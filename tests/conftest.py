@@ -1,0 +1,22 @@
+import contextlib
+
+import pytest
+from support import Hosts, require, why_no_hosts
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    """Four test hosts (support/hosts.py) that all tests share, so leave them as they are."""
+    missing = why_no_hosts()
+    require(not missing, missing)
+    with Hosts(4) as made:
+        yield made
+
+
+@pytest.fixture
+def make_hosts():
+    """`make_hosts(3, decoys=True)` gives test hosts of this test's own, to cut or to change."""
+    missing = why_no_hosts()
+    require(not missing, missing)
+    with contextlib.ExitStack() as stack:
+        yield lambda count, **options: stack.enter_context(Hosts(count, **options))

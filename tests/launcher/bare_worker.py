@@ -1,0 +1,68 @@
+"""A worker that speaks proto/frames.h itself, so it can misbehave at a chosen step."""
+
+import os
+import socket
+import struct
+from pathlib import Path
+
+JOIN, ABORT, ASSIGNMENT, CONTRIBUTION, GATHERED, PEER_LOST = range(6)
+RANK = int(os.environ.get("HOROVOD_RANK", 0))
+_FRAMES = (Path(__file__).parents[2] / "proto/frames.h").read_text()
+VERSION = int(_FRAMES.partition("kVersion = ")[2].partition(";")[0])
+
+
+class Aborted(Exception):
+    pass
+
+
+def encode(value):
+    if isinstance(value, bytes):
+        return encode(len(value)) + value
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + encode(value >> 7)
+
+
+class Connection:
+    def __init__(self):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(60)
+        self.socket.connect("\0" + os.environ["HVDRUN_AGENT"])
+        self.file = self.socket.makefile("rb")
+
+    def send(self, *fields):
+        body = b"".join(map(encode, fields))
+        self.socket.sendall(struct.pack("<I", len(body)) + body)
+
+    def number(self):
+        byte = self.file.read(1)[0]
+        return byte if byte < 128 else byte & 127 | self.number() << 7
+
+    def text(self):
+        return self.file.read(self.number())
+
+    def many(self, read):
+        return [read() for _ in range(self.number())]
+
+    def receive(self, wanted=None):
+        self.file.read(4)
+        kind = self.number()
+        if kind == ABORT:
+            raise Aborted(self.text().decode())
+        assert kind == wanted
+
+    def join(self, version=VERSION):
+        self.send(JOIN, version, os.environ["HVDRUN_WORKER"].encode())
+        self.receive(ASSIGNMENT)
+        self.generation, self.secret = self.number(), self.text()
+        self.ranks = [self.number() for _ in range(5)]
+        self.host_names, self.host_of_rank = self.many(self.text), self.many(self.number)
+        self.interfaces, self.ports = self.many(self.text), (self.number(), self.number())
+        return self
+
+    def exchange(self, data):
+        self.send(CONTRIBUTION, data)
+        self.receive(GATHERED)
+        return self.many(self.text)
+
+    def close(self):
+        self.file.close()
+        self.socket.close()
