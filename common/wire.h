@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -86,5 +87,35 @@ class WireReader {
 
   std::string_view rest_;
 };
+
+// On a stream, each message follows its 32-bit length.
+inline constexpr size_t kLengthBytes = sizeof(uint32_t);
+
+// Appends what `write` appends to `out`, with its length in front.
+template <typename Write>
+void append_with_length(std::string& out, Write write) {
+  const size_t start = out.size();
+  out.append(kLengthBytes, '\0');
+  write();
+  const auto length = static_cast<uint32_t>(out.size() - start - kLengthBytes);
+  std::memcpy(&out[start], &length, kLengthBytes);
+}
+
+inline std::string with_length(std::string_view message) {
+  std::string out;
+  append_with_length(out, [&] { out += message; });
+  return out;
+}
+
+// The first message of `stream`, if all of it has arrived. Throws if it is longer than `most`.
+inline std::optional<std::string_view> first_with_length(std::string_view stream,
+                                                         size_t most = size_t{1} << 30) {
+  uint32_t length = 0;
+  if (stream.size() < kLengthBytes) return std::nullopt;
+  std::memcpy(&length, stream.data(), kLengthBytes);
+  if (length > most) fail(ErrorKind::system, "received a message of ", length, " bytes");
+  if (stream.size() < kLengthBytes + length) return std::nullopt;
+  return stream.substr(kLengthBytes, length);
+}
 
 }  // namespace hvd

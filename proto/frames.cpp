@@ -1,6 +1,5 @@
 #include "proto/frames.h"
 
-#include <cstring>
 #include <tuple>
 #include <type_traits>
 
@@ -72,26 +71,21 @@ Frame read_frame(uint64_t type, WireReader& in) {
 }  // namespace
 
 std::string encode(const Frame& frame) {
-  std::string bytes(sizeof(uint32_t), '\0');
+  std::string bytes;
   WireWriter out(bytes);
   out.number(frame.index());
   const auto put_all = [&](const auto&... field) { (put(out, field), ...); };
   std::visit([&](const auto& typed) { std::apply(put_all, fields(typed)); }, frame);
-  const auto length = static_cast<uint32_t>(bytes.size() - sizeof(uint32_t));
-  std::memcpy(bytes.data(), &length, sizeof length);
-  return bytes;
+  return with_length(bytes);
 }
 
 std::optional<Frame> Decoder::next() {
-  uint32_t length = 0;
-  if (buffer_.size() < sizeof length) return std::nullopt;
-  std::memcpy(&length, buffer_.data(), sizeof length);
-  if (length > kMaxFrameBytes) fail(ErrorKind::system, "received a frame of ", length, " bytes");
-  if (buffer_.size() < sizeof length + length) return std::nullopt;
-  WireReader in(std::string_view(buffer_).substr(sizeof length, length));
+  const auto bytes = first_with_length(buffer_, kMaxFrameBytes);
+  if (!bytes) return std::nullopt;
+  WireReader in(*bytes);
   const uint64_t type = in.number();
   Frame frame = read_frame(type, in);
-  buffer_.erase(0, sizeof length + length);
+  buffer_.erase(0, kLengthBytes + bytes->size());
   return frame;
 }
 

@@ -1,0 +1,143 @@
+#include "runtime/algorithms/board.h"
+
+#include <algorithm>
+
+#include "common/wire.h"
+
+namespace hvd {
+
+Board::Board(Team& team) : team_(team), layout_(team.layout()), segment_(team.segment()) {
+  for (int distance = 1; layout_.i_lead() && distance < layout_.nodes(); distance *= 2) {
+    hops_.push_back({distance, std::min(distance, layout_.nodes() - distance), {}});
+  }
+}
+
+bool Board::begun() {
+  if (std::ranges::any_of(layout_.local(), [&](int member) { return has_posted(member); })) {
+    return true;
+  }
+  sockets_.clear();
+  for (const Hop& hop : hops_) {
+    if (!hop.inbox.empty()) return true;
+    sockets_.push_back({team_.agreement_link(layout_.node_at(hop.distance)).get(), POLLIN, 0});
+  }
+  // A closed link counts too: the round will find it, and report it.
+  return !sockets_.empty() && ::poll(sockets_.data(), sockets_.size(), 0) > 0;
+}
+
+void Board::post(size_t length) {
+  Cell& cell = segment_.cell(layout_.me, round_);
+  cell.length = length;
+  cell.round.store(round_, std::memory_order_release);
+  posted_ = true;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+
+  const std::vector<int>& local = layout_.local();
+  if (!local_complete()) {
+    // Those that sleep with unmatched operations must hear that a round has begun.
+    for (int place = local_seen_; place < layout_.local_size(); ++place) {
+      if (!has_posted(local[place])) team_.wake(place);
+    }
+  } else if (layout_.nodes() > 1) {
+    team_.wake(0);
+  } else {
+    for (int place = 0; place < layout_.local_size(); ++place) team_.wake(place);
+  }
+}
+
+bool Board::local_complete() {
+  const std::vector<int>& local = layout_.local();
+  while (local_seen_ < layout_.local_size() && has_posted(local[local_seen_])) ++local_seen_;
+  return local_seen_ == layout_.local_size();
+}
+
+bool Board::complete() {
+  if (layout_.nodes() == 1) return local_complete();
+  std::atomic<uint64_t>& relayed = segment_.seat(0).relayed_round;
+  if (relayed.load(std::memory_order_acquire) >= round_) return true;
+  sockets_.clear();
+  if (!layout_.i_lead() || !local_complete() || !relay()) return false;
+  relayed.store(round_, std::memory_order_release);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (int place = 1; place < layout_.local_size(); ++place) team_.wake(place);
+  return true;
+}
+
+bool Board::relay() {
+  if (ends_.empty()) {
+    for (const int member : layout_.local()) WireWriter(gathered_).bytes(message(member));
+    ends_.push_back(gathered_.size());
+  }
+  for (; hop_ < hops_.size(); ++hop_) {
+    if (!advance_hop(hops_[hop_])) return false;
+  }
+  return true;
+}
+
+bool Board::advance_hop(Hop& hop) {
+  const int to = layout_.node_at(-hop.distance);
+  const int from = layout_.node_at(hop.distance);
+  if (outbox_.empty()) {
+    append_with_length(outbox_, [&] { outbox_.append(gathered_, 0, ends_[hop.nodes - 1]); });
+  }
+  if (sent_ < outbox_.size()) {
+    const Moved moved = send_some(team_.agreement_link(to), std::string_view(outbox_).substr(sent_));
+    check(moved, to);
+    sent_ += moved.bytes;
+    if (sent_ < outbox_.size()) sockets_.push_back({team_.agreement_link(to).get(), POLLOUT, 0});
+  }
+  std::optional<std::string_view> bundle;
+  while (!(bundle = first_with_length(hop.inbox))) {
+    const Moved moved = receive_some(team_.agreement_link(from), hop.inbox);
+    check(moved, from);
+    if (moved.bytes == 0) {
+      sockets_.push_back({team_.agreement_link(from).get(), POLLIN, 0});
+      return false;
+    }
+  }
+  if (sent_ < outbox_.size()) return false;
+  absorb(*bundle, hop);
+  hop.inbox.erase(0, kLengthBytes + bundle->size());
+  outbox_.clear();
+  sent_ = 0;
+  return true;
+}
+
+void Board::absorb(std::string_view bundle, const Hop& hop) {
+  gathered_ += bundle;
+  WireReader in(bundle);
+  for (int i = 0; i < hop.nodes; ++i) {
+    for (const int member : layout_.members[layout_.node_at(hop.distance + i)]) {
+      const std::string_view text = in.bytes();
+      if (text.size() > segment_.cell_capacity()) {
+        fail(ErrorKind::system, "received an oversized message from ", team_.describe(member));
+      }
+      Cell& cell = segment_.cell(member, round_);
+      cell.length = text.copy(cell.data(), text.size());
+    }
+    ends_.push_back(gathered_.size() - in.rest().size());
+  }
+}
+
+void Board::check(const Moved& moved, int node) {
+  if (moved.error != 0) team_.lost(layout_.members[node][0], moved);
+}
+
+std::vector<int> Board::awaited() const {
+  std::vector<int> members;
+  for (const int member : layout_.local()) {
+    if (!has_posted(member)) members.push_back(member);
+  }
+  return members;
+}
+
+void Board::next_round() {
+  ++round_;
+  posted_ = false;
+  local_seen_ = 0;
+  hop_ = 0;
+  gathered_.clear();
+  ends_.clear();
+}
+
+}  // namespace hvd

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "runtime/base/types.h"
+
+namespace hvd {
+
+// Several tensors seen as one array, which is how operations fuse without a fusion buffer.
+class Pieces {
+ public:
+  struct Piece {
+    const std::byte* input;
+    std::byte* output;  // Null if this rank does not want that part of the result.
+    size_t count;
+    size_t position;  // Of its first element: in the array, or in the range being visited.
+  };
+
+  explicit Pieces(size_t element_bytes = 1) : element_bytes_(element_bytes) {}
+
+  void append(const void* input, void* output, size_t count) {
+    if (count == 0) return;
+    pieces_.push_back(
+        {static_cast<const std::byte*>(input), static_cast<std::byte*>(output), count, total_});
+    total_ += count;
+  }
+
+  [[nodiscard]] size_t total() const { return total_; }
+
+  // Calls `visit` with the part of each piece that lies in `range`.
+  template <typename Visit>
+  void visit(Share range, Visit visit) const {
+    if (range.size() == 0) return;
+    auto piece = std::ranges::upper_bound(pieces_, range.begin, {}, &Piece::position) - 1;
+    for (size_t at = range.begin; at < range.end; ++piece) {
+      const size_t skipped = (at - piece->position) * element_bytes_;
+      const size_t count = std::min(range.end, piece->position + piece->count) - at;
+      visit(Piece{piece->input != nullptr ? piece->input + skipped : nullptr,
+                  piece->output != nullptr ? piece->output + skipped : nullptr, count,
+                  at - range.begin});
+      at += count;
+    }
+  }
+
+ private:
+  size_t element_bytes_;
+  std::vector<Piece> pieces_;
+  size_t total_ = 0;
+};
+
+constexpr size_t divide_up(size_t total, size_t part) {
+  return (total + part - 1) / part;
+}
+
+// Chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
+constexpr Share chunk_of(Share range, size_t size, size_t index) {
+  const size_t begin = std::min(range.end, range.begin + index * size);
+  return {begin, std::min(range.end, begin + size)};
+}
+
+}  // namespace hvd

@@ -1,0 +1,158 @@
+#include "runtime/api/arguments.h"
+
+#include <cmath>
+
+namespace hvd {
+namespace {
+
+static_assert(HVD_COMPLEX128 + 1 == kDTypeNames.size() &&
+              HVD_FLOAT16 == static_cast<int>(DType::float16));
+static_assert(HVD_PRODUCT + 1 == kReduceOpNames.size() &&
+              HVD_ADASUM == static_cast<int>(ReduceOp::adasum));
+
+constexpr int32_t kMaxDimensions = 64;
+constexpr int64_t kMaxBytes = int64_t{1} << 48;
+
+template <typename... Parts>
+[[noreturn]] void refuse(const Request& request, const Parts&... parts) {
+  std::string_view name = request.name;
+  if (name.ends_with(".noname.")) name.remove_suffix(std::strlen(".noname."));
+  fail(ErrorKind::invalid_argument, "'", name, "': ", parts...);
+}
+
+void read_reduction(Request& request, const hvd_options& options) {
+  if (options.reduce_op < 0 || options.reduce_op > HVD_PRODUCT) {
+    refuse(request, "unknown reduce op ", options.reduce_op);
+  }
+  request.reduce_op = static_cast<ReduceOp>(options.reduce_op);
+  request.prescale = options.prescale;
+  request.postscale = options.postscale;
+  if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
+    refuse(request, "scale factors must be finite, not ", options.prescale, " and ", options.postscale);
+  }
+  const ReduceOp op = request.reduce_op;
+  if (request.kind == OpKind::reducescatter && op != ReduceOp::sum && op != ReduceOp::average) {
+    refuse(request, "reducescatter takes Sum or Average, not ", name_of(op));
+  }
+}
+
+void check_dtype(const Request& request, DType dtype) {
+  const ReduceOp op = request.reduce_op;
+  const bool ordered = op == ReduceOp::min || op == ReduceOp::max;
+  if ((op == ReduceOp::adasum && !is_real_float(dtype)) || (ordered && is_complex(dtype)) ||
+      (op == ReduceOp::average && dtype == DType::boolean)) {
+    refuse(request, name_of(op), " is not defined for ", name_of(dtype), " tensors");
+  }
+  if (dtype == DType::boolean && (request.prescale != 1 || request.postscale != 1)) {
+    refuse(request, "bool tensors cannot be scaled");
+  }
+}
+
+TensorSpec read_spec(const Request& request, const hvd_tensor& tensor) {
+  if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128) refuse(request, "unknown dtype ", tensor.dtype);
+  if (tensor.ndim < 0 || tensor.ndim > kMaxDimensions || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    refuse(request, "a tensor needs a shape of 0 to ", kMaxDimensions, " dimensions");
+  }
+  TensorSpec spec{static_cast<DType>(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
+  auto bound = static_cast<int64_t>(size_of(spec.dtype));
+  for (const int64_t extent : spec.shape) {
+    if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||
+        bound > kMaxBytes) {
+      refuse(request, "impossible shape ", shape_text(spec.shape));
+    }
+  }
+  if (spec.shape.empty() && (request.is_uneven() || request.kind == OpKind::reducescatter)) {
+    refuse(request, name_of(request.kind), " needs at least one dimension, but got a scalar");
+  }
+  check_dtype(request, spec.dtype);
+  return spec;
+}
+
+void check_buffers(const Request& request, const TensorSpec& spec, const hvd_tensor& tensor,
+                   const ProcessSet& set, int rank) {
+  const bool reads = request.kind != OpKind::broadcast || request.root_rank == rank;
+  size_t written = request.is_uneven() ? tensor.output_capacity : spec.bytes();
+  if (request.kind == OpKind::reducescatter) {
+    const auto member = std::ranges::lower_bound(set.ranks, rank) - set.ranks.begin();
+    written = share_of(spec.rows(), set.ranks.size(), member).size() * spec.row_bytes();
+  }
+  if (reads && spec.bytes() > 0 && tensor.input == nullptr) refuse(request, "the input is NULL");
+  if (written > 0 && tensor.output == nullptr) refuse(request, "the output is NULL");
+
+  const auto input = reinterpret_cast<uintptr_t>(tensor.input);
+  const auto output = reinterpret_cast<uintptr_t>(tensor.output);
+  const bool overlap = reads && written > 0 && spec.bytes() > 0 && input < output + written &&
+                       output < input + spec.bytes();
+  const bool works_in_place = request.kind == OpKind::allreduce || request.kind == OpKind::broadcast;
+  if (overlap && !(works_in_place && input == output)) {
+    refuse(request, "the output overlaps the input");
+  }
+}
+
+void read_splits(Request& request, const hvd_options& options, int64_t members) {
+  const int64_t rows = request.tensors[0].rows();
+  if (options.splits == nullptr) {
+    if (rows % members != 0) {
+      refuse(request, "without splits, dimension 0 (", rows, ") must be a multiple of the ", members,
+             " ranks");
+    }
+    request.numbers.assign(members, rows / members);
+    return;
+  }
+  if (options.split_count != members) {
+    refuse(request, "splits has ", options.split_count, " entries for ", members, " ranks");
+  }
+  request.numbers.assign(options.splits, options.splits + members);
+  int64_t left = rows;
+  for (const int64_t split : request.numbers) {
+    if (split < 0 || split > left) {
+      refuse(request, "splits ", shape_text(request.numbers),
+             " must not be negative or add up to more than dimension 0 (", rows, ")");
+    }
+    left -= split;
+  }
+}
+
+}  // namespace
+
+Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
+                          const hvd_options& options, const ProcessSet& set, int rank) {
+  const auto op = std::make_shared<Operation>();
+  Request& request = op->request;
+  request.kind = kind;
+  const bool has_data = kind != OpKind::barrier && kind != OpKind::join;
+  const bool named = options.name != nullptr && options.name[0] != '\0';
+  request.name.reserve(48);
+  if ((options.flags & HVD_FLAG_GROUPED) != 0) request.name += "grouped_";
+  request.name += name_of(kind);
+  if (kind != OpKind::join) (request.name += '.') += named ? options.name : "noname.";
+
+  if (options.device < HVD_CPU) refuse(request, "unknown device ", options.device);
+  op->device = options.device;
+  op->stream = options.stream;
+  request.on_device = has_data && options.device != HVD_CPU;
+  if (kind == OpKind::join && set.serial != 0) refuse(request, "only the global set can be joined");
+  if (kind == OpKind::allreduce || kind == OpKind::reducescatter) read_reduction(request, options);
+  if (kind == OpKind::broadcast) {
+    request.root_rank = options.root_rank;
+    if (!std::ranges::binary_search(set.ranks, options.root_rank)) {
+      refuse(request, "root rank ", options.root_rank, " is not among the process set's ranks, ",
+             set.serial == 0 ? cat("0 to ", set.ranks.back()) : join(set.ranks));
+    }
+  }
+
+  if (has_data && (tensors == nullptr || count == 0)) refuse(request, "no tensor was given");
+  request.tensors.reserve(count);
+  op->buffers.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    // The caller's header decides the array's stride.
+    const void* given = reinterpret_cast<const char*>(tensors) + i * tensors->struct_size;
+    const auto tensor = read_struct<hvd_tensor>(given, HVD_TENSOR_INIT, "hvd_tensor");
+    check_buffers(request, request.tensors.emplace_back(read_spec(request, tensor)), tensor, set, rank);
+    op->buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
+  }
+  if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));
+  return {op, !named && kind != OpKind::join};
+}
+
+}  // namespace hvd

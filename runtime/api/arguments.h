@@ -1,0 +1,43 @@
+// Turns the C API's structs into operations, refusing whatever this rank alone can see is wrong.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/api/runtime.h"
+#include "runtime/include/hvd.h"
+
+namespace hvd {
+
+// Fields that the caller's header did not have yet keep their defaults.
+template <typename Struct>
+Struct read_struct(const void* given, Struct defaults, const char* type_name) {
+  if (given == nullptr) return defaults;
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size < sizeof(Struct)) {
+    // No release has had a smaller one yet.
+    fail(ErrorKind::invalid_argument, type_name, ".struct_size is ", size,
+         "; initialise the struct with its HVD_*_INIT macro");
+  }
+  std::memcpy(&defaults, given, sizeof(Struct));
+  return defaults;
+}
+
+// Fills as much as the caller's header knows of.
+template <typename Struct>
+void write_struct(Struct* wanted, Struct value, const char* type_name) {
+  if (wanted == nullptr) fail(ErrorKind::invalid_argument, "the ", type_name, " to fill is NULL");
+  value.struct_size = read_struct(wanted, value, type_name).struct_size;
+  *wanted = value;
+}
+
+struct Submission {
+  OperationPtr op;
+  bool numbered = false;  // The name is still to get its number.
+};
+
+Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
+                          const hvd_options& options, const ProcessSet& set, int rank);
+
+}  // namespace hvd

@@ -1,0 +1,206 @@
+#include "runtime/api/arguments.h"
+#include "runtime/api/guarded.h"
+#include "runtime/api/process.h"
+#include "runtime/include/hvd.h"
+
+using namespace hvd;
+using Stage = Operation::Stage;
+
+struct hvd_op {
+  OperationPtr op;
+  std::weak_ptr<Engine> engine;
+  unsigned fork_count = process::fork_count();
+};
+
+namespace {
+
+template <typename T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) fail(ErrorKind::invalid_argument, "'", name, "' is NULL");
+  return *pointer;
+}
+
+hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
+  Operation& op = *handle.op;
+  if (op.stage() < stage) {
+    if (handle.fork_count != process::fork_count()) {
+      fail(ErrorKind::aborted, "'", op.request.name, "' was submitted before this process forked");
+    }
+    if (timeout_seconds == 0) {
+      // In case the submitter promised a wait, and only ever looks.
+      if (const auto engine = handle.engine.lock()) engine->desk().nudge();
+      return HVD_PENDING;
+    }
+    const Time deadline = timeout_seconds > 0 ? Clock::now() + from_seconds(timeout_seconds) : kNever;
+    if (!wait_for(op, handle.engine, stage, deadline)) return HVD_PENDING;
+  }
+  const Error* error = op.error();
+  return error != nullptr ? report(*error) : HVD_OK;
+}
+
+hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hvd_options* given,
+                  hvd_op** out) {
+  return guarded([&] {
+    if (out != nullptr) *out = nullptr;
+    const auto options = read_struct<hvd_options>(given, HVD_OPTIONS_INIT, "hvd_options");
+    hvd_op handle;
+    {
+      const std::shared_ptr<Runtime> runtime = process::runtime();
+      const auto set = runtime->member_set(options.process_set);
+      auto [op, numbered] =
+          make_operation(kind, tensors, count, options, *set, runtime->assignment().rank);
+      runtime->submit(*set, op, numbered,
+                      out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
+      handle.op = std::move(op);
+      handle.engine = set->engine;
+    }
+    if (out != nullptr) {
+      *out = new hvd_op(std::move(handle));
+      return HVD_OK;
+    }
+    const hvd_status status = wait(handle, Stage::ended, HVD_FOREVER);
+    for (const Buffer& buffer : handle.op->buffers) {
+      if (status == HVD_OK && handle.op->request.is_uneven() &&
+          buffer.result_bytes > buffer.output_capacity) {
+        fail(ErrorKind::invalid_argument, "the result of '", handle.op->request.name, "' has ",
+             buffer.result_bytes, " bytes, but output_capacity is ", buffer.output_capacity,
+             ". Pass an hvd_op to receive results of any size");
+      }
+    }
+    return status;
+  });
+}
+
+// Join has no tensor, and its result is at index 0.
+const Buffer& result_buffer(hvd_op* handle, size_t index) {
+  static const Buffer none;
+  const Operation& op = *required(handle, "op").op;
+  if (const Error* error = op.error()) throw Error(*error);
+  if (op.stage() < Stage::issued) {
+    fail(ErrorKind::invalid_argument, "'", op.request.name, "' has not finished");
+  }
+  if (index >= std::max<size_t>(op.buffers.size(), 1)) {
+    fail(ErrorKind::invalid_argument, "'", op.request.name, "' has no tensor ", index);
+  }
+  return op.buffers.empty() ? none : op.buffers[index];
+}
+
+}  // namespace
+
+const char* hvd_last_error(void) {
+  return last_error.c_str();
+}
+
+const char* hvd_version(void) {
+  return HVDRUN_VERSION;
+}
+
+hvd_status hvd_init(const hvd_init_options* options) {
+  return guarded([&] {
+    process::init(read_struct<hvd_init_options>(options, HVD_INIT_OPTIONS_INIT, "hvd_init_options"));
+  });
+}
+
+hvd_status hvd_shutdown(void) {
+  return guarded(process::shutdown);
+}
+
+int hvd_is_initialized(void) {
+  return process::is_initialized() ? 1 : 0;
+}
+
+hvd_status hvd_get_topology(hvd_topology* topology) {
+  return guarded([&] { write_struct(topology, process::topology(), "hvd_topology"); });
+}
+
+hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, int32_t* id) {
+  return guarded([&] {
+    int32_t& result = required(id, "id");
+    if (count > 0) required(ranks, "ranks");
+    result = process::runtime()->add_process_set({ranks, ranks + count});
+  });
+}
+
+hvd_status hvd_remove_process_set(int32_t id) {
+  return guarded([&] { process::runtime()->remove_process_set(id); });
+}
+
+hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                         hvd_op** op) {
+  return submit(OpKind::allreduce, tensors, count, options, op);
+}
+
+hvd_status hvd_broadcast(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                         hvd_op** op) {
+  return submit(OpKind::broadcast, tensors, count, options, op);
+}
+
+hvd_status hvd_allgather(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                         hvd_op** op) {
+  return submit(OpKind::allgather, tensors, count, options, op);
+}
+
+hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                             hvd_op** op) {
+  return submit(OpKind::reducescatter, tensors, count, options, op);
+}
+
+hvd_status hvd_alltoall(const hvd_tensor* tensor, const hvd_options* options, hvd_op** op) {
+  return submit(OpKind::alltoall, tensor, 1, options, op);
+}
+
+hvd_status hvd_barrier(const hvd_options* options, hvd_op** op) {
+  return submit(OpKind::barrier, nullptr, 0, options, op);
+}
+
+hvd_status hvd_join(const hvd_options* options, hvd_op** op) {
+  return submit(OpKind::join, nullptr, 0, options, op);
+}
+
+hvd_status hvd_wait(hvd_op* op, double timeout_seconds) {
+  return guarded([&] { return wait(required(op, "op"), Stage::ended, timeout_seconds); });
+}
+
+hvd_status hvd_wait_on_stream(hvd_op* op, void* stream, double timeout_seconds) {
+  return guarded([&] {
+    const hvd_status status = wait(required(op, "op"), Stage::issued, timeout_seconds);
+    if (status == HVD_OK && op->op->device_work) op->op->device_work->order_before(stream);
+    return status;
+  });
+}
+
+hvd_status hvd_get_result(hvd_op* op, size_t index, hvd_result* result) {
+  return guarded([&] {
+    const Buffer& buffer = result_buffer(op, index);
+    const std::vector<int64_t>& splits = op->op->received_splits;
+    write_struct(result,
+                 {0, buffer.output, buffer.result_bytes, buffer.result_rows, splits.data(),
+                  static_cast<int32_t>(splits.size()), op->op->last_joined_rank},
+                 "hvd_result");
+  });
+}
+
+hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, void* stream) {
+  return guarded([&] {
+    const Buffer& buffer = result_buffer(op, index);
+    if (buffer.result_bytes == 0 || destination == buffer.output) return;
+    required(static_cast<char*>(destination), "destination");
+    if (op->op->device_work) return op->op->device_work->copy_result(buffer, destination, stream);
+    std::memcpy(destination, buffer.output, buffer.result_bytes);
+  });
+}
+
+void hvd_release(hvd_op* op) {
+  if (op == nullptr || op->fork_count != process::fork_count()) return;
+  if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
+  delete op;
+}
+
+hvd_status hvd_start_timeline(const char* path, int mark_cycles) {
+  return guarded(
+      [&] { process::runtime()->start_timeline(&required(path, "path"), mark_cycles != 0); });
+}
+
+hvd_status hvd_stop_timeline(void) {
+  return guarded([] { process::runtime()->stop_timeline(); });
+}

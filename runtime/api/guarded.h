@@ -1,0 +1,47 @@
+// No exception crosses the C API.
+#pragma once
+
+#include <exception>
+#include <string>
+#include <type_traits>
+
+#include "common/error.h"
+#include "runtime/include/hvd.h"
+
+namespace hvd {
+
+inline thread_local std::string last_error;
+
+inline hvd_status report(const Error& error) {
+  last_error = error.what();
+  // clang-format off
+  switch (error.kind()) {
+    case ErrorKind::invalid_argument: return HVD_INVALID_ARGUMENT;
+    case ErrorKind::not_initialized: return HVD_NOT_INITIALIZED;
+    case ErrorKind::mismatch: return HVD_MISMATCH;
+    case ErrorKind::aborted: return HVD_ABORTED;
+    case ErrorKind::interrupted: return HVD_INTERRUPTED;
+    default: return HVD_SYSTEM_ERROR;
+  }
+  // clang-format on
+}
+
+// Runs `body`, which returns a status or nothing. There is no catch-all: a thread's cancellation,
+// which is how Python ends daemon threads, must be let through.
+template <typename Body>
+hvd_status guarded(Body body) {
+  try {
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return HVD_OK;
+    } else {
+      return body();
+    }
+  } catch (const Error& error) {
+    return report(error);
+  } catch (const std::exception& error) {
+    return report({ErrorKind::system, error.what()});
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,97 @@
+#include "runtime/api/process.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace hvd::process {
+namespace {
+
+struct State {
+  std::mutex lifecycle;  // Held through init and shutdown.
+  std::mutex mutex;
+  std::shared_ptr<Runtime> runtime;
+  std::optional<hvd_topology> topology;  // Without a runtime, only in a forked child.
+};
+
+// Never destroyed: other threads may use it while the process exits.
+State* state = new State;
+unsigned forks = 0;
+
+// The child has none of the runtime's threads, and its locks may be held. It abandons all of that,
+// and keeps only the answers to rank queries, which data loaders' workers ask.
+void after_fork_in_child() {
+  state = new State{.topology = state->topology};
+  ++forks;
+}
+
+const int fork_handlers = ::pthread_atfork([] { state->mutex.lock(); },
+                                           [] { state->mutex.unlock(); }, after_fork_in_child);
+
+hvd_topology topology_of(const frames::Assignment& assignment) {
+  std::map<int, int> ranks_on;
+  for (const int host : assignment.host_of_rank) ++ranks_on[host];
+  const bool homogeneous = std::ranges::all_of(
+      ranks_on, [&](const auto& host) { return host.second == ranks_on.begin()->second; });
+  return {sizeof(hvd_topology),  assignment.rank,       static_cast<int>(assignment.host_of_rank.size()),
+          assignment.local_rank, assignment.local_size, assignment.cross_rank,
+          assignment.cross_size, homogeneous ? 1 : 0};
+}
+
+[[noreturn]] void not_initialized() {
+  fail(ErrorKind::not_initialized, "Horovod has not been initialized; call init() first");
+}
+
+}  // namespace
+
+void init(const hvd_init_options& options) {
+  const std::lock_guard starting(state->lifecycle);
+  if (is_initialized()) return;
+  const Checkpoint interrupt = [options] {
+    if (options.interrupted != nullptr && options.interrupted(options.context) != 0) {
+      fail(ErrorKind::interrupted, "interrupted while waiting for the other ranks");
+    }
+  };
+  Settings settings = Settings::from_environment();
+  auto started = std::make_shared<Runtime>(std::move(settings), find_rendezvous(), interrupt);
+  const std::lock_guard lock(state->mutex);
+  state->topology = topology_of(started->assignment());
+  state->runtime = std::move(started);
+}
+
+void shutdown() {
+  // Without waiting for an init that another thread may never finish.
+  if (!is_initialized()) return;
+  const std::lock_guard stopping(state->lifecycle);
+  std::unique_lock lock(state->mutex);
+  const std::shared_ptr<Runtime> stopped = std::move(state->runtime);
+  state->topology.reset();
+  lock.unlock();
+  if (stopped) stopped->close();
+}
+
+bool is_initialized() {
+  const std::lock_guard lock(state->mutex);
+  return state->topology.has_value();
+}
+
+hvd_topology topology() {
+  const std::lock_guard lock(state->mutex);
+  if (!state->topology) not_initialized();
+  return *state->topology;
+}
+
+std::shared_ptr<Runtime> runtime() {
+  const std::lock_guard lock(state->mutex);
+  if (!state->topology) not_initialized();
+  if (!state->runtime) {
+    fail(ErrorKind::aborted, "a process forked after init() cannot take part in operations");
+  }
+  return state->runtime;
+}
+
+unsigned fork_count() {
+  return forks;
+}
+
+}  // namespace hvd::process

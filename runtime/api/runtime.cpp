@@ -1,0 +1,247 @@
+#include "runtime/api/runtime.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/gpu/backend.h"
+#include "runtime/rendezvous/formation.h"
+
+namespace hvd {
+namespace {
+
+constexpr const char* kShutDown = "this rank has shut the runtime down";
+
+}  // namespace
+
+bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Stage stage,
+              Time deadline) {
+  if (op.stage() == Operation::Stage::submitted) {
+    if (const auto alive = engine.lock()) alive->help(op, deadline);
+  }
+  return op.wait_for(stage, deadline);
+}
+
+Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt)
+    : settings_(std::move(settings)),
+      interrupt_(std::move(interrupt)),
+      rendezvous_(std::move(rendezvous)) {
+  try {
+    open();
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+void Runtime::open() {
+  assignment_ = rendezvous_->join(interrupt_);
+  switchboard_ = std::make_unique<Switchboard>(
+      reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
+  directory_ = form_directory(assignment_, *rendezvous_, *switchboard_, interrupt_);
+  device_ = make_gpu_backend(settings_, [this](const Error& error) {
+    abort_job(cat(directory_.describe(directory_.rank), " failed: ", error.what()));
+  });
+  rendezvous_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
+
+  std::vector<int> everyone(directory_.contacts.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  install_set(0, 0, std::move(everyone));
+  global_ = find_set(0);
+  if (!settings_.timeline.empty() && settings_.timeline != "DYNAMIC") {
+    start_timeline(settings_.timeline, settings_.timeline_mark_cycles);
+  }
+}
+
+void Runtime::close() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+    if (!aborted_) aborted_ = kShutDown;
+  }
+  rendezvous_->stop_watching();
+  for (const auto& engine : engines()) {
+    engine->close(kShutDown, cat(directory_.describe(directory_.rank), " has shut down or exited"));
+  }
+  // Destroyed outside the lock, which a submitter would otherwise wait on while the GPU drains.
+  std::unique_lock lifetime(device_lifetime_);
+  std::unique_ptr<DeviceBackend> device = std::move(device_);
+  lifetime.unlock();
+  device.reset();
+  timeline_.stop();
+}
+
+std::shared_ptr<const ProcessSet> Runtime::find_set(int id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = sets_.find(id);
+  if (found == sets_.end()) fail(ErrorKind::invalid_argument, "there is no process set ", id);
+  return found->second;
+}
+
+std::shared_ptr<const ProcessSet> Runtime::member_set(int id) const {
+  if (id == 0) return global_;
+  auto set = find_set(id);
+  if (!set->engine) {
+    fail(ErrorKind::invalid_argument, "rank ", directory_.rank, " is not a member of process set ",
+         id, ", which has ranks ", join(set->ranks));
+  }
+  return set;
+}
+
+std::vector<std::shared_ptr<Engine>> Runtime::engines() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Engine>> engines;
+  for (const auto& [id, set] : sets_) {
+    if (set->engine) engines.push_back(set->engine);
+  }
+  return engines;
+}
+
+void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbered,
+                     bool wait_follows) {
+  if (op->request.on_device) {
+    const std::shared_lock lifetime(device_lifetime_);
+    if (!device_) fail(ErrorKind::aborted, kShutDown);
+    device_->accept(*op);
+  }
+  set.engine->desk().submit(op, numbered, wait_follows);
+}
+
+void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
+  // All members have just heard from each other, so only a fault can make this slow. The limit
+  // leaves a rank that cannot connect the time to say why.
+  const Time deadline = Clock::now() + 2 * settings_.failure_timeout;
+  const auto check_aborted = [this] {
+    if (aborted_) fail(ErrorKind::aborted, *aborted_);
+  };
+  const Checkpoint checkpoint = [&] {
+    if (Clock::now() > deadline) {
+      fail(ErrorKind::aborted, "other ranks did not connect to ", directory_.describe(directory_.rank),
+           " within ", whole_seconds(2 * settings_.failure_timeout), " s");
+    }
+    interrupt_();
+    const std::lock_guard lock(mutex_);
+    check_aborted();
+  };
+
+  auto set = std::make_shared<ProcessSet>(ProcessSet{serial, std::move(ranks), nullptr});
+  std::unique_ptr<Team> team;
+  if (std::ranges::binary_search(set->ranks, directory_.rank)) {
+    team = std::make_unique<Team>(Fabric{settings_, directory_, reactor_, *switchboard_}, serial,
+                                  set->ranks, checkpoint);
+    set->engine = std::make_shared<Engine>(std::move(team), reactor_, *this,
+                                           id == 0 ? "" : cat(" (process set ", id, ")"));
+  }
+  const std::lock_guard lock(mutex_);
+  // An abort or a close() that came meanwhile has missed this engine.
+  check_aborted();
+  if (set->engine) my_serials_.insert(serial);
+  sets_[id] = set;
+}
+
+void Runtime::agree_on_change(std::vector<int64_t> change) {
+  const auto op = std::make_shared<Operation>();
+  op->request.kind = OpKind::change_sets;
+  op->request.name = "process_set.change";
+  op->request.numbers = std::move(change);
+  submit(*global_, op, false, true);
+  try {
+    while (!wait_for(*op, global_->engine, Operation::Stage::ended,
+                     Clock::now() + kCheckpointInterval)) {
+      interrupt_();
+    }
+  } catch (const Error&) {
+    // The others may still see the change through, and then the ranks' sets would differ.
+    abort_job(cat(directory_.describe(directory_.rank), " was interrupted while changing process sets"));
+    throw;
+  }
+  if (const Error* error = op->error()) throw Error(*error);
+}
+
+int Runtime::add_process_set(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  const auto size = static_cast<int>(directory_.contacts.size());
+  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= size ||
+      std::ranges::adjacent_find(ranks) != ranks.end()) {
+    fail(ErrorKind::invalid_argument, "a process set needs distinct ranks from 0 to ", size - 1,
+         ", not [", join(ranks), "]");
+  }
+  const std::lock_guard changing(change_mutex_);
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, set] : sets_) {
+      if (set->ranks != ranks) continue;
+      fail(ErrorKind::invalid_argument, "ranks [", join(ranks), "] are already process set ", id);
+    }
+  }
+  agree_on_change({ranks.begin(), ranks.end()});
+
+  if (free_ids_.empty()) free_ids_.push_back(++last_id_);
+  const int id = free_ids_.front();
+  free_ids_.pop_front();
+  try {
+    install_set(id, ++last_serial_, std::move(ranks));
+  } catch (const Error& error) {
+    abort_job(cat("a process set could not be formed: ", error.what()));
+    throw;
+  }
+  return id;
+}
+
+void Runtime::remove_process_set(int id) {
+  if (id == 0) fail(ErrorKind::invalid_argument, "the global process set cannot be removed");
+  const std::lock_guard changing(change_mutex_);
+  const auto set = find_set(id);
+  agree_on_change({-id});
+  if (set->engine) {
+    const std::string reason = cat("process set ", id, " was removed");
+    set->engine->close(reason, reason);
+    const std::shared_lock lifetime(device_lifetime_);
+    if (device_) device_->forget_set(set->serial);
+  }
+  free_ids_.push_back(id);
+  const std::lock_guard lock(mutex_);
+  sets_.erase(id);
+}
+
+void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
+  if (directory_.rank == 0) timeline_.start(path, mark_cycles);
+}
+
+void Runtime::request_turn(uint64_t serial) {
+  global_->engine->desk().request_turn(serial);
+}
+
+void Runtime::turn_granted(uint64_t serial) {
+  std::unique_lock lock(mutex_);
+  if (!my_serials_.contains(serial)) return;
+  lock.unlock();
+  device_->grant_turn(serial);
+}
+
+void Runtime::job_is_ending(const Ending& ending) {
+  if (ending.culprit == directory_.rank) return;
+  const Error error(ErrorKind::aborted, ending.reason);
+  if (ending.culprit >= 0) {
+    device_->peer_left(ending.culprit, ending.orderly, error);
+  } else {
+    abort_job(ending.reason);
+  }
+}
+
+void Runtime::blame(int rank) {
+  if (rank != directory_.rank) rendezvous_->blame(rank);
+}
+
+void Runtime::abort_job(const std::string& reason) {
+  // Engines are freed under this lock, and close() ends the backend only after them.
+  const auto guard = reactor_.lock();
+  {
+    const std::lock_guard lock(mutex_);
+    if (aborted_) return;
+    aborted_ = reason;
+  }
+  device_->abort({ErrorKind::aborted, reason});
+  for (const auto& engine : engines()) engine->abort(reason);
+}
+
+}  // namespace hvd

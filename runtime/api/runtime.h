@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <shared_mutex>
+
+#include "runtime/engine/engine.h"
+#include "runtime/rendezvous/rendezvous.h"
+
+namespace hvd {
+
+struct ProcessSet {
+  uint64_t serial = 0;
+  std::vector<int> ranks;          // Ascending.
+  std::shared_ptr<Engine> engine;  // Null on ranks that are not members.
+};
+
+// Waits until `op` has reached `stage`, helping its engine meanwhile; false at the deadline.
+bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Stage stage,
+              Time deadline);
+
+// One rank's life in one generation of a job, from hvd_init to hvd_shutdown. It has no global
+// state, so tests run whole jobs as threads.
+class Runtime final : private EngineHost {
+ public:
+  // Collective. `interrupt` is polled by this and by the changes of process sets.
+  Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt);
+  ~Runtime() override { close(); }
+  // Other threads may be in any method meanwhile, and may call them afterwards.
+  void close();
+
+  [[nodiscard]] const frames::Assignment& assignment() const { return assignment_; }
+
+  // Throws unless the set exists and this rank is in it.
+  [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
+  // `numbered` and `wait_follows` are as in Desk::submit.
+  void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, bool wait_follows);
+
+  // Collective over the whole job.
+  int add_process_set(std::vector<int> ranks);
+  void remove_process_set(int id);
+
+  void start_timeline(const std::string& path, bool mark_cycles);
+  void stop_timeline() { timeline_.stop(); }
+
+ private:
+  Timeline& timeline() override { return timeline_; }
+  DeviceBackend& device() override { return *device_; }
+  void request_turn(uint64_t serial) override;
+  void turn_granted(uint64_t serial) override;
+  void job_is_ending(const Ending& ending) override;
+  void blame(int rank) override;
+  void abort_job(const std::string& reason) override;
+
+  void open();
+  void install_set(int id, uint64_t serial, std::vector<int> ranks);
+  void agree_on_change(std::vector<int64_t> change);
+  [[nodiscard]] std::shared_ptr<const ProcessSet> find_set(int id) const;
+  [[nodiscard]] std::vector<std::shared_ptr<Engine>> engines() const;
+
+  const Settings settings_;
+  const Checkpoint interrupt_;
+  Reactor reactor_;
+  std::unique_ptr<Rendezvous> rendezvous_;
+  frames::Assignment assignment_;
+  std::unique_ptr<Switchboard> switchboard_;
+  Directory directory_;
+  Timeline timeline_;
+  std::shared_mutex device_lifetime_;  // Submitters share it; close() takes it to end the backend.
+  std::unique_ptr<DeviceBackend> device_;
+  std::shared_ptr<const ProcessSet> global_;
+
+  // Held through a change of process sets, but not by close(), which ends such a change.
+  std::mutex change_mutex_;
+  std::deque<int> free_ids_;
+  int last_id_ = 0;
+  uint64_t last_serial_ = 0;
+
+  // Taken last, and never held across a call out of this class.
+  mutable std::mutex mutex_;
+  std::map<int, std::shared_ptr<const ProcessSet>> sets_;
+  std::set<uint64_t> my_serials_;
+  std::optional<std::string> aborted_;
+  bool closed_ = false;
+};
+
+}  // namespace hvd

@@ -1,0 +1,52 @@
+#include "runtime/base/log.h"
+
+#include <strings.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+
+#include "common/text.h"
+#include "runtime/base/settings.h"
+
+namespace hvd {
+namespace {
+
+LogLevel least_level() {
+  static constexpr std::array kNames{"trace", "debug", "info", "warning", "error", "fatal"};
+  const char* text = std::getenv("HOROVOD_LOG_LEVEL");
+  for (size_t i = 0; text != nullptr && i < kNames.size(); ++i) {
+    if (::strcasecmp(text, kNames[i]) == 0) return static_cast<LogLevel>(i);
+  }
+  return LogLevel::warning;
+}
+
+std::string timestamp() {
+  timespec now{};
+  ::clock_gettime(CLOCK_REALTIME, &now);
+  tm parts{};
+  ::localtime_r(&now.tv_sec, &parts);
+  char text[64];
+  const size_t length = std::strftime(text, sizeof text, "%F %T", &parts);
+  std::snprintf(text + length, sizeof text - length, ".%06ld: ", now.tv_nsec / 1000);
+  return text;
+}
+
+}  // namespace
+
+void log(LogLevel level, std::string_view text, std::source_location where) {
+  static const LogLevel least = least_level();
+  static const bool hide_time = environment_flag("HOROVOD_LOG_HIDE_TIME");
+  if (level < least) return;
+  std::string_view file = where.file_name();
+  file.remove_prefix(file.rfind('/') + 1);
+  const std::string line = cat('[', hide_time ? "" : timestamp(), "TDIWEF"[static_cast<int>(level)],
+                               ' ', file, ':', where.line(), "] ", text, '\n');
+  // One write, so that lines from several threads do not mix.
+  [[maybe_unused]] const ssize_t written =
+      ::write(level <= LogLevel::info ? STDOUT_FILENO : STDERR_FILENO, line.data(), line.size());
+}
+
+}  // namespace hvd

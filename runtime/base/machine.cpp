@@ -1,0 +1,69 @@
+#include "runtime/base/machine.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "common/address.h"
+#include "common/fd.h"
+#include "common/text.h"
+
+namespace hvd {
+namespace {
+
+std::string small_file(const char* path) {
+  const Fd file(::open(path, O_RDONLY | O_CLOEXEC));
+  char text[128];
+  const ssize_t length = file ? ::read(file.get(), text, sizeof text) : 0;
+  return {text, static_cast<size_t>(std::max<ssize_t>(length, 0))};
+}
+
+// A container's limit, which it sees at the root of its cgroup tree: version 2, then version 1.
+size_t quota_in_cores() {
+  std::string text = small_file("/sys/fs/cgroup/cpu.max");
+  if (text.empty()) {
+    text = small_file("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") +
+           small_file("/sys/fs/cgroup/cpu/cpu.cfs_period_us");
+  }
+  char* rest = nullptr;
+  const long quota = std::strtol(text.c_str(), &rest, 10);
+  const long period = std::strtol(rest, nullptr, 10);
+  return quota > 0 && period > 0 ? static_cast<size_t>(std::max(quota / period, 1L)) : SIZE_MAX;
+}
+
+}  // namespace
+
+std::string kernel_id() {
+  const std::string id = small_file("/proc/sys/kernel/random/boot_id");
+  return id.empty() ? host_name() : id;
+}
+
+std::string network_stack_id() {
+  struct stat status{};
+  return ::stat("/proc/thread-self/ns/net", &status) == 0 ? cat(status.st_ino) : host_name();
+}
+
+std::string usable_cpus() {
+  cpu_set_t sets[8] = {};  // 8,192 processors.
+  ::sched_getaffinity(0, sizeof sets, sets);
+  std::string mask(reinterpret_cast<const char*>(sets), sizeof sets);
+  mask.erase(mask.find_last_not_of('\0') + 1);
+  return mask;
+}
+
+size_t cores_for(std::span<const std::string_view> masks) {
+  std::string all;
+  for (const std::string_view mask : masks) {
+    all.resize(std::max(all.size(), mask.size()));
+    for (size_t i = 0; i < mask.size(); ++i) all[i] = static_cast<char>(all[i] | mask[i]);
+  }
+  size_t cores = 0;
+  for (const unsigned char byte : all) cores += std::popcount(byte);
+  return std::min(cores, quota_in_cores());
+}
+
+}  // namespace hvd

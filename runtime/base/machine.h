@@ -1,0 +1,20 @@
+// What a rank can find out about the machine under it.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace hvd {
+
+// Equal for processes under one running kernel.
+std::string kernel_id();
+// Under one kernel, equal for processes in one network namespace.
+std::string network_stack_id();
+
+// This process's affinity mask, as bytes.
+std::string usable_cpus();
+// How many cores processes with these masks have between them, within this one's cgroup quota.
+size_t cores_for(std::span<const std::string_view> masks);
+
+}  // namespace hvd

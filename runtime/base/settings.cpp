@@ -1,0 +1,59 @@
+#include "runtime/base/settings.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <optional>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+std::optional<double> environment_number(const char* name) {
+  const std::string text = environment_text(name);
+  if (text.empty()) return std::nullopt;
+  double value = 0;
+  const char* last = text.data() + text.size();
+  const auto [end, problem] = std::from_chars(text.data(), last, value);
+  if (problem != std::errc() || end != last || !(value >= 0)) {
+    fail(ErrorKind::invalid_argument, name, " must be a number that is not negative, not '", text,
+         "'");
+  }
+  return value;
+}
+
+void read_seconds(const char* name, Duration& setting) {
+  if (const auto seconds = environment_number(name)) setting = from_seconds(*seconds);
+}
+
+}  // namespace
+
+std::string environment_text(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? text : "";
+}
+
+bool environment_flag(const char* name) {
+  return std::strtol(environment_text(name).c_str(), nullptr, 10) > 0;
+}
+
+Settings Settings::from_environment() {
+  Settings settings;
+  if (const auto bytes = environment_number("HOROVOD_FUSION_THRESHOLD")) {
+    settings.fusion_threshold = static_cast<size_t>(std::min(*bytes, 1e18));
+  }
+  read_seconds("HOROVOD_GLOO_TIMEOUT_SECONDS", settings.failure_timeout);
+  if (settings.failure_timeout == Duration::zero()) {
+    settings.failure_timeout = Settings().failure_timeout;
+  }
+  read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", settings.stall_warning);
+  read_seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", settings.stall_shutdown);
+  if (environment_flag("HOROVOD_STALL_CHECK_DISABLE")) {
+    settings.stall_warning = settings.stall_shutdown = Duration::zero();
+  }
+  settings.timeline = environment_text("HOROVOD_TIMELINE");
+  settings.timeline_mark_cycles = environment_flag("HOROVOD_TIMELINE_MARK_CYCLES");
+  return settings;
+}
+
+}  // namespace hvd

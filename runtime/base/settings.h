@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "runtime/base/clock.h"
+
+namespace hvd {
+
+// Everything configurable in the runtime, read once for each hvd_init.
+struct Settings {
+  // HOROVOD_FUSION_THRESHOLD: the most bytes of separate operations that run as one.
+  size_t fusion_threshold = size_t{128} << 20;
+  // HOROVOD_GLOO_TIMEOUT_SECONDS: the limit on making a connection, and on a peer's host being
+  // silent. It never limits how long a rank may take to reach an operation.
+  Duration failure_timeout = std::chrono::seconds(30);
+  // HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. Zero is never.
+  Duration stall_warning = std::chrono::seconds(60);
+  Duration stall_shutdown{};
+  // HOROVOD_TIMELINE and HOROVOD_TIMELINE_MARK_CYCLES.
+  std::string timeline;
+  bool timeline_mark_cycles = false;
+
+  // Not read from the environment. Tests shrink them so that small inputs take the long paths.
+  size_t local_chunk_bytes = size_t{256} << 10;  // Sized for the second-level cache.
+  size_t network_chunk_bytes = size_t{2} << 20;
+  size_t board_cell_bytes = size_t{16} << 10;
+
+  // Throws if a variable cannot be read, naming it.
+  static Settings from_environment();
+};
+
+// As in Horovod, a flag is on when its value starts with a positive integer.
+bool environment_flag(const char* name);
+
+// The value of the variable, or "" if it is not set.
+std::string environment_text(const char* name);
+
+}  // namespace hvd

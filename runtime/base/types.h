@@ -1,0 +1,73 @@
+// The vocabulary of operations. DType and ReduceOp have the values of their twins in hvd.h.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace hvd {
+
+// clang-format off
+enum class DType : uint8_t {
+  boolean, int8, uint8, int16, uint16, int32, uint32, int64, uint64,
+  float16, bfloat16, float32, float64, complex64, complex128,
+};
+inline constexpr std::array<std::string_view, 15> kDTypeNames{
+  "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",
+  "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
+};
+inline constexpr std::array<size_t, 15> kDTypeSizes{1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 8, 16};
+
+enum class ReduceOp : uint8_t { average, sum, adasum, min, max, product };
+inline constexpr std::array<std::string_view, 6> kReduceOpNames{
+  "Average", "Sum", "Adasum", "Min", "Max", "Product",
+};
+
+// `change_sets` carries no data: ranks only agree that they add or remove the same process set.
+enum class OpKind : uint8_t {
+  allreduce, broadcast, allgather, reducescatter, alltoall, barrier, join, change_sets,
+};
+inline constexpr std::array<std::string_view, 8> kOpKindNames{
+  "allreduce", "broadcast", "allgather", "reducescatter", "alltoall", "barrier", "join",
+  "process_set",
+};
+// clang-format on
+
+constexpr std::string_view name_of(DType type) {
+  return kDTypeNames[static_cast<size_t>(type)];
+}
+constexpr std::string_view name_of(ReduceOp op) {
+  return kReduceOpNames[static_cast<size_t>(op)];
+}
+constexpr std::string_view name_of(OpKind kind) {
+  return kOpKindNames[static_cast<size_t>(kind)];
+}
+constexpr size_t size_of(DType type) {
+  return kDTypeSizes[static_cast<size_t>(type)];
+}
+constexpr bool is_integer(DType type) {
+  return type >= DType::int8 && type <= DType::uint64;
+}
+constexpr bool is_real_float(DType type) {
+  return type >= DType::float16 && type <= DType::float64;
+}
+constexpr bool is_complex(DType type) {
+  return type >= DType::complex64;
+}
+
+// Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
+struct Share {
+  size_t begin = 0;
+  size_t end = 0;
+  [[nodiscard]] constexpr size_t size() const { return end - begin; }
+};
+
+constexpr Share share_of(size_t total, size_t parts, size_t index) {
+  const size_t base = total / parts;
+  const size_t longer = total % parts;
+  const size_t begin = index * base + (index < longer ? index : longer);
+  return {begin, begin + base + (index < longer ? 1 : 0)};
+}
+
+}  // namespace hvd

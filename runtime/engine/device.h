@@ -1,0 +1,67 @@
+// The seam between the engine, which agrees on operations, and whatever runs them on GPUs.
+//
+// Each process set agrees on its own operations, which orders them within the set. Overlapping sets
+// also need one order across sets, or their communicators deadlock. So a batch that will use a
+// communicator waits for a turn, and turns are handed out in the global set's rounds: every rank
+// sees the same sequence of them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/engine/operation.h"
+
+namespace hvd {
+
+// A process set at a moment when all its members are in the same DeviceBackend::run call. Its
+// collective methods must be called by all of them alike, and throw if a member is lost.
+class SetInStep {
+ public:
+  virtual ~SetInStep() = default;
+  // Identifies the set on every rank, and is never reused. The global set's is 0.
+  [[nodiscard]] virtual uint64_t serial() const = 0;
+  [[nodiscard]] virtual const std::vector<int>& ranks() const = 0;
+  [[nodiscard]] virtual int my_member() const = 0;
+  // "rank 3 on host2"
+  [[nodiscard]] virtual std::string describe(int member) const = 0;
+
+  // Collective: everyone's bytes, by member.
+  virtual std::vector<std::string> exchange(const std::string& mine) = 0;
+  // Collective: runs agreed operations whose buffers are in host memory, with the CPU's exact
+  // semantics. Results that exceed output_capacity get storage. Leaves their stage alone.
+  virtual void run_on_host(std::span<Operation* const> operations) = 0;
+};
+
+class DeviceBackend {
+ public:
+  // Stops the backend's threads. After it, no operation's buffers are touched.
+  virtual ~DeviceBackend() = default;
+
+  // On the submitting thread: checks the device and marks the point on `op.stream` at which the
+  // inputs are ready. Throws if the operation cannot be accepted.
+  virtual void accept(Operation& op) = 0;
+
+  // Takes over the GPU operations of one round, in an order that all members share, and from then
+  // on advances or fails them. rows_by_member and the results' extents are set. An allreduce whose
+  // inputs and outputs are null stands in for a rank that has joined: it was not accept()ed, its
+  // device is the one given to join (maybe -1), and it contributes the neutral element.
+  // Returns whether a batch now waits for a turn, which must be the same on all members.
+  virtual bool run(SetInStep& set, std::vector<OperationPtr> operations) = 0;
+
+  // The next turn goes to this set's oldest waiting batch, which run() may be about to deliver on
+  // another thread. Only members are told.
+  virtual void grant_turn(uint64_t serial) = 0;
+
+  // The set has been removed on all ranks; batches that it has delivered still run.
+  virtual void forget_set(uint64_t serial) = 0;
+
+  // `rank` has left the job, by hvd_shutdown if `orderly`. Called on a thread that must not block.
+  virtual void peer_left(int rank, bool orderly, const Error& error) = 0;
+
+  // Fails everything in flight and all that follows. Called on a thread that must not block.
+  virtual void abort(const Error& error) = 0;
+};
+
+}  // namespace hvd

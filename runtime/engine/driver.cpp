@@ -1,0 +1,242 @@
+#include "runtime/engine/driver.h"
+
+#include <algorithm>
+
+#include "runtime/base/log.h"
+
+namespace hvd {
+
+using Stage = Operation::Stage;
+
+Driver::Driver(Team& team, Desk& desk, EngineHost& host, const Tracer& tracer)
+    : team_(team),
+      desk_(desk),
+      host_(host),
+      tracer_(tracer),
+      board_(team),
+      executor_(team),
+      negotiator_(team, board_, executor_, tracer),
+      stalls_(team.settings()) {}
+
+void Driver::drive(const Operation* awaited, Time deadline) {
+  try {
+    drive_rounds(awaited, deadline);
+  } catch (const Error& error) {
+    give_up(error);
+  } catch (const std::exception& error) {
+    give_up({ErrorKind::system, error.what()});
+  }
+  desk_.leave_role(owes_a_round(), next_duty());
+}
+
+bool Driver::owes_a_round() const {
+  return board_.posted() || negotiator_.has_unsent() || is_summoned();
+}
+
+bool Driver::must_summon() const {
+  return (sending_turns_ || desk_.has_turn_requests()) && !is_summoned();
+}
+
+void Driver::drive_rounds(const Operation* awaited, Time deadline) {
+  // The progress thread shares its cores with the computation that it overlaps, so it never spins
+  // for ranks that may be a whole layer behind.
+  const bool spin = awaited != nullptr;
+  while (awaited == nullptr || awaited->stage() == Stage::submitted) {
+    team_.check_next_step();
+    if (must_summon()) team_.summon(board_.round());
+    const Time duty = next_duty();
+    if (awaited == nullptr && !owes_a_round() && desk_.is_empty()) {
+      if (duty != kNever) do_duties(Clock::now());
+      return;
+    }
+
+    const bool posted = board_.posted();
+    const auto ready = [&] {
+      return posted ? board_.complete() || must_summon()
+                    : desk_.has_news() || owes_a_round() || board_.begun();
+    };
+    if (!board_.wait(ready, spin, std::min(deadline, duty))) {
+      const Time now = Clock::now();
+      do_duties(now);
+      if (now >= deadline) return;
+    } else if (!posted) {
+      post();
+    } else if (board_.complete()) {
+      conclude();
+      // Others may keep this driver busy for ever, and its caller must get to see its signals.
+      if (awaited != nullptr && awaited->stage() == Stage::submitted && Clock::now() >= deadline) {
+        return;
+      }
+    }
+  }
+}
+
+void Driver::post() {
+  desk_.take_news(news_, turns_);
+  for (const OperationPtr& op : news_) {
+    if (op->request.kind == OpKind::join) join_device_ = op->device;
+  }
+  sending_turns_ = sending_turns_ || !turns_.empty();
+  negotiator_.post(news_, turns_);
+  posted_at_ = Clock::now();
+  tracer_.round_begins();
+}
+
+void Driver::conclude() {
+  Agreement& agreement = negotiator_.conclude();
+  board_.next_round();
+  team_.window_is_free();
+  team_.finish_step();
+  sending_turns_ = sending_turns_ && negotiator_.has_unsent();
+
+  std::vector<OperationPtr>& agreed = agreement.unanimous;
+  for (Match& match : agreement.matches) {
+    if (OperationPtr op = local_operation(match)) agreed.push_back(std::move(op));
+  }
+  for (const OperationPtr& op : agreed) {
+    executor_.measure_results(*op);
+    tracer_.agreed(op->request);
+  }
+  if (agreement.already_reduced) {
+    desk_.release(agreed, Stage::ended);
+  } else {
+    run(agreed);
+  }
+  agreed.clear();
+  for (const uint64_t serial : agreement.turns) host_.turn_granted(serial);
+}
+
+// This rank's side of a match, or null if that cannot run.
+OperationPtr Driver::local_operation(Match& match) {
+  OperationPtr op;
+  if (match.submitted[team_.layout().me]) {
+    op = desk_.find(match.request.name);
+  } else {
+    op = std::make_shared<Operation>();
+    op->request = match.request;
+    op->buffers.resize(op->request.tensors.size());
+    op->device = op->request.on_device ? join_device_ : -1;
+  }
+  if (!match.problem.empty()) {
+    const Error error(ErrorKind::mismatch, match.problem);
+    tracer_.agreed(op->request, false);
+    desk_.release({&op, 1}, Stage::ended, &error);
+    return nullptr;
+  }
+  op->rows_by_member = std::move(match.rows_by_member);
+  if (op->request.kind == OpKind::join) {
+    op->last_joined_rank = team_.layout().ranks[match.last_member];
+    desk_.restart_numbering();
+  }
+  return op;
+}
+
+void Driver::run(std::vector<OperationPtr>& agreed) {
+  transferring_ = true;
+  const auto on_host = [](const OperationPtr& op) { return !op->request.on_device; };
+  if (!std::ranges::all_of(agreed, on_host)) {
+    const auto rest = std::ranges::stable_partition(agreed, on_host);
+    std::vector<OperationPtr> operations(rest.begin(), rest.end());
+    agreed.erase(rest.begin(), rest.end());
+    run_on_device(std::move(operations));
+  }
+
+  // Batches must be cut alike on all members, so an operation's size is what they all agree on.
+  const auto weight = [&](const Operation& op) {
+    return op.request.is_uneven() ? size_t{1} : std::max<size_t>(op.request.bytes(), 1);
+  };
+  for (std::span<const OperationPtr> rest = agreed; !rest.empty();) {
+    batch_.clear();
+    size_t bytes = 0;
+    for (const OperationPtr& op : rest) {
+      bytes += weight(*op);
+      if (bytes > team_.settings().fusion_threshold && !batch_.empty()) break;
+      batch_.push_back(op.get());
+    }
+    executor_.run_on_host(batch_);
+    team_.finish_step();
+    desk_.release(rest.first(batch_.size()), Stage::ended);
+    rest = rest.subspan(batch_.size());
+  }
+  transferring_ = false;
+}
+
+void Driver::run_on_device(std::vector<OperationPtr> operations) {
+  // Off the desk first: the backend may end them at once, and their names be used again.
+  desk_.release(operations, Stage::handed_to_device);
+  bool needs_turn = false;
+  try {
+    needs_turn = host_.device().run(executor_, operations);
+  } catch (const std::exception& problem) {
+    const auto* error = dynamic_cast<const Error*>(&problem);
+    for (const OperationPtr& op : operations) {
+      op->fail_because(error != nullptr ? *error : Error(ErrorKind::system, problem.what()));
+    }
+    throw;
+  }
+  team_.finish_step();
+  if (!needs_turn) return;
+  if (team_.serial() == 0) {
+    host_.turn_granted(0);
+  } else if (team_.layout().me == 0) {
+    host_.request_turn(team_.serial());
+  }
+}
+
+void Driver::give_up(const Error& error) {
+  if (const std::optional<Ending>& ending = team_.fatal_ending()) {
+    if (ending->culprit >= 0) host_.blame(ending->culprit);
+  } else {
+    // The fault is this rank's own, so nobody else knows yet.
+    host_.abort_job(cat(team_.describe(team_.layout().me), " failed: ", error.what()));
+  }
+  desk_.fail_all(error);
+}
+
+Time Driver::next_duty() const {
+  const Time report =
+      team_.layout().me == 0 ? stalls_.due(negotiator_.matcher().oldest_unmatched()) : kNever;
+  if (!board_.posted() || stalls_.due(posted_at_) == kNever) return report;
+  return std::min(report,
+                  is_summoned() ? stalls_.due(posted_at_) : posted_at_ + stalls_.summon_after());
+}
+
+void Driver::do_duties(Time now) {
+  if (now < next_duty()) return;
+  const Matcher& matcher = negotiator_.matcher();
+  if (board_.posted() && !is_summoned()) {
+    team_.summon(board_.round());
+  } else if (board_.posted() && now >= stalls_.due(posted_at_)) {
+    report_silence(board_.awaited(), posted_at_, now);
+  } else {
+    publish(stalls_.report_unmatched(matcher, team_.layout().ranks, now));
+  }
+}
+
+Time Driver::watch_transfer(Time since) {
+  if (!transferring_) return kNever;
+  const Time now = Clock::now();
+  if (now >= stalls_.due(since)) report_silence(team_.laggards(), since, now);
+  return stalls_.due(since);
+}
+
+void Driver::report_silence(const std::vector<int>& silent, Time since, Time now) {
+  std::vector<std::string> names;
+  names.reserve(silent.size());
+  for (const int member : silent) names.push_back(team_.describe(member));
+  const StallReport report = stalls_.report_silence(names, desk_.some_name(), since, now);
+  // The first local member that is not silent speaks for the node.
+  const Layout& layout = team_.layout();
+  const auto silent_before_me = std::ranges::lower_bound(silent, layout.me) - silent.begin();
+  if (report.fatal || silent_before_me == layout.my_place) publish(report);
+}
+
+void Driver::publish(const StallReport& report) {
+  log(report.fatal ? LogLevel::error : LogLevel::warning, report.text);
+  if (report.fatal) {
+    host_.abort_job(report.text);
+    team_.check_next_step();
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "runtime/engine/engine.h"
+#include "runtime/engine/negotiator.h"
+#include "runtime/engine/stall.h"
+
+namespace hvd {
+
+// What the thread that has the driver's role does: rounds of agreement, and the transfers that they
+// settle.
+//
+// Rounds are lazy. A rank takes part when it has news, or when it has operations in flight and
+// another has begun. An idle rank is left alone, since nothing could be agreed without it anyway.
+// Only a summons disturbs it: for a turn on the GPU, or to find out who is holding things up.
+class Driver {
+ public:
+  Driver(Team& team, Desk& desk, EngineHost& host, const Tracer& tracer);
+
+  // Takes over the role that the caller holds, and leaves it. Drives until `awaited` has left the
+  // desk or the deadline passes; with no operation, until there is nothing to do.
+  void drive(const Operation* awaited, Time deadline);
+
+  // Reports a transfer that has been stuck since `since`. Returns when to call again.
+  Time watch_transfer(Time since);
+
+ private:
+  void drive_rounds(const Operation* awaited, Time deadline);
+  [[nodiscard]] bool is_summoned() const { return team_.summoned_round() >= board_.round(); }
+  [[nodiscard]] bool owes_a_round() const;
+  [[nodiscard]] bool must_summon() const;
+  void post();
+  void conclude();
+  OperationPtr local_operation(Match& match);
+  void run(std::vector<OperationPtr>& agreed);
+  void run_on_device(std::vector<OperationPtr> operations);
+  void give_up(const Error& error);
+
+  [[nodiscard]] Time next_duty() const;
+  void do_duties(Time now);
+  void report_silence(const std::vector<int>& silent, Time since, Time now);
+  void publish(const StallReport& report);
+
+  Team& team_;
+  Desk& desk_;
+  EngineHost& host_;
+  const Tracer& tracer_;
+  Board board_;
+  HostExecutor executor_;
+  Negotiator negotiator_;
+  StallInspector stalls_;
+
+  Time posted_at_{};
+  bool sending_turns_ = false;
+  bool transferring_ = false;
+  int join_device_ = -1;
+  // Kept for their capacity.
+  std::vector<OperationPtr> news_;
+  std::vector<uint64_t> turns_;
+  std::vector<Operation*> batch_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,51 @@
+#include "runtime/engine/engine.h"
+
+#include "runtime/base/thread.h"
+#include "runtime/engine/driver.h"
+
+namespace hvd {
+
+Engine::Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host,
+               std::string row_suffix)
+    : reactor_(reactor),
+      team_(std::move(team)),
+      tracer_(host.timeline(), std::move(row_suffix)),
+      desk_(tracer_, [this] { team_->wake_driver(); }),
+      driver_(std::make_unique<Driver>(*team_, desk_, host, tracer_)) {
+  const bool is_global = team_->serial() == 0;
+  team_->listen({[this] { desk_.nudge(); },
+                 [&host, is_global](const Ending& ending) {
+                   if (is_global) host.job_is_ending(ending);
+                 },
+                 [this](Time since) { return driver_->watch_transfer(since); }});
+  progress_thread_ = start_thread("hvd-progress", [this] {
+    while (desk_.take_role_when_needed()) driver_->drive(nullptr, kNever);
+  });
+}
+
+Engine::~Engine() {
+  close("the runtime could not start", "a rank could not start");
+}
+
+void Engine::help(const Operation& op, Time deadline) {
+  if (desk_.take_role_for(op, deadline)) driver_->drive(&op, deadline);
+}
+
+void Engine::abort(const std::string& reason) {
+  const auto guard = reactor_.lock();
+  if (team_) team_->abort(reason);
+}
+
+void Engine::close(const std::string& own_reason, const std::string& reason_for_peers) {
+  if (!progress_thread_.joinable()) return;
+  // Whoever drives next meets this ending and fails the desk, after which nobody drives again.
+  team_->stop(own_reason);
+  desk_.nudge();
+  progress_thread_.join();
+  const auto guard = reactor_.lock();
+  team_->leave(reason_for_peers);
+  driver_.reset();
+  team_.reset();
+}
+
+}  // namespace hvd

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+
+#include "runtime/engine/desk.h"
+#include "runtime/engine/device.h"
+#include "runtime/engine/timeline.h"
+#include "runtime/transport/team.h"
+
+namespace hvd {
+
+// What an engine needs from the runtime around it.
+class EngineHost {
+ public:
+  virtual ~EngineHost() = default;
+  virtual Timeline& timeline() = 0;
+  virtual DeviceBackend& device() = 0;
+  // See device.h. The first goes to the global set's engine, and the second comes from it.
+  virtual void request_turn(uint64_t serial) = 0;
+  virtual void turn_granted(uint64_t serial) = 0;
+  // News has reached the global set. Called holding the reactor's lock.
+  virtual void job_is_ending(const Ending& ending) = 0;
+  // Operations are about to fail because this rank died or left.
+  virtual void blame(int rank) = 0;
+  // Ends every process set on every rank.
+  virtual void abort_job(const std::string& reason) = 0;
+};
+
+class Driver;
+
+// Runs one process set's operations. All methods may be called from any thread, also after close().
+class Engine {
+ public:
+  Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host, std::string row_suffix);
+  ~Engine();
+
+  Desk& desk() { return desk_; }
+  // Helps until `op` has ended or gone to the device, or until the deadline.
+  void help(const Operation& op, Time deadline);
+
+  // Ends the set on all its members. Not to be called once the reactor is gone.
+  void abort(const std::string& reason);
+  // Fails what is in flight with `own_reason`, tells the others `reason_for_peers`, and frees all.
+  void close(const std::string& own_reason, const std::string& reason_for_peers);
+
+ private:
+  Reactor& reactor_;
+  std::unique_ptr<Team> team_;  // Changed only under the reactor's lock, with no driver left.
+  Tracer tracer_;
+  Desk desk_;
+  std::unique_ptr<Driver> driver_;
+  std::thread progress_thread_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,113 @@
+#include "runtime/engine/negotiator.h"
+
+#include <algorithm>
+
+#include "common/wire.h"
+
+namespace hvd {
+namespace {
+
+enum Flags : uint8_t {
+  kPlain = 1,  // Whole requests only, none of which changes the matcher's state.
+  kHasPayload = 2,
+};
+
+constexpr char kRequestRecord = 'r';
+constexpr char kTurnRecord = 't';
+constexpr size_t kMaxOverhead = 8;  // The flags and the piece's length.
+
+}  // namespace
+
+Negotiator::Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer)
+    : layout_(team.layout()),
+      board_(board),
+      executor_(executor),
+      tracer_(tracer),
+      matcher_(layout_.size(), [&team](int member) { return team.describe(member); }),
+      unread_(layout_.size()),
+      payloads_(layout_.size()) {}
+
+void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns) {
+  posted_.clear();
+  posted_.swap(operations);
+  bool plain = unsent_.empty() && turns.empty() && !posted_.empty();
+  for (const OperationPtr& op : posted_) {
+    append_with_length(unsent_, [&] { op->request.encode(unsent_ += kRequestRecord); });
+    plain = plain && op->request.kind != OpKind::join;
+  }
+  for (const uint64_t serial : turns) {
+    append_with_length(unsent_, [&] { WireWriter(unsent_ += kTurnRecord).number(serial); });
+  }
+
+  const std::span<char> draft = board_.draft();
+  const size_t room = draft.size() - kMaxOverhead;
+  const size_t piece = std::min(unsent_.size(), room);
+  plain = plain && piece == unsent_.size();
+  const size_t payload = plain ? executor_.payload_bytes(posted_) : SIZE_MAX;
+  const bool has_payload = payload <= room - piece;
+
+  head_.assign(1, static_cast<char>((plain ? kPlain : 0) | (has_payload ? kHasPayload : 0)));
+  WireWriter(head_).bytes(std::string_view(unsent_).substr(0, piece));
+  unsent_.erase(0, piece);
+  // The payload first: a peer that spins on the cell's first line should see it change only once.
+  if (has_payload) {
+    executor_.pack_payload(posted_, reinterpret_cast<std::byte*>(draft.data() + head_.size()));
+  }
+  head_.copy(draft.data(), head_.size());
+  board_.post(head_.size() + (has_payload ? payload : 0));
+}
+
+bool Negotiator::is_unanimous() const {
+  if ((head_[0] & kPlain) == 0) return false;
+  for (int member = 0; member < layout_.size(); ++member) {
+    if (!board_.message(member).starts_with(head_)) return false;
+  }
+  return true;
+}
+
+Agreement& Negotiator::conclude() {
+  agreement_.unanimous.clear();
+  agreement_.matches.clear();
+  agreement_.turns.clear();
+  agreement_.already_reduced = false;
+  if (!is_unanimous()) {
+    posted_.clear();
+    const Time now = Clock::now();
+    for (int member = 0; member < layout_.size(); ++member) read_records(member, now);
+    return agreement_;
+  }
+
+  // No member had these names in flight before, so the matcher need not hear of them.
+  agreement_.unanimous.swap(posted_);
+  for (const OperationPtr& op : agreement_.unanimous) {
+    if (op->request.is_uneven()) op->rows_by_member.assign(layout_.size(), op->request.own_rows());
+  }
+  if ((head_[0] & kHasPayload) != 0) {
+    for (int member = 0; member < layout_.size(); ++member) {
+      payloads_[member] =
+          reinterpret_cast<const std::byte*>(board_.message(member).data() + head_.size());
+    }
+    executor_.reduce_payloads(agreement_.unanimous, payloads_);
+    agreement_.already_reduced = true;
+  }
+  return agreement_;
+}
+
+void Negotiator::read_records(int member, Time now) {
+  WireReader message(board_.message(member));
+  message.number();  // The flags.
+  std::string& unread = unread_[member];
+  std::string_view stream = unread += message.bytes();
+  while (const auto record = first_with_length(stream)) {
+    if (record->starts_with(kTurnRecord)) {
+      agreement_.turns.push_back(WireReader(record->substr(1)).number());
+    } else {
+      tracer_.heard(record->substr(1), layout_.ranks[member]);
+      matcher_.hear(member, record->substr(1), now, agreement_.matches);
+    }
+    stream.remove_prefix(kLengthBytes + record->size());
+  }
+  unread.erase(0, unread.size() - stream.size());
+}
+
+}  // namespace hvd

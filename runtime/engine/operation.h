@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "common/error.h"
+#include "runtime/base/clock.h"
+#include "runtime/engine/request.h"
+
+namespace hvd {
+
+// One tensor's memory, on the operation's device.
+struct Buffer {
+  const void* input = nullptr;
+  void* output = nullptr;
+  size_t output_capacity = 0;
+  // The result's extent. For allgather and alltoall it is known once the ranks have agreed.
+  int64_t result_rows = 0;
+  size_t result_bytes = 0;
+  // Keeps `output` alive where the runtime allocated it.
+  std::shared_ptr<void> storage;
+};
+
+// What a device backend keeps for one operation. It may outlive the backend.
+class DeviceWork {
+ public:
+  virtual ~DeviceWork() = default;
+  // Makes `stream` wait for the operation, which has been issued.
+  virtual void order_before(void* stream) = 0;
+  // Queues on `stream` a copy out of a result, whose storage must then last until it is done.
+  virtual void copy_result(const Buffer& result, void* destination, void* stream) = 0;
+};
+
+// A request, its buffers and its outcome. The public fields belong to one thread at a time: the
+// submitter, then whoever runs the operation, then, once it is issued, anyone who only reads.
+class Operation {
+ public:
+  // An operation only moves forward. CPU operations go straight to `ended`.
+  enum class Stage : uint8_t { submitted, handed_to_device, issued, ended };
+
+  Request request;
+  std::vector<Buffer> buffers;  // One for each of request.tensors.
+  int device = -1;
+  void* stream = nullptr;
+  std::unique_ptr<DeviceWork> device_work;
+
+  // Set on agreement, by member. allgather: the rows of each tensor. alltoall: its splits.
+  std::vector<std::vector<int64_t>> rows_by_member;
+  std::vector<int64_t> received_splits;
+  int last_joined_rank = -1;
+
+  [[nodiscard]] Stage stage() const { return stage_.load(std::memory_order_acquire); }
+  void advance(Stage stage);
+  // Ends the operation with an error, unless it has ended already.
+  void fail(const Error& error);
+  // The same, for a cause that is not about this operation and so does not name it.
+  void fail_because(const Error& cause) { fail(failure_from(cause)); }
+  [[nodiscard]] Error failure_from(const Error& cause) const {
+    return {cause.kind(), cat("'", request.name, "' failed: ", cause.what())};
+  }
+  // Null unless the operation has ended badly.
+  [[nodiscard]] const Error* error() const {
+    return stage() == Stage::ended && error_ ? &*error_ : nullptr;
+  }
+  // Sleeps until the operation has reached `stage`; false at the deadline.
+  bool wait_for(Stage stage, Time deadline);
+
+ private:
+  std::atomic<Stage> stage_{Stage::submitted};
+  std::optional<Error> error_;
+  std::mutex mutex_;
+  std::condition_variable advanced_;
+};
+
+using OperationPtr = std::shared_ptr<Operation>;
+
+}  // namespace hvd

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+#include <cctype>
+
+#include "runtime/engine/operation.h"
+#include "runtime/engine/timeline.h"
+
+namespace hvd {
+
+// Puts the life of one process set's operations on the timeline. While none is being written, each
+// call costs one load.
+class Tracer {
+ public:
+  // Sets may use the same names at the same time, so `row_suffix` tells their rows apart.
+  Tracer(Timeline& timeline, std::string row_suffix)
+      : timeline_(timeline), row_suffix_(std::move(row_suffix)) {}
+
+  void round_begins() const {
+    if (timeline_.active()) timeline_.mark_cycle();
+  }
+  void submitted(const Request& request) const {
+    if (timeline_.active()) timeline_.begin(row(request.name), "NEGOTIATE_" + label(request));
+  }
+  void heard(std::string_view encoded, int rank) const {
+    if (timeline_.active()) timeline_.mark_ready(row(Request::name_in(encoded)), rank);
+  }
+  void agreed(const Request& request, bool runs = true) const {
+    if (!timeline_.active()) return;
+    timeline_.end(row(request.name));
+    if (!runs || !request.tensors.empty()) {
+      timeline_.begin(row(request.name), runs ? label(request) : "ERROR");
+    }
+  }
+  void ended(const Operation& op) const {
+    if (timeline_.active()) timeline_.end(row(op.request.name), describe_result(op));
+  }
+
+ private:
+  [[nodiscard]] std::string row(std::string_view name) const { return cat(name, row_suffix_); }
+
+  static std::string label(const Request& request) {
+    std::string text(request.reduce_op == ReduceOp::adasum ? "adasum" : name_of(request.kind));
+    std::ranges::transform(text, text.begin(), [](char c) { return std::toupper(c); });
+    return text;
+  }
+
+  // A group is described by its first tensor.
+  static std::string describe_result(const Operation& op) {
+    if (op.buffers.empty()) return {};
+    TensorSpec result = op.request.tensors[0];
+    if (!result.shape.empty()) result.shape[0] = op.buffers[0].result_rows;
+    return cat(R"("dtype": ")", name_of(result.dtype), R"(", "shape": ")", shape_text(result.shape),
+               '"', op.buffers.size() > 1 ? cat(R"(, "tensors": )", op.buffers.size()) : "");
+  }
+
+  Timeline& timeline_;
+  std::string row_suffix_;
+};
+
+}  // namespace hvd

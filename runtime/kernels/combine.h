@@ -1,0 +1,31 @@
+// The inner loop of every reduction, in one version for each instruction set.
+#pragma once
+
+#include <cstddef>
+
+#include "runtime/base/types.h"
+
+namespace hvd {
+
+struct CombineJob {
+  std::byte* result = nullptr;
+  std::byte* copy = nullptr;  // A second destination, or null.
+  const std::byte* const* sources = nullptr;
+  size_t source_count = 0;
+  size_t count = 0;
+  double scale = 1;  // Floating types only.
+};
+
+// result = copy = scale * (((sources[0] op sources[1]) op sources[2]) ...), with 16-bit floats
+// accumulated and scaled in float32. A destination may be one of the sources. Nothing need be
+// aligned, and an element's result does not depend on its position.
+using CombineKernel = void (*)(const CombineJob&);
+
+// For the integer and real floating types, with sum, min, max or product.
+CombineKernel portable_kernel(DType type, ReduceOp op);
+CombineKernel avx2_kernel(DType type, ReduceOp op);
+
+// The best of them that this processor runs.
+CombineKernel best_kernel(DType type, ReduceOp op);
+
+}  // namespace hvd

@@ -1,0 +1,150 @@
+// The body of the kernels in combine.h, compiled once for each instruction set.
+//
+// Everything here is a template over an `Isa` type that is private to the including file, and calls
+// nothing from the standard library. Otherwise the linker could pick an AVX2 copy of some inline
+// function for the whole program. An Isa has kVectorBytes and a Float16 format.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/kernels/combine.h"
+
+namespace hvd::combine_loop {
+
+template <typename T, size_t Bytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+
+// A format says how kLanes stored elements become a Vector of Scalars, and back.
+template <typename Isa, typename T>
+struct Plain {
+  using Scalar = T;
+  using Vector = typename VectorOf<T, Isa::kVectorBytes>::type;
+  static constexpr size_t kElementBytes = sizeof(T);
+  static constexpr size_t kLanes = sizeof(Vector) / sizeof(T);
+
+  static Vector load(const std::byte* from) {
+    Vector value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+  }
+  static void store(std::byte* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
+};
+
+template <typename Isa>
+struct BFloat16 : Plain<Isa, float> {
+  using Vector = typename Plain<Isa, float>::Vector;
+  using Words = typename VectorOf<uint32_t, Isa::kVectorBytes>::type;
+  using Halves = typename VectorOf<uint16_t, Isa::kVectorBytes / 2>::type;
+  static constexpr size_t kElementBytes = 2;
+
+  static Vector load(const std::byte* from) {
+    Halves halves;
+    __builtin_memcpy(&halves, from, sizeof halves);
+    return reinterpret_cast<Vector>(__builtin_convertvector(halves, Words) << 16);
+  }
+  static void store(std::byte* to, Vector value) {
+    const auto bits = reinterpret_cast<Words>(value);
+    const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    const Words chosen = (bits & 0x7fffffff) > 0x7f800000 ? bits | 0x00400000 : rounded;
+    const Halves halves = __builtin_convertvector(chosen >> 16, Halves);
+    __builtin_memcpy(to, &halves, sizeof halves);
+  }
+};
+
+template <typename Format, ReduceOp Op>
+struct Loop {
+  using Vector = typename Format::Vector;
+  using Scalar = typename Format::Scalar;
+  static constexpr bool kFloating = Scalar(0.5) != 0;
+  static constexpr size_t kStride = Format::kLanes * Format::kElementBytes;
+  static constexpr size_t kUnroll = 4;
+
+  static Vector apply(Vector a, Vector b) {
+    if constexpr (Op == ReduceOp::sum) {
+      return a + b;
+    } else if constexpr (Op == ReduceOp::product) {
+      return a * b;
+    } else {
+      // A NaN on either side wins, as in NumPy and PyTorch.
+      const auto is_nan = b != b;  // NOLINT(misc-redundant-expression)
+      return ((Op == ReduceOp::min ? b < a : b > a) | is_nan) ? b : a;
+    }
+  }
+
+  // Combines Vectors consecutive vectors, which `load` fetches given their first byte.
+  template <size_t Vectors, typename Load, typename Store>
+  static void block(const CombineJob& job, size_t offset, Load load, Store store) {
+    Vector sum[Vectors];
+    for (size_t v = 0; v < Vectors; ++v) sum[v] = load(job.sources[0] + offset + v * kStride);
+    for (size_t s = 1; s < job.source_count; ++s) {
+      const std::byte* source = job.sources[s] + offset;
+      for (size_t v = 0; v < Vectors; ++v) sum[v] = apply(sum[v], load(source + v * kStride));
+    }
+    if constexpr (kFloating) {
+      for (size_t v = 0; v < Vectors; ++v) sum[v] *= static_cast<Scalar>(job.scale);
+    }
+    for (size_t v = 0; v < Vectors; ++v) store(job.result + offset + v * kStride, sum[v]);
+    if (job.copy == nullptr) return;
+    for (size_t v = 0; v < Vectors; ++v) store(job.copy + offset + v * kStride, sum[v]);
+  }
+
+  static void run(const CombineJob& shared_job) {
+    // A private copy, or each store would force its fields to be read again.
+    const CombineJob job = shared_job;
+    const auto load = [](const std::byte* from) { return Format::load(from); };
+    const auto store = [](std::byte* to, Vector value) { Format::store(to, value); };
+    const size_t bytes = job.count * Format::kElementBytes;
+    size_t offset = 0;
+    for (; offset + kUnroll * kStride <= bytes; offset += kUnroll * kStride) {
+      block<kUnroll>(job, offset, load, store);
+    }
+    for (; offset + kStride <= bytes; offset += kStride) block<1>(job, offset, load, store);
+    const size_t tail = bytes - offset;
+    if (tail == 0) return;
+    const auto load_tail = [tail](const std::byte* from) {
+      std::byte padded[kStride] = {};
+      __builtin_memcpy(padded, from, tail);
+      return Format::load(padded);
+    };
+    const auto store_tail = [tail](std::byte* to, Vector value) {
+      std::byte padded[kStride];
+      Format::store(padded, value);
+      __builtin_memcpy(to, padded, tail);
+    };
+    block<1>(job, offset, load_tail, store_tail);
+  }
+};
+
+// Sums and products of signed integers use the unsigned format, which wraps to the same bits.
+template <typename Ordered, typename Arithmetic = Ordered>
+CombineKernel for_op(ReduceOp op) {
+  if (op == ReduceOp::min) return Loop<Ordered, ReduceOp::min>::run;
+  if (op == ReduceOp::max) return Loop<Ordered, ReduceOp::max>::run;
+  if (op == ReduceOp::product) return Loop<Arithmetic, ReduceOp::product>::run;
+  return Loop<Arithmetic, ReduceOp::sum>::run;
+}
+
+template <typename Isa>
+CombineKernel select(DType type, ReduceOp op) {
+  // clang-format off
+  switch (type) {
+    case DType::int8: return for_op<Plain<Isa, int8_t>, Plain<Isa, uint8_t>>(op);
+    case DType::uint8: return for_op<Plain<Isa, uint8_t>>(op);
+    case DType::int16: return for_op<Plain<Isa, int16_t>, Plain<Isa, uint16_t>>(op);
+    case DType::uint16: return for_op<Plain<Isa, uint16_t>>(op);
+    case DType::int32: return for_op<Plain<Isa, int32_t>, Plain<Isa, uint32_t>>(op);
+    case DType::uint32: return for_op<Plain<Isa, uint32_t>>(op);
+    case DType::int64: return for_op<Plain<Isa, int64_t>, Plain<Isa, uint64_t>>(op);
+    case DType::uint64: return for_op<Plain<Isa, uint64_t>>(op);
+    case DType::float16: return for_op<typename Isa::Float16>(op);
+    case DType::bfloat16: return for_op<BFloat16<Isa>>(op);
+    case DType::float32: return for_op<Plain<Isa, float>>(op);
+    case DType::float64: return for_op<Plain<Isa, double>>(op);
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
+}  // namespace hvd::combine_loop

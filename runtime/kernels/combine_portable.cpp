@@ -1,0 +1,58 @@
+#include <cstring>
+
+#include "runtime/kernels/combine_loop.h"
+#include "runtime/kernels/half.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace hvd {
+namespace {
+
+// 16-byte vectors are native to every 64-bit processor that we know of.
+struct Portable {
+  static constexpr size_t kVectorBytes = 16;
+  struct Float16;
+};
+
+struct Portable::Float16 : combine_loop::Plain<Portable, float> {
+  static constexpr size_t kElementBytes = 2;
+
+  static Vector load(const std::byte* from) {
+    uint16_t halves[kLanes];
+    std::memcpy(halves, from, sizeof halves);
+    Vector value{};
+    for (size_t i = 0; i < kLanes; ++i) value[i] = float16_to_float(halves[i]);
+    return value;
+  }
+  static void store(std::byte* to, Vector value) {
+    uint16_t halves[kLanes];
+    for (size_t i = 0; i < kLanes; ++i) halves[i] = float_to_float16(value[i]);
+    std::memcpy(to, halves, sizeof halves);
+  }
+};
+
+#if defined(__x86_64__)
+bool has_avx2_and_f16c() {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) != 0 &&
+         (c & bit_F16C) != 0;
+}
+#endif
+
+}  // namespace
+
+CombineKernel portable_kernel(DType type, ReduceOp op) {
+  return combine_loop::select<Portable>(type, op);
+}
+
+CombineKernel best_kernel(DType type, ReduceOp op) {
+#if defined(__x86_64__)
+  static const bool avx2 = has_avx2_and_f16c();
+  if (avx2) return avx2_kernel(type, op);
+#endif
+  return portable_kernel(type, op);
+}
+
+}  // namespace hvd

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "runtime/rendezvous/rendezvous.h"
+
+namespace hvd {
+
+// Rendezvous through hvdrun's agent on this host, by the protocol of proto/frames.h.
+std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name,
+                                             const std::string& worker);
+
+}  // namespace hvd

@@ -1,0 +1,130 @@
+#include "runtime/rendezvous/formation.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <set>
+
+#include "common/random.h"
+#include "common/wire.h"
+#include "runtime/base/machine.h"
+
+namespace hvd {
+namespace {
+
+bool allows(const std::string& pattern, const InterfaceAddress& own) {
+  const size_t slash = pattern.find('/');
+  const auto network = IpAddress::parse(pattern.substr(0, slash));
+  if (!network) return pattern == own.interface;
+  int prefix = 128;
+  if (slash != std::string::npos) {
+    std::from_chars(pattern.data() + slash + 1, pattern.data() + pattern.size(), prefix);
+  }
+  return own.address.in_subnet(*network, prefix);
+}
+
+std::vector<std::string> offered_addresses(const frames::Assignment& assignment,
+                                           const std::string& host) {
+  const std::vector<std::string>& patterns = assignment.interfaces;
+  std::vector<std::string> offered;
+  std::vector<std::string> all;
+  for (const InterfaceAddress& own : interface_addresses()) {
+    if (own.address.is_loopback()) continue;
+    all.push_back(cat(own.interface, " ", own.address.text()));
+    if (patterns.empty() ||
+        std::ranges::any_of(patterns, [&](auto& pattern) { return allows(pattern, own); })) {
+      offered.push_back(own.address.text());
+    }
+  }
+  if (all.empty()) fail(ErrorKind::system, host, " has no network address besides loopback");
+  if (offered.empty()) {
+    fail(ErrorKind::invalid_argument, "no interface of ", host, " matches --network-interfaces ",
+         join(patterns, ","), "; it has ", join(all));
+  }
+  return offered;
+}
+
+std::vector<std::string> exchange_all(Rendezvous& rendezvous, const std::string& mine, size_t size,
+                                      const Checkpoint& checkpoint) {
+  std::vector<std::string> all = rendezvous.exchange(mine, checkpoint);
+  if (all.size() != size) {
+    fail(ErrorKind::system, "the rendezvous reached ", all.size(), " ranks instead of ", size);
+  }
+  return all;
+}
+
+// The first exchange: who shares what with whom.
+void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous& rendezvous,
+          Switchboard& switchboard, const Checkpoint& checkpoint) {
+  const size_t size = assignment.host_of_rank.size();
+  const std::string kernel = kernel_id();
+  const std::string stack = network_stack_id();
+  const std::string unix_name = "hvdrun-rank-" + random_hex(12);
+  if (size > 1) switchboard.listen(listen_unix(unix_name), true);
+  std::string mine;
+  WireWriter(mine).bytes(kernel).bytes(stack).bytes(unix_name).bytes(usable_cpus());
+
+  std::map<std::tuple<int, std::string_view, std::string_view>, int> nodes;
+  std::vector<std::string_view> neighbours_cpus;
+  const std::vector<std::string> all = exchange_all(rendezvous, mine, size, checkpoint);
+  for (size_t rank = 0; rank < size; ++rank) {
+    WireReader in(all[rank]);
+    const int host = assignment.host_of_rank[rank];
+    const std::string_view their_kernel = in.bytes();
+    const std::string_view their_stack = in.bytes();
+    Contact& contact = directory.contacts.emplace_back();
+    contact.node =
+        nodes.emplace(std::tuple(host, their_kernel, their_stack), nodes.size()).first->second;
+    contact.host = assignment.host_names.at(host);
+    contact.unix_name = in.bytes();
+    contact.on_my_network_stack = their_kernel == kernel && their_stack == stack;
+    if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
+  }
+  directory.crowded = neighbours_cpus.size() > cores_for(neighbours_cpus);
+}
+
+// The second exchange, which only a job on several nodes needs.
+void publish_addresses(Directory& directory, const frames::Assignment& assignment,
+                       Rendezvous& rendezvous, Switchboard& switchboard,
+                       const Checkpoint& checkpoint) {
+  const bool loopback_only = std::ranges::all_of(directory.contacts, &Contact::on_my_network_stack);
+  Descriptor listener = listen_tcp(loopback_only, assignment.first_port, assignment.last_port);
+  std::string mine;
+  WireWriter(mine).number(local_port(listener));
+  switchboard.listen(std::move(listener), false);
+  if (!loopback_only) {
+    for (const auto& text : offered_addresses(assignment, directory.contacts[directory.rank].host)) {
+      WireWriter(mine).bytes(text);
+    }
+  }
+
+  const auto all = exchange_all(rendezvous, mine, directory.contacts.size(), checkpoint);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    WireReader in(all[rank]);
+    Contact& contact = directory.contacts[rank];
+    contact.port = static_cast<uint16_t>(in.number());
+    while (!in.done()) {
+      if (const auto address = IpAddress::parse(std::string(in.bytes()))) {
+        contact.addresses.push_back(*address);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Directory form_directory(const frames::Assignment& assignment, Rendezvous& rendezvous,
+                         Switchboard& switchboard, const Checkpoint& checkpoint) {
+  if (assignment.secret.size() != frames::kSecretBytes ||
+      static_cast<size_t>(assignment.rank) >= assignment.host_of_rank.size()) {
+    fail(ErrorKind::system, "the rendezvous gave a malformed assignment");
+  }
+  Directory directory{assignment.rank, assignment.generation, assignment.secret};
+  meet(directory, assignment, rendezvous, switchboard, checkpoint);
+  if (std::ranges::any_of(directory.contacts, [](const Contact& c) { return c.node != 0; })) {
+    publish_addresses(directory, assignment, rendezvous, switchboard, checkpoint);
+  }
+  return directory;
+}
+
+}  // namespace hvd

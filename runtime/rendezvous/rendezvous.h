@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "proto/frames.h"
+#include "runtime/base/checkpoint.h"
+#include "runtime/transport/reactor.h"
+
+namespace hvd {
+
+// The little that ranks need from outside to find each other. One serves one generation.
+class Rendezvous {
+ public:
+  virtual ~Rendezvous() = default;
+
+  // Returns when all ranks have called it.
+  virtual frames::Assignment join(const Checkpoint& checkpoint) = 0;
+  // Collective: everyone's bytes, by rank.
+  virtual std::vector<std::string> exchange(const std::string& mine,
+                                            const Checkpoint& checkpoint) = 0;
+
+  // After the last exchange, until stop_watching(): has the reactor call `on_abort` if the job is
+  // stopped from outside.
+  virtual void watch(Reactor& /*reactor*/,
+                     const std::function<void(const std::string&)>& /*on_abort*/) {}
+  virtual void stop_watching() {}
+  // Any thread: tells whoever started the job that this rank fails because another is gone.
+  virtual void blame(int /*rank*/) {}
+};
+
+// The provider that this process's environment calls for.
+std::unique_ptr<Rendezvous> find_rendezvous();
+
+}  // namespace hvd

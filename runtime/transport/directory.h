@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/address.h"
+#include "common/text.h"
+
+namespace hvd {
+
+// How to reach one rank.
+struct Contact {
+  // Ranks of one node share memory. A node is the ranks of one host that also have one network
+  // namespace, which they need to pass each other a descriptor.
+  int node = 0;
+  std::string host;
+  std::string unix_name;
+  // Where the job has several nodes:
+  bool on_my_network_stack = false;  // Reachable through loopback.
+  uint16_t port = 0;
+  std::vector<IpAddress> addresses;
+};
+
+// What a rank knows about its job, fixed for one generation.
+struct Directory {
+  int rank = 0;
+  uint64_t generation = 0;
+  std::string secret;
+  std::vector<Contact> contacts;  // By rank.
+  // More of the job's ranks run on this machine than it has cores for them, so spinning would take
+  // the time that the awaited rank needs.
+  bool crowded = false;
+
+  [[nodiscard]] std::string describe(int other) const {
+    return cat("rank ", other, " on ", contacts[other].host);
+  }
+};
+
+}  // namespace hvd

@@ -1,0 +1,57 @@
+// How two ranks prove to each other that they hold the job's secret. Every message has a fixed
+// size, and nothing in one is interpreted until its proof holds:
+//
+//   caller                                    answerer
+//   nonce C                              ->
+//                                        <-   nonce A, proof(C, A, answerer's rank)
+//   link id, proof(C, A, link id, rank)  ->
+//
+// The answerer goes first so that a caller can try several addresses at once, and go on with the
+// one that leads to the right process. Proofs cover the generation, which shuts out older ones.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace hvd {
+
+struct LinkId {
+  enum class Purpose : uint32_t { notices, agreement, data };
+
+  uint64_t team = 0;
+  Purpose purpose = Purpose::data;
+  int32_t caller = 0;
+
+  auto operator<=>(const LinkId&) const = default;
+};
+
+class Handshake {
+ public:
+  static constexpr size_t kNonceBytes = 16;
+  static constexpr size_t kAnswerBytes = 32;
+  static constexpr size_t kClaimBytes = sizeof(LinkId) + 16;
+
+  Handshake(std::string secret, uint64_t generation, int answerer)
+      : secret_(std::move(secret)), generation_(generation), answerer_(answerer) {}
+
+  // The caller's two steps. The second gives nothing if the answer is not the answerer's.
+  std::string call();
+  std::optional<std::string> claim(std::string_view answer, const LinkId& link);
+
+  // The answerer's two steps. The second gives nothing if the claim is not proved.
+  std::string answer(std::string_view call);
+  [[nodiscard]] std::optional<LinkId> admit(std::string_view claim) const;
+
+ private:
+  [[nodiscard]] std::string proof(char role, std::string_view subject) const;
+
+  std::string secret_;
+  uint64_t generation_;
+  int answerer_;
+  std::string nonces_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,52 @@
+#include "runtime/transport/segment.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+// Cells shrink in large teams, to keep a round's messages within about this much.
+constexpr size_t kBoardBytes = size_t{4} << 20;
+
+}  // namespace
+
+Segment::Plan::Plan(const Layout& layout, const Settings& settings) {
+  const auto members = static_cast<size_t>(layout.size());
+  const size_t wanted = std::min(settings.board_cell_bytes, kBoardBytes / members);
+  cell_bytes = (wanted / kLineBytes + 2) * kLineBytes;
+  board = layout.local().size() * sizeof(Seat);
+  window = board + 2 * members * cell_bytes;
+  total = window + 2 * (layout.local().size() + 1) * settings.local_chunk_bytes +
+          (layout.nodes() > 1 ? 2 * settings.network_chunk_bytes : 0);
+}
+
+Descriptor Segment::create(const Layout& layout, const Settings& settings) {
+  Descriptor memory(::memfd_create("hvdrun", MFD_CLOEXEC), "create shared memory");
+  if (::ftruncate(memory.get(), static_cast<off_t>(Plan(layout, settings).total)) != 0) {
+    fail_errno("cannot size shared memory");
+  }
+  return memory;
+}
+
+Segment::Segment(const Descriptor& memory, const Layout& layout, const Settings& settings)
+    : plan_(layout, settings) {
+  struct stat status{};
+  if (::fstat(memory.get(), &status) != 0 || static_cast<size_t>(status.st_size) != plan_.total) {
+    fail(ErrorKind::system, "the ranks of this host disagree about their shared memory's size");
+  }
+  void* base = ::mmap(nullptr, plan_.total, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+  if (base == MAP_FAILED) fail_errno("cannot map ", plan_.total, " bytes of shared memory");
+  ::madvise(base, plan_.total, MADV_DONTFORK);
+  base_ = static_cast<std::byte*>(base);
+}
+
+Segment::~Segment() {
+  ::munmap(base_, plan_.total);
+}
+
+}  // namespace hvd

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "runtime/base/descriptor.h"
+#include "runtime/base/settings.h"
+#include "runtime/transport/layout.h"
+
+namespace hvd {
+
+// Two lines of x86, whose prefetcher pairs them; one of POWER and of some Arm processors.
+inline constexpr size_t kLineBytes = 128;
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics are shared between processes");
+
+// One local rank's flags, each on its own line.
+struct Seat {
+  enum Sleep : uint32_t { awake, on_futex, on_poll };
+
+  alignas(kLineBytes) std::atomic<uint32_t> sleep;
+  // The local barriers that the rank has reached.
+  alignas(kLineBytes) std::atomic<uint64_t> barriers;
+  // The steps that it has finished (see Ending). Others read this only after its death.
+  alignas(kLineBytes) std::atomic<uint64_t> steps;
+  // The leader's only: the latest round whose messages from other nodes are on the board.
+  alignas(kLineBytes) std::atomic<uint64_t> relayed_round;
+};
+
+// One member's message in a round. A short message shares the line of the flag that announces it.
+struct Cell {
+  std::atomic<uint64_t> round;
+  uint64_t length;
+
+  char* data() { return reinterpret_cast<char*>(this + 1); }
+};
+
+// The memory that one node's members of a team share: their seats, the board with two cells for
+// every member of the team, and a window for data. Its size does not depend on any tensor's. It is
+// a memfd, which is outside /dev/shm's limit and leaves nothing behind.
+class Segment {
+ public:
+  // The leader creates it, zeroed, and everyone maps it.
+  static Descriptor create(const Layout& layout, const Settings& settings);
+  Segment(const Descriptor& memory, const Layout& layout, const Settings& settings);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  [[nodiscard]] Seat& seat(int place) const { return reinterpret_cast<Seat*>(base_)[place]; }
+  [[nodiscard]] Cell& cell(int member, uint64_t round) const {
+    const size_t index = static_cast<size_t>(member) * 2 + round % 2;
+    return *reinterpret_cast<Cell*>(base_ + plan_.board + index * plan_.cell_bytes);
+  }
+  // The same on every node.
+  [[nodiscard]] size_t cell_capacity() const { return plan_.cell_bytes - sizeof(Cell); }
+  // Holds 2 * (local size + 1) local chunks and, if the team has several nodes, 2 network chunks.
+  [[nodiscard]] std::byte* window() const { return base_ + plan_.window; }
+
+ private:
+  struct Plan {
+    Plan(const Layout& layout, const Settings& settings);
+    size_t cell_bytes, board, window, total;
+  };
+
+  Plan plan_;
+  std::byte* base_;
+};
+
+}  // namespace hvd

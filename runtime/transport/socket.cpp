@@ -1,0 +1,217 @@
+#include "runtime/transport/socket.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/un.h>
+
+#include <cstring>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+constexpr int kFlags = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+constexpr int kBacklog = 4096;
+
+socklen_t unix_address(const std::string& name, sockaddr_un& address) {
+  if (name.size() >= sizeof address.sun_path) fail(ErrorKind::system, "bad socket name ", name);
+  address = {AF_UNIX, {}};
+  name.copy(address.sun_path + 1, name.size());
+  return static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
+}
+
+void set_option(const Descriptor& socket, int level, int option, int value) {
+  ::setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+template <typename Address>
+const sockaddr* generic(const Address& address) {
+  return reinterpret_cast<const sockaddr*>(&address);
+}
+
+Moved outcome(ssize_t result) {
+  if (result >= 0) return {static_cast<size_t>(result), 0};
+  return {0, errno == EAGAIN || errno == EINTR ? 0 : errno};
+}
+
+msghdr message_of(std::span<const iovec> parts) {
+  msghdr message{};
+  message.msg_iov = const_cast<iovec*>(parts.data());
+  message.msg_iovlen = parts.size();
+  return message;
+}
+
+// One byte with room for descriptors beside it.
+struct DescriptorMessage {
+  explicit DescriptorMessage(size_t count) : control(CMSG_SPACE(count * sizeof(int))) {
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+  char byte = 0;
+  iovec part{&byte, 1};
+  std::vector<char> control;
+  msghdr header = message_of({&part, 1});
+};
+
+}  // namespace
+
+Descriptor listen_unix(const std::string& name) {
+  Descriptor socket(::socket(AF_UNIX, kFlags, 0), "create a socket");
+  sockaddr_un address;
+  const socklen_t length = unix_address(name, address);
+  if (::bind(socket.get(), generic(address), length) != 0 ||
+      ::listen(socket.get(), kBacklog) != 0) {
+    fail_errno("cannot listen on a Unix socket");
+  }
+  return socket;
+}
+
+Descriptor connect_unix(const std::string& name) {
+  // Blocking at first: a full backlog then delays the call instead of failing it.
+  Descriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "create a socket");
+  sockaddr_un address;
+  const socklen_t length = unix_address(name, address);
+  while (::connect(socket.get(), generic(address), length) != 0) {
+    if (errno != EINTR) fail(ErrorKind::system, errno_text(errno));
+  }
+  ::fcntl(socket.get(), F_SETFL, O_NONBLOCK);
+  return socket;
+}
+
+bool peer_is_same_user(const Descriptor& unix_socket) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  return ::getsockopt(unix_socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+Descriptor listen_tcp(bool loopback_only, int first_port, int last_port) {
+  for (int port = first_port;; ++port) {
+    // One dual-stack socket serves both families, where the kernel has IPv6 at all.
+    const int v6 = loopback_only ? -1 : ::socket(AF_INET6, kFlags, 0);
+    Descriptor socket(v6 >= 0 ? v6 : ::socket(AF_INET, kFlags, 0), "create a socket");
+    if (v6 >= 0) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    const char* everywhere = v6 >= 0 ? "::" : "0.0.0.0";
+    sockaddr_storage address;
+    const socklen_t length = IpAddress::parse(loopback_only ? "127.0.0.1" : everywhere)
+                                 ->to_sockaddr(static_cast<uint16_t>(port), address);
+    if (::bind(socket.get(), generic(address), length) == 0 &&
+        ::listen(socket.get(), kBacklog) == 0) {
+      return socket;
+    }
+    if (first_port == 0) fail_errno("cannot listen on a TCP port");
+    if (port >= last_port) {
+      fail_errno("cannot listen on any port from ", first_port, " to ", last_port,
+                 " (each rank of a host needs one)");
+    }
+  }
+}
+
+uint16_t local_port(const Descriptor& socket) {
+  // The port has the same offset in both families.
+  sockaddr_in6 address{};
+  socklen_t length = sizeof address;
+  if (::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
+    fail_errno("cannot read a socket's port");
+  }
+  return ntohs(address.sin6_port);
+}
+
+Descriptor start_connecting(const IpAddress& address, uint16_t port) {
+  sockaddr_storage target;
+  const socklen_t length = address.to_sockaddr(port, target);
+  Descriptor socket(::socket(target.ss_family, kFlags, 0), "create a socket");
+  if (::connect(socket.get(), generic(target), length) != 0 && errno != EINPROGRESS) {
+    fail(ErrorKind::system, errno_text(errno));
+  }
+  return socket;
+}
+
+void tune_tcp(const Descriptor& socket, Duration timeout) {
+  constexpr int kProbes = 5;
+  const auto interval = static_cast<int>(std::clamp(whole_seconds(timeout) / (kProbes + 1), 1L, 32767L));
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+}
+
+std::string Moved::problem() const {
+  return error == kClosed ? "the connection was closed" : errno_text(error);
+}
+
+Moved send_some(const Descriptor& socket, std::span<const iovec> parts) {
+  const msghdr message = message_of(parts);
+  return outcome(::sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+}
+
+Moved send_some(const Descriptor& socket, std::string_view bytes) {
+  return outcome(::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
+}
+
+Moved receive_some(const Descriptor& socket, std::span<const iovec> parts) {
+  msghdr message = message_of(parts);
+  const ssize_t result = ::recvmsg(socket.get(), &message, 0);
+  return result == 0 ? Moved{0, Moved::kClosed} : outcome(result);
+}
+
+Moved receive_some(const Descriptor& socket, std::string& inbox, size_t most) {
+  char buffer[16384];
+  const iovec part{buffer, std::min(most, sizeof buffer)};
+  const Moved moved = receive_some(socket, {&part, 1});
+  inbox.append(buffer, moved.bytes);
+  return moved;
+}
+
+void wait_for_socket(const Descriptor& socket, short events, const Checkpoint& checkpoint) {
+  pollfd entry{socket.get(), events, 0};
+  while (::poll(&entry, 1, kCheckpointInterval.count()) <= 0) checkpoint();
+}
+
+void send_all(const Descriptor& socket, std::string_view bytes, const Checkpoint& checkpoint) {
+  while (!bytes.empty()) {
+    const Moved moved = send_some(socket, bytes);
+    if (moved.error != 0) fail(ErrorKind::aborted, moved.problem());
+    if (moved.bytes == 0) wait_for_socket(socket, POLLOUT, checkpoint);
+    bytes.remove_prefix(moved.bytes);
+  }
+}
+
+void send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors) {
+  DescriptorMessage message(descriptors.size());
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+  std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
+  if (::sendmsg(unix_socket.get(), &message.header, MSG_NOSIGNAL) != 1) {
+    fail_errno("cannot pass shared memory to another rank");
+  }
+}
+
+std::vector<Descriptor> receive_descriptors(const Descriptor& unix_socket, size_t count,
+                                            const Checkpoint& checkpoint) {
+  wait_for_socket(unix_socket, POLLIN, checkpoint);
+  DescriptorMessage message(count);
+  if (::recvmsg(unix_socket.get(), &message.header, MSG_CMSG_CLOEXEC) != 1) {
+    fail(ErrorKind::aborted, "the first rank of this host left before it shared its memory");
+  }
+  std::vector<Descriptor> received;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  for (size_t i = 0; rights != nullptr && CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len; ++i) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
+    received.emplace_back(fd, "receive a descriptor");
+  }
+  if (received.size() != count) {
+    fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
+  }
+  return received;
+}
+
+}  // namespace hvd

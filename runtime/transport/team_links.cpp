@@ -1,0 +1,145 @@
+// A team's connections: making them, and moving bytes over them.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <set>
+
+#include "runtime/transport/dialer.h"
+#include "runtime/transport/team.h"
+
+namespace hvd {
+namespace {
+
+using Purpose = LinkId::Purpose;
+
+// Drops `bytes` from the front, and any empty parts after them.
+void consume(std::span<iovec>& parts, size_t bytes) {
+  while (!parts.empty() && bytes >= parts[0].iov_len) {
+    bytes -= parts[0].iov_len;
+    parts = parts.subspan(1);
+  }
+  if (parts.empty()) return;
+  parts[0].iov_base = static_cast<char*>(parts[0].iov_base) + bytes;
+  parts[0].iov_len -= bytes;
+}
+
+}  // namespace
+
+// The later member dials. Dialling needs only the peer's reactor, so no order of calls deadlocks.
+Descriptor Team::connect(int member, Purpose purpose, const Checkpoint& checkpoint) {
+  const Duration timeout = settings().failure_timeout;
+  const LinkId link{serial_, purpose, layout_.ranks[std::max(member, layout_.me)]};
+  Descriptor socket = member < layout_.me
+                          ? dial(fabric_.directory, layout_.ranks[member], link, timeout, checkpoint)
+                          : fabric_.switchboard.await(link, checkpoint);
+  if (layout_.node_of[member] == layout_.my_node) return socket;
+  tune_tcp(socket, timeout);
+  if (purpose == Purpose::notices) {
+    // Probes stop while data is unacknowledged. Data links cannot have this limit, because it also
+    // ends a connection whose reader is merely slow.
+    const auto milliseconds = static_cast<unsigned>(poll_timeout(Clock::now() + timeout));
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+  }
+  return socket;
+}
+
+void Team::link_leaders(const Checkpoint& checkpoint) {
+  const int node = layout_.my_node;
+  // Ascending, so that all dialling is done before any waiting.
+  std::set<std::pair<int, Purpose>> wanted;
+  if (node > 0) wanted.emplace((node - 1) / 2, Purpose::notices);
+  for (const int child : {2 * node + 1, 2 * node + 2}) {
+    if (child < layout_.nodes()) wanted.emplace(child, Purpose::notices);
+  }
+  for (int distance = 1; distance < layout_.nodes(); distance *= 2) {
+    wanted.emplace(layout_.node_at(distance), Purpose::agreement);
+    wanted.emplace(layout_.node_at(-distance), Purpose::agreement);
+  }
+  for (const auto& [other, purpose] : wanted) {
+    const int leader = layout_.members[other][0];
+    Descriptor socket = connect(leader, purpose, checkpoint);
+    if (purpose == Purpose::notices) {
+      unheard_neighbours_.emplace_back(leader, std::move(socket));
+    } else {
+      agreement_links_[other] = std::move(socket);
+    }
+  }
+}
+
+// The sockets that carry the memory stay on as the local branches of the notice tree.
+void Team::share_memory(const Checkpoint& checkpoint) {
+  const std::vector<int>& local = layout_.local();
+  Descriptor memory;
+  if (layout_.i_lead()) {
+    memory = Segment::create(layout_, settings());
+    for (const int member : std::span(local).subspan(1)) {
+      Descriptor socket = connect(member, Purpose::notices, checkpoint);
+      send_descriptors(socket, std::array{memory.get(), leader_bell_.get()});
+      unheard_neighbours_.emplace_back(member, std::move(socket));
+    }
+  } else {
+    Descriptor socket = connect(local[0], Purpose::notices, checkpoint);
+    std::vector<Descriptor> received = receive_descriptors(socket, 2, checkpoint);
+    memory = std::move(received[0]);
+    leader_bell_ = Event(std::move(received[1]));
+    unheard_neighbours_.emplace_back(local[0], std::move(socket));
+  }
+  segment_ = std::make_unique<Segment>(memory, layout_, settings());
+}
+
+const Descriptor& Team::agreement_link(int node) const {
+  return agreement_links_.at(node);
+}
+
+const Descriptor& Team::data_link(int member) {
+  Descriptor& link = data_links_[member];
+  if (link) return link;
+  const Time since = Clock::now();
+  try {
+    link = connect(member, Purpose::data, [&] { wake_up_time(since); });
+  } catch (const Error& error) {
+    if (fatal_ || error.kind() != ErrorKind::aborted) throw;
+    lost(member, error.what());
+  }
+  return link;
+}
+
+void Team::wait_for_sockets(std::vector<pollfd> sockets, Time since) {
+  // The event is cleared before the endings are judged, so a later one always ends the poll.
+  if (has_ending_.load()) ending_heard_.clear();
+  const Time limit = wake_up_time(since);
+  sockets.push_back({ending_heard_.get(), POLLIN, 0});
+  ::poll(sockets.data(), sockets.size(), poll_timeout(limit));
+}
+
+void Team::transfer(int to, std::span<iovec> outgoing, int from, std::span<iovec> incoming) {
+  consume(outgoing, 0);
+  consume(incoming, 0);
+  // The earlier member first: that link is dialled, and the other may have to be waited for.
+  if (!incoming.empty() && from < to) data_link(from);
+  const Descriptor* out = outgoing.empty() ? nullptr : &data_link(to);
+  const Descriptor* in = incoming.empty() ? nullptr : &data_link(from);
+
+  const auto account = [&](std::span<iovec>& parts, const Moved& moved, int member) {
+    if (moved.error != 0) lost(member, moved);
+    consume(parts, moved.bytes);
+    return moved.bytes;
+  };
+  const auto move_some = [&] {
+    size_t bytes = 0;
+    if (!outgoing.empty()) bytes += account(outgoing, send_some(*out, outgoing), to);
+    if (!incoming.empty()) bytes += account(incoming, receive_some(*in, incoming), from);
+    return bytes > 0;
+  };
+  while (!outgoing.empty() || !incoming.empty()) {
+    if (move_some() || spin_until(move_some)) continue;
+    const Time since = Clock::now();
+    do {
+      wait_for_sockets({{outgoing.empty() ? -1 : out->get(), POLLOUT, 0},
+                        {incoming.empty() ? -1 : in->get(), POLLIN, 0}},
+                       since);
+    } while (!move_some());
+  }
+}
+
+}  // namespace hvd
