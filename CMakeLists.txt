@@ -19,6 +19,7 @@ if(HVDRUN_LAUNCHER)
   add_subdirectory(agent)
   add_subdirectory(launcher)
 endif()
+add_subdirectory(runtime)
 
 if(HVDRUN_TESTS)
   enable_testing()

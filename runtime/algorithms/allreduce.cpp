@@ -163,7 +163,8 @@ void Allreduce::run_locally(const Reducer& reducer, std::span<const std::byte* c
     return reducer.combine(output, nullptr, by_member, count);
   }
   const size_t bytes = count * reducer.wire_bytes();
-  if (scratch_.size() < layout.members.size() * bytes) scratch_.resize(layout.members.size() * bytes);
+  if (scratch_.size() < layout.members.size() * bytes)
+    scratch_.resize(layout.members.size() * bytes);
   std::vector<std::byte*> by_node;
   by_node.reserve(layout.members.size());
   for (const std::vector<int>& members : layout.members) {

@@ -20,7 +20,7 @@ std::vector<Share> blocks_of(int members, Size size) {
   return blocks;
 }
 
-void copy(std::byte* to, const std::byte* from, size_t bytes) {
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 
@@ -31,7 +31,7 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
   const int me = layout.me;
   const auto outgoing = blocks_of(layout.size(), [&](int to) { return traffic(me, to); });
   const auto incoming = blocks_of(layout.size(), [&](int from) { return traffic(from, me); });
-  copy(output + incoming[me].begin, input + outgoing[me].begin, outgoing[me].size());
+  copy_bytes(output + incoming[me].begin, input + outgoing[me].begin, outgoing[me].size());
 
   const std::vector<int>& local = layout.local();
   const size_t places = local.size();
@@ -48,12 +48,12 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
     };
     for (size_t to = 0; to < places; ++to) {
       const Share part = chunk_of(outgoing[local[to]], tray_bytes, beat);
-      if (to != mine) copy(tray(mine, to), input + part.begin, part.size());
+      if (to != mine) copy_bytes(tray(mine, to), input + part.begin, part.size());
     }
     team.sync_local();
     for (size_t from = 0; from < places; ++from) {
       const Share part = chunk_of(incoming[local[from]], tray_bytes, beat);
-      if (from != mine) copy(output + part.begin, tray(from, mine), part.size());
+      if (from != mine) copy_bytes(output + part.begin, tray(from, mine), part.size());
     }
   }
 

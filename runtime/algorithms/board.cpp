@@ -81,7 +81,8 @@ bool Board::advance_hop(Hop& hop) {
     append_with_length(outbox_, [&] { outbox_.append(gathered_, 0, ends_[hop.nodes - 1]); });
   }
   if (sent_ < outbox_.size()) {
-    const Moved moved = send_some(team_.agreement_link(to), std::string_view(outbox_).substr(sent_));
+    const Moved moved =
+        send_some(team_.agreement_link(to), std::string_view(outbox_).substr(sent_));
     check(moved, to);
     sent_ += moved.bytes;
     if (sent_ < outbox_.size()) sockets_.push_back({team_.agreement_link(to).get(), POLLOUT, 0});

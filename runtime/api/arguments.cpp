@@ -28,7 +28,8 @@ void read_reduction(Request& request, const hvd_options& options) {
   request.prescale = options.prescale;
   request.postscale = options.postscale;
   if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
-    refuse(request, "scale factors must be finite, not ", options.prescale, " and ", options.postscale);
+    refuse(request, "scale factors must be finite, not ", options.prescale, " and ",
+           options.postscale);
   }
   const ReduceOp op = request.reduce_op;
   if (request.kind == OpKind::reducescatter && op != ReduceOp::sum && op != ReduceOp::average) {
@@ -49,8 +50,10 @@ void check_dtype(const Request& request, DType dtype) {
 }
 
 TensorSpec read_spec(const Request& request, const hvd_tensor& tensor) {
-  if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128) refuse(request, "unknown dtype ", tensor.dtype);
-  if (tensor.ndim < 0 || tensor.ndim > kMaxDimensions || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+  if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128)
+    refuse(request, "unknown dtype ", tensor.dtype);
+  if (tensor.ndim < 0 || tensor.ndim > kMaxDimensions ||
+      (tensor.ndim > 0 && tensor.shape == nullptr)) {
     refuse(request, "a tensor needs a shape of 0 to ", kMaxDimensions, " dimensions");
   }
   TensorSpec spec{static_cast<DType>(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
@@ -83,7 +86,8 @@ void check_buffers(const Request& request, const TensorSpec& spec, const hvd_ten
   const auto output = reinterpret_cast<uintptr_t>(tensor.output);
   const bool overlap = reads && written > 0 && spec.bytes() > 0 && input < output + written &&
                        output < input + spec.bytes();
-  const bool works_in_place = request.kind == OpKind::allreduce || request.kind == OpKind::broadcast;
+  const bool works_in_place =
+      request.kind == OpKind::allreduce || request.kind == OpKind::broadcast;
   if (overlap && !(works_in_place && input == output)) {
     refuse(request, "the output overlaps the input");
   }
@@ -93,8 +97,8 @@ void read_splits(Request& request, const hvd_options& options, int64_t members) 
   const int64_t rows = request.tensors[0].rows();
   if (options.splits == nullptr) {
     if (rows % members != 0) {
-      refuse(request, "without splits, dimension 0 (", rows, ") must be a multiple of the ", members,
-             " ranks");
+      refuse(request, "without splits, dimension 0 (", rows, ") must be a multiple of the ",
+             members, " ranks");
     }
     request.numbers.assign(members, rows / members);
     return;
@@ -148,7 +152,8 @@ Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
     // The caller's header decides the array's stride.
     const void* given = reinterpret_cast<const char*>(tensors) + i * tensors->struct_size;
     const auto tensor = read_struct<hvd_tensor>(given, HVD_TENSOR_INIT, "hvd_tensor");
-    check_buffers(request, request.tensors.emplace_back(read_spec(request, tensor)), tensor, set, rank);
+    check_buffers(request, request.tensors.emplace_back(read_spec(request, tensor)), tensor, set,
+                  rank);
     op->buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
   }
   if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));

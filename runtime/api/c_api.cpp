@@ -31,7 +31,8 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
       if (const auto engine = handle.engine.lock()) engine->desk().nudge();
       return HVD_PENDING;
     }
-    const Time deadline = timeout_seconds > 0 ? Clock::now() + from_seconds(timeout_seconds) : kNever;
+    const Time deadline =
+        timeout_seconds > 0 ? Clock::now() + from_seconds(timeout_seconds) : kNever;
     if (!wait_for(op, handle.engine, stage, deadline)) return HVD_PENDING;
   }
   const Error* error = op.error();
@@ -97,7 +98,8 @@ const char* hvd_version(void) {
 
 hvd_status hvd_init(const hvd_init_options* options) {
   return guarded([&] {
-    process::init(read_struct<hvd_init_options>(options, HVD_INIT_OPTIONS_INIT, "hvd_init_options"));
+    process::init(
+        read_struct<hvd_init_options>(options, HVD_INIT_OPTIONS_INIT, "hvd_init_options"));
   });
 }
 

@@ -33,9 +33,14 @@ hvd_topology topology_of(const frames::Assignment& assignment) {
   for (const int host : assignment.host_of_rank) ++ranks_on[host];
   const bool homogeneous = std::ranges::all_of(
       ranks_on, [&](const auto& host) { return host.second == ranks_on.begin()->second; });
-  return {sizeof(hvd_topology),  assignment.rank,       static_cast<int>(assignment.host_of_rank.size()),
-          assignment.local_rank, assignment.local_size, assignment.cross_rank,
-          assignment.cross_size, homogeneous ? 1 : 0};
+  return {sizeof(hvd_topology),
+          assignment.rank,
+          static_cast<int>(assignment.host_of_rank.size()),
+          assignment.local_rank,
+          assignment.local_size,
+          assignment.cross_rank,
+          assignment.cross_size,
+          homogeneous ? 1 : 0};
 }
 
 [[noreturn]] void not_initialized() {

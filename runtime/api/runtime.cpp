@@ -115,8 +115,9 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
   };
   const Checkpoint checkpoint = [&] {
     if (Clock::now() > deadline) {
-      fail(ErrorKind::aborted, "other ranks did not connect to ", directory_.describe(directory_.rank),
-           " within ", whole_seconds(2 * settings_.failure_timeout), " s");
+      fail(ErrorKind::aborted, "other ranks did not connect to ",
+           directory_.describe(directory_.rank), " within ",
+           whole_seconds(2 * settings_.failure_timeout), " s");
     }
     interrupt_();
     const std::lock_guard lock(mutex_);
@@ -128,8 +129,9 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
   if (std::ranges::binary_search(set->ranks, directory_.rank)) {
     team = std::make_unique<Team>(Fabric{settings_, directory_, reactor_, *switchboard_}, serial,
                                   set->ranks, checkpoint);
-    set->engine = std::make_shared<Engine>(std::move(team), reactor_, *this,
-                                           id == 0 ? "" : cat(" (process set ", id, ")"));
+    set->engine =
+        std::make_shared<Engine>(std::move(team), reactor_, static_cast<EngineHost&>(*this),
+                                 id == 0 ? "" : cat(" (process set ", id, ")"));
   }
   const std::lock_guard lock(mutex_);
   // An abort or a close() that came meanwhile has missed this engine.
@@ -151,7 +153,8 @@ void Runtime::agree_on_change(std::vector<int64_t> change) {
     }
   } catch (const Error&) {
     // The others may still see the change through, and then the ranks' sets would differ.
-    abort_job(cat(directory_.describe(directory_.rank), " was interrupted while changing process sets"));
+    abort_job(
+        cat(directory_.describe(directory_.rank), " was interrupted while changing process sets"));
     throw;
   }
   if (const Error* error = op->error()) throw Error(*error);

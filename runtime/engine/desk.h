@@ -48,7 +48,9 @@ class Desk {
   // ---- The driver ----
 
   [[nodiscard]] bool has_news() const { return has_news_.load(std::memory_order_acquire); }
-  [[nodiscard]] bool has_turn_requests() const { return has_turns_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool has_turn_requests() const {
+    return has_turns_.load(std::memory_order_acquire);
+  }
   [[nodiscard]] bool is_empty();
   void take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns);
   OperationPtr find(std::string_view name);

@@ -89,23 +89,24 @@ void HostExecutor::run_on_host(std::span<Operation* const> operations) {
 // A reducescatter is an allreduce of which each rank wants only its own rows.
 void HostExecutor::reduce(std::span<Operation* const> operations) {
   std::vector<std::pair<Formula, Pieces>> batches;
-  for_each_tensor(operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-    if (!is_plain_reduction(request)) return;
-    const Formula formula = formula_of(request, tensor);
-    const size_t width = size_of(tensor.dtype);
-    auto batch = std::ranges::find(batches, formula, &std::pair<Formula, Pieces>::first);
-    if (batch == batches.end()) batch = batches.emplace(batch, formula, Pieces(width));
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        if (!is_plain_reduction(request)) return;
+        const Formula formula = formula_of(request, tensor);
+        const size_t width = size_of(tensor.dtype);
+        auto batch = std::ranges::find(batches, formula, &std::pair<Formula, Pieces>::first);
+        if (batch == batches.end()) batch = batches.emplace(batch, formula, Pieces(width));
 
-    Share wanted{0, tensor.elements()};
-    if (request.kind == OpKind::reducescatter) {
-      const Share rows = share_of(tensor.rows(), ranks().size(), my_member());
-      wanted = {rows.begin * tensor.row_elements(), rows.end * tensor.row_elements()};
-    }
-    const auto* input = static_cast<const std::byte*>(buffer.input);
-    batch->second.append(input, nullptr, wanted.begin);
-    batch->second.append(input + wanted.begin * width, buffer.output, wanted.size());
-    batch->second.append(input + wanted.end * width, nullptr, tensor.elements() - wanted.end);
-  });
+        Share wanted{0, tensor.elements()};
+        if (request.kind == OpKind::reducescatter) {
+          const Share rows = share_of(tensor.rows(), ranks().size(), my_member());
+          wanted = {rows.begin * tensor.row_elements(), rows.end * tensor.row_elements()};
+        }
+        const auto* input = static_cast<const std::byte*>(buffer.input);
+        batch->second.append(input, nullptr, wanted.begin);
+        batch->second.append(input + wanted.begin * width, buffer.output, wanted.size());
+        batch->second.append(input + wanted.end * width, nullptr, tensor.elements() - wanted.end);
+      });
   for (const auto& [formula, pieces] : batches) allreduce_.run(formula, pieces);
 }
 
@@ -148,11 +149,12 @@ void HostExecutor::run_alltoall(const Operation& op) {
 void HostExecutor::run_adasum(const Operation& op) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
     std::vector<Pieces::Piece> tensors;
-    for_each_tensor(std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
-      if (tensor.dtype != dtype) return;
-      tensors.push_back({static_cast<const std::byte*>(buffer.input),
-                         static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
-    });
+    for_each_tensor(
+        std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
+          if (tensor.dtype != dtype) return;
+          tensors.push_back({static_cast<const std::byte*>(buffer.input),
+                             static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
+        });
     if (tensors.empty()) continue;
     adasum(team_, allreduce_, formula_of(op.request, {dtype, {}}), tensors, op.request.on_device);
   }
@@ -170,7 +172,8 @@ std::vector<std::string> HostExecutor::exchange(const std::string& mine) {
   };
   std::vector<uint64_t> sizes(ranks().size());
   const uint64_t size = mine.size();
-  gather_into(&size, [&](size_t member) { return std::as_writable_bytes(std::span(&sizes[member], 1)); });
+  gather_into(&size,
+              [&](size_t member) { return std::as_writable_bytes(std::span(&sizes[member], 1)); });
   std::vector<std::string> all(ranks().size());
   gather_into(mine.data(), [&](size_t member) {
     all[member].resize(sizes[member]);
@@ -197,22 +200,25 @@ size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) con
 void HostExecutor::pack_payload(std::span<const OperationPtr> operations,
                                 std::byte* payload) const {
   const DefaultFloatMode float_mode;
-  for_each_tensor(operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-    if (tensor.elements() == 0) return;
-    const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
-    reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
-    payload += tensor.elements() * reducer.wire_bytes();
-  });
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        if (tensor.elements() == 0) return;
+        const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
+        payload += tensor.elements() * reducer.wire_bytes();
+      });
 }
 
 void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
                                    std::span<const std::byte*> by_member) {
-  for_each_tensor(operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-    const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
-    allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
-                           tensor.elements());
-    for (const std::byte*& payload : by_member) payload += tensor.elements() * reducer.wire_bytes();
-  });
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
+                               tensor.elements());
+        for (const std::byte*& payload : by_member)
+          payload += tensor.elements() * reducer.wire_bytes();
+      });
 }
 
 }  // namespace hvd

@@ -39,14 +39,16 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
   }
   for (size_t i = 0; i < a.tensors.size(); ++i) {
     if (auto difference = compare_tensors(a.tensors[i], b.tensors[i], a.is_uneven())) {
-      if (a.tensors.size() > 1) difference->what += cat(" of tensor ", i + 1, " of ", a.tensors.size());
+      if (a.tensors.size() > 1)
+        difference->what += cat(" of tensor ", i + 1, " of ", a.tensors.size());
       return difference;
     }
   }
   if (a.reduce_op != b.reduce_op) {
     return differ("reduce op", [](auto& r) { return name_of(r.reduce_op); });
   }
-  if (a.prescale != b.prescale) return differ("prescale factor", [](auto& r) { return r.prescale; });
+  if (a.prescale != b.prescale)
+    return differ("prescale factor", [](auto& r) { return r.prescale; });
   if (a.postscale != b.postscale) {
     return differ("postscale factor", [](auto& r) { return r.postscale; });
   }
@@ -68,8 +70,8 @@ void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<M
   if (known == by_name_.end()) {
     Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
     if (match.request.is_uneven()) match.rows_by_member.resize(members);
-    const auto added = entries_.insert(entries_.end(),
-                                       {std::move(match), std::string(encoded), member, 0, now});
+    const auto added =
+        entries_.insert(entries_.end(), {std::move(match), std::string(encoded), member, 0, now});
     known = by_name_.emplace(added->match.request.name, added).first;
   }
   const EntryRef entry = known->second;
@@ -83,12 +85,14 @@ void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<M
 
   const std::optional<Request> own =
       encoded == entry->encoded ? std::nullopt : std::optional(Request::decode(encoded));
-  if (const auto difference = own && match.problem.empty() ? compare(match.request, *own) : std::nullopt) {
+  if (const auto difference =
+          own && match.problem.empty() ? compare(match.request, *own) : std::nullopt) {
     match.problem = cat("Mismatched ", difference->what, " in '", match.request.name,
                         "': ", describe_(entry->first_member), " has ", difference->first, ", but ",
                         describe_(member), " has ", difference->second);
   }
-  if (match.request.is_uneven()) match.rows_by_member[member] = (own ? *own : match.request).own_rows();
+  if (match.request.is_uneven())
+    match.rows_by_member[member] = (own ? *own : match.request).own_rows();
 
   if (match.request.kind != OpKind::join) {
     if (is_complete(*entry)) conclude(entry, matches);
@@ -134,7 +138,8 @@ std::vector<Unmatched> Matcher::unmatched_before(Time limit) const {
   for (const Entry& entry : entries_) {
     if (entry.since > limit) break;
     if (entry.match.request.kind == OpKind::join) continue;
-    Unmatched& unmatched = result.emplace_back(Unmatched{entry.match.request.name, entry.since, {}});
+    Unmatched& unmatched =
+        result.emplace_back(Unmatched{entry.match.request.name, entry.since, {}});
     for (size_t member = 0; member < joined_.size(); ++member) {
       if (!entry.match.submitted[member] && !joined_[member]) {
         unmatched.missing.push_back(static_cast<int>(member));

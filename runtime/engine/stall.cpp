@@ -65,8 +65,8 @@ StallReport StallInspector::report_silence(const std::vector<std::string>& silen
                                            std::string_view waiting_for, Time since, Time now) {
   last_report_ = now;
   const bool fatal = is_fatal(since, now);
-  return {cat("'", waiting_for, "' has waited ", whole_seconds(now - since), " s for an answer from ",
-              silent.empty() ? "another host" : join(silent),
+  return {cat("'", waiting_for, "' has waited ", whole_seconds(now - since),
+              " s for an answer from ", silent.empty() ? "another host" : join(silent),
               ". A process may be stopped, or a host frozen or cut off.", fatal ? kShutdown : ""),
           fatal};
 }

@@ -47,7 +47,8 @@ void Timeline::start(const std::string& path, bool mark_cycles) {
   if (active() && path == path_) return;
   const int fd = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (fd < 0) {
-    fail(ErrorKind::invalid_argument, "cannot write the timeline to '", path, "': ", errno_text(errno));
+    fail(ErrorKind::invalid_argument, "cannot write the timeline to '", path,
+         "': ", errno_text(errno));
   }
   stop_writer();
   file_ = Descriptor(fd, "open the timeline");
@@ -92,7 +93,8 @@ void Timeline::write_until_stopped() {
     lock.unlock();
 
     const auto size = static_cast<off_t>(events.size());
-    if (!write_at(file_.get(), events += kTail, tail_at)) {
+    events += kTail;
+    if (!write_at(file_.get(), events, tail_at)) {
       log(LogLevel::warning, cat("the timeline '", path_, "' ends here: ", errno_text(errno)));
       active_ = false;
       if (::ftruncate(file_.get(), tail_at) == 0) write_at(file_.get(), kTail, tail_at);
@@ -132,7 +134,8 @@ void Timeline::begin(const std::string& row, std::string_view label) {
   if (!active()) return;
   Row& found = row_named(row);
   found.open = true;
-  emit(cat(R"("ph": "B", "name": ")", label, R"(", "ts": )", timestamp(), R"(, "pid": )", found.pid));
+  emit(cat(R"("ph": "B", "name": ")", label, R"(", "ts": )", timestamp(), R"(, "pid": )",
+           found.pid));
 }
 
 void Timeline::end(const std::string& row, std::string_view args) {

@@ -19,8 +19,8 @@ class NoGpu final : public DeviceBackend {
 
 }  // namespace
 
-std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& /*settings*/,
-                                                std::function<void(const Error&)> /*on_failure*/) {
+std::unique_ptr<DeviceBackend> make_gpu_backend(
+    const Settings& /*settings*/, const std::function<void(const Error&)>& /*on_failure*/) {
   return std::make_unique<NoGpu>();
 }
 

@@ -6,7 +6,6 @@
 #include <limits>
 #include <type_traits>
 
-
 #include "runtime/kernels/half.h"
 
 namespace hvd {

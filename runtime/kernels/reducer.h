@@ -18,8 +18,8 @@ struct Formula {
 };
 
 // A Formula in the three stages that algorithms arrange: each rank `load`s its input into the wire
-// type, wire values are `combine`d, and each rank `store`s the total in its output. The wire type is
-// the tensor's own, except that integer averages widen so that their sums are exact.
+// type, wire values are `combine`d, and each rank `store`s the total in its output. The wire type
+// is the tensor's own, except that integer averages widen so that their sums are exact.
 class Reducer {
  public:
   // With `combines_once`, a single combine sees every member's input. It then scales floats as

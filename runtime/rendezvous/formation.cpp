@@ -93,7 +93,8 @@ void publish_addresses(Directory& directory, const frames::Assignment& assignmen
   WireWriter(mine).number(local_port(listener));
   switchboard.listen(std::move(listener), false);
   if (!loopback_only) {
-    for (const auto& text : offered_addresses(assignment, directory.contacts[directory.rank].host)) {
+    for (const auto& text :
+         offered_addresses(assignment, directory.contacts[directory.rank].host)) {
       WireWriter(mine).bytes(text);
     }
   }

@@ -31,8 +31,8 @@ std::unique_ptr<Rendezvous> find_rendezvous() {
   if (!agent.empty()) return agent_rendezvous(agent, environment_text(frames::kWorkerVariable));
 
   // Training as N separate jobs of one would look like success.
-  for (const char* name : {"HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE",
-                           "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* name :
+       {"HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     const std::string size = environment_text(name);
     if (std::strtol(size.c_str(), nullptr, 10) > 1) {
       fail(ErrorKind::invalid_argument, name, "=", size, " says that this process is one of ", size,

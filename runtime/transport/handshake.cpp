@@ -15,7 +15,8 @@ static_assert(std::has_unique_object_representations_v<LinkId>, "it is sent as i
 // Takes the same time wherever the two differ.
 bool same_proof(std::string_view a, std::string_view b) {
   unsigned difference = a.size() == b.size() ? 0 : 1;
-  for (size_t i = 0; i < a.size() && i < b.size(); ++i) difference |= static_cast<uint8_t>(a[i] ^ b[i]);
+  for (size_t i = 0; i < a.size() && i < b.size(); ++i)
+    difference |= static_cast<uint8_t>(a[i] ^ b[i]);
   return difference == 0;
 }
 

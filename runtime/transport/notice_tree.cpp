@@ -62,7 +62,8 @@ void NoticeTree::send(const std::string& notice, const Neighbour* except) {
     // A neighbour that has stopped reading also stops the rounds, so little can pile up for it.
     // Should its buffer fill all the same, closing the link is how it hears that all is lost.
     const Moved moved = send_some(neighbour.socket, framed);
-    if (moved.error == 0 && moved.bytes < framed.size()) ::shutdown(neighbour.socket.get(), SHUT_RDWR);
+    if (moved.error == 0 && moved.bytes < framed.size())
+      ::shutdown(neighbour.socket.get(), SHUT_RDWR);
   }
 }
 

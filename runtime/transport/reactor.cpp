@@ -20,7 +20,8 @@ Reactor::~Reactor() {
 void Reactor::watch(int fd, std::function<void()> on_readable) {
   const auto guard = lock();
   epoll_event event{EPOLLIN, {.fd = fd}};
-  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) fail_errno("cannot watch a socket");
+  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0)
+    fail_errno("cannot watch a socket");
   handlers_[fd] = std::make_shared<std::function<void()>>(std::move(on_readable));
 }
 

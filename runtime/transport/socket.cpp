@@ -133,7 +133,8 @@ Descriptor start_connecting(const IpAddress& address, uint16_t port) {
 
 void tune_tcp(const Descriptor& socket, Duration timeout) {
   constexpr int kProbes = 5;
-  const auto interval = static_cast<int>(std::clamp(whole_seconds(timeout) / (kProbes + 1), 1L, 32767L));
+  const auto interval =
+      static_cast<int>(std::clamp(whole_seconds(timeout) / (kProbes + 1), 1L, 32767L));
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
@@ -203,7 +204,8 @@ std::vector<Descriptor> receive_descriptors(const Descriptor& unix_socket, size_
   }
   std::vector<Descriptor> received;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  for (size_t i = 0; rights != nullptr && CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len; ++i) {
+  for (size_t i = 0; rights != nullptr && CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len;
+       ++i) {
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
     received.emplace_back(fd, "receive a descriptor");

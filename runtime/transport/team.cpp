@@ -30,9 +30,10 @@ Team::Team(const Fabric& fabric, uint64_t serial, std::vector<int> ranks,
       serial_(serial),
       layout_(fabric.directory, std::move(ranks)),
       fate_(fabric.settings.failure_timeout),
-      notices_(fabric.reactor, {[this](uint64_t round) { return hear_summons(round); },
-                                [this](const Ending& ending) { return hear_ending(ending); },
-                                [this](int member, int error) { return vanished(member, error); }}) {
+      notices_(fabric.reactor,
+               {[this](uint64_t round) { return hear_summons(round); },
+                [this](const Ending& ending) { return hear_ending(ending); },
+                [this](int member, int error) { return vanished(member, error); }}) {
   if (layout_.i_lead()) link_leaders(checkpoint);
   share_memory(checkpoint);
 }
@@ -40,7 +41,8 @@ Team::Team(const Fabric& fabric, uint64_t serial, std::vector<int> ranks,
 void Team::listen(Listener listener) {
   const auto guard = fabric_.reactor.lock();
   listener_ = std::move(listener);
-  for (auto& [member, socket] : unheard_neighbours_) notices_.add_neighbour(member, std::move(socket));
+  for (auto& [member, socket] : unheard_neighbours_)
+    notices_.add_neighbour(member, std::move(socket));
   unheard_neighbours_.clear();
 }
 
@@ -104,7 +106,8 @@ void Team::sync_local() {
 std::vector<int> Team::laggards() const {
   std::vector<int> members;
   for (int place = 0; place < layout_.local_size(); ++place) {
-    if (segment_->seat(place).barriers.load() < barriers_) members.push_back(layout_.local()[place]);
+    if (segment_->seat(place).barriers.load() < barriers_)
+      members.push_back(layout_.local()[place]);
   }
   return members;
 }

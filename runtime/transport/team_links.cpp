@@ -29,9 +29,9 @@ void consume(std::span<iovec>& parts, size_t bytes) {
 Descriptor Team::connect(int member, Purpose purpose, const Checkpoint& checkpoint) {
   const Duration timeout = settings().failure_timeout;
   const LinkId link{serial_, purpose, layout_.ranks[std::max(member, layout_.me)]};
-  Descriptor socket = member < layout_.me
-                          ? dial(fabric_.directory, layout_.ranks[member], link, timeout, checkpoint)
-                          : fabric_.switchboard.await(link, checkpoint);
+  Descriptor socket = member < layout_.me ? dial(fabric_.directory, layout_.ranks[member], link,
+                                                 timeout, checkpoint)
+                                          : fabric_.switchboard.await(link, checkpoint);
   if (layout_.node_of[member] == layout_.my_node) return socket;
   tune_tcp(socket, timeout);
   if (purpose == Purpose::notices) {

@@ -63,7 +63,9 @@ def clang_tidy(paths: list[str]) -> bool:
         if stamp.exists():
             return True
         command = ["clang-tidy", "--quiet", "-p", str(BUILD), entry["file"]]
-        command.append("--extra-arg=-Wno-unknown-warning-option")
+        # The flags are GCC's, which also reports deprecations; Clang finds them inside libstdc++.
+        for warning in ("unknown-warning-option", "deprecated-declarations"):
+            command.append(f"--extra-arg=-Wno-{warning}")
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode == 0:
             stamp.touch()

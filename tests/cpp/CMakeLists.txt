@@ -21,3 +21,4 @@ function(hvdrun_test name)
 endfunction()
 
 hvdrun_test(common_tests SOURCES common_test.cpp LIBRARIES hvd_frames)
+add_subdirectory(runtime)

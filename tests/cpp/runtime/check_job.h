@@ -1,0 +1,15 @@
+#pragma once
+
+#include "tests/cpp/catch.h"
+#include "tests/cpp/runtime/thread_job.h"
+
+namespace hvd::testing {
+
+inline void check_job(const std::vector<int>& host_of_rank, const Settings& settings,
+                      const std::function<void(const Rank&)>& body) {
+  const std::string thrown = run_job(host_of_rank, settings, body);
+  INFO(thrown);
+  CHECK(thrown.empty());
+}
+
+}  // namespace hvd::testing

@@ -1,0 +1,249 @@
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "tests/cpp/runtime/check_job.h"
+
+using namespace hvd;
+using namespace hvd::testing;
+
+namespace {
+
+using Placement = std::vector<int>;
+
+// One and many hosts, counts that are not powers of two, uneven and interleaved.
+const std::vector<Placement> kPlacements{
+    {0},          {0, 0},          {0, 0, 0},       {0, 1},
+    {0, 0, 1, 1}, {0, 1, 2, 3, 4}, {0, 1, 0, 2, 1}, {0, 0, 0, 1, 2, 3, 4, 5, 6},
+};
+
+void on_every_placement(const std::function<void(const Rank&, const Placement&)>& body) {
+  for (const Placement& placement : kPlacements) {
+    for (const Settings& settings : {Settings(), tiny_settings()}) {
+      INFO("hosts " << join(placement) << ", chunks of " << settings.local_chunk_bytes);
+      check_job(placement, settings, [&](const Rank& me) { body(me, placement); });
+    }
+  }
+}
+
+// Magnitudes vary so much that any other order of addition gives other bits.
+std::vector<float> noise(int rank, size_t count) {
+  std::minstd_rand random(1 + rank);
+  std::vector<float> values(count);
+  for (float& value : values) {
+    value =
+        std::ldexp(static_cast<float>(random() % 20001) - 10000, static_cast<int>(random() % 20));
+  }
+  return values;
+}
+
+std::vector<float> plus(std::vector<float> a, const std::vector<float>& b) {
+  for (size_t i = 0; i < b.size(); ++i) a[i] += b[i];
+  return a;
+}
+
+// The documented order, written out independently of the algorithms.
+std::vector<float> sum_in_order(const Placement& placement, size_t count) {
+  std::vector<std::vector<float>> sums;
+  for (size_t rank = 0; rank < placement.size(); ++rank) {
+    const auto host = static_cast<size_t>(placement[rank]);
+    if (host == sums.size()) sums.emplace_back(count);
+    sums[host] = plus(sums[host], noise(static_cast<int>(rank), count));
+  }
+  // Pair up from the left until a power of two is left, and then again from the left.
+  for (size_t i = 0; sums.size() > 1; ++i) {
+    if (std::has_single_bit(sums.size())) i = 0;
+    sums[i] = plus(sums[i], sums[i + 1]);
+    sums.erase(sums.begin() + static_cast<long>(i) + 1);
+  }
+  return sums[0];
+}
+
+std::vector<int32_t> counting(int32_t from, size_t count) {
+  std::vector<int32_t> values(count);
+  std::iota(values.begin(), values.end(), from);
+  return values;
+}
+
+void append(std::vector<int32_t>& to, const std::vector<int32_t>& more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+TEST_CASE("every size sums in the one order that the placement fixes") {
+  on_every_placement([](const Rank& me, const Placement& placement) {
+    for (const size_t count : {0, 1, 7, 300, 5000, 20011}) {
+      std::vector<float> values = noise(me.rank, count);
+      me.submit(OpKind::allreduce, {in_place(values)}, options(nullptr)).finish();
+      expect(values == sum_in_order(placement, count), "the ordered sum of ", count);
+    }
+  });
+}
+
+TEST_CASE("large tensors cross hosts in several lanes and blocks") {
+  const Placement placement{0, 0, 1, 1, 1, 2, 2};
+  const size_t count = 700'001;
+  const std::vector<float> expected = sum_in_order(placement, count);
+  check_job(placement, Settings(), [&](const Rank& me) {
+    std::vector<float> values = noise(me.rank, count);
+    me.submit(OpKind::allreduce, {in_place(values)}, options("big")).finish();
+    expect(values == expected, "the ordered sum");
+  });
+}
+
+TEST_CASE("names match in any order and from any thread, and fusion changes no bit") {
+  on_every_placement([](const Rank& me, const Placement& placement) {
+    std::vector<size_t> order(40);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), std::minstd_rand(me.rank + 1));
+    std::vector<std::vector<float>> values(order.size());
+    std::vector<Pending> pending(order.size());
+    const auto submit_every_other = [&](size_t first) {
+      for (size_t i = first; i < order.size(); i += 2) {
+        const size_t t = order[i];
+        values[t] = noise(me.rank, t * t);
+        pending[t] = me.submit(OpKind::allreduce, {in_place(values[t])}, options(cat(t).c_str()));
+      }
+    };
+    std::jthread helper(submit_every_other, 1);
+    submit_every_other(0);
+    helper.join();
+    for (const size_t t : order) {
+      pending[t].finish();
+      expect(values[t] == sum_in_order(placement, t * t), "the ordered sum of tensor ", t);
+    }
+  });
+}
+
+TEST_CASE("a group mixes dtypes, and its request may be longer than a cell") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    std::vector<std::vector<int64_t>> integers(300, {INT64_MAX - me.rank, -1 - (me.rank & 1)});
+    std::vector<double> reals{me.rank * 2.0};
+    std::vector<Tensor> group{in_place(reals)};
+    for (auto& tensor : integers) group.push_back(in_place(tensor));
+    me.submit(OpKind::allreduce, group, options("group", HVD_AVERAGE)).finish();
+    expect(std::abs(reals[0] - (me.size - 1)) < 1e-12, "the mean of doubles");
+    for (const auto& tensor : integers) {
+      expect(tensor[0] == INT64_MAX - me.size / 2 && tensor[1] == -1, "exact integer means");
+    }
+  });
+}
+
+TEST_CASE("scale factors apply before and after, at every size") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    for (const size_t count : {3, 9000}) {
+      hvd_options scaled = options(nullptr);
+      scaled.prescale = 0.5;
+      scaled.postscale = 3;
+      std::vector<float> reals(count, 5);
+      std::vector<int32_t> integers(count, -5);
+      me.submit(OpKind::allreduce, {in_place(reals), in_place(integers)}, scaled).finish();
+      expect(reals == std::vector<float>(count, 7.5F * me.size), "scaled floats");
+      expect(integers == std::vector<int32_t>(count, -6 * me.size), "integers truncated twice");
+    }
+  });
+}
+
+TEST_CASE("broadcasts from every root and uneven allgathers run fused") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    const auto rows_of = [](int rank) { return static_cast<size_t>(rank % 3 * 2500); };
+    const std::vector<int32_t> mine = counting(me.rank * 10000, rows_of(me.rank));
+    const Pending gather = me.submit(OpKind::allgather, {input_only(mine)}, options("gather"));
+    std::vector<std::vector<int32_t>> copies(me.size, counting(me.rank, 3001));
+    std::vector<Pending> broadcasts;
+    for (int root = 0; root < me.size; ++root) {
+      hvd_options from = options(nullptr);
+      from.root_rank = root;
+      broadcasts.push_back(me.submit(OpKind::broadcast, {in_place(copies[root])}, from));
+    }
+    std::vector<int32_t> all;
+    for (int rank = 0; rank < me.size; ++rank) {
+      expect(broadcasts[rank].result<int32_t>() == counting(rank, 3001), "the values of ", rank);
+      append(all, counting(rank * 10000, rows_of(rank)));
+    }
+    expect(gather.result<int32_t>() == all, "everyone's rows in order");
+  });
+}
+
+TEST_CASE("alltoall delivers uneven blocks") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    const auto block = [](int from, int to) {
+      return counting(from * 100000 + to * 5000, (from + 2 * to) % 4 * 700);
+    };
+    std::vector<int32_t> sent, expected;
+    std::vector<int64_t> splits, expected_splits;
+    for (int other = 0; other < me.size; ++other) {
+      append(sent, block(me.rank, other));
+      splits.push_back(std::ssize(block(me.rank, other)));
+      append(expected, block(other, me.rank));
+      expected_splits.push_back(std::ssize(block(other, me.rank)));
+    }
+    hvd_options split = options("shuffle");
+    split.splits = splits.data();
+    split.split_count = me.size;
+    const Pending pending = me.submit(OpKind::alltoall, {input_only(sent)}, split);
+    expect(pending.result<int32_t>() == expected, "the blocks for this rank");
+    expect(pending.op->received_splits == expected_splits, "their sizes");
+  });
+}
+
+TEST_CASE("reducescatter gives each rank its rows of the allreduce") {
+  on_every_placement([](const Rank& me, const Placement& placement) {
+    const std::vector<float> input = noise(me.rank, size_t{7} * 300);
+    const Share rows = share_of(7, me.size, me.rank);
+    std::vector<float> output(rows.size() * 300);
+    const Tensor tensor{input.data(), output.data(), HVD_FLOAT32, {7, 300}};
+    me.submit(OpKind::reducescatter, {tensor}, options("scatter")).finish();
+    const std::vector<float> sum = sum_in_order(placement, input.size());
+    expect(std::equal(output.begin(), output.end(), sum.data() + rows.begin * 300), "its rows");
+  });
+}
+
+TEST_CASE("Adasum averages parallel vectors and adds orthogonal ones, tensor by tensor") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    std::vector<double> parallel(1001, 3);
+    std::vector<double> orthogonal(me.size);
+    orthogonal[me.rank] = me.rank + 1;
+    me.submit(OpKind::allreduce, {in_place(parallel), in_place(orthogonal)},
+              options("a", HVD_ADASUM))
+        .finish();
+    expect(parallel == std::vector<double>(1001, 3), "the common vector");
+    for (int i = 0; i < me.size; ++i) expect(orthogonal[i] == i + 1, "the sum");
+  });
+}
+
+TEST_CASE("ranks that have joined are neutral, and unnamed operations match afterwards") {
+  on_every_placement([](const Rank& me, const Placement&) {
+    for (int step = 0; step < me.rank; ++step) {
+      std::vector<int32_t> count{1};
+      std::vector<float> least{static_cast<float>(me.rank)};
+      me.submit(OpKind::allreduce, {in_place(count)}, options(nullptr)).finish();
+      me.submit(OpKind::allreduce, {in_place(least)}, options(nullptr, HVD_MIN)).finish();
+      expect(count[0] == me.size - 1 - step && least[0] == step + 1.0F, "only active ranks");
+    }
+    const Pending joined = me.submit(OpKind::join, {}, options(nullptr));
+    joined.finish();
+    expect(joined.op->last_joined_rank == me.size - 1, "the rank with the most steps");
+    std::vector<int32_t> count{1};
+    me.submit(OpKind::allreduce, {in_place(count)}, options(nullptr)).finish();
+    expect(count[0] == me.size, "everyone again");
+  });
+}
+
+TEST_CASE("process sets progress independently, and their ids are reused") {
+  check_job({0, 0, 1, 1}, Settings(), [](const Rank& me) {
+    const int low = me.runtime.add_process_set({0, 1, 2});
+    const int high = me.runtime.add_process_set({3, 2});
+    std::vector<int32_t> a{me.rank}, b{me.rank};
+    // Rank 2 blocks in one set while the other waits for it, under the same name.
+    if (me.rank >= 2)
+      me.submit(OpKind::allreduce, {in_place(a)}, options("x", HVD_SUM, high)).finish();
+    if (me.rank <= 2)
+      me.submit(OpKind::allreduce, {in_place(b)}, options("x", HVD_SUM, low)).finish();
+    expect(a[0] == (me.rank >= 2 ? 5 : me.rank) && b[0] == 3, "each set's own sum");
+    me.runtime.remove_process_set(low);
+    expect(me.runtime.add_process_set({0, 3}) == low, "the freed id");
+  });
+}

@@ -1,0 +1,119 @@
+#include "tests/cpp/runtime/thread_job.h"
+
+#include <condition_variable>
+#include <thread>
+
+#include "common/random.h"
+
+namespace hvd::testing {
+namespace {
+
+constexpr std::chrono::seconds kPatience{60};
+
+struct Meeting {
+  std::vector<int> host_of_rank;
+  std::string secret = random_bytes(frames::kSecretBytes);
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<int, std::map<int, std::string>> exchanges;
+};
+
+class InMemory final : public Rendezvous {
+ public:
+  InMemory(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+
+  frames::Assignment join(const Checkpoint& /*checkpoint*/) override {
+    frames::Assignment assignment{.secret = meeting_.secret, .rank = rank_};
+    assignment.host_of_rank = meeting_.host_of_rank;
+    for (size_t i = 0; i < assignment.host_of_rank.size(); ++i) {
+      assignment.host_names.push_back(cat("host", i));
+    }
+    return assignment;
+  }
+
+  std::vector<std::string> exchange(const std::string& mine,
+                                    const Checkpoint& /*checkpoint*/) override {
+    std::unique_lock lock(meeting_.mutex);
+    auto& given = meeting_.exchanges[exchanges_++];
+    given[rank_] = mine;
+    meeting_.changed.notify_all();
+    const auto all_gave = [&] { return given.size() == meeting_.host_of_rank.size(); };
+    expect(meeting_.changed.wait_for(lock, kPatience, all_gave), "all ranks at the rendezvous");
+    std::vector<std::string> all;
+    all.reserve(given.size());
+    for (const auto& [rank, bytes] : given) all.push_back(bytes);
+    return all;
+  }
+
+ private:
+  Meeting& meeting_;
+  int rank_;
+  int exchanges_ = 0;
+};
+
+}  // namespace
+
+std::string Pending::outcome() const {
+  expect(wait_for(*op, engine, Operation::Stage::ended, Clock::now() + kPatience), "'",
+         op->request.name, "' to end");
+  return op->error() != nullptr ? op->error()->what() : "";
+}
+
+void Pending::finish() const {
+  if (!outcome().empty()) throw Error(*op->error());
+}
+
+Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
+                     const hvd_options& given) const {
+  std::vector<hvd_tensor> described;
+  described.reserve(tensors.size());
+  for (const Tensor& t : tensors) {
+    described.push_back({sizeof(hvd_tensor), t.input, t.output, 0, t.shape.data(),
+                         static_cast<int32_t>(t.shape.size()), t.dtype});
+  }
+  const auto set = runtime.member_set(given.process_set);
+  const auto [op, numbered] =
+      make_operation(kind, described.data(), described.size(), given, *set, rank);
+  runtime.submit(*set, op, numbered, (given.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
+  return {op, set->engine};
+}
+
+Settings tiny_settings() {
+  Settings settings;
+  settings.local_chunk_bytes = 1024;
+  settings.network_chunk_bytes = 4096;
+  settings.board_cell_bytes = 0;
+  return settings;
+}
+
+std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
+                    const std::function<void(const Rank&)>& body) {
+  Meeting meeting{host_of_rank};
+  const auto size = static_cast<int>(host_of_rank.size());
+  std::vector<std::string> thrown(size);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(size);
+    for (int rank = 0; rank < size; ++rank) {
+      threads.emplace_back([&, rank] {
+        try {
+          Runtime runtime(settings, std::make_unique<InMemory>(meeting, rank), [] {});
+          body({runtime, rank, size});
+        } catch (const std::exception& error) {
+          thrown[rank] = cat("rank ", rank, ": ", error.what(), '\n');
+        }
+      });
+    }
+  }
+  return join(thrown, "");
+}
+
+void eventually(const std::function<bool()>& holds, const char* what) {
+  const Time deadline = Clock::now() + kPatience;
+  while (!holds()) {
+    expect(Clock::now() < deadline, what);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace hvd::testing

@@ -1,0 +1,89 @@
+// Whole jobs inside a test process: each rank is a thread with its own Runtime, and they talk
+// through real shared memory and real TCP on loopback. Only the rendezvous is in memory.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "runtime/api/arguments.h"
+
+namespace hvd::testing {
+
+// Catch2's assertions may not be used on several threads, so ranks use this.
+template <typename... Parts>
+void expect(bool holds, const Parts&... what) {
+  if (!holds) throw std::runtime_error(cat("expected ", what...));
+}
+
+template <typename T>
+inline constexpr hvd_dtype kDType = std::is_same_v<T, float>     ? HVD_FLOAT32
+                                    : std::is_same_v<T, double>  ? HVD_FLOAT64
+                                    : std::is_same_v<T, int32_t> ? HVD_INT32
+                                    : std::is_same_v<T, int64_t> ? HVD_INT64
+                                                                 : HVD_UINT8;
+
+struct Tensor {
+  const void* input;
+  void* output;
+  hvd_dtype dtype;
+  std::vector<int64_t> shape;
+};
+
+template <typename T>
+Tensor in_place(std::vector<T>& values) {
+  return {values.data(), values.data(), kDType<T>, {std::ssize(values)}};
+}
+
+template <typename T>
+Tensor input_only(const std::vector<T>& values) {
+  return {values.data(), nullptr, kDType<T>, {std::ssize(values)}};
+}
+
+inline hvd_options options(const char* name, hvd_reduce_op op = HVD_SUM, int process_set = 0) {
+  hvd_options result = HVD_OPTIONS_INIT;
+  result.name = name;
+  result.reduce_op = op;
+  result.process_set = process_set;
+  return result;
+}
+
+struct Pending {
+  OperationPtr op;
+  std::weak_ptr<Engine> engine;
+
+  // The error's text, or "". Throws if the operation does not end in time.
+  [[nodiscard]] std::string outcome() const;
+  // Throws the error.
+  void finish() const;
+
+  template <typename T>
+  [[nodiscard]] std::vector<T> result(size_t index = 0) const {
+    finish();
+    const Buffer& buffer = op->buffers[index];
+    const auto* first = static_cast<const T*>(buffer.output);
+    return {first, first + buffer.result_rows};
+  }
+};
+
+struct Rank {
+  Runtime& runtime;
+  int rank;
+  int size;
+
+  [[nodiscard]] Pending submit(OpKind kind, const std::vector<Tensor>& tensors,
+                               const hvd_options& given) const;
+  void barrier() const { submit(OpKind::barrier, {}, options(nullptr)).finish(); }
+};
+
+// Chunks and cells so small that a few kilobytes take every long path.
+Settings tiny_settings();
+
+// `host_of_rank` places the ranks. Returns what the ranks threw, a line each.
+std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
+                    const std::function<void(const Rank&)>& body);
+
+// Waits for a condition, with a deadline.
+void eventually(const std::function<bool()>& holds, const char* what);
+
+}  // namespace hvd::testing
