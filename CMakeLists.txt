@@ -20,6 +20,7 @@ if(HVDRUN_LAUNCHER)
   add_subdirectory(launcher)
 endif()
 add_subdirectory(runtime)
+add_subdirectory(python/native)
 
 if(HVDRUN_TESTS)
   enable_testing()

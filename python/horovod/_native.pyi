@@ -1,0 +1,42 @@
+"""The runtime's C API. Waits release the GIL and let signal handlers raise."""
+
+from typing import Any
+
+class Operation:
+    """A submitted collective. Its buffers' owners live until it ends, even if this is dropped."""
+
+    def wait(self) -> None: ...
+    def wait_on_stream(self, stream: int, /) -> None: ...
+    def poll(self) -> bool:
+        """Whether it has ended, well or badly."""
+
+    def result(self, index: int, /) -> tuple[int, list[int], int]:
+        """The result's rows, the rows from each member, and the rank that joined last."""
+
+    def copy_result(self, index: int, destination: int, stream: int, /) -> None: ...
+
+def submit(
+    kind: int,
+    inputs: list[tuple[Any, int, tuple[int, ...], int, int]],
+    outputs: list[tuple[Any, int, int]] | None,
+    name: str | None,
+    process_set: int,
+    flags: int,
+    device: int,
+    stream: int,
+    reduce_op: int = 0,
+    prescale: float = 1.0,
+    postscale: float = 1.0,
+    root_rank: int = 0,
+    splits: tuple[int, ...] | None = None,
+    /,
+) -> Operation:
+    """See `Input` and `Output` in horovod.common._operation. Without outputs it works in place."""
+
+def init() -> None: ...
+def shutdown() -> None: ...
+def topology() -> tuple[int, int, int, int, int, int, bool]: ...
+def add_process_set(ranks: tuple[int, ...], /) -> int: ...
+def remove_process_set(id: int, /) -> None: ...
+def start_timeline(path: bytes, mark_cycles: bool, /) -> None: ...
+def stop_timeline() -> None: ...

@@ -1,0 +1,235 @@
+"""The names that every framework module exports: joining the job, and questions about it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from horovod import _native
+from horovod.common import _handles, _job
+from horovod.common import process_sets as _sets
+from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
+from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "HorovodMismatchError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]
+
+# Reentrant, because a signal handler may call shutdown() while init() waits.
+_lifecycle = threading.RLock()
+# The process that last called init(). A child forked from it must leave the job alone.
+_member_pid: int | None = None
+
+
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Joins the job, and returns when every rank has. Without a launcher the job has one rank.
+
+    `process_sets` is a list of sets to register, the same on every rank, or "dynamic" to allow
+    add_process_set() and remove_process_set().
+    """
+    if _sets._is_communicator(comm):
+        raise ValueError("init() cannot use an MPI communicator: hvdrun is built without MPI")
+    static_sets = _static_sets(process_sets)
+    with _lifecycle:
+        try:
+            if _job.current is None:
+                _join_job()
+            _sets._register_static(static_sets)
+        except HorovodInternalError as error:
+            raise ValueError(f"hvd.init() failed: {error}") from error
+    if comm and sorted(comm) != global_process_set.ranks:
+        warnings.warn(
+            "init() ignores `comm`, so all ranks take part; use a ProcessSet", stacklevel=2
+        )
+
+
+def _static_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
+    if isinstance(process_sets, str) and process_sets.lower() == "dynamic":
+        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+        if _job.current is not None:
+            _job.current = _job.current._replace(dynamic_process_sets=True)
+        return []
+    sets = []
+    for process_set in process_sets or ():
+        if not isinstance(process_set, ProcessSet):
+            raise ValueError(
+                f'process_sets must be "dynamic" or a list of ProcessSet, not {process_sets!r}'
+            )
+        if process_set.mpi_comm is not None:
+            raise ValueError("a ProcessSet cannot use a communicator: hvdrun is built without MPI")
+        sets.append(process_set)
+    return sets
+
+
+def _join_job() -> None:
+    global _member_pid
+    _native.init()
+    if _member_pid is None:
+        atexit.register(shutdown)
+    _member_pid = os.getpid()
+    _job.reunions += 1
+    _job.current = _job.Job(
+        *_native.topology(),
+        dynamic_process_sets=_job.flag("HOROVOD_DYNAMIC_PROCESS_SETS"),
+        timeline_enabled=bool(os.environ.get("HOROVOD_TIMELINE")),
+    )
+    global_process_set.ranks = list(range(size()))
+
+
+def shutdown() -> None:
+    """Leaves the job. Operations that still need this rank fail, here and on the other ranks."""
+    # Checked before taking the lock, which another thread may hold in an init() that never ends.
+    if _job.current is None or _member_pid != os.getpid():
+        return
+    with _lifecycle:
+        if _job.current is not None:
+            _job.current = None
+            _native.shutdown()
+            _handles.forget_all()
+            _sets._forget_all()
+
+
+def is_initialized() -> bool:
+    """Whether init() has been called, and shutdown() has not been since."""
+    return _job.current is not None
+
+
+def rank() -> int:
+    """This process's number in the job."""
+    return _job.require().rank
+
+
+def size() -> int:
+    """The number of ranks in the job."""
+    return _job.require().size
+
+
+def local_rank() -> int:
+    """This process's number among the ranks of its host."""
+    return _job.require().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return _job.require().local_size
+
+
+def cross_rank() -> int:
+    """This host's number among the hosts that have this local rank."""
+    return _job.require().cross_rank
+
+
+def cross_size() -> int:
+    """The number of hosts that have this local rank."""
+    return _job.require().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether all hosts have the same number of ranks."""
+    return _job.require().is_homogeneous
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Makes rank 0 write a Chrome trace of its operations."""
+    if not _job.require().timeline_enabled:
+        raise ValueError("start_timeline() needs HOROVOD_TIMELINE=DYNAMIC to be set before init()")
+    _native.start_timeline(os.fsencode(file_path), mark_cycles)
+
+
+def stop_timeline() -> None:
+    """Returns once the trace is complete and closed."""
+    _job.require()
+    _native.stop_timeline()
+
+
+def gloo_built() -> bool:
+    """True: scripts ask this to learn whether the built-in controller exists."""
+    return True
+
+
+def gloo_enabled() -> bool:
+    """True from the first init(): scripts ask this to learn whether they run without MPI."""
+    return _member_pid is not None
+
+
+def nccl_built() -> int:
+    """The version code of the NCCL that GPU operations would use, or 0."""
+    return 0
+
+
+def cuda_built() -> bool:
+    """Whether operations on CUDA tensors can run here."""
+    return False
+
+
+def mpi_built() -> bool:
+    """False: the runtime has its own transports."""
+    return False
+
+
+def mpi_enabled() -> bool:
+    """False: the runtime has its own transports."""
+    return False
+
+
+def mpi_threads_supported() -> bool:
+    """Raises ValueError, as Horovod does without MPI."""
+    raise ValueError("mpi_threads_supported() needs MPI, which hvdrun does not use")
+
+
+def ddl_built() -> bool:
+    """False: IBM's DDL is not supported."""
+    return False
+
+
+def ccl_built() -> bool:
+    """False: Intel's oneCCL is not supported."""
+    return False
+
+
+def rocm_built() -> bool:
+    """False: ROCm is not supported."""
+    return False

@@ -1,0 +1,468 @@
+"""The public forms of the collectives, for any framework whose operations run eagerly."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, Generic
+
+from horovod import _native
+from horovod.common import _handles, _job, _submit
+from horovod.common._compression import Compression
+from horovod.common._operation import (
+    BARRIER,
+    CPU,
+    GROUPED,
+    JOIN,
+    WAIT_FOLLOWS,
+    Average,
+    Backend,
+    Pending,
+    Sum,
+    T,
+    set_id,
+)
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+_only = itemgetter(0)
+
+
+def choose_op(average: bool | None, op: int | None) -> int:
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("pass `op` alone: it replaces `average`")
+    warnings.warn(
+        "`average` is deprecated; pass op=hvd.Average or op=hvd.Sum",
+        DeprecationWarning,
+        stacklevel=4,
+    )
+    return Average if average else Sum
+
+
+class Collectives(Generic[T]):
+    """An adapter exports the methods of one instance as its functions.
+
+    Every differentiable form passes through a method whose name starts with an underscore, which
+    an adapter overrides to record the operation for its automatic differentiation.
+    """
+
+    def __init__(self, backend: Backend[T]) -> None:
+        self._backend = backend
+
+    def _allreduce(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
+        return _submit.allreduce(self._backend, tensors, False, *arguments).results()
+
+    def _allgather(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
+        return _submit.allgather(self._backend, tensors, *arguments).results()
+
+    def _broadcast(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
+        return _submit.broadcast(self._backend, tensors[0], False, *arguments).results()
+
+    def _reducescatter(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
+        return _submit.reducescatter(self._backend, tensors, *arguments).results()
+
+    def _alltoall(self, tensors: Sequence[T], splits: Any, *arguments: Any) -> list[T]:
+        pending = _submit.alltoall(self._backend, tensors[0], splits, *arguments)
+        return [*pending.results(), self._received_splits(pending, splits)]
+
+    def _received_splits(self, pending: Pending[T], splits: Any) -> T:
+        return self._backend.make_splits(pending.operation.result(0)[1], splits)
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns the reduction of all members' tensors, by default their average."""
+        return _compressed(
+            self._allreduce,
+            compression,
+            (tensor,),
+            name,
+            process_set,
+            WAIT_FOLLOWS,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )[0]
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """allreduce() in place."""
+        return _submit.allreduce(
+            self._backend,
+            (tensor,),
+            True,
+            name,
+            process_set,
+            WAIT_FOLLOWS,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        ).results()[0]
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts allreduce(), and returns a handle for synchronize()."""
+        pending = _submit.allreduce(
+            self._backend,
+            (tensor,),
+            False,
+            name,
+            process_set,
+            0,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return _handles.add(pending, _only)
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts allreduce_(), and returns a handle for synchronize()."""
+        pending = _submit.allreduce(
+            self._backend,
+            (tensor,),
+            True,
+            name,
+            process_set,
+            0,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return _handles.add(pending, _only)
+
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> T:
+        """Concatenates all members' tensors on dimension 0, which may differ between them."""
+        return self._allgather((tensor,), name, process_set, WAIT_FOLLOWS)[0]
+
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> int:
+        """Starts allgather(), and returns a handle for synchronize()."""
+        return _handles.add(
+            _submit.allgather(self._backend, (tensor,), name, process_set, 0), _only
+        )
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Reduces all members' tensors, and returns this member's share of the rows."""
+        return _compressed(
+            self._reducescatter,
+            compression,
+            (tensor,),
+            name,
+            process_set,
+            WAIT_FOLLOWS,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )[0]
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Starts reducescatter(), and returns a handle for synchronize()."""
+        pending = _submit.reducescatter(
+            self._backend, (tensor,), name, process_set, 0, op, prescale_factor, postscale_factor
+        )
+        return _handles.add(pending, _only)
+
+    def grouped_allreduce(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        """Reduces several tensors as one operation."""
+        return _compressed(
+            self._allreduce,
+            compression,
+            tensors,
+            name,
+            process_set,
+            WAIT_FOLLOWS | GROUPED,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+
+    def grouped_allreduce_(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        """grouped_allreduce() in place."""
+        return tuple(
+            _submit.allreduce(
+                self._backend,
+                tensors,
+                True,
+                name,
+                process_set,
+                WAIT_FOLLOWS | GROUPED,
+                choose_op(average, op),
+                prescale_factor,
+                postscale_factor,
+            ).results()
+        )
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts grouped_allreduce(), and returns a handle for synchronize()."""
+        pending = _submit.allreduce(
+            self._backend,
+            tensors,
+            False,
+            name,
+            process_set,
+            GROUPED,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return _handles.add(pending, tuple)
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts grouped_allreduce_(), and returns a handle for synchronize()."""
+        pending = _submit.allreduce(
+            self._backend,
+            tensors,
+            True,
+            name,
+            process_set,
+            GROUPED,
+            choose_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return _handles.add(pending, tuple)
+
+    def grouped_allgather(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        """Gathers several tensors as one operation."""
+        return tuple(self._allgather(tensors, name, process_set, WAIT_FOLLOWS | GROUPED))
+
+    def grouped_allgather_async(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts grouped_allgather(), and returns a handle for synchronize()."""
+        return _handles.add(
+            _submit.allgather(self._backend, tensors, name, process_set, GROUPED), tuple
+        )
+
+    def grouped_reducescatter(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        """Reduces and scatters several tensors as one operation."""
+        return _compressed(
+            self._reducescatter,
+            compression,
+            tensors,
+            name,
+            process_set,
+            WAIT_FOLLOWS | GROUPED,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Starts grouped_reducescatter(), and returns a handle for synchronize()."""
+        pending = _submit.reducescatter(
+            self._backend,
+            tensors,
+            name,
+            process_set,
+            GROUPED,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return _handles.add(pending, tuple)
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns the tensor of `root_rank`, which is a rank of the job even within a set."""
+        return self._broadcast((tensor,), name, process_set, WAIT_FOLLOWS, root_rank)[0]
+
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """broadcast() in place."""
+        return _submit.broadcast(
+            self._backend, tensor, True, name, process_set, WAIT_FOLLOWS, root_rank
+        ).results()[0]
+
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts broadcast(), and returns a handle for synchronize()."""
+        pending = _submit.broadcast(self._backend, tensor, False, name, process_set, 0, root_rank)
+        return _handles.add(pending, _only)
+
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts broadcast_(), and returns a handle for synchronize()."""
+        pending = _submit.broadcast(self._backend, tensor, True, name, process_set, 0, root_rank)
+        return _handles.add(pending, _only)
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T | tuple[T, T]:
+        """Sends `splits[j]` rows to member j. With `splits` it also returns the counts received."""
+        output, received_splits = self._alltoall((tensor,), splits, name, process_set, WAIT_FOLLOWS)
+        return output if splits is None else (output, received_splits)
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """Starts alltoall(). synchronize() returns the tensor and the counts received."""
+        pending = _submit.alltoall(self._backend, tensor, splits, name, process_set, 0)
+        return _handles.add(
+            pending, lambda results: (results[0], self._received_splits(pending, splits))
+        )
+
+    def join(self, device: int = CPU) -> int:
+        """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
+        stream = 0 if device == CPU else self._backend.current_stream(device)
+        operation = _native.submit(JOIN, [], None, None, 0, WAIT_FOLLOWS, device, stream)
+        operation.wait()
+        _job.reunions += 1
+        return operation.result(0)[2]
+
+    def barrier(self, process_set: ProcessSet = global_process_set) -> None:
+        """Returns when all members have called it."""
+        _native.submit(BARRIER, [], None, None, set_id(process_set), WAIT_FOLLOWS, CPU, 0).wait()
+
+
+def _compressed(reduce: Any, compression: Any, tensors: Sequence[T], *arguments: Any) -> list[T]:
+    if compression is Compression.none:
+        return list(reduce(tensors, *arguments))
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = reduce([tensor for tensor, _ in pairs], *arguments)
+    return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]

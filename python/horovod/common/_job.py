@@ -1,0 +1,40 @@
+"""What this process knows about the job that it has joined."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
+
+
+class Job(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    is_homogeneous: bool
+    dynamic_process_sets: bool
+    timeline_enabled: bool
+
+
+# None outside init() and shutdown().
+current: Job | None = None
+
+# Counts the moments at which all ranks meet again after running different operations: each init()
+# and each finished join(). Whatever ranks agreed on before the latest one may not be common to all.
+reunions = 0
+
+
+def require() -> Job:
+    if current is None:
+        raise ValueError(NOT_INITIALIZED)
+    return current
+
+
+def flag(variable: str) -> bool:
+    """As in Horovod, a flag is on when it starts with a positive integer."""
+    return re.match(r"\s*\+?0*[1-9]", os.environ.get(variable, "")) is not None

@@ -1,0 +1,44 @@
+#include "python/native/errors.h"
+
+namespace hvd::python {
+namespace {
+
+PyObject* internal_error = nullptr;
+PyObject* mismatch_error = nullptr;
+
+PyObject* exception_for(hvd_status status) {
+  switch (status) {
+    case HVD_INVALID_ARGUMENT:
+      return PyExc_ValueError;
+    case HVD_MISMATCH:
+      return mismatch_error;
+    default:
+      return internal_error;
+  }
+}
+
+}  // namespace
+
+bool import_exceptions() {
+  PyObject* const module = PyImport_ImportModule("horovod.common.exceptions");
+  if (module == nullptr) return false;
+  internal_error = PyObject_GetAttrString(module, "HorovodInternalError");
+  if (internal_error != nullptr) {
+    mismatch_error = PyObject_GetAttrString(module, "HorovodMismatchError");
+  }
+  Py_DECREF(module);
+  return mismatch_error != nullptr;
+}
+
+PyObject* raise_status(hvd_status status) {
+  // The signal handler that interrupted the call has set its own exception.
+  if (status == HVD_INTERRUPTED && PyErr_Occurred() != nullptr) return nullptr;
+  // Formatting replaces bytes that are not UTF-8, as a path in the message may hold.
+  return PyErr_Format(exception_for(status), "%s", hvd_last_error());
+}
+
+PyObject* none_or_raise(hvd_status status) {
+  return status == HVD_OK ? Py_BuildValue("") : raise_status(status);
+}
+
+}  // namespace hvd::python

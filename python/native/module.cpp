@@ -1,0 +1,207 @@
+// horovod._native: the C API for Python, on the stable ABI. horovod/_native.pyi documents it.
+#include <Python.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "python/native/errors.h"
+#include "python/native/operation.h"
+#include "runtime/include/hvd.h"
+
+namespace hvd::python {
+namespace {
+
+enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter, kAlltoall, kBarrier, kJoin };
+
+// The fields of the tuples that describe inputs and outputs.
+enum Field { kOwner, kPointer, kShape, kDtype, kDevice, kCapacity = kShape };
+
+bool failed() {
+  return PyErr_Occurred() != nullptr;
+}
+
+// The readers below return 0 and leave an exception set on failure, so one check serves many.
+int64_t integer_at(PyObject* tuple, Py_ssize_t index) {
+  PyObject* const item = PyTuple_GetItem(tuple, index);
+  return item == nullptr ? 0 : PyLong_AsLongLong(item);
+}
+
+void* pointer_at(PyObject* tuple, Py_ssize_t index) {
+  PyObject* const item = PyTuple_GetItem(tuple, index);
+  return item == nullptr ? nullptr : PyLong_AsVoidPtr(item);
+}
+
+int32_t append_integers(PyObject* tuple, std::vector<int64_t>& values) {
+  const Py_ssize_t count = tuple == nullptr ? 0 : PyTuple_Size(tuple);
+  for (Py_ssize_t i = 0; i < count; ++i) values.push_back(integer_at(tuple, i));
+  return static_cast<int32_t>(count);
+}
+
+// An operation's tensors in the C API's form.
+class Tensors {
+ public:
+  // `outputs` is None for an operation in place.
+  bool read(PyObject* inputs, PyObject* outputs, int32_t device) {
+    const Py_ssize_t count = PyList_Size(inputs);
+    tensors_.reserve(count > 0 ? count : 0);
+    for (Py_ssize_t i = 0; i < count && !failed(); ++i) {
+      PyObject* const output = outputs == Py_None ? Py_None : PyList_GetItem(outputs, i);
+      if (output != nullptr) add(PyList_GetItem(inputs, i), output, device);
+    }
+    if (failed()) return false;
+    const int64_t* shape = extents_.data();
+    for (hvd_tensor& tensor : tensors_) {
+      tensor.shape = shape;
+      shape += tensor.ndim;
+    }
+    return true;
+  }
+
+  hvd_status submit(int kind, const hvd_options& options, hvd_op** op) const {
+    switch (kind) {
+      case kAllreduce:
+        return hvd_allreduce(tensors_.data(), tensors_.size(), &options, op);
+      case kBroadcast:
+        return hvd_broadcast(tensors_.data(), tensors_.size(), &options, op);
+      case kAllgather:
+        return hvd_allgather(tensors_.data(), tensors_.size(), &options, op);
+      case kReducescatter:
+        return hvd_reducescatter(tensors_.data(), tensors_.size(), &options, op);
+      case kAlltoall:
+        return hvd_alltoall(tensors_.data(), &options, op);
+      case kBarrier:
+        return hvd_barrier(&options, op);
+      default:
+        return hvd_join(&options, op);
+    }
+  }
+
+ private:
+  void add(PyObject* input, PyObject* output, int32_t device) {
+    hvd_tensor tensor = HVD_TENSOR_INIT;
+    tensor.input = tensor.output = pointer_at(input, kPointer);
+    tensor.ndim = append_integers(PyTuple_GetItem(input, kShape), extents_);
+    tensor.dtype = static_cast<int32_t>(integer_at(input, kDtype));
+    if (output != Py_None) {
+      tensor.output = pointer_at(output, kPointer);
+      tensor.output_capacity = integer_at(output, kCapacity);
+    }
+    if (integer_at(input, kDevice) != device && !failed()) {
+      PyErr_SetString(PyExc_ValueError, "the tensors of a group must all be on one device");
+    }
+    tensors_.push_back(tensor);
+  }
+
+  std::vector<hvd_tensor> tensors_;
+  std::vector<int64_t> extents_;
+};
+
+PyObject* submit(PyObject* /*module*/, PyObject* args) {
+  hvd_options options = HVD_OPTIONS_INIT;
+  int kind = 0;
+  unsigned long long stream = 0;
+  PyObject* inputs = nullptr;
+  PyObject* outputs = nullptr;
+  PyObject* splits = Py_None;
+  if (PyArg_ParseTuple(args, "iOOziIiK|iddiO:submit", &kind, &inputs, &outputs, &options.name,
+                       &options.process_set, &options.flags, &options.device, &stream,
+                       &options.reduce_op, &options.prescale, &options.postscale,
+                       &options.root_rank, &splits) == 0) {
+    return nullptr;
+  }
+  options.stream = reinterpret_cast<void*>(stream);
+  std::vector<int64_t> rows;
+  if (splits != Py_None) {
+    options.split_count = append_integers(splits, rows);
+    rows.push_back(0);  // An empty list must not read as "no splits".
+    options.splits = rows.data();
+  }
+  Tensors tensors;
+  if (!tensors.read(inputs, outputs, options.device)) return nullptr;
+
+  reap_dropped_operations();
+  hvd_op* op = nullptr;
+  const auto call = [&] { return tensors.submit(kind, options, &op); };
+  // On the CPU a submission is quicker than getting the GIL back from a busy thread.
+  const hvd_status status = options.device == HVD_CPU ? call() : without_gil(call);
+  return status == HVD_OK ? wrap_operation(op, args) : raise_status(status);
+}
+
+// Runs on the Python thread that is inside the runtime, never on one of the runtime's own.
+int run_signal_handlers(void* /*context*/) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const bool raised = failed() || PyErr_CheckSignals() != 0;
+  PyGILState_Release(gil);
+  return raised ? 1 : 0;
+}
+
+PyObject* init(PyObject* /*module*/, PyObject* /*unused*/) {
+  hvd_init_options options = HVD_INIT_OPTIONS_INIT;
+  options.interrupted = run_signal_handlers;
+  return none_or_raise(without_gil([&] { return hvd_init(&options); }));
+}
+
+PyObject* shutdown(PyObject* /*module*/, PyObject* /*unused*/) {
+  if (const hvd_status status = without_gil(hvd_shutdown); status != HVD_OK) {
+    return raise_status(status);
+  }
+  reap_dropped_operations();
+  return Py_BuildValue("");
+}
+
+PyObject* topology(PyObject* /*module*/, PyObject* /*unused*/) {
+  hvd_topology t = HVD_TOPOLOGY_INIT;
+  if (const hvd_status status = hvd_get_topology(&t); status != HVD_OK) return raise_status(status);
+  return Py_BuildValue("iiiiiiN", t.rank, t.size, t.local_rank, t.local_size, t.cross_rank,
+                       t.cross_size, PyBool_FromLong(t.is_homogeneous));
+}
+
+PyObject* add_process_set(PyObject* /*module*/, PyObject* members) {
+  std::vector<int64_t> values;
+  append_integers(members, values);
+  if (failed()) return nullptr;
+  const std::vector<int32_t> ranks(values.begin(), values.end());
+  int32_t id = 0;
+  const hvd_status status =
+      without_gil([&] { return hvd_add_process_set(ranks.data(), ranks.size(), &id); });
+  return status == HVD_OK ? PyLong_FromLong(id) : raise_status(status);
+}
+
+PyObject* remove_process_set(PyObject* /*module*/, PyObject* args) {
+  int id = 0;
+  if (PyArg_ParseTuple(args, "i", &id) == 0) return nullptr;
+  return none_or_raise(without_gil([id] { return hvd_remove_process_set(id); }));
+}
+
+PyObject* start_timeline(PyObject* /*module*/, PyObject* args) {
+  const char* path = nullptr;
+  int mark_cycles = 0;
+  if (PyArg_ParseTuple(args, "yp", &path, &mark_cycles) == 0) return nullptr;
+  return none_or_raise(without_gil([&] { return hvd_start_timeline(path, mark_cycles); }));
+}
+
+PyObject* stop_timeline(PyObject* /*module*/, PyObject* /*unused*/) {
+  return none_or_raise(without_gil(hvd_stop_timeline));
+}
+
+PyMethodDef functions[] = {{"submit", submit, METH_VARARGS},
+                           {"init", init, METH_NOARGS},
+                           {"shutdown", shutdown, METH_NOARGS},
+                           {"topology", topology, METH_NOARGS},
+                           {"add_process_set", add_process_set, METH_O},
+                           {"remove_process_set", remove_process_set, METH_VARARGS},
+                           {"start_timeline", start_timeline, METH_VARARGS},
+                           {"stop_timeline", stop_timeline, METH_NOARGS},
+                           {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "horovod._native", nullptr, -1, functions};
+
+}  // namespace
+}  // namespace hvd::python
+
+PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPython fixes the name.
+  using namespace hvd::python;
+  PyObject* module = PyModule_Create(&definition);
+  if (module != nullptr && !(import_exceptions() && add_operation_type(module))) Py_CLEAR(module);
+  return module;
+}
