@@ -1,0 +1,82 @@
+"""How the core reaches PyTorch tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, TypeVar, cast
+
+import torch
+
+from horovod.common._operation import DTYPE_CODES, Backend, Input, Output
+from horovod.torch import _device
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
+# From PyTorch 1.10 a view can stand for the conjugate or the negative of what its memory holds.
+_HAS_LAZY_VIEWS = hasattr(torch.Tensor, "is_neg")
+_FIRST_COMPLEX = DTYPE_CODES["complex64"]
+_STRIDED = torch.strided
+
+
+class TorchBackend(Backend[torch.Tensor]):
+    def describe(self, tensor: torch.Tensor, name: str | None, in_place: bool) -> Input:
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{name or 'the input'} is a {type(tensor).__name__}, not a tensor")
+        code = _CODES.get(tensor.dtype)
+        if code is None:
+            raise ValueError(f"{name or 'the tensor'} has the unsupported dtype {tensor.dtype}")
+        if tensor.layout is not _STRIDED:
+            raise ValueError(
+                f"{name or 'the tensor'} has the layout {tensor.layout}; "
+                "use to_dense() or sparse_allreduce_async()"
+            )
+        if not tensor.is_contiguous() or (
+            _HAS_LAZY_VIEWS and (tensor.is_neg() or (code >= _FIRST_COMPLEX and tensor.is_conj()))
+        ):
+            tensor = tensor.new_empty(tensor.shape).copy_(tensor.detach())
+        return tensor, tensor.data_ptr(), tensor.shape, code, _device.ordinal(tensor)
+
+    def allocate(self, like: torch.Tensor, shape: tuple[int, ...]) -> Output:
+        tensor = like.new_empty(shape)
+        return tensor, tensor.data_ptr(), tensor.numel() * tensor.element_size()
+
+    def write_back(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
+        # Unseen by autograd, like the runtime's own writes to a contiguous tensor.
+        tensor.data.copy_(copy)
+
+    def read_splits(self, splits: Any) -> Any:
+        if not isinstance(splits, torch.Tensor):
+            return splits
+        if splits.dtype != torch.int32:
+            raise ValueError(f"the splits of an alltoall must be int32, not {splits.dtype}")
+        return splits.tolist()
+
+    def make_splits(self, rows: list[int], like: Any) -> torch.Tensor:
+        device = like.device if isinstance(like, torch.Tensor) else "cpu"
+        return torch.tensor(rows, dtype=torch.int32, device=device)
+
+    def current_stream(self, device: int) -> int:
+        return _device.current_stream(device)
+
+    def record_use(self, tensors: list[torch.Tensor], device: int) -> None:
+        for tensor in tensors:
+            _device.record_use(tensor, device)
+
+
+backend = TorchBackend()
+
+
+def uncompiled(function: F) -> F:
+    """Keeps torch.compile out of `function`, whose raw addresses would not survive tracing.
+
+    Unlike torch.compiler.disable, this neither imports the compiler nor slows eager calls much.
+    """
+    is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+    disabled = getattr(torch, "_disable_dynamo", lambda same: same)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if is_compiling() else function)(*args, **kwargs)
+
+    return cast(F, call)

@@ -1,0 +1,36 @@
+"""Everything that the adapter knows about GPUs.
+
+Callers look these functions up in the module at each call, so a test can replace them and pass off
+host memory as a GPU's.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from horovod.common._operation import CPU
+
+_HAS_IS_CPU = hasattr(torch.Tensor, "is_cpu")
+
+
+def ordinal(tensor: torch.Tensor) -> int:
+    """The CUDA device that holds the tensor, or CPU."""
+    if tensor.is_cpu if _HAS_IS_CPU else tensor.device.type == "cpu":
+        return CPU
+    if not tensor.is_cuda or torch.version.hip:
+        raise ValueError(f"tensors must be on the CPU or an NVIDIA GPU, not on {tensor.device}")
+    return tensor.get_device()
+
+
+def current_stream(device: int) -> int:
+    """The CUstream on which PyTorch now queues this thread's work for the device."""
+    # The public route builds a Stream object, which takes several microseconds.
+    raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    if raw_stream is not None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return int(raw_stream(device))
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def record_use(tensor: torch.Tensor, device: int) -> None:
+    """Tells the caching allocator that the device's current stream uses the tensor."""
+    tensor.record_stream(torch.cuda.current_stream(device))

@@ -1,0 +1,283 @@
+"""Reduces the gradients of one optimizer. _synchronizer.py decides when.
+
+All members run the same sequence of rounds, and after each they hold the same gradients.
+
+1. The buckets of the plan are reduced in place, each as soon as the backward pass has filled it. A
+   missing gradient counts as zeros. While a bucket is in flight its gradients are taken off their
+   parameters, so one that accumulates again in the same pass starts afresh instead of racing.
+2. A census tells all ranks which parameters had a gradient anywhere, and which have a leftover:
+   one that is outside the plan, or that arrived after its bucket had gone.
+3. Leftovers are reduced one by one. A parameter that no rank used keeps None.
+4. If the census shows that other parameters are in use now, the plan is made anew.
+
+The plan starts empty and depends on nothing but the censuses, so it is the same on all ranks
+whatever branches each takes, and whatever is frozen or sparse.
+"""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from horovod import _native
+from horovod.common import _submit
+from horovod.common._objects import start_maximum
+from horovod.common._operation import GROUPED, WAIT_FOLLOWS, Pending, Sum, set_size
+from horovod.common._parameters import wait_for_all
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import _device
+from horovod.torch._backend import backend
+from horovod.torch._slots import NO_BUCKET, Bucket, Slot
+from horovod.torch.compression import Compression
+from horovod.torch.mpi_ops import _sparse_tensor, sparse_allreduce_async
+
+# A parameter's entry in the census. The highest over the ranks counts. A sparse leftover is
+# _SPARSE plus its number of sparse dimensions.
+_UNUSED, _IN_BUCKET, _SPARSE, _DENSE = 0, 1, 2, 255
+# A parameter leaves the plan when no rank has used it for this many rounds, or up to twice as many.
+_IDLE_ROUNDS = 32
+# About eight buckets overlap well with the backward pass, within these limits in bytes.
+_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 8, 1 << 20, 32 << 20
+
+
+@dataclass(frozen=True)
+class Options:
+    process_set: ProcessSet
+    op: int
+    predivide: float
+    compression: Any
+    sparse_as_dense: bool
+    # A number of buckets, or the bucket of each listed parameter, by its id.
+    groups: int | dict[int, int]
+
+
+class Transfer:
+    """Dense gradients on their way through one allreduce."""
+
+    def __init__(self, grads: list[Tensor], name: str, flags: int, options: Options) -> None:
+        self._grads = sent = grads
+        self._compression = options.compression
+        self._compressed = []
+        if self._compression is not Compression.none:
+            self._compressed = [self._compression.compress(grad) for grad in grads]
+            sent = [tensor for tensor, _ in self._compressed]
+        scales = 1 / options.predivide, options.predivide
+        self._pending: Pending[Tensor] = _submit.allreduce(
+            backend, sent, True, name, options.process_set, flags, options.op, *scales
+        )
+
+    def results(self) -> list[Tensor]:
+        self._pending.results()
+        for grad, (tensor, ctx) in zip(self._grads, self._compressed):
+            grad.data.copy_(self._compression.decompress(tensor, ctx))
+        return self._grads
+
+
+class Exchange:
+    def __init__(self, slots: list[Slot], options: Options) -> None:
+        # Names, not positions, say which parameters of two ranks belong together.
+        self.slots = sorted(slots, key=lambda slot: slot.name)
+        self.label = self.slots[0].name
+        self.buckets: list[Bucket] = []
+        self._options = options
+        digest = zlib.crc32("\n".join(slot.name for slot in self.slots).encode())
+        # With its complement, so that the maximum over the ranks differs from it if any rank does.
+        self._digest = (digest << 32 | digest ^ 0xFFFFFFFF).to_bytes(8, "little")
+        self._rounds = 0
+        self._used_lately = 0  # The bytes of the recent censuses, or-ed together.
+        self._census = array("B")
+        self._census_operation: _native.Operation | None = None
+        # For each bucket in flight: what its parameters held, and the operation.
+        self._sent: dict[Bucket, tuple[list[Tensor | None], Transfer]] = {}
+        for slot in slots:
+            slot.bucket = NO_BUCKET
+
+    @property
+    def buckets_in_flight(self) -> int:
+        return len(self._sent)
+
+    def send(self, bucket: Bucket, flags: int = 0) -> None:
+        """Step 1 for one bucket."""
+        if self._options.op == Sum:
+            for slot in bucket.slots:
+                slot.unsum()
+        taken = [slot.param.grad for slot in bucket.slots]
+        with torch.no_grad():
+            grads = [
+                grad if grad is not None and not grad.is_sparse else _dense(slot, grad)
+                for slot, grad in zip(bucket.slots, taken)
+            ]
+            self._sent[bucket] = taken, Transfer(grads, bucket.name, flags | GROUPED, self._options)
+        bucket.missing = -1
+        for slot in bucket.slots:
+            slot.param.grad = None
+
+    def open(self) -> None:
+        """Submits all that a round needs from this rank in the usual case. A wait must follow."""
+        if self._census_operation is not None:
+            return
+        for bucket in self.buckets:
+            if bucket not in self._sent:
+                self.send(bucket, WAIT_FOLLOWS)
+        in_bucket = {
+            slot
+            for bucket, (taken, _) in self._sent.items()
+            for slot, grad in zip(bucket.slots, taken)
+            if grad is not None
+        }
+        entries = [
+            slot in in_bucket if (grad := slot.param.grad) is None else _leftover_entry(grad)
+            for slot in self.slots
+        ]
+        self._census = array("B", bytes(entries) + self._digest)
+        self._census_operation = self._start_maximum(self._census, "census")
+
+    def run(self, arrivals: list[Slot]) -> None:
+        """Completes a round. `arrivals` is the order in which this rank's gradients came."""
+        try:
+            self.open()
+            entries = self._await_census()
+            with torch.no_grad():
+                self._collect(entries)
+        finally:
+            self.forget_round()
+        self._review_plan(entries, arrivals)
+
+    def forget_round(self) -> None:
+        """Gives back the gradients of a round that has failed."""
+        for bucket, (taken, _) in self._sent.items():
+            for slot, grad in zip(bucket.slots, taken):
+                if slot.param.grad is None:
+                    slot.param.grad = grad
+        self._sent.clear()
+        self._census_operation = None
+
+    def _start_maximum(self, values: array[int], what: str) -> _native.Operation:
+        return start_maximum(values, f"{self.label}.{what}", self._options.process_set)
+
+    def _await_census(self) -> bytes:
+        assert self._census_operation is not None
+        try:
+            self._census_operation.wait()
+        except HorovodMismatchError as error:
+            raise self._different_parameters() from error
+        census = self._census.tobytes()
+        if not census.endswith(self._digest):
+            raise self._different_parameters()
+        return census[: len(self.slots)]
+
+    def _different_parameters(self) -> HorovodMismatchError:
+        return HorovodMismatchError(
+            "the ranks' optimizers do not have the same parameters; this one has "
+            f"{len(self.slots)}, named from {self.slots[0].name!r} to {self.slots[-1].name!r}"
+        )
+
+    def _collect(self, entries: bytes) -> None:
+        leftovers = {}
+        if max(entries) > _IN_BUCKET:
+            leftovers = {
+                slot: self._send_leftover(slot, entry)
+                for slot, entry in zip(self.slots, entries)
+                if entry > _IN_BUCKET
+            }
+        results = wait_for_all([*(t.results for _, t in self._sent.values()), *leftovers.values()])
+        totals: dict[Slot, Tensor] = {}
+        for bucket, grads in zip(self._sent, results):
+            totals.update(zip(bucket.slots, grads))
+        for slot, [grad] in zip(leftovers, results[len(self._sent) :]):
+            totals[slot] = totals[slot].add_(grad) if slot in totals else grad
+        self._sent.clear()
+        terms = set_size(self._options.process_set) if self._options.op == Sum else 1
+        for slot, entry in zip(self.slots, entries):
+            stamp = slot.stamp
+            stamp.current = True
+            if entry == _UNUSED:
+                stamp.grad = None
+            else:
+                slot.param.grad = stamp.grad = grad = totals[slot]
+                stamp.version = grad._version
+                stamp.terms = terms
+
+    def _send_leftover(self, slot: Slot, entry: int) -> Callable[[], list[Tensor]]:
+        slot.unsum()
+        options, grad, sparse_dim = self._options, slot.param.grad, entry - _SPARSE
+        if entry == _DENSE or options.sparse_as_dense:
+            transfer = Transfer([_dense(slot, grad)], slot.name, WAIT_FOLLOWS, options)
+            if entry == _DENSE:
+                return transfer.results
+            return lambda: [transfer.results()[0].to_sparse(sparse_dim)]
+        if grad is None:
+            indices = slot.param.new_empty((sparse_dim, 0), dtype=torch.int64)
+            values = slot.param.new_empty((0, *slot.param.shape[sparse_dim:]))
+            grad = _sparse_tensor(indices, values, slot.param.shape)
+        finish = sparse_allreduce_async(grad, slot.name, options.op, options.process_set)
+        return lambda: [finish()]
+
+    def _review_plan(self, entries: bytes, arrivals: list[Slot]) -> None:
+        self._rounds += 1
+        self._used_lately |= int.from_bytes(entries, "little")
+        clear_out = self._rounds % _IDLE_ROUNDS == 0
+        if not clear_out and _DENSE not in entries:
+            return
+        lately = self._used_lately.to_bytes(len(entries), "little")
+        if clear_out:
+            self._used_lately = 0
+        planned = [slot for slot in self.slots if slot.bucket is not NO_BUCKET]
+        wanted = [
+            slot
+            for slot, entry, used in zip(self.slots, entries, lately)
+            if entry == _DENSE or (slot.bucket is not NO_BUCKET and (used or not clear_out))
+        ]
+        if wanted != planned:
+            self._plan(wanted, arrivals)
+
+    def _plan(self, slots: list[Slot], arrivals: list[Slot]) -> None:
+        """Fills buckets in the order in which the gradients arrive on the slowest rank."""
+        places = {slot: place for place, slot in enumerate(arrivals)}
+        order = array("q", [places.get(slot, -1) for slot in slots])
+        self._start_maximum(order, "order").wait()
+        # Those that the latest pass did not reach go last, where they hold up no others.
+        ranked = sorted(zip(order, slots), key=lambda pair: (pair[0] < 0, pair[0]))
+        for slot in self.slots:
+            slot.bucket = NO_BUCKET
+        self.buckets = []
+        for members in _partition([slot for _, slot in ranked], self._options.groups):
+            name = f"{members[0].name}.bucket"
+            self.buckets.append(Bucket(name, members, _device.ordinal(members[0].param)))
+            for slot in members:
+                slot.bucket = self.buckets[-1]
+
+
+def _dense(slot: Slot, grad: Tensor | None) -> Tensor:
+    if grad is None:
+        return slot.zeros()
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+def _leftover_entry(grad: Tensor) -> int:
+    return _SPARSE + grad.sparse_dim() if grad.is_sparse else _DENSE
+
+
+def _partition(slots: list[Slot], groups: int | dict[int, int]) -> list[list[Slot]]:
+    """Cuts `slots` into runs that each have one device and dtype."""
+    sizes = [slot.param.numel() * slot.param.element_size() for slot in slots]
+    limit = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    runs: dict[Any, list[Slot]] = {}
+    automatic, filled = -1, 0
+    for place, (slot, size) in enumerate(zip(slots, sizes)):
+        if isinstance(groups, dict):
+            group = groups.get(id(slot.param))
+        else:
+            group = place * groups // len(slots)
+        if group is None:
+            if filled >= limit:
+                automatic, filled = automatic - 1, 0
+            group, filled = automatic, filled + size
+        runs.setdefault((group, slot.param.device, slot.param.dtype), []).append(slot)
+    return list(runs.values())

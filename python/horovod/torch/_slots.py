@@ -1,0 +1,103 @@
+"""What is remembered about each parameter whose gradient is reduced."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common._operation import CPU
+
+
+class Stamp:
+    """The last reduced gradient of a parameter. Optimizers that share it share this too."""
+
+    __slots__ = ("__weakref__", "current", "grad", "terms", "version", "watcher")
+
+    def __init__(self) -> None:
+        self.grad: Tensor | None = None
+        self.version = 0
+        self.current = False  # No step has used it yet.
+        self.terms = 1  # Under Sum, the number of ranks that each hold the whole of it.
+        self.watcher: weakref.ref[Any] | None = None  # Whoever has hooks on the parameter.
+
+
+# By the id of the parameter, which stays alive in the slots that hold the stamp.
+_stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
+_name_uses: Counter[tuple[tuple[int, ...], str]] = Counter()
+
+
+class Bucket:
+    """Parameters whose gradients travel as one grouped operation."""
+
+    __slots__ = ("device", "missing", "name", "slots", "streams")
+
+    def __init__(self, name: str, slots: list[Slot], device: int = CPU) -> None:
+        self.name = name
+        self.slots = slots
+        self.device = device
+        # Counts down to zero as gradients arrive. Negative when nothing waits for them.
+        self.missing = -1
+        self.streams: set[int] = set()  # On a GPU, those that produced the gradients.
+
+
+NO_BUCKET = Bucket("", [])
+
+
+class Slot:
+    """One parameter of one optimizer."""
+
+    __slots__ = ("bucket", "name", "param", "stamp")
+
+    def __init__(self, param: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+        self.param = param
+        self.bucket = NO_BUCKET
+        self.stamp = _stamps.setdefault(id(param), Stamp())
+        # Two models of one class have the same names, and one pass may reach both.
+        _name_uses[ranks, name] += 1
+        uses = _name_uses[ranks, name]
+        self.name = name if uses == 1 else f"{name}#{uses}"
+
+    def zeros(self) -> Tensor:
+        dtype = getattr(self.param, "grad_dtype", None) or self.param.dtype
+        return torch.zeros_like(self.param, dtype=dtype)
+
+    def unsum(self) -> None:
+        """Turns a summed gradient into this rank's share, so that it can be summed once more."""
+        stamp, grad = self.stamp, self.param.grad
+        if stamp.terms == 1:
+            return
+        # After a step, a change in place means that the tensor now holds something else.
+        if grad is not None and grad is stamp.grad:  # noqa: SIM102
+            if stamp.current or grad._version == stamp.version:
+                (grad._values() if grad.is_sparse else grad).data.div_(stamp.terms)
+        stamp.terms, stamp.current = 1, False
+
+
+_SMALL = 1 << 14
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum(gradients: Iterable[Tensor]) -> int:
+    """A non-negative number that is the same wherever the tensors have the same bits."""
+    parts: list[Tensor] = []
+    small: dict[Any, list[Tensor]] = {}
+    for grad in gradients:
+        values = grad._values() if grad.is_sparse else grad
+        if values.numel() > _SMALL:
+            parts.append(values)
+        else:
+            small.setdefault((values.device, values.dtype), []).append(values)
+    utilities: Any = torch._utils
+    parts += [utilities._flatten_dense_tensors(tensors) for tensors in small.values()]
+    sums: dict[torch.device, list[Tensor]] = {}
+    for part in parts:
+        real = torch.view_as_real(part.detach()) if part.is_complex() else part.detach()
+        integer = _INTEGERS[real.element_size()]
+        # Integer sums wrap, and so do not depend on the order of the terms.
+        sums.setdefault(part.device, []).append(real.view(integer).sum(dtype=integer).long())
+    return hash(tuple(tuple(torch.stack(same).tolist()) for same in sums.values())) % (1 << 62)

@@ -1,0 +1,308 @@
+"""Decides when gradients are reduced. _exchange.py does it.
+
+Gradients are reduced by the time backward() returns, so that whatever reads them next (clipping, a
+GradScaler) sees what one process would see on the combined batch, and all ranks act alike on it.
+
+Ranks need not run the same passes, though: one may take a branch that skips a whole optimizer, or
+have no batch at all. So the optimizers of a process set form a team, and every round starts with a
+vote of that team. A rank at the end of a pass votes for a round of an optimizer that it reached. A
+rank that is about to step takes part in the rounds that the others vote for, until a vote shows
+that all are about to step. That last vote also reveals gradients that are not the same everywhere,
+because an accumulation was cut short or the script changed them, and one more round mends that.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from array import array
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from horovod.common import _job
+from horovod.common._objects import start_maximum
+from horovod.common._operation import CPU, Sum
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import _device, _engine
+from horovod.torch._exchange import Exchange, Options
+from horovod.torch._slots import Bucket, Slot, checksum
+
+_NOBODY = 0
+
+
+def _no_pass() -> None:
+    """Stands in for a dead weak reference."""
+
+
+class _Team:
+    """The optimizers that one thread has made for one set of ranks, numbered from 1."""
+
+    def __init__(self, label: str) -> None:
+        self.name = f"{label}.vote"
+        self.members: weakref.WeakValueDictionary[int, Synchronizer] = weakref.WeakValueDictionary()
+        self._count = 0
+        self._voting = threading.Lock()
+
+    def enrol(self, member: Synchronizer) -> int:
+        self._count += 1
+        self.members[self._count] = member
+        return self._count
+
+    def finish_pass(self, reached: list[Synchronizer]) -> None:
+        waiting = {member.number: member for member in reached}
+        while waiting:
+            wanted = self._vote(reached[0].process_set, max(waiting), 0, 0, 0, 0, 0)[0]
+            self._member(wanted).run_round()
+            waiting.pop(wanted, None)
+
+    def settle(self, member: Synchronizer, unreduced: bool, changes: int) -> None:
+        while True:
+            mine = member.number, -member.number, changes, -changes
+            wanted, anywhere, *extremes = self._vote(member.process_set, _NOBODY, unreduced, *mine)
+            if wanted == _NOBODY:
+                break
+            self._member(wanted).run_round()
+            if wanted == member.number:
+                unreduced, changes = False, 0
+        if extremes[0] != -extremes[1]:
+            raise HorovodMismatchError(
+                f"rank {_job.require().rank} is about to step the optimizer of {member.label!r}, "
+                "but another rank a different one; all ranks must step optimizers in one order"
+            )
+        if anywhere or extremes[2] != -extremes[3]:
+            member.run_round()
+
+    def _vote(self, process_set: ProcessSet, *values: int) -> array[int]:
+        if not self._voting.acquire(blocking=False):
+            raise RuntimeError(
+                "optimizers that run on several threads must be made on those threads"
+            )
+        try:
+            ballot = array("q", values)
+            start_maximum(ballot, self.name, process_set).wait()
+            return ballot
+        finally:
+            self._voting.release()
+
+    def _member(self, number: int) -> Synchronizer:
+        member = self.members.get(number)
+        if member is None:
+            raise HorovodMismatchError(
+                f"another rank's backward pass reached its DistributedOptimizer number {number}, "
+                f"which rank {_job.require().rank} does not have"
+            )
+        return member
+
+
+class _Teams(threading.local):
+    def __init__(self) -> None:
+        self.by_ranks: dict[tuple[int, ...], _Team] = {}
+
+
+_teams = _Teams()
+
+
+class Synchronizer:
+    """Keeps the gradients of one optimizer the same on all members of its process set."""
+
+    def __init__(self, named: list[tuple[str, Tensor]], options: Options, passes: int) -> None:
+        self.passes_per_step = passes
+        self.process_set = options.process_set
+        self._options = options
+        # The global set is the same set at any size.
+        self._ranks = tuple(self.process_set.ranks or ()) if self.process_set.process_set_id else ()
+        self._slots: dict[int, Slot] = {}
+        self._hooks: list[Any] = []
+        weakref.finalize(self, _engine.remove_hooks, self._hooks)
+        self._lock = threading.Lock()  # Each GPU has its own thread in a backward pass.
+
+        self._pass: Any = _no_pass  # A weak reference to the end of the pass in progress.
+        self._reducing = False  # That pass is one that ends with a round.
+        self._arrivals: list[Slot] = []
+        self._unreduced = False  # A pass has added to the gradients since the last round.
+        self._passes = 0
+        self._gradient_counts: Counter[Slot] = Counter()
+        # A gradient as the last pass left it, which shows whether the script has cleared them.
+        self._witness: tuple[Slot, Tensor, int] | None = None
+
+        self.track(named)
+        self.label = self._exchange.label
+        self._team = _teams.by_ranks.setdefault(self._ranks, _Team(self.label))
+        self.number = self._team.enrol(self)
+
+    def tracks(self, params: list[Tensor]) -> bool:
+        return self._slots.keys() == set(map(id, params))
+
+    def track(self, named: list[tuple[str, Tensor]]) -> None:
+        """Sets the parameters, at the same point of the script on all ranks."""
+        self._slots = {
+            id(param): self._slots.get(id(param)) or Slot(param, name, self._ranks)
+            for name, param in named
+        }
+        self._start_afresh()
+        _engine.remove_hooks(self._hooks)
+        for slot in self._slots.values():
+            # An older optimizer of the same parameter reduces only when it steps from now on.
+            older = slot.stamp.watcher() if slot.stamp.watcher else None
+            if older is not None and older is not self:
+                _engine.remove_hooks(older._hooks)
+            slot.stamp.watcher = weakref.ref(self)
+            self._hooks += _watch(slot.stamp.watcher, slot, self._options.op == Sum)
+
+    def _start_afresh(self) -> None:
+        self._exchange = Exchange(list(self._slots.values()), self._options)
+        self._reunions = _job.reunions
+        self._reducing = False
+
+    def _recover(self) -> None:
+        """Deals with whatever has happened since the last round, outside any pass."""
+        if self._reunions != _job.reunions:
+            self._start_afresh()
+        elif self._reducing and self._exchange.buckets_in_flight:
+            # A pass raised after it had sent some buckets. The other ranks need the rest of that
+            # round, but this one has moved on and has no use for the outcome.
+            kept = [(slot.param, slot.param.grad) for slot in self._slots.values()]
+            for param, _ in kept:
+                param.grad = None
+            try:
+                _finish_rounds([self])
+            finally:
+                for param, grad in kept:
+                    param.grad = grad
+            self._unreduced = True
+        self._reducing = False
+
+    def _begin_pass(self, first: Slot) -> None:
+        with self._lock:
+            if self._pass() is not None:
+                return
+            self._arrivals = []
+            self._recover()
+            if self._gradients_were_touched(first):
+                self.reset_counts()
+            self._passes += 1
+            self._unreduced = True
+            self._reducing = self._passes >= self.passes_per_step and _job.current is not None
+            for bucket in self._exchange.buckets:
+                bucket.missing = len(bucket.slots) if self._reducing else -1
+                bucket.streams.clear()
+            end = _engine.EndOfPass(self, _end_pass)
+            self._pass = weakref.ref(end)
+
+    def _gradients_were_touched(self, accumulated: Slot) -> bool:
+        if self._witness is None:
+            return False
+        slot, grad, version = self._witness
+        return slot.param.grad is not grad or grad._version != version + (slot is accumulated)
+
+    def _bucket_is_full(self, bucket: Bucket) -> None:
+        # The last bucket goes at the end of the pass, which saves waking another thread. So does
+        # one that several streams have filled, since only then has the current one waited for all.
+        exchange = self._exchange
+        if exchange.buckets_in_flight + 1 < len(exchange.buckets) and len(bucket.streams) < 2:
+            exchange.send(bucket)
+
+    def _count_pass(self) -> None:
+        self._witness = None
+        if not self._arrivals:
+            return
+        last = self._arrivals[-1]
+        if (grad := last.param.grad) is not None:
+            self._witness = last, grad, grad._version
+        self._gradient_counts.update(set(self._arrivals))
+        # With several optimizers, the passes meant for one also reach the others.
+        alone = len(self._team.members) == 1 and _engine.SEES_NESTED_PASSES
+        if alone and self._passes > self.passes_per_step:
+            [(slot, count)] = self._gradient_counts.most_common(1)
+            if count > self.passes_per_step:
+                raise AssertionError(
+                    f"{slot.name} has had {count} gradients without a step(), but "
+                    f"backward_passes_per_step is {self.passes_per_step}; raise it to accumulate"
+                )
+
+    def run_round(self) -> None:
+        """Every member calls this after the vote that asked for it."""
+        if self._reunions != _job.reunions:
+            self._start_afresh()
+        self._reducing = False
+        self._exchange.run(self._arrivals)
+        self._unreduced = False
+
+    def settle(self, again: bool = False, only_passes: bool = False) -> None:
+        """Returns with the same gradients as all other members, who must also call it.
+
+        `again` reduces them even if they are known to be the same. `only_passes` overlooks any
+        that did not come from a backward pass since the last step.
+        """
+        if self._pass() is not None:  # The script steps from a hook.
+            _end_pass([self])
+        self._recover()
+        unreduced, changed = again or self._unreduced, []
+        for slot in () if only_passes else self._exchange.slots:
+            grad, stamp = slot.param.grad, slot.stamp
+            if not stamp.current:
+                unreduced = unreduced or grad is not None
+            elif grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
+                changed.append(slot.zeros() if grad is None else grad)
+        self._team.settle(self, unreduced, checksum(changed) if changed and not unreduced else 0)
+
+    def reset_counts(self) -> None:
+        self._passes = 0
+        self._gradient_counts.clear()
+        self._witness = None
+
+    def retire(self) -> None:
+        """Called when a step or zero_grad() has used the gradients up."""
+        self.reset_counts()
+        for slot in self._exchange.slots:
+            stamp = slot.stamp
+            stamp.current = False
+            if stamp.terms == 1 or stamp.grad is None or stamp.grad is not slot.param.grad:
+                stamp.grad = None
+            else:
+                stamp.version = stamp.grad._version
+
+
+def _watch(owner: weakref.ref[Synchronizer], slot: Slot, sums: bool) -> list[Any]:
+    def accumulated(*_: Any) -> None:  # Runs for every parameter in every pass.
+        synchronizer = owner()
+        if synchronizer is None:
+            return
+        if synchronizer._pass() is None:
+            synchronizer._begin_pass(slot)
+        synchronizer._arrivals.append(slot)
+        bucket = slot.bucket
+        if bucket.device != CPU:
+            bucket.streams.add(_device.current_stream(bucket.device))
+        bucket.missing -= 1
+        if not bucket.missing:
+            synchronizer._bucket_is_full(bucket)
+
+    return _engine.add_hooks(slot.param, (lambda _: slot.unsum()) if sums else None, accumulated)
+
+
+def _end_pass(watchers: list[Synchronizer]) -> None:
+    reached = [watcher for watcher in watchers if watcher._pass() is not None]
+    for watcher in reached:
+        watcher._pass = _no_pass
+    _finish_rounds([watcher for watcher in reached if watcher._reducing])
+    for watcher in reached:
+        watcher._count_pass()
+
+
+def _finish_rounds(members: list[Synchronizer]) -> None:
+    teams: dict[_Team, list[Synchronizer]] = {}
+    try:
+        # In one order on all ranks, in case their process sets overlap.
+        for member in sorted(members, key=lambda member: (member._ranks, member._team.name)):
+            member._exchange.open()
+            teams.setdefault(member._team, []).append(member)
+        for team, reached in teams.items():
+            team.finish_pass(reached)
+    finally:
+        for member in members:
+            member._reducing = False
+            member._exchange.forget_round()

@@ -1,0 +1,303 @@
+"""DistributedOptimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from horovod.common import _job
+from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum, set_id
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch._adasum import UpdateCombiner
+from horovod.torch._backend import uncompiled
+from horovod.torch._exchange import Options
+from horovod.torch._synchronizer import Synchronizer
+from horovod.torch.compression import Compression
+from horovod.torch.mpi_ops import allreduce
+
+__all__ = ["DistributedOptimizer"]
+
+
+@dataclass
+class _State:
+    """All that wrapping adds to an optimizer, in one attribute that no base class has."""
+
+    original: Optimizer
+    options: Options
+    # By id. Holding the parameters keeps their ids from being reused.
+    names: dict[int, tuple[str, Tensor]]
+    # At most one of these is set; neither where nothing is communicated.
+    gradients: Synchronizer | None = None
+    updates: UpdateCombiner | None = None
+    synchronized: bool = False
+    skipping: bool = False
+
+
+class _Distributed(Optimizer):
+    """Goes before the user's optimizer class among the bases of the wrapper's class."""
+
+    _horovod: _State
+
+    def _horovod_parameters(self) -> list[tuple[str, Tensor]]:
+        return [
+            self._horovod.names.get(id(param)) or (f"allreduce.noname.{group}.{index}", param)
+            for group, members in enumerate(self.param_groups)
+            for index, param in enumerate(members["params"])
+        ]
+
+    def _horovod_track(self) -> None:
+        """Notices parameters that were added or removed, by whatever means."""
+        reducer = self._horovod.gradients or self._horovod.updates
+        if reducer and not reducer.tracks([p for g in self.param_groups for p in g["params"]]):
+            reducer.track(self._horovod_parameters())
+
+    def _horovod_settle(self, **how: bool) -> None:
+        if self._horovod.gradients:
+            self._horovod_track()
+            self._horovod.gradients.settle(**how)
+
+    @uncompiled
+    def synchronize(self) -> None:
+        """Returns when every `grad` is reduced, even if an accumulation was cut short."""
+        self._horovod_settle()
+        if self._horovod.gradients:
+            self._horovod.gradients.reset_counts()
+        self._horovod.synchronized = not self._horovod.updates
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Makes step() trust the gradients as they are. For use after synchronize()."""
+        state = self._horovod
+        if state.updates:
+            raise AssertionError("skip_synchronize() does not work with Adasum")
+        skipping, state.skipping = state.skipping, True
+        try:
+            yield
+        finally:
+            state.skipping = skipping
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Changes how many backward passes accumulate locally before a reduction."""
+        _check_passes(passes)
+        if self._horovod.gradients:
+            self._horovod.gradients.passes_per_step = passes
+            self._horovod.gradients.reset_counts()
+
+    @uncompiled
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Takes the wrapped optimizer's step on gradients that are the same on all ranks."""
+        state = self._horovod
+        again, state.synchronized = state.synchronized, False
+        if again and not state.skipping:
+            warnings.warn(
+                "step() after synchronize() reduces the gradients a second time; "
+                "call it inside `with optimizer.skip_synchronize():`",
+                stacklevel=3,
+            )
+        # A scheduler that was made before wrapping watches the original for steps.
+        vars(state.original).update(_opt_called=True)
+        if hasattr(state.original, "_step_count"):
+            state.original._step_count += 1
+        base_step = super().step
+        if state.updates:
+            return self._horovod_adasum_step(closure, lambda: base_step(*args, **kwargs))
+        if state.gradients and not state.skipping:
+            self._horovod_settle(again=again, only_passes=closure is not None)
+            closure = closure and self._horovod_closure(closure)
+        if closure is not None or args:
+            args = (closure, *args)
+        result = base_step(*args, **kwargs)
+        if state.gradients:
+            state.gradients.retire()
+        return result
+
+    # The base class's step() runs the step hooks. This keeps PyTorch from running them twice.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _horovod_adasum_step(self, closure: Any, local_step: Callable[[], Any]) -> Any:
+        assert self._horovod.updates is not None
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._horovod_track()
+        self._horovod.updates.step(local_step)
+        return loss
+
+    def _horovod_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        state = self._horovod
+        base = type(state.original)
+        # An optimizer that acts on the loss must see the same one on all ranks.
+        ignores_loss = base.__module__.startswith("torch.optim") and base is not torch.optim.LBFGS
+
+        def evaluate() -> Any:
+            assert state.gradients is not None
+            loss = closure()
+            self._horovod_settle()
+            state.gradients.reset_counts()
+            state.synchronized = False
+            if ignores_loss or not isinstance(loss, (Tensor, numbers.Real)):
+                return loss
+            local = (
+                loss.detach() if torch.is_tensor(loss) else torch.tensor(loss, dtype=torch.double)
+            )
+            name, options = f"{state.gradients.label}.loss", state.options
+            combined = allreduce(local, name=name, op=options.op, process_set=options.process_set)
+            return combined if torch.is_tensor(loss) else combined.item()
+
+        return evaluate
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        super().zero_grad(*args, **kwargs)
+        self._horovod.synchronized = False
+        if self._horovod.gradients:
+            self._horovod.gradients.retire()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._horovod_track()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._horovod
+        state.synchronized = False
+        if state.gradients:
+            state.gradients.reset_counts()
+        result = super().load_state_dict(*args, **kwargs)
+        # Loading replaces these two, and a scheduler may hold the original.
+        for shared in ("state", "param_groups"):
+            if shared in vars(self):
+                vars(state.original)[shared] = vars(self)[shared]
+        return result
+
+
+def _param_groups(optimizer: _Distributed) -> Any:
+    """Reading `param_groups` is the only sign that a GradScaler is about to look for overflow.
+
+    If it looked at local gradients, as after an accumulation that was cut short, some ranks would
+    skip the step and shrink their scale while the others went on.
+    """
+    if sys._getframe(1).f_code.co_name == "_unscale_grads_":
+        if optimizer._horovod.updates:
+            optimizer._horovod.updates.share_overflow()
+        elif not optimizer._horovod.synchronized:
+            optimizer._horovod_settle()
+    return vars(optimizer)["param_groups"]
+
+
+def _set_param_groups(optimizer: _Distributed, groups: Any) -> None:
+    vars(optimizer)["param_groups"] = groups
+
+
+def _check_passes(passes: int) -> None:
+    if passes <= 0:
+        raise ValueError(f"backward_passes_per_step must be positive, not {passes}")
+
+
+def _checked_names(
+    named_parameters: Iterable[Any] | None, optimizer: Optimizer
+) -> dict[int, tuple[str, Tensor]]:
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must hold (name, parameter) tuples, as model.named_parameters() does"
+        )
+    repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
+    if repeated:
+        raise ValueError(f"the names in named_parameters must be unique; repeated: {repeated}")
+    names = {id(param): (str(name), param) for name, param in pairs}
+    for group, members in enumerate(optimizer.param_groups):
+        for index, param in enumerate(members["params"]):
+            if id(param) not in names:
+                raise ValueError(
+                    f"named_parameters has no name for parameter {index} of the optimizer's "
+                    f"group {group}, whose shape is {list(param.shape)}"
+                )
+    return names
+
+
+def _checked_groups(groups: Any) -> int | dict[int, int]:
+    if isinstance(groups, int) and groups > 0:
+        return groups
+    if not isinstance(groups, (list, tuple, type(None))):
+        raise ValueError(f"groups must be a positive int or lists of parameters, not {groups!r}")
+    numbered: dict[int, int] = {}
+    for number, group in enumerate(groups or ()):
+        for param in [None] if torch.is_tensor(group) or not isinstance(group, Iterable) else group:
+            if not torch.is_tensor(param):
+                raise ValueError(f"groups[{number}] is not a list of parameters")
+            if id(param) in numbered:
+                raise ValueError(f"a parameter of groups[{number}] is listed twice")
+            numbered[id(param)] = number
+    return numbered
+
+
+def _wrap(state: _State) -> _Distributed:
+    """Makes an optimizer of a derived class that shares all the attributes of the original."""
+    base, attributes = type(state.original), dict(vars(state.original))
+    members: dict[str, Any] = {"__module__": __name__, "__doc__": base.__doc__}
+    if "param_groups" in attributes:
+        members["param_groups"] = property(_param_groups, _set_param_groups)
+    attributes.pop("step", None)  # A scheduler's wrapper, which would step the original.
+    wrapper: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), members))
+    vars(wrapper).update(attributes, _horovod=state)
+    return wrapper
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Wraps an optimizer so that all ranks step on the same gradients, by default their average.
+
+    Gradients are reduced while backward() runs, and are final when it returns. With
+    `backward_passes_per_step` = k, the first k - 1 passes only add to the local gradients.
+    """
+    _check_passes(backward_passes_per_step)
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise ValueError(f"op must be one of Horovod's reductions, such as hvd.Average, not {op!r}")
+    if gradient_predivide_factor != 1.0 and op != Average:
+        raise ValueError("gradient_predivide_factor works only with op=hvd.Average")
+    if not gradient_predivide_factor > 0:
+        raise ValueError(f"gradient_predivide_factor must be positive: {gradient_predivide_factor}")
+    if op == Adasum and process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum works on the global process set only")
+    if num_groups:
+        warnings.warn("`num_groups` is deprecated; pass `groups`", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    options = Options(
+        process_set,
+        op,
+        gradient_predivide_factor,
+        compression,
+        sparse_as_dense,
+        _checked_groups(groups),
+    )
+    if isinstance(optimizer, _Distributed):
+        optimizer = optimizer._horovod.original
+    state = _State(optimizer, options, _checked_names(named_parameters, optimizer))
+    wrapper = _wrap(state)
+    size, named = _job.require().size, wrapper._horovod_parameters()
+    set_id(process_set)
+    if op == Adasum and size > 1:
+        state.updates = UpdateCombiner(named, options)
+    elif process_set.included() and (size > 1 or _job.flag("HOROVOD_ELASTIC")):
+        state.gradients = Synchronizer(named, options, backward_passes_per_step)
+    return wrapper
