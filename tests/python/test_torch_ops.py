@@ -1,0 +1,137 @@
+"""What the PyTorch adapter adds to the collectives: its tensors' forms, and gradients."""
+
+import pytest
+import torch
+
+import horovod.torch as hvd
+
+pytestmark = pytest.mark.ranks("2+1")
+N = 3
+DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+
+
+def values(rank, *shape, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(0, 9, shape, generator=generator).to(dtype)
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.split())
+def test_every_collective_on_every_dtype(dtype):
+    inputs, rank = [values(r, 6, 2, dtype=getattr(torch, dtype)) for r in range(N)], hvd.rank()
+    total = inputs[0] + inputs[1] + inputs[2]
+    same(hvd.allreduce(inputs[rank], op=hvd.Sum), total)
+    same(hvd.reducescatter(inputs[rank], op=hvd.Sum), total.chunk(N)[rank])
+    same(hvd.broadcast(inputs[rank], 2), inputs[2])
+    same(hvd.allgather(inputs[rank]), torch.cat(inputs))
+    same(hvd.allgather(inputs[rank][:rank]), torch.cat([inputs[r][:r] for r in range(N)]))
+    same(hvd.alltoall(inputs[rank]), torch.cat([tensor.chunk(N)[rank] for tensor in inputs]))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(0, 3),
+        lambda x: x[:, ::2],
+        lambda x: x[1],
+        lambda x: x[1, 1, 1, 1],
+        lambda x: x.contiguous(memory_format=torch.channels_last) if hvd.rank() else x,
+        lambda x: (x * (1 + 2j)).conj() if hvd.rank() else x * (1 - 2j),
+        lambda x: (x[:1, 0, 0, 0] * 1j).conj().imag if hvd.rank() else -x[:1, 0, 0, 0],
+    ],
+    ids=["transposed", "strided", "offset", "scalar", "channels_last", "conjugate", "negative"],
+)
+def test_tensors_that_are_not_plain_memory(view):
+    inputs = [view(values(rank, 2, 3, 3, 2)) for rank in range(N)]
+    mine, total = inputs[hvd.rank()], sum(inputs)
+    strides = mine.stride()
+    same(hvd.allreduce(mine, op=hvd.Sum), total)
+    assert hvd.allreduce_(mine, op=hvd.Sum) is mine and mine.stride() == strides
+    same(mine, total)
+
+
+def test_return_types_and_compression():
+    x = torch.full((3,), 1 + 2.0**-9)
+    assert type(hvd.grouped_allreduce([x, x])) is type(hvd.grouped_reducescatter([x])) is list
+    assert type(hvd.grouped_allreduce_([x.clone()])) is type(hvd.grouped_allgather([x])) is tuple
+    assert type(hvd.synchronize(hvd.grouped_reducescatter_async([x]))) is tuple
+    same(hvd.synchronize(hvd.alltoall_async(x)), (x, torch.ones(N, dtype=torch.int32)))
+    same(hvd.allreduce(x, compression=hvd.Compression.fp16), x)
+    same(hvd.reducescatter(x, compression=hvd.Compression.bf16), torch.ones(1))
+    same(hvd.allreduce(torch.tensor(70001), compression=hvd.Compression.fp16), torch.tensor(70001))
+
+
+@pytest.mark.parametrize("op", [hvd.Sum, hvd.Average])
+def test_sparse_allreduce(op):
+    dense = [values(rank, 4, 3) * (values(rank + 9, 4, 3) > 4) * rank for rank in range(N)]
+    result = hvd.sparse_allreduce_async(dense[hvd.rank()].to_sparse(), "table", op)()
+    assert result.is_sparse
+    torch.testing.assert_close(result.to_dense(), sum(dense) / (N if op == hvd.Average else 1))
+
+
+def test_tensors_that_cannot_be_sent():
+    for tensor, message in [
+        (torch.ones(2).to(torch.float8_e5m2), "odd has the unsupported dtype"),
+        (torch.ones(2).to_sparse(), "sparse_allreduce_async"),
+        (torch.ones(2, device="meta"), "not on meta"),
+        ([1.0], "odd is a list"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.allreduce(tensor, name="odd")
+    for splits in (torch.ones(N), torch.ones(N, 1, dtype=torch.int32)):
+        with pytest.raises(ValueError, match="int32"):
+            hvd.alltoall(torch.ones(N), splits)
+
+
+def gradient(collective, shape, upstream):
+    """The gradient of this rank's input, when each rank's output gets `upstream(rank, shape)`."""
+    tensor = torch.ones(shape, dtype=torch.float64, requires_grad=True)
+    output = collective(tensor)
+    output.backward(upstream(hvd.rank(), *output.shape))
+    return tensor.grad
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_gradients_of_the_reductions_and_allgather(grouped):
+    def form(name, **options):
+        if not grouped:
+            return lambda x: getattr(hvd, name)(x, **options)
+        return lambda x: getattr(hvd, f"grouped_{name}")([torch.ones(N), x], **options)[1]
+
+    close, rank = torch.testing.assert_close, hvd.rank()
+    total = sum(values(r, 6, 2) for r in range(N))
+    scales = {"prescale_factor": 2.0, "postscale_factor": 5.0}
+    close(gradient(form("allreduce", op=hvd.Sum, **scales), (6, 2), values), total * 10)
+    close(
+        gradient(form("allreduce", compression=hvd.Compression.fp16, op=hvd.Sum), (6, 2), values),
+        total,
+    )
+    close(gradient(form("allgather"), (rank + 1, 2), values), total.split([1, 2, 3])[rank] / N)
+    gathered = torch.cat([values(r, rows, 2) for r, rows in enumerate([2, 1, 1])])
+    close(gradient(form("reducescatter", **scales), (4, 2), values), gathered * 10)
+    close(gradient(form("reducescatter", op=hvd.Sum), (4, 2), values), gathered * N)
+
+
+def test_gradients_of_broadcast_and_alltoall():
+    rank = hvd.rank()
+    mean = sum(values(r, 5) for r in range(N)) / N
+    torch.testing.assert_close(
+        gradient(lambda x: hvd.broadcast(x, 1), 5, values), mean * (rank == 1)
+    )
+    # Every rank sends j rows to rank j, and keeps its last row to itself.
+    returned = [values(j, N * j, 2)[rank * j : (rank + 1) * j] for j in range(N)]
+    expected = torch.cat([*returned, torch.zeros(1, 2)])
+    same(gradient(lambda x: hvd.alltoall(x, [0, 1, 2])[0], (4, 2), values), expected)
+
+
+def test_only_the_blocking_copying_forms_are_differentiable():
+    x = torch.ones(1, requires_grad=True)
+    assert not hvd.synchronize(hvd.allreduce_async(x)).requires_grad
+    with torch.no_grad():
+        assert not hvd.allreduce(x).requires_grad
+    [slope] = torch.autograd.grad(hvd.allreduce(x, op=hvd.Sum).square(), x, create_graph=True)
+    assert slope == 2 * N * N
+    assert torch.autograd.grad(slope, x) == (2 * N * N,)
