@@ -9,6 +9,7 @@
 //   Contribution    ->                   Any number of these exchanges, by all ranks in step.
 //                   <-     Gathered
 //   PeerLost        ->                   At any time after Assignment.
+//   Abort           ->                   The worker is stuck, and asks to be killed.
 //                   <-     Abort         At any time, also instead of an awaited answer.
 //
 // Closing the connection withdraws the worker from whatever it had joined.

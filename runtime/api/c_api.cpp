@@ -1,6 +1,7 @@
 #include "runtime/api/arguments.h"
 #include "runtime/api/guarded.h"
 #include "runtime/api/process.h"
+#include "runtime/gpu/support.h"
 #include "runtime/include/hvd.h"
 
 using namespace hvd;
@@ -84,6 +85,13 @@ const Buffer& result_buffer(hvd_op* handle, size_t index) {
     fail(ErrorKind::invalid_argument, "'", op.request.name, "' has no tensor ", index);
   }
   return op.buffers.empty() ? none : op.buffers[index];
+}
+
+int32_t publish(gpu::Finding finding, const char** description) {
+  thread_local std::string text;
+  text = std::move(finding.text);
+  if (description != nullptr) *description = text.c_str();
+  return finding.version;
 }
 
 }  // namespace
@@ -196,6 +204,14 @@ void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
   if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
   delete op;
+}
+
+int32_t hvd_find_cuda(const char** description) {
+  return publish(gpu::find_driver(), description);
+}
+
+int32_t hvd_find_nccl(const char** description) {
+  return publish(gpu::find_nccl(), description);
 }
 
 hvd_status hvd_start_timeline(const char* path, int mark_cycles) {

@@ -38,9 +38,9 @@ void Runtime::open() {
   switchboard_ = std::make_unique<Switchboard>(
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
   directory_ = form_directory(assignment_, *rendezvous_, *switchboard_, interrupt_);
-  device_ = make_gpu_backend(settings_, [this](const Error& error) {
-    abort_job(cat(directory_.describe(directory_.rank), " failed: ", error.what()));
-  });
+  device_ = make_gpu_backend(
+      settings_, {[this](const Error& error) { abort_job(error.what()); },
+                  [this](const std::string& reason) { rendezvous_->ask_to_be_killed(reason); }});
   rendezvous_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
 
   std::vector<int> everyone(directory_.contacts.size());
@@ -223,11 +223,10 @@ void Runtime::turn_granted(uint64_t serial) {
 
 void Runtime::job_is_ending(const Ending& ending) {
   if (ending.culprit == directory_.rank) return;
-  const Error error(ErrorKind::aborted, ending.reason);
-  if (ending.culprit >= 0) {
-    device_->peer_left(ending.culprit, ending.orderly, error);
-  } else {
+  if (ending.culprit < 0) {
     abort_job(ending.reason);
+  } else if (!ending.orderly) {
+    device_->peer_died({ErrorKind::aborted, ending.reason});
   }
 }
 

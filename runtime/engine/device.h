@@ -57,8 +57,12 @@ class DeviceBackend {
   // The set has been removed on all ranks; batches that it has delivered still run.
   virtual void forget_set(uint64_t serial) = 0;
 
-  // `rank` has left the job, by hvd_shutdown if `orderly`. Called on a thread that must not block.
-  virtual void peer_left(int rank, bool orderly, const Error& error) = 0;
+  // The global set has ended, as it does when any rank shuts down. Batches that have had their turn
+  // still run, and all others fail.
+  virtual void end_turns(const Error& reason) = 0;
+
+  // A rank is gone without hvd_shutdown. Called on a thread that must not block.
+  virtual void peer_died(const Error& error) = 0;
 
   // Fails everything in flight and all that follows. Called on a thread that must not block.
   virtual void abort(const Error& error) = 0;

@@ -190,6 +190,7 @@ void Driver::give_up(const Error& error) {
     // The fault is this rank's own, so nobody else knows yet.
     host_.abort_job(cat(team_.describe(team_.layout().me), " failed: ", error.what()));
   }
+  if (team_.serial() == 0) host_.device().end_turns(error);
   desk_.fail_all(error);
 }
 

@@ -1,27 +1,105 @@
 #include "runtime/gpu/backend.h"
 
-namespace hvd {
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "runtime/base/log.h"
+#include "runtime/gpu/host_path.h"
+#include "runtime/gpu/pipeline.h"
+
+namespace hvd::gpu {
 namespace {
 
-class NoGpu final : public DeviceBackend {
+// Once for each reason in the life of the process, however often an elastic job starts again.
+void warn_of_host_path(const Request& request, const std::string& reason) {
+  struct Warned {
+    std::mutex mutex;
+    std::set<std::string> reasons;
+  };
+  static auto* const warned = new Warned;
+  const std::lock_guard lock(warned->mutex);
+  if (!warned->reasons.insert(reason).second) return;
+  log(LogLevel::warning, cat("GPU operations like ", request.name,
+                             " go through host memory, which is slower: ", reason));
+}
+
+class Backend final : public DeviceBackend {
  public:
+  Backend(const Settings& settings, GpuAlarms alarms)
+      : fusion_bytes_(settings.fusion_threshold),
+        pipeline_(std::make_shared<Pipeline>(settings, std::move(alarms))) {}
+  ~Backend() override { pipeline_->stop(); }
+
   void accept(Operation& op) override {
-    fail(ErrorKind::invalid_argument, "'", op.request.name, "': GPU tensors are not supported");
+    Pipeline::check_process();
+    op.device_work = std::make_unique<Work>(op, pipeline_->failure());
   }
-  bool run(SetInStep& /*set*/, std::vector<OperationPtr> /*operations*/) override {
-    fail(ErrorKind::system, "GPU tensors are not supported");
+
+  bool run(SetInStep& set, std::vector<OperationPtr> operations) override;
+
+  void grant_turn(uint64_t serial) override { pipeline_->grant(serial); }
+  void end_turns(const Error& reason) override { pipeline_->drain(reason); }
+
+  void forget_set(uint64_t serial) override {
+    pipeline_->forget(serial);
+    const std::lock_guard lock(mutex_);
+    routes_.erase(serial);
   }
-  void grant_turn(uint64_t /*serial*/) override {}
-  void forget_set(uint64_t /*serial*/) override {}
-  void peer_left(int /*rank*/, bool /*orderly*/, const Error& /*error*/) override {}
-  void abort(const Error& /*error*/) override {}
+
+  void peer_died(const Error& error) override { pipeline_->fail_soon(error); }
+  void abort(const Error& error) override { pipeline_->fail(error, false); }
+
+ private:
+  std::shared_ptr<const Route> route_of(SetInStep& set,
+                                        const std::vector<OperationPtr>& operations);
+
+  const size_t fusion_bytes_;
+  const std::shared_ptr<Pipeline> pipeline_;
+  std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<const Route>> routes_;
 };
 
-}  // namespace
+std::shared_ptr<const Route> Backend::route_of(SetInStep& set,
+                                               const std::vector<OperationPtr>& operations) {
+  std::unique_lock lock(mutex_);
+  if (const auto known = routes_[set.serial()]) return known;
+  lock.unlock();
+  Gpu* home = nullptr;
+  for (const OperationPtr& op : operations) {
+    if (home == nullptr) home = pipeline_->home(op->device);
+  }
+  auto route = agree_on_route(set, home, fusion_bytes_);
+  lock.lock();
+  return routes_[set.serial()] = std::move(route);
+}
 
-std::unique_ptr<DeviceBackend> make_gpu_backend(
-    const Settings& /*settings*/, const std::function<void(const Error&)>& /*on_failure*/) {
-  return std::make_unique<NoGpu>();
+bool Backend::run(SetInStep& set, std::vector<OperationPtr> operations) {
+  const auto batch = std::make_shared<Batch>(Batch{route_of(set, operations)});
+  std::vector<OperationPtr> through_host;
+  for (OperationPtr& op : operations) {
+    const std::string obstacle = batch->route ? batch->route->abilities.obstacle(op->request) : "";
+    if (!obstacle.empty() && set.my_member() == 0) warn_of_host_path(op->request, obstacle);
+    const bool stays = batch->route && obstacle.empty();
+    (stays ? batch->operations : through_host).push_back(std::move(op));
+  }
+  // First the batch: another member may ask for its turn while this one waits for its GPU below.
+  const bool has_batch = !batch->operations.empty();
+  if (has_batch) pipeline_->deliver(batch);
+  if (!through_host.empty()) {
+    run_through_host(set, through_host, [&] { pipeline_->failure()->throw_if_set(); });
+    for (const OperationPtr& op : through_host) Work::end(*op, nullptr);
+  }
+  return has_batch && batch->route->communicator;
+}
+
+}  // namespace
+}  // namespace hvd::gpu
+
+namespace hvd {
+
+std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuAlarms alarms) {
+  return std::make_unique<gpu::Backend>(settings, std::move(alarms));
 }
 
 }  // namespace hvd

@@ -2,15 +2,22 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "runtime/base/settings.h"
 #include "runtime/engine/device.h"
 
 namespace hvd {
 
-// Cheap: nothing is loaded and no thread starts before the first GPU operation. `on_failure` tells
-// the rest of the runtime, and through it the other ranks, that the GPU path has failed for good.
-std::unique_ptr<DeviceBackend> make_gpu_backend(
-    const Settings& settings, const std::function<void(const Error&)>& on_failure);
+// How the backend reports upwards. It calls them on its own threads, and not after its destruction.
+struct GpuAlarms {
+  // The GPU path has failed for good, which the other ranks have yet to hear.
+  std::function<void(const Error&)> failed;
+  // NCCL cannot be aborted, so the program may be stuck in CUDA until somebody kills it.
+  std::function<void(const std::string&)> stuck;
+};
+
+// Cheap: nothing is loaded and no thread starts before the first GPU operation.
+std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuAlarms alarms);
 
 }  // namespace hvd

@@ -212,6 +212,17 @@ HVD_API hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, 
 /* Frees the handle. An unfinished operation goes on, and goes on using its buffers. */
 HVD_API void hvd_release(hvd_op* op);
 
+/* ---- GPU support ---- */
+
+/* These load the library as a GPU operation would, and need no hvd_init. They return its version as
+ * cuDriverGetVersion and ncclGetVersion do, or 0 if it cannot be used. `description`, unless NULL,
+ * receives a line that says what was found or why nothing was, valid until the thread's next call
+ * of either function. */
+
+/* Initialises the driver, after which forked children cannot use CUDA. Without a GPU it gives 0. */
+HVD_API int32_t hvd_find_cuda(const char** description);
+HVD_API int32_t hvd_find_nccl(const char** description);
+
 /* ---- Timeline ---- */
 
 /* Rank 0 writes a Chrome trace of its operations; on other ranks these do nothing. */

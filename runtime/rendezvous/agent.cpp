@@ -44,6 +44,9 @@ class AgentRendezvous final : public Rendezvous {
   }
 
   void blame(int rank) override { send_some(socket_, frames::encode(frames::PeerLost{rank})); }
+  void ask_to_be_killed(const std::string& reason) override {
+    send_some(socket_, frames::encode(frames::Abort{reason}));
+  }
 
  private:
   // Nothing if no whole frame has arrived. Throws on Abort, and if the agent is gone.

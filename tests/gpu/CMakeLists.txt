@@ -21,3 +21,5 @@ foreach(version 2803 21903 22809)
   target_compile_definitions(standin_nccl_${version} PRIVATE STANDIN_NCCL_VERSION=${version})
   target_link_libraries(standin_nccl_${version} PRIVATE standin_nccl_kernel standin_cuda)
 endforeach()
+
+add_subdirectory(mutants)

@@ -1,4 +1,8 @@
 // Modules and launches. The fault "no_jit" refuses PTX, and "idle_kernels" launches nothing.
+// STANDIN_PTX_FILE receives a copy of the module's text.
+#include <cstdlib>
+#include <fstream>
+
 #include "tests/gpu/standins/driver.h"
 #include "tests/gpu/standins/ptx_interpreter.h"
 
@@ -19,6 +23,7 @@ extern "C" {
 STANDIN_EXPORT int cuModuleLoadData(Module** out, const char* text) {
   return entry([&] {
     require(!has_fault("no_jit"), kJitCompilerNotFound);
+    if (const char* path = std::getenv("STANDIN_PTX_FILE")) std::ofstream(path) << text;
     auto module = std::make_unique<Module>();
     for (auto& [name, kernel] : parse_ptx(text)) {
       (*module)[name] = {&current_context(), std::move(kernel)};

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
@@ -65,7 +66,18 @@ Allocation look_up(uint64_t address) {
   return address - allocation.extent.address < allocation.extent.size ? allocation : Allocation{};
 }
 
-// One end of a copy, which may be on any device or on the host.
+// With this variable, ordinary memory passes for device memory, so that a framework's CPU tensors
+// can play its GPU tensors.
+bool host_is_device() {
+  static const bool on = std::getenv("STANDIN_HOST_IS_DEVICE") != nullptr;
+  return on;
+}
+
+bool is_pageable(uint64_t address) {
+  return look_up(address).extent.bytes == nullptr && !host_is_device();
+}
+
+// One end of a copy, on a device or on the host.
 char* copy_end(uint64_t address, size_t size) {
   const Extent extent = look_up(address).extent;
   if (extent.bytes == nullptr) return reinterpret_cast<char*>(address);
@@ -77,6 +89,10 @@ char* copy_end(uint64_t address, size_t size) {
 
 Extent find_extent(const Context& context, uint64_t address, size_t size) {
   const auto [extent, owner] = look_up(address);
+  if (extent.bytes == nullptr && host_is_device()) {
+    const uint64_t page = address / 4096 * 4096;
+    return {page, std::max<size_t>(4096, address + size - page), reinterpret_cast<char*>(page)};
+  }
   require(owner == &context && address + size <= extent.address + extent.size, kIllegalAddress);
   return extent;
 }
@@ -111,9 +127,8 @@ STANDIN_EXPORT int cuMemFreeHost(uint64_t address) {
 STANDIN_EXPORT int cuPointerGetAttribute(void* out, int attribute, uint64_t address) {
   return entry([&] {
     require(attribute == 2, kNotSupported);  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    const Allocation allocation = look_up(address);
-    require(allocation.extent.bytes != nullptr, kInvalidValue);
-    *static_cast<unsigned*>(out) = allocation.context != nullptr ? 2 : 1;
+    require(!is_pageable(address), kInvalidValue);
+    *static_cast<unsigned*>(out) = look_up(address).context != nullptr ? 2 : 1;
   });
 }
 
@@ -124,13 +139,25 @@ STANDIN_EXPORT int cuMemcpyAsync(uint64_t to, uint64_t from, size_t size, void* 
     const auto stream = find_stream(handle);
     if (size == 0) return;
     require(to != 0 && from != 0 && (to + size <= from || from + size <= to), kInvalidValue);
-    copy_end(to, size);
-    copy_end(from, size);
+    for (const uint64_t end : {to, from}) {
+      copy_end(end, size);
+      // Not every kind of memory can be reached from another device in this way.
+      const Context* owner = look_up(end).context;
+      require(owner == nullptr || owner == stream->context, kInvalidValue);
+    }
     enqueue(*stream, [=] { std::memcpy(copy_end(to, size), copy_end(from, size), size); });
-    if (look_up(to).extent.bytes == nullptr || look_up(from).extent.bytes == nullptr) {
+    if (is_pageable(to) || is_pageable(from)) {
       std::unique_lock lock(stream->mutex);
       stream->changed.wait(lock, [&, end = stream->queued] { return stream->finished >= end; });
     }
+  });
+}
+
+STANDIN_EXPORT int cuMemcpyPeerAsync(void* to, const Context* target, const void* from,
+                                     const Context* source, size_t size, void* handle) {
+  return entry([&] {
+    enqueue(*find_stream(handle),
+            [=] { std::memcpy(resolve(*target, to, size), resolve(*source, from, size), size); });
   });
 }
 

@@ -1,0 +1,104 @@
+#include "runtime/gpu/host_path.h"
+
+#include <deque>
+#include <set>
+#include <vector>
+
+#include "runtime/gpu/polling.h"
+#include "runtime/gpu/work.h"
+
+namespace hvd::gpu {
+namespace {
+
+// Copies on the devices' copy streams. They wait for nothing, so waiting for them always ends; it
+// is also done on the way out of an error, before anybody may reuse the memory.
+class Copies {
+ public:
+  Copies() = default;
+  Copies(const Copies&) = delete;
+  Copies& operator=(const Copies&) = delete;
+  ~Copies() {
+    for (Gpu* gpu : busy_) cuda().cuStreamSynchronize.raw(gpu->copy_stream());
+  }
+
+  void add(Gpu& gpu, void* to, const void* from, size_t bytes) {
+    busy_.insert(&gpu);
+    copy_async(to, from, bytes, gpu.copy_stream());
+  }
+  void wait() {
+    for (Gpu* gpu : busy_) {
+      const Gpu::Scope scope(*gpu);
+      cuda().cuStreamSynchronize(gpu->copy_stream());
+    }
+    busy_.clear();
+  }
+
+ private:
+  std::set<Gpu*> busy_;
+};
+
+// Makes `twin` the same operation in pinned memory.
+void download(const Operation& op, Operation& twin, bool reads_input, std::vector<Block>& pinned,
+              Copies& copies) {
+  Gpu& gpu = Work::of(op)->gpu();
+  const Gpu::Scope scope(gpu);
+  gpu.pinned_memory().tidy();
+  const auto take = [&](size_t bytes) {
+    return pinned.emplace_back(gpu.pinned_memory().take(bytes)).get();
+  };
+  const bool in_place =
+      op.request.kind == OpKind::allreduce || op.request.kind == OpKind::broadcast;
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    const size_t bytes = op.request.tensors[i].bytes();
+    Buffer& buffer = twin.buffers[i];
+    std::byte* input = take(bytes);
+    buffer.input = input;
+    buffer.output = in_place ? input : take(buffer.result_bytes);
+    buffer.output_capacity = buffer.result_bytes;
+    if (reads_input) copies.add(gpu, input, op.buffers[i].input, bytes);
+  }
+}
+
+void upload(Operation& op, const Operation& twin, Copies& copies) {
+  Gpu& gpu = Work::of(op)->gpu();
+  const Gpu::Scope scope(gpu);
+  Work::provide_results(op);
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    copies.add(gpu, op.buffers[i].output, twin.buffers[i].output, op.buffers[i].result_bytes);
+  }
+}
+
+}  // namespace
+
+void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
+                      const Checkpoint& checkpoint) {
+  std::deque<Operation> twins;
+  std::vector<Operation*> on_host;
+  std::vector<Block> pinned;
+  Copies copies;
+  for (const OperationPtr& op : operations) {
+    Operation& twin = twins.emplace_back();
+    twin.request = op->request;
+    twin.buffers = op->buffers;
+    twin.rows_by_member = op->rows_by_member;
+    on_host.push_back(&twin);
+    const Work* work = Work::of(*op);
+    if (work == nullptr) continue;
+    poll_until([&] {
+      checkpoint();
+      const Gpu::Scope scope(work->gpu());
+      return work->inputs_ready().reached();
+    });
+    const bool reads_input = op->request.kind != OpKind::broadcast ||
+                             op->request.root_rank == set.ranks()[set.my_member()];
+    download(*op, twin, reads_input, pinned, copies);
+  }
+  copies.wait();
+  set.run_on_host(on_host);
+  for (size_t i = 0; i < operations.size(); ++i) {
+    if (Work::of(*operations[i]) != nullptr) upload(*operations[i], twins[i], copies);
+  }
+  copies.wait();
+}
+
+}  // namespace hvd::gpu

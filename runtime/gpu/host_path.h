@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/base/checkpoint.h"
+#include "runtime/engine/device.h"
+
+namespace hvd::gpu {
+
+// Collective: runs GPU operations on the CPU, by way of pinned memory, and returns when the results
+// are back on their devices. `checkpoint` is called while the inputs are not ready.
+void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
+                      const Checkpoint& checkpoint);
+
+}  // namespace hvd::gpu

@@ -1,0 +1,96 @@
+// Takes batches from their turn to their end, on two threads.
+//
+// The issuing thread queues them on the stream and may be held up inside CUDA or NCCL. The watching
+// thread never is: it polls for finished batches, for errors and for hangs, and at the end closes
+// or aborts the communicators. Neither runs while there is nothing to do.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "runtime/gpu/backend.h"
+#include "runtime/gpu/turn_queue.h"
+#include "runtime/gpu/work.h"
+
+namespace hvd::gpu {
+
+class Issuer;
+
+// Its threads share it, because one that is stuck in NCCL has to be left behind.
+class Pipeline : public std::enable_shared_from_this<Pipeline> {
+ public:
+  Pipeline(Settings settings, GpuAlarms alarms)
+      : settings_(std::move(settings)), alarms_(std::move(alarms)) {}
+
+  // Throws if an earlier pipeline has left this process's GPU stuck.
+  static void check_process();
+  [[nodiscard]] std::shared_ptr<const FirstFailure> failure() const { return failure_; }
+
+  // The device that communicates: the first that is offered here. Null until then.
+  Gpu* home(int offered_ordinal);
+
+  // A batch without a communicator needs no turn.
+  void deliver(const BatchPtr& batch);
+  void grant(uint64_t serial);
+  void forget(uint64_t serial);
+
+  // Finishes the batches that have a turn, fails the others with `reason`, and then closes the
+  // communicators, for which a rank that is leaving waits.
+  void drain(const Error& reason);
+  // Fails everything. `raise_alarm` if the rest of the runtime does not know yet.
+  void fail(const Error& error, bool raise_alarm);
+  // First gives the batches in flight a moment, since the dead rank may have finished them.
+  void fail_soon(const Error& error);
+  // Drains, and waits for the threads. Nothing may be delivered any more.
+  void stop();
+
+ private:
+  // How long the oldest batch has been waiting for others.
+  struct Stall {
+    Time since;
+    bool reported = false;
+  };
+
+  void issue();
+  bool issue_next(Issuer& issuer);
+  void watch();
+  void watch_batches();
+  bool retire(const BatchPtr& batch);
+  void check_health(const Batch* oldest, Stall& stall);
+  void close_forgotten_sets();
+  bool close_communicators(Time deadline);
+  void abort();
+  [[nodiscard]] bool device_is_quiet() const;
+
+  const Settings settings_;
+  const GpuAlarms alarms_;
+  const std::shared_ptr<FirstFailure> failure_ = std::make_shared<FirstFailure>();
+
+  std::mutex mutex_;
+  std::condition_variable issuer_wake_;
+  std::condition_variable watcher_wake_;
+  Gpu* gpu_ = nullptr;
+  TurnQueue queue_;
+  std::deque<BatchPtr> in_flight_;  // The last may still be with the issuing thread.
+  std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;  // By serial.
+  std::set<uint64_t> forgotten_;  // Sets whose communicators are to close when their work is done.
+  std::optional<Error> drain_reason_;
+  Time draining_since_ = kNever;
+  std::optional<Error> coming_failure_;
+  Time failure_due_ = kNever;
+  std::atomic<bool> issuer_is_done_ = false;
+  bool watcher_is_done_ = false;
+  bool memory_is_freed_ = false;
+  std::thread issuer_;
+  std::thread watcher_;
+};
+
+}  // namespace hvd::gpu

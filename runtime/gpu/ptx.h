@@ -1,0 +1,30 @@
+// Our only GPU code: a kernel that copies many stretches of memory in one launch, multiplying
+// floats on the way. It is PTX text, which any driver since CUDA 9 compiles for its own GPU, so
+// building needs no CUDA compiler and new GPUs need no new wheel.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "runtime/base/types.h"
+
+namespace hvd::gpu {
+
+// The module has a kernel named kernel_name(lane) for each of these. That for uint8 only copies.
+inline constexpr std::array kLanes{DType::uint8, DType::float16, DType::bfloat16, DType::float32,
+                                   DType::float64};
+
+// The kernels take a MoveTable and a double. Row y of the grid works on entry y, whatever its
+// width.
+struct MoveEntry {
+  uint64_t to = 0;
+  uint64_t from = 0;
+  uint64_t count = 0;
+};
+using MoveTable = std::array<MoveEntry, 128>;
+
+std::string kernel_name(DType lane);
+std::string ptx_module();
+
+}  // namespace hvd::gpu

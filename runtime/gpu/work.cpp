@@ -1,0 +1,104 @@
+#include "runtime/gpu/work.h"
+
+#include <utility>
+
+namespace hvd::gpu {
+namespace {
+
+// A kernel that met a bad address would break the whole context, and would not say whose it was.
+void check_buffer(const Operation& op, const char* role, const void* address, size_t bytes,
+                  DType dtype) {
+  if (address == nullptr || bytes == 0) return;
+  unsigned type = 0;
+  const int result =
+      cuda().cuPointerGetAttribute.raw(&type, kPointerMemoryType, device_pointer(address));
+  if (result == kCudaInvalidValue) {
+    fail(ErrorKind::invalid_argument, "the ", role, " of ", op.request.name,
+         " is not GPU memory, although the operation is for GPU ", op.device);
+  }
+  const size_t alignment = is_complex(dtype) ? size_of(dtype) / 2 : size_of(dtype);
+  if (device_pointer(address) % alignment != 0) {
+    fail(ErrorKind::invalid_argument, "the ", role, " of ", op.request.name, " is not aligned for ",
+         name_of(dtype));
+  }
+}
+
+}  // namespace
+
+bool FirstFailure::set(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  if (happened_) return false;
+  error_ = error;
+  happened_ = true;
+  return true;
+}
+
+Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure)
+    : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)) {
+  const Gpu::Scope scope(gpu_);
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    const TensorSpec& tensor = op.request.tensors[i];
+    const Buffer& buffer = op.buffers[i];
+    check_buffer(op, "input", buffer.input, tensor.bytes(), tensor.dtype);
+    check_buffer(op, "output", buffer.output,
+                 op.request.is_uneven() ? buffer.output_capacity : tensor.bytes(), tensor.dtype);
+  }
+  auto* const stream = static_cast<Stream>(op.stream);
+  int capture = kCaptureStatusNone;
+  cuda().cuStreamIsCapturing(stream, &capture);
+  if (capture != kCaptureStatusNone) {
+    fail(ErrorKind::invalid_argument, op.request.name,
+         " cannot be captured in a CUDA graph, because ranks agree on each operation as it comes");
+  }
+  range_.emplace(op.request.name);
+  inputs_ready_ = gpu_.mark(stream);
+}
+
+void Work::provide_results(Operation& op) {
+  if (!op.request.is_uneven()) return;
+  for (Buffer& buffer : op.buffers) {
+    if (buffer.result_bytes <= buffer.output_capacity) continue;
+    Gpu& gpu = of(op)->gpu_;
+    const Gpu::Scope scope(gpu);
+    buffer.storage = gpu.device_memory().take(buffer.result_bytes);
+    buffer.output = buffer.storage.get();
+  }
+}
+
+void Work::mark_issued(Operation& op, const std::shared_ptr<const Marker>& done) {
+  if (Work* work = of(op)) work->done_ = done;
+  op.advance(Operation::Stage::issued);
+}
+
+void Work::end(Operation& op, const Error* error) {
+  if (op.stage() == Operation::Stage::ended) return;
+  if (Work* work = of(op)) work->range_.reset();
+  if (error != nullptr) {
+    op.fail_because(*error);
+  } else {
+    op.advance(Operation::Stage::ended);
+  }
+}
+
+void Work::order_before(void* stream) {
+  if (op_.stage() == Operation::Stage::ended) {
+    if (const Error* error = op_.error()) throw Error(*error);
+    return;
+  }
+  const Gpu::Scope scope(gpu_);
+  done_->precede(static_cast<Stream>(stream));
+  // The operation ends only when its kernels have stopped, but its result is lost already.
+  if (const Error* error = failure_->get()) throw op_.failure_from(*error);
+}
+
+void Work::copy_result(const Buffer& result, void* destination, void* stream) {
+  if (destination == result.output) return;
+  order_before(stream);
+  const Gpu::Scope scope(gpu_);
+  copy_async(destination, result.output, result.result_bytes, static_cast<Stream>(stream));
+  if (result.storage) {
+    gpu_.device_memory().hold_until(result.storage, gpu_.mark(static_cast<Stream>(stream)));
+  }
+}
+
+}  // namespace hvd::gpu
