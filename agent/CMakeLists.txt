@@ -1,3 +1,4 @@
 add_library(hvd_agent STATIC
-  agent.cpp gpus.cpp keeper.cpp preparation.cpp rendezvous_server.cpp session.cpp worker.cpp)
+  agent.cpp gpus.cpp inventory.cpp keeper.cpp preparation.cpp probe.cpp rendezvous_server.cpp
+  session.cpp software.cpp worker.cpp)
 target_link_libraries(hvd_agent PUBLIC hvd_control)

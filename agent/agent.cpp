@@ -12,6 +12,8 @@
 #include "agent/session.h"
 #include "common/error.h"
 #include "common/io.h"
+#include "common/strings.h"
+#include "proto/call_back.h"
 #include "proto/greeting.h"
 
 namespace hvd {
@@ -87,6 +89,11 @@ Fd standard_streams() {
 void run_internal_command(std::string_view argument) {
   if (argument == kGpuArgument) std::_Exit(print_gpus());
   if (argument == kAgentArgument) serve(standard_streams(), "");
+  if (argument != kCallBackArgument) return;
+  std::vector<std::string> words = split_words(value_of(current_environment(), kCallBackVariable));
+  ::unsetenv(kCallBackVariable);
+  words.resize(2);
+  serve(call_back(words[0]), words[1]);
 }
 
 }  // namespace hvd

@@ -18,13 +18,14 @@ Gpus ask_driver() {
   int version = 0;
   if (init == nullptr || get_count == nullptr || get_version == nullptr ||
       get_version(&version) != 0) {
-    return {0, "unusable"};
+    return {0, "libcuda.so.1 gives no version", true};
   }
   Gpus gpus{0, cat("CUDA ", version / 1000, '.', version % 1000 / 10)};
   constexpr int kNoDevice = 100;
   int error = init(0);
   if (error == 0) error = get_count(&gpus.count);
-  if (error != 0 && error != kNoDevice) gpus.driver += cat(", failing with error ", error);
+  gpus.trouble = error != 0 && error != kNoDevice;
+  if (gpus.trouble) gpus.driver += cat(", failing with error ", error);
   return gpus;
 }
 
@@ -36,16 +37,18 @@ Gpus find_gpus(const Environment& environment) {
                                         .program = "/proc/self/exe"},
                                        std::chrono::seconds(120));
   const auto lines = split(answer.output, '\n');
-  if (answer.status.number() != 0 || lines.size() < 2 || !all_digits(lines[0])) {
+  if (answer.status.number() != 0 || lines.size() < 3 || !all_digits(lines[0])) {
     fail(ErrorKind::system, "the process that asks NVIDIA's driver for its GPUs ",
          answer.status.text());
   }
-  return {static_cast<int>(parse_integer(lines[0]).value_or(0)), lines[1]};
+  return {static_cast<int>(parse_integer(lines[0]).value_or(0)), lines[1], lines[2] == "trouble"};
 }
 
 int print_gpus() {
   const Gpus gpus = ask_driver();
-  return write_all(STDOUT_FILENO, cat(gpus.count, '\n', gpus.driver, '\n')) ? 0 : 1;
+  const std::string answer =
+      cat(gpus.count, '\n', gpus.driver, '\n', gpus.trouble ? "trouble" : "");
+  return write_all(STDOUT_FILENO, answer) ? 0 : 1;
 }
 
 }  // namespace hvd

@@ -9,7 +9,8 @@ namespace hvd {
 
 struct Gpus {
   int count = 0;
-  std::string driver;  // "CUDA 12.4", or why there is none.
+  std::string driver;    // "CUDA 12.4", or why there is none.
+  bool trouble = false;  // It is there, but does not work.
 };
 
 // What a worker with this environment would see. The driver reads CUDA_VISIBLE_DEVICES itself and

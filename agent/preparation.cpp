@@ -5,25 +5,16 @@
 #include <filesystem>
 
 #include "agent/gpus.h"
+#include "agent/inventory.h"
+#include "agent/probe.h"
+#include "agent/problems.h"
+#include "agent/software.h"
 #include "common/error.h"
 #include "common/strings.h"
 #include "proto/variables.h"
 
 namespace hvd {
 namespace {
-
-constexpr int kWarning = 0;
-constexpr int kCannotStart = 125;
-constexpr int kCannotRun = 126;
-constexpr int kNotFound = 127;
-
-void add_problem(pb::Prepared& report, int status, const std::string& text,
-                 const std::string& fix) {
-  pb::Problem& problem = *report.add_problems();
-  problem.set_status(status);
-  problem.set_text(text);
-  problem.set_fix(fix);
-}
 
 std::string choose_directory(const pb::Prepare& request, pb::Prepared& report) {
   const std::string& wanted = request.directory();
@@ -32,9 +23,10 @@ std::string choose_directory(const pb::Prepare& request, pb::Prepared& report) {
   std::error_code unknown;
   std::string fallback = std::filesystem::current_path(unknown);
   if (request.directory_required()) {
-    add_problem(report, kCannotStart, text, "create it there, or name another working directory");
+    add_problem(report, Severity::cannot_start, text,
+                "create it there, or name another working directory");
   } else {
-    add_problem(report, kWarning, text, cat("workers start in ", fallback, " instead"));
+    add_problem(report, Severity::warning, text, cat("workers start in ", fallback, " instead"));
   }
   return fallback;
 }
@@ -50,6 +42,15 @@ Environment inherit(const pb::Prepare& request) {
   return environment;
 }
 
+// Activation may add to a variable of the job's, as it does to PATH, but may not replace it.
+void restore_explicit(const pb::Prepare& request, Environment& environment) {
+  for (const pb::Variable& variable : request.explicit_()) {
+    std::string& value = environment[variable.name()];
+    const bool extended = variable.name().ends_with("PATH") && !value.empty();
+    if (!extended) value = variable.value();
+  }
+}
+
 void find_command(ProcessSpec& process, pb::Prepared& report) {
   const std::string& name = process.arguments.front();
   process.program = find_program(name, process.environment, process.directory).value_or("");
@@ -57,21 +58,23 @@ void find_command(ProcessSpec& process, pb::Prepared& report) {
   if (!process.program.empty()) return;
   std::error_code ignored;
   if (std::filesystem::is_regular_file(std::filesystem::path(process.directory) / name, ignored)) {
-    add_problem(report, contains(name, "/") ? kCannotRun : kNotFound,
+    add_problem(report, contains(name, "/") ? Severity::cannot_run : Severity::not_found,
                 cat(in_quotes(name), " is a file, but not a command"),
                 "put its interpreter before it, or make it executable and give it as a path");
   } else {
-    add_problem(report, kNotFound, cat("command not found: ", in_quotes(name)),
+    add_problem(report, Severity::not_found, cat("command not found: ", in_quotes(name)),
                 "install it there, put it on PATH, or give its full path");
   }
 }
 
 // The kernel would only say "Argument list too long".
-void check_sizes(const ProcessSpec& process, pb::Prepared& report) {
+bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
   const auto most = static_cast<size_t>(32 * ::sysconf(_SC_PAGESIZE));
+  bool fits = true;
   const auto check = [&](size_t size, const std::string& what) {
     if (size < most) return;
-    add_problem(report, kCannotRun,
+    fits = false;
+    add_problem(report, Severity::cannot_run,
                 cat(what, " has ", size, " bytes, and Linux passes at most ", most - 1),
                 "split it, or put the text in a file");
   };
@@ -81,6 +84,7 @@ void check_sizes(const ProcessSpec& process, pb::Prepared& report) {
   for (const auto& [name, value] : process.environment) {
     check(name.size() + 1 + value.size(), cat("the variable ", in_quotes(name)));
   }
+  return fits;
 }
 
 }  // namespace
@@ -95,11 +99,22 @@ Preparation prepare_host(const pb::Prepare& request) {
     process.environment = inherit(request);
     process.environment["PWD"] = process.directory;
     process.environment = with_variables(request.explicit_(), std::move(process.environment));
+    if (!check_sizes(process, report) || !activate_software(request, process, report)) {
+      return result;
+    }
+    restore_explicit(request, process.environment);
     if (!process.arguments.empty()) find_command(process, report);
-    check_sizes(process, report);
+    if (request.find_port()) {
+      report.set_free_port(find_free_port(request.first_port(), request.last_port()));
+    }
+    if (request.inspect()) {
+      inspect_host(process, report);
+      return result;
+    }
+    if (request.list_packages()) list_packages(process, report);
     if (request.count_gpus()) report.set_gpus(find_gpus(process.environment).count);
   } catch (const std::exception& error) {
-    add_problem(report, kCannotStart, error.what(), "");
+    add_problem(report, Severity::cannot_start, error.what(), "");
   }
   return result;
 }

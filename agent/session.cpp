@@ -72,6 +72,8 @@ void Session::obey(const pb::Command& command) {
   switch (command.kind_case()) {
     case pb::Command::kPrepare:
       return prepare(command.prepare());
+    case pb::Command::kProbe:
+      return probe(command.probe());
     case pb::Command::kCallRequest:
       if (!write_all(call_request(), command.call_request())) fail_errno("cannot store the call");
       return;
@@ -93,12 +95,21 @@ void Session::obey(const pb::Command& command) {
 void Session::prepare(const pb::Prepare& request) {
   link_.set_timeout(request.failure_timeout());
   loop_.in_background([this, request]() -> Callback {
-    return [this, preparation = prepare_host(request)] {
+    return [this, request, preparation = prepare_host(request)] {
       process_ = preparation.process;
       pb::Event event;
       *event.mutable_prepared() = preparation.report;
+      if (request.listen()) probe_listener_.emplace(loop_, request, *event.mutable_prepared());
       link_.send(std::move(event));
     };
+  });
+}
+
+void Session::probe(const pb::Probe& request) {
+  loop_.in_background([this, request]() -> Callback {
+    pb::Event event;
+    *event.mutable_probed() = probe_targets(request);
+    return [this, event] { link_.send(event); };
   });
 }
 
@@ -108,6 +119,7 @@ int Session::call_request() {
 }
 
 void Session::start(const pb::Start& request) {
+  probe_listener_.reset();
   process_.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
     const int id = entry.id();

@@ -3,7 +3,9 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
+#include "agent/probe.h"
 #include "agent/rendezvous_server.h"
 #include "agent/worker.h"
 #include "common/event_loop.h"
@@ -24,6 +26,7 @@ class Session {
  private:
   void obey(const pb::Command& command);
   void prepare(const pb::Prepare& request);
+  void probe(const pb::Probe& request);
   int call_request();
   void start(const pb::Start& request);
   void report_exit(int worker, ExitStatus status);
@@ -35,6 +38,7 @@ class Session {
   EventLoop& loop_;
   LauncherLink link_;
   RendezvousServer rendezvous_;
+  std::optional<ProbeListener> probe_listener_;
   ProcessSpec process_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;

@@ -1,4 +1,4 @@
-add_library(hvd_common STATIC address.cpp random.cpp)
+add_library(hvd_common STATIC address.cpp random.cpp tcp.cpp)
 target_link_libraries(hvd_common PUBLIC hvd_settings)
 
 # What only the executable needs stays out of the runtime library.

@@ -171,6 +171,15 @@ std::string some_of(const std::vector<std::string>& items) {
   return cat(join(first), " and ", items.size() - kShown, " more");
 }
 
+std::string last_lines(const std::string& text) {
+  std::vector<std::string> lines;
+  for (const std::string& line : split(text, '\n')) {
+    if (!trim(line).empty()) lines.emplace_back(trim(line));
+  }
+  if (lines.size() > 3) lines.erase(lines.begin(), lines.end() - 3);
+  return join(lines, " / ");
+}
+
 std::string suggestion(std::string_view word, const std::vector<std::string>& candidates) {
   const std::string typed = lower_case(word.substr(0, 100));
   size_t best = 2 + typed.size() / 4;

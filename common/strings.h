@@ -38,6 +38,8 @@ std::string json_string(const std::string& text);
 std::string counted(int64_t count, std::string_view noun);
 // "a, b, c and 7 more".
 std::string some_of(const std::vector<std::string>& items);
+// The last few lines of what a program wrote, as one.
+std::string last_lines(const std::string& text);
 // "; did you mean X?" if a candidate is a likely correction of `word`, else nothing.
 std::string suggestion(std::string_view word, const std::vector<std::string>& candidates);
 // Rows as aligned columns.

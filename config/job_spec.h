@@ -40,8 +40,6 @@ struct JobSpec {
   std::vector<Host> hosts;
   std::optional<int> slots_per_host;
   bool oversubscribe = true;
-  // A scheduler listed the node that the job script runs on ahead of the compute nodes.
-  bool first_host_is_spare = false;
 
   std::string workdir;
   bool workdir_required = false;  // Otherwise a host that lacks it gets a warning.

@@ -1,10 +1,12 @@
 # The decisions, which touch no socket or process.
-add_library(hvd_decisions STATIC job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp)
+add_library(hvd_decisions STATIC
+  job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp)
 target_link_libraries(hvd_decisions PUBLIC hvd_config)
 
 add_executable(hvdrun
-  agent_starter.cpp call.cpp cluster.cpp command_line.cpp connector.cpp console.cpp log.cpp main.cpp
-  options.cpp output.cpp remote_command.cpp resolve.cpp run.cpp spelling.cpp)
+  agent_starter.cpp call.cpp check.cpp cluster.cpp command_line.cpp connector.cpp console.cpp
+  expectations.cpp information.cpp log.cpp main.cpp options.cpp output.cpp remote_command.cpp
+  resolve.cpp routes.cpp run.cpp spelling.cpp srun_connector.cpp)
 target_include_directories(hvdrun SYSTEM PRIVATE "${CLI11_INCLUDE}")
 target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_spdlog)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})

@@ -30,6 +30,7 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   request.set_failure_timeout(spec.failure_timeout);
   const auto& [interfaces, ports] = spec.network;
   request.mutable_interfaces()->Assign(interfaces.begin(), interfaces.end());
+  request.set_listen(spec.hosts.size() > 1);
   request.set_first_port(ports.first);
   request.set_last_port(ports.last);
   return request;
@@ -48,11 +49,12 @@ Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
 void Cluster::prepare(const pb::Prepare& extras) {
   Connector::Handlers handlers;
   handlers.on_reached = [this, extras, overfull = may_be_overfull(spec_)](int index, Fd socket,
-                                                                          bool inherits) {
+                                                                          bool local) {
     const Host& host = spec_.hosts[index];
     pb::Prepare request = request_for(spec_, host, extras);
     if (needs_gpu_count(host, overfull)) request.set_count_gpus(true);
-    if (!inherits) {
+    members_[index].local = local;
+    if (!local) {
       Environment variables = portable_variables(current_environment());
       if (!host.user.empty()) variables.erase("HOME");
       add_variables(variables, *request.mutable_inherited());
@@ -61,7 +63,8 @@ void Cluster::prepare(const pb::Prepare& extras) {
   };
   handlers.on_failed = [this](int host, const Obstacle& obstacle) { obstruct(host, obstacle); };
   for (int host = 0; host < size(); ++host) expect(host);
-  connector_ = connect_each(loop_, spec_, std::move(handlers));
+  const auto connect = spec_.connect.via == Via::srun ? connect_through_srun : connect_each;
+  connector_ = connect(loop_, spec_, std::move(handlers));
   await_all();
   if (on_problem_ == OnProblem::record) return;
   for (const std::string& warning : problems(false)) log_warning(warning);
@@ -82,6 +85,12 @@ std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targ
   results.reserve(members_.size());
   for (Member& member : members_) results.push_back(std::exchange(member.probed, {}));
   return results;
+}
+
+std::vector<int> Cluster::gpus() const {
+  std::vector<int> counts(size());
+  for (int host = 0; host < size(); ++host) counts[host] = report(host).gpus();
+  return counts;
 }
 
 void Cluster::send(int host, pb::Command command) {

@@ -40,6 +40,9 @@ class Cluster {
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] const pb::Prepared& report(int host) const { return members_[host].report; }
   [[nodiscard]] bool connected(int host) const { return members_[host].link != nullptr; }
+  [[nodiscard]] bool is_local(int host) const { return members_[host].local; }
+  // By host, with 0 where they were not counted.
+  [[nodiscard]] std::vector<int> gpus() const;
 
   void listen(Listener& listener) { listener_ = &listener; }
   // These do nothing for a host that is gone.
@@ -55,6 +58,7 @@ class Cluster {
     pb::Prepared report;
     pb::Probed probed;
     bool awaited = false;
+    bool local = false;
   };
 
   void reached(int host, Fd socket, pb::Prepare request);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <deque>
 
 #include "common/address.h"
@@ -45,7 +46,7 @@ class EachConnector : public Connector {
 
   std::string trouble(int host) override {
     Attempt& attempt = attempts_[host];
-    const std::string said = attempt.starter ? last_words(attempt.starter->errors()) : "";
+    const std::string said = attempt.starter ? last_lines(attempt.starter->errors()) : "";
     return said.empty() && !attempt.settled ? attempt.obstacle.text : said;
   }
 
@@ -176,8 +177,10 @@ std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
 }
 
 bool is_own_name(const Host& host) {
+  const char* node = std::getenv("SLURMD_NODENAME");
   return host.user.empty() && host.port == 0 &&
-         (host.name == "localhost" || host.name == host_name());
+         (host.name == "localhost" || host.name == host_name() ||
+          (node != nullptr && host.name == node));
 }
 
 }  // namespace hvd

@@ -15,8 +15,8 @@ class Connector {
  public:
   // Each host gets one of these, within the start timeout. Hosts are indices into the job's.
   struct Handlers {
-    // `inherits`: the agent has the launcher's variables already.
-    std::function<void(int host, Fd socket, bool inherits)> on_reached;
+    // `local`: the agent is our own child, and so has our variables already.
+    std::function<void(int host, Fd socket, bool local)> on_reached;
     std::function<void(int host, const Obstacle&)> on_failed;
   };
 
@@ -31,6 +31,10 @@ class Connector {
 // One process for each host: the agent itself on this machine, else ssh or its substitute.
 std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
                                         Connector::Handlers handlers);
+
+// One srun for all the hosts.
+std::unique_ptr<Connector> connect_through_srun(EventLoop& loop, const JobSpec& spec,
+                                                Connector::Handlers handlers);
 
 // Whether the name is plainly this machine's, without asking a resolver.
 bool is_own_name(const Host& host);

@@ -8,8 +8,10 @@
 #include "agent/agent.h"
 #include "config/values.h"
 #include "launcher/call.h"
+#include "launcher/check.h"
 #include "launcher/command_line.h"
 #include "launcher/console.h"
+#include "launcher/information.h"
 #include "launcher/log.h"
 #include "launcher/resolve.h"
 #include "launcher/run.h"
@@ -33,22 +35,30 @@ void set_up_log(const Invocation& invocation, const Environment& environment) {
 }
 
 Outcome perform(const std::string& program, Invocation& invocation) {
-  if (invocation.action == Action::help) return print(help_text(program));
-  if (invocation.action == Action::version) {
-    return print(program == "horovodrun" ? "0.28.1\n" : HVDRUN_VERSION "\n");
+  const Action action = invocation.action;
+  if (action == Action::help) return print(help_text(program));
+  if (action == Action::version) {
+    return print(cat(program == "horovodrun" ? kApiLevel : HVDRUN_VERSION, '\n'));
   }
+  if (action == Action::check_build) return print(check_build_text());
+  if (action == Action::completion) return print(completion_script(invocation.shell));
+  if (invocation.json && action != Action::check) reject("--json is only for ", program, " check");
   const Environment environment = current_environment();
   JobSpec& spec = invocation.spec;
   set_up_log(invocation, environment);
-  if (spec.command.empty() && invocation.action != Action::check) {
+  if (spec.command.empty() && action != Action::check) {
     reject("there is no command to run; try ", program, " -np 2 python train.py, or ", program,
            " --help");
   }
   // horovod.run's caller cannot stop its job if it is killed.
   if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   resolve_job(spec, environment);
+  if (action == Action::dry_run) return print(dry_run_text(spec));
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
-  return run_job(loop, spec, invocation.call_directory);
+  if (action == Action::run) return run_job(loop, spec, invocation.call_directory);
+  const CheckResult result = check_job(loop, spec, invocation.json);
+  print(result.text);
+  return {.status = result.passed ? 0 : 1};
 }
 
 // Every way of ending becomes an Outcome.

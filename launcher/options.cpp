@@ -115,6 +115,20 @@ std::vector<Option> environment_options() {
        in.spec.workdir = resolve_path(v);
        in.spec.workdir_required = true;
      }},
+    {{"--conda"}, "ENV", "Activate this conda environment on each host",
+     [](Invocation& in, Text v) {
+       in.spec.software.conda = resolve_name_or_path(v);
+       in.spec.software.venv.clear();
+     }, "software"},
+    {{"--venv"}, "DIR", "Activate this virtual environment on each host",
+     [](Invocation& in, Text v) {
+       in.spec.software.venv = resolve_path(v);
+       in.spec.software.conda.clear();
+     }, "software"},
+    {{"--expect"}, "FILE", "Refuse to start where packages differ from this conda or pip file",
+     [](Invocation& in, Text v) { in.spec.software.expect = resolve_path(v); }},
+    {{"--torch-env"}, "", "Set RANK, WORLD_SIZE, MASTER_ADDR and the rest, as torchrun does",
+     [](Invocation& in, Text) { in.spec.torch_env = true; }},
   };
 }
 
@@ -124,6 +138,8 @@ std::vector<Option> connection_options() {
              [](Invocation& in, Text v) { in.spec.connect.port = parse_port(v); }}),
     horovod({{"-i", "--ssh-identity-file"}, "FILE", "The private key for ssh",
              [](Invocation& in, Text v) { in.spec.connect.identity_file = resolve_path(v); }}),
+    {{"--via"}, "WAY", "ssh, srun or command (default: srun inside a Slurm job, else ssh)",
+     [](Invocation& in, Text v) { in.spec.connect.via = parse_via(v); }},
     {{"--remote-command"}, "COMMAND", "Use in place of ssh, as in 'kubectl exec -i {host} --'",
      set_remote_command},
     {{"--remote-hvdrun"}, "PATH", "Where hvdrun is on the other hosts",
@@ -153,6 +169,16 @@ std::vector<Option> output_options() {
 
 std::vector<Option> information_options() {
   return {
+    {{"--dry-run"}, "", "Print the placement and the resolved job file, and start nothing",
+     act(Action::dry_run)},
+    {{"--json"}, "", "With check: print JSON", [](Invocation& in, Text) { in.json = true; }},
+    {{"--completion"}, "SHELL", "Print the completion script for bash or zsh",
+     [](Invocation& in, Text v) {
+       in.action = Action::completion;
+       in.shell = v;
+     }},
+    horovod({{"-cb", "--check-build"}, "", "Print which frameworks, GPU driver and NCCL are found",
+             act(Action::check_build)}),
     horovod({{"-v", "--version"}, "", "Print the version", act(Action::version)}),
     horovod({{"-h", "--help"}, "", "Print this help", act(Action::help)}),
   };

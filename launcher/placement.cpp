@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "common/strings.h"
 #include "config/values.h"
@@ -101,9 +100,6 @@ void settle_hosts(JobSpec& spec) {
   for (Host& host : spec.hosts) {
     if (!host.slots && !host.gpus.empty()) host.slots = static_cast<int>(host.gpus.size());
     if (!host.slots) host.slots = spec.slots_per_host;
-  }
-  if (std::exchange(spec.first_host_is_spare, false) && spec.np.value_or(0) < known_slots(spec)) {
-    spec.hosts.erase(spec.hosts.begin());
   }
   int slots = 0;
   for (size_t i = 0; spec.np && i < spec.hosts.size() && spec.hosts[i].slots; ++i) {

@@ -85,7 +85,7 @@ std::string agent_script(const JobSpec::Connect& connect, const std::string& arg
                                      ? shell_quote(own_executable()) + " hvdrun"
                                      : quoted_path(connect.remote_hvdrun);
   return cat("for p in ", candidates, R"(; do command -v "$p" >/dev/null && exec "$p" )", argument,
-             "; done; echo ", kMissing, " on $(uname -n) >&2; exit 127");
+             "; done; echo ", kMissing, " >&2; exit 127");
 }
 
 Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
@@ -96,22 +96,13 @@ Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, E
                                           : cat("there is no hvdrun at ", connect.remote_hvdrun),
             installation_fix()};
   }
-  const std::string said = last_words(errors);
+  const std::string said = last_lines(errors);
   for (const Symptom& symptom : kSymptoms) {
     if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.may_pass};
   }
   return {
       cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said),
       status.number() == 0 ? "it must pass its standard input on, as kubectl exec -i does" : ""};
-}
-
-std::string last_words(const std::string& errors) {
-  std::vector<std::string> lines;
-  for (const std::string& line : split(errors, '\n')) {
-    if (!trim(line).empty()) lines.emplace_back(trim(line));
-  }
-  if (lines.size() > 3) lines.erase(lines.begin(), lines.end() - 3);
-  return join(lines, " / ");
 }
 
 std::string installation_fix() {

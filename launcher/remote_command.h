@@ -27,9 +27,6 @@ std::string agent_script(const JobSpec::Connect& connect, const std::string& arg
 Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
                   const std::string& errors);
 
-// The last lines of `errors`, as one.
-std::string last_words(const std::string& errors);
-
 // What to do about a host without a matching hvdrun.
 std::string installation_fix();
 

@@ -1,15 +1,83 @@
 #include "launcher/resolve.h"
 
+#include <algorithm>
+#include <set>
+
+#include "common/strings.h"
+#include "config/allocation.h"
+#include "config/text_file.h"
 #include "config/values.h"
+#include "launcher/connector.h"
+#include "launcher/log.h"
 #include "launcher/placement.h"
 
 namespace hvd {
+namespace {
 
-void resolve_job(JobSpec& spec, const Environment& /*environment*/) {
-  if (spec.hosts.empty()) spec.hosts = {{.name = "localhost", .slots = spec.np}};
-  if (spec.connect.via == Via::unset) spec.connect.via = Via::ssh;
-  if (spec.workdir.empty()) spec.workdir = resolve_path(".");
+void find_hosts(JobSpec& spec, const Environment& environment) {
+  const auto allocation = find_allocation(environment, spec.np);
+  if (!allocation) {
+    spec.hosts = {{.name = "localhost"}};
+    // More than this are refused later, in words that name the limit.
+    if (spec.np) spec.hosts[0].slots = std::min(*spec.np, kMostRanksPerHost);
+    return;
+  }
+  log_progress("taking the hosts from " + allocation->source);
+  spec.hosts = allocation->hosts;
+  // Schedulers often count processors, where a rank wants a GPU.
+  for (Host& host : spec.hosts) host.slots = spec.slots_per_host ? spec.slots_per_host : host.slots;
+}
+
+bool is_for_srun(const JobSpec& spec, const Environment& environment) {
+  const auto slurm = find_slurm_allocation(environment);
+  if (!slurm || std::ranges::all_of(spec.hosts, is_own_name)) return false;
+  std::set<std::string> nodes;
+  for (const Host& node : slurm->hosts) nodes.insert(node.name);
+  return std::ranges::all_of(spec.hosts, [&](const Host& host) {
+    return nodes.contains(host.name) && host.user.empty() && host.port == 0;
+  });
+}
+
+// The script of Kubeflow's older MPI operator runs kubectl without -i, and an agent needs its
+// standard input. It leaves the pod's name unquoted, so the option can ride along with that.
+std::vector<std::string> kubexec_command(const std::string& script) {
+  const bool takes_option = contains(read_text_file(script), "kubectl exec ${POD_NAME}");
+  return {script, takes_option ? "-i {host}" : "{host}"};
+}
+
+void choose_route(JobSpec& spec, const Environment& environment) {
+  JobSpec::Connect& connect = spec.connect;
+  const std::string rsh = value_of(environment, "OMPI_MCA_plm_rsh_agent");
+  if (connect.via == Via::unset && rsh.ends_with("/kubexec.sh")) {
+    connect.via = Via::command;
+    connect.command = kubexec_command(rsh);
+  }
+  if (connect.via == Via::unset && is_for_srun(spec, environment)) {
+    const bool has_srun = find_program("srun", environment).has_value();
+    if (has_srun) connect.via = Via::srun;
+    if (!has_srun) log_notice("srun is not on PATH, so the hosts are reached through ssh");
+  }
+  if (connect.via == Via::unset) connect.via = Via::ssh;
+  if (connect.via == Via::command && connect.command.empty()) {
+    reject("there is no command to reach the hosts with; give --remote-command or connect.command");
+  }
+  if (connect.via == Via::srun && !find_slurm_allocation(environment)) {
+    reject("srun can start the agents only inside a Slurm allocation; use sbatch or salloc");
+  }
+  for (const char* name :
+       {"OMPI_MCA_plm_rsh_args", "I_MPI_HYDRA_BOOTSTRAP_EXEC_ARGS", "HYDRA_LAUNCH_EXTRA_ARGS"}) {
+    if (!connect.ssh_arguments.empty()) break;
+    connect.ssh_arguments = explain(name, [&] { return shell_split(value_of(environment, name)); });
+  }
+}
+
+}  // namespace
+
+void resolve_job(JobSpec& spec, const Environment& environment) {
+  if (spec.hosts.empty()) find_hosts(spec, environment);
   settle_hosts(spec);
+  choose_route(spec, environment);
+  if (spec.workdir.empty()) spec.workdir = resolve_path(".");
 }
 
 }  // namespace hvd

@@ -7,9 +7,11 @@
 #include "common/text.h"
 #include "launcher/call.h"
 #include "launcher/cluster.h"
+#include "launcher/expectations.h"
 #include "launcher/job.h"
 #include "launcher/log.h"
 #include "launcher/output.h"
+#include "launcher/routes.h"
 #include "launcher/worker_environment.h"
 #include "proto/frames.h"
 #include "proto/variables.h"
@@ -267,14 +269,17 @@ class Supervisor : Cluster::Listener, Job::Effects {
 Outcome run_job(EventLoop& loop, const JobSpec& spec, const std::string& call_directory) {
   std::optional<Call> call;
   if (!call_directory.empty()) call.emplace(call_directory);
+  const std::optional<Requirements> expected = read_expectations(spec);
   Cluster cluster(loop, spec, Cluster::OnProblem::refuse);
-  cluster.prepare({});
-  std::vector<int> gpus(cluster.size());
-  for (int host = 0; host < cluster.size(); ++host) gpus[host] = cluster.report(host).gpus();
-  const Placement placement = place(spec, gpus);
+  pb::Prepare extras;
+  extras.set_list_packages(expected.has_value());
+  extras.set_find_port(spec.torch_env);
+  cluster.prepare(extras);
+  if (expected) enforce_expectations(*expected, spec, cluster);
+  const Placement placement = place(spec, cluster.gpus());
   if (!placement.warning.empty()) log_warning(placement.warning);
-  return Supervisor(loop, spec, cluster, placement, std::move(call))
-      .run(std::vector<Environment>(cluster.size()));
+  auto defaults = network_variables(cluster, spec, placement);
+  return Supervisor(loop, spec, cluster, placement, std::move(call)).run(std::move(defaults));
 }
 
 }  // namespace hvd

@@ -21,18 +21,23 @@ constexpr const char* kNotPortable[] = {
     "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
     // Our own place in whatever started us.
     "SLURMD_NODENAME", "SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS",
-    "SLURM_TASK_PID", "SLURM_TOPOLOGY_*", "PMI_*", "PMIX_*", "OMPI_COMM_WORLD_*",
+    "SLURM_TASK_PID", "SLURM_TOPOLOGY_*", "SLURM_*_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP*",
+    "SLURM_C*U_BIND*", "PMI_*", "PMIX_*", "OMPI_COMM_WORLD_*",
     "HVDRUN_AGENT", "HVDRUN_WORKER", "HVDRUN_CALL_*", "_HOROVOD_SECRET_KEY*"};
 // clang-format on
 
 }  // namespace
 
-Environment portable_variables(Environment own) {
-  std::erase_if(own, [](const auto& variable) {
-    return std::ranges::any_of(kNotPortable, [&](const char* pattern) {
+void erase_matching(Environment& variables, std::span<const char* const> patterns) {
+  std::erase_if(variables, [&](const auto& variable) {
+    return std::ranges::any_of(patterns, [&](const char* pattern) {
       return ::fnmatch(pattern, variable.first.c_str(), 0) == 0;
     });
   });
+}
+
+Environment portable_variables(Environment own) {
+  erase_matching(own, kNotPortable);
   return own;
 }
 

@@ -1,11 +1,16 @@
 // The variables that workers get.
 #pragma once
 
+#include <span>
+
 #include "common/process.h"
 #include "config/job_spec.h"
 #include "launcher/placement.h"
 
 namespace hvd {
+
+// The patterns are a shell's.
+void erase_matching(Environment& variables, std::span<const char* const> patterns);
 
 // The launcher's variables without those that describe its own host or login.
 Environment portable_variables(Environment own);

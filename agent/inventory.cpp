@@ -1,0 +1,176 @@
+#include "agent/inventory.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "agent/gpus.h"
+#include "agent/problems.h"
+#include "common/strings.h"
+#include "common/text.h"
+#include "proto/variables.h"
+
+namespace hvd {
+namespace {
+
+namespace fs = std::filesystem;
+
+// It imports no framework, which would take seconds and might claim a GPU.
+constexpr const char* kPythonScript = R"py(
+import ctypes, glob, importlib.metadata, importlib.util, os, platform, sys
+
+def say(*fields):
+    print("\nhvdrun", *fields, sep="\t")
+
+for package in importlib.metadata.distributions():
+    say("package", package.metadata["Name"], package.version)
+say("marker", "python_version", "%d.%d" % sys.version_info[:2])
+say("marker", "python_full_version", platform.python_version())
+say("marker", "implementation_name", sys.implementation.name)
+say("marker", "platform_python_implementation", platform.python_implementation())
+say("marker", "platform_machine", platform.machine())
+say("marker", "platform_system", platform.system())
+say("marker", "sys_platform", sys.platform)
+say("marker", "os_name", os.name)
+say("fact", "python", platform.python_version())
+if sys.argv[1] == "inspect":
+    say("fact", "horovod", "importable" if importlib.util.find_spec("horovod") else "")
+    own = [name for folder in sys.path for name in glob.glob(folder + "/nvidia/nccl/lib/libnccl.so.2")]
+    for name in own + ["libnccl.so.2"]:
+        code = ctypes.c_int()
+        try:
+            ctypes.CDLL(name).ncclGetVersion(ctypes.byref(code))
+        except (OSError, AttributeError):
+            continue
+        major, rest = divmod(code.value, 10000 if code.value >= 20000 else 1000)
+        say("fact", "nccl", "%d.%d.%d" % (major, rest // 100, rest % 100))
+        break
+)py";
+
+std::optional<std::string> find_python(const ProcessSpec& process) {
+  if (fs::path(process.program).filename().native().starts_with("python")) return process.program;
+  const auto python = find_program("python", process.environment, process.directory);
+  return python ? python : find_program("python3", process.environment, process.directory);
+}
+
+// Returns the facts.
+Environment ask_python(const ProcessSpec& process, bool inspect, pb::Prepared& report) {
+  const auto python = find_python(process);
+  if (!python) return {};
+  const Captured answer =
+      run_captured({.arguments = {*python, "-c", kPythonScript, inspect ? "inspect" : "list"},
+                    .environment = process.environment,
+                    .directory = process.directory},
+                   std::chrono::seconds(240));
+  if (answer.status.number() != 0) {
+    add_problem(report, Severity::cannot_start,
+                cat(*python, " cannot list its packages: ", last_lines(answer.errors)),
+                "it must be a working Python 3.9 or later");
+  }
+  Environment facts;
+  for (const std::string& line : split(answer.output, '\n')) {
+    const auto fields = split(line, '\t');
+    if (fields.size() != 4 || fields[0] != "hvdrun") continue;
+    if (fields[1] == "fact") facts[fields[2]] = fields[3];
+    if (fields[1] == "marker") add_variables({{fields[2], fields[3]}}, *report.mutable_markers());
+    if (fields[1] != "package") continue;
+    pb::Package& package = *report.add_python_packages();
+    package.set_name(fields[2]);
+    package.set_version(fields[3]);
+  }
+  return facts;
+}
+
+// Each has a file conda-meta/NAME-VERSION-BUILD.json, and only the name may hold dashes.
+void list_conda_packages(const std::string& prefix, pb::Prepared& report) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(prefix + "/conda-meta", absent)) {
+    auto parts = split(entry.path().stem().native(), '-');
+    if (entry.path().extension() != ".json" || parts.size() < 3) continue;
+    pb::Package& package = *report.add_conda_packages();
+    package.set_build(parts.back());
+    package.set_version(parts[parts.size() - 2]);
+    parts.resize(parts.size() - 2);
+    package.set_name(join(parts, "-"));
+  }
+}
+
+std::string size_text(uint64_t bytes) {
+  if (bytes >= uint64_t{10} << 30) return cat(bytes >> 30, " GiB");
+  return bytes >= 1 << 20 ? cat(bytes >> 20, " MiB") : cat(bytes >> 10, " KiB");
+}
+
+void inspect_limits(Environment& facts, pb::Prepared& report) {
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) facts["cores"] = cat(CPU_COUNT(&cores));
+  facts["memory"] = size_text(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+  facts["open_files"] = cat(open_file_limit());
+  if (open_file_limit() < 1024) {
+    add_problem(report, Severity::warning, cat("only ", open_file_limit(), " files may be open"),
+                "raise it with ulimit -n, or in /etc/security/limits.conf");
+  }
+  rlimit locked{};
+  ::getrlimit(RLIMIT_MEMLOCK, &locked);
+  const bool unlimited = locked.rlim_cur == RLIM_INFINITY;
+  facts["locked_memory"] = unlimited ? "unlimited" : size_text(locked.rlim_cur);
+  std::error_code absent;
+  if (!unlimited && !fs::is_empty("/sys/class/infiniband", absent) && !absent) {
+    add_problem(report, Severity::warning, "locked memory is limited, which breaks InfiniBand",
+                "set memlock to unlimited in /etc/security/limits.conf");
+  }
+  const uint64_t shared = fs::space("/dev/shm", absent).available;
+  facts["shared_memory"] = size_text(absent ? 0 : shared);
+  if (absent || shared <= 64 << 20) {
+    add_problem(report, Severity::warning, "/dev/shm is too small for NCCL and for data loaders",
+                "enlarge it, as with docker run --shm-size=1g");
+  }
+}
+
+void check_script(const ProcessSpec& process, const Environment& facts, pb::Prepared& report) {
+  if (find_python(process) != process.program) return;
+  if (facts.contains("python") && value_of(facts, "horovod").empty()) {
+    add_problem(report, Severity::warning, process.program + " cannot import horovod",
+                "install hvdrun for that Python, or name its environment with --venv or --conda");
+  }
+  const auto is_operand = [](const std::string& word) { return !word.starts_with('-'); };
+  const auto script =
+      std::find_if(process.arguments.begin() + 1, process.arguments.end(), is_operand);
+  std::error_code ignored;
+  if (script == process.arguments.end() || !script->ends_with(".py")) return;
+  if (fs::exists(fs::path(process.directory) / *script, ignored)) return;
+  add_problem(report, Severity::cannot_start,
+              cat("there is no ", *script, " in ", process.directory),
+              "copy it there, or work from a directory that the hosts share");
+}
+
+}  // namespace
+
+void list_packages(const ProcessSpec& process, pb::Prepared& report) {
+  list_conda_packages(value_of(process.environment, "CONDA_PREFIX"), report);
+  ask_python(process, false, report);
+}
+
+void inspect_host(const ProcessSpec& process, pb::Prepared& report) {
+  list_conda_packages(value_of(process.environment, "CONDA_PREFIX"), report);
+  Environment facts = ask_python(process, true, report);
+  check_script(process, facts, report);
+  const Gpus gpus = find_gpus(process.environment);
+  report.set_gpus(gpus.count);
+  facts["driver"] = gpus.driver;
+  if (gpus.trouble) {
+    add_problem(report, Severity::warning, "NVIDIA's driver does not work: " + gpus.driver,
+                "see what nvidia-smi says there");
+  }
+  if (gpus.count > 0 && !facts.contains("nccl")) {
+    add_problem(report, Severity::warning, "there are GPUs, but libnccl.so.2 was not found",
+                "install NCCL, or GPU tensors go through the host's memory");
+  }
+  facts["hvdrun"] = HVDRUN_VERSION;
+  inspect_limits(facts, report);
+  add_variables(facts, *report.mutable_facts());
+}
+
+}  // namespace hvd

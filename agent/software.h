@@ -1,0 +1,12 @@
+// Activating a conda or virtual environment on this host.
+#pragma once
+
+#include "common/process.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+// Changes the process's variables as activation in a shell would, or adds a problem and is false.
+bool activate_software(const pb::Prepare& request, ProcessSpec& process, pb::Prepared& report);
+
+}  // namespace hvd

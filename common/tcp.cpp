@@ -1,0 +1,61 @@
+#include "common/tcp.h"
+
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "common/error.h"
+
+namespace hvd {
+
+bool is_allowed(const std::vector<std::string>& patterns, const InterfaceAddress& own) {
+  return patterns.empty() || std::ranges::any_of(patterns, [&](const std::string& pattern) {
+           const size_t slash = pattern.find('/');
+           const auto network = IpAddress::parse(pattern.substr(0, slash));
+           if (!network) return pattern == own.interface;
+           int prefix = 128;
+           if (slash != std::string::npos) {
+             std::from_chars(pattern.data() + slash + 1, pattern.data() + pattern.size(), prefix);
+           }
+           return own.address.in_subnet(*network, prefix);
+         });
+}
+
+Fd open_tcp_listener(bool loopback_only, int first_port, int last_port) {
+  constexpr int kType = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+  constexpr int kOn = 1;
+  constexpr int kOff = 0;
+  for (int port = first_port;; ++port) {
+    // One dual-stack socket serves both families, where the kernel has IPv6 at all.
+    const int v6 = loopback_only ? -1 : ::socket(AF_INET6, kType, 0);
+    Fd socket(v6 >= 0 ? v6 : ::socket(AF_INET, kType, 0));
+    if (!socket) fail_errno("cannot create a socket");
+    if (v6 >= 0) ::setsockopt(v6, IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
+    const char* everywhere = v6 >= 0 ? "::" : "0.0.0.0";
+    sockaddr_storage address;
+    const socklen_t length = IpAddress::parse(loopback_only ? "127.0.0.1" : everywhere)
+                                 ->to_sockaddr(static_cast<uint16_t>(port), address);
+    if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), length) == 0 &&
+        ::listen(socket.get(), 4096) == 0) {
+      return socket;
+    }
+    if (first_port == 0) fail_errno("cannot listen on a TCP port");
+    if (port >= last_port) {
+      fail_errno("cannot listen on any port from ", first_port, " to ", last_port,
+                 " (each rank of a host needs one)");
+    }
+  }
+}
+
+uint16_t bound_port(int socket) {
+  sockaddr_in6 address{};  // The port has the same offset in both families.
+  socklen_t length = sizeof address;
+  if (::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &length) != 0) {
+    fail_errno("cannot read a socket's port");
+  }
+  return ntohs(address.sin6_port);
+}
+
+}  // namespace hvd

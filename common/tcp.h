@@ -1,0 +1,21 @@
+// Listening within the limits that a user may set: --network-interfaces and --port-range.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/address.h"
+#include "common/fd.h"
+
+namespace hvd {
+
+// Whether any of the interface names or CIDRs takes in `own`. No patterns allow everything.
+bool is_allowed(const std::vector<std::string>& patterns, const InterfaceAddress& own);
+
+// A non-blocking socket on the first free port of the range, or on any if `first_port` is 0.
+Fd open_tcp_listener(bool loopback_only, int first_port, int last_port);
+
+uint16_t bound_port(int socket);
+
+}  // namespace hvd

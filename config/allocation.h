@@ -1,0 +1,24 @@
+// The hosts that a scheduler or an operator has given this job, read from its variables alone:
+// containers often lack the scheduler's own programs.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/process.h"
+#include "config/job_spec.h"
+
+namespace hvd {
+
+struct Allocation {
+  std::string source;  // The variable that it was read from.
+  std::vector<Host> hosts;
+  bool is_slurm = false;
+};
+
+// `np` decides whether LSF's launch node is needed.
+std::optional<Allocation> find_allocation(const Environment& environment, std::optional<int> np);
+std::optional<Allocation> find_slurm_allocation(const Environment& environment);
+
+}  // namespace hvd

@@ -1,0 +1,12 @@
+// A pip requirement's environment marker, such as: python_version < "3.11" and os_name == "posix"
+#pragma once
+
+#include <map>
+#include <string>
+
+namespace hvd {
+
+// One that cannot be read throws.
+bool marker_holds(const std::string& marker, const std::map<std::string, std::string>& values);
+
+}  // namespace hvd

@@ -1,0 +1,54 @@
+// The software that a job expects: a conda environment file, or pip requirements or constraints.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace hvd {
+
+struct Requirement {
+  bool conda = false;
+  std::string name;
+  std::string specifier;
+  std::string build;      // A pattern for conda's build string.
+  std::string marker;     // When it applies at all.
+  bool optional = false;  // A constraint: a package that is absent is no difference.
+};
+
+struct Requirements {
+  std::vector<Requirement> all;
+  std::vector<std::string> unchecked;  // Lines that name no package, such as a bare URL.
+};
+
+// A .yml or .yaml file is conda's. Of pip's, one with "constraint" in its name holds constraints.
+Requirements read_requirements(const std::string& path);
+
+// What one host has.
+struct Installed {
+  struct Package {
+    std::string version;
+    std::string build;
+  };
+
+  // By canonical_name.
+  std::map<std::string, Package> conda;
+  std::map<std::string, Package> python;
+  std::map<std::string, std::string> markers;
+};
+
+// "Typing_Extensions" and "typing-extensions" are one package.
+std::string canonical_name(const std::string& name);
+
+struct Difference {
+  std::string package;
+  std::string expected;
+  std::string found;
+
+  auto operator<=>(const Difference&) const = default;
+};
+
+std::vector<Difference> find_differences(const Requirements& requirements,
+                                         const Installed& installed);
+
+}  // namespace hvd

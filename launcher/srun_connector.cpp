@@ -1,0 +1,160 @@
+// One srun starts the agents of all nodes, which costs Slurm's controller a single step. It has
+// one pair of streams for them all, so they call back.
+#include <algorithm>
+#include <csignal>
+#include <list>
+#include <map>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/strings.h"
+#include "common/tcp.h"
+#include "config/host_list.h"
+#include "launcher/agent_starter.h"
+#include "launcher/connector.h"
+#include "launcher/log.h"
+#include "launcher/worker_environment.h"
+#include "proto/call_back.h"
+#include "proto/greeting.h"
+
+namespace hvd {
+namespace {
+
+// These would shape our step as the job's own tasks are shaped. An agent needs the whole of its
+// node's share, and workers get them back with the launcher's other variables.
+constexpr const char* kStepShapes[] = {"S*_CPUS_PER_TASK", "SLURM_*_PER_TASK", "SLURM_NTASKS_PER_*",
+                                       "SLURM_C*U_BIND*",  "SLURM_GPU_BIND",   "SLURM_DISTRIBUTION",
+                                       "SLURM_EXACT",      "SLURM_STD*MODE"};
+
+ProcessSpec srun_process(const JobSpec& spec) {
+  std::vector<std::string> names;
+  names.reserve(spec.hosts.size());
+  for (const Host& host : spec.hosts) names.push_back(host.name);
+  ProcessSpec process{
+      .arguments = {"srun", "--job-name=hvdrun", cat("--nodes=", names.size()),
+                    cat("--ntasks=", names.size()), "--ntasks-per-node=1",
+                    "--nodelist=" + join(names, ","), "--cpu-bind=none", "--mpi=none",
+                    "--export=ALL",
+                    // The launcher decides what the loss of an agent or a node means.
+                    "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "/bin/sh"},
+      .environment = portable_variables(current_environment()),
+      .signal_when_orphaned = SIGTERM};
+  erase_matching(process.environment, kStepShapes);
+  // As variables, because a Slurm before 20.11 would refuse them as options.
+  process.environment["SLURM_OVERLAP"] = process.environment["SLURM_WHOLE"] = "1";
+  return process;
+}
+
+std::vector<std::string> own_addresses(const JobSpec& spec) {
+  std::vector<std::string> allowed;
+  std::vector<std::string> all;
+  for (const InterfaceAddress& own : interface_addresses()) {
+    if (own.address.is_loopback()) continue;
+    all.push_back(own.address.text());
+    if (is_allowed(spec.network.interfaces, own)) allowed.push_back(all.back());
+  }
+  // A login node may lack the network that the ranks are to use.
+  if (allowed.empty()) allowed = all;
+  allowed.emplace_back("127.0.0.1");
+  return allowed;
+}
+
+class SrunConnector : public Connector {
+ public:
+  SrunConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
+      : loop_(loop), spec_(spec), handlers_(std::move(handlers)), deadline_(loop), watch_(loop) {
+    for (int host = 0; host < std::ssize(spec.hosts); ++host)
+      awaited_[spec.hosts[host].name] = host;
+    if (awaited_.size() < spec.hosts.size()) {
+      fail(ErrorKind::invalid_argument, "srun cannot tell hosts apart by user or port");
+    }
+    const auto on_call = [this, &loop](Fd socket) {
+      loop.post(
+          [this, call = std::make_shared<Fd>(std::move(socket))] { greet(std::move(*call)); });
+    };
+    const PortRange& ports = spec.network.ports;
+    listener_.emplace(open_tcp_listener(false, ports.first, ports.last), on_call);
+    start_srun();
+    deadline_.start(std::chrono::duration<double>(spec.connect.start_timeout), [this] {
+      fail_all({cat("no agent called back in ", spec_.connect.start_timeout, " s: ", trouble(0)),
+                "check that the nodes can connect to this one, or raise --start-timeout"});
+    });
+    watch_for_exits();
+  }
+
+  std::string trouble(int /*host*/) override { return last_lines(srun_->errors()); }
+  [[nodiscard]] bool idle() const override { return !srun_->running(); }
+
+ private:
+  void start_srun() {
+    // srun copies its standard input to every task, which keeps the secret out of any argument.
+    auto [script, script_end] = make_pipe();
+    write_all(script_end.get(),
+              cat("export ", kCallBackVariable, "=\"", listener_->ticket(own_addresses(spec_)),
+                  " $SLURMD_NODENAME\"; ", agent_script(spec_.connect, kCallBackArgument), '\n'));
+    ProcessSpec process = srun_process(spec_);
+    process.input = script.get();
+    log_progress("reaching the hosts: " + shell_join(process.arguments));
+    srun_.emplace(loop_, std::move(process), [this](ExitStatus status) {
+      fail_all(diagnose(spec_.connect, "srun", status, srun_->errors()));
+    });
+  }
+
+  void greet(Fd socket) {
+    readers_.emplace_back(loop_, std::move(socket), [this](Greeting greeting) {
+      const auto host = take(greeting.host);
+      if (!host) return;
+      if (greeting.mismatch) return handlers_.on_failed(*host, *greeting.mismatch);
+      handlers_.on_reached(*host, std::move(greeting.socket), false);
+    });
+  }
+
+  // srun goes on while any task does. It says "srun: error: n[1-2]: tasks 0-1: Exited with ...".
+  void watch_for_exits() {
+    const std::string errors = srun_->errors();
+    for (const std::string& line : split(errors, '\n')) {
+      const auto words = split_words(line);
+      if (words.size() < 6 || words[1] != "error:" || !words[3].starts_with("task")) continue;
+      const ExitStatus status{static_cast<int>(parse_integer(words.back()).value_or(1))};
+      for (const std::string& name : expand_names(words[2].substr(0, words[2].size() - 1))) {
+        const auto host = take(name);
+        if (host) handlers_.on_failed(*host, diagnose(spec_.connect, "its task", status, errors));
+      }
+    }
+    if (awaited_.empty()) return;
+    watch_.start(std::chrono::milliseconds(200), [this] { watch_for_exits(); });
+  }
+
+  void fail_all(const Obstacle& obstacle) {
+    while (!awaited_.empty()) handlers_.on_failed(*take(awaited_.begin()->first), obstacle);
+  }
+
+  // The host's index, if it was still awaited.
+  std::optional<int> take(const std::string& name) {
+    const auto entry = awaited_.extract(name);
+    if (awaited_.empty()) {
+      listener_.reset();
+      deadline_.cancel();
+    }
+    return entry ? std::optional(entry.mapped()) : std::nullopt;
+  }
+
+  EventLoop& loop_;
+  const JobSpec& spec_;
+  Handlers handlers_;
+  std::map<std::string, int> awaited_;
+  std::optional<CallBackListener> listener_;
+  std::optional<Starter> srun_;
+  std::list<GreetingReader> readers_;
+  Timer deadline_;
+  Timer watch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Connector> connect_through_srun(EventLoop& loop, const JobSpec& spec,
+                                                Connector::Handlers handlers) {
+  return std::make_unique<SrunConnector>(loop, spec, std::move(handlers));
+}
+
+}  // namespace hvd
