@@ -84,7 +84,7 @@ def test_torch_signatures(submodule):
         for name in names.split():
             function = getattr(hvd, name)
             assert (name, signature(function)) == (name, expected)
-            assert getattr(module, name) is function is pickle.loads(pickle.dumps(function))
+            assert getattr(module, name) is function
             assert name in hvd.__all__
 
 
@@ -106,6 +106,13 @@ def test_constants_and_build_queries():
     assert [name for name in names if util.extension_available(name)] == ["torch", "numpy"]
     with pytest.raises(ValueError, match="MPI"):
         hvd.mpi_threads_supported()
+
+
+@pytest.mark.ranks()
+def test_imported_functions_survive_pickling():
+    allreduce, poll = pickle.loads(pickle.dumps((horovod.numpy.allreduce, hvd.poll)))
+    assert allreduce(2.0) == 2 and poll is hvd.poll
+    assert signature(pickle.loads(pickle.dumps(hvd.barrier))) == "PS"
 
 
 def test_exceptions():

@@ -517,7 +517,16 @@ def test_compiled_model_with_a_collective_inside(backend):
             scale = model[0].bias.square().mean() + 1
             return model(x) * (hvd.allreduce(scale) if together else scale)
 
-        run.train(torch.compile(forward, backend=backend), optimizer, range(4))
+        run.train(torch.compile(forward, backend=backend), optimizer, range(2))
+
+        @torch.compile(backend=backend)
+        def whole_step(inputs, targets):
+            optimizer.zero_grad()
+            (forward(inputs) - targets).square().mean().backward()
+            optimizer.step()
+
+        for step in range(2, 4):
+            whole_step(*map(torch.cat, zip(*(batch(step, shard) for shard in run.shards))))
         return model.parameters()
 
     compare(loop)

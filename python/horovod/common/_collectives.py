@@ -36,7 +36,7 @@ def choose_op(average: bool | None, op: int | None) -> int:
     warnings.warn(
         "`average` is deprecated; pass op=hvd.Average or op=hvd.Sum",
         DeprecationWarning,
-        stacklevel=4,
+        stacklevel=3,
     )
     return Average if average else Sum
 

@@ -12,6 +12,7 @@ from horovod.common import _job
 from horovod.common._collectives import Collectives
 from horovod.common._operation import Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet
+from horovod.torch._backend import uncompiled
 
 Run = Callable[..., list[Tensor]]
 
@@ -26,6 +27,7 @@ class _Recorded(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.gradient(grads)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Callable, TypeVar, cast
 
 import torch
@@ -67,16 +68,26 @@ class TorchBackend(Backend[torch.Tensor]):
 backend = TorchBackend()
 
 
+_frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+
+
 def uncompiled(function: F) -> F:
     """Keeps torch.compile out of `function`, whose raw addresses would not survive tracing.
 
     Unlike torch.compiler.disable, this neither imports the compiler nor slows eager calls much.
     """
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
-    disabled = getattr(torch, "_disable_dynamo", lambda same: same)(function)
+    if _frames is not None and hasattr(_frames, "set_code_exec_strategy"):
+        plain, skip = getattr(function, "__func__", function), _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(plain.__code__, _frames._FrameExecStrategy(skip, skip))
+        vars(plain)["_torchdynamo_disable"] = True
+        return function
+    if not hasattr(torch, "_disable_dynamo"):
+        return function
+    # It sets an attribute on what it wraps, which a bound method would refuse.
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if is_compiling() else function)(*args, **kwargs)
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return cast(F, call)

@@ -7,6 +7,8 @@ from typing import Any, Callable
 
 import torch
 
+from horovod.torch._backend import uncompiled
+
 # Before PyTorch 2.0 the inner pass of a reentrant checkpoint looks like a pass of its own.
 SEES_NESTED_PASSES = hasattr(torch._C, "_current_autograd_node")
 
@@ -22,6 +24,8 @@ def add_hooks(param: torch.Tensor, before: Hook | None, after: Hook) -> list[Any
         return []
     kept: list[Any] = []
     tensor: Any = param
+    # A compiled function that calls backward() would have its hooks compiled too.
+    before, after = before and uncompiled(before), uncompiled(after)
     frozen = not param.requires_grad
     param.requires_grad_(True)
     if before is not None:
@@ -70,6 +74,7 @@ class EndOfPass:
         self._hooks: list[Any] = []
         _queue(self._reached_end)
 
+    @uncompiled
     def _reached_end(self) -> None:
         # A node that is still running has started this pass, as a reentrant checkpoint does.
         outer: Any = torch._C._current_autograd_node() if SEES_NESTED_PASSES else None
@@ -80,11 +85,13 @@ class EndOfPass:
             _ending.watchers.append(self._watcher)
             _queue(self._finish_all)  # Runs after the other watchers' callbacks, on this thread.
 
+    @uncompiled
     def _resumed_outer_pass(self, *_: Any) -> None:
         if self._hooks:
             remove_hooks(self._hooks)
             _queue(self._reached_end)
 
+    @uncompiled
     def _finish_all(self) -> None:
         watchers, _ending.watchers = _ending.watchers, []
         if watchers:

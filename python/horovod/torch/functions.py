@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from horovod.common import _job, _parameters
-from horovod.common._objects import allgather_object, broadcast_object
+from horovod.common import _job, _objects, _parameters
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.torch._backend import backend, uncompiled
 
@@ -17,6 +16,9 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
 ]
+
+allgather_object = uncompiled(_objects.allgather_object)
+broadcast_object = uncompiled(_objects.broadcast_object)
 
 
 @uncompiled

@@ -11,43 +11,35 @@ from horovod.common._basics import *  # noqa: F403
 from horovod.common._operation import Average, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch._autograd import DifferentiableCollectives
-from horovod.torch._backend import F, backend, uncompiled
-
-
-def _export(function: F) -> F:
-    """Makes a function of this module, which pickle can then find by name."""
-    exported = uncompiled(function)
-    exported.__module__, exported.__qualname__ = __name__, function.__name__
-    return exported
-
+from horovod.torch._backend import backend, uncompiled
 
 _api = DifferentiableCollectives(backend)
-allreduce = _export(_api.allreduce)
-allreduce_ = _export(_api.allreduce_)
-allreduce_async = _export(_api.allreduce_async)
-allreduce_async_ = _export(_api.allreduce_async_)
-grouped_allreduce = _export(_api.grouped_allreduce)
-grouped_allreduce_ = _export(_api.grouped_allreduce_)
-grouped_allreduce_async = _export(_api.grouped_allreduce_async)
-grouped_allreduce_async_ = _export(_api.grouped_allreduce_async_)
-allgather = _export(_api.allgather)
-allgather_async = _export(_api.allgather_async)
-grouped_allgather = _export(_api.grouped_allgather)
-grouped_allgather_async = _export(_api.grouped_allgather_async)
-broadcast = _export(_api.broadcast)
-broadcast_ = _export(_api.broadcast_)
-broadcast_async = _export(_api.broadcast_async)
-broadcast_async_ = _export(_api.broadcast_async_)
-alltoall = _export(_api.alltoall)
-alltoall_async = _export(_api.alltoall_async)
-reducescatter = _export(_api.reducescatter)
-reducescatter_async = _export(_api.reducescatter_async)
-grouped_reducescatter = _export(_api.grouped_reducescatter)
-grouped_reducescatter_async = _export(_api.grouped_reducescatter_async)
-join = _export(_api.join)
-barrier = _export(_api.barrier)
-poll = _export(_handles.poll)
-synchronize = _export(_handles.synchronize)
+allreduce = uncompiled(_api.allreduce)
+allreduce_ = uncompiled(_api.allreduce_)
+allreduce_async = uncompiled(_api.allreduce_async)
+allreduce_async_ = uncompiled(_api.allreduce_async_)
+grouped_allreduce = uncompiled(_api.grouped_allreduce)
+grouped_allreduce_ = uncompiled(_api.grouped_allreduce_)
+grouped_allreduce_async = uncompiled(_api.grouped_allreduce_async)
+grouped_allreduce_async_ = uncompiled(_api.grouped_allreduce_async_)
+allgather = uncompiled(_api.allgather)
+allgather_async = uncompiled(_api.allgather_async)
+grouped_allgather = uncompiled(_api.grouped_allgather)
+grouped_allgather_async = uncompiled(_api.grouped_allgather_async)
+broadcast = uncompiled(_api.broadcast)
+broadcast_ = uncompiled(_api.broadcast_)
+broadcast_async = uncompiled(_api.broadcast_async)
+broadcast_async_ = uncompiled(_api.broadcast_async_)
+alltoall = uncompiled(_api.alltoall)
+alltoall_async = uncompiled(_api.alltoall_async)
+reducescatter = uncompiled(_api.reducescatter)
+reducescatter_async = uncompiled(_api.reducescatter_async)
+grouped_reducescatter = uncompiled(_api.grouped_reducescatter)
+grouped_reducescatter_async = uncompiled(_api.grouped_reducescatter_async)
+join = uncompiled(_api.join)
+barrier = uncompiled(_api.barrier)
+poll = uncompiled(_handles.poll)
+synchronize = uncompiled(_handles.synchronize)
 
 
 @uncompiled

@@ -61,6 +61,7 @@ class _Distributed(Optimizer):
         if reducer and not reducer.tracks([p for g in self.param_groups for p in g["params"]]):
             reducer.track(self._horovod_parameters())
 
+    @uncompiled
     def _horovod_settle(self, **how: bool) -> None:
         if self._horovod.gradients:
             self._horovod_track()
@@ -102,7 +103,7 @@ class _Distributed(Optimizer):
             warnings.warn(
                 "step() after synchronize() reduces the gradients a second time; "
                 "call it inside `with optimizer.skip_synchronize():`",
-                stacklevel=3,
+                stacklevel=2,
             )
         # A scheduler that was made before wrapping watches the original for steps.
         vars(state.original).update(_opt_called=True)
@@ -155,6 +156,7 @@ class _Distributed(Optimizer):
 
         return evaluate
 
+    @uncompiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
         self._horovod.synchronized = False
