@@ -22,3 +22,4 @@ endfunction()
 
 hvdrun_test(common_tests SOURCES common_test.cpp LIBRARIES hvd_frames)
 add_subdirectory(runtime)
+add_subdirectory(gpu)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 
 import numpy as np
 
@@ -35,8 +36,9 @@ def set_faults(*names):
 
 
 def counter(name):
-    library = ctypes.CDLL("libnccl.so.2") if "nccl" in name or "comm" in name else driver
-    function = getattr(library, f"standin_{name}")
+    nccl = ctypes.CDLL(os.environ.get("HVDRUN_NCCL_LIBRARY", "libnccl.so.2"))
+    # A library's handle also finds the symbols of the driver that it links.
+    function = getattr(nccl, f"standin_{name}")
     function.restype = ctypes.c_size_t
     return function()
 

@@ -103,9 +103,7 @@ def test_an_error_reaches_all_ranks_with_its_reason_and_they_can_start_again(ncc
 def test_a_silent_hang_is_reported_and_then_ended(fault):
     limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 3}
     result = run(3, "fault", fault, **limits)
-    assert re.search(
-        r"W .*rank \d on \S+, in allreduce.doomed: NCCL has made no", result.stderr
-    )
+    assert re.search(r"W .*rank \d on \S+, in allreduce.doomed: NCCL has made no", result.stderr)
     assert all("NCCL has made no progress" in result.out(rank)[0] for rank in range(3))
 
 

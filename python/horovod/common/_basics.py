@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _handles, _job
+from horovod.common import _gpu_libraries, _handles, _job
 from horovod.common import process_sets as _sets
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
@@ -197,12 +197,12 @@ def gloo_enabled() -> bool:
 
 def nccl_built() -> int:
     """The version code of the NCCL that GPU operations would use, or 0."""
-    return 0
+    return _gpu_libraries.nccl_version()
 
 
 def cuda_built() -> bool:
     """Whether operations on CUDA tensors can run here."""
-    return False
+    return _gpu_libraries.has_gpu()
 
 
 def mpi_built() -> bool:

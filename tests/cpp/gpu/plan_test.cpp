@@ -1,0 +1,152 @@
+// The GPU path's pure parts, at sizes and rank counts that the stand-ins cannot reach.
+#include "runtime/gpu/plan.h"
+
+#include <deque>
+#include <numeric>
+#include <random>
+#include <tuple>
+
+#include "runtime/gpu/turn_queue.h"
+#include "tests/cpp/catch.h"
+
+using namespace hvd;
+using namespace hvd::gpu;
+
+namespace {
+
+// Addresses that are never read.
+std::byte* address(size_t index) {
+  return reinterpret_cast<std::byte*>((index + 1) << 44);
+}
+
+// What every member must agree on, for each call of each group.
+using Signature = std::tuple<NcclCall::Function, size_t, int, NcclType, NcclReduction>;
+
+struct Recorder final : Stepper {
+  std::vector<std::vector<Signature>> groups;
+  size_t largest_workspace = 0;
+
+  std::byte* workspace(size_t bytes) override {
+    largest_workspace = std::max(largest_workspace, bytes);
+    return address(0);
+  }
+  std::byte* temporary(size_t /*bytes*/) override { return address(1); }
+  void run(Step step) override {
+    for (const std::vector<NcclCall>& group : step.groups) {
+      groups.emplace_back();
+      for (const NcclCall& call : group) {
+        groups.back().emplace_back(call.function, call.count, call.member, call.type,
+                                   call.reduction);
+      }
+    }
+  }
+};
+
+// One round's operations, as one member sees them.
+struct Round {
+  int members;
+  int me;
+  std::deque<Operation> operations;
+  std::vector<Tensor> tensors;
+
+  Operation& add(OpKind kind, DType dtype, int64_t rows, bool joined = false) {
+    Operation& op = operations.emplace_back();
+    op.request.kind = kind;
+    op.request.tensors = {{dtype, {rows}}};
+    op.buffers.resize(1);
+    std::byte* const memory = joined ? nullptr : address(operations.size() + 1);
+    tensors.push_back({&op, 0, memory, memory});
+    return op;
+  }
+
+  [[nodiscard]] Recorder plan(size_t fusion_bytes) const {
+    Route route{.ranks = std::vector<int>(members), .my_member = me};
+    std::iota(route.ranks.begin(), route.ranks.end(), 0);
+    route.abilities.fusion_bytes = fusion_bytes;
+    Recorder recorder;
+    run_plan(route, tensors, recorder);
+    return recorder;
+  }
+};
+
+Recorder plan_random_round(unsigned seed, int members, int me, size_t fusion_bytes) {
+  std::mt19937 random(seed);
+  const auto rows = [&] { return static_cast<int64_t>(random() % (1U << random() % 26)); };
+  Round round{members, me};
+  for (int i = 0; i < 60; ++i) {
+    const auto kind = static_cast<OpKind>(random() % 4);
+    const DType dtype = std::array{DType::uint8, DType::float16, DType::complex64}[random() % 3];
+    Operation& op = round.add(kind, dtype, rows(), kind == OpKind::allreduce && me % 3 == 1);
+    if (kind == OpKind::broadcast) op.request.root_rank = static_cast<int>(random() % 2);
+    if (kind != OpKind::allgather) continue;
+    for (int member = 0; member < members; ++member) op.rows_by_member.push_back({rows() / 64});
+    op.request.tensors[0].shape = op.rows_by_member[me];
+  }
+  return round.plan(fusion_bytes);
+}
+
+BatchPtr batch_of(uint64_t serial) {
+  return std::make_shared<Batch>(Batch{std::make_shared<Route>(Route{serial})});
+}
+
+}  // namespace
+
+TEST_CASE("all members plan the same groups of calls, within NCCL's and the workspace's limits") {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    const int members = std::array{2, 3, 8, 300}[seed % 4];
+    const size_t fusion_bytes = std::array<size_t, 3>{0, 1 << 20, 64 << 20}[seed % 3];
+    const Recorder first = plan_random_round(seed, members, 0, fusion_bytes);
+    REQUIRE(!first.groups.empty());
+    CHECK(first.largest_workspace <= fusion_bytes + 16 * members);
+    for (const auto& group : first.groups) CHECK(group.size() <= 128);
+    for (const int me : {1, members - 1}) {
+      CHECK((plan_random_round(seed, members, me, fusion_bytes).groups == first.groups));
+    }
+  }
+}
+
+TEST_CASE("counts are not cut to 32 bits, and large tensors need no workspace") {
+  constexpr int64_t kRows = (int64_t{1} << 33) + 4;
+  Round round{4, 2};
+  round.add(OpKind::allreduce, DType::complex64, kRows);
+  round.add(OpKind::reducescatter, DType::float16, kRows);
+  round.add(OpKind::broadcast, DType::int16, kRows);
+  const Recorder recorder = round.plan(64 << 20);
+  REQUIRE(recorder.groups.size() == 3);
+  CHECK(std::get<size_t>(recorder.groups[0][0]) == 2 * kRows);
+  CHECK(std::get<size_t>(recorder.groups[1][0]) == kRows / 4);
+  CHECK(std::get<size_t>(recorder.groups[2][0]) == 2 * kRows);
+  CHECK(recorder.largest_workspace == 0);
+}
+
+TEST_CASE("batches run in the order of the turns, whichever comes first") {
+  TurnQueue queue;
+  const BatchPtr first = batch_of(1);
+  const BatchPtr second = batch_of(2);
+  queue.deliver(second);
+  CHECK(!queue.next());
+  queue.grant(1);
+  queue.grant(2);
+  CHECK(!queue.next());
+  queue.deliver(first);
+  CHECK(queue.next() == first);
+  queue.pop();
+  CHECK(queue.next() == second);
+  queue.pop();
+  CHECK(!queue.has_turns());
+}
+
+TEST_CASE("at the end only what has both a turn and a batch is left") {
+  TurnQueue queue;
+  const BatchPtr granted = batch_of(2);
+  const BatchPtr surplus = batch_of(2);
+  queue.grant(1);
+  queue.grant(2);
+  queue.deliver(granted);
+  queue.deliver(surplus);
+  CHECK(queue.take_those_without_turn() == std::vector{surplus});
+  queue.drop_turns_without_batch();
+  CHECK(queue.next() == granted);
+  CHECK(queue.take_all() == std::vector{granted});
+  CHECK(!queue.has_batches_of(2));
+}

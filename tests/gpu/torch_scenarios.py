@@ -1,0 +1,187 @@
+"""Workers that run horovod.torch on the stand-ins, with CPU tensors playing GPU tensors.
+
+horovod/torch/_device.py is the seam. Behind it, FakeCuda gives tensors what matters of CUDA's
+behaviour: PyTorch's operations run in the order of the current stream, and freed memory is reused
+as soon as the caching allocator would dare to.
+"""
+
+import contextlib
+import copy
+import unittest.mock
+import weakref
+
+import numpy as np
+import standin_cuda as cuda
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import horovod.torch as hvd
+from horovod.torch import _device
+
+# Operations that queue nothing on a GPU.
+ALLOCATIONS = ("empty", "new_empty")
+VIEWS = ("detach", "view", "alias", "lift_fresh")
+
+
+class FakeCuda(TorchDispatchMode):
+    def __init__(self, device):
+        super().__init__()
+        cuda.use_device(device)
+        self.stream = cuda.Stream()
+        self.users = {}  # By address: the streams that record_use has named.
+        self.memory = []
+        _device.ordinal = lambda tensor: device
+        _device.current_stream = lambda _: self.stream.handle
+        _device.record_use = lambda t, _: self.users.get(t.data_ptr(), []).append(self.stream)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.__name__.startswith(ALLOCATIONS + VIEWS):
+            self.stream.synchronize()
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not function.__name__.startswith(VIEWS):
+            # The CPU's allocator knows nothing of streams, so it must not get its memory back.
+            self.memory.append(result.untyped_storage())
+        return result
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        previous, self.stream = self.stream, stream
+        yield
+        self.stream = previous
+
+    def late_tensor(self, values):
+        """Its values arrive in stream order, and garbage follows when the tensor is freed."""
+        values = np.array(values, np.float32)
+        memory = np.full_like(values, np.nan)
+        self.memory.append(memory)
+        address, owner = memory.ctypes.data, self.stream
+        users = self.users[address] = []
+        owner.write(address, values)
+
+        def reuse():
+            for stream in users:
+                owner.wait_for(stream)
+            owner.write(address, np.full_like(values, -999))
+
+        view = memory.view()
+        weakref.finalize(view, reuse).atexit = False
+        return torch.from_numpy(view)
+
+
+def the_host_runs_ahead(gpu):
+    release = gpu.stream.hold()
+    tensor = gpu.late_tensor([2 * hvd.rank() + 1] * 4)
+    results = [hvd.allreduce(tensor), hvd.broadcast(tensor, 1), hvd.allgather(tensor)]
+    release()
+    assert [(r + 0).tolist() for r in results] == [[2] * 4, [3] * 4, [1] * 4 + [3] * 4]
+
+
+def inputs_survive(gpu):
+    """Rank 1's GPU is behind, so rank 0's input is read long after rank 0 has dropped it."""
+    results = []
+    for consumer in (gpu.stream, cuda.Stream()):
+        # This one takes up the collective stream.
+        with gpu.on(cuda.Stream()):
+            gpu.stream.delay(0.3 * hvd.rank())
+            hvd.allreduce(gpu.late_tensor([0]))
+        handle = hvd.allreduce_async(gpu.late_tensor([1, 2]), op=hvd.Sum)
+        with gpu.on(consumer):
+            results.append((hvd.synchronize(handle) + 0).tolist())
+    return results == [[2, 4]] * 2
+
+
+def lifetimes(gpu):
+    assert inputs_survive(gpu)
+    # The check is only worth something if it notices an adapter that tells the allocator nothing.
+    with unittest.mock.patch.object(_device, "record_use", lambda *_: None):
+        assert not all(inputs_survive(gpu) for _ in range(3))
+
+
+def uneven_results(gpu):
+    rank = hvd.rank()
+    with gpu.on(cuda.Stream()):
+        gpu.stream.delay(0.05)
+        handle = hvd.allgather_async(gpu.late_tensor([[rank, 7]] * (1 + 2 * rank)))
+    assert (hvd.synchronize(handle) + 0).tolist() == [[0, 7]] + [[1, 7]] * 3
+    received, splits = hvd.alltoall(gpu.late_tensor([rank] * 4), [1, 3])
+    assert (received + 0).tolist() == [0] * (1 + 2 * rank) + [1] * (1 + 2 * rank)
+    assert splits.tolist() == [1 + 2 * rank] * 2
+    assert (hvd.reducescatter(gpu.late_tensor([2, 4, 6])) + 0).tolist() == [[2, 4], [6]][rank]
+    matrix = torch.arange(6.0).view(2, 3) * (rank + 1)
+    hvd.allreduce_(matrix.t(), op=hvd.Sum)
+    assert (matrix + 0).tolist() == [[0, 3, 6], [9, 12, 15]]
+
+
+def training_matches_one_process(gpu):
+    for compression, tolerance in ((hvd.Compression.none, 1e-6), (hvd.Compression.fp16, 1e-3)):
+        torch.manual_seed(hvd.rank())
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 2))
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        alone = copy.deepcopy(model)
+        plain = torch.optim.SGD(alone.parameters(), 0.1, momentum=0.9)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        optimizer = hvd.DistributedOptimizer(
+            optimizer, model.named_parameters(), compression, groups=3
+        )
+        torch.manual_seed(9)
+        before = cuda.counter("nccl_calls")
+        for batch in torch.randn(4, 2, 5, 8):
+            for net, stepper, data in (
+                (model, optimizer, batch[hvd.rank()]),
+                (alone, plain, batch),
+            ):
+                stepper.zero_grad()
+                net(data).square().mean().backward()
+                stepper.step()
+        assert cuda.counter("nccl_calls") - before >= 4
+        for ours, theirs in zip(model.parameters(), alone.parameters()):
+            assert torch.allclose(ours, theirs, atol=tolerance)
+
+
+def join(gpu):
+    if hvd.rank() == 0:
+        assert (hvd.allreduce(gpu.late_tensor([4])) + 0).tolist() == [2]
+    hvd.join(hvd.rank())
+
+
+def errors_and_recovery(gpu):
+    release = gpu.stream.hold()
+    hvd.allreduce(gpu.late_tensor([1]), name="doomed")
+    hvd.barrier()
+    cuda.set_faults("network_error")
+    release()
+    gpu.stream.synchronize()
+    try:
+        hvd.allreduce(gpu.late_tensor([1]))
+    except hvd.HorovodInternalError as error:
+        assert "allreduce.doomed" in str(error) and "NET/IB" in str(error), error
+    else:
+        raise AssertionError("an error that came after the wait was lost")
+    cuda.set_faults()
+    hvd.shutdown()
+    hvd.init()
+    assert (hvd.allreduce(gpu.late_tensor([hvd.rank()])) + 0).tolist() == [0.5]
+
+
+def main():
+    hvd.init()
+    with FakeCuda(hvd.rank()) as gpu:
+        assert hvd.nccl_built() == 22809
+        assert hvd.cuda_built()
+        for check in CHECKS:
+            check(gpu)
+    print("done")
+
+
+CHECKS = [
+    the_host_runs_ahead,
+    lifetimes,
+    uneven_results,
+    training_matches_one_process,
+    join,
+    errors_and_recovery,
+]
+
+if __name__ == "__main__":
+    main()
