@@ -24,6 +24,8 @@ add_subdirectory(python/native)
 
 if(HVDRUN_TESTS)
   enable_testing()
+  add_subdirectory(benchmarks)
+  add_subdirectory(examples/c)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/gpu)
 endif()

@@ -9,6 +9,7 @@ packages=$cache/venv
 state=$cache/checkouts/$(printf %s "$root" | sha256sum | cut -c1-12)
 build=$state/build
 venv=$state/venv
+peers=$cache/peers
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -54,6 +55,16 @@ need_python_packages() {
   [ -x "$packages/bin/pip" ] || $python -m venv "$packages"
   "$packages/bin/pip" install --quiet -r "$list" >&2
   cp "$list" "$packages/$1.installed"
+}
+
+# need_peer NAME installs that conda-forge package in $peers/NAME.
+need_peer() {
+  [ ! -x "$peers/$1/bin/mpirun" ] || return 0
+  local conda
+  conda=$(command -v micromamba mamba conda | head -n 1) || true
+  [ -n "$conda" ] || die "installing $1 needs micromamba, mamba or conda on PATH"
+  say "installing $1 from conda-forge"
+  "$conda" create --yes --quiet --prefix "$peers/$1" --override-channels -c conda-forge "$1" >&2
 }
 
 forget_deleted_checkouts() {
