@@ -17,12 +17,7 @@ std::string random_bytes(size_t count) {
 }
 
 std::string random_hex(size_t count) {
-  std::string text;
-  for (const unsigned char byte : random_bytes(count)) {
-    text += "0123456789abcdef"[byte >> 4];
-    text += "0123456789abcdef"[byte & 15];
-  }
-  return text;
+  return to_hex(random_bytes(count));
 }
 
 }  // namespace hvd

@@ -41,4 +41,13 @@ std::string join(const Range& items, std::string_view separator = ", ") {
   return out;
 }
 
+inline std::string to_hex(std::string_view bytes) {
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    text += "0123456789abcdef"[byte >> 4];
+    text += "0123456789abcdef"[byte & 15];
+  }
+  return text;
+}
+
 }  // namespace hvd

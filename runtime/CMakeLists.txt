@@ -20,8 +20,9 @@ add_library(hvd_transport STATIC
 target_link_libraries(hvd_transport PUBLIC hvd_base)
 
 add_library(hvd_rendezvous STATIC
-  rendezvous/agent.cpp rendezvous/formation.cpp rendezvous/rendezvous.cpp)
-target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames)
+  rendezvous/agent.cpp rendezvous/courier.cpp rendezvous/formation.cpp rendezvous/pmi1.cpp
+  rendezvous/pmix.cpp rendezvous/rendezvous.cpp rendezvous/slurm_directory.cpp)
+target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames ${CMAKE_DL_LIBS})
 
 add_library(hvd_algorithms STATIC
   algorithms/adasum.cpp algorithms/allreduce.cpp algorithms/alltoall.cpp algorithms/board.cpp

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "runtime/rendezvous/courier.h"
+
 namespace hvd::process {
 namespace {
 
@@ -43,6 +45,25 @@ hvd_topology topology_of(const frames::Assignment& assignment) {
           homogeneous ? 1 : 0};
 }
 
+// The callback moves blocks of one size, so the sizes go first and the blocks are padded.
+std::vector<std::string> exchange_by_callback(const hvd_init_options& options, std::string mine) {
+  const auto allgather = [&](const void* own, size_t bytes, void* all) {
+    if (options.allgather(options.context, own, bytes, all) == 0) return;
+    fail(ErrorKind::aborted, "the allgather given to hvd_init failed");
+  };
+  const uint64_t size = mine.size();
+  std::vector<uint64_t> sizes(options.size);
+  allgather(&size, sizeof size, sizes.data());
+  mine.resize(std::ranges::max(sizes));
+  std::string blocks(mine.size() * sizes.size(), '\0');
+  allgather(mine.data(), mine.size(), blocks.data());
+  std::vector<std::string> all;
+  all.reserve(sizes.size());
+  for (const uint64_t theirs : sizes)
+    all.push_back(blocks.substr(all.size() * mine.size(), theirs));
+  return all;
+}
+
 [[noreturn]] void not_initialized() {
   fail(ErrorKind::not_initialized, "Horovod has not been initialized; call init() first");
 }
@@ -58,7 +79,12 @@ void init(const hvd_init_options& options) {
     }
   };
   Settings settings = Settings::from_environment();
-  auto started = std::make_shared<Runtime>(std::move(settings), find_rendezvous(), interrupt);
+  const Courier callers{"the caller", options.rank, options.size,
+                        [options](const std::string& mine, const Checkpoint& /*checkpoint*/) {
+                          return exchange_by_callback(options, mine);
+                        }};
+  auto rendezvous = find_rendezvous(options.allgather != nullptr ? &callers : nullptr);
+  auto started = std::make_shared<Runtime>(std::move(settings), std::move(rendezvous), interrupt);
   const std::lock_guard lock(state->mutex);
   state->topology = topology_of(started->assignment());
   state->runtime = std::move(started);

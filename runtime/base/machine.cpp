@@ -9,17 +9,17 @@
 #include <cstdlib>
 
 #include "common/address.h"
-#include "common/fd.h"
+#include "common/io.h"
+#include "common/strings.h"
 #include "common/text.h"
 
 namespace hvd {
 namespace {
 
-std::string small_file(const char* path) {
-  const Fd file(::open(path, O_RDONLY | O_CLOEXEC));
-  char text[128];
-  const ssize_t length = file ? ::read(file.get(), text, sizeof text) : 0;
-  return {text, static_cast<size_t>(std::max<ssize_t>(length, 0))};
+// Empty if it cannot be read.
+std::string small_file(const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return file ? read_up_to(file.get(), size_t{4} << 20) : "";
 }
 
 // A container's limit, which it sees at the root of its cgroup tree: version 2, then version 1.
@@ -64,6 +64,18 @@ size_t cores_for(std::span<const std::string_view> masks) {
   size_t cores = 0;
   for (const unsigned char byte : all) cores += std::popcount(byte);
   return std::min(cores, quota_in_cores());
+}
+
+std::string library_of_an_ancestor(std::string_view name) {
+  for (long pid = ::getppid(); pid > 1;) {
+    for (const std::string& line : split(small_file(cat("/proc/", pid, "/maps")), '\n')) {
+      if (contains(line, cat('/', name))) return line.substr(line.find('/'));
+    }
+    const std::string status = small_file(cat("/proc/", pid, "/status"));
+    const size_t field = status.find("\nPPid:");
+    pid = field == std::string::npos ? 0 : std::strtol(&status[field + 6], nullptr, 10);
+  }
+  return {};
 }
 
 }  // namespace hvd

@@ -17,4 +17,8 @@ std::string usable_cpus();
 // How many cores processes with these masks have between them, within this one's cgroup quota.
 size_t cores_for(std::span<const std::string_view> masks);
 
+// The path of a library whose file name starts with `name`, in the nearest ancestor process that
+// has loaded one and may be looked into; or "".
+std::string library_of_an_ancestor(std::string_view name);
+
 }  // namespace hvd

@@ -1,10 +1,10 @@
 #include "runtime/base/settings.h"
 
-#include <charconv>
 #include <cstdlib>
 #include <optional>
 
 #include "common/error.h"
+#include "common/strings.h"
 
 namespace hvd {
 namespace {
@@ -12,10 +12,8 @@ namespace {
 std::optional<double> environment_number(const char* name) {
   const std::string text = environment_text(name);
   if (text.empty()) return std::nullopt;
-  double value = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, problem] = std::from_chars(text.data(), last, value);
-  if (problem != std::errc() || end != last || !(value >= 0)) {
+  const std::optional<double> value = parse_real(trim(text));
+  if (!value || !(*value >= 0)) {
     fail(ErrorKind::invalid_argument, name, " must be a number that is not negative, not '", text,
          "'");
   }
@@ -24,6 +22,13 @@ std::optional<double> environment_number(const char* name) {
 
 void read_seconds(const char* name, Duration& setting) {
   if (const auto seconds = environment_number(name)) setting = from_seconds(*seconds);
+}
+
+// Zero counts as not given.
+void read_timeout(const char* name, Duration& setting) {
+  if (const double seconds = environment_number(name).value_or(0); seconds > 0) {
+    setting = from_seconds(seconds);
+  }
 }
 
 }  // namespace
@@ -42,10 +47,8 @@ Settings Settings::from_environment() {
   if (const auto bytes = environment_number("HOROVOD_FUSION_THRESHOLD")) {
     settings.fusion_threshold = static_cast<size_t>(std::min(*bytes, 1e18));
   }
-  read_seconds("HOROVOD_GLOO_TIMEOUT_SECONDS", settings.failure_timeout);
-  if (settings.failure_timeout == Duration::zero()) {
-    settings.failure_timeout = Settings().failure_timeout;
-  }
+  read_timeout("HOROVOD_GLOO_TIMEOUT_SECONDS", settings.failure_timeout);
+  read_timeout("HOROVOD_START_TIMEOUT", settings.start_timeout);
   read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", settings.stall_warning);
   read_seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", settings.stall_shutdown);
   if (environment_flag("HOROVOD_STALL_CHECK_DISABLE")) {

@@ -14,6 +14,8 @@ struct Settings {
   // HOROVOD_GLOO_TIMEOUT_SECONDS: the limit on making a connection, and on a peer's host being
   // silent. It never limits how long a rank may take to reach an operation.
   Duration failure_timeout = std::chrono::seconds(30);
+  // HOROVOD_START_TIMEOUT: without hvdrun's agent, how long init waits for the other ranks.
+  Duration start_timeout = std::chrono::minutes(30);
   // HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. Zero is never.
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_shutdown{};

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "common/error.h"
+#include "common/strings.h"
 #include "runtime/base/log.h"
 #include "runtime/base/thread.h"
 
@@ -16,19 +17,6 @@ constexpr std::chrono::milliseconds kWriteInterval{100};
 // Unnamed operations never repeat a name, so idle rows are forgotten beyond this many.
 constexpr size_t kMaxRows = 100'000;
 constexpr std::string_view kTail = "\n]\n";
-
-std::string quoted(std::string_view text) {
-  std::string out = "\"";
-  for (const unsigned char c : text) {
-    if (c < 0x20) {
-      out += cat("\\u00", c >> 4, "0123456789abcdef"[c & 15]);
-    } else {
-      if (c == '"' || c == '\\') out += '\\';
-      out += static_cast<char>(c);
-    }
-  }
-  return out + '"';
-}
 
 bool write_at(int fd, std::string_view bytes, off_t offset) {
   while (!bytes.empty()) {
@@ -124,7 +112,7 @@ Timeline::Row& Timeline::row_named(const std::string& name) {
   Row& row = rows_[name];
   if (row.pid == 0) {
     row.pid = ++last_pid_;
-    name_row(row.pid, cat(R"("name": )", quoted(name)));
+    name_row(row.pid, cat(R"("name": )", json_string(name)));
   }
   return row;
 }

@@ -41,12 +41,17 @@ typedef struct hvd_init_options {
    * hvd_add_process_set or hvd_remove_process_set. Non-zero ends that call. May be NULL. */
   int (*interrupted)(void* context);
   void* context;
+  /* Lets the caller say who the ranks are, as with an MPI communicator. It must copy each rank's
+   * `bytes` at `mine` into `all`, in rank order, and return 0. It is called only within hvd_init,
+   * and not under hvdrun, whose own ranks win. May be NULL. */
+  int (*allgather)(void* context, const void* mine, size_t bytes, void* all);
+  int32_t rank, size; /* Read with `allgather` only. */
 } hvd_init_options;
 
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1}
 
-/* Returns when every rank has called it. Without a launcher the job has one rank. Does nothing
- * when already initialised. `options` may be NULL. */
+/* Returns when every rank has called it. The ranks are those of hvdrun, mpirun or srun; without a
+ * launcher the job has one. Does nothing when already initialised. `options` may be NULL. */
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
 /* Fails this rank's unfinished operations, after which their buffers are no longer touched. Other

@@ -1,46 +1,56 @@
 #include "runtime/rendezvous/rendezvous.h"
 
-#include "common/address.h"
 #include "common/error.h"
-#include "common/random.h"
 #include "runtime/base/settings.h"
 #include "runtime/rendezvous/agent.h"
+#include "runtime/rendezvous/courier.h"
 
 namespace hvd {
 namespace {
 
-class Alone final : public Rendezvous {
- public:
-  frames::Assignment join(const Checkpoint& /*checkpoint*/) override {
-    frames::Assignment assignment;
-    assignment.secret = random_bytes(frames::kSecretBytes);
-    assignment.host_names = {host_name()};
-    assignment.host_of_rank = {0};
-    return assignment;
+bool is_set(const char* variable) {
+  return !environment_text(variable).empty();
+}
+
+bool counts_several(const char* variable) {
+  return std::strtol(environment_text(variable).c_str(), nullptr, 10) > 1;
+}
+
+// The innermost launcher first: mpirun inside a Slurm job inherits Slurm's variables.
+Courier find_courier() {
+  if (is_set("PMI_FD") && counts_several("PMI_SIZE")) return pmi1_courier();
+  const bool mpirun_of_one =
+      environment_text("PMI_SIZE") == "1" || environment_text("OMPI_COMM_WORLD_SIZE") == "1";
+  if (is_set("PMIX_NAMESPACE") && !mpirun_of_one) return pmix_courier();
+  // Training as N separate jobs of one would look like success.
+  const auto refuse_if_several = [](const char* variable) {
+    if (!counts_several(variable)) return;
+    fail(ErrorKind::invalid_argument, variable, "=", environment_text(variable),
+         " says that this process is one of several ranks, but it has no way to find the others. "
+         "Start the job with hvdrun, or unset the variable to run alone");
+  };
+  for (const char* variable : {"HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    refuse_if_several(variable);
   }
-  std::vector<std::string> exchange(const std::string& mine,
-                                    const Checkpoint& /*checkpoint*/) override {
-    return {mine};
+  if (is_set("PMI_PORT")) {
+    fail(ErrorKind::invalid_argument,
+         "PMI_PORT is set: this mpirun offers PMI on a port, which is not supported. Leave out its "
+         "-pmi-port option, import mpi4py.MPI before init(), or start the job with hvdrun");
   }
-};
+  if (counts_several("SLURM_STEP_NUM_TASKS") && !mpirun_of_one && !is_set("TORCHELASTIC_RUN_ID")) {
+    return slurm_directory_courier();
+  }
+  refuse_if_several("WORLD_SIZE");
+  return {"no launcher", 0, 1,
+          [](const std::string& mine, const Checkpoint&) { return std::vector{mine}; }};
+}
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> find_rendezvous() {
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers) {
   const std::string agent = environment_text(frames::kAgentVariable);
   if (!agent.empty()) return agent_rendezvous(agent, environment_text(frames::kWorkerVariable));
-
-  // Training as N separate jobs of one would look like success.
-  for (const char* name :
-       {"HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    const std::string size = environment_text(name);
-    if (std::strtol(size.c_str(), nullptr, 10) > 1) {
-      fail(ErrorKind::invalid_argument, name, "=", size, " says that this process is one of ", size,
-           " ranks, but it has no way to find the others. Start the job with hvdrun, or unset the "
-           "variable to run alone");
-    }
-  }
-  return std::make_unique<Alone>();
+  return courier_rendezvous(callers != nullptr ? *callers : find_courier());
 }
 
 }  // namespace hvd

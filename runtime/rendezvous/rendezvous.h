@@ -33,7 +33,10 @@ class Rendezvous {
   virtual void ask_to_be_killed(const std::string& /*reason*/) {}
 };
 
-// The provider that this process's environment calls for.
-std::unique_ptr<Rendezvous> find_rendezvous();
+struct Courier;
+
+// hvdrun's agent if there is one; else the caller's courier, unless null; else whatever other
+// launcher the environment shows; else a job of one.
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers);
 
 }  // namespace hvd
