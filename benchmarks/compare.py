@@ -23,6 +23,7 @@ ENVIRONMENT = {
     **os.environ,
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,sm",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
@@ -52,7 +53,13 @@ def contenders(peers: Path, ranks: int, scratch: Path) -> dict[str, Command]:
         mpirun = str(peers / name / "bin/mpirun")
         program = compile_against(peers / name, "mpi", scratch / name, "-DUSE_MPI")
         version = re.findall(r"\d+\.\d+(?:\.\d+)?", output_of([mpirun, "--version"]))[0]
-        commands[f"{title} {version}, from C"] = lambda: [mpirun, *options, "-np", str(ranks), program]
+        commands[f"{title} {version}, from C"] = lambda: [
+            mpirun,
+            *options,
+            "-np",
+            str(ranks),
+            program,
+        ]
 
     def from_torch(library: str) -> Command:
         script = [sys.executable, str(HERE / "allreduce_torch.py"), library]
@@ -81,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="holds openmpi/ and mpich/")
     parser.add_argument("-np", type=int, default=2, help="ranks, all on this host (default 2)")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each (default 5)")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each (default 7)")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,6 @@
 """The runtime's C API. Waits release the GIL and let signal handlers raise."""
 
-from typing import Any
+from typing import Any, Callable
 
 class Operation:
     """A submitted collective. Its buffers' owners live until it ends, even if this is dropped."""
@@ -33,7 +33,9 @@ def submit(
 ) -> Operation:
     """See `Input` and `Output` in horovod.common._operation. Without outputs it works in place."""
 
-def init() -> None: ...
+def init(peers: tuple[int, int, Callable[[bytes], bytes]] | None, /) -> None:
+    """See `Peers` in horovod.common._peers."""
+
 def shutdown() -> None: ...
 def topology() -> tuple[int, int, int, int, int, int, bool]: ...
 def add_process_set(ranks: tuple[int, ...], /) -> int: ...

@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "python/native/errors.h"
@@ -135,10 +136,49 @@ int run_signal_handlers(void* /*context*/) {
   return raised ? 1 : 0;
 }
 
-PyObject* init(PyObject* /*module*/, PyObject* /*unused*/) {
+struct Allgather {
+  PyObject* function = nullptr;
+  int32_t ranks = 0;
+};
+
+// Like run_signal_handlers. A failure leaves its exception set.
+int call_allgather(void* context, const void* mine, size_t bytes, void* all) {
+  const auto& allgather = *static_cast<const Allgather*>(context);
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* const own =
+      PyBytes_FromStringAndSize(static_cast<const char*>(mine), static_cast<Py_ssize_t>(bytes));
+  PyObject* const joined =
+      own == nullptr ? nullptr : PyObject_CallFunctionObjArgs(allgather.function, own, nullptr);
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (joined != nullptr && PyBytes_AsStringAndSize(joined, &data, &size) == 0) {
+    if (static_cast<size_t>(size) == bytes * allgather.ranks) {
+      std::memcpy(all, data, size);
+    } else {
+      PyErr_SetString(PyExc_ValueError, "the ranks are not all at the same point of init()");
+    }
+  }
+  Py_XDECREF(own);
+  Py_XDECREF(joined);
+  const bool raised = failed();
+  PyGILState_Release(gil);
+  return raised ? 1 : 0;
+}
+
+PyObject* init(PyObject* /*module*/, PyObject* peers) {
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
   options.interrupted = run_signal_handlers;
-  return none_or_raise(without_gil([&] { return hvd_init(&options); }));
+  Allgather allgather;
+  if (peers != Py_None) {
+    if (PyArg_ParseTuple(peers, "iiO", &options.rank, &allgather.ranks, &allgather.function) == 0) {
+      return nullptr;
+    }
+    options.size = allgather.ranks;
+    options.allgather = call_allgather;
+    options.context = &allgather;
+  }
+  const hvd_status status = without_gil([&] { return hvd_init(&options); });
+  return failed() ? nullptr : none_or_raise(status);
 }
 
 PyObject* shutdown(PyObject* /*module*/, PyObject* /*unused*/) {
@@ -185,7 +225,7 @@ PyObject* stop_timeline(PyObject* /*module*/, PyObject* /*unused*/) {
 }
 
 PyMethodDef functions[] = {{"submit", submit, METH_VARARGS},
-                           {"init", init, METH_NOARGS},
+                           {"init", init, METH_O},
                            {"shutdown", shutdown, METH_NOARGS},
                            {"topology", topology, METH_NOARGS},
                            {"add_process_set", add_process_set, METH_O},

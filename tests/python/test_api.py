@@ -131,9 +131,6 @@ def test_arguments_of_init():
 
     world = hvd.ProcessSet(Communicator())
     assert (world.ranks, world.included()) == (None, None)
-    for options in ({"comm": Communicator()}, {"process_sets": [world]}):
-        with pytest.raises(ValueError, match="without MPI"):
-            hvd.init(**options)
     for process_sets in ("static", [[0]]):
         with pytest.raises(ValueError, match="list of ProcessSet"):
             hvd.init(process_sets=process_sets)

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _gpu_libraries, _handles, _job
+from horovod.common import _gpu_libraries, _handles, _job, _peers
 from horovod.common import process_sets as _sets
+from horovod.common._objects import allgather_object
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import (
@@ -58,6 +59,8 @@ __all__ = [
     "stop_timeline",
 ]
 
+_NOT_AN_MPI_JOB = "MPI does not know this job's other ranks. To use MPI too, start with mpirun"
+
 # Reentrant, because a signal handler may call shutdown() while init() waits.
 _lifecycle = threading.RLock()
 # The process that last called init(). A child forked from it must leave the job alone.
@@ -68,19 +71,21 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """Joins the job, and returns when every rank has. Without a launcher the job has one rank.
 
     `process_sets` is a list of sets to register, the same on every rank, or "dynamic" to allow
-    add_process_set() and remove_process_set().
+    add_process_set() and remove_process_set(). An mpi4py communicator as `comm` makes the job
+    of its members, except under hvdrun.
     """
-    if _sets._is_communicator(comm):
-        raise ValueError("init() cannot use an MPI communicator: hvdrun is built without MPI")
+    communicator = comm if _sets._is_communicator(comm) else None
     static_sets = _static_sets(process_sets)
     with _lifecycle:
         try:
             if _job.current is None:
-                _join_job()
-            _sets._register_static(static_sets)
+                _join_job(communicator)
+            _sets._register_static(_with_ranks(static_sets))
         except HorovodInternalError as error:
             raise ValueError(f"hvd.init() failed: {error}") from error
-    if comm and sorted(comm) != global_process_set.ranks:
+    if communicator is not None and communicator.Get_size() != size():
+        warnings.warn(f"init() ignores `comm`: {_NOT_AN_MPI_JOB}", stacklevel=2)
+    elif communicator is None and comm and sorted(comm) != global_process_set.ranks:
         warnings.warn(
             "init() ignores `comm`, so all ranks take part; use a ProcessSet", stacklevel=2
         )
@@ -98,15 +103,32 @@ def _static_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[Proces
             raise ValueError(
                 f'process_sets must be "dynamic" or a list of ProcessSet, not {process_sets!r}'
             )
-        if process_set.mpi_comm is not None:
-            raise ValueError("a ProcessSet cannot use a communicator: hvdrun is built without MPI")
         sets.append(process_set)
     return sets
 
 
-def _join_job() -> None:
+def _with_ranks(sets: list[ProcessSet]) -> list[ProcessSet]:
+    """Finds the ranks of sets given as communicators, and adds the ones that only others are in.
+
+    After `comm.Split`, ranks hold different communicators in the same place of the list.
+    """
+    result = []
+    for process_set in sets:
+        communicator = process_set.mpi_comm
+        if communicator is None:
+            result.append(process_set)
+            continue
+        if _peers.mpi_world_size() < size():
+            raise ValueError(f"a ProcessSet cannot use this communicator: {_NOT_AN_MPI_JOB}")
+        process_set.ranks = sorted(communicator.allgather(rank())) if communicator else []
+        for ranks in sorted(set(allgather_object(tuple(process_set.ranks), "process_set")) - {()}):
+            result.append(process_set if list(ranks) == process_set.ranks else ProcessSet(ranks))
+    return result
+
+
+def _join_job(communicator: Any) -> None:
     global _member_pid
-    _native.init()
+    _native.init(_peers.find(communicator))
     if _member_pid is None:
         atexit.register(shutdown)
     _member_pid = os.getpid()
