@@ -1,27 +1,16 @@
 #include "runtime/rendezvous/formation.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <set>
 
 #include "common/random.h"
+#include "common/tcp.h"
 #include "common/wire.h"
 #include "runtime/base/machine.h"
 
 namespace hvd {
 namespace {
-
-bool allows(const std::string& pattern, const InterfaceAddress& own) {
-  const size_t slash = pattern.find('/');
-  const auto network = IpAddress::parse(pattern.substr(0, slash));
-  if (!network) return pattern == own.interface;
-  int prefix = 128;
-  if (slash != std::string::npos) {
-    std::from_chars(pattern.data() + slash + 1, pattern.data() + pattern.size(), prefix);
-  }
-  return own.address.in_subnet(*network, prefix);
-}
 
 std::vector<std::string> offered_addresses(const frames::Assignment& assignment,
                                            const std::string& host) {
@@ -31,10 +20,7 @@ std::vector<std::string> offered_addresses(const frames::Assignment& assignment,
   for (const InterfaceAddress& own : interface_addresses()) {
     if (own.address.is_loopback()) continue;
     all.push_back(cat(own.interface, " ", own.address.text()));
-    if (patterns.empty() ||
-        std::ranges::any_of(patterns, [&](auto& pattern) { return allows(pattern, own); })) {
-      offered.push_back(own.address.text());
-    }
+    if (is_allowed(patterns, own)) offered.push_back(own.address.text());
   }
   if (all.empty()) fail(ErrorKind::system, host, " has no network address besides loopback");
   if (offered.empty()) {

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "common/error.h"
+#include "common/tcp.h"
 
 namespace hvd {
 namespace {
@@ -89,36 +90,11 @@ bool peer_is_same_user(const Descriptor& unix_socket) {
 }
 
 Descriptor listen_tcp(bool loopback_only, int first_port, int last_port) {
-  for (int port = first_port;; ++port) {
-    // One dual-stack socket serves both families, where the kernel has IPv6 at all.
-    const int v6 = loopback_only ? -1 : ::socket(AF_INET6, kFlags, 0);
-    Descriptor socket(v6 >= 0 ? v6 : ::socket(AF_INET, kFlags, 0), "create a socket");
-    if (v6 >= 0) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    const char* everywhere = v6 >= 0 ? "::" : "0.0.0.0";
-    sockaddr_storage address;
-    const socklen_t length = IpAddress::parse(loopback_only ? "127.0.0.1" : everywhere)
-                                 ->to_sockaddr(static_cast<uint16_t>(port), address);
-    if (::bind(socket.get(), generic(address), length) == 0 &&
-        ::listen(socket.get(), kBacklog) == 0) {
-      return socket;
-    }
-    if (first_port == 0) fail_errno("cannot listen on a TCP port");
-    if (port >= last_port) {
-      fail_errno("cannot listen on any port from ", first_port, " to ", last_port,
-                 " (each rank of a host needs one)");
-    }
-  }
+  return {open_tcp_listener(loopback_only, first_port, last_port).release(), "listen"};
 }
 
 uint16_t local_port(const Descriptor& socket) {
-  // The port has the same offset in both families.
-  sockaddr_in6 address{};
-  socklen_t length = sizeof address;
-  if (::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
-    fail_errno("cannot read a socket's port");
-  }
-  return ntohs(address.sin6_port);
+  return bound_port(socket.get());
 }
 
 Descriptor start_connecting(const IpAddress& address, uint16_t port) {
