@@ -54,6 +54,13 @@ void restore_explicit(const pb::Prepare& request, Environment& environment) {
 void find_command(ProcessSpec& process, pb::Prepared& report) {
   const std::string& name = process.arguments.front();
   process.program = find_program(name, process.environment, process.directory).value_or("");
+  if (process.program.empty()) {
+    // The launcher's PATH may mean nothing here, as when it runs on a laptop and this is a pod.
+    Environment wider = process.environment;
+    wider["PATH"] = cat(value_of(wider, "PATH"), ':', value_of(current_environment(), "PATH"));
+    process.program = find_program(name, wider, process.directory).value_or("");
+    if (!process.program.empty()) process.environment = std::move(wider);
+  }
   report.set_program(process.program);
   if (!process.program.empty()) return;
   std::error_code ignored;

@@ -159,14 +159,17 @@ std::string hint_for(const std::string& text, const YAML::ParserException& error
   return "check the indentation, quotes and brackets, and put a value that holds ': ' in quotes";
 }
 
-// yaml-cpp reports some of these tabs at an innocent line, and misreads others.
-void check_tabs(const std::string& text, const std::string& source) {
-  int number = 0;
-  for (const std::string& line : split(text, '\n')) {
-    ++number;
-    if (!line.starts_with('\t') || trim(line).empty() || trim(line).starts_with('#')) continue;
-    reject(source, ':', number, ":1: YAML is indented with spaces, and this line has a tab");
+// A tab cannot indent. yaml-cpp refuses one even on a blank line, and misreads some others.
+std::string without_leading_tabs(const std::string& text, const std::string& source) {
+  std::vector<std::string> lines = split(text, '\n');
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (!lines[i].starts_with('\t')) continue;
+    if (!trim(lines[i]).empty() && !trim(lines[i]).starts_with('#')) {
+      reject(source, ':', i + 1, ":1: YAML is indented with spaces, and this line has a tab");
+    }
+    lines[i].clear();
   }
+  return join(lines, "\n");
 }
 
 }  // namespace
@@ -189,9 +192,9 @@ const Yaml& Yaml::expect(Kind wanted_kind, const std::string& wanted) const {
 
 Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
   check_brackets(text, source);
-  check_tabs(text, source);
+
   // Without a last line end, yaml-cpp takes a quote that is never closed for closed.
-  std::istringstream stream(text + "\n#");
+  std::istringstream stream(without_leading_tabs(text, source) + "\n#");
   Builder builder(source);
   try {
     YAML::Parser parser(stream);

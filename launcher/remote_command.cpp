@@ -96,6 +96,12 @@ Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, E
                                           : cat("there is no hvdrun at ", connect.remote_hvdrun),
             installation_fix()};
   }
+
+  // Several nodes may have said it, through one srun.
+  if (const size_t at = errors.rfind("cannot call the launcher back"); at != std::string::npos) {
+    return {split(errors.substr(at), '\n')[0],
+            "open a range of TCP ports to the launcher's machine, and give it as --port-range"};
+  }
   const std::string said = last_lines(errors);
   for (const Symptom& symptom : kSymptoms) {
     if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.may_pass};

@@ -52,7 +52,6 @@ class Key {
     SSL_CTX_set_ex_data(native, slot(), this);
     SSL_CTX_set_num_tickets(native, 0);
     SSL_CTX_set_ciphersuites(native, "TLS_AES_128_GCM_SHA256");
-    SSL_CTX_set_verify(native, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_psk_server_callback(native, [](SSL* ssl, const char*, unsigned char* out,
                                                unsigned room) { return copy(ssl, out, room); });
     SSL_CTX_set_psk_client_callback(native, [](SSL* ssl, const char*, char* identity, unsigned,
@@ -91,6 +90,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   }
 
   void connect(const tcp::endpoint& endpoint) {
+    tls_.set_verify_mode(asio::ssl::verify_peer);
     start_clock();
     tls_.next_layer().async_connect(endpoint, [self = shared_from_this()](error_code error) {
       error ? self->give_up(error) : self->shake_hands(asio::ssl::stream_base::client);

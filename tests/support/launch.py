@@ -36,6 +36,11 @@ def is_running(pid):
         return False
 
 
+def _lines_after(prefix, text):
+    lines = text.replace("\r", "\n").split("\n")
+    return [line[len(prefix) :] for line in lines if line.startswith(prefix)]
+
+
 @dataclass
 class Result:
     status: int
@@ -44,11 +49,11 @@ class Result:
 
     def out(self, rank):
         """The lines of that rank's standard output, without their prefixes and ends."""
-        return re.findall(rf"(?:^|(?<=[\r\n]))\[{rank}\]<stdout>:([^\r\n]*)", self.stdout)
+        return _lines_after(f"[{rank}]<stdout>:", self.stdout)
 
     def err(self, rank):
         """The same for its standard error."""
-        return re.findall(rf"(?:^|(?<=[\r\n]))\[{rank}\]<stderr>:([^\r\n]*)", self.stderr)
+        return _lines_after(f"[{rank}]<stderr>:", self.stderr)
 
     @property
     def messages(self):

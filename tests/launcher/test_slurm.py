@@ -1,0 +1,116 @@
+"""Jobs on a real Slurm with two nodes, where ssh is forbidden."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support import Hosts, is_running, require, wait_until, why_no_hosts
+from support.slurm import start_slurm
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    require(not why_no_hosts(), why_no_hosts())
+    with Hosts(2, decoys=True) as hosts:
+        (hosts.home / ".ssh/authorized_keys").unlink()
+        yield hosts, start_slurm(hosts)
+
+
+def salloc(slurm, *words):
+    hosts, env = slurm
+    return hosts.start(["salloc", "--quiet", "--nodes=2", *words], env=env)
+
+
+def test_a_batch_script_needs_no_host_list(slurm, tmp_path):
+    hosts, env = slurm
+    source = """if True:
+        import os, numpy, horovod.numpy as hvd
+        hvd.init()
+        total = hvd.allreduce(numpy.array([hvd.rank()]), op=hvd.Sum)
+        print(os.uname()[1], total[0], *map(os.getenv, ["SLURM_CPUS_PER_TASK", "SLURM_STEP_ID", "SLURMD_NODENAME"]))
+    """
+    (tmp_path / "train.py").write_text(source)
+    batch = ["sbatch", "--wait", "-N2", "-n4", "-c2", "-o", "log", "--wrap"]
+    hosts.run([*batch, f"hvdrun {sys.executable} train.py"], env=env, cwd=tmp_path).check()
+    assert sorted((tmp_path / "log").read_text().splitlines()) == [
+        f"[{rank}]<stdout>:{node} 6 2 0 {node}"
+        for rank, node in enumerate(["host1", "host1", "host2", "host2"])
+    ]
+
+
+def test_a_failure_and_a_flood_of_output_reach_the_login_node(slurm):
+    script = "[ $HOROVOD_RANK = 1 ] && { seq 500000; exit 7; }; sleep 600"
+    with salloc(slurm, "hvdrun", "sh", "-c", script) as job:
+        result = job.finish().check(7)
+    assert len(result.out(1)) == 500000
+    assert result.messages == ["hvdrun: error: rank 1 on host2 exited with status 7"]
+
+
+def test_a_node_without_hvdrun_is_named(slurm, tmp_path):
+    launcher = shutil.copy(shutil.which("hvdrun"), tmp_path)
+    slurm[0].shell(f"mount -t tmpfs none {tmp_path}", on="host2")
+    with salloc(slurm, "hvdrun", "--remote-hvdrun", launcher, "true") as job:
+        assert "error: host2: there is no hvdrun at" in job.finish().check(125).stderr
+
+
+def test_the_secret_is_no_argument_and_no_worker_outlives_the_launcher(slurm):
+    command = (
+        "echo launcher $$; exec hvdrun sh -c 'echo pid $$ \"$HVDRUN_CALL_BACK\"; exec sleep 600'"
+    )
+    with salloc(slurm, "sh", "-c", command) as job:
+        output = job.wait_for("pid", count=2).stdout
+        workers = [int(pid) for pid in re.findall(r"pid (\d+) \n", output)]
+        assert len(workers) == 2
+        for pid in slurm[0].processes("head") + slurm[0].processes("host1"):
+            assert not re.search(rb"[0-9a-f]{64}", Path(f"/proc/{pid}/cmdline").read_bytes())
+        os.kill(int(output.split()[1]), signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, workers)), "the workers to end")
+
+
+def test_a_caller_without_the_secret_is_refused_and_disturbs_nothing(slurm, tmp_path):
+    impostor = tmp_path / "impostor"
+    impostor.write_text(
+        f"""#!/bin/sh
+        HVDRUN_CALL_BACK={"0" * 64},${{HVDRUN_CALL_BACK#*,}} hvdrun "$1" 2>{tmp_path}/$SLURMD_NODENAME
+        exec hvdrun "$1"
+        """
+    )
+    impostor.chmod(0o755)
+    with salloc(
+        slurm, "hvdrun", "--remote-hvdrun", impostor, "--port-range=7000-7009", "true"
+    ) as job:
+        job.finish().check()
+    assert "cannot call the launcher back on port 7000" in (tmp_path / "host1").read_text()
+
+
+def test_scancel_leaves_the_workers_time_for_a_checkpoint(slurm, tmp_path):
+    hosts, env = slurm
+    worker = tmp_path / "worker.py"
+    worker.write_text(
+        """if True:
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("ready")
+        signal.sigwait([signal.SIGTERM])
+        time.sleep(2)
+        open("saved." + os.environ["HOROVOD_RANK"], "w")
+        """
+    )
+    batch = [
+        "sbatch",
+        "--parsable",
+        "-N2",
+        "-o",
+        "log",
+        "--wrap",
+        f"hvdrun {sys.executable} {worker}",
+    ]
+    number = hosts.run(batch, env=env, cwd=tmp_path).check().stdout.strip()
+    log = tmp_path / "log"
+    wait_until(lambda: log.exists() and log.read_text().count("ready") == 2, "the workers")
+    hosts.run(["scancel", number], env=env).check()
+    wait_until(lambda: len(list(tmp_path.glob("saved.*"))) == 2, log.read_text, timeout=25)

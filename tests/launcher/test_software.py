@@ -1,0 +1,124 @@
+"""Activating environments, holding them against a file, and `hvdrun check`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+
+import pytest
+from support import hvdrun, require
+
+NO_CONDA = {"PATH": "/usr/bin:/bin", "CONDA_EXE": None, "MAMBA_EXE": None}
+
+
+def install(prefix, name, version):
+    [site] = prefix.glob("lib/python*/site-packages")
+    (site / f"{name}-{version}.dist-info").mkdir()
+    (site / f"{name}-{version}.dist-info/METADATA").write_text(
+        f"Name: {name}\nVersion: {version}\n"
+    )
+
+
+def add_activation_script(prefix):
+    (prefix / "etc/conda/activate.d").mkdir(parents=True)
+    script = 'echo noise; export WHERE="$(uname -n) ${CONDA_PREFIX##*/}" MODE=conda'
+    (prefix / "etc/conda/activate.d/where.sh").write_text(script)
+
+
+def test_a_venv_is_activated_and_checked_on_each_host(make_hosts, tmp_path):
+    hosts = make_hosts(2)
+    for name, version in [("my env", "1.0"), ("other", "2.0")]:
+        venv.create(tmp_path / name, symlinks=True)
+        install(tmp_path / name, "Some_Package", version)
+    hosts.shell(f"mount --bind {tmp_path}/other/lib '{tmp_path}/my env/lib'", on="host2")
+    (tmp_path / "constraints.txt").write_text("some-package==1.0\nabsent==3\n")
+    (tmp_path / "job.yaml").write_text(
+        "command: python -c 'import sys; print(sys.prefix)'\n"
+        "software: {venv: my env, expect: constraints.txt}\n"
+    )
+    result = hosts.hvdrun(tmp_path / "job.yaml", "-H", "host1", "-x", "PATH").check()
+    assert result.out(0) == [str(tmp_path / "my env")]
+    result = hosts.hvdrun(tmp_path / "job.yaml", "-H", "host1,host2").check(125)
+    assert result.stdout == ""
+    assert [line.split() for line in result.messages[1:]] == [
+        ["PACKAGE", "EXPECTED", "FOUND", "HOSTS"],
+        ["some-package", "==1.0", "2.0", "host2"],
+    ]
+    missing = hosts.hvdrun("--venv", tmp_path / "none", "-H", "host1", "true").check(125)
+    assert "host1: cannot activate" in missing.stderr
+
+
+def test_a_conda_environment_is_activated_by_path_without_conda(hosts, tmp_path):
+    prefix = tmp_path / "copied"
+    add_activation_script(prefix)
+    (prefix / "conda-meta").mkdir()
+    (prefix / "conda-meta/lib-x-1.2.3-cuda_0.json").write_text("{}")
+    expect = tmp_path / "environment.yml"
+    launch = [shutil.which("hvdrun"), "-H", "host1", "--expect", expect, "--conda"]
+    command = ["MODE=mine", "sh", "-c", "echo $WHERE $MODE ${PATH%%:*}"]
+    expect.write_text("dependencies: [lib-x=1.2.3=cuda_0]")
+    result = hosts.run([*launch, prefix, *command], env=NO_CONDA).check()
+    assert result.out(0) == [f"host1 copied mine {prefix}/bin"]
+    assert "cannot activate 'absent'" in hosts.run([*launch, "absent", "true"]).check(125).stderr
+    expect.write_text("dependencies: [lib-x=1.2.3=cpu_0]")
+    assert "1.2.3 cuda_0" in hosts.run([*launch, prefix, "true"]).check(125).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["conda", "micromamba"])
+def test_a_conda_environment_is_activated_by_name(tool, hosts, tmp_path):
+    require(shutil.which("micromamba"), "micromamba")
+    env = {"MAMBA_ROOT_PREFIX": tmp_path, "CONDA_ENVS_PATH": tmp_path / "envs"}
+    create = ["micromamba", "create", "-qy", "--no-rc", "-r", tmp_path, "-c", "conda-forge", "-n"]
+    subprocess.run(
+        [*create, "training"], check=True, timeout=240, env={**os.environ, "HOME": str(tmp_path)}
+    )
+    if tool == "conda":
+        subprocess.run(
+            [*create, "tool", "conda"],
+            check=True,
+            timeout=240,
+            env={**os.environ, "HOME": str(tmp_path)},
+        )
+        env["CONDA_EXE"] = tmp_path / "envs/tool/bin/conda"
+        env["MAMBA_ROOT_PREFIX"] = tmp_path / "elsewhere"
+    add_activation_script(tmp_path / "envs/training")
+    state = {"env_vars": {"SAVED": "a value"}}
+    (tmp_path / "envs/training/conda-meta/state").write_text(json.dumps(state))
+    result = hosts.hvdrun(
+        "-H", "host2", "--conda", "training", "printenv", "WHERE", "SAVED", env=env
+    )
+    assert result.check().out(0) == ["host2 training", "a value"]
+
+
+def test_check_describes_a_healthy_machine():
+    result = hvdrun("check", "-np", 3, sys.executable, __file__).check()
+    rows = dict(line.strip().split("  ", 1) for line in result.stdout.splitlines()[1:15])
+    assert rows["Python"].strip() == sys.version.split()[0]
+    assert "torch " in rows["frameworks"] and rows["ranks"].strip() == "3"
+    assert result.stdout.endswith("The job can start.\n")
+
+
+def test_check_finds_every_problem_and_gives_each_a_fix(make_hosts, tmp_path):
+    require(shutil.which("nft"), "nftables")
+    hosts = make_hosts(3, decoys=True)
+    (tmp_path / "train.py").touch()
+    hosts.shell(f"mount -t tmpfs none {tmp_path}", on="host2")
+    firewall = "chain input { type filter hook input priority 0; tcp dport 7000-7009 drop; }"
+    hosts.shell(f"echo 'table inet wall {{ {firewall}; }}' | nft -f -", on="host3")
+    options = ["-H", "host[1-3],nowhere", "--start-timeout=3", "--port-range=7000-7009", "--json"]
+    result = hosts.hvdrun("check", *options, "python", "train.py", cwd=tmp_path).check(1)
+    report = json.loads(result.stdout)
+    assert [host["reachable"] for host in report["hosts"]] == [True, True, True, False]
+    assert report["hosts"][0]["directory"] == str(tmp_path) and not report["ok"]
+    routes = {(route["from"], route["to"]): route["addresses"] for route in report["connections"]}
+    assert routes["host3", "host1"] == [hosts.address("host1")] and routes["host1", "host3"] == []
+    errors = [problem for problem in report["problems"] if problem["severity"] == "error"]
+    assert [(error["hosts"], error["text"][:20]) for error in errors] == [
+        (["host2"], "there is no train.py"),
+        (["nowhere"], "not reached in 3 s: "),
+        (["host1", "host2"], "it cannot connect to"),
+    ]
+    assert all(problem["fix"] for problem in report["problems"])
