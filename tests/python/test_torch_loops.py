@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 import warnings
 
 import pytest
@@ -178,6 +179,47 @@ def test_checkpointing_with_a_shared_block(reentrant, passes):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         compare(loop)
+
+
+def test_gradients_that_share_memory_with_other_tensors():
+    def loop(run):
+        model, offsets = mlp(), [nn.Parameter(torch.zeros(24).double()) for _ in range(3)]
+        optimizers = [
+            run.wrap(sgd(params), op=hvd.Sum, groups=9)
+            for params in ([*model.parameters(), *offsets[:2]], offsets[2:])
+        ]
+
+        def forward(x):
+            hidden = model(x)
+            hidden.register_hook(lambda _: time.sleep(0.01))  # Time for a reduction to spoil it.
+            return sum((offset.view(4, 6) for offset in offsets), hidden)
+
+        for step in range(3):
+            (run.loss(forward, step) * len(run.shards)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+        return [*model.parameters(), *offsets]
+
+    compare(loop)
+
+
+def test_gradients_stay_in_the_scripts_own_flat_buffer():
+    def loop(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), model)
+        sizes = [param.numel() for param in model.parameters()]
+        flat = torch.zeros(sum(sizes), dtype=torch.float64)
+        for param, part in zip(model.parameters(), flat.split(sizes)):
+            param.grad = part.view_as(param)
+        for step in range(3):
+            flat.zero_()
+            run.loss(model, step).backward()
+            optimizer.step()
+        return [flat, *model.parameters()]
+
+    compare(loop)
 
 
 def test_tied_weights():

@@ -33,7 +33,7 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _device
 from horovod.torch._backend import backend
-from horovod.torch._slots import NO_BUCKET, Bucket, Slot
+from horovod.torch._slots import NO_BUCKET, Bucket, Slot, separate
 from horovod.torch.compression import Compression
 from horovod.torch.mpi_ops import _sparse_tensor, sparse_allreduce_async
 
@@ -122,6 +122,7 @@ class Exchange:
         """Submits all that a round needs from this rank in the usual case. A wait must follow."""
         if self._census_operation is not None:
             return
+        separate(self.slots)
         for bucket in self.buckets:
             if bucket not in self._sent:
                 self.send(bucket, WAIT_FOLLOWS)

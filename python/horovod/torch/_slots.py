@@ -78,6 +78,37 @@ class Slot:
         stamp.terms, stamp.current = 1, False
 
 
+_storage_users = getattr(torch._C, "_storage_Use_Count", None)
+_storage_of = getattr(torch._C, "_storage_address", None)
+
+
+def sharing_memory(slots: Iterable[Slot]) -> list[Slot]:
+    """Those whose gradient's memory may belong to another tensor too; before PyTorch 2.1, all.
+
+    Autograd adopts a view as a gradient without copying it. In `x + position[None]` with a batch of
+    one, the gradient of `position` is the very memory that the pass goes on to read as that of `x`.
+    """
+    return [
+        slot
+        for slot in slots
+        if (grad := slot.param.grad) is not None
+        and not grad.is_sparse
+        and not (_storage_users and _storage_of and _storage_users(_storage_of(grad)) == 1)
+    ]
+
+
+def separate(slots: Iterable[Slot]) -> None:
+    """Gives gradients that overlap each other their own memory, so they can change in place."""
+    params: list[Any] = [slot.param for slot in sharing_memory(slots)]
+    end = 0
+    for param in sorted(params, key=lambda param: param.grad.data_ptr()):
+        grad = param.grad
+        if grad.data_ptr() < end:
+            param.grad = grad.clone()
+        else:
+            end = grad.data_ptr() + grad.numel() * grad.element_size()
+
+
 _SMALL = 1 << 14
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -28,7 +28,7 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _device, _engine
 from horovod.torch._exchange import Exchange, Options
-from horovod.torch._slots import Bucket, Slot, checksum
+from horovod.torch._slots import Bucket, Slot, checksum, separate, sharing_memory
 
 _NOBODY = 0
 
@@ -199,10 +199,13 @@ class Synchronizer:
         return slot.param.grad is not grad or grad._version != version + (slot is accumulated)
 
     def _bucket_is_full(self, bucket: Bucket) -> None:
-        # The last bucket goes at the end of the pass, which saves waking another thread. So does
-        # one that several streams have filled, since only then has the current one waited for all.
+        """Sends it now, unless it is better left to the end of the pass."""
         exchange = self._exchange
-        if exchange.buckets_in_flight + 1 < len(exchange.buckets) and len(bucket.streams) < 2:
+        if exchange.buckets_in_flight + 1 == len(exchange.buckets):
+            return  # The end is near, and no other thread need be woken.
+        if len(bucket.streams) > 1:
+            return  # Only by then has the current stream waited for the others.
+        if not sharing_memory(bucket.slots):
             exchange.send(bucket)
 
     def _count_pass(self) -> None:
@@ -295,6 +298,8 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
 
 def _finish_rounds(members: list[Synchronizer]) -> None:
     teams: dict[_Team, list[Synchronizer]] = {}
+    if len(members) > 1:
+        separate({id(s.param): s for member in members for s in member._exchange.slots}.values())
     try:
         # In one order on all ranks, in case their process sets overlap.
         for member in sorted(members, key=lambda member: (member._ranks, member._team.name)):
