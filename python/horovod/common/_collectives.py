@@ -11,6 +11,7 @@ from horovod import _native
 from horovod.common import _handles, _job, _submit
 from horovod.common._compression import Compression
 from horovod.common._operation import (
+    ALLREDUCE,
     BARRIER,
     CPU,
     GROUPED,
@@ -105,17 +106,18 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """allreduce() in place."""
-        return _submit.allreduce(
-            self._backend,
-            (tensor,),
-            True,
-            name,
-            process_set,
-            WAIT_FOLLOWS,
-            choose_op(average, op),
-            prescale_factor,
-            postscale_factor,
-        ).results()[0]
+        backend, op = self._backend, choose_op(average, op)
+        how = op, prescale_factor, postscale_factor
+        described = backend.describe(tensor, name, True)
+        if described[4] == CPU and process_set is global_process_set:
+            # The usual case. For a small tensor, the general path's layers cost as much as this.
+            _native.submit(ALLREDUCE, [described], None, name, 0, WAIT_FOLLOWS, CPU, 0, *how).wait()
+        else:
+            dense = [described[0]]
+            _submit.allreduce(backend, dense, True, name, process_set, WAIT_FOLLOWS, *how).wait()
+        if described[0] is not tensor:
+            backend.write_back(tensor, described[0])
+        return tensor
 
     def allreduce_async(
         self,
