@@ -12,6 +12,8 @@ pytestmark = pytest.mark.ranks("2+1")
 def not_initialized(layout, monkeypatch):
     monkeypatch.setenv("HOROVOD_DYNAMIC_PROCESS_SETS", "0")
     hvd.shutdown()
+    yield
+    hvd.shutdown()  # Drops the test's sets.
 
 
 def test_static_sets():
