@@ -14,6 +14,7 @@ import horovod
 import horovod.numpy
 import horovod.torch as hvd
 from horovod.common import exceptions, util
+from horovod.runner.common.util.env import get_env_rank_and_size
 
 SCALE = "prescale_factor=1.0, postscale_factor=1.0"
 REDUCE = f"average=None, name=None, op=None, {SCALE}, PS"
@@ -113,6 +114,16 @@ def test_imported_functions_survive_pickling():
     allreduce, poll = pickle.loads(pickle.dumps((horovod.numpy.allreduce, hvd.poll)))
     assert allreduce(2.0) == 2 and poll is hvd.poll
     assert signature(pickle.loads(pickle.dumps(hvd.barrier))) == "PS"
+
+
+def test_rank_and_size_from_the_environment(monkeypatch):
+    assert get_env_rank_and_size() == (0, 1)
+    for rank, prefix in enumerate(["PMI", "OMPI_COMM_WORLD", "HOROVOD"]):
+        monkeypatch.setenv(f"{prefix}_RANK", str(rank))
+        with pytest.raises(RuntimeError, match=f"{prefix}_SIZE"):
+            get_env_rank_and_size()
+        monkeypatch.setenv(f"{prefix}_SIZE", "4")
+        assert get_env_rank_and_size() == (rank, 4)
 
 
 def test_exceptions():

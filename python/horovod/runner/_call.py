@@ -80,6 +80,7 @@ def run(
         "--num-proc": num_proc,
         "--hosts": hosts,
         "--hostfile": hostfile,
+        "--slots-per-host": slots,
         "--start-timeout": start_timeout,
         "--ssh-port": ssh_port,
         "--ssh-identity-file": ssh_identity_file,

@@ -19,7 +19,8 @@ from horovod.runner import _executable
 
 def call(invocation: object, size: int, options: list[str], python: str) -> list[Any]:
     # The inner pickle may name modules that only this process's search path finds.
-    request = pickle.dumps(([os.path.abspath(p) for p in sys.path], cloudpickle.dumps(invocation)))
+    path = [os.path.abspath(folder) for folder in sys.path]
+    request = pickle.dumps((path, python == sys.executable, cloudpickle.dumps(invocation)))
     with tempfile.TemporaryDirectory(prefix="hvdrun-call-") as name:
         folder = Path(name)
         (folder / "request").write_bytes(request)

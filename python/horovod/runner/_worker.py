@@ -15,9 +15,10 @@ def main() -> None:
     request = Path(os.environ.pop("HVDRUN_CALL_REQUEST"))
     result = Path(os.environ.pop("HVDRUN_CALL_RESULT"))
     try:
-        callers_path, invocation = pickle.loads(request.read_bytes())
-        # Last, so that another interpreter's own packages win over the caller's.
-        sys.path += [folder for folder in callers_path if folder not in sys.path]
+        callers_path, same_python, invocation = pickle.loads(request.read_bytes())
+        # Another interpreter's own packages must win over the caller's.
+        folders = callers_path + sys.path if same_python else sys.path + callers_path
+        sys.path[:] = dict.fromkeys(folders)
         func, args, kwargs = pickle.loads(invocation)
         returned = cloudpickle.dumps(func(*args, **kwargs))
     except BaseException:

@@ -1,0 +1,1 @@
+"""Where Horovod keeps the launcher helpers that scripts import."""
