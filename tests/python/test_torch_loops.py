@@ -474,6 +474,38 @@ def test_an_optimizer_for_each_parameter_that_steps_during_backward():
     compare(loop)
 
 
+def test_the_scripts_own_hooks_find_the_gradients():
+    def halve(param):
+        param.grad /= 2
+
+    def loop(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), model)
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(halve)
+        run.train(model, optimizer, range(3))
+        return model.parameters()
+
+    compare(loop)
+
+
+def test_training_resumes_after_a_rank_left_during_backward():
+    def loop(run):
+        model = mlp()
+        optimizer = run.wrap(sgd(model.parameters()), model)
+        run.train(model, optimizer, range(2))
+        if isinstance(run, Together):
+            if hvd.rank() != 1:
+                with pytest.raises(hvd.HorovodInternalError, match="rank 1"):
+                    run.train(model, optimizer, [2])
+            hvd.shutdown()
+            hvd.init()
+        run.train(model, optimizer, range(2, 5))
+        return model.parameters()
+
+    compare(loop)
+
+
 def test_a_batch_skipped_after_backward_raised():
     def out_of_memory(_):
         raise MemoryError

@@ -120,6 +120,17 @@ def test_sync_batch_norm_is_batch_norm_on_the_combined_batch(trailing, rows, opt
             torch.testing.assert_close(hvd.allreduce(local.grad, op=hvd.Sum), combined.grad)
 
 
+def test_sync_batch_norm_while_a_rank_has_joined():
+    torch.manual_seed(0)
+    whole = torch.randn(2, 4, 3)
+    if hvd.rank() < 2:
+        output = hvd.SyncBatchNorm(3)(whole[hvd.rank()].requires_grad_())
+        output.sum().backward()
+        expected = nn.BatchNorm1d(3)(whole.flatten(0, 1)).view_as(whole)
+        torch.testing.assert_close(output, expected[hvd.rank()])
+    hvd.join()
+
+
 def test_sync_batch_norm_in_bfloat16_and_on_bad_input():
     torch.manual_seed(0)
     whole, synced = torch.randn(hvd.size(), 4, 3).bfloat16(), hvd.SyncBatchNorm(3)

@@ -42,6 +42,11 @@ def add_hooks(param: torch.Tensor, before: Hook | None, after: Hook) -> list[Any
     return kept
 
 
+def has_other_hooks(param: torch.Tensor) -> bool:
+    """Whether the script also watches the accumulations into `param.grad`."""
+    return len(getattr(param, "_post_accumulate_grad_hooks", None) or ()) > 1
+
+
 def remove_hooks(kept: list[Any]) -> None:
     while kept:
         handle = kept.pop()

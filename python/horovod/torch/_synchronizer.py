@@ -198,13 +198,15 @@ class Synchronizer:
         slot, grad, version = self._witness
         return slot.param.grad is not grad or grad._version != version + (slot is accumulated)
 
-    def _bucket_is_full(self, bucket: Bucket) -> None:
+    def _bucket_is_full(self, bucket: Bucket, last: Slot) -> None:
         """Sends it now, unless it is better left to the end of the pass."""
         exchange = self._exchange
         if exchange.buckets_in_flight + 1 == len(exchange.buckets):
             return  # The end is near, and no other thread need be woken.
         if len(bucket.streams) > 1:
             return  # Only by then has the current stream waited for the others.
+        if _engine.has_other_hooks(last.param):
+            return  # They would find the gradient gone.
         if not sharing_memory(bucket.slots):
             exchange.send(bucket)
 
@@ -282,7 +284,7 @@ def _watch(owner: weakref.ref[Synchronizer], slot: Slot, sums: bool) -> list[Any
             bucket.streams.add(_device.current_stream(bucket.device))
         bucket.missing -= 1
         if not bucket.missing:
-            synchronizer._bucket_is_full(bucket)
+            synchronizer._bucket_is_full(bucket, slot)
 
     return _engine.add_hooks(slot.param, (lambda _: slot.unsum()) if sums else None, accumulated)
 
