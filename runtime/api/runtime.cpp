@@ -58,6 +58,7 @@ void Runtime::close() {
     if (std::exchange(closed_, true)) return;
     if (!aborted_) aborted_ = kShutDown;
   }
+  if (device_) device_->linger();
   rendezvous_->stop_watching();
   for (const auto& engine : engines()) {
     engine->close(kShutDown, cat(directory_.describe(directory_.rank), " has shut down or exited"));

@@ -57,6 +57,11 @@ class DeviceBackend {
   // The set has been removed on all ranks; batches that it has delivered still run.
   virtual void forget_set(uint64_t serial) = 0;
 
+  // This rank is about to shut down, and the engines still run. Waits briefly for accepted
+  // operations to be issued: ranks that left in the middle of a round would not agree on whether it
+  // took place, and those who thought so would wait on their GPUs for the others.
+  virtual void linger() = 0;
+
   // The global set has ended, as it does when any rank shuts down. Batches that have had their turn
   // still run, and all others fail.
   virtual void end_turns(const Error& reason) = 0;

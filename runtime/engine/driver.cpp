@@ -71,7 +71,16 @@ void Driver::drive_rounds(const Operation* awaited, Time deadline) {
   }
 }
 
+// A rank that has left cannot have finished a round that this one has yet to post.
+void Driver::hear_departure(const std::string& reason) {
+  if (someone_left_) return;
+  departure_ = reason;
+  someone_left_ = true;
+  if (!in_round_) host_.device().end_turns({ErrorKind::aborted, departure_});
+}
+
 void Driver::post() {
+  in_round_ = true;
   desk_.take_news(news_, turns_);
   for (const OperationPtr& op : news_) {
     if (op->request.kind == OpKind::join) join_device_ = op->device;
@@ -104,6 +113,8 @@ void Driver::conclude() {
   }
   agreed.clear();
   for (const uint64_t serial : agreement.turns) host_.turn_granted(serial);
+  in_round_ = false;
+  if (someone_left_) host_.device().end_turns({ErrorKind::aborted, departure_});
 }
 
 // This rank's side of a match, or null if that cannot run.

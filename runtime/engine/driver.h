@@ -22,6 +22,9 @@ class Driver {
 
   // Reports a transfer that has been stuck since `since`. Returns when to call again.
   Time watch_transfer(Time since);
+  // For the global set, under the reactor's lock: another rank has shut down. Its GPU waits for
+  // ours to finish, so the device hears of it without waiting for this rank's next operation.
+  void hear_departure(const std::string& reason);
 
  private:
   void drive_rounds(const Operation* awaited, Time deadline);
@@ -53,6 +56,9 @@ class Driver {
   bool sending_turns_ = false;
   bool transferring_ = false;
   int join_device_ = -1;
+  std::atomic<bool> in_round_ = false;  // From posting it until its turns have been granted.
+  std::atomic<bool> someone_left_ = false;
+  std::string departure_;  // Written once, before someone_left_.
   // Kept for their capacity.
   std::vector<OperationPtr> news_;
   std::vector<uint64_t> turns_;

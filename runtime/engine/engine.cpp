@@ -14,8 +14,10 @@ Engine::Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host,
       driver_(std::make_unique<Driver>(*team_, desk_, host, tracer_)) {
   const bool is_global = team_->serial() == 0;
   team_->listen({[this] { desk_.nudge(); },
-                 [&host, is_global](const Ending& ending) {
-                   if (is_global) host.job_is_ending(ending);
+                 [this, &host, is_global](const Ending& ending) {
+                   if (!is_global) return;
+                   if (ending.orderly) driver_->hear_departure(ending.reason);
+                   host.job_is_ending(ending);
                  },
                  [this](Time since) { return driver_->watch_transfer(since); }});
   progress_thread_ = start_thread("hvd-progress", [this] {

@@ -7,9 +7,12 @@
 #include "runtime/base/log.h"
 #include "runtime/gpu/host_path.h"
 #include "runtime/gpu/pipeline.h"
+#include "runtime/gpu/polling.h"
 
 namespace hvd::gpu {
 namespace {
+
+constexpr auto kLinger = std::chrono::milliseconds(250);
 
 // Once for each reason in the life of the process, however often an elastic job starts again.
 void warn_of_host_path(const Request& request, const std::string& reason) {
@@ -33,10 +36,17 @@ class Backend final : public DeviceBackend {
 
   void accept(Operation& op) override {
     Pipeline::check_process();
-    op.device_work = std::make_unique<Work>(op, pipeline_->failure());
+    op.device_work = std::make_unique<Work>(op, pipeline_->failure(), ticket_);
   }
 
   bool run(SetInStep& set, std::vector<OperationPtr> operations) override;
+
+  void linger() override {
+    const Time deadline = Clock::now() + kLinger;
+    poll_until([&] {
+      return ticket_.use_count() == 1 || !pipeline_->takes_turns() || Clock::now() > deadline;
+    });
+  }
 
   void grant_turn(uint64_t serial) override { pipeline_->grant(serial); }
   void end_turns(const Error& reason) override { pipeline_->drain(reason); }
@@ -56,6 +66,7 @@ class Backend final : public DeviceBackend {
 
   const size_t fusion_bytes_;
   const std::shared_ptr<Pipeline> pipeline_;
+  const std::shared_ptr<const void> ticket_ = std::make_shared<char>();  // See Work.
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<const Route>> routes_;
 };

@@ -41,7 +41,8 @@ struct Twin {
   static_assert(std::is_same_v<Plain<decltype(::name)>::Type, Plain<Result(__VA_ARGS__)>::Type>, \
                 #name " is declared differently");
 
-#ifdef HVD_CHECK_CUDA
+// Older headers lack functions that we use.
+#if defined(HVD_CHECK_CUDA) && CUDA_VERSION >= 10010
 template <>
 struct Plain<CUuuid> : Twin<CUuuid, Uuid> {};
 
@@ -59,7 +60,7 @@ static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kPointerMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
 #endif
 
-#ifdef HVD_CHECK_NCCL
+#if defined(HVD_CHECK_NCCL) && NCCL_VERSION_CODE >= 2700
 template <>
 struct Plain<ncclUniqueId> : Twin<ncclUniqueId, UniqueId> {};
 

@@ -44,7 +44,8 @@ std::string Library::path() const {
 void* Library::symbol(const char* name, bool required) const {
   void* address = ::dlsym(handle_, name);
   if (address == nullptr && required) {
-    fail(ErrorKind::system, path(), " has no ", name, ", so it is too old or not the right library");
+    fail(ErrorKind::system, path(), " has no ", name,
+         ", so it is too old or not the right library");
   }
   return address;
 }

@@ -64,6 +64,11 @@ void Pipeline::grant(uint64_t serial) {
   if (queue_.next()) issuer_wake_.notify_all();
 }
 
+bool Pipeline::takes_turns() {
+  const std::lock_guard lock(mutex_);
+  return !drain_reason_ && failure_->get() == nullptr;
+}
+
 void Pipeline::forget(uint64_t serial) {
   const std::lock_guard lock(mutex_);
   if (communicators_.contains(serial) || queue_.has_batches_of(serial)) forgotten_.insert(serial);
@@ -74,7 +79,14 @@ void Pipeline::drain(const Error& reason) {
   const std::lock_guard lock(mutex_);
   if (drain_reason_) return;
   drain_reason_ = reason;
-  draining_since_ = Clock::now();
+  // A rank that has left aborts its kernels after this long, and no result can be trusted then.
+  if (!peer_has_died_) {
+    failure_due_ = Clock::now() + settings_.failure_timeout;
+    coming_failure_ =
+        Error(ErrorKind::aborted,
+              cat(reason.what(), ", and the GPUs' last operations did not finish within ",
+                  whole_seconds(settings_.failure_timeout), " s"));
+  }
   for (const BatchPtr& batch : queue_.take_those_without_turn()) batch->end(&reason);
   issuer_wake_.notify_all();
   watcher_wake_.notify_all();
@@ -102,7 +114,7 @@ void Pipeline::fail_soon(const Error& error) {
   if (in_flight_.empty()) {
     lock.unlock();
     fail(error, false);
-  } else if (!coming_failure_) {
+  } else if (!std::exchange(peer_has_died_, true)) {
     coming_failure_ = error;
     failure_due_ = Clock::now() + kHeadStart / 2;
   }
@@ -212,9 +224,11 @@ void Pipeline::watch_batches() {
   Stall stall{last_progress};
   std::unique_lock lock(mutex_);
   while (failure_->get() == nullptr) {
-    if (coming_failure_ && (in_flight_.empty() || Clock::now() >= failure_due_)) {
+    if (Clock::now() >= failure_due_ || (peer_has_died_ && in_flight_.empty())) {
+      const Error error = *coming_failure_;
+      const bool is_news = !peer_has_died_;
       lock.unlock();
-      return fail(*coming_failure_, false);
+      return fail(error, is_news);
     }
     close_forgotten_sets();
     if (in_flight_.empty() && !queue_.has_turns()) {
@@ -258,18 +272,12 @@ bool Pipeline::retire(const BatchPtr& batch) {
   return true;
 }
 
-// Another rank's GPU may be far behind for good reasons, so a long wait alone gets the patience of
-// a stall. Once a rank has left, it may well be for work that this rank never issued.
+// Another rank's GPU may be far behind for good reasons, so a long wait gets the patience of a
+// stall.
 void Pipeline::check_health(const Batch* oldest, Stall& stall) {
   if (oldest != nullptr && oldest->route->communicator) oldest->route->communicator->check();
   const Time now = Clock::now();
   if (oldest != nullptr && !oldest->inputs_are_ready()) stall = {now};
-  std::unique_lock lock(mutex_);
-  const Time draining_since = draining_since_;
-  lock.unlock();
-  if (now - std::max(stall.since, std::min(draining_since, now)) > settings_.failure_timeout) {
-    return fail(*drain_reason_, false);
-  }
   const Duration waited = now - stall.since;
   const auto exceeds = [&](Duration limit) { return limit != Duration::zero() && waited > limit; };
   const auto symptom = [&] {

@@ -40,6 +40,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   // A batch without a communicator needs no turn.
   void deliver(const BatchPtr& batch);
   void grant(uint64_t serial);
+  [[nodiscard]] bool takes_turns();
   void forget(uint64_t serial);
 
   // Finishes the batches that have a turn, fails the others with `reason`, and then closes the
@@ -83,9 +84,10 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;  // By serial.
   std::set<uint64_t> forgotten_;  // Sets whose communicators are to close when their work is done.
   std::optional<Error> drain_reason_;
-  Time draining_since_ = kNever;
+  // What is still in flight at that time fails with that error.
   std::optional<Error> coming_failure_;
   Time failure_due_ = kNever;
+  bool peer_has_died_ = false;
   std::atomic<bool> issuer_is_done_ = false;
   bool watcher_is_done_ = false;
   bool memory_is_freed_ = false;

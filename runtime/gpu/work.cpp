@@ -33,8 +33,9 @@ bool FirstFailure::set(const Error& error) {
   return true;
 }
 
-Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure)
-    : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)) {
+Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
+           std::shared_ptr<const void> ticket)
+    : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)), ticket_(std::move(ticket)) {
   const Gpu::Scope scope(gpu_);
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     const TensorSpec& tensor = op.request.tensors[i];
@@ -66,13 +67,19 @@ void Work::provide_results(Operation& op) {
 }
 
 void Work::mark_issued(Operation& op, const std::shared_ptr<const Marker>& done) {
-  if (Work* work = of(op)) work->done_ = done;
+  if (Work* work = of(op)) {
+    work->done_ = done;
+    work->ticket_.reset();
+  }
   op.advance(Operation::Stage::issued);
 }
 
 void Work::end(Operation& op, const Error* error) {
   if (op.stage() == Operation::Stage::ended) return;
-  if (Work* work = of(op)) work->range_.reset();
+  if (Work* work = of(op)) {
+    work->range_.reset();
+    work->ticket_.reset();
+  }
   if (error != nullptr) {
     op.fail_because(*error);
   } else {

@@ -31,7 +31,9 @@ class FirstFailure {
 class Work final : public DeviceWork {
  public:
   // On the submitting thread. Throws invalid_argument if the GPU cannot work on the operation.
-  Work(const Operation& op, std::shared_ptr<const FirstFailure> failure);
+  // It holds `ticket` until the operation has been issued or has ended.
+  Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
+       std::shared_ptr<const void> ticket);
 
   // Null for the stand-in of a rank that has joined.
   static Work* of(const Operation& op) { return static_cast<Work*>(op.device_work.get()); }
@@ -53,6 +55,7 @@ class Work final : public DeviceWork {
   const Operation& op_;
   Gpu& gpu_;
   std::shared_ptr<const FirstFailure> failure_;
+  std::shared_ptr<const void> ticket_;
   std::optional<NvtxRange> range_;
   std::unique_ptr<const Marker> inputs_ready_;
   std::shared_ptr<const Marker> done_;  // Null if the operation went through the host.

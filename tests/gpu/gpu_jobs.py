@@ -30,11 +30,17 @@ def standin_environment(nccl=NEWEST):
     }
 
 
-def run_on_standins(ranks, *command, nccl=NEWEST, options=(), timeout=120, **env):
-    """Runs the command under hvdrun. The other keywords are environment variables."""
+def run_on_standins(ranks, *command, nccl=NEWEST, hosts=None, timeout=120, **env):
+    """Runs the command under hvdrun. The other keywords are environment variables.
+
+    With `hosts`, the last rank is on a second host.
+    """
+    launch, placement = (
+        (hosts.hvdrun, ["-H", f"host1:{ranks - 1},host2:1"]) if hosts else (hvdrun, [])
+    )
     with tempfile.TemporaryDirectory(prefix="nccl") as folder:
         env = {**standin_environment(nccl), "STANDIN_DIR": folder, **env}
-        return hvdrun("-np", ranks, *options, *command, env=env, timeout=timeout)
+        return launch("-np", ranks, *placement, *command, env=env, timeout=timeout)
 
 
 def run_scenario(script, ranks, *arguments, **options):

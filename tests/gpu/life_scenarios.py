@@ -1,5 +1,6 @@
 """Workers that test order, lifetimes and failures. The argument names the function to run."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -160,6 +161,37 @@ def leave_set_at_once(me):
     operation = me.start_sum(1, process_set=pair).order_before(me.stream)
     if me.rank == 1:
         assert operation.wait().read(me.stream)[0][0] == 2
+
+
+def leave_an_idle_rank(me, path):
+    """Rank 0's shutdown needs rank 1's communicator closed, though rank 1 calls nothing more."""
+    me.check_sum()
+    if me.rank == 0:
+        call("shutdown")
+        os.mkdir(path)
+    wait_until(lambda: os.path.exists(path))
+
+
+def leave_with_work_pending(me):
+    """Whether an operation that nobody waited for runs is open, but it never gives nonsense."""
+    for cycle in range(20):
+        if cycle % 2:
+            me.check_sum()
+        operation = me.start_sum(1)
+        call("shutdown")
+        with contextlib.suppress(Failure):
+            assert operation.read(me.stream)[0].tolist() == [me.size] * 3
+        call("init", None)
+
+
+def leave_a_gpu_behind(me):
+    """Rank 0 cannot wait for ever, and rank 1 must not trust what comes of its abort."""
+    me.check_sum()
+    release = me.stream.hold() if me.rank == 1 else None
+    operation = me.start_sum(1).order_before(me.stream)
+    if release:
+        threading.Timer(2.4, release).start()
+        print(failure_of(operation.wait))
 
 
 def forked_child(me):

@@ -1,5 +1,6 @@
 """Finding NVIDIA's libraries, and checking our declarations and PTX with NVIDIA's own files."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import re
@@ -152,6 +153,19 @@ def test_declarations_are_compared_with_the_headers(tmp_path, header, right, wro
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode == 0) == (complaint is None), result.stderr
     assert (complaint or "") in result.stderr
+
+
+@pytest.mark.parametrize("toolkit", [True, False])
+def test_the_build_checks_declarations_only_where_there_are_headers(tmp_path, toolkit):
+    options = ["-DCMAKE_FIND_ROOT_PATH=/nonexistent", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    if toolkit:
+        options.append(f"-DHVDRUN_CUDA_INCLUDE_DIR={TRITON_TOOLKIT / 'include'}")
+    run = functools.partial(subprocess.check_output, text=True, timeout=120)
+    run(["cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, "-DHVDRUN_LAUNCHER=OFF", *options])
+    target = "runtime/gpu/CMakeFiles/hvd_gpu.dir/check_declarations.cpp.o"
+    assert ("-DHVD_CHECK_CUDA" in run(["ninja", "-v", "-C", tmp_path, target])) == toolkit
+    # It adds no code, so the library is the same either way.
+    assert " T " not in run(["nm", tmp_path / target]).upper()
 
 
 def test_nvidias_assembler_accepts_the_ptx_that_the_driver_gets(tmp_path):

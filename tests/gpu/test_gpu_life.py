@@ -72,6 +72,24 @@ def test_leaving_after_the_last_operation_costs_the_others_nothing(nccl):
     assert "has shut down" in run(3, "leave_set_at_once", nccl=nccl).out(2)[0]
 
 
+def test_leaving_does_not_wait_for_a_rank_that_is_busy_with_other_things(tmp_path):
+    run(2, "leave_an_idle_rank", tmp_path / "left")
+
+
+def test_shutting_down_with_operations_pending():
+    run(3, "leave_with_work_pending", HOROVOD_GLOO_TIMEOUT_SECONDS=4)
+
+
+def test_shutdown_waits_for_a_slow_gpu_only_for_the_failure_timeout():
+    result = run(2, "leave_a_gpu_behind", HOROVOD_GLOO_TIMEOUT_SECONDS=2)
+    assert "last operations did not finish within 2 s" in result.out(1)[0]
+
+
+@pytest.mark.parametrize("scenario", ["threads", "leave_at_once", "leave_set_at_once"])
+def test_on_two_hosts(hosts, scenario):
+    run(3, scenario, hosts=hosts)
+
+
 def test_a_forked_child_leaves_the_gpu_alone():
     run(2, "forked_child")
 

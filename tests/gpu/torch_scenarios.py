@@ -153,7 +153,7 @@ def errors_and_recovery(gpu):
     release()
     gpu.stream.synchronize()
     try:
-        hvd.allreduce(gpu.late_tensor([1]))
+        hvd.barrier()
     except hvd.HorovodInternalError as error:
         assert "allreduce.doomed" in str(error) and "NET/IB" in str(error), error
     else:
