@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <optional>
 
@@ -38,6 +39,17 @@ bool is_our_child(pid_t pid) {
   // The parent follows the state, which follows the name, which may hold anything.
   const auto fields = split_words(std::string_view(stat).substr(stat.rfind(')') + 1));
   return fields.size() > 1 && parse_integer(fields[1]) == ::getpid();
+}
+
+// Whoever kills every hvdrun by its name or command line must miss the keepers, which clean up.
+void take_own_name() {
+  constexpr std::string_view kName = "hvd-keeper";
+  ::prctl(PR_SET_NAME, std::string(kName).c_str());
+  const Fd command_line(::open("/proc/self/cmdline", O_RDONLY));
+  const size_t size = read_up_to(command_line.get(), 8192).size();
+  if (size <= kName.size()) return;
+  std::memset(program_invocation_name, 0, size);  // It points at the arguments themselves.
+  kName.copy(program_invocation_name, kName.size());
 }
 
 class Tree {
@@ -117,7 +129,7 @@ class Tree {
 // allocator, which the C library keeps consistent across fork, but none of the agent's objects.
 [[noreturn]] void run_keeper(ProcessSpec worker, int channel) noexcept {
   ::setsid();
-  ::prctl(PR_SET_NAME, "hvd-keeper");
+  take_own_name();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // The launcher takes the agent's streams closing to mean that it is gone.
   for (const int fd : {0, 1, 2}) ::dup2(channel, fd);

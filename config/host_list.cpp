@@ -230,7 +230,8 @@ std::vector<Host> merge_hosts(const std::vector<Host>& entries) {
     }
     if (!repeats) continue;
     if (entry.gpus != hosts[at].gpus) reject(entry.name, " is listed twice, with different gpus");
-    if ((*hosts[at].slots += entry.slots.value_or(1)) > kMostRanksPerHost) {
+    *hosts[at].slots += entry.slots.value_or(1);
+    if (hosts[at].slots > kMostRanksPerHost) {
       reject(entry.name, " has more than ", kMostRanksPerHost, " slots, which is the limit");
     }
   }

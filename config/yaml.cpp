@@ -90,7 +90,9 @@ class Builder : public YAML::EventHandler {
 
   void add(const Sized& child) {
     if (child.anchor != 0) anchors_[child.anchor] = child;
-    if ((nodes_ += child.nodes) > kMostYamlNodes || (bytes_ += child.bytes) > kMostYamlBytes) {
+    nodes_ += child.nodes;
+    bytes_ += child.bytes;
+    if (nodes_ > kMostYamlNodes || bytes_ > kMostYamlBytes) {
       reject(child.node->place, ": with its aliases expanded, the file is over the limit of ",
              kMostYamlNodes, " values or ", kMostYamlBytes >> 20, " MiB");
     }
@@ -156,6 +158,9 @@ std::string hint_for(const std::string& text, const YAML::ParserException& error
   if (contains(line.substr(0, line.find_first_not_of(" \t")), "\t")) {
     return "YAML is indented with spaces, and this line has a tab";
   }
+  if (contains(line, "\xc2\xa0"))
+    return "this line has a no-break space where YAML needs a plain one";
+  if (line.starts_with("```")) return "remove the Markdown fence";
   return "check the indentation, quotes and brackets, and put a value that holds ': ' in quotes";
 }
 

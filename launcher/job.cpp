@@ -131,7 +131,11 @@ void Job::take(Step step, Time now) {
     }
     case Step::terminate_suspect:
       stop(SIGTERM);
+      agenda_.emplace(now + kTimeToExplain, Step::explain);
       agenda_.emplace(now + grace_period_, Step::kill);
+      return;
+    case Step::explain:
+      effects_.warn(cat(outcome().report, "; waiting out the grace period for ", running_ranks()));
       return;
     case Step::kill:
       if (!over()) effects_.warn("killing what still runs: " + running_ranks());

@@ -23,6 +23,8 @@ class Job {
   static constexpr Time kTimeToNotice{1};
   // How long a rank that others blame gets to exit, and so to show its own status.
   static constexpr Time kTimeForSuspect{5};
+  // After SIGTERM, until the user is told why the job has not ended yet.
+  static constexpr Time kTimeToExplain{2};
   // After SIGKILL, until a rank that is stuck in the kernel is given up.
   static constexpr Time kTimeToDie{10};
 
@@ -52,7 +54,7 @@ class Job {
   [[nodiscard]] Outcome outcome() const;
 
  private:
-  enum class Step { terminate_bystanders, terminate_suspect, kill, give_up };
+  enum class Step { terminate_bystanders, terminate_suspect, explain, kill, give_up };
   struct Rank {
     bool running = true;
     bool signalled = false;            // From then on, how it ends says nothing about the cause.

@@ -267,6 +267,8 @@ class Supervisor : Cluster::Listener, Job::Effects {
 }  // namespace
 
 Outcome run_job(EventLoop& loop, const JobSpec& spec, const std::string& call_directory) {
+  // These are meant for workers, and there are none yet.
+  for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   std::optional<Call> call;
   if (!call_directory.empty()) call.emplace(call_directory);
   const std::optional<Requirements> expected = read_expectations(spec);

@@ -83,6 +83,7 @@ BROKEN = {
     "open string": ('command: "echo a\n', "check the indentation, quotes and brackets"),
     "syntax": ("command: [x\nnp: 2", "check the indentation, quotes and brackets"),
     "tab": ("command: x\nenv:\n\tA: 1", ":3:1: YAML is indented with spaces"),
+    "no-break space": ("name:\xa0x\ncommand: x", "no-break space"),
     "empty": ("", ":1:1: expected a mapping"),
     "no command": ("np: 2", "no command"),
     "documents": ("command: x\n---\ncommand: y", "second document"),

@@ -129,6 +129,7 @@ def test_no_worker_outlives_a_sigkill(victim):
         pids = pids_in(job.wait_for("pid", count=4))
         agent = parent_of(parent_of(pids[-1]))
         assert parent_of(agent) == job.process.pid
+        assert b"hvdrun" not in Path(f"/proc/{parent_of(pids[-1])}/cmdline").read_bytes()
         os.kill(agent if victim == "agent" else job.process.pid, signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, [agent, *pids])), "every process to end")
         if victim == "agent":

@@ -1,5 +1,6 @@
 """Jobs on a real Slurm with two nodes, where ssh is forbidden."""
 
+import json
 import os
 import re
 import shutil
@@ -39,6 +40,19 @@ def test_a_batch_script_needs_no_host_list(slurm, tmp_path):
     assert sorted((tmp_path / "log").read_text().splitlines()) == [
         f"[{rank}]<stdout>:{node} 6 2 0 {node}"
         for rank, node in enumerate(["host1", "host1", "host2", "host2"])
+    ]
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])
+def test_init_under_a_bare_srun_forms_one_job(slurm, mpi, tmp_path):
+    hosts, env = slurm
+    member = Path(__file__).parents[1] / "runtime/member.py"
+    srun = ["srun", f"--mpi={mpi}", "--nodes=2", "--ntasks=3", "--distribution=plane=2"]
+    result = hosts.run([*srun, sys.executable, member, "alone"], env=env, cwd=tmp_path).check()
+    assert json.loads(re.search(r"members (.*)", result.stdout)[1]) == [
+        ["host1", 0, 2, 0, 2, 6],
+        ["host1", 1, 2, 0, 1, 6],
+        ["host2", 0, 1, 1, 2, 6],
     ]
 
 

@@ -23,6 +23,7 @@ SlurmdSpoolDir={folder}/spool.%n
 SlurmctldPidFile=/run/slurmctld.pid
 SlurmdPidFile=/run/slurmd.pid
 MailProg=/bin/true
+TmpFS=/run
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres

@@ -87,7 +87,7 @@ struct Bench : Job::Effects {
     reason = text;
   }
   void signal(int rank, int number) override { log.push_back(cat(signal_name(number), ' ', rank)); }
-  void warn(const std::string&) override {}
+  void warn(const std::string& text) override { warning = text; }
 
   // The effects since the last call.
   std::string effects() { return join(std::exchange(log, {})); }
@@ -106,6 +106,7 @@ struct Bench : Job::Effects {
   Time now{100};
   std::vector<std::string> log;
   std::string reason;
+  std::string warning;
 };
 
 TEST_CASE_METHOD(Bench, "ranks that finish stop nobody") {
@@ -125,6 +126,8 @@ TEST_CASE_METHOD(Bench, "a failure brings Abort, SIGTERM, SIGKILL and at last th
   CHECK(at_next_deadline() == "SIGTERM 0, SIGTERM 1");
   CHECK(now == Time(101));
   job.exited(0, {.signal = SIGTERM}, now);
+  CHECK(at_next_deadline().empty());
+  CHECK_THAT(warning, mentions("SIGSEGV") && mentions("grace period for rank 1 on a"));
   CHECK(at_next_deadline() == "SIGKILL 1");
   CHECK(now == Time(131));
   at_next_deadline();
