@@ -118,6 +118,7 @@ void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
     if (request == nullptr) fail(ErrorKind::system, "the agent expected a request to join");
     return join(id, *request);
   }
+  if (std::holds_alternative<frames::Stalled>(frame)) return;
   pb::Event event = event_about(id);
   if (const auto* contribution = std::get_if<frames::Contribution>(&frame)) {
     event.mutable_rendezvous()->set_contributed(contribution->data);

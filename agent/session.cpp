@@ -1,8 +1,5 @@
 #include "agent/session.h"
 
-#include <sys/mman.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <csignal>
 
@@ -17,17 +14,6 @@ namespace {
 // Between SIGTERM and SIGKILL when the launcher is gone.
 constexpr std::chrono::seconds kOrphanGrace{2};
 constexpr std::chrono::seconds kPatience{10};
-
-// A file with no name, so nothing can be left behind, which only this user can open.
-Fd private_file(const char* label) {
-  Fd file(::memfd_create(label, MFD_CLOEXEC));
-  if (!file || ::fchmod(file.get(), 0600) != 0) fail_errno("cannot make a file in memory");
-  return file;
-}
-
-std::string path_of(int fd) {
-  return cat("/proc/", ::getpid(), "/fd/", fd);
-}
 
 }  // namespace
 
@@ -114,7 +100,7 @@ void Session::probe(const pb::Probe& request) {
 }
 
 int Session::call_request() {
-  if (!call_request_) call_request_ = private_file("hvdrun-call-request");
+  if (!call_request_) call_request_ = private_memory_file("hvdrun-call-request");
   return call_request_.get();
 }
 
@@ -127,9 +113,9 @@ void Session::start(const pb::Start& request) {
     Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
     Fd call_result;
     if (request.call()) {
-      call_result = private_file("hvdrun-call-result");
-      own["HVDRUN_CALL_REQUEST"] = path_of(call_request());
-      own["HVDRUN_CALL_RESULT"] = path_of(call_result.get());
+      call_result = private_memory_file("hvdrun-call-result");
+      own["HVDRUN_CALL_REQUEST"] = path_for_others(call_request());
+      own["HVDRUN_CALL_RESULT"] = path_for_others(call_result.get());
     }
     own.merge(process.environment);
     process.environment = std::move(own);

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 
@@ -64,6 +66,21 @@ std::string read_up_to(int fd, size_t most) {
     bytes += *more;
   }
   return bytes;
+}
+
+std::string text_if_readable(const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return file ? read_up_to(file.get(), size_t{16} << 20) : "";
+}
+
+Fd private_memory_file(const char* label) {
+  Fd file(::memfd_create(label, MFD_CLOEXEC));
+  if (!file || ::fchmod(file.get(), 0600) != 0) fail_errno("cannot make a file in memory");
+  return file;
+}
+
+std::string path_for_others(int fd) {
+  return cat("/proc/", ::getpid(), "/fd/", fd);
 }
 
 }  // namespace hvd

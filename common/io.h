@@ -27,4 +27,12 @@ std::optional<std::string> read_some(int fd, size_t most = size_t{64} << 10);
 // Reads a blocking descriptor to its end, or until it has `most` bytes.
 std::string read_up_to(int fd, size_t most);
 
+// For files such as those of /proc, which may vanish: empty if it cannot be read.
+std::string text_if_readable(const std::string& path);
+
+// A file with no name, so nothing can be left behind, which only this user can open.
+Fd private_memory_file(const char* label);
+// How another process of this user opens one of our descriptors.
+std::string path_for_others(int fd);
+
 }  // namespace hvd

@@ -17,3 +17,7 @@ target_link_libraries(horovodrun PRIVATE hvd_settings)
 # Keeps the directories of shared libraries that are not the system's, such as conda's.
 set_target_properties(hvdrun PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS hvdrun horovodrun RUNTIME DESTINATION "${HVDRUN_BINDIR}")
+
+add_library(hvd_diagnosis STATIC diagnosis.cpp)
+target_link_libraries(hvd_diagnosis PUBLIC hvd_decisions hvd_observation)
+target_link_libraries(hvdrun PRIVATE hvd_diagnosis)

@@ -24,9 +24,11 @@ auto fields(T& f) {
     return std::tie(f.data);
   } else if constexpr (std::is_same_v<Type, Gathered>) {
     return std::tie(f.by_rank);
-  } else {
-    static_assert(std::is_same_v<Type, PeerLost>);
+  } else if constexpr (std::is_same_v<Type, PeerLost>) {
     return std::tie(f.rank);
+  } else {
+    static_assert(std::is_empty_v<Type>);
+    return std::tie();
   }
 }
 

@@ -9,6 +9,7 @@
 //   Contribution    ->                   Any number of these exchanges, by all ranks in step.
 //                   <-     Gathered
 //   PeerLost        ->                   At any time after Assignment.
+//   Stalled         ->                   Something has waited for the stall warning time.
 //   Abort           ->                   The worker is stuck, and asks to be killed.
 //                   <-     Abort         At any time, also instead of an awaited answer.
 //
@@ -76,8 +77,10 @@ struct PeerLost {
   int rank = 0;
 };
 
+struct Stalled {};
+
 // The position in this list is the type's number on the wire: append only.
-using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost>;
+using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost, Stalled>;
 
 // A 32-bit length, the type and the fields.
 std::string encode(const Frame& frame);

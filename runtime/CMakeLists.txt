@@ -31,7 +31,8 @@ target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC
   engine/desk.cpp engine/driver.cpp engine/engine.cpp engine/host_executor.cpp engine/matcher.cpp
-  engine/negotiator.cpp engine/operation.cpp engine/request.cpp engine/stall.cpp
+  engine/negotiator.cpp engine/operation.cpp engine/recorder.cpp
+  engine/request.cpp engine/stall.cpp
   engine/timeline.cpp)
 target_link_libraries(hvd_engine PUBLIC hvd_algorithms)
 

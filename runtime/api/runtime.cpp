@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/engine/stall.h"
 #include "runtime/gpu/backend.h"
 #include "runtime/rendezvous/formation.h"
 
@@ -34,7 +35,15 @@ Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Chec
 }
 
 void Runtime::open() {
-  assignment_ = rendezvous_->join(interrupt_);
+  // Ranks may take any time to reach init, but someone should hear who is late.
+  const StallInspector stalls(settings_);
+  Time due = stalls.due(Clock::now());
+  assignment_ = rendezvous_->join([&] {
+    interrupt_();
+    if (Clock::now() < due) return;
+    stalled();
+    due = stalls.due(Clock::now());
+  });
   switchboard_ = std::make_unique<Switchboard>(
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
   directory_ = form_directory(assignment_, *rendezvous_, *switchboard_, interrupt_);
@@ -47,6 +56,7 @@ void Runtime::open() {
   std::iota(everyone.begin(), everyone.end(), 0);
   install_set(0, 0, std::move(everyone));
   global_ = find_set(0);
+  recorder_.enter(ring::Phase::running);
   if (!settings_.timeline.empty() && settings_.timeline != "DYNAMIC") {
     start_timeline(settings_.timeline, settings_.timeline_mark_cycles);
   }
@@ -69,6 +79,7 @@ void Runtime::close() {
   lifetime.unlock();
   device.reset();
   timeline_.stop();
+  recorder_.enter(ring::Phase::shut_down);
 }
 
 std::shared_ptr<const ProcessSet> Runtime::find_set(int id) const {
@@ -137,7 +148,10 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
   const std::lock_guard lock(mutex_);
   // An abort or a close() that came meanwhile has missed this engine.
   check_aborted();
-  if (set->engine) my_serials_.insert(serial);
+  if (set->engine) {
+    my_serials_.insert(serial);
+    recorder_.set_membership(serial, true);
+  }
   sets_[id] = set;
 }
 
@@ -199,6 +213,7 @@ void Runtime::remove_process_set(int id) {
   if (set->engine) {
     const std::string reason = cat("process set ", id, " was removed");
     set->engine->close(reason, reason);
+    recorder_.set_membership(set->serial, false);
     const std::shared_lock lifetime(device_lifetime_);
     if (device_) device_->forget_set(set->serial);
   }

@@ -47,12 +47,14 @@ class Runtime final : private EngineHost {
   void stop_timeline() { timeline_.stop(); }
 
  private:
+  Recorder& recorder() override { return recorder_; }
   Timeline& timeline() override { return timeline_; }
   DeviceBackend& device() override { return *device_; }
   void request_turn(uint64_t serial) override;
   void turn_granted(uint64_t serial) override;
   void job_is_ending(const Ending& ending) override;
   void blame(int rank) override;
+  void stalled() override { rendezvous_->report_stall(); }
   void abort_job(const std::string& reason) override;
 
   void open();
@@ -63,6 +65,7 @@ class Runtime final : private EngineHost {
 
   const Settings settings_;
   const Checkpoint interrupt_;
+  Recorder recorder_{Recorder::process_ring()};
   Reactor reactor_;
   std::unique_ptr<Rendezvous> rendezvous_;
   frames::Assignment assignment_;

@@ -1,6 +1,5 @@
 #include "runtime/base/machine.h"
 
-#include <fcntl.h>
 #include <sched.h>
 #include <sys/stat.h>
 
@@ -16,18 +15,12 @@
 namespace hvd {
 namespace {
 
-// Empty if it cannot be read.
-std::string small_file(const std::string& path) {
-  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  return file ? read_up_to(file.get(), size_t{4} << 20) : "";
-}
-
 // A container's limit, which it sees at the root of its cgroup tree: version 2, then version 1.
 size_t quota_in_cores() {
-  std::string text = small_file("/sys/fs/cgroup/cpu.max");
+  std::string text = text_if_readable("/sys/fs/cgroup/cpu.max");
   if (text.empty()) {
-    text = small_file("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") +
-           small_file("/sys/fs/cgroup/cpu/cpu.cfs_period_us");
+    text = text_if_readable("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") +
+           text_if_readable("/sys/fs/cgroup/cpu/cpu.cfs_period_us");
   }
   char* rest = nullptr;
   const long quota = std::strtol(text.c_str(), &rest, 10);
@@ -38,7 +31,7 @@ size_t quota_in_cores() {
 }  // namespace
 
 std::string kernel_id() {
-  const std::string id = small_file("/proc/sys/kernel/random/boot_id");
+  const std::string id = text_if_readable("/proc/sys/kernel/random/boot_id");
   return id.empty() ? host_name() : id;
 }
 
@@ -68,10 +61,10 @@ size_t cores_for(std::span<const std::string_view> masks) {
 
 std::string library_of_an_ancestor(std::string_view name) {
   for (long pid = ::getppid(); pid > 1;) {
-    for (const std::string& line : split(small_file(cat("/proc/", pid, "/maps")), '\n')) {
+    for (const std::string& line : split(text_if_readable(cat("/proc/", pid, "/maps")), '\n')) {
       if (contains(line, cat('/', name))) return line.substr(line.find('/'));
     }
-    const std::string status = small_file(cat("/proc/", pid, "/status"));
+    const std::string status = text_if_readable(cat("/proc/", pid, "/status"));
     const size_t field = status.find("\nPPid:");
     pid = field == std::string::npos ? 0 : std::strtol(&status[field + 6], nullptr, 10);
   }

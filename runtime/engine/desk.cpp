@@ -11,7 +11,7 @@ void Desk::submit(const OperationPtr& op, bool numbered, bool wait_follows) {
     fail(ErrorKind::invalid_argument, "'", request.name,
          "' is already in flight on this rank. Wait for it first, or use another name");
   }
-  tracer_.submitted(request);
+  tracer_.submitted(*op);
   unposted_.push_back(op);
   call_driver(wait_follows);
 }

@@ -245,6 +245,7 @@ void Driver::report_silence(const std::vector<int>& silent, Time since, Time now
 
 void Driver::publish(const StallReport& report) {
   log(report.fatal ? LogLevel::error : LogLevel::warning, report.text);
+  host_.stalled();
   if (report.fatal) {
     host_.abort_job(report.text);
     team_.check_next_step();

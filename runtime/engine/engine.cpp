@@ -9,7 +9,7 @@ Engine::Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host,
                std::string row_suffix)
     : reactor_(reactor),
       team_(std::move(team)),
-      tracer_(host.timeline(), std::move(row_suffix)),
+      tracer_(host.recorder(), team_->serial(), host.timeline(), std::move(row_suffix)),
       desk_(tracer_, [this] { team_->wake_driver(); }),
       driver_(std::make_unique<Driver>(*team_, desk_, host, tracer_)) {
   const bool is_global = team_->serial() == 0;

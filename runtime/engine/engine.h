@@ -14,6 +14,7 @@ namespace hvd {
 class EngineHost {
  public:
   virtual ~EngineHost() = default;
+  virtual Recorder& recorder() = 0;
   virtual Timeline& timeline() = 0;
   virtual DeviceBackend& device() = 0;
   // See device.h. The first goes to the global set's engine, and the second comes from it.
@@ -23,6 +24,8 @@ class EngineHost {
   virtual void job_is_ending(const Ending& ending) = 0;
   // Operations are about to fail because this rank died or left.
   virtual void blame(int rank) = 0;
+  // A stall has been reported.
+  virtual void stalled() = 0;
   // Ends every process set on every rank.
   virtual void abort_job(const std::string& reason) = 0;
 };

@@ -53,6 +53,8 @@ class Operation {
   std::vector<int64_t> received_splits;
   int last_joined_rank = -1;
 
+  uint64_t ring_ticket = 0;  // From Recorder::begin, while it is in flight.
+
   [[nodiscard]] Stage stage() const { return stage_.load(std::memory_order_acquire); }
   void advance(Stage stage);
   // Ends the operation with an error, unless it has ended already.

@@ -2,24 +2,31 @@
 
 #include <algorithm>
 #include <cctype>
+#include <utility>
 
 #include "runtime/engine/operation.h"
+#include "runtime/engine/recorder.h"
 #include "runtime/engine/timeline.h"
 
 namespace hvd {
 
-// Puts the life of one process set's operations on the timeline. While none is being written, each
-// call costs one load.
+// Puts the life of one process set's operations in the ring and, while one is being written, on
+// the timeline.
 class Tracer {
  public:
   // Sets may use the same names at the same time, so `row_suffix` tells their rows apart.
-  Tracer(Timeline& timeline, std::string row_suffix)
-      : timeline_(timeline), row_suffix_(std::move(row_suffix)) {}
+  Tracer(Recorder& recorder, uint64_t serial, Timeline& timeline, std::string row_suffix)
+      : recorder_(recorder),
+        serial_(serial),
+        timeline_(timeline),
+        row_suffix_(std::move(row_suffix)) {}
 
   void round_begins() const {
     if (timeline_.active()) timeline_.mark_cycle();
   }
-  void submitted(const Request& request) const {
+  void submitted(Operation& op) const {
+    const Request& request = op.request;
+    op.ring_ticket = recorder_.begin(serial_, request.name);
     if (timeline_.active()) timeline_.begin(row(request.name), "NEGOTIATE_" + label(request));
   }
   void heard(std::string_view encoded, int rank) const {
@@ -32,7 +39,8 @@ class Tracer {
       timeline_.begin(row(request.name), runs ? label(request) : "ERROR");
     }
   }
-  void ended(const Operation& op) const {
+  void ended(Operation& op) const {
+    if (op.ring_ticket != 0) recorder_.end(std::exchange(op.ring_ticket, 0));
     if (timeline_.active()) timeline_.end(row(op.request.name), describe_result(op));
   }
 
@@ -54,6 +62,8 @@ class Tracer {
                '"', op.buffers.size() > 1 ? cat(R"(, "tensors": )", op.buffers.size()) : "");
   }
 
+  Recorder& recorder_;
+  uint64_t serial_;
   Timeline& timeline_;
   std::string row_suffix_;
 };

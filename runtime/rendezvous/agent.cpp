@@ -44,6 +44,7 @@ class AgentRendezvous final : public Rendezvous {
   }
 
   void blame(int rank) override { send_some(socket_, frames::encode(frames::PeerLost{rank})); }
+  void report_stall() override { send_some(socket_, frames::encode(frames::Stalled{})); }
   void ask_to_be_killed(const std::string& reason) override {
     send_some(socket_, frames::encode(frames::Abort{reason}));
   }

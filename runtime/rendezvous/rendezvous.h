@@ -29,6 +29,8 @@ class Rendezvous {
   virtual void stop_watching() {}
   // Any thread: tells whoever started the job that this rank fails because another is gone.
   virtual void blame(int /*rank*/) {}
+  // Any thread: tells them that this rank has waited for the stall warning time.
+  virtual void report_stall() {}
   // Any thread: tells them that this process may never end by itself.
   virtual void ask_to_be_killed(const std::string& /*reason*/) {}
 };

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _gpu_libraries, _handles, _job, _peers
+from horovod.common import _gpu_libraries, _handles, _job, _peers, _stacks
 from horovod.common import process_sets as _sets
 from horovod.common._objects import allgather_object
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
@@ -128,6 +128,7 @@ def _with_ranks(sets: list[ProcessSet]) -> list[ProcessSet]:
 
 def _join_job(communicator: Any) -> None:
     global _member_pid
+    _stacks.offer()
     _native.init(_peers.find(communicator))
     if _member_pid is None:
         atexit.register(shutdown)

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "common/fd.h"
+#include "common/process.h"
+#include "proto/observation.pb.h"
+#include "proto/ring.h"
+
+namespace hvd {
+
+// Looks at one worker without needing its help.
+class Observer {
+ public:
+  Observer();
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  ~Observer();
+
+  // For the worker's environment.
+  [[nodiscard]] Environment variables() const;
+
+  // It holds whatever stack has been written since the last request.
+  [[nodiscard]] pb::Observation observe() const;
+  // Asks a Python worker for the stack of the thread that called init, which takes it a moment.
+  // False if it cannot be asked: it is not Python, has not called init, or is stopped.
+  bool request_stack();
+
+ private:
+  // The directory in /proc of that thread, or "" if it is gone.
+  [[nodiscard]] std::string thread_directory() const;
+
+  std::string label_;
+  Fd ring_file_;
+  Fd stack_file_;
+  const ring::Ring* ring_;
+};
+
+}  // namespace hvd
