@@ -158,8 +158,10 @@ std::string hint_for(const std::string& text, const YAML::ParserException& error
   if (contains(line.substr(0, line.find_first_not_of(" \t")), "\t")) {
     return "YAML is indented with spaces, and this line has a tab";
   }
-  if (contains(line, "\xc2\xa0"))
-    return "this line has a no-break space where YAML needs a plain one";
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (!contains(lines[i], "\xc2\xa0")) continue;
+    return cat("line ", i + 1, " has a no-break space, where YAML needs a plain one");
+  }
   if (line.starts_with("```")) return "remove the Markdown fence";
   return "check the indentation, quotes and brackets, and put a value that holds ': ' in quotes";
 }

@@ -80,17 +80,16 @@ void GreetingReader::read() {
   const ssize_t size = ::recv(socket_.get(), ahead, sizeof ahead, MSG_PEEK);
   if (size == 0 || (size < 0 && errno != EAGAIN)) return;
   if (size > 0) {
-    const size_t end = std::string_view(ahead, size).find('\n');
-    line_ += read_some(socket_.get(), end == std::string::npos ? size : end + 1).value_or("");
-    keep_end(line_);
-  }
-  if (line_.ends_with('\n')) {
-    if (const size_t at = line_.find(kGreeting); at != std::string::npos) {
-      Greeting greeting = parse_greeting(std::string_view(line_).substr(at));
+    const std::string seen = skipped_ + std::string(ahead, size);
+    const size_t at = seen.find(kGreeting);
+    const size_t end = seen.find('\n', at);
+    read_some(socket_.get(), end == std::string::npos ? size : end + 1 - skipped_.size());
+    if (end != std::string::npos) {
+      Greeting greeting = parse_greeting(std::string_view(seen).substr(at, end - at));
       greeting.socket = socket_.release();
       return std::exchange(on_greeting_, nullptr)(std::move(greeting));  // It may destroy us.
     }
-    line_.clear();
+    keep_end(skipped_ = seen);
   }
   socket_.when_readable([this] { read(); });
 }

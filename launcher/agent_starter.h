@@ -47,7 +47,7 @@ class GreetingReader {
 
   Watched socket_;
   std::function<void(Greeting)> on_greeting_;
-  std::string line_;
+  std::string skipped_;
 };
 
 }  // namespace hvd

@@ -53,9 +53,8 @@ void apply_mpi_arguments(Invocation& in, Text text) {
   std::vector<std::string> ignored;
   for (size_t i = 0; i < words.size(); ++i) {
     const size_t left = words.size() - i - 1;
-    if ((words[i] == "-x" || words[i] == "--x") && left >= 1) {
-      export_variable(in, words[++i]);
-    } else if (words[i] == "-genv" && left >= 1 && contains(words[i + 1], "=")) {
+    const bool is_hydras = words[i] == "-genv" && left >= 1 && contains(words[i + 1], "=");
+    if (is_hydras || ((words[i] == "-x" || words[i] == "--x") && left >= 1)) {
       export_variable(in, words[++i]);
     } else if (words[i] == "-genv" && left >= 2) {
       export_variable(in, cat(words[i + 1], '=', words[i + 2]));

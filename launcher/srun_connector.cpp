@@ -54,7 +54,7 @@ std::vector<std::string> own_addresses(const JobSpec& spec) {
     if (is_allowed(spec.network.interfaces, own)) allowed.push_back(all.back());
   }
   // A login node may lack the network that the ranks are to use.
-  if (allowed.empty()) allowed = all;
+  if (allowed.empty()) allowed = std::move(all);
   allowed.emplace_back("127.0.0.1");
   return allowed;
 }
@@ -133,7 +133,7 @@ class SrunConnector : public Connector {
   std::optional<int> take(const std::string& name) {
     const auto entry = awaited_.extract(name);
     if (awaited_.empty()) {
-      listener_.reset();
+      listener_->stop();
       deadline_.cancel();
     }
     return entry ? std::optional(entry.mapped()) : std::nullopt;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include <boost/asio/executor_work_guard.hpp>
@@ -114,7 +115,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   void shake_hands(asio::ssl::stream_base::handshake_type role) {
     error_code ignored;
-    tls_.next_layer().set_option(tcp::no_delay(true), ignored);
+    std::ignore = tls_.next_layer().set_option(tcp::no_delay(true), ignored);
     ::fcntl(tls_.next_layer().native_handle(), F_SETFD, FD_CLOEXEC);
     tls_.async_handshake(role, [this, self = shared_from_this()](error_code error) {
       int ends[2];
@@ -143,8 +144,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   void close() {
     error_code ignored;
-    tls_.next_layer().close(ignored);
-    plain_.close(ignored);
+    std::ignore = tls_.next_layer().close(ignored);
+    std::ignore = plain_.close(ignored);
   }
 
   std::shared_ptr<Key> key_;
@@ -189,7 +190,7 @@ CallBackListener::CallBackListener(Fd listener, std::function<void(Fd)> on_call)
   asio::post(relay_context(), [state = state_] { state->accept(); });
 }
 
-CallBackListener::~CallBackListener() {
+void CallBackListener::stop() {
   asio::post(relay_context(), [state = state_] { state->acceptor.close(); });
 }
 

@@ -19,8 +19,9 @@ class CallBackListener {
  public:
   // `on_call` runs on another thread, for each caller that has proved that it knows the secret.
   CallBackListener(Fd listener, std::function<void(Fd)> on_call);
+
   // Stops listening. Calls under way go on.
-  ~CallBackListener();
+  void stop();
 
   // One word that lets an agent call. It holds the secret, so it must never be an argument.
   [[nodiscard]] std::string ticket(const std::vector<std::string>& addresses) const;

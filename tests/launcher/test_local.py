@@ -35,7 +35,7 @@ def test_workers_get_horovods_rank_variables():
         ["1 3 1 2 0 1 localhost lo"],
         ["2 3 0 1 1 2 127.0.0.1 lo"],
     ]
-    assert result.stderr == ""
+    assert result.messages == []
 
 
 def test_lines_of_many_ranks_stay_whole_and_in_order():
@@ -79,7 +79,7 @@ def test_a_stalled_reader_slows_the_writer_and_nothing_else():
         [agent] = [entry.name for entry in Path("/proc").glob("[0-9]*") if is_child(entry, pid)]
         assert max(peak_memory(pid), peak_memory(agent)) < 50 << 20
         total = sum(map(len, iter(lambda: job.process.stdout.read(1 << 20), b"")))
-        assert job.finish().check().stderr == "" and total > 200 << 20
+        assert job.finish().check().messages == [] and total > 200 << 20
 
 
 def is_child(entry, pid):

@@ -67,7 +67,7 @@ def test_users_ports_keys_aliases_and_noisy_logins(make_hosts, tmp_path):
     (tmp_path / "hosts").write_text("alias\nguest@host2 port=2222\n")
     command = ["--hostfile", tmp_path / "hosts", "sh", "-c", "echo $USER ${SSH_CONNECTION##* }"]
     result = hosts.hvdrun("-i", key, *command).check()
-    assert (result.out(0), result.out(1), result.stderr) == (["root 22"], ["guest 2222"], "")
+    assert (result.out(0), result.out(1), result.messages) == (["root 22"], ["guest 2222"], [])
     assert hosts.hvdrun("-i", key, "-p", 2222, "-H", "host2", "true").status == 0
     refused = hosts.hvdrun("-H", "host1", "true").check(125).stderr
     assert "host1: " in refused and "Permission denied" in refused and "-i KEY" in refused
@@ -152,7 +152,7 @@ def test_nccl_is_given_the_interfaces_that_reach_the_other_hosts(make_hosts, ipv
     command = ["-H", f"host1:1,host2:1,{third}:1", "printenv", "NCCL_SOCKET_IFNAME"]
     result = hosts.hvdrun(*command, on="host1").check()
     assert [result.out(rank) for rank in range(3)] == [["=eth1"], ["ens2"], ["ib3"]]
-    assert result.stderr == ""
+    assert result.messages == []
     assert hosts.hvdrun(*command, env={"NCCL_SOCKET_IFNAME": "mine"}).out(2) == ["mine"]
     refused = hosts.hvdrun("--network-interfaces", "eth1,ib3", *command).check(125).stderr
     assert "host2: no interface matches eth1,ib3" in refused and "ens2" in refused
@@ -164,7 +164,7 @@ def test_a_plain_ddp_script_runs_with_torch_env(make_hosts):
         dist.init_process_group("gloo")
         total = torch.tensor([dist.get_rank() + 1])
         dist.all_reduce(total)
-        print(total.item(), *(os.environ[name] for name in ["LOCAL_RANK", "GROUP_RANK", "MASTER_PORT"]))
+        print(total.item(), *map(os.getenv, ["LOCAL_RANK", "GROUP_RANK", "MASTER_PORT"]))
         dist.destroy_process_group()
     """
     hosts = make_hosts(2, decoys=True)

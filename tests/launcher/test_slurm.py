@@ -32,7 +32,8 @@ def test_a_batch_script_needs_no_host_list(slurm, tmp_path):
         import os, numpy, horovod.numpy as hvd
         hvd.init()
         total = hvd.allreduce(numpy.array([hvd.rank()]), op=hvd.Sum)
-        print(os.uname()[1], total[0], *map(os.getenv, ["SLURM_CPUS_PER_TASK", "SLURM_STEP_ID", "SLURMD_NODENAME"]))
+        names = ["SLURM_CPUS_PER_TASK", "SLURM_STEP_ID", "SLURMD_NODENAME"]
+        print(os.uname()[1], total[0], *map(os.getenv, names))
     """
     (tmp_path / "train.py").write_text(source)
     batch = ["sbatch", "--wait", "-N2", "-n4", "-c2", "-o", "log", "--wrap"]
@@ -89,7 +90,8 @@ def test_a_caller_without_the_secret_is_refused_and_disturbs_nothing(slurm, tmp_
     impostor = tmp_path / "impostor"
     impostor.write_text(
         f"""#!/bin/sh
-        HVDRUN_CALL_BACK={"0" * 64},${{HVDRUN_CALL_BACK#*,}} hvdrun "$1" 2>{tmp_path}/$SLURMD_NODENAME
+        wrong={"0" * 64},${{HVDRUN_CALL_BACK#*,}}
+        HVDRUN_CALL_BACK=$wrong hvdrun "$1" 2>{tmp_path}/$SLURMD_NODENAME
         exec hvdrun "$1"
         """
     )

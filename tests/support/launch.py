@@ -57,8 +57,9 @@ class Result:
 
     @property
     def messages(self):
-        """The lines that the launcher itself wrote to its standard error."""
-        return [line for line in self.stderr.splitlines() if not re.match(r"\[\d+\]<", line)]
+        """The launcher's own lines, less those that it adds when a busy machine starts slowly."""
+        other = re.compile(r"\[\d+\]<|hvdrun: waiting for ")
+        return [line for line in self.stderr.splitlines() if not other.match(line)]
 
     def check(self, status=0):
         """Returns self, or fails with all the output if the status is another."""

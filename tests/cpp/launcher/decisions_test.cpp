@@ -222,7 +222,7 @@ struct Workers : Rendezvous::Effects {
 
 TEST_CASE("in no history does a rank wait for one that cannot come") {
   const Placement placement = placed("a:3");
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int answers = 0;
   for (int history = 0; history < 1000; ++history) {
     Workers workers;
