@@ -66,10 +66,20 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def companions(first):
+    """The tests that share a job with `first`. Few slow ones fit within its deadline."""
+
+    def kind(item):
+        return layout_of(item), item.get_closest_marker("slow") is not None
+
+    later = first.session.items[first.session.items.index(first) :]
+    items = [item for item in later if kind(item) == kind(first)]
+    return items[:20] if kind(first)[1] else items
+
+
 def run_job(request, layout):
-    """Runs the requesting test, and the later ones of that layout until one fails."""
-    items = request.session.items
-    items = [item for item in items[items.index(request.node) :] if layout_of(item) == layout]
+    """Runs the requesting test and its companions, until one fails."""
+    items = companions(request.node)
     slots = [int(count) for count in layout.split("+")]
     launch, placement = hvdrun, ["-np", sum(slots)]
     if len(slots) > 1:

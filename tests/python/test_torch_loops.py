@@ -574,7 +574,7 @@ def test_sparse_embedding_that_one_rank_skips(sparse_as_dense):
             run.mean(lambda shard, step=step: loss(step, shard)).backward()
             for optimizer in optimizers:
                 optimizer.step()
-                optimizer.zero_grad()
+                optimizer.zero_grad(set_to_none=step % 2 == 1)
         return [*table.parameters(), *model.parameters()]
 
     compare(loop)

@@ -213,7 +213,7 @@ class Exchange:
             if entry == _DENSE:
                 return transfer.results
             return lambda: [transfer.results()[0].to_sparse(sparse_dim)]
-        if grad is None:
+        if grad is None or not grad._nnz():
             indices = slot.param.new_empty((sparse_dim, 0), dtype=torch.int64)
             values = slot.param.new_empty((0, *slot.param.shape[sparse_dim:]))
             grad = _sparse_tensor(indices, values, slot.param.shape)
@@ -262,7 +262,10 @@ def _dense(slot: Slot, grad: Tensor | None) -> Tensor:
 
 
 def _leftover_entry(grad: Tensor) -> int:
-    return _SPARSE + grad.sparse_dim() if grad.is_sparse else _DENSE
+    if not grad.is_sparse:
+        return _DENSE
+    # Zeroing a sparse tensor makes all its dimensions sparse, so an empty one has no say.
+    return _SPARSE + (grad.sparse_dim() if grad._nnz() else 1)
 
 
 def _partition(slots: list[Slot], groups: int | dict[int, int]) -> list[list[Slot]]:
