@@ -103,7 +103,8 @@ struct Subject {
     return std::ranges::any_of(seen.pending(), [this](auto& op) { return is(op); });
   }
   [[nodiscard]] bool needs(const Observation& seen) const {
-    if (set == 0) return name.empty() || !has_joined(seen);
+    // A rank that has joined need not submit anything, but must still take part.
+    if (set == 0) return name.empty() || !has_joined(seen) || seen.stopped();
     return std::ranges::find(seen.sets(), set) != seen.sets().end();
   }
 };
@@ -214,9 +215,14 @@ std::string stall_report(std::span<const Sighting> ranks, const Placement& place
     if (seen && subject.awaited_by(*seen) && !seen->stopped()) {
       waiting.push_back(rank);
       waited = std::max(waited, wait_of(ranks[rank]));
-    } else if (!seen || subject.needs(*seen)) {
+    } else if (seen && subject.needs(*seen)) {
       culprits.add(rank, ranks[rank], subject);
     }
+  }
+  // An unseen rank's process sets are unknown, so it is suspected of a subset's stall only last.
+  const bool suspect_unseen = subject.set == 0 || culprits.ranks.empty();
+  for (int rank = 0; suspect_unseen && rank < std::ssize(ranks); ++rank) {
+    if (!ranks[rank].latest) culprits.add(rank, ranks[rank], subject);
   }
 
   std::string report = subject.name.empty() ? "init()" : in_quotes(subject.name);

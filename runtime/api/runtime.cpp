@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/base/log.h"
 #include "runtime/engine/stall.h"
 #include "runtime/gpu/backend.h"
 #include "runtime/rendezvous/formation.h"
@@ -46,7 +47,7 @@ void Runtime::open() {
   });
   switchboard_ = std::make_unique<Switchboard>(
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
-  directory_ = form_directory(assignment_, *rendezvous_, *switchboard_, interrupt_);
+  directory_ = form_directory(assignment_, settings_, *rendezvous_, *switchboard_, interrupt_);
   device_ = make_gpu_backend(
       settings_, {[this](const Error& error) { abort_job(error.what()); },
                   [this](const std::string& reason) { rendezvous_->ask_to_be_killed(reason); }});
@@ -71,7 +72,9 @@ void Runtime::close() {
   if (device_) device_->linger();
   rendezvous_->stop_watching();
   for (const auto& engine : engines()) {
-    engine->close(kShutDown, cat(directory_.describe(directory_.rank), " has shut down or exited"));
+    engine->close(kShutDown,
+                  {0, directory_.rank, true,
+                   cat(directory_.describe(directory_.rank), " has shut down or exited")});
   }
   // Destroyed outside the lock, which a submitter would otherwise wait on while the GPU drains.
   std::unique_lock lifetime(device_lifetime_);
@@ -212,7 +215,16 @@ void Runtime::remove_process_set(int id) {
   agree_on_change({-id});
   if (set->engine) {
     const std::string reason = cat("process set ", id, " was removed");
-    set->engine->close(reason, reason);
+    // A member that closed in mid-round would never deliver a GPU batch that already has its turn.
+    const auto settled = std::make_shared<Operation>();
+    settled->request.name = "process_set.close";
+    try {
+      submit(*set, settled, false, true);
+      wait_for(*settled, set->engine, Operation::Stage::ended, kNever);
+    } catch (const Error& error) {
+      log(LogLevel::debug, error.what());  // The set had ended already.
+    }
+    set->engine->close(reason, {.orderly = true, .reason = reason});
     recorder_.set_membership(set->serial, false);
     const std::shared_lock lifetime(device_lifetime_);
     if (device_) device_->forget_set(set->serial);

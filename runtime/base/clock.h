@@ -21,6 +21,17 @@ inline long whole_seconds(Duration duration) {
   return std::chrono::round<std::chrono::seconds>(duration).count();
 }
 
+// condition_variable::wait_until, except that kNever is safe: a C++ library built for glibc before
+// 2.30 converts the deadline to another clock, where it overflows into the past.
+template <typename Condition, typename Lock, typename... Ready>
+void wait_until(Condition& condition, Lock& lock, Time deadline, Ready... ready) {
+  if (deadline == kNever) {
+    condition.wait(lock, ready...);
+  } else {
+    condition.wait_until(lock, deadline, ready...);
+  }
+}
+
 // The timeout for poll() that ends no earlier than `deadline`.
 inline int poll_timeout(Time deadline) {
   if (deadline == kNever) return -1;

@@ -6,7 +6,10 @@ void Desk::submit(const OperationPtr& op, bool numbered, bool wait_follows) {
   Request& request = op->request;
   const std::lock_guard lock(mutex_);
   if (numbered) append_text(request.name, ++unnamed_[static_cast<size_t>(request.kind)]);
-  if (failure_) throw op->failure_from(*failure_);
+  if (failure_) {
+    note_harm();
+    throw op->failure_from(*failure_);
+  }
   if (!in_flight_.emplace(request.name, op).second) {
     fail(ErrorKind::invalid_argument, "'", request.name,
          "' is already in flight on this rank. Wait for it first, or use another name");
@@ -43,9 +46,8 @@ void Desk::nudge() {
 bool Desk::take_role_for(const Operation& op, Time deadline) {
   const auto has_left = [&] { return op.stage() != Operation::Stage::submitted; };
   std::unique_lock lock(mutex_);
-  if (!callers_.wait_until(lock, deadline, [&] { return !driven_ || has_left(); }) || has_left()) {
-    return false;
-  }
+  wait_until(callers_, lock, deadline, [&] { return !driven_ || has_left(); });
+  if (driven_ || has_left()) return false;
   driven_ = true;
   needed_ = false;
   return true;
@@ -60,7 +62,7 @@ bool Desk::take_role_when_needed() {
       needed_ = true;
     }
     if (!driven_ && (needed_ || failure_)) break;
-    progress_thread_.wait_until(lock, Time(alarm_));
+    wait_until(progress_thread_, lock, alarm_);
   }
   needed_ = false;
   driven_ = !failure_;
@@ -124,9 +126,15 @@ void Desk::restart_numbering() {
   unnamed_ = {};
 }
 
-void Desk::fail_all(const Error& error) {
+void Desk::note_harm() {
+  if (on_harm_) std::exchange(on_harm_, nullptr)();
+}
+
+void Desk::fail_all(const Error& error, std::function<void()> on_harm) {
   const std::lock_guard lock(mutex_);
   failure_ = error;
+  on_harm_ = std::move(on_harm);
+  if (!in_flight_.empty()) note_harm();
   for (const auto& [name, op] : in_flight_) {
     tracer_.ended(*op);
     op->fail_because(error);

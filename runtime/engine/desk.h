@@ -60,11 +60,13 @@ class Desk {
                const Error* error = nullptr);
   // Ranks that joined early have missed some numbers.
   void restart_numbering();
-  // Fails everything in flight, and every later submission.
-  void fail_all(const Error& error);
+  // Fails everything in flight, and every later submission. `on_harm` is called just before the
+  // first operation that this costs, if there ever is one.
+  void fail_all(const Error& error, std::function<void()> on_harm);
 
  private:
   void call_driver(bool wait_follows);
+  void note_harm();
 
   const Tracer& tracer_;
   std::function<void()> wake_driver_;
@@ -82,6 +84,7 @@ class Desk {
   bool needed_ = false;
   Time alarm_ = kNever;
   std::optional<Error> failure_;
+  std::function<void()> on_harm_;
 };
 
 }  // namespace hvd

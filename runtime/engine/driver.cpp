@@ -161,7 +161,7 @@ void Driver::run(std::vector<OperationPtr>& agreed) {
     size_t bytes = 0;
     for (const OperationPtr& op : rest) {
       bytes += weight(*op);
-      if (bytes > team_.settings().fusion_threshold && !batch_.empty()) break;
+      if (bytes > team_.fusion_threshold() && !batch_.empty()) break;
       batch_.push_back(op.get());
     }
     executor_.run_on_host(batch_);
@@ -195,14 +195,15 @@ void Driver::run_on_device(std::vector<OperationPtr> operations) {
 }
 
 void Driver::give_up(const Error& error) {
+  std::function<void()> blame;
   if (const std::optional<Ending>& ending = team_.fatal_ending()) {
-    if (ending->culprit >= 0) host_.blame(ending->culprit);
+    if (ending->culprit >= 0) blame = [&host = host_, rank = ending->culprit] { host.blame(rank); };
   } else {
     // The fault is this rank's own, so nobody else knows yet.
     host_.abort_job(cat(team_.describe(team_.layout().me), " failed: ", error.what()));
   }
   if (team_.serial() == 0) host_.device().end_turns(error);
-  desk_.fail_all(error);
+  desk_.fail_all(error, blame);
 }
 
 Time Driver::next_duty() const {

@@ -26,7 +26,7 @@ Engine::Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host,
 }
 
 Engine::~Engine() {
-  close("the runtime could not start", "a rank could not start");
+  close("the runtime could not start", {.reason = "a rank could not start"});
 }
 
 void Engine::help(const Operation& op, Time deadline) {
@@ -38,14 +38,15 @@ void Engine::abort(const std::string& reason) {
   if (team_) team_->abort(reason);
 }
 
-void Engine::close(const std::string& own_reason, const std::string& reason_for_peers) {
+void Engine::close(const std::string& own_reason, const Ending& farewell) {
+  const std::lock_guard closing(close_mutex_);
   if (!progress_thread_.joinable()) return;
   // Whoever drives next meets this ending and fails the desk, after which nobody drives again.
   team_->stop(own_reason);
   desk_.nudge();
   progress_thread_.join();
   const auto guard = reactor_.lock();
-  team_->leave(reason_for_peers);
+  team_->leave(farewell);
   driver_.reset();
   team_.reset();
 }

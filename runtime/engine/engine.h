@@ -44,8 +44,8 @@ class Engine {
 
   // Ends the set on all its members. Not to be called once the reactor is gone.
   void abort(const std::string& reason);
-  // Fails what is in flight with `own_reason`, tells the others `reason_for_peers`, and frees all.
-  void close(const std::string& own_reason, const std::string& reason_for_peers);
+  // Fails what is in flight with `own_reason`, tells the others `farewell`, and frees all.
+  void close(const std::string& own_reason, const Ending& farewell);
 
  private:
   Reactor& reactor_;
@@ -54,6 +54,7 @@ class Engine {
   Desk desk_;
   std::unique_ptr<Driver> driver_;
   std::thread progress_thread_;
+  std::mutex close_mutex_;  // A shutdown may meet the removal of this set.
 };
 
 }  // namespace hvd

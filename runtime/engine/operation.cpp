@@ -19,7 +19,8 @@ void Operation::fail(const Error& error) {
 bool Operation::wait_for(Stage stage, Time deadline) {
   if (this->stage() >= stage) return true;
   std::unique_lock lock(mutex_);
-  return advanced_.wait_until(lock, deadline, [&] { return this->stage() >= stage; });
+  wait_until(advanced_, lock, deadline, [&] { return this->stage() >= stage; });
+  return this->stage() >= stage;
 }
 
 }  // namespace hvd

@@ -48,7 +48,8 @@ void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous
   const std::string unix_name = "hvdrun-rank-" + random_hex(12);
   if (size > 1) switchboard.listen(listen_unix(unix_name), true);
   std::string mine;
-  WireWriter(mine).bytes(kernel).bytes(stack).bytes(unix_name).bytes(usable_cpus());
+  WireWriter(mine).bytes(kernel).bytes(stack).bytes(unix_name);
+  WireWriter(mine).number(directory.fusion_threshold).bytes(usable_cpus());
 
   std::map<std::tuple<int, std::string_view, std::string_view>, int> nodes;
   std::vector<std::string_view> neighbours_cpus;
@@ -63,6 +64,7 @@ void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous
         nodes.emplace(std::tuple(host, their_kernel, their_stack), nodes.size()).first->second;
     contact.host = assignment.host_names.at(host);
     contact.unix_name = in.bytes();
+    directory.fusion_threshold = std::min<size_t>(directory.fusion_threshold, in.number());
     contact.on_my_network_stack = their_kernel == kernel && their_stack == stack;
     if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
   }
@@ -100,13 +102,15 @@ void publish_addresses(Directory& directory, const frames::Assignment& assignmen
 
 }  // namespace
 
-Directory form_directory(const frames::Assignment& assignment, Rendezvous& rendezvous,
-                         Switchboard& switchboard, const Checkpoint& checkpoint) {
+Directory form_directory(const frames::Assignment& assignment, const Settings& settings,
+                         Rendezvous& rendezvous, Switchboard& switchboard,
+                         const Checkpoint& checkpoint) {
   if (assignment.secret.size() != frames::kSecretBytes ||
       static_cast<size_t>(assignment.rank) >= assignment.host_of_rank.size()) {
     fail(ErrorKind::system, "the rendezvous gave a malformed assignment");
   }
   Directory directory{assignment.rank, assignment.generation, assignment.secret};
+  directory.fusion_threshold = settings.fusion_threshold;
   meet(directory, assignment, rendezvous, switchboard, checkpoint);
   if (std::ranges::any_of(directory.contacts, [](const Contact& c) { return c.node != 0; })) {
     publish_addresses(directory, assignment, rendezvous, switchboard, checkpoint);

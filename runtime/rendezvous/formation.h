@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/base/settings.h"
 #include "runtime/rendezvous/rendezvous.h"
 #include "runtime/transport/directory.h"
 #include "runtime/transport/switchboard.h"
@@ -8,7 +9,8 @@ namespace hvd {
 
 // Collective: starts listening, and learns how to reach every other rank. A job on one node listens
 // on no network address, and one on a single network stack only on loopback.
-Directory form_directory(const frames::Assignment& assignment, Rendezvous& rendezvous,
-                         Switchboard& switchboard, const Checkpoint& checkpoint);
+Directory form_directory(const frames::Assignment& assignment, const Settings& settings,
+                         Rendezvous& rendezvous, Switchboard& switchboard,
+                         const Checkpoint& checkpoint);
 
 }  // namespace hvd

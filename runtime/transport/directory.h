@@ -31,6 +31,8 @@ struct Directory {
   // More of the job's ranks run on this machine than it has cores for them, so spinning would take
   // the time that the awaited rank needs.
   bool crowded = false;
+  // The least of the ranks' settings: they must all cut their batches alike.
+  size_t fusion_threshold = 0;
 
   [[nodiscard]] std::string describe(int other) const {
     return cat("rank ", other, " on ", contacts[other].host);

@@ -24,6 +24,8 @@ struct Seat {
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
   // The steps that it has finished (see Ending). Others read this only after its death.
   alignas(kLineBytes) std::atomic<uint64_t> steps;
+  // Whether it is in a transfer with another node, and so is not itself what others wait for.
+  alignas(kLineBytes) std::atomic<bool> on_network;
   // The leader's only: the latest round whose messages from other nodes are on the board.
   alignas(kLineBytes) std::atomic<uint64_t> relayed_round;
 };

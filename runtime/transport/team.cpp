@@ -106,8 +106,8 @@ void Team::sync_local() {
 std::vector<int> Team::laggards() const {
   std::vector<int> members;
   for (int place = 0; place < layout_.local_size(); ++place) {
-    if (segment_->seat(place).barriers.load() < barriers_)
-      members.push_back(layout_.local()[place]);
+    const Seat& seat = segment_->seat(place);
+    if (seat.barriers < barriers_ && !seat.on_network) members.push_back(layout_.local()[place]);
   }
   return members;
 }
@@ -182,12 +182,9 @@ void Team::lost(int member, const std::string& problem) {
   throw Error(ErrorKind::aborted, problem);
 }
 
-void Team::leave(const std::string& reason) {
+void Team::leave(const Ending& farewell) {
   // A rank that leaves because another has keeps the blame where it belongs.
-  Ending ending = fatal_.value_or(Ending{});
-  if (!fatal_ || fatal_->culprit == fabric_.directory.rank) {
-    ending = {0, fabric_.directory.rank, true, reason};
-  }
+  Ending ending = fatal_ && fatal_->culprit != fabric_.directory.rank ? *fatal_ : farewell;
   ending.last_good_step = steps_;
   notices_.leave(ending);
 }

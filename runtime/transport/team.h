@@ -46,6 +46,7 @@ class Team {
   [[nodiscard]] uint64_t serial() const { return serial_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Settings& settings() const { return fabric_.settings; }
+  [[nodiscard]] size_t fusion_threshold() const { return fabric_.directory.fusion_threshold; }
   [[nodiscard]] const Segment& segment() const { return *segment_; }
   [[nodiscard]] std::string describe(int member) const {
     return fabric_.directory.describe(layout_.ranks[member]);
@@ -72,7 +73,7 @@ class Team {
 
   // A barrier among the local members, which orders their accesses to the window.
   void sync_local();
-  // The local members that have not reached this rank's latest barrier.
+  // The local members that have not reached this rank's latest barrier, and have no excuse.
   [[nodiscard]] std::vector<int> laggards() const;
   // The window, once no local member is still reading an earlier algorithm's data from it.
   std::byte* claim_window();
@@ -106,7 +107,7 @@ class Team {
   // The ending that a wait has thrown, if any.
   [[nodiscard]] const std::optional<Ending>& fatal_ending() const { return fatal_; }
   // Once there is no driver any more: tells the others how far this rank got.
-  void leave(const std::string& reason);
+  void leave(const Ending& farewell);
 
  private:
   template <typename Ready>

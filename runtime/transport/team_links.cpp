@@ -113,6 +113,7 @@ void Team::wait_for_sockets(std::vector<pollfd> sockets, Time since) {
 }
 
 void Team::transfer(int to, std::span<iovec> outgoing, int from, std::span<iovec> incoming) {
+  my_seat().on_network.store(true, std::memory_order_relaxed);
   consume(outgoing, 0);
   consume(incoming, 0);
   // The earlier member first: that link is dialled, and the other may have to be waited for.
@@ -140,6 +141,7 @@ void Team::transfer(int to, std::span<iovec> outgoing, int from, std::span<iovec
                        since);
     } while (!move_some());
   }
+  my_seat().on_network.store(false, std::memory_order_relaxed);
 }
 
 }  // namespace hvd

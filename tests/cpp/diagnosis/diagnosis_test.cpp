@@ -70,6 +70,11 @@ TEST_CASE("each reason for a stall is told apart") {
     job[2].set_stopped(true);
     CHECK_THAT(job.report(), mentions("rank 2 on a: stopped by a signal"));
   }
+  SECTION("a stop after joining") {
+    set(*job[2].mutable_pending(0), "join", 500);
+    job[2].set_stopped(true);
+    CHECK_THAT(job.report(), mentions("rank 2 on a: stopped by a signal"));
+  }
   SECTION("a silent host") {
     job.ranks[5] = {.absence = "does not answer"};
     CHECK_THAT(job.report(), mentions("rank 5 on b: does not answer"));
@@ -97,6 +102,8 @@ TEST_CASE("neither ranks that have joined nor those outside the set are missing"
   CHECK(job.report().empty());
   for (const int rank : {3, 4}) job[rank].add_sets(7);
   set(*job[3].add_pending(), "barrier.x", 61, 7);
+  job.ranks[0] = {.absence = "exited with status 0"};
+  CHECK_THAT(job.report(), !mentions("exited"));
   CHECK_THAT(job.report(), mentions("on rank 3 on b for\n  rank 4 on b: running"));
 }
 

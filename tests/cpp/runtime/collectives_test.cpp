@@ -247,3 +247,20 @@ TEST_CASE("process sets progress independently, and their ids are reused") {
     expect(me.runtime.add_process_set({0, 3}) == low, "the freed id");
   });
 }
+
+TEST_CASE("ranks with different fusion thresholds still cut their batches alike") {
+  const Placement placement{0, 0, 1};
+  const auto body = [&](const Rank& me) {
+    std::vector<float> a = noise(me.rank, 30001), b = noise(me.rank, 20003);
+    // Nothing runs before the first wait, so one round agrees on both.
+    hvd_options together = options(nullptr);
+    together.flags = HVD_FLAG_WAIT_FOLLOWS;
+    const Pending first = me.submit(OpKind::allreduce, {in_place(a)}, together);
+    const Pending second = me.submit(OpKind::allreduce, {in_place(b)}, together);
+    expect(first.result<float>() == sum_in_order(placement, a.size()), "the first sum");
+    expect(second.result<float>() == sum_in_order(placement, b.size()), "the second sum");
+  };
+  check_job(placement, Settings(), body, [](int rank, Settings& settings) {
+    if (rank == 1) settings.fusion_threshold = 0;
+  });
+}

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <thread>
 
 #include "tests/cpp/runtime/check_job.h"
 
@@ -124,4 +125,34 @@ TEST_CASE("ranks that add different process sets are told so") {
     }
     expect(me.runtime.add_process_set({1}) == 1, "the first id");
   });
+}
+
+TEST_CASE("a peer is blamed only when an operation fails because of it") {
+  check_job({0, 0, 1}, Settings(), [](const Rank& me) {
+    for (int repeat = 0; repeat < 20; ++repeat) {
+      me.runtime.remove_process_set(me.runtime.add_process_set({0, 2}));
+    }
+    expect(me.blames == 0, "no blame for removing sets");
+    if (me.rank == 1) return;
+    expect_mention(sum_outcome(me, "x"), "rank 1");
+    expect(me.blames == 1, "blame for the failure");
+  });
+}
+
+TEST_CASE("a shutdown may meet the removal of a set") {
+  for (int repeat = 0; repeat < 100; ++repeat) {
+    check_job({0, 0}, Settings(), [repeat](const Rank& me) {
+      const int set = me.runtime.add_process_set({me.size - 1});
+      const std::jthread closer([&] {
+        if (me.rank == 0) return;
+        std::this_thread::sleep_for(std::chrono::microseconds(3 * repeat));
+        me.runtime.close();
+      });
+      try {
+        me.runtime.remove_process_set(set);
+      } catch (const Error& error) {
+        expect_mention(error.what(), "shut");
+      }
+    });
+  }
 }

@@ -45,6 +45,10 @@ class InMemory final : public Rendezvous {
     return all;
   }
 
+  void blame(int /*rank*/) override { ++blames; }
+
+  std::atomic<int> blames = 0;
+
  private:
   Meeting& meeting_;
   int rank_;
@@ -87,7 +91,7 @@ Settings tiny_settings() {
 }
 
 std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
-                    const std::function<void(const Rank&)>& body) {
+                    const std::function<void(const Rank&)>& body, const Quirk& quirk) {
   Meeting meeting{host_of_rank};
   const auto size = static_cast<int>(host_of_rank.size());
   std::vector<std::string> thrown(size);
@@ -97,8 +101,12 @@ std::string run_job(const std::vector<int>& host_of_rank, const Settings& settin
     for (int rank = 0; rank < size; ++rank) {
       threads.emplace_back([&, rank] {
         try {
-          Runtime runtime(settings, std::make_unique<InMemory>(meeting, rank), [] {});
-          body({runtime, rank, size});
+          Settings own = settings;
+          if (quirk) quirk(rank, own);
+          auto rendezvous = std::make_unique<InMemory>(meeting, rank);
+          const std::atomic<int>& blames = rendezvous->blames;
+          Runtime runtime(own, std::move(rendezvous), [] {});
+          body({runtime, rank, size, blames});
         } catch (const std::exception& error) {
           thrown[rank] = cat("rank ", rank, ": ", error.what(), '\n');
         }

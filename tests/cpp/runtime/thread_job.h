@@ -70,6 +70,7 @@ struct Rank {
   Runtime& runtime;
   int rank;
   int size;
+  const std::atomic<int>& blames;  // How often this rank has told its launcher of a lost peer.
 
   [[nodiscard]] Pending submit(OpKind kind, const std::vector<Tensor>& tensors,
                                const hvd_options& given) const;
@@ -79,9 +80,12 @@ struct Rank {
 // Chunks and cells so small that a few kilobytes take every long path.
 Settings tiny_settings();
 
+// Adjusts one rank's settings.
+using Quirk = std::function<void(int rank, Settings&)>;
+
 // `host_of_rank` places the ranks. Returns what the ranks threw, a line each.
 std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
-                    const std::function<void(const Rank&)>& body);
+                    const std::function<void(const Rank&)>& body, const Quirk& quirk = nullptr);
 
 // Waits for a condition, with a deadline.
 void eventually(const std::function<bool()>& holds, const char* what);
