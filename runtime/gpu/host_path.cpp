@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "runtime/base/log.h"
 #include "runtime/gpu/polling.h"
 #include "runtime/gpu/work.h"
 
@@ -18,7 +19,11 @@ class Copies {
   Copies(const Copies&) = delete;
   Copies& operator=(const Copies&) = delete;
   ~Copies() {
-    for (Gpu* gpu : busy_) cuda().cuStreamSynchronize.raw(gpu->copy_stream());
+    try {
+      wait();
+    } catch (const Error& error) {
+      log(LogLevel::debug, error.what());  // A device that has failed copies nothing more.
+    }
   }
 
   void add(Gpu& gpu, void* to, const void* from, size_t bytes) {

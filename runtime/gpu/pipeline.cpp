@@ -201,8 +201,9 @@ bool Pipeline::issue_next(Issuer& issuer) {
 // ---- The watching thread ----
 
 void Pipeline::watch() {
+  std::optional<Gpu::Scope> scope;
   try {
-    const Gpu::Scope scope(*gpu_);
+    scope.emplace(*gpu_);
     watch_batches();
   } catch (const std::exception& error) {
     fail(during(nullptr, error), true);

@@ -282,6 +282,18 @@ def fault(me, name):
     me.check_sum()
 
 
+def broken_context(me):
+    """A kernel of the program's own breaks rank 1's GPU while an operation waits for it."""
+    me.check_sum()
+    release = me.stream.hold()
+    if me.rank == 1:
+        cuda.cu("cuMemsetD32Async", 4096, 0, 1, me.stream.handle)
+    operation = me.start_sum(name="doomed").order_before(me.stream)
+    me.barrier()
+    release()
+    print(failure_of(operation.wait))
+
+
 def dead_peer(me, when):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if when == "running":

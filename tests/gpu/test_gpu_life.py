@@ -117,6 +117,12 @@ def test_an_error_reaches_all_ranks_with_its_reason_and_they_can_start_again(ncc
         assert reason in result.out(rank)[0]
 
 
+def test_a_gpu_that_the_program_has_broken_is_named_on_all_ranks():
+    result = run(2, "broken_context")
+    for rank in range(2):
+        assert re.search("rank 1 on .*an illegal memory access", result.out(rank)[0]), result
+
+
 @pytest.mark.parametrize("fault", ["hang", "init_hang"])
 def test_a_silent_hang_is_reported_and_then_ended(fault):
     limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 3}

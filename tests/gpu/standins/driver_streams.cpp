@@ -51,6 +51,7 @@ struct Handles {
 };
 
 Event read_event(void* handle) {
+  current_context();
   auto& handles = immortal<Handles>();
   const std::lock_guard lock(handles.mutex);
   return handles.event(handle);
@@ -98,6 +99,8 @@ std::shared_ptr<Stream> make_stream(Context& context) {
 std::shared_ptr<Stream> find_stream(void* handle) {
   // 1 is CU_STREAM_LEGACY.
   if (reinterpret_cast<uintptr_t>(handle) <= 1) return current_context().default_stream;
+  // The documentation allows any call to fail without a current context, so here they all do.
+  current_context();
   auto& handles = immortal<Handles>();
   const std::lock_guard lock(handles.mutex);
   const auto found = handles.streams.find(handle);
