@@ -7,6 +7,8 @@
 
 namespace hvd {
 
+inline constexpr const char* kVisibleGpus = "CUDA_VISIBLE_DEVICES";
+
 struct Gpus {
   int count = 0;
   std::string driver;    // "CUDA 12.4", or why there is none.

@@ -22,25 +22,30 @@ bool is_allowed(const std::vector<std::string>& patterns, const InterfaceAddress
          });
 }
 
-Fd open_tcp_listener(bool loopback_only, int first_port, int last_port) {
-  constexpr int kType = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
+Fd try_to_listen(const IpAddress& address, int port) {
   constexpr int kOn = 1;
   constexpr int kOff = 0;
+  sockaddr_storage place;
+  const socklen_t length = address.to_sockaddr(static_cast<uint16_t>(port), place);
+  Fd socket(::socket(place.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket) return socket;
+  if (!address.is_v4()) ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
+  if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&place), length) != 0 ||
+      ::listen(socket.get(), 4096) != 0) {
+    socket.reset();
+  }
+  return socket;
+}
+
+Fd open_tcp_listener(bool loopback_only, int first_port, int last_port) {
+  // One dual-stack socket serves both families, where the kernel has IPv6 at all.
+  const bool dual = !loopback_only && Fd(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const IpAddress address = *IpAddress::parse(loopback_only ? "127.0.0.1"
+                                              : dual        ? "::"
+                                                            : "0.0.0.0");
   for (int port = first_port;; ++port) {
-    // One dual-stack socket serves both families, where the kernel has IPv6 at all.
-    const int v6 = loopback_only ? -1 : ::socket(AF_INET6, kType, 0);
-    Fd socket(v6 >= 0 ? v6 : ::socket(AF_INET, kType, 0));
-    if (!socket) fail_errno("cannot create a socket");
-    if (v6 >= 0) ::setsockopt(v6, IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
-    ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
-    const char* everywhere = v6 >= 0 ? "::" : "0.0.0.0";
-    sockaddr_storage address;
-    const socklen_t length = IpAddress::parse(loopback_only ? "127.0.0.1" : everywhere)
-                                 ->to_sockaddr(static_cast<uint16_t>(port), address);
-    if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), length) == 0 &&
-        ::listen(socket.get(), 4096) == 0) {
-      return socket;
-    }
+    if (Fd socket = try_to_listen(address, port)) return socket;
     if (first_port == 0) fail_errno("cannot listen on a TCP port");
     if (port >= last_port) {
       fail_errno("cannot listen on any port from ", first_port, " to ", last_port,

@@ -9,7 +9,7 @@
 #include "config/host_list.h"
 #include "config/settings.h"
 #include "config/text_file.h"
-#include "config/yaml.h"
+#include "config/yaml_values.h"
 
 namespace hvd {
 namespace {
@@ -17,32 +17,6 @@ namespace {
 using Kind = Yaml::Kind;
 using Node = const Yaml&;
 using Text = const std::string&;
-using Keys = std::map<std::string, std::function<void(Node)>>;
-
-std::string text_of(Node node, Text wanted = "text") {
-  return node.expect(Kind::scalar, wanted).text;
-}
-
-bool boolean_of(Node node) {
-  const std::string word = lower_case(text_of(node, "true or false"));
-  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
-  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
-  reject(node.place, ": expected true or false, not ", in_quotes(node.text));
-}
-
-int count_of(Node node, int least, int most) {
-  return node.read("a whole number", [&](Text text) { return parse_count(text, least, most); });
-}
-
-// A list of scalars, or one scalar that `cut` makes into such a list.
-template <typename Cut>
-std::vector<std::string> list_of(Node node, const Cut& cut) {
-  if (node.kind != Kind::list) return node.read("text or a list (quote text that has ': ')", cut);
-  std::vector<std::string> items;
-  items.reserve(node.items.size());
-  for (const auto& item : node.items) items.push_back(text_of(*item, "text (put it in quotes)"));
-  return items;
-}
 
 Keys::mapped_type not_built(Text feature) {
   return [feature](Node node) { reject(node.place, ": this version of hvdrun has no ", feature); };
@@ -62,8 +36,7 @@ class Reader {
     root_->expect(Kind::map, "a mapping of keys, such as 'command: python train.py'");
     Keys keys = horovod_keys();
     if (is_job_file_) {
-      // First, because another version may have other keys.
-      if (const Yaml* version = root_->find("version")) check_version(*version);
+      check_version(*root_, "job files");
       keys.merge(job_keys());
       spec_.workdir = folder_;
     }
@@ -73,28 +46,12 @@ class Reader {
 
  private:
   void read_map(Node node, const Keys& keys, Text hint = "") {
-    std::vector<std::string> names;
-    for (const auto& [name, read] : keys) names.push_back(name);
-    node.expect(Kind::map, cat("a mapping with any of ", join(names)));
-    for (const auto& [key, value] : node.entries) {
-      const auto found = keys.find(key->text);
-      if (found != keys.end()) {
-        if (value->kind != Kind::null) found->second(*value);
-        continue;
-      }
-      const std::string text = cat(key->place, ": unknown key ", in_quotes(key->text));
-      const std::string guess = suggestion(key->text, names);
+    read_keys(node, keys, hint, [this](Text key, Text notice) {
       // Horovod's older examples have the second, which Horovod itself now passes over.
-      if (is_job_file_ && key->text != "hide_timestamp") {
-        reject(text, guess.empty() ? hint : guess, " (the keys here are ", join(names), ')');
-      }
-      notices_.push_back(cat(text, " is ignored", guess));
-    }
-  }
-
-  static void check_version(Node node) {
-    if (text_of(node, "1") == "1") return;
-    reject(node.place, ": this hvdrun reads job files of version 1, not ", in_quotes(node.text));
+      if (is_job_file_ && key != "hide_timestamp") return false;
+      notices_.push_back(notice);
+      return true;
+    });
   }
 
   static void check_not_both(Node map, Text one, Text other) {
@@ -179,16 +136,10 @@ class Reader {
     return hosts;
   }
 
-  // `gpus: 4` could mean four of them or the fifth, so it has to be a list.
   static std::vector<std::string> read_gpus(Node node) {
-    node.expect(Kind::list, "a list of GPU numbers or UUIDs, such as [0, 1]");
-    if (node.items.empty()) reject(node.place, ": name at least one GPU, or leave 'gpus' out");
-    for (const auto& item : node.items) {
-      const std::string gpu = text_of(*item, "a GPU's number or UUID");
-      if (all_digits(gpu) || gpu.starts_with("GPU-") || gpu.starts_with("MIG-")) continue;
-      reject(item->place, ": expected a GPU's number or UUID, not ", in_quotes(gpu));
-    }
-    return list_of(node, split_list);
+    std::vector<std::string> gpus = gpus_of(node);
+    if (gpus.empty()) reject(node.place, ": name at least one GPU, or leave 'gpus' out");
+    return gpus;
   }
 
   void read_variables(Node node) {
@@ -215,14 +166,16 @@ class Reader {
 
   void read_connect(Node node) {
     auto& connect = spec_.connect;
-    read_map(node,
-             {{"via", [&](Node n) { connect.via = n.read("ssh, srun or command", parse_via); }},
-              {"port", [&](Node n) { connect.port = n.read("a port", parse_port); }},
-              {"identity_file", [&](Node n) { connect.identity_file = path_of(n); }},
-              {"command", [&](Node n) { connect.command = list_of(n, shell_split); }},
-              {"remote_hvdrun", [&](Node n) { connect.remote_hvdrun = text_of(n, "a path"); }},
-              {"start_timeout",
-               [&](Node n) { connect.start_timeout = n.read("a duration", parse_timeout); }}});
+    read_map(
+        node,
+        {{"via", [&](Node n) { connect.via = n.read("ssh, agent, srun or command", parse_via); }},
+         {"port", [&](Node n) { connect.port = n.read("a port", parse_port); }},
+         {"identity_file", [&](Node n) { connect.identity_file = path_of(n); }},
+         {"credentials", [&](Node n) { connect.credentials = path_of(n); }},
+         {"command", [&](Node n) { connect.command = list_of(n, shell_split); }},
+         {"remote_hvdrun", [&](Node n) { connect.remote_hvdrun = text_of(n, "a path"); }},
+         {"start_timeout",
+          [&](Node n) { connect.start_timeout = n.read("a duration", parse_timeout); }}});
     if (connect.command.empty()) return;
     if (connect.via == Via::unset) connect.via = Via::command;
     connect.command[0] =

@@ -87,6 +87,7 @@ std::string format_job_file(const JobSpec& spec) {
       {"connect", section({{"via", via_name(spec.connect.via)},
                            {"port", number(spec.connect.port)},
                            {"identity_file", text(spec.connect.identity_file)},
+                           {"credentials", text(spec.connect.credentials)},
                            {"command", list(spec.connect.command)},
                            {"remote_hvdrun", text(spec.connect.remote_hvdrun)},
                            {"start_timeout", cat(spec.connect.start_timeout)}})},

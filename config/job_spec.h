@@ -25,7 +25,7 @@ struct Host {
 };
 
 // How agents on other hosts are started.
-enum class Via { unset, ssh, srun, command };
+enum class Via { unset, ssh, srun, command, agent };
 
 struct PortRange {
   int first = 0;  // Zeros leave the choice to the kernel.
@@ -57,6 +57,7 @@ struct JobSpec {
     Via via = Via::unset;
     int port = 0;
     std::string identity_file;
+    std::string credentials;  // For standing agents.
     std::vector<std::string> ssh_arguments;
     std::vector<std::string> command;  // A substitute for ssh.
     std::string remote_hvdrun;

@@ -11,7 +11,7 @@ namespace hvd {
 namespace {
 
 const std::map<std::string, Via> kVias{
-    {"ssh", Via::ssh}, {"srun", Via::srun}, {"command", Via::command}};
+    {"ssh", Via::ssh}, {"srun", Via::srun}, {"command", Via::command}, {"agent", Via::agent}};
 
 // A shell's own idea of it keeps the symbolic links, which are more often the same on every host.
 std::filesystem::path current_directory() {
@@ -93,15 +93,19 @@ std::vector<std::string> parse_interfaces(const std::string& text) {
 }
 
 Via parse_via(const std::string& text) {
-  if (text == "agent") reject("this version of hvdrun has no standing agents; use ssh or srun");
   const auto found = kVias.find(text);
-  if (found == kVias.end()) reject("expected ssh, srun or command, not ", in_quotes(text));
+  if (found == kVias.end()) reject("expected ssh, agent, srun or command, not ", in_quotes(text));
   return found->second;
 }
 
 std::string via_name(Via via) {
   const auto found = std::ranges::find(kVias, via, [](const auto& entry) { return entry.second; });
   return found == kVias.end() ? "" : found->first;
+}
+
+void check_gpu_name(const std::string& name) {
+  if (all_digits(name) || name.starts_with("GPU-") || name.starts_with("MIG-")) return;
+  reject("expected a GPU's number or UUID, not ", in_quotes(name));
 }
 
 void check_variable_name(const std::string& name) {

@@ -40,6 +40,7 @@ std::vector<std::string> parse_interfaces(const std::string& text);
 Via parse_via(const std::string& text);
 std::string via_name(Via via);
 void check_variable_name(const std::string& name);
+void check_gpu_name(const std::string& name);
 
 // Expands a leading "~/" and makes the path absolute. An empty `base` is the current directory.
 std::string resolve_path(const std::string& path, const std::string& base = "");

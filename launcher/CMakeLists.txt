@@ -4,11 +4,12 @@ add_library(hvd_decisions STATIC
 target_link_libraries(hvd_decisions PUBLIC hvd_config)
 
 add_executable(hvdrun
+  agent_commands.cpp agent_connector.cpp subcommand.cpp
   agent_starter.cpp call.cpp check.cpp cluster.cpp command_line.cpp connector.cpp console.cpp
   expectations.cpp information.cpp log.cpp main.cpp options.cpp output.cpp remote_command.cpp
   resolve.cpp routes.cpp run.cpp spelling.cpp srun_connector.cpp)
 target_include_directories(hvdrun SYSTEM PRIVATE "${CLI11_INCLUDE}")
-target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_spdlog)
+target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_daemon hvd_spdlog)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
 
 add_executable(horovodrun horovodrun.c)

@@ -36,6 +36,13 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   return request;
 }
 
+void add_obstacle(const Obstacle& obstacle, pb::Prepared& report) {
+  pb::Problem& problem = *report.add_problems();
+  problem.set_text(obstacle.text);
+  problem.set_fix(obstacle.fix);
+  problem.set_status(kLauncherStatus);
+}
+
 }  // namespace
 
 Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
@@ -64,8 +71,14 @@ void Cluster::prepare(const pb::Prepare& extras) {
   handlers.on_failed = [this](int host, const Obstacle& obstacle) { obstruct(host, obstacle); };
   for (int host = 0; host < size(); ++host) expect(host);
   const auto connect = spec_.connect.via == Via::srun ? connect_through_srun : connect_each;
-  connector_ = connect(loop_, spec_, std::move(handlers));
+  connector_ = spec_.connect.via == Via::agent
+                   ? connect_to_standing_agents(loop_, spec_, extras.inspect(), std::move(handlers))
+                   : connect(loop_, spec_, std::move(handlers));
   await_all();
+  for (int host = 0; host < size(); ++host) {
+    if (const auto shortage = connector_->shortage(host))
+      add_obstacle(*shortage, members_[host].report);
+  }
   if (on_problem_ == OnProblem::record) return;
   for (const std::string& warning : problems(false)) log_warning(warning);
 }
@@ -156,10 +169,7 @@ void Cluster::lose(int host, const std::string& why) {
 
 void Cluster::obstruct(int host, const Obstacle& obstacle) {
   hang_up(host);
-  pb::Problem& problem = *members_[host].report.add_problems();
-  problem.set_text(obstacle.text);
-  problem.set_fix(obstacle.fix);
-  problem.set_status(kLauncherStatus);
+  add_obstacle(obstacle, members_[host].report);
   settle(host);
 }
 

@@ -9,6 +9,7 @@
 #include "common/strings.h"
 #include "config/values.h"
 #include "launcher/spelling.h"
+#include "launcher/subcommand.h"
 
 namespace hvd {
 namespace {
@@ -27,8 +28,12 @@ fail, 2 for a usage error, or 125 if the launcher itself fails.)";
 // CLI11 shows every spelling but those such as -np, which it cannot hold.
 class HelpFormatter : public CLI::Formatter {
   std::string make_usage(const CLI::App*, std::string name) const override {
+    std::string others;
+    for (const Subcommand& each : all_subcommands())
+      others += cat("  ", name, ' ', each.usage(), '\n');
     return cat("\nUsage:\n  ", name, " [OPTIONS] [--] COMMAND...\n  ", name,
-               " JOB.yaml [OPTIONS]\n  ", name, " check [OPTIONS] [JOB.yaml | COMMAND...]\n");
+               " JOB.yaml [OPTIONS]\n  ", name, " check [OPTIONS] [JOB.yaml | COMMAND...]\n",
+               others);
   }
   std::string make_option_name(const CLI::Option* option, bool) const override {
     return option->get_type_name();
@@ -92,7 +97,7 @@ void check_for_stray_host(const CommandLine& line) {
 
 void take_subcommand(std::vector<std::string>& words, Invocation& invocation) {
   if (words.empty()) return;
-  for (const char* later : {"agent", "bench", "credentials", "jobs", "logs", "status", "stop"}) {
+  for (const char* later : {"bench", "jobs", "logs", "status", "stop"}) {
     if (words[0] != later) continue;
     reject("this version of hvdrun has no '", later, "' command; to run a program of that name, ",
            "write hvdrun -- ", later);

@@ -1,15 +1,13 @@
 #include "launcher/connector.h"
 
-#include <netdb.h>
-
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <deque>
 
-#include "common/address.h"
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resolver.h"
 #include "common/strings.h"
 #include "launcher/agent_starter.h"
 #include "launcher/log.h"
@@ -22,18 +20,11 @@ namespace {
 constexpr int kFanOut = 64;
 
 bool resolves_to_us(const std::string& name) {
-  const addrinfo wanted{.ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (::getaddrinfo(name.c_str(), nullptr, &wanted, &first) != 0) return false;
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(first, &::freeaddrinfo);
   const auto ours = interface_addresses();
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    const auto address = IpAddress::from_sockaddr(entry->ai_addr);
-    if (!address) continue;
-    if (address->is_loopback()) return true;
-    if (std::ranges::count(ours, *address, &InterfaceAddress::address) > 0) return true;
-  }
-  return false;
+  return std::ranges::any_of(resolve_host(name), [&](const IpAddress& address) {
+    return address.is_loopback() ||
+           std::ranges::count(ours, address, &InterfaceAddress::address) > 0;
+  });
 }
 
 class EachConnector : public Connector {
@@ -134,12 +125,7 @@ class EachConnector : public Connector {
   }
 
   void time_out(int host) {
-    const std::string known = trouble(host);
-    const std::string& fix = attempts_[host].obstacle.fix;
-    give_up(host, {cat("not reached in ", spec_.connect.start_timeout, " s",
-                       known.empty() ? "" : ": ", known),
-                   cat(fix.empty() ? "check that the host is up and lets you in" : fix,
-                       "; --start-timeout allows more time")});
+    give_up(host, timed_out(spec_.connect, trouble(host), attempts_[host].obstacle.fix));
   }
 
   void give_up(int host, const Obstacle& obstacle) {
@@ -174,6 +160,13 @@ class EachConnector : public Connector {
 std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
                                         Connector::Handlers handlers) {
   return std::make_unique<EachConnector>(loop, spec, std::move(handlers));
+}
+
+Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
+                   const std::string& fix) {
+  return {cat("not reached in ", connect.start_timeout, " s", trouble.empty() ? "" : ": ", trouble),
+          cat(fix.empty() ? "check that the host is up and lets you in" : fix,
+              "; --start-timeout allows more time")};
 }
 
 bool is_own_name(const Host& host) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "common/event_loop.h"
@@ -24,6 +25,8 @@ class Connector {
 
   // The latest that is known of a host's trouble, if anything.
   virtual std::string trouble(int host) = 0;
+  // Why a host that was reached only to be checked would refuse the job itself.
+  virtual std::optional<Obstacle> shortage(int /*host*/) { return std::nullopt; }
   // Whether every process that it started has ended.
   [[nodiscard]] virtual bool idle() const = 0;
 };
@@ -35,6 +38,15 @@ std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
 // One srun for all the hosts.
 std::unique_ptr<Connector> connect_through_srun(EventLoop& loop, const JobSpec& spec,
                                                 Connector::Handlers handlers);
+
+// Claims slots and GPUs of each host's standing agent, unless it is `only_looking`.
+std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const JobSpec& spec,
+                                                      bool only_looking,
+                                                      Connector::Handlers handlers);
+
+// For a host that has used up the start timeout. The last two say what is known, if anything.
+Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
+                   const std::string& fix);
 
 // Whether the name is plainly this machine's, without asking a resolver.
 bool is_own_name(const Host& host);

@@ -9,6 +9,7 @@
 #include "launcher/connector.h"
 #include "launcher/options.h"
 #include "launcher/placement.h"
+#include "launcher/subcommand.h"
 #include "launcher/worker_environment.h"
 
 namespace hvd {
@@ -39,6 +40,49 @@ std::string rank_range(const std::vector<int>& ranks) {
   return ranks.size() == 1 ? cat(ranks[0]) : cat(ranks.front(), '-', ranks.back());
 }
 
+std::string subcommand_names() {
+  std::string names = "check";
+  for (const Subcommand& subcommand : all_subcommands()) names += ' ' + subcommand.name;
+  return names;
+}
+
+// Branches of a `case` on the first word, with what `complete` makes of that subcommand's flags.
+std::string subcommand_cases(std::string (*complete)(const std::vector<Subcommand::Flag>&)) {
+  std::string cases;
+  for (const Subcommand& subcommand : all_subcommands()) {
+    cases += cat("    ", subcommand.name, ") ", complete(subcommand.flags), "; return ;;\n");
+  }
+  return cases;
+}
+
+std::string bash_flags(const std::vector<Subcommand::Flag>& flags) {
+  std::string names = "--help";
+  for (const Subcommand::Flag& flag : flags) names += ' ' + join(flag.names, " ");
+  return cat("[[ $word != -* ]] || COMPREPLY=($(compgen -W '", names, R"(' -- "$word")))");
+}
+
+// Lines of arguments for _arguments.
+std::string zsh_specs(const Subcommand::Flag& flag) {
+  std::string help;
+  for (const char c : flag.help) help += contains("[]:", {&c, 1}) ? cat('\\', c) : cat(c);
+  const std::string action = flag.value == "FILE" || flag.value == "PATH" ? "_files"
+                             : flag.value == "DIR"                        ? "_files -/"
+                             : flag.names[0] == "-H"                      ? "_hosts"
+                                                                          : " ";
+  const std::string value = flag.value.empty() ? "" : cat(':', flag.value, ':', action);
+  std::string specs;
+  for (const std::string& name : flag.names) {
+    specs += cat("    ", shell_quote(cat('*', name, '[', help, ']', value)), " \\\n");
+  }
+  return specs;
+}
+
+std::string zsh_flags(const std::vector<Subcommand::Flag>& flags) {
+  std::string command = "shift words; ((CURRENT--)); _arguments \\\n";
+  for (const Subcommand::Flag& flag : flags) command += zsh_specs(flag);
+  return command + "    '*:argument:_files'";
+}
+
 // Walks the words before the cursor, to know whether the command has begun.
 std::string bash_completion() {
   std::vector<std::string> names;
@@ -51,6 +95,9 @@ std::string bash_completion() {
   return cat(R"sh(_hvdrun() {
   local word=${COMP_WORDS[COMP_CWORD]} i IFS=$' \t\n'
   COMPREPLY=()
+  ((COMP_CWORD == 1)) || case ${COMP_WORDS[1]} in
+)sh",
+             subcommand_cases(bash_flags), R"sh(  esac
   for ((i = 1; i < COMP_CWORD; i++)); do
     case ${COMP_WORDS[i]} in
       )sh",
@@ -71,7 +118,9 @@ std::string bash_completion() {
   else
     IFS=$'\n'
     COMPREPLY=($(compgen -c -- "$word"; compgen -f -X '!*.y*ml' -- "$word"))
-    if ((COMP_CWORD == 1)) && [[ check == "$word"* ]]; then COMPREPLY+=(check); fi
+    IFS=$' \n'
+    ((COMP_CWORD > 1)) || COMPREPLY+=($(compgen -W ')sh",
+             subcommand_names(), R"sh(' -- "$word"))
   fi
 }
 complete -o default -F _hvdrun hvdrun horovodrun
@@ -81,26 +130,20 @@ complete -o default -F _hvdrun hvdrun horovodrun
 std::string zsh_completion() {
   std::string specs;
   for (const Option& option : all_options()) {
-    std::string help;
-    for (const char c : option.help) help += contains("[]:", {&c, 1}) ? cat('\\', c) : cat(c);
-    const std::string action = option.value == "FILE" || option.value == "PATH" ? "_files"
-                               : option.value == "DIR"                          ? "_files -/"
-                               : option.names[0] == "-H"                        ? "_hosts"
-                                                                                : " ";
-    const std::string value = option.value.empty() ? "" : cat(':', option.value, ':', action);
-    for (const std::string& name : option.names) {
-      if (option.group.empty()) continue;
-      specs += cat("    ", shell_quote(cat('*', name, '[', help, ']', value)), " \\\n");
-    }
+    if (!option.group.empty()) specs += zsh_specs({option.names, option.value, option.help});
   }
   return cat(
       R"sh(#compdef hvdrun horovodrun
 _hvdrun() {
+  ((CURRENT == 2)) || case $words[2] in
+)sh",
+      subcommand_cases(zsh_flags), R"sh(  esac
   if [[ $words[2] == check ]] && ((CURRENT > 2)); then shift words; ((CURRENT--)); fi
   _arguments -S \
 )sh",
       specs,
-      R"sh(    '(-)1:command or job file:{_command_names -e; _files -g "*.y(a|)ml"; compadd check}' \
+      R"sh(    '(-)1:command or job file:{_command_names -e; _files -g "*.y(a|)ml"; compadd )sh",
+      subcommand_names(), R"sh(}' \
     '*::argument:_files'
 }
 if [[ $funcstack[1] == _hvdrun ]]; then _hvdrun "$@"; else compdef _hvdrun hvdrun horovodrun; fi

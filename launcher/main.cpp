@@ -7,6 +7,7 @@
 
 #include "agent/agent.h"
 #include "config/values.h"
+#include "daemon/health.h"
 #include "launcher/call.h"
 #include "launcher/check.h"
 #include "launcher/command_line.h"
@@ -15,6 +16,7 @@
 #include "launcher/log.h"
 #include "launcher/resolve.h"
 #include "launcher/run.h"
+#include "launcher/subcommand.h"
 
 namespace hvd {
 namespace {
@@ -81,6 +83,10 @@ Outcome attempt(const Step& step) {
   Invocation invocation;
   const Outcome outcome = attempt([&] {
     if (argc == 2) run_internal_command(argv[1]);
+    if (argc == 2 && std::string_view(argv[1]) == kHealthArgument) serve_health();
+    if (const Subcommand* subcommand = argc > 1 ? find_subcommand(argv[1]) : nullptr) {
+      return run_subcommand(*subcommand, {argv + 2, argv + argc});
+    }
     invocation = parse_command_line({argv + 1, argv + argc});
     return perform(std::filesystem::path(argv[0]).filename(), invocation);
   });

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/strings.h"
+#include "config/agent_file.h"
 #include "config/host_list.h"
 #include "config/job_file.h"
 #include "config/settings.h"
@@ -137,8 +138,12 @@ std::vector<Option> connection_options() {
              [](Invocation& in, Text v) { in.spec.connect.port = parse_port(v); }}),
     horovod({{"-i", "--ssh-identity-file"}, "FILE", "The private key for ssh",
              [](Invocation& in, Text v) { in.spec.connect.identity_file = resolve_path(v); }}),
-    {{"--via"}, "WAY", "ssh, srun or command (default: srun inside a Slurm job, else ssh)",
+    {{"--via"}, "WAY", "ssh, agent, srun or command (default: srun in a Slurm job, else ssh)",
      [](Invocation& in, Text v) { in.spec.connect.via = parse_via(v); }},
+    {{"--credentials"}, "FILE", "Your file for standing agents, from hvdrun credentials",
+     [](Invocation& in, Text v) { in.spec.connect.credentials = resolve_path(v); }},
+    {{"--agent-port"}, "PORT", cat("The port of standing agents (default ", kAgentPort, ')'),
+     [](Invocation& in, Text v) { in.spec.connect.port = parse_port(v); }},
     {{"--remote-command"}, "COMMAND", "Use in place of ssh, as in 'kubectl exec -i {host} --'",
      set_remote_command},
     {{"--remote-hvdrun"}, "PATH", "Where hvdrun is on the other hosts",

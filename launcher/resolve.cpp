@@ -47,6 +47,7 @@ std::vector<std::string> kubexec_command(const std::string& script) {
 
 void choose_route(JobSpec& spec, const Environment& environment) {
   JobSpec::Connect& connect = spec.connect;
+  if (connect.via == Via::unset && !connect.credentials.empty()) connect.via = Via::agent;
   const std::string rsh = value_of(environment, "OMPI_MCA_plm_rsh_agent");
   if (connect.via == Via::unset && rsh.ends_with("/kubexec.sh")) {
     connect.via = Via::command;
@@ -60,6 +61,11 @@ void choose_route(JobSpec& spec, const Environment& environment) {
   if (connect.via == Via::unset) connect.via = Via::ssh;
   if (connect.via == Via::command && connect.command.empty()) {
     reject("there is no command to reach the hosts with; give --remote-command or connect.command");
+  }
+  for (const Host& host : spec.hosts) {
+    if (connect.via != Via::agent || host.user.empty()) continue;
+    reject("a standing agent runs jobs as its own user, so write ", host.name, " without ",
+           host.user, '@');
   }
   if (connect.via == Via::srun && !find_slurm_allocation(environment)) {
     reject("srun can start the agents only inside a Slurm allocation; use sbatch or salloc");

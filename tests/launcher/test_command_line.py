@@ -78,7 +78,7 @@ def test_the_command_starts_at_the_first_plain_word():
         ("-np 3 -H a:2 --no-oversubscribe x", "3 ranks do not fit in 2 slots"),
         ("--min-np 1 x", "elastic"),
         ("--host-discovery-script d.sh x", "elastic"),
-        ("--via agent x", "standing agents"),
+        ("--via agent -H me@a x", "as its own user"),
         ("--via srun x", "Slurm allocation"),
         ("--restarts 1 x", "does not restart"),
         ("status 1", "no 'status' command"),
@@ -170,6 +170,8 @@ def test_check_build_with_and_without_python(tmp_path):
         ("--num-proc = 2 --dry", "--dry-run"),
         ("-np 2 python --dry", ""),
         ("-np 2 horovodr", "horovodrun"),
+        ("credential", "credentials"),
+        ("agent --listen a --allow", "--allow-root"),
     ],
 )
 def test_bash_completion(words, expected):

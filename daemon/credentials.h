@@ -1,0 +1,50 @@
+// A credentials file: who its holder is, the key that proves it, and the authority that it trusts.
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "proto/tls.h"
+
+namespace hvd {
+
+// A host's certificate is only for serving and a user's only for calling. Jobs can read their
+// agent's key, and this keeps them from using it to start jobs elsewhere.
+enum class Role { authority, host, user };
+
+using Certificate = std::shared_ptr<X509>;
+
+struct Credentials {
+  std::string path;
+  std::shared_ptr<EVP_PKEY> key;
+  Certificate certificate;
+  Certificate authority;
+};
+
+// Refuses a file that others can read, and one of another role.
+Credentials read_credentials(const std::string& path, Role role);
+std::string format_credentials(const Credentials& credentials);
+// Refuses credentials that are not valid now.
+void check_dates(const Credentials& credentials);
+
+// A server's context for a host, and a client's for a user. Each insists on the other.
+TlsContext tls_context_of(const Credentials& credentials);
+
+// The host, or else the user or the authority; then any other names of a host.
+std::vector<std::string> names_of(const Certificate& certificate);
+bool is_for_host(const Certificate& certificate, const std::string& name);
+// "2031-05-17 09:30 UTC".
+std::string expiry_of(const Certificate& certificate);
+bool has_expired(const Certificate& certificate);
+// Early enough to renew it without haste.
+bool expires_soon(const Certificate& certificate);
+
+inline constexpr const char* kHowToRenew = "renew it with hvdrun credentials --renew";
+
+// What a connection is for, as ALPN names it.
+inline constexpr std::string_view kJobProtocol = "hvdrun-agent";
+inline constexpr std::string_view kHealthProtocol = "h2";
+
+}  // namespace hvd

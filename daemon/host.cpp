@@ -1,0 +1,71 @@
+#include "daemon/host.h"
+
+#include <sched.h>
+
+#include "agent/gpus.h"
+#include "common/resolver.h"
+#include "common/strings.h"
+#include "common/tcp.h"
+#include "config/values.h"
+
+namespace hvd {
+namespace {
+
+std::vector<std::string> gpus_to_offer(const AgentSpec& spec) {
+  if (spec.gpus && spec.gpus->empty()) return {};
+  Environment environment = current_environment();
+  if (spec.gpus) environment[kVisibleGpus] = join(*spec.gpus, ",");
+  const Gpus found = find_gpus(environment);
+  if (found.trouble) {
+    fail(ErrorKind::system, "NVIDIA's driver does not work (", found.driver,
+         "); repair it, or give --gpus none");
+  }
+  if (spec.gpus && found.count != std::ssize(*spec.gpus)) {
+    reject("this host lacks some of the GPUs ", join(*spec.gpus, ","), " (driver: ", found.driver,
+           ')');
+  }
+  // The driver takes the variable's entries in order, up to the first that it does not know.
+  std::vector<std::string> gpus = split_list(value_of(environment, kVisibleGpus));
+  while (std::ssize(gpus) < found.count) gpus.push_back(cat(gpus.size()));
+  gpus.resize(found.count);
+  return gpus;
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(::sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+}  // namespace
+
+Ledger open_ledger(const AgentSpec& spec) {
+  const std::vector<std::string> gpus = gpus_to_offer(spec);
+  return {spec.slots.value_or(gpus.empty() ? usable_cores() : static_cast<int>(gpus.size())), gpus};
+}
+
+Fd listen_at(const ListenAddress& address) {
+  std::vector<IpAddress> candidates{*IpAddress::parse("::"), *IpAddress::parse("0.0.0.0")};
+  if (!address.host.empty()) candidates = resolve_host(address.host);
+  if (candidates.empty()) {
+    fail(ErrorKind::system, "cannot listen at ", in_quotes(address.host), ": it does not resolve");
+  }
+  for (const IpAddress& candidate : candidates) {
+    if (Fd socket = try_to_listen(candidate, address.port)) return socket;
+    if (errno == EADDRINUSE) break;
+  }
+  fail_errno("cannot listen on port ", address.port, address.host.empty() ? "" : " of ",
+             address.host);
+}
+
+std::string address_of(const Fd& listener) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* generic = reinterpret_cast<sockaddr*>(&storage);
+  ::getsockname(listener.get(), generic, &size);
+  const IpAddress address = IpAddress::from_sockaddr(generic).value_or(IpAddress());
+  const std::string host = address.is_v4() ? address.text() : cat('[', address.text(), ']');
+  return cat(address == IpAddress() ? "" : host, ':', bound_port(listener.get()));
+}
+
+}  // namespace hvd

@@ -1,0 +1,18 @@
+// What a standing agent finds out about its host before it serves.
+#pragma once
+
+#include "common/fd.h"
+#include "config/agent_file.h"
+#include "daemon/ledger.h"
+
+namespace hvd {
+
+// An empty ledger of the slots and GPUs that the agent may give out.
+Ledger open_ledger(const AgentSpec& spec);
+
+// A non-blocking socket.
+Fd listen_at(const ListenAddress& address);
+// "10.1.0.5:7430", or ":7430" for every address.
+std::string address_of(const Fd& listener);
+
+}  // namespace hvd

@@ -1,0 +1,88 @@
+#include "launcher/subcommand.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "common/strings.h"
+#include "launcher/agent_commands.h"
+#include "launcher/console.h"
+
+namespace hvd {
+namespace {
+
+std::string help_of(const Subcommand& subcommand) {
+  std::vector<std::vector<std::string>> rows;
+  rows.reserve(subcommand.flags.size() + 1);
+  for (const auto& [names, value, help] : subcommand.flags) {
+    rows.push_back({"", cat(join(names), ' ', value), help});
+  }
+  rows.push_back({"", "-h, --help", "Print this help"});
+  return cat(subcommand.summary, "\n\nUsage:\n  hvdrun ", subcommand.usage(), "\n\nOptions:\n",
+             format_table(rows));
+}
+
+const Subcommand::Flag& find_flag(const Subcommand& subcommand, const std::string& name) {
+  std::vector<std::string> known;
+  for (const Subcommand::Flag& flag : subcommand.flags) {
+    if (std::ranges::count(flag.names, name) > 0) return flag;
+    known.push_back(flag.names.back());
+  }
+  reject("hvdrun ", subcommand.name, " has no option ", in_quotes(name), suggestion(name, known));
+}
+
+}  // namespace
+
+std::string Subcommand::usage() const {
+  return cat(name, " [OPTIONS]", operand.empty() ? "" : " ", operand);
+}
+
+const std::vector<Subcommand>& all_subcommands() {
+  static const std::vector<Subcommand> all{
+      agent_subcommand(),
+      credentials_subcommand(),
+  };
+  return all;
+}
+
+const Subcommand* find_subcommand(const std::string& word) {
+  const auto found = std::ranges::find(all_subcommands(), word, &Subcommand::name);
+  return found == all_subcommands().end() ? nullptr : &*found;
+}
+
+Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::string>& words) {
+  Arguments arguments;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    if (word == "-h" || word == "--help") {
+      console::write(STDOUT_FILENO, help_of(subcommand));
+      return {};
+    }
+    if (!word.starts_with('-')) {
+      if (subcommand.operand.empty() || !arguments.operand.empty()) {
+        reject("unexpected ", in_quotes(word), "; the usage is hvdrun ", subcommand.usage(),
+               ", and hvdrun -- ", subcommand.name, " runs a program of that name");
+      }
+      arguments.operand = word;
+      continue;
+    }
+    const size_t equals = word.find('=');
+    const Subcommand::Flag& flag = find_flag(subcommand, word.substr(0, equals));
+    const std::string& name = flag.names.back();
+    if (arguments.has(name)) reject(name, " is given twice");
+    std::string& value = arguments.given[name];
+    if (equals != std::string::npos) {
+      if (flag.value.empty()) reject(name, " takes no value");
+      value = word.substr(equals + 1);
+    } else if (!flag.value.empty()) {
+      if (++i == words.size() || words[i].starts_with("--")) reject(name, " needs ", flag.value);
+      value = words[i];
+    }
+  }
+  if (!subcommand.operand.empty() && arguments.operand.empty()) {
+    reject(subcommand.operand, " is missing; the usage is hvdrun ", subcommand.usage());
+  }
+  return subcommand.run(arguments);
+}
+
+}  // namespace hvd
