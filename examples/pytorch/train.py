@@ -72,8 +72,8 @@ def main() -> None:
     options = parse_arguments()
     hvd.init()
     torch.manual_seed(options.seed)
-    # The ranks of a host share its cores.
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // hvd.local_size()))
+    if "OMP_NUM_THREADS" not in os.environ:  # The ranks of a host share its cores.
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // hvd.local_size()))
     device = torch.device("cpu")
     if torch.cuda.is_available() and not options.no_cuda:
         device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())

@@ -24,5 +24,5 @@ def test_sixteen_ranks_on_two_hosts_learn_the_digits(hosts):
 
 
 def test_plain_python_is_a_job_of_one():
-    with Launch(["python", "train.py"], cwd=FOLDER) as launch:
+    with Launch(["python", "train.py"], cwd=FOLDER, env={"OMP_NUM_THREADS": 1}) as launch:
         assert accuracy(launch.finish().check().stdout) >= 97
