@@ -22,6 +22,8 @@ namespace {
 // How long what a finished worker left behind may take to end by itself: a `tee` that still has
 // output to write, or Python's resource tracker.
 constexpr std::chrono::milliseconds kLinger{1000};
+// The same after a failure, which has to end the job within 2 s.
+constexpr std::chrono::milliseconds kShortLinger{300};
 
 std::vector<int> numbered_entries(const char* directory) {
   std::vector<int> numbers;
@@ -33,12 +35,23 @@ std::vector<int> numbered_entries(const char* directory) {
   return numbers;
 }
 
-bool is_our_child(pid_t pid) {
-  const Fd file(::open(cat("/proc/", pid, "/stat").c_str(), O_RDONLY));
-  const std::string stat = read_up_to(file.get(), 512);
-  // The parent follows the state, which follows the name, which may hold anything.
-  const auto fields = split_words(std::string_view(stat).substr(stat.rfind(')') + 1));
-  return fields.size() > 1 && parse_integer(fields[1]) == ::getpid();
+// Numbered as in proc_pid_stat(5).
+enum Field { kParent = 4, kGroup = 5, kBlocked = 32, kCaught = 34 };
+
+int64_t stat_field(pid_t pid, Field field) {
+  const std::string stat = text_if_readable(cat("/proc/", pid, "/stat"));
+  // The second field is the name, which may hold anything.
+  const auto rest = split_words(std::string_view(stat).substr(stat.rfind(')') + 1));
+  return std::ssize(rest) > field - 3 ? parse_integer(rest[field - 3]).value_or(0) : 0;
+}
+
+// Only to those that expect it. It would end a wrapping shell, or a script that is still importing.
+void offer_signal(pid_t group, int signal) {
+  for (const pid_t pid : numbered_entries("/proc")) {
+    if (stat_field(pid, kGroup) != group) continue;
+    const int64_t expected = stat_field(pid, kCaught) | stat_field(pid, kBlocked);
+    if ((expected >> (signal - 1) & 1) != 0) ::kill(pid, signal);
+  }
 }
 
 // Whoever kills every hvdrun by its name or command line must miss the keepers, which clean up.
@@ -74,11 +87,17 @@ class Tree {
       }
       if (signal == SIGKILL) return kill_all();
       terminating_ = terminating_ || signal == SIGTERM;
-      if (!reported_) ::kill(-worker_, signal);
+      if (!reported_) pass_on(signal);
     }
   }
 
  private:
+  void pass_on(int signal) const {
+    if (signal == SIGUSR1 || signal == SIGUSR2) return offer_signal(worker_, signal);
+    ::kill(-worker_, signal);
+    ::kill(-worker_, SIGCONT);  // A stopped worker would sit out the grace period.
+  }
+
   // Whether any process is left.
   bool reap() {
     read_some(child_ended_.get());
@@ -91,6 +110,8 @@ class Tree {
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
       ::send(channel_, &*status_, sizeof *status_, MSG_NOSIGNAL);
       reported_ = true;
+      const bool succeeded = status_->number() == 0 && !terminating_;
+      linger_until_ = std::chrono::steady_clock::now() + (succeeded ? kLinger : kShortLinger);
     }
     return pid == 0;
   }
@@ -101,8 +122,7 @@ class Tree {
   }
 
   void linger() {
-    const auto deadline = std::chrono::steady_clock::now() + kLinger;
-    while (reap() && std::chrono::steady_clock::now() < deadline) await_child(kLinger / 10);
+    while (reap() && std::chrono::steady_clock::now() < linger_until_) await_child(kLinger / 10);
   }
 
   // Only our own children are killed, whose ids cannot be reused before we reap them. Their
@@ -111,7 +131,7 @@ class Tree {
     if (!status_) ::kill(-worker_, SIGKILL);
     while (reap()) {
       for (const pid_t pid : numbered_entries("/proc")) {
-        if (is_our_child(pid)) ::kill(pid, SIGKILL);
+        if (stat_field(pid, kParent) == ::getpid()) ::kill(pid, SIGKILL);
       }
       await_child(std::chrono::seconds(1));
     }
@@ -121,6 +141,7 @@ class Tree {
   pid_t worker_;
   Fd child_ended_;
   std::optional<ExitStatus> status_;
+  std::chrono::steady_clock::time_point linger_until_;
   bool reported_ = false;
   bool terminating_ = false;
 };
@@ -134,13 +155,13 @@ class Tree {
   // The launcher takes the agent's streams closing to mean that it is gone.
   for (const int fd : {0, 1, 2}) ::dup2(channel, fd);
   for (const int fd : numbered_entries("/proc/self/fd")) {
-    if (fd > 2 && fd != channel && fd != worker.output && fd != worker.errors) ::close(fd);
+    const bool for_worker = fd == worker.input || fd == worker.output || fd == worker.errors;
+    if (fd > 2 && fd != channel && !for_worker) ::close(fd);
   }
   worker.signal_when_orphaned = SIGKILL;
   try {
     const pid_t pid = spawn(worker);
-    ::close(worker.output);
-    ::close(worker.errors);
+    for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
     Tree(channel, pid).keep();
   } catch (const Error& error) {
     write_all(worker.errors, cat("hvdrun: ", error.what(), '\n'));

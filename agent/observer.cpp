@@ -96,6 +96,7 @@ pb::Observation Observer::observe() const {
   const ring::Phase phase = ring_->phase;
   if (phase == ring::Phase::before_init) return seen;
   seen.set_phase(static_cast<pb::Observation::Phase>(phase));
+  seen.set_pid(ring_->process);
   seen.set_phase_age(seconds(now - ring_->phase_since));
   seen.set_operations(ring_->ended);
   const int64_t waited = ring_->waited;

@@ -1,12 +1,10 @@
 #include "agent/rendezvous_server.h"
 
 #include <sys/socket.h>
-#include <sys/un.h>
-
-#include <cstddef>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/local_socket.h"
 #include "common/random.h"
 
 namespace hvd {
@@ -14,24 +12,16 @@ namespace {
 
 // Any user can connect to an abstract socket. Root is let in for workers that run under sudo.
 bool is_trusted(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         (peer.uid == ::geteuid() || peer.uid == 0);
+  const auto user = peer_user(socket);
+  return user == ::geteuid() || user == 0U;
 }
 
 }  // namespace
 
 RendezvousServer::RendezvousServer(EventLoop& loop, std::function<void(pb::Event)> report)
     : loop_(loop), report_(std::move(report)), name_("hvdrun-" + random_hex(12)) {
-  Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_un address{.sun_family = AF_UNIX};
-  name_.copy(&address.sun_path[1], name_.size());
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name_.size());
-  if (!socket || ::bind(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0) {
-    fail_errno("cannot listen for workers");
-  }
+  Fd socket = listen_locally(name_);
+  if (!socket) fail_errno("cannot listen for workers");
   listener_ = Watched(loop, std::move(socket));
   listener_.when_readable([this] { accept(); });
 }
@@ -118,7 +108,6 @@ void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
     if (request == nullptr) fail(ErrorKind::system, "the agent expected a request to join");
     return join(id, *request);
   }
-  if (std::holds_alternative<frames::Stalled>(frame)) return;
   pb::Event event = event_about(id);
   if (const auto* contribution = std::get_if<frames::Contribution>(&frame)) {
     event.mutable_rendezvous()->set_contributed(contribution->data);
@@ -126,6 +115,8 @@ void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
     event.mutable_rendezvous()->set_lost_peer(lost->rank);
   } else if (const auto* stuck = std::get_if<frames::Abort>(&frame)) {
     event.mutable_rendezvous()->set_stuck(stuck->reason);
+  } else if (std::holds_alternative<frames::Stalled>(frame)) {
+    event.mutable_rendezvous()->mutable_stalled();
   } else {
     fail(ErrorKind::system, "the agent received an unexpected frame of type ", frame.index());
   }

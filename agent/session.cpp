@@ -35,6 +35,8 @@ Session::Session(EventLoop& loop, Fd socket)
                  },
              .on_lost = [this] { lose_launcher(); }}),
       rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      lookout_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      oom_watch_(loop),
       deadline_(loop) {}
 
 bool Session::over() const {
@@ -71,6 +73,10 @@ void Session::obey(const pb::Command& command) {
       return rendezvous_.abort(command.abort());
     case pb::Command::kSignal:
       return workers_.at(command.signal().worker())->signal(command.signal().number());
+    case pb::Command::kInput:
+      return feed(command.input());
+    case pb::Command::kObserve:
+      return lookout_.observe(command.observe());
     case pb::Command::kFinish:
       return finish();
     default:
@@ -111,6 +117,7 @@ void Session::start(const pb::Start& request) {
     const int id = entry.id();
     ProcessSpec process = process_;
     Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
+    own.merge(lookout_.watch(id));
     Fd call_result;
     if (request.call()) {
       call_result = private_memory_file("hvdrun-call-result");
@@ -121,17 +128,30 @@ void Session::start(const pb::Start& request) {
     process.environment = std::move(own);
     Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
                               .on_done = [this] { end_output_when_done(); }};
-    workers_.emplace(id, std::make_unique<Worker>(loop_, link_, id, std::move(process),
-                                                  std::move(call_result), std::move(handlers)));
+    workers_.emplace(
+        id, std::make_unique<Worker>(loop_, link_, id, std::move(process), std::move(call_result),
+                                     entry.takes_input(), std::move(handlers)));
+  }
+}
+
+void Session::feed(const std::string& bytes) {
+  for (auto& [id, worker] : workers_) {
+    worker->feed(bytes, [this] {
+      pb::Event event;
+      event.mutable_input_taken();
+      link_.send(std::move(event));
+    });
   }
 }
 
 void Session::report_exit(int worker, ExitStatus status) {
   rendezvous_.drain(worker);
+  lookout_.forget(worker);
   pb::Event event;
   event.mutable_exited()->set_worker(worker);
   event.mutable_exited()->set_code(status.code);
   event.mutable_exited()->set_signal(status.signal);
+  event.mutable_exited()->set_after_oom_kill(status.number() != 0 && oom_watch_.struck_lately());
   link_.send(std::move(event));
 }
 

@@ -5,6 +5,8 @@
 #include <memory>
 #include <optional>
 
+#include "agent/lookout.h"
+#include "agent/oom_watch.h"
 #include "agent/probe.h"
 #include "agent/rendezvous_server.h"
 #include "agent/worker.h"
@@ -29,6 +31,7 @@ class Session {
   void probe(const pb::Probe& request);
   int call_request();
   void start(const pb::Start& request);
+  void feed(const std::string& bytes);
   void report_exit(int worker, ExitStatus status);
   void finish();
   void end_output_when_done();
@@ -38,6 +41,8 @@ class Session {
   EventLoop& loop_;
   LauncherLink link_;
   RendezvousServer rendezvous_;
+  Lookout lookout_;
+  OomWatch oom_watch_;
   std::optional<ProbeListener> probe_listener_;
   ProcessSpec process_;
   Fd call_request_;

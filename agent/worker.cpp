@@ -6,6 +6,7 @@
 
 #include "agent/keeper.h"
 #include "common/io.h"
+#include "common/sender.h"
 
 namespace hvd {
 namespace {
@@ -15,12 +16,15 @@ constexpr size_t kMostBacklog = 8;
 }  // namespace
 
 Worker::Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process, Fd call_result,
-               Handlers handlers)
+               bool takes_input, Handlers handlers)
     : link_(link), id_(id), handlers_(std::move(handlers)), call_result_(std::move(call_result)) {
   auto [output, output_end] = make_pipe();
   auto [errors, errors_end] = make_pipe();
   process.output = output_end.get();
   process.errors = errors_end.get();
+  auto [input_end, input] = takes_input ? make_pipe() : std::pair<Fd, Fd>();
+  process.input = input_end.get();
+  if (input) input_ = Watched(loop, std::move(input));
   Keeper keeper = start_keeper(process);
   keeper_pid_ = keeper.pid;
   keeper_ = Watched(loop, std::move(keeper.channel));
@@ -32,6 +36,11 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process,
 
 void Worker::signal(int number) {
   if (keeper_) ::send(keeper_.get(), &number, sizeof number, MSG_NOSIGNAL);
+}
+
+void Worker::feed(const std::string& bytes, Callback done) {
+  if (bytes.empty()) input_.close();
+  if (input_) send_all(input_, bytes, std::move(done));
 }
 
 void Worker::release() {

@@ -18,10 +18,13 @@ class Worker {
   };
 
   // Starts the process. `call_result` is a file to send once it has exited, if there is one.
+  // Without `takes_input`, its standard input is /dev/null.
   Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process, Fd call_result,
-         Handlers handlers);
+         bool takes_input, Handlers handlers);
 
   void signal(int number);
+  // Empty `bytes` end the input. `done` does not run if the worker has closed it.
+  void feed(const std::string& bytes, Callback done);
   // Has the keeper end whatever is left of the worker's tree.
   void release();
   // Reading stops while the link has a backlog, which blocks the worker's writes. This resumes it.
@@ -48,6 +51,7 @@ class Worker {
   Handlers handlers_;
   pid_t keeper_pid_ = 0;
   Watched keeper_;
+  Watched input_;
   std::array<Pipe, 2> pipes_;  // Indexed by pb::Output::Kind.
   Fd call_result_;
   bool exited_ = false;

@@ -93,7 +93,7 @@ class Reader {
          [&](Node n) { spec_.grace_period = n.read("a duration", parse_duration); }},
         {"failure_timeout",
          [&](Node n) { spec_.failure_timeout = n.read("a duration", parse_timeout); }},
-        {"restarts", not_built("restarts")},
+        {"restarts", [&](Node n) { spec_.restarts = count_of(n, 0, kMostRestarts); }},
         {"elastic", not_built("elastic jobs")},
     };
   }
@@ -197,7 +197,11 @@ class Reader {
   void read_output(Node node) {
     read_map(node, {{"directory", [&](Node n) { spec_.output.directory = path_of(n); }},
                     {"timestamps", [&](Node n) { spec_.output.timestamps = boolean_of(n); }},
-                    {"ranks", not_built("filter for ranks' output")}});
+                    {"prefix", [&](Node n) { spec_.output.prefix = boolean_of(n); }},
+                    {"ranks", [&](Node n) {
+                       const std::string list = join(list_of(n, split_list), ",");
+                       spec_.output.ranks = explain(n.place, [&] { return parse_ranks(list); });
+                     }}});
   }
 
   Keys horovod_keys() {

@@ -95,7 +95,10 @@ std::string format_job_file(const JobSpec& spec) {
        section({{"interfaces", list(spec.network.interfaces)},
                 {"port_range", ports.first == 0 ? "" : cat(ports.first, '-', ports.last)}})},
       {"output", section({{"directory", text(spec.output.directory)},
-                          {"timestamps", spec.output.timestamps ? "true" : ""}})},
+                          {"timestamps", spec.output.timestamps ? "true" : ""},
+                          {"prefix", spec.output.prefix ? "" : "false"},
+                          {"ranks", text(join(spec.output.ranks, ","))}})},
+      {"restarts", number(spec.restarts)},
       {"grace_period", cat(spec.grace_period)},
       {"failure_timeout", cat(spec.failure_timeout)},
   };

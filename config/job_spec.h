@@ -13,6 +13,7 @@ namespace hvd {
 inline constexpr int kMostHosts = 65536;
 inline constexpr int kMostRanks = 1 << 20;
 inline constexpr int kMostRanksPerHost = 4096;
+inline constexpr int kMostRestarts = 1'000'000;
 
 struct Host {
   std::string name;
@@ -72,10 +73,13 @@ struct JobSpec {
   struct Output {
     std::string directory;
     bool timestamps = false;
+    bool prefix = true;
+    std::vector<int> ranks;  // Those that are shown, in order. Empty: all.
   } output;
 
   double grace_period = 30;
   double failure_timeout = 30;
+  int restarts = 0;
 };
 
 }  // namespace hvd

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 
 #include "common/address.h"
 #include "common/strings.h"
@@ -71,6 +72,21 @@ PortRange parse_port_range(const std::string& text) {
     reject("expected a range of ports such as 20000-20100, not ", in_quotes(text));
   }
   return range;
+}
+
+std::vector<int> parse_ranks(const std::string& text) {
+  std::set<int> ranks;
+  for (const std::string& item : split_list(text)) {
+    const std::vector<std::string> ends = split(item, '-');
+    const int64_t first = parse_integer(trim(ends.front())).value_or(-1);
+    const int64_t last = parse_integer(trim(ends.back())).value_or(-1);
+    if (ends.size() > 2 || first < 0 || last < first || last >= kMostRanks) {
+      reject("expected ranks such as 0 or 0,4-7, not ", in_quotes(item));
+    }
+    for (auto rank = static_cast<int>(first); rank <= last; ++rank) ranks.insert(rank);
+  }
+  if (ranks.empty()) reject("expected at least one rank, such as 0 or 0,4-7");
+  return {ranks.begin(), ranks.end()};
 }
 
 std::vector<std::string> parse_interfaces(const std::string& text) {

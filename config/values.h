@@ -35,6 +35,8 @@ double parse_duration(const std::string& text);
 // The same, but not zero.
 double parse_timeout(const std::string& text);
 PortRange parse_port_range(const std::string& text);
+// In order and without repeats, from a list such as "0,4-7".
+std::vector<int> parse_ranks(const std::string& text);
 // Interface names, addresses and CIDRs, with commas between.
 std::vector<std::string> parse_interfaces(const std::string& text);
 Via parse_via(const std::string& text);

@@ -8,6 +8,9 @@ add_executable(hvdrun
   agent_starter.cpp call.cpp check.cpp cluster.cpp command_line.cpp connector.cpp console.cpp
   expectations.cpp information.cpp log.cpp main.cpp options.cpp output.cpp remote_command.cpp
   resolve.cpp routes.cpp run.cpp spelling.cpp srun_connector.cpp)
+target_sources(hvdrun PRIVATE
+  archive.cpp control_socket.cpp detach.cpp examiner.cpp input.cpp job_commands.cpp json.cpp
+  logs.cpp record.cpp recorder.cpp screen.cpp status.cpp store.cpp supervisor.cpp)
 target_include_directories(hvdrun SYSTEM PRIVATE "${CLI11_INCLUDE}")
 target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_daemon hvd_spdlog)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})

@@ -7,6 +7,7 @@
 #include "common/strings.h"
 #include "launcher/cluster.h"
 #include "launcher/expectations.h"
+#include "launcher/json.h"
 #include "launcher/placement.h"
 #include "launcher/routes.h"
 #include "proto/variables.h"
@@ -194,11 +195,6 @@ std::string as_text(const Report& report) {
   return text + (report.passed() ? "The job can start.\n" : "The job cannot start.\n");
 }
 
-std::string json_list(std::vector<std::string> items) {
-  std::ranges::transform(items, items.begin(), json_string);
-  return cat('[', join(items), ']');
-}
-
 std::string as_json(const Report& report) {
   std::vector<std::string> hosts;
   for (size_t host = 0; host < report.names.size(); ++host) {
@@ -217,13 +213,13 @@ std::string as_json(const Report& report) {
   routes.reserve(report.routes.size());
   for (const auto& [from, to, addresses] : report.routes) {
     routes.push_back(cat("\n  {\"from\": ", json_string(from), R"(, "to": )", json_string(to),
-                         R"(, "addresses": )", json_list(addresses), '}'));
+                         R"(, "addresses": )", json::texts(addresses), '}'));
   }
   std::vector<std::string> problems;
   problems.reserve(report.findings.size());
   for (const auto& [fatal, text, fix, names] : report.findings) {
     problems.push_back(cat("\n  {\"severity\": ", fatal ? R"("error")" : R"("warning")",
-                           R"(, "hosts": )", json_list(names), R"(, "text": )", json_string(text),
+                           R"(, "hosts": )", json::texts(names), R"(, "text": )", json_string(text),
                            R"(, "fix": )", json_string(fix), '}'));
   }
   return cat(R"({"version": 1, "ok": )", report.passed() ? "true" : "false", ",\n \"hosts\": [",

@@ -21,6 +21,7 @@ constexpr const char* kExamples = R"(Examples:
   hvdrun python train.py                           inside a Slurm, PBS, LSF or SGE job
   hvdrun job.yaml -np 2                            a job file, with one value overridden
   hvdrun check -H a,b python train.py              find what would stop that job
+  hvdrun --detach --name resnet job.yaml           then: hvdrun status resnet
 
 Every word from COMMAND on reaches it unchanged. The exit status is that of the first rank to
 fail, 2 for a usage error, or 125 if the launcher itself fails.)";
@@ -97,10 +98,9 @@ void check_for_stray_host(const CommandLine& line) {
 
 void take_subcommand(std::vector<std::string>& words, Invocation& invocation) {
   if (words.empty()) return;
-  for (const char* later : {"bench", "jobs", "logs", "status", "stop"}) {
-    if (words[0] != later) continue;
-    reject("this version of hvdrun has no '", later, "' command; to run a program of that name, ",
-           "write hvdrun -- ", later);
+  if (words[0] == "bench") {
+    reject("this version of hvdrun has no 'bench' command; to run a program of that name, ",
+           "write hvdrun -- bench");
   }
   if (words[0] != "check") return;
   invocation.action = Invocation::Action::check;

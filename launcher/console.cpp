@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <condition_variable>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -59,6 +60,10 @@ void flush(std::optional<std::chrono::seconds> limit) {
   } else {
     queue.changed.wait(lock, empty);
   }
+}
+
+void restart_after_fork() {
+  std::construct_at(&queue);
 }
 
 }  // namespace hvd::console

@@ -15,4 +15,7 @@ void write(int fd, std::string bytes, std::function<void(int error)> done = {});
 // Waits until everything is written, or for `limit`.
 void flush(std::optional<std::chrono::seconds> limit);
 
+// For the child of a fork that followed a flush: it has not inherited the thread.
+void restart_after_fork();
+
 }  // namespace hvd::console

@@ -45,7 +45,7 @@ void Job::host_lost(int host, const std::string& why, Time now) {
   }
   // A host whose ranks have all finished takes nothing with it.
   if (!first || stopping()) return;
-  fixed_outcome_ = {.status = kLauncherStatus, .report = report, .rank = first};
+  fixed_outcome_ = {.status = kLauncherStatus, .report = report, .rank = first, .host_lost = true};
   begin_failure(report, now);
 }
 
@@ -84,10 +84,10 @@ Outcome Job::outcome() const {
   if (!rank.lost.empty()) {
     outcome.status = kLauncherStatus;
     outcome.report = rank.lost;
+    outcome.host_lost = true;
   } else if (rank.status && rank.status->number() != 0 && !rank.signalled) {
     outcome.status = rank.status->number();
-    outcome.report = cat(placement_.describe(cause), ' ', rank.status->text(),
-                         rank.stuck.empty() ? "" : ", because it was stuck: " + rank.stuck);
+    outcome.report = cat(placement_.describe(cause), ' ', rank.status->text(), explanation(rank));
   } else {
     const ExitStatus echo = *ranks_[*first_failed_].status;
     outcome.rank = first_failed_;
@@ -97,6 +97,15 @@ Outcome Job::outcome() const {
                          ", so ", placement_.describe(*first_failed_), ' ', echo.text());
   }
   return outcome;
+}
+
+std::string Job::explanation(const Rank& rank) {
+  if (!rank.stuck.empty()) return ", because it was stuck: " + rank.stuck;
+  if (!rank.after_oom_kill) return "";
+  // A wrapping shell passes the signal on as its status. A data loader's death gives any other.
+  return rank.status->number() == 128 + SIGKILL
+             ? ": memory ran out, and the kernel's out-of-memory killer ended it"
+             : ", just after the kernel's out-of-memory killer ended a process there";
 }
 
 // The end of the chain of blame that starts at the first failure.

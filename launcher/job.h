@@ -38,11 +38,15 @@ class Job {
 
   Rendezvous& rendezvous() { return rendezvous_; }
   void exited(int rank, ExitStatus status, Time now);
+  // Comes before the rank's exit: the out-of-memory killer has just struck beside it.
+  void saw_oom_kill(int rank) { ranks_[rank].after_oom_kill = true; }
   // The rank says that it can neither go on nor exit, so it is killed.
   void stuck(int rank, const std::string& why);
   void host_lost(int host, const std::string& why, Time now);
   // The launcher or an agent was told to stop. A second SIGINT cuts the grace period short.
   void interrupted(int signal, const std::string& report, Time now);
+  // Cuts the grace period short.
+  void kill(Time now) { take(Step::kill, now); }
   // Passes a signal to every running rank, and changes nothing.
   void forward(int signal);
 
@@ -61,10 +65,12 @@ class Job {
     std::optional<ExitStatus> status;  // None if it was lost with its host.
     std::string lost;
     std::string stuck;
+    bool after_oom_kill = false;
   };
 
   [[nodiscard]] bool stopping() const { return first_failed_ || fixed_outcome_; }
   [[nodiscard]] int suspect() const;
+  [[nodiscard]] static std::string explanation(const Rank& rank);
   void stop_running(int rank);
   void begin_failure(const std::string& reason, Time now);
   void take(Step step, Time now);

@@ -16,6 +16,8 @@ class LineCutter {
   std::string feed(std::string_view bytes, std::string_view prefix);
   // What the stream ended with, made a whole line.
   std::string finish(std::string_view prefix);
+  // The line that has begun.
+  [[nodiscard]] std::string_view tail() const { return partial_; }
 
  private:
   std::string partial_;

@@ -11,11 +11,14 @@
 namespace hvd {
 namespace {
 
+std::function<void(std::string_view)> copy_line;
+
 class ConsoleSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
     console::write(STDERR_FILENO, std::string(line.data(), line.size()));
+    if (copy_line) copy_line({line.data(), line.size()});
   }
   void flush_() override {}
 };
@@ -56,6 +59,16 @@ void log_warning(const std::string& text) {
 
 void log_error(const std::string& text) {
   log(spdlog::level::err, "error: " + text);
+}
+
+void log_outcome(Outcome& outcome) {
+  if (std::exchange(outcome.logged, true)) return;
+  if (!outcome.evidence.empty()) log(spdlog::level::err, outcome.evidence);
+  if (!outcome.report.empty()) log_error(outcome.report);
+}
+
+void copy_log_to(std::function<void(std::string_view)> copy) {
+  copy_line = std::move(copy);
 }
 
 }  // namespace hvd

@@ -1,7 +1,10 @@
 // The launcher's own messages, on its standard error.
 #pragma once
 
+#include <functional>
 #include <string>
+
+#include "launcher/outcome.h"
 
 namespace hvd {
 
@@ -14,5 +17,10 @@ void log_notice(const std::string& text);
 void log_warning(const std::string& text);
 // Always shown.
 void log_error(const std::string& text);
+// Shows its report, if it has one that has not been shown.
+void log_outcome(Outcome& outcome);
+
+// `copy` also gets each line that is shown, until it is replaced.
+void copy_log_to(std::function<void(std::string_view)> copy);
 
 }  // namespace hvd

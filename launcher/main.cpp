@@ -44,7 +44,9 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   }
   if (action == Action::check_build) return print(check_build_text());
   if (action == Action::completion) return print(completion_script(invocation.shell));
-  if (invocation.json && action != Action::check) reject("--json is only for ", program, " check");
+  if (invocation.json && action != Action::check && !invocation.detach) {
+    reject("--json is only for --detach and for check, jobs, status and stop");
+  }
   const Environment environment = current_environment();
   JobSpec& spec = invocation.spec;
   set_up_log(invocation, environment);
@@ -56,32 +58,17 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   resolve_job(spec, environment);
   if (action == Action::dry_run) return print(dry_run_text(spec));
+  if (action == Action::run) return run_job(invocation);
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
-  if (action == Action::run) return run_job(loop, spec, invocation.call_directory);
   const CheckResult result = check_job(loop, spec, invocation.json);
   print(result.text);
   return {.status = result.passed ? 0 : 1};
 }
 
-// Every way of ending becomes an Outcome.
-template <typename Step>
-Outcome attempt(const Step& step) {
-  try {
-    return step();
-  } catch (const Refusal& refusal) {
-    return refusal.outcome;
-  } catch (const Error& error) {
-    return {error.kind() == ErrorKind::invalid_argument ? kUsageStatus : kLauncherStatus,
-            error.what()};
-  } catch (const std::exception& error) {
-    return {kLauncherStatus, error.what()};
-  }
-}
-
 [[noreturn]] void launch(int argc, char** argv) noexcept {
   become_supervisor();
   Invocation invocation;
-  const Outcome outcome = attempt([&] {
+  Outcome outcome = outcome_of([&] {
     if (argc == 2) run_internal_command(argv[1]);
     if (argc == 2 && std::string_view(argv[1]) == kHealthArgument) serve_health();
     if (const Subcommand* subcommand = argc > 1 ? find_subcommand(argv[1]) : nullptr) {
@@ -90,9 +77,9 @@ Outcome attempt(const Step& step) {
     invocation = parse_command_line({argv + 1, argv + argc});
     return perform(std::filesystem::path(argv[0]).filename(), invocation);
   });
-  if (!outcome.report.empty()) log_error(outcome.report);
+  log_outcome(outcome);
   if (outcome.status != 0 && !invocation.call_directory.empty()) {
-    const Outcome recording = attempt([&] {
+    const Outcome recording = outcome_of([&] {
       Call::record_failure(invocation.call_directory, outcome);
       return Outcome{};
     });

@@ -104,6 +104,12 @@ std::vector<Option> job_options() {
      [](Invocation& in, Text v) { in.spec.grace_period = parse_duration(v); }},
     {{"--failure-timeout"}, "TIME", "Until a silent host counts as lost (default 30s)",
      [](Invocation& in, Text v) { in.spec.failure_timeout = parse_timeout(v); }},
+    {{"--restarts"}, "N", "Run a failed job again, up to N times",
+     [](Invocation& in, Text v) { in.spec.restarts = parse_count(v, 0, kMostRestarts); }},
+    {{"--name"}, "NAME", "What jobs, status, logs and stop may call the job",
+     [](Invocation& in, Text v) { in.spec.name = v; }},
+    {{"--detach"}, "", "Start the job in the background, and print its id",
+     [](Invocation& in, Text) { in.detach = true; }},
   };
 }
 
@@ -166,6 +172,10 @@ std::vector<Option> output_options() {
     horovod({{"-prefix-timestamp", "--prefix-output-with-timestamp"}, "",
              "Put the time before each line",
              [](Invocation& in, Text) { in.spec.output.timestamps = true; }}),
+    {{"--output-ranks"}, "LIST", "Show only these ranks' output, as in 0 or 0,4-7",
+     [](Invocation& in, Text v) { in.spec.output.ranks = parse_ranks(v); }},
+    {{"--no-prefix"}, "", "Show lines without [RANK]<stdout>:",
+     [](Invocation& in, Text) { in.spec.output.prefix = false; }},
     horovod({{"--verbose"}, "", "Show each step of the launch",
              [](Invocation& in, Text) { in.verbose = true; }}),
   };
@@ -175,7 +185,8 @@ std::vector<Option> information_options() {
   return {
     {{"--dry-run"}, "", "Print the placement and the resolved job file, and start nothing",
      act(Action::dry_run)},
-    {{"--json"}, "", "With check: print JSON", [](Invocation& in, Text) { in.json = true; }},
+    {{"--json"}, "", "With check or --detach: print JSON",
+     [](Invocation& in, Text) { in.json = true; }},
     {{"--completion"}, "SHELL", "Print the completion script for bash or zsh",
      [](Invocation& in, Text v) {
        in.action = Action::completion;
@@ -222,10 +233,6 @@ std::vector<Option> hidden_options() {
     elastic_only({"--elastic-timeout"}, "TIME"),
     elastic_only({"--reset-limit"}, "N"),
     elastic_only({"--blacklist-cooldown-range"}, "LO HI"),
-    {{"--restarts"}, "N", "",
-     [](Invocation&, Text) { reject("this version of hvdrun does not restart failed jobs"); }},
-    {{"--detach"}, "", "",
-     [](Invocation&, Text) { reject("this version of hvdrun cannot detach; use nohup or tmux"); }},
     {{"--call-dir"}, "DIR", "", [](Invocation& in, Text v) { in.call_directory = v; }},
   };
 }

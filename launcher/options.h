@@ -17,6 +17,7 @@ struct Invocation {
   JobSpec spec;
   bool verbose = false;
   bool json = false;
+  bool detach = false;
   bool interfaces_from_flags = false;
   std::string shell;  // To print a completion script for.
   std::string call_directory;

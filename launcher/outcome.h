@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "common/error.h"
+
 namespace hvd {
 
 inline constexpr int kUsageStatus = 2;
@@ -16,6 +18,9 @@ struct Outcome {
   std::string report;       // Empty on success.
   std::optional<int> rank;  // The first to fail.
   bool interrupted = false;
+  bool host_lost = false;  // That is the cause.
+  std::string evidence;    // What that rank wrote last, to show before the report.
+  bool logged = false;
 };
 
 // Thrown to end a launch before its workers have started.
@@ -25,5 +30,20 @@ struct Refusal : std::exception {
 
   Outcome outcome;
 };
+
+// Every way in which `step` can end becomes an Outcome.
+template <typename Step>
+Outcome outcome_of(const Step& step) {
+  try {
+    return step();
+  } catch (const Refusal& refusal) {
+    return refusal.outcome;
+  } catch (const Error& error) {
+    return {error.kind() == ErrorKind::invalid_argument ? kUsageStatus : kLauncherStatus,
+            error.what()};
+  } catch (const std::exception& error) {
+    return {kLauncherStatus, error.what()};
+  }
+}
 
 }  // namespace hvd

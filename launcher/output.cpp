@@ -2,54 +2,70 @@
 
 #include <fcntl.h>
 
-#include <ctime>
 #include <filesystem>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/strings.h"
 #include "launcher/console.h"
 #include "launcher/log.h"
 
 namespace hvd {
 namespace {
 
-std::string timestamp() {
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  char text[64];
-  return {text, std::strftime(text, sizeof text, "%a %b %e %T %Y", ::localtime_r(&now, &local))};
+constexpr size_t kKeptErrorBytes = 4096;
+constexpr size_t kReportedLines = 15;
+
+void keep_end(std::string& end, std::string_view more) {
+  end += more.substr(more.size() - std::min(more.size(), kKeptErrorBytes));
+  if (end.size() > kKeptErrorBytes) end.erase(0, end.size() - kKeptErrorBytes);
 }
 
 }  // namespace
 
-Output::Output(EventLoop& loop, const JobSpec::Output& options, int ranks, Callback on_closed)
-    : loop_(loop), options_(options), on_closed_(std::move(on_closed)), streams_(ranks) {
-  for (int rank = 0; rank < ranks && !options.directory.empty(); ++rank) {
-    const std::string padding(cat(ranks - 1).size() - cat(rank).size(), '0');
-    const std::string folder = cat(options.directory, "/rank.", padding, rank);
-    std::error_code error;
-    std::filesystem::create_directories(folder, error);
-    if (error) fail(ErrorKind::system, "cannot create ", folder, ": ", error.message());
-    for (const int i : {0, 1}) {
-      streams_[rank][i].file = std::make_shared<Fd>(
-          open_file(folder + (i == 0 ? "/stdout" : "/stderr"), O_WRONLY | O_CREAT | O_TRUNC));
-    }
+Output::Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive,
+               std::unique_ptr<Screen> screen, Callback on_closed)
+    : loop_(loop),
+      options_(options),
+      archive_(archive),
+      screen_(std::move(screen)),
+      on_closed_(std::move(on_closed)) {}
+
+void Output::begin_attempt(int ranks) {
+  error_ends_.clear();
+  for (int rank = 0; rank < ranks && !options_.directory.empty(); ++rank) {
+    if (!streams_[{rank, false}].file) open_files(rank, ranks);
+  }
+  if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
+    log_warning(cat("no output will show: the job has no rank ", options_.ranks.front()));
   }
 }
 
-void Output::write(int rank, bool is_stderr, std::string_view bytes, Callback done) {
-  Stream& stream = streams_.at(rank)[is_stderr ? 1 : 0];
-  const std::string prefix = cat(options_.timestamps ? timestamp() : "", '[', rank,
-                                 is_stderr ? "]<stderr>:" : "]<stdout>:");
-  std::string lines =
+void Output::open_files(int rank, int ranks) {
+  const std::string padding(cat(ranks - 1).size() - cat(rank).size(), '0');
+  const std::string folder = cat(options_.directory, "/rank.", padding, rank);
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) fail(ErrorKind::system, "cannot create ", folder, ": ", error.message());
+  for (const bool is_stderr : {false, true}) {
+    streams_[{rank, is_stderr}].file = std::make_shared<Fd>(
+        open_file(folder + (is_stderr ? "/stderr" : "/stdout"), O_WRONLY | O_CREAT | O_TRUNC));
+  }
+}
+
+void Output::write(Source source, std::string_view bytes, Callback done) {
+  Stream& stream = streams_[source];
+  if (source.is_stderr) keep_end(error_ends_[source.rank], bytes);
+  const std::string prefix = plain_prefix(source, options_.timestamps);
+  const std::string lines =
       bytes.empty() ? stream.lines.finish(prefix) : stream.lines.feed(bytes, prefix);
-  if (lines.empty()) return done();
   if (stream.file) {
     console::write(stream.file->get(), lines, [this, &loop = loop_, file = stream.file](int error) {
       if (error != 0) loop.post([this, error] { note_error(error, options_.directory); });
     });
   }
-  const auto after = [this, &loop = loop_, done = std::move(done)](int error) {
+  // The console writes in order, so this also waits for the log file.
+  auto after = [this, &loop = loop_, done = std::move(done)](int error) {
     loop.post([this, done, error] {
       if (error == EPIPE) {
         on_closed_();
@@ -59,11 +75,28 @@ void Output::write(int rank, bool is_stderr, std::string_view bytes, Callback do
       done();
     });
   };
-  console::write(is_stderr ? STDERR_FILENO : STDOUT_FILENO, std::move(lines), after);
+  const auto after_log_file = [after] { console::write(STDOUT_FILENO, "", after); };
+  if (!screen_) return archive_.append(lines, after_log_file);
+  if (!lines.empty()) archive_.append(lines);
+  screen_->shows(source.rank) ? screen_->write(source, bytes, std::move(after)) : after_log_file();
 }
 
 void Output::finish(int rank) {
-  for (const bool is_stderr : {false, true}) write(rank, is_stderr, "", [] {});
+  for (const bool is_stderr : {false, true}) write({rank, is_stderr}, "", [] {});
+}
+
+std::vector<std::string> Output::last_errors(int rank) const {
+  const auto found = error_ends_.find(rank);
+  if (found == error_ends_.end()) return {};
+  std::vector<std::string> lines;
+  for (std::string line : split(found->second, '\n')) {
+    // Of a progress bar, only what a terminal would show.
+    line.erase(line.find_last_not_of('\r') + 1);
+    line.erase(0, line.rfind('\r') + 1);
+    if (!trim(line).empty()) lines.push_back(std::move(line));
+  }
+  if (lines.size() > kReportedLines) lines.erase(lines.begin(), lines.end() - kReportedLines);
+  return lines;
 }
 
 void Output::note_error(int error, const std::string& where) {

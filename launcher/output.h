@@ -1,29 +1,33 @@
-// Takes the workers' output to the launcher's own streams, and to log files.
+// Takes the workers' output to the screen, to log files and to the job's archive.
 #pragma once
 
-#include <array>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "common/event_loop.h"
 #include "common/fd.h"
-#include "config/job_spec.h"
-#include "launcher/lines.h"
+#include "launcher/archive.h"
+#include "launcher/screen.h"
 
 namespace hvd {
 
+// One serves all the attempts of a job. It must live as long as the event loop runs.
 class Output {
  public:
-  // `on_closed` runs when nobody reads our standard output or error any more.
-  Output(EventLoop& loop, const JobSpec::Output& options, int ranks, Callback on_closed);
+  // A detached job has no `screen`. `on_closed` runs when nobody reads the screen any more.
+  Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive,
+         std::unique_ptr<Screen> screen, Callback on_closed);
 
+  void begin_attempt(int ranks);
   // Empty `bytes` end the stream. `done` runs once they are written: asking for more only then is
   // what slows a worker down to its reader's pace.
-  void write(int rank, bool is_stderr, std::string_view bytes, Callback done);
+  void write(Source source, std::string_view bytes, Callback done);
   // Ends both streams, for a rank whose agent cannot.
   void finish(int rank);
+  // The last lines of the rank's standard error in this attempt, whether they were shown or not.
+  [[nodiscard]] std::vector<std::string> last_errors(int rank) const;
 
  private:
   struct Stream {
@@ -31,12 +35,16 @@ class Output {
     std::shared_ptr<Fd> file;  // Shared with the writes that are still queued.
   };
 
+  void open_files(int rank, int ranks);
   void note_error(int error, const std::string& where);
 
   EventLoop& loop_;
   JobSpec::Output options_;
+  Archive& archive_;
+  std::unique_ptr<Screen> screen_;
   Callback on_closed_;
-  std::vector<std::array<Stream, 2>> streams_;
+  std::map<Source, Stream> streams_;
+  std::map<int, std::string> error_ends_;
   bool warned_ = false;
 };
 

@@ -7,6 +7,7 @@
 #include "common/strings.h"
 #include "launcher/agent_commands.h"
 #include "launcher/console.h"
+#include "launcher/job_commands.h"
 
 namespace hvd {
 namespace {
@@ -39,8 +40,8 @@ std::string Subcommand::usage() const {
 
 const std::vector<Subcommand>& all_subcommands() {
   static const std::vector<Subcommand> all{
-      agent_subcommand(),
-      credentials_subcommand(),
+      jobs_subcommand(), status_subcommand(), logs_subcommand(),
+      stop_subcommand(), agent_subcommand(),  credentials_subcommand(),
   };
   return all;
 }
@@ -79,7 +80,7 @@ Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::stri
       value = words[i];
     }
   }
-  if (!subcommand.operand.empty() && arguments.operand.empty()) {
+  if (!subcommand.operand.empty() && subcommand.operand[0] != '[' && arguments.operand.empty()) {
     reject(subcommand.operand, " is missing; the usage is hvdrun ", subcommand.usage());
   }
   return subcommand.run(arguments);

@@ -31,7 +31,7 @@ struct Subcommand {
   };
 
   std::string name;
-  std::string operand;  // "DIR", if it needs one.
+  std::string operand;  // "DIR" if it needs one, "[JOB]" if it may have one.
   std::string summary;
   std::vector<Flag> flags;
   std::function<Outcome(const Arguments&)> run;

@@ -4,6 +4,14 @@ import pytest
 from support import Hosts, require, why_no_hosts
 
 
+@pytest.fixture(scope="session", autouse=True)
+def records_of_jobs(tmp_path_factory):
+    """Keeps the records of the tests' jobs out of the home directory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HVDRUN_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def hosts():
     """Four test hosts (support/hosts.py) that all tests share, so leave them as they are."""

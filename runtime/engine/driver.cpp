@@ -1,12 +1,16 @@
 #include "runtime/engine/driver.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "runtime/base/log.h"
 
 namespace hvd {
 
 using Stage = Operation::Stage;
+
+// Before a stall shutdown, for the launcher to read the rings while they still show the stall.
+constexpr std::chrono::milliseconds kTimeToBeObserved{500};
 
 Driver::Driver(Team& team, Desk& desk, EngineHost& host, const Tracer& tracer)
     : team_(team),
@@ -248,6 +252,7 @@ void Driver::publish(const StallReport& report) {
   log(report.fatal ? LogLevel::error : LogLevel::warning, report.text);
   host_.stalled();
   if (report.fatal) {
+    std::this_thread::sleep_for(kTimeToBeObserved);
     host_.abort_job(report.text);
     team_.check_next_step();
   }

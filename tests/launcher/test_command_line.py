@@ -80,8 +80,8 @@ def test_the_command_starts_at_the_first_plain_word():
         ("--host-discovery-script d.sh x", "elastic"),
         ("--via agent -H me@a x", "as its own user"),
         ("--via srun x", "Slurm allocation"),
-        ("--restarts 1 x", "does not restart"),
-        ("status 1", "no 'status' command"),
+        ("--restarts -1 x", "expected a whole number from 0"),
+        ("bench 1", "no 'bench' command"),
     ],
 )
 def test_usage_errors(line, message):

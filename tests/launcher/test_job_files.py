@@ -12,7 +12,7 @@ CONFIG = Path(__file__).parents[2] / "config"
 SCHEMA = json.loads((CONFIG / "job.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 # The parser knows these only to say that this version lacks them.
-REFUSED = {"restarts", "elastic", "ranks"}
+REFUSED = {"elastic"}
 
 
 @pytest.fixture

@@ -102,7 +102,12 @@ def test_a_closed_output_ends_the_job():
 def test_the_first_failure_ends_the_job(ending, status, cause):
     script = f"[ $HOROVOD_RANK = 1 ] && {{ echo why >&2; {ending}; }}; sleep 600"
     result = hvdrun("-np", 3, "sh", "-c", script).check(status)
-    assert result.stderr == f"[1]<stderr>:why\nhvdrun: error: rank 1 on localhost {cause}\n"
+    assert result.stderr.splitlines() == [
+        "[1]<stderr>:why",
+        "hvdrun: the standard error of rank 1 on localhost ends with:",
+        "  | why",
+        f"hvdrun: error: rank 1 on localhost {cause}",
+    ]
 
 
 def test_commands_that_cannot_run_get_one_message(tmp_path):

@@ -1,0 +1,61 @@
+// How `hvdrun status` and `hvdrun stop` reach a job's launcher, on its machine and as its user.
+// A request is one line, and its answer is text that ends with a zero byte. The launcher makes the
+// text, so the two ends need not be of the same version.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <list>
+#include <optional>
+#include <string>
+
+#include "common/event_loop.h"
+
+namespace hvd {
+
+namespace request {
+inline constexpr std::string_view kStatus = "status";
+inline constexpr std::string_view kStatusJson = "status json";
+inline constexpr std::string_view kStop = "stop";
+inline constexpr std::string_view kKill = "kill";
+}  // namespace request
+
+class ControlServer {
+ public:
+  using Answer = std::function<void(const std::string&)>;
+  using Handler = std::function<void(const std::string& request, Answer)>;
+
+  ControlServer(EventLoop& loop, const std::string& id, Handler handler);
+
+ private:
+  struct Client {
+    Watched socket;
+    std::string request;
+  };
+
+  void accept();
+  void read(const std::shared_ptr<Client>& client);
+
+  EventLoop& loop_;
+  Handler handler_;
+  Watched listener_;
+  Timer pause_;
+  std::list<std::shared_ptr<Client>> clients_;
+};
+
+bool launcher_listens(const std::string& id);
+
+class ControlClient {
+ public:
+  explicit ControlClient(const std::string& id);
+
+  // None if the launcher is gone, or is silent for `limit`.
+  std::optional<std::string> ask(std::string_view request, std::chrono::seconds limit);
+  // Returns when the launcher has ended.
+  void await_end();
+
+ private:
+  Fd socket_;
+};
+
+}  // namespace hvd

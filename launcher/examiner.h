@@ -1,0 +1,66 @@
+// Gathers the agents' observations of their workers, for `hvdrun status` and when a job stalls.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/cluster.h"
+#include "launcher/diagnosis.h"
+#include "launcher/recorder.h"
+#include "launcher/status.h"
+
+namespace hvd {
+
+class Examiner {
+ public:
+  // Without a view if the workers ended first.
+  using Asker = std::function<void(const std::optional<LiveView>&)>;
+
+  Examiner(EventLoop& loop, Cluster& cluster, const Placement& placement, Recorder& recorder);
+
+  // Answers after about a second, which it takes to measure rates.
+  void look(Asker asker);
+  // A worker says that something has waited too long. Each stall is reported once.
+  void stalled();
+  [[nodiscard]] bool is_reporting() const { return reporting_; }
+
+  void observed(int host, const pb::Observed& answer);
+  void host_lost(int host);
+  // Answers those who still wait.
+  void close();
+
+ private:
+  using Sightings = std::vector<Sighting>;
+  struct Round {
+    explicit Round(EventLoop& loop) : deadline(loop) {}
+
+    Timer deadline;
+    Sightings sightings;
+    std::set<int> awaited;
+    std::function<void(Sightings)> done;
+  };
+
+  // What `sightings` hold as the latest becomes the earlier.
+  void gather(Sightings sightings, bool with_stacks, std::function<void(Sightings)> done);
+  void settle(uint64_t number, int host);
+  void end_round(uint64_t number);
+  [[nodiscard]] bool is_reported(const Sightings& sightings) const;
+  [[nodiscard]] LiveView view_of(const Sightings& sightings, bool with_report) const;
+  void answer_all(const std::optional<LiveView>& view);
+
+  EventLoop& loop_;
+  Cluster& cluster_;
+  const Placement& placement_;
+  Recorder& recorder_;
+  std::map<uint64_t, Round> rounds_;
+  uint64_t last_round_ = 0;
+  std::vector<Asker> askers_;
+  Timer interval_;
+  std::optional<std::chrono::steady_clock::time_point> last_report_;
+  bool reporting_ = false;
+};
+
+}  // namespace hvd

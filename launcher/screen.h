@@ -1,0 +1,64 @@
+// Shows the workers' lines on the launcher's own two streams.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "common/event_loop.h"
+#include "config/job_spec.h"
+#include "launcher/lines.h"
+
+namespace hvd {
+
+// One of a rank's two streams.
+struct Source {
+  int rank = 0;
+  bool is_stderr = false;
+
+  auto operator<=>(const Source&) const = default;
+};
+
+// As in "[3]<stdout>:".
+std::string plain_prefix(Source source, bool timestamp);
+
+// Lines are whole. But a prompt or a progress bar has no line end, so such a tail is shown once it
+// has rested, and is written again from its start if another line comes in between.
+class Screen {
+ public:
+  Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input);
+
+  [[nodiscard]] bool shows(int rank) const;
+  // Empty `bytes` end the stream. `done` is that of console::write.
+  void write(Source source, std::string_view bytes, std::function<void(int error)> done);
+
+ private:
+  struct Stream {
+    LineCutter lines;
+    bool redraws = false;  // Its last line ended with "\r".
+  };
+  // The tail that the cursor is after.
+  struct OpenLine {
+    Source source;
+    size_t shown = 0;
+  };
+
+  [[nodiscard]] std::string prefix(Source source) const;
+  [[nodiscard]] bool is_worth_showing(Source source) const;
+  void show_tail(Source source);
+  void close_open_line();
+
+  JobSpec::Output options_;
+  bool rank_0_has_input_;
+  std::array<bool, 2> is_terminal_;  // By Source::is_stderr.
+  bool wants_colour_;
+  std::map<Source, Stream> streams_;
+  std::optional<OpenLine> open_;
+  std::optional<Source> next_tail_;
+  Timer rest_;
+};
+
+}  // namespace hvd
