@@ -156,7 +156,13 @@ struct Culprits {
 
 std::string indented_stack(const std::string& stack) {
   std::string text;
-  const std::vector<std::string> frames = split(trim(stack), '\n');
+  std::vector<std::string> frames = split(trim(stack), '\n');
+  // Our own calls below the one that the script made would crowd out the script's.
+  const auto is_ours = [](const std::string& frame) {
+    return contains(frame, "/horovod/common/_");
+  };
+  while (frames.size() > 1 && is_ours(frames[0]) && is_ours(frames[1]))
+    frames.erase(frames.begin());
   for (size_t i = 0; i < std::min(frames.size(), kMostFrames); ++i) text += "\n    " + frames[i];
   return frames.size() > kMostFrames ? text + "\n    ..." : text;
 }

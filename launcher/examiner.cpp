@@ -25,9 +25,9 @@ Examiner::Examiner(EventLoop& loop, Cluster& cluster, const Placement& placement
 void Examiner::look(Asker asker) {
   askers_.push_back(std::move(asker));
   if (askers_.size() > 1) return;
-  gather(Sightings(placement_.size()), false, [this](const Sightings& first) {
+  gather(Sightings(placement_.size()), false, [this, asked = Clock::now()](const Sightings& first) {
     const bool stalls =
-        longest_wait(first) + kRateInterval.count() >= kLongWait || is_reported(first);
+        longest_wait(first) + kRateInterval.count() >= kLongWait || is_reported(first, asked);
     interval_.start(kRateInterval, [this, first, stalls] {
       gather(first, stalls, [this, stalls](const Sightings& both) {
         answer_all(view_of(both, stalls && longest_wait(both) >= kRateInterval.count()));
@@ -38,14 +38,15 @@ void Examiner::look(Asker asker) {
 
 void Examiner::stalled() {
   if (std::exchange(reporting_, true)) return;
-  gather(Sightings(placement_.size()), true, [this](const Sightings& sightings) {
-    reporting_ = false;
-    if (longest_wait(sightings) < kShortWait || is_reported(sightings)) return;
-    last_report_ = Clock::now();
-    const std::string report = stall_report(sightings, placement_);
-    log_warning("the job is stalled: " + report);
-    recorder_.note("stalled", report);
-  });
+  gather(Sightings(placement_.size()), true,
+         [this, asked = Clock::now()](const Sightings& sightings) {
+           reporting_ = false;
+           if (longest_wait(sightings) < kShortWait || is_reported(sightings, asked)) return;
+           last_report_ = asked;
+           const std::string report = stall_report(sightings, placement_);
+           log_warning("the job is stalled: " + report);
+           recorder_.note("stalled", report);
+         });
 }
 
 void Examiner::observed(int host, const pb::Observed& answer) {
@@ -105,8 +106,8 @@ void Examiner::end_round(uint64_t number) {
 }
 
 // Whether the longest wait was under way at the last report.
-bool Examiner::is_reported(const Sightings& sightings) const {
-  return last_report_ && Clock::now() - Seconds(longest_wait(sightings)) < *last_report_;
+bool Examiner::is_reported(const Sightings& sightings, Moment asked) const {
+  return last_report_ && asked - Seconds(longest_wait(sightings)) < *last_report_;
 }
 
 LiveView Examiner::view_of(const Sightings& sightings, bool with_report) const {

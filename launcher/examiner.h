@@ -33,6 +33,7 @@ class Examiner {
   void close();
 
  private:
+  using Moment = std::chrono::steady_clock::time_point;
   using Sightings = std::vector<Sighting>;
   struct Round {
     explicit Round(EventLoop& loop) : deadline(loop) {}
@@ -47,7 +48,7 @@ class Examiner {
   void gather(Sightings sightings, bool with_stacks, std::function<void(Sightings)> done);
   void settle(uint64_t number, int host);
   void end_round(uint64_t number);
-  [[nodiscard]] bool is_reported(const Sightings& sightings) const;
+  [[nodiscard]] bool is_reported(const Sightings& sightings, Moment asked) const;
   [[nodiscard]] LiveView view_of(const Sightings& sightings, bool with_report) const;
   void answer_all(const std::optional<LiveView>& view);
 
@@ -59,7 +60,7 @@ class Examiner {
   uint64_t last_round_ = 0;
   std::vector<Asker> askers_;
   Timer interval_;
-  std::optional<std::chrono::steady_clock::time_point> last_report_;
+  std::optional<Moment> last_report_;  // When its observations were asked for.
   bool reporting_ = false;
 };
 

@@ -104,7 +104,7 @@ def test_a_job_can_be_stopped_while_it_reaches_its_hosts():
 
 def test_a_finished_job_keeps_its_placement_history_and_exits(store):
     script = "[ $HOROVOD_RANK = 1 ] && exit 3; exec sleep 600"
-    odd = ['"[{\n\t\\ null é 😀\x85', "", b"\xff"]
+    odd = ['"[{\n\t\\ null é 😀\x85' + "[" * 2000, "", b"\xff"]
     hvdrun("-H", "localhost:2,127.0.0.1:1", "sh", "-c", script, *odd, env={"KEY": "s3cret"}).check(
         3
     )

@@ -33,6 +33,7 @@ def test_a_missing_rank_is_reported_once_and_the_job_goes_on(start, hosts, tmp_p
         assert re.match(WAITING + "running; last finished 'allreduce.first'", report)
         assert re.search(r"rank 2 on host2:\n    File .* in load_batch\n", report)
         assert "\n  ranks 0-1 on host1:\n" in report and report.count(" in reduce\n") == 1
+        assert re.search(r"0-1 on host1:\n.* in allreduce\n.* in reduce\n", report)
 
         live = status(run=hosts.hvdrun)
         assert [rank["activity"] for rank in live["ranks"]] == ["waiting", "waiting", "running"]

@@ -162,3 +162,9 @@ def test_a_job_whose_reader_stalls_holds_up_no_other(agent):
         os.close(theirs)
         assert reader.read(1) == b"["
         assert len(agent.hvdrun("-np", 1, "seq", 100_000).check().out(0)) == 100_000
+
+
+def test_a_restart_gets_the_slots_of_the_failed_attempt(agent):
+    script = "[ $HVDRUN_ATTEMPT = 2 ]"
+    with agent.start_hvdrun("-np", 4, "--restarts", 1, "sh", "-c", script) as job:
+        assert "attempt 2 of 2" in job.finish().check().stderr

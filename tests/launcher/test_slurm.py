@@ -130,3 +130,9 @@ def test_scancel_leaves_the_workers_time_for_a_checkpoint(slurm, tmp_path):
     wait_until(lambda: log.exists() and log.read_text().count("ready") == 2, "the workers")
     hosts.run(["scancel", number], env=env).check()
     wait_until(lambda: len(list(tmp_path.glob("saved.*"))) == 2, log.read_text, timeout=25)
+
+
+def test_a_failed_job_runs_again_in_its_allocation(slurm):
+    script = "echo $HVDRUN_ATTEMPT; [ $HVDRUN_ATTEMPT = 2 ]"
+    with salloc(slurm, "hvdrun", "--restarts=1", "sh", "-c", script) as job:
+        assert job.finish().check().out(1)[-1] == "2"
