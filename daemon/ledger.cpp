@@ -58,7 +58,8 @@ std::vector<std::string> Ledger::free_gpus() const {
 }
 
 Ledger::Quote Ledger::refusal(const std::string& shortage, bool may_pass) const {
-  Quote quote{{.gpus = free_gpus()}, shortage, "ask for what it has"};
+  Quote quote{
+      {.gpus = free_gpus()}, shortage, "ask for what it has, or change its --slots or --gpus"};
   if (!may_pass) return quote;
   std::vector<std::string> holders;
   for (const auto& [job, share] : shares_) {

@@ -107,18 +107,12 @@ class AgentConnector : public Connector {
   [[nodiscard]] bool idle() const override { return true; }
 
  private:
-  struct Attempt {
-    explicit Attempt(EventLoop& loop) : deadline(loop), pause(loop) {}
+  struct Attempt : HostAttempt {
+    using HostAttempt::HostAttempt;
 
-    Timer deadline;
-    Timer pause;
-    std::unique_ptr<GreetingReader> reader;
     std::unique_ptr<AdmissionLine> line;
-    Obstacle obstacle;  // Of the last try.
     std::optional<Obstacle> shortage;
-    int tries = 0;
     bool heard = false;  // It has made its offer, or never will.
-    bool settled = false;
   };
 
   // Makes a step of a host's attempt callable from any thread, even after the attempt has ended.
@@ -264,12 +258,8 @@ class AgentConnector : public Connector {
   }
 
   void settle(int host) {
-    Attempt& attempt = attempts_[host];
-    attempt.settled = true;
-    attempt.deadline.cancel();
-    attempt.pause.cancel();
-    attempt.reader.reset();
-    attempt.line.reset();
+    attempts_[host].settle();
+    attempts_[host].line.reset();
   }
 
   EventLoop& loop_;

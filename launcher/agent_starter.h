@@ -50,4 +50,24 @@ class GreetingReader {
   std::string skipped_;
 };
 
+// The tries to reach one host, whatever the route.
+struct HostAttempt {
+  explicit HostAttempt(EventLoop& loop) : deadline(loop), pause(loop) {}
+
+  // Stops all waiting.
+  void settle() {
+    settled = true;
+    deadline.cancel();
+    pause.cancel();
+    reader.reset();
+  }
+
+  Timer deadline;
+  Timer pause;
+  std::unique_ptr<GreetingReader> reader;
+  Obstacle obstacle;  // Of the last try.
+  int tries = 0;
+  bool settled = false;
+};
+
 }  // namespace hvd

@@ -44,16 +44,10 @@ class EachConnector : public Connector {
   [[nodiscard]] bool idle() const override { return running_ == 0; }
 
  private:
-  struct Attempt {
-    explicit Attempt(EventLoop& loop) : deadline(loop), pause(loop) {}
+  struct Attempt : HostAttempt {
+    using HostAttempt::HostAttempt;
 
-    Timer deadline;
-    Timer pause;
     std::unique_ptr<Starter> starter;
-    std::unique_ptr<GreetingReader> reader;
-    Obstacle obstacle;  // Of the last try.
-    int tries = 0;
-    bool settled = false;
   };
 
   void begin_more() {
@@ -137,11 +131,7 @@ class EachConnector : public Connector {
   }
 
   void settle(int host) {
-    Attempt& attempt = attempts_[host];
-    attempt.settled = true;
-    attempt.deadline.cancel();
-    attempt.pause.cancel();
-    attempt.reader.reset();
+    attempts_[host].settle();
     --under_way_;
     loop_.post([this] { begin_more(); });
   }

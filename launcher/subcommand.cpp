@@ -76,7 +76,8 @@ Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::stri
       if (flag.value.empty()) reject(name, " takes no value");
       value = word.substr(equals + 1);
     } else if (!flag.value.empty()) {
-      if (++i == words.size() || words[i].starts_with("--")) reject(name, " needs ", flag.value);
+      ++i;
+      if (i == words.size() || words[i].starts_with("--")) reject(name, " needs ", flag.value);
       value = words[i];
     }
   }

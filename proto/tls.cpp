@@ -180,7 +180,7 @@ struct Race {
     if (!on_done) return;
     if (!connection->socket) {
       errors.push_back(cat(connection->address, ": ", connection->failure.text));
-      if (!best || !best->failure.reached) best = connection;
+      if (!best || !best->failure.reached) best = std::move(connection);
       if (errors.size() < relays.size()) return;
       if (!best->failure.reached) best->failure.text = join(errors);
       return std::exchange(on_done, nullptr)(best);
@@ -259,7 +259,10 @@ TlsListener::TlsListener(Fd listener, TlsContext context, OnTlsConnection on_cal
 }
 
 TlsListener::~TlsListener() {
-  asio::post(relay_context(), [state = state_] { state->acceptor.close(); });
+  asio::post(state_->acceptor.get_executor(), [state = state_] {
+    error_code ignored;
+    std::ignore = state->acceptor.close(ignored);
+  });
 }
 
 void TlsListener::replace_context(TlsContext context) {
