@@ -210,8 +210,13 @@ def test_an_idle_agent_is_small_and_does_not_grow(agent, authority, jobs):
         assert health(agent, authority.user()) == SERVING
         return usage(agent)
 
-    fresh, before, after = usage(agent), run(10), run(jobs)
+    def settled():
+        # It hands freed memory back a second after its last job.
+        now = usage(agent)
+        return now[1] - before[1] < 160 and now[2] <= fresh[2] and now[3] <= fresh[3] and now
+
+    fresh, before = usage(agent), run(10)
+    run(jobs)
+    after = wait_until(settled, lambda: f"a return to {before} from {usage(agent)}")
     print(f"kB resident, kB anonymous, threads, files: {fresh}, {before}, {after}")
     assert after[0] < 20_000
-    assert after[1] - before[1] < 200
-    wait_until(lambda: usage(agent)[2:] <= fresh[2:], lambda: f"{fresh}, not {usage(agent)}")
