@@ -258,6 +258,7 @@ TlsListener::TlsListener(Fd listener, TlsContext context, OnTlsConnection on_cal
   asio::post(relay_context(), [state = state_] { state->accept(); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only an empty executor throws, and this has one.
 TlsListener::~TlsListener() {
   asio::post(state_->acceptor.get_executor(), [state = state_] {
     error_code ignored;

@@ -168,3 +168,14 @@ def test_a_restart_gets_the_slots_of_the_failed_attempt(agent):
     script = "[ $HVDRUN_ATTEMPT = 2 ]"
     with agent.start_hvdrun("-np", 4, "--restarts", 1, "sh", "-c", script) as job:
         assert "attempt 2 of 2" in job.finish().check().stderr
+
+
+def test_a_detached_job_is_controlled_like_any_other(agent):
+    script = "echo ready; exec sleep 600"
+    job = agent.hvdrun("--detach", "-np", 4, "sh", "-c", script).check().stdout.strip()
+    try:
+        wait_until(lambda: hvdrun("logs", job).stdout.count("ready") == 4, "the job's output")
+        assert "0 of 4 free" in agent.hvdrun("true").check(125).stderr
+    finally:
+        hvdrun("stop", job).check()
+    agent.hvdrun("-np", 4, "true").check()
