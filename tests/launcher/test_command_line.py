@@ -197,5 +197,7 @@ def test_zsh_completion(tmp_path):
         wait_until(lambda: shows(b"ready%"), lambda: f"a prompt in {screen}")
         os.write(ours, b"hvdrun -np 2 --no-overs\t")
         wait_until(lambda: shows(b"ubscribe"), lambda: f"the completion in {screen}")
+        os.write(ours, b"\x15hvdrun agent --slots 2 --drain\t")
+        wait_until(lambda: shows(b"timeout"), lambda: f"the completion in {screen}")
     os.close(ours)
     os.close(theirs)
