@@ -68,9 +68,7 @@ struct Usage {
 
 Usage usage_of(const fs::path& folder) {
   Usage usage{.folder = folder};
-  std::vector<fs::path> paths = entries_of(folder);
-  if (paths.empty()) paths.push_back(folder);
-  for (const fs::path& path : paths) {
+  for (const fs::path& path : entries_of(folder)) {
     struct stat about{};
     if (::lstat(path.c_str(), &about) != 0) continue;
     usage.changed = std::max(usage.changed, about.st_mtim.tv_sec + about.st_mtim.tv_nsec / 1e9);
@@ -79,20 +77,21 @@ Usage usage_of(const fs::path& folder) {
   return usage;
 }
 
-bool may_be_in_use(const Usage& usage) {
+// Only a record that we can read shows that a folder is a job's. Dates make such names too.
+bool is_finished_job(const fs::path& folder) {
   try {
-    return is_active(load_record(usage.folder));
+    std::error_code ignored;
+    return !fs::is_symlink(folder, ignored) && !is_active(load_record(folder));
   } catch (const Error&) {
-    return wall_time() - usage.changed < kSilenceOfTheDead;
+    return false;
   }
 }
 
-// Only the files that a launcher writes, in case the folder is not what its name suggests.
+// Only the files that a launcher writes: a user may have put others beside them.
 void remove_job(const fs::path& folder) {
-  for (const fs::path& path : entries_of(folder)) {
-    const std::string name = path.filename();
-    if (name.starts_with("record.json") || name.starts_with("output.")) ::unlink(path.c_str());
-  }
+  for (const int piece : output_pieces(folder)) ::unlink(output_path(folder, piece).c_str());
+  for (const char* suffix : {".new", ".reserve", ""})
+    ::unlink((record_path(folder) + suffix).c_str());
   ::rmdir(folder.c_str());
 }
 
@@ -228,17 +227,16 @@ StoredJob find_job(const std::string& wanted) {
 }
 
 void prune_store(const std::string& directory, bool thorough) {
-  const std::vector<fs::path> folders = job_folders(directory);
+  std::vector<fs::path> folders = job_folders(directory);
   if (!thorough && folders.size() <= kKeptJobs + kSpareJobs) return;
+  std::erase_if(folders, [](const fs::path& folder) { return !is_finished_job(folder); });
   std::vector<Usage> usages(folders.size());
   std::ranges::transform(folders, usages.begin(), usage_of);
   std::ranges::sort(usages, std::greater(), &Usage::changed);
   int64_t bytes = 0;
   for (size_t i = 0; i < usages.size(); ++i) {
     bytes += usages[i].bytes;
-    if ((i >= kKeptJobs || bytes > kKeptBytes) && !may_be_in_use(usages[i])) {
-      remove_job(usages[i].folder);
-    }
+    if (i >= kKeptJobs || bytes > kKeptBytes) remove_job(usages[i].folder);
   }
 }
 

@@ -181,14 +181,29 @@ def test_old_records_go_but_never_that_of_a_running_job(store):
     (store / "notes").mkdir()
     hvdrun("-np", 1, "true").check()
     names = {path.name for path in store.iterdir()}
-    assert len(names) == 102 and {running.name, "notes", f"{129:08x}"} <= names
-    assert f"{30:08x}" not in names
+    # The newest hundred finished jobs, the two that were running, and what is not ours.
+    assert len(names) == 103 and {running.name, "notes", f"{30:08x}", f"{129:08x}"} <= names
+    assert f"{29:08x}" not in names
 
     # A job with much output also makes room by size.
     with open(store / f"{129:08x}/output.0", "wb") as large:
         large.truncate(600 << 20)
     hvdrun("-np", 1, "seq", 200000).check()
     assert not (store / f"{129:08x}").exists() and running.exists()
+
+
+def test_only_finished_jobs_are_counted_and_removed(store):
+    running = store / detach("-np", 1, *SLEEPER)
+    wait_until(lambda: (running / "output.0").exists(), "its output")
+    finished = copy_of(running, "0000000a", state="succeeded", ended=1)
+    (store / "20261201").mkdir()
+    for path in (running / "output.7", store / "20261201/output.0"):
+        with open(path, "wb") as large:
+            large.truncate(600 << 20)
+    for path in (finished / "record.json", store / "20261201/output.0"):
+        os.utime(path, (1000, 1000))
+    hvdrun("-np", 1, "seq", 200000).check()
+    assert (finished / "record.json").exists() and (store / "20261201/output.0").exists()
 
 
 def test_the_start_and_the_end_of_long_output_are_kept(store):
