@@ -98,13 +98,25 @@ class Tree {
     ::kill(-worker_, SIGCONT);  // A stopped worker would sit out the grace period.
   }
 
+  // A scheduler signals every process of a job, in any order, long before the launcher's own word
+  // comes round. The keeper blocks SIGTERM, so its copy waits here.
+  static bool got_sigterm_too() {
+    sigset_t term;
+    sigemptyset(&term);
+    sigaddset(&term, SIGTERM);
+    const timespec patience{0, 200'000'000};
+    return ::sigtimedwait(&term, nullptr, &patience) == SIGTERM;
+  }
+
   // Whether any process is left.
   bool reap() {
     read_some(child_ended_.get());
     int status = 0;
     pid_t pid = 0;
     while ((pid = ::waitpid(-1, &status, WNOHANG)) > 0) {
-      if (pid == worker_) status_ = ExitStatus::from_wait(status);
+      if (pid != worker_) continue;
+      status_ = ExitStatus::from_wait(status);
+      terminating_ = terminating_ || (status_->signal == SIGTERM && got_sigterm_too());
     }
     // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {

@@ -202,3 +202,26 @@ def test_a_limit_on_file_sizes_does_not_end_the_launcher():
     with Launch(["sh", "-c", "ulimit -f 1000; hvdrun -np 1 seq 100000 | tail -n 1"]) as job:
         assert job.finish().check().out(0) == ["100000"]
     assert status()["state"] == "succeeded"
+
+
+def test_a_wrapped_worker_can_save_when_a_scheduler_signals_every_process(tmp_path):
+    saver = """if True:
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("pid", os.getpid())
+        signal.sigwait([signal.SIGTERM])
+        time.sleep(2)
+        print("saved")
+    """
+    with start_hvdrun("-np", 1, "sh", "-c", '"$@"; true', "sh", sys.executable, "-c", saver) as job:
+        lineage = [pids_by_rank(job.wait_for("pid"))[0]]
+        while lineage[-1] != job.process.pid:
+            stat = Path(f"/proc/{lineage[-1]}/stat").read_text()
+            lineage.append(int(stat.rpartition(")")[2].split()[1]))
+        python, shell, keeper, *above = lineage
+        for pid in (keeper, python, shell):
+            os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not is_running(shell), "the shell to die")
+        for pid in above:
+            os.kill(pid, signal.SIGTERM)
+        assert job.finish().check(143).out(0)[-1] == "saved"
