@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch_reference import Together, mlp
+from torch_reference import Together, assert_identical_on_all_ranks, mlp
 
 import horovod.torch as hvd
 
@@ -144,3 +144,21 @@ def test_sync_batch_norm_in_bfloat16_and_on_bad_input():
         synced(torch.ones(3))
     with pytest.raises(ValueError, match="expected 3 channels"):
         synced(torch.ones(2, 1))
+
+
+def test_a_fused_optimizer_resumed_on_one_rank_keeps_its_memory_format():
+    torch.manual_seed(0)
+    model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.arange(27.0).view(1, 3, 3, 3)).square().sum().backward()
+        optimizer.step()
+
+    if hvd.rank() == 0:
+        step()
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    step()
+    assert_identical_on_all_ranks(param.contiguous() for param in model.parameters())

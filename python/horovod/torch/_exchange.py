@@ -194,10 +194,11 @@ class Exchange:
         for slot, [grad] in zip(leftovers, results[len(self._sent) :]):
             totals[slot] = totals[slot].add_(grad) if slot in totals else grad
         self._sent.clear()
+        process_set = self._options.process_set.process_set_id
         terms = set_size(self._options.process_set) if self._options.op == Sum else 1
         for slot, entry in zip(self.slots, entries):
             stamp = slot.stamp
-            stamp.current = True
+            stamp.current, stamp.process_set = True, process_set
             if entry == _UNUSED:
                 stamp.grad = None
             else:

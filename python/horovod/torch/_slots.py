@@ -16,12 +16,13 @@ from horovod.common._operation import CPU
 class Stamp:
     """The last reduced gradient of a parameter. Optimizers that share it share this too."""
 
-    __slots__ = ("__weakref__", "current", "grad", "terms", "version", "watcher")
+    __slots__ = ("__weakref__", "current", "grad", "process_set", "terms", "version", "watcher")
 
     def __init__(self) -> None:
         self.grad: Tensor | None = None
         self.version = 0
         self.current = False  # No step has used it yet.
+        self.process_set: int | None = None  # The id of the set that it was reduced over.
         self.terms = 1  # Under Sum, the number of ranks that each hold the whole of it.
         self.watcher: weakref.ref[Any] | None = None  # Whoever has hooks on the parameter.
 

@@ -246,13 +246,17 @@ class Synchronizer:
             _end_pass([self])
         self._recover()
         unreduced, changed = again or self._unreduced, []
+        discarded = not only_passes  # As by zero_grad(), which may have run on some ranks only.
         for slot in () if only_passes else self._exchange.slots:
             grad, stamp = slot.param.grad, slot.stamp
-            if not stamp.current:
+            if not stamp.current or stamp.process_set != self.process_set.process_set_id:
                 unreduced = unreduced or grad is not None
-            elif grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
+                continue
+            discarded = False
+            if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
                 changed.append(slot.zeros() if grad is None else grad)
-        self._team.settle(self, unreduced, checksum(changed) if changed and not unreduced else 0)
+        changes = checksum(changed) if changed and not unreduced else int(discarded)
+        self._team.settle(self, unreduced, changes)
 
     def reset_counts(self) -> None:
         self._passes = 0

@@ -34,6 +34,7 @@ class _Placeholder(NamedTuple):
     """Stands for a tensor in the outline of an optimizer's state."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Fused optimizers assume that state is laid out like its parameter.
     dtype: torch.dtype
     on_cpu: bool
     sparse: torch.Tensor | None  # Has no fixed size to broadcast into, so it travels here.
@@ -45,7 +46,9 @@ def _outline(value: Any, tensors: list[torch.Tensor]) -> Any:
         if not value.is_sparse:
             tensors.append(value)
         sparse = value.cpu() if value.is_sparse else None
-        return _Placeholder(tuple(value.shape), value.dtype, value.device.type == "cpu", sparse)
+        strides = () if value.is_sparse else torch.empty_like(value, device="meta").stride()
+        on_cpu = value.device.type == "cpu"
+        return _Placeholder(tuple(value.shape), strides, value.dtype, on_cpu, sparse)
     if type(value) is dict:
         return {key: _outline(item, tensors) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -60,8 +63,11 @@ def _fill(outline: Any, old: Any, device: torch.device, tensors: list[torch.Tens
         if outline.sparse is not None:
             return outline.sparse.to(device)
         form = (outline.shape, outline.dtype, device, torch.strided)
-        if not torch.is_tensor(old) or (old.shape, old.dtype, old.device, old.layout) != form:
-            old = torch.empty(outline.shape, dtype=outline.dtype, device=device)
+        fits = torch.is_tensor(old) and (old.shape, old.dtype, old.device, old.layout) == form
+        if not fits or old.stride() != outline.strides:
+            old = torch.empty_strided(
+                outline.shape, outline.strides, dtype=outline.dtype, device=device
+            )
         tensors.append(old)
         return old
     if type(outline) is dict:
