@@ -3,13 +3,17 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
 cache=${HVDRUN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/hvdrun}
+peers=$cache/peers
+conda=$(command -v micromamba mamba conda | head -n 1) || true
+# The newest Python that all the frameworks support. It comes from conda-forge; without a tool to
+# fetch it, the system's Python serves.
+python_version=${conda:+3.14}
 # Third-party Python packages are large, so all checkouts share them. Each checkout has its own
 # build, and a thin environment that holds only its hvdrun.
-packages=$cache/venv
+packages=$cache/venv$python_version
 state=$cache/checkouts/$(printf %s "$root" | sha256sum | cut -c1-12)
 build=$state/build
-venv=$state/venv
-peers=$cache/peers
+venv=$state/venv$python_version
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -45,26 +49,39 @@ need_build_packages() {
     libyaml-cpp-dev libspdlog-dev libcli11-dev "$@"
 }
 
-# need_python_packages NAME installs scripts/requirements/NAME.txt.
-need_python_packages() {
-  local list=$root/scripts/requirements/$1.txt python=/usr/bin/python3
-  cmp -s "$list" "$packages/$1.installed" && return
-  # Prefer the system's Python: it is the one whose headers need_build_packages installs.
-  [ -x $python ] || python=python3
-  say "installing the Python packages of scripts/requirements/$1.txt"
-  [ -x "$packages/bin/pip" ] || $python -m venv "$packages"
-  "$packages/bin/pip" install --quiet -r "$list" >&2
-  cp "$list" "$packages/$1.installed"
+# need_conda_packages PREFIX SPEC... makes a conda-forge environment there.
+need_conda_packages() {
+  local prefix=$1
+  shift
+  [ "$(cat "$prefix/.installed" 2>/dev/null)" != "$*" ] || return 0
+  [ -n "$conda" ] || die "installing $* needs micromamba, mamba or conda on PATH"
+  say "installing $* from conda-forge"
+  rm -rf "$prefix"
+  "$conda" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" >&2
+  echo "$*" >"$prefix/.installed"
 }
 
-# need_peer NAME installs that conda-forge package in $peers/NAME.
-need_peer() {
-  [ ! -x "$peers/$1/bin/mpirun" ] || return 0
-  local conda
-  conda=$(command -v micromamba mamba conda | head -n 1) || true
-  [ -n "$conda" ] || die "installing $1 needs micromamba, mamba or conda on PATH"
-  say "installing $1 from conda-forge"
-  "$conda" create --yes --quiet --prefix "$peers/$1" --override-channels -c conda-forge "$1" >&2
+need_peer() { need_conda_packages "$peers/$1" "$1"; }
+
+need_python() {
+  # Prefer the system's Python to others: its headers are the ones need_build_packages installs.
+  local python=/usr/bin/python3
+  [ -x $python ] || python=python3
+  if [ -n "$python_version" ]; then
+    need_conda_packages "$cache/python$python_version" "python=$python_version"
+    python=$cache/python$python_version/bin/python
+  fi
+  [ -x "$packages/bin/pip" ] || "$python" -m venv "$packages"
+}
+
+# need_python_packages NAME installs scripts/requirements/NAME.txt.
+need_python_packages() {
+  local list=$root/scripts/requirements/$1.txt
+  cmp -s "$list" "$packages/$1.installed" && return
+  need_python
+  say "installing the Python packages of scripts/requirements/$1.txt"
+  "$packages/bin/pip" install --quiet -r "$list" >&2
+  cp "$list" "$packages/$1.installed"
 }
 
 forget_deleted_checkouts() {
