@@ -115,8 +115,12 @@ void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
     event.mutable_rendezvous()->set_lost_peer(lost->rank);
   } else if (const auto* stuck = std::get_if<frames::Abort>(&frame)) {
     event.mutable_rendezvous()->set_stuck(stuck->reason);
-  } else if (std::holds_alternative<frames::Stalled>(frame)) {
-    event.mutable_rendezvous()->mutable_stalled();
+  } else if (const auto* stalled = std::get_if<frames::Stalled>(&frame)) {
+    event.mutable_rendezvous()->mutable_stalled()->set_fatal(stalled->fatal);
+  } else if (std::holds_alternative<frames::Returning>(frame)) {
+    event.mutable_rendezvous()->mutable_returning();
+  } else if (const auto* fatal = std::get_if<frames::Fatal>(&frame)) {
+    event.mutable_rendezvous()->set_fatal(fatal->reason);
   } else {
     fail(ErrorKind::system, "the agent received an unexpected frame of type ", frame.index());
   }
@@ -138,7 +142,8 @@ void RendezvousServer::join(uint64_t id, const frames::Join& request) {
   drain(found->second);  // What it said on its last connection comes first.
   connections_.at(id).worker = found->second;
   pb::Event event = event_about(id);
-  event.mutable_rendezvous()->mutable_joined();
+  event.mutable_rendezvous()->mutable_joined()->set_commit(request.holding.commit);
+  event.mutable_rendezvous()->mutable_joined()->set_intact(request.holding.intact);
   report_(std::move(event));
 }
 

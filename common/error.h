@@ -16,6 +16,7 @@ enum class ErrorKind {
   mismatch,     // Ranks disagree about an operation; the runtime stays usable.
   aborted,      // A peer is gone or the job was stopped; the group must form again.
   interrupted,  // The caller asked to stop waiting.
+  dismissed,    // An elastic job goes on without this process.
   system,       // The operating system, a library or a peer's protocol failed.
 };
 

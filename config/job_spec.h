@@ -77,6 +77,23 @@ struct JobSpec {
     std::vector<int> ranks;  // Those that are shown, in order. Empty: all.
   } output;
 
+  struct Elastic {
+    struct Cooldown {
+      double shortest = 0;
+      double longest = 0;
+    };
+
+    std::string discovery_script;  // A shell command.
+    std::optional<int> min_np;     // None: np.
+    std::optional<int> max_np;     // None: no limit.
+    double timeout = 600;
+    std::optional<int> reset_limit;
+    std::optional<Cooldown> cooldown;  // None: a blacklisted host never returns.
+
+    [[nodiscard]] bool wanted() const { return !discovery_script.empty() || min_np; }
+  } elastic;
+
+  bool bind = false;
   double grace_period = 30;
   double failure_timeout = 30;
   int restarts = 0;

@@ -13,19 +13,24 @@ template <typename T>
 auto fields(T& f) {
   using Type = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Type, Join>) {
-    return std::tie(f.version, f.worker);
-  } else if constexpr (std::is_same_v<Type, Abort>) {
+    return std::tie(f.version, f.worker, f.holding.commit, f.holding.intact);
+  } else if constexpr (std::is_same_v<Type, Abort> || std::is_same_v<Type, Dismissal> ||
+                       std::is_same_v<Type, Fatal>) {
     return std::tie(f.reason);
   } else if constexpr (std::is_same_v<Type, Assignment>) {
     return std::tie(f.generation, f.secret, f.rank, f.local_rank, f.local_size, f.cross_rank,
                     f.cross_size, f.host_names, f.host_of_rank, f.interfaces, f.first_port,
-                    f.last_port);
+                    f.last_port, f.elastic, f.synchronise, f.commit);
   } else if constexpr (std::is_same_v<Type, Contribution>) {
     return std::tie(f.data);
   } else if constexpr (std::is_same_v<Type, Gathered>) {
     return std::tie(f.by_rank);
   } else if constexpr (std::is_same_v<Type, PeerLost>) {
     return std::tie(f.rank);
+  } else if constexpr (std::is_same_v<Type, Stalled>) {
+    return std::tie(f.fatal);
+  } else if constexpr (std::is_same_v<Type, Notice>) {
+    return std::tie(f.changes);
   } else {
     static_assert(std::is_empty_v<Type>);
     return std::tie();
@@ -48,6 +53,8 @@ template <typename T>
 void get(WireReader& in, T& value) {
   if constexpr (std::is_same_v<T, int>) {
     value = in.index();
+  } else if constexpr (std::is_same_v<T, bool>) {
+    value = in.number() != 0;
   } else if constexpr (std::is_same_v<T, uint64_t>) {
     value = in.number();
   } else if constexpr (std::is_same_v<T, std::string>) {
@@ -65,6 +72,10 @@ Frame read_frame(uint64_t type, WireReader& in) {
   } else {
     if (type != Index) return read_frame<Index + 1>(type, in);
     std::variant_alternative_t<Index, Frame> frame;
+    if constexpr (std::is_same_v<decltype(frame), Join>) {
+      // What follows another version's number need not be what we expect.
+      if (WireReader ahead = in; ahead.index() != kVersion) return Join{.version = in.index()};
+    }
     std::apply([&](auto&... field) { (get(in, field), ...); }, fields(frame));
     return frame;
   }

@@ -13,6 +13,13 @@
 //   Abort           ->                   The worker is stuck, and asks to be killed.
 //                   <-     Abort         At any time, also instead of an awaited answer.
 //
+// In an elastic job, an Abort after Assignment ends only the generation, and there are also:
+//
+//                   <-     Dismissal     Instead of Assignment: the job goes on without the worker.
+//                   <-     Notice        At any time after Assignment.
+//   Returning       ->                   The program has seen the generation end, and will join.
+//   Fatal           ->                   Another generation would fail in the same way.
+//
 // Closing the connection withdraws the worker from whatever it had joined.
 #pragma once
 
@@ -26,7 +33,7 @@
 namespace hvd::frames {
 
 // Raise it with any change to these frames or to what ranks send each other.
-inline constexpr int kVersion = 1;
+inline constexpr int kVersion = 2;
 
 // The agent's socket: a name in the abstract namespace, without the leading NUL.
 inline constexpr const char* kAgentVariable = "HVDRUN_AGENT";
@@ -36,10 +43,17 @@ inline constexpr const char* kWorkerVariable = "HVDRUN_WORKER";
 inline constexpr size_t kSecretBytes = 16;
 inline constexpr size_t kMaxFrameBytes = size_t{64} << 20;
 
-// The layouts of Join and Abort never change, so that any two versions can say that they differ.
+// The state that a worker of an elastic job brings to the next generation.
+struct Holding {
+  uint64_t commit = 0;  // Counts up through the job. Zero: it has no state yet.
+  bool intact = false;  // It stopped in step with the others, and has not rolled back.
+};
+
+// Abort and the start of Join never change, so that any two versions can say that they differ.
 struct Join {
   int version = kVersion;
   std::string worker;
+  Holding holding;
 };
 
 struct Abort {
@@ -61,6 +75,9 @@ struct Assignment {
   // The ports that a rank may listen on. Zeros leave the choice to the kernel.
   int first_port = 0;
   int last_port = 0;
+  bool elastic = false;
+  bool synchronise = true;  // Ranks' states may differ, and rank 0 has the newest commit.
+  uint64_t commit = 0;      // Rank 0's.
 };
 
 struct Contribution {
@@ -77,10 +94,31 @@ struct PeerLost {
   int rank = 0;
 };
 
-struct Stalled {};
+struct Stalled {
+  bool fatal = false;  // The shutdown time has passed too, and the sender gives up.
+};
+
+struct Dismissal {
+  std::string reason;
+};
+
+// The launcher wants a new generation as soon as the ranks can stop together.
+struct Notice {
+  static constexpr int kRemoved = 1;
+  static constexpr int kAdded = 2;
+
+  int changes = 0;
+};
+
+struct Returning {};
+
+struct Fatal {
+  std::string reason;
+};
 
 // The position in this list is the type's number on the wire: append only.
-using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost, Stalled>;
+using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost, Stalled,
+                           Dismissal, Notice, Returning, Fatal>;
 
 // A 32-bit length, the type and the fields.
 std::string encode(const Frame& frame);

@@ -123,6 +123,18 @@ hvd_status hvd_get_topology(hvd_topology* topology) {
   return guarded([&] { write_struct(topology, process::topology(), "hvd_topology"); });
 }
 
+hvd_status hvd_get_membership(hvd_membership* membership) {
+  return guarded([&] { write_struct(membership, process::membership(), "hvd_membership"); });
+}
+
+hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact) {
+  return guarded([&] { process::prepare_to_rejoin({commit, intact != 0}); });
+}
+
+hvd_status hvd_fail_job(const char* reason) {
+  return guarded([&] { process::runtime()->rendezvous().fail_job(&required(reason, "reason")); });
+}
+
 hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, int32_t* id) {
   return guarded([&] {
     int32_t& result = required(id, "id");

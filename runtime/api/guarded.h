@@ -21,6 +21,7 @@ inline hvd_status report(const Error& error) {
     case ErrorKind::mismatch: return HVD_MISMATCH;
     case ErrorKind::aborted: return HVD_ABORTED;
     case ErrorKind::interrupted: return HVD_INTERRUPTED;
+    case ErrorKind::dismissed: return HVD_DISMISSED;
     default: return HVD_SYSTEM_ERROR;
   }
   // clang-format on

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/base/log.h"
 #include "runtime/rendezvous/courier.h"
 
 namespace hvd::process {
@@ -14,6 +15,7 @@ struct State {
   std::mutex mutex;
   std::shared_ptr<Runtime> runtime;
   std::optional<hvd_topology> topology;  // Without a runtime, only in a forked child.
+  frames::Holding holding;
 };
 
 // Never destroyed: other threads may use it while the process exits.
@@ -78,16 +80,37 @@ void init(const hvd_init_options& options) {
       fail(ErrorKind::interrupted, "interrupted while waiting for the other ranks");
     }
   };
-  Settings settings = Settings::from_environment();
+  const Settings settings = Settings::from_environment();
   const Courier callers{"the caller", options.rank, options.size,
                         [options](const std::string& mine, const Checkpoint& /*checkpoint*/) {
                           return exchange_by_callback(options, mine);
                         }};
-  auto rendezvous = find_rendezvous(options.allgather != nullptr ? &callers : nullptr);
-  auto started = std::make_shared<Runtime>(std::move(settings), std::move(rendezvous), interrupt);
+  const Courier* const courier = options.allgather != nullptr ? &callers : nullptr;
+  const frames::Holding holding = [] {
+    const std::lock_guard lock(state->mutex);
+    return state->holding;
+  }();
+  std::shared_ptr<Runtime> started;
+  while (!started) {
+    try {
+      started = std::make_shared<Runtime>(settings, find_rendezvous(courier, holding), interrupt);
+    } catch (const GenerationLost& error) {
+      // The launcher ends a job whose generations keep failing, and then refuses to let us join.
+      log(LogLevel::info, cat("joining again, because ", error.what()));
+    }
+  }
   const std::lock_guard lock(state->mutex);
   state->topology = topology_of(started->assignment());
   state->runtime = std::move(started);
+  state->holding.intact = false;
+}
+
+void prepare_to_rejoin(frames::Holding holding) {
+  std::unique_lock lock(state->mutex);
+  state->holding = holding;
+  const std::shared_ptr<Runtime> current = state->runtime;
+  lock.unlock();
+  if (current) current->rendezvous().announce_return();
 }
 
 void shutdown() {
@@ -110,6 +133,17 @@ hvd_topology topology() {
   const std::lock_guard lock(state->mutex);
   if (!state->topology) not_initialized();
   return *state->topology;
+}
+
+hvd_membership membership() {
+  const std::shared_ptr<Runtime> current = runtime();
+  const frames::Assignment& assignment = current->assignment();
+  return {sizeof(hvd_membership),
+          assignment.generation,
+          assignment.commit,
+          assignment.elastic ? 1 : 0,
+          assignment.synchronise ? 1 : 0,
+          static_cast<uint32_t>(current->rendezvous().changes())};
 }
 
 std::shared_ptr<Runtime> runtime() {

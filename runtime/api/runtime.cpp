@@ -29,6 +29,10 @@ Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Chec
       rendezvous_(std::move(rendezvous)) {
   try {
     open();
+  } catch (const Error& error) {
+    close();
+    if (assignment_.elastic && error.kind() == ErrorKind::aborted) throw GenerationLost(error);
+    throw;
   } catch (...) {
     close();
     throw;
@@ -42,7 +46,7 @@ void Runtime::open() {
   assignment_ = rendezvous_->join([&] {
     interrupt_();
     if (Clock::now() < due) return;
-    stalled();
+    stalled(false);
     due = stalls.due(Clock::now());
   });
   switchboard_ = std::make_unique<Switchboard>(

@@ -22,6 +22,11 @@ struct ProcessSet {
 bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Stage stage,
               Time deadline);
 
+// A generation of an elastic job fell apart while it formed. There will be another.
+struct GenerationLost : Error {
+  explicit GenerationLost(const Error& cause) : Error(cause) {}
+};
+
 // One rank's life in one generation of a job, from hvd_init to hvd_shutdown. It has no global
 // state, so tests run whole jobs as threads.
 class Runtime final : private EngineHost {
@@ -33,6 +38,7 @@ class Runtime final : private EngineHost {
   void close();
 
   [[nodiscard]] const frames::Assignment& assignment() const { return assignment_; }
+  Rendezvous& rendezvous() { return *rendezvous_; }
 
   // Throws unless the set exists and this rank is in it.
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
@@ -54,7 +60,7 @@ class Runtime final : private EngineHost {
   void turn_granted(uint64_t serial) override;
   void job_is_ending(const Ending& ending) override;
   void blame(int rank) override;
-  void stalled() override { rendezvous_->report_stall(); }
+  void stalled(bool fatal) override { rendezvous_->report_stall(fatal); }
   void abort_job(const std::string& reason) override;
 
   void open();

@@ -250,7 +250,7 @@ void Driver::report_silence(const std::vector<int>& silent, Time since, Time now
 
 void Driver::publish(const StallReport& report) {
   log(report.fatal ? LogLevel::error : LogLevel::warning, report.text);
-  host_.stalled();
+  host_.stalled(report.fatal);
   if (report.fatal) {
     std::this_thread::sleep_for(kTimeToBeObserved);
     host_.abort_job(report.text);

@@ -25,7 +25,7 @@ class EngineHost {
   // Operations are about to fail because this rank died or left.
   virtual void blame(int rank) = 0;
   // A stall has been reported.
-  virtual void stalled() = 0;
+  virtual void stalled(bool fatal) = 0;
   // Ends every process set on every rank.
   virtual void abort_job(const std::string& reason) = 0;
 };

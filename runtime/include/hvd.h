@@ -24,7 +24,8 @@ typedef enum hvd_status {
   HVD_MISMATCH = 4,    /* Ranks disagree. All of them get this, and the runtime stays usable. */
   HVD_ABORTED = 5,     /* A peer died or left, or the job stalled. Shut down, then init again. */
   HVD_INTERRUPTED = 6, /* hvd_init_options.interrupted asked to stop. */
-  HVD_SYSTEM_ERROR = 7 /* The operating system, CUDA or NCCL failed. Treat it as HVD_ABORTED. */
+  HVD_SYSTEM_ERROR = 7, /* The operating system, CUDA or NCCL failed. Treat it as HVD_ABORTED. */
+  HVD_DISMISSED = 8 /* From hvd_init: an elastic job goes on without this process. Exit. */
 } hvd_status;
 
 /* Describes the calling thread's latest error. Valid until its next call that fails. */
@@ -72,6 +73,38 @@ typedef struct hvd_topology {
 
 /* Also works in a child forked after hvd_init, where operations do not. */
 HVD_API hvd_status hvd_get_topology(hvd_topology* topology);
+
+/* ---- Elastic jobs ----
+ *
+ * Each hvd_init joins a new generation of ranks. The program keeps copies of its state, called
+ * commits, and numbers them upward from 1 through the whole job. When an operation gives
+ * HVD_ABORTED, it calls hvd_prepare_to_rejoin, goes back to its last commit, shuts down and
+ * initialises again. It does the same, but for going back, once the ranks agree that one of them
+ * has seen `changes`. */
+
+#define HVD_RANKS_REMOVED 1u
+#define HVD_RANKS_ADDED 2u
+
+typedef struct hvd_membership {
+  size_t struct_size;
+  uint64_t generation;
+  uint64_t commit;     /* The newest that any rank brought to this generation. Rank 0 has it. */
+  int32_t is_elastic;  /* Whether hvdrun runs this as an elastic job. */
+  int32_t synchronise; /* Whether ranks must take rank 0's state. The same on all of them. */
+  uint32_t changes;    /* What the launcher waits to do. Ranks learn it at different moments. */
+} hvd_membership;
+
+#define HVD_MEMBERSHIP_INIT {sizeof(hvd_membership), 0, 0, 0, 0, 0}
+
+HVD_API hvd_status hvd_get_membership(hvd_membership* membership);
+
+/* Says what this process brings to its next hvd_init: its newest commit, or 0 for none, and whether
+ * it stopped in step with the other ranks, so that its state still equals theirs. Call it before
+ * any slow work: after a stall shutdown, a rank that stays silent is taken for the one that hung. */
+HVD_API hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact);
+
+/* Ends an elastic job for an error that any generation would repeat. Does nothing in other jobs. */
+HVD_API hvd_status hvd_fail_job(const char* reason);
 
 /* ---- Process sets ---- */
 

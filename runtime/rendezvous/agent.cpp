@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <atomic>
+
 #include "common/error.h"
 #include "runtime/transport/socket.h"
 
@@ -10,12 +12,12 @@ namespace {
 
 class AgentRendezvous final : public Rendezvous {
  public:
-  AgentRendezvous(Descriptor socket, std::string worker)
-      : socket_(std::move(socket)), worker_(std::move(worker)) {}
+  AgentRendezvous(Descriptor socket, frames::Join request)
+      : socket_(std::move(socket)), request_(std::move(request)) {}
   ~AgentRendezvous() override { stop_watching(); }
 
   frames::Assignment join(const Checkpoint& checkpoint) override {
-    return ask<frames::Assignment>(frames::Join{frames::kVersion, worker_}, checkpoint);
+    return ask<frames::Assignment>(request_, checkpoint);
   }
 
   std::vector<std::string> exchange(const std::string& mine,
@@ -43,21 +45,35 @@ class AgentRendezvous final : public Rendezvous {
     if (reactor_ != nullptr) std::exchange(reactor_, nullptr)->unwatch(socket_.get());
   }
 
-  void blame(int rank) override { send_some(socket_, frames::encode(frames::PeerLost{rank})); }
-  void report_stall() override { send_some(socket_, frames::encode(frames::Stalled{})); }
-  void ask_to_be_killed(const std::string& reason) override {
-    send_some(socket_, frames::encode(frames::Abort{reason}));
+  void blame(int rank) override { tell(frames::PeerLost{rank}); }
+  void report_stall(bool fatal) override { tell(frames::Stalled{fatal}); }
+  void ask_to_be_killed(const std::string& reason) override { tell(frames::Abort{reason}); }
+  [[nodiscard]] int changes() const override { return changes_; }
+  void announce_return() override { tell(frames::Returning{}); }
+  void fail_job(const std::string& reason) override {
+    tell(frames::Fatal{reason.substr(0, kLongestReason)});
   }
 
  private:
-  // Nothing if no whole frame has arrived. Throws on Abort, and if the agent is gone.
+  // A frame this small goes out whole without waiting.
+  static constexpr size_t kLongestReason = 4096;
+
+  void tell(const frames::Frame& frame) { send_some(socket_, frames::encode(frame)); }
+
+  // Nothing if no whole frame has arrived. Throws on Abort or Dismissal, and if the agent is gone.
   std::optional<frames::Frame> next_frame() {
     for (;;) {
       if (std::optional<frames::Frame> frame = decoder_.next()) {
         if (const auto* abort = std::get_if<frames::Abort>(&*frame)) {
           fail(ErrorKind::aborted, abort->reason);
         }
-        return frame;
+        if (const auto* dismissal = std::get_if<frames::Dismissal>(&*frame)) {
+          fail(ErrorKind::dismissed, dismissal->reason);
+        }
+        const auto* notice = std::get_if<frames::Notice>(&*frame);
+        if (notice == nullptr) return frame;
+        changes_ |= notice->changes;
+        continue;
       }
       std::string bytes;
       const Moved moved = receive_some(socket_, bytes);
@@ -83,15 +99,15 @@ class AgentRendezvous final : public Rendezvous {
   }
 
   Descriptor socket_;
-  std::string worker_;
+  frames::Join request_;
+  std::atomic<int> changes_ = 0;
   frames::Decoder decoder_;
   Reactor* reactor_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name,
-                                             const std::string& worker) {
+std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name, frames::Join request) {
   Descriptor socket;
   try {
     socket = connect_unix(socket_name);
@@ -100,7 +116,7 @@ std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name,
          "). The job has ended, or this process is in another network namespace than the agent, as "
          "in a container without --network=host");
   }
-  return std::make_unique<AgentRendezvous>(std::move(socket), worker);
+  return std::make_unique<AgentRendezvous>(std::move(socket), std::move(request));
 }
 
 }  // namespace hvd

@@ -47,9 +47,12 @@ Courier find_courier() {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers) {
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding) {
   const std::string agent = environment_text(frames::kAgentVariable);
-  if (!agent.empty()) return agent_rendezvous(agent, environment_text(frames::kWorkerVariable));
+  if (!agent.empty()) {
+    return agent_rendezvous(
+        agent, {.worker = environment_text(frames::kWorkerVariable), .holding = holding});
+  }
   return courier_rendezvous(callers != nullptr ? *callers : find_courier());
 }
 

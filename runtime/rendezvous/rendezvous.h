@@ -29,16 +29,22 @@ class Rendezvous {
   virtual void stop_watching() {}
   // Any thread: tells whoever started the job that this rank fails because another is gone.
   virtual void blame(int /*rank*/) {}
-  // Any thread: tells them that this rank has waited for the stall warning time.
-  virtual void report_stall() {}
+  // Any thread: tells them that this rank has waited for the stall warning time, or for the
+  // shutdown time.
+  virtual void report_stall(bool /*fatal*/) {}
   // Any thread: tells them that this process may never end by itself.
   virtual void ask_to_be_killed(const std::string& /*reason*/) {}
+
+  // Any thread, and only elastic jobs: the Notice, Returning and Fatal of proto/frames.h.
+  [[nodiscard]] virtual int changes() const { return 0; }
+  virtual void announce_return() {}
+  virtual void fail_job(const std::string& /*reason*/) {}
 };
 
 struct Courier;
 
 // hvdrun's agent if there is one; else the caller's courier, unless null; else whatever other
 // launcher the environment shows; else a job of one.
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers);
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding);
 
 }  // namespace hvd

@@ -50,12 +50,13 @@ class Connection:
         assert kind == wanted
 
     def join(self, version=VERSION):
-        self.send(JOIN, version, os.environ["HVDRUN_WORKER"].encode())
+        self.send(JOIN, version, os.environ["HVDRUN_WORKER"].encode(), 0, False)
         self.receive(ASSIGNMENT)
         self.generation, self.secret = self.number(), self.text()
         self.ranks = [self.number() for _ in range(5)]
         self.host_names, self.host_of_rank = self.many(self.text), self.many(self.number)
         self.interfaces, self.ports = self.many(self.text), (self.number(), self.number())
+        self.elastic, self.synchronise, self.commit = (self.number() for _ in range(3))
         return self
 
     def exchange(self, data):
