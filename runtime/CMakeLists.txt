@@ -1,7 +1,7 @@
 # The layers, bottom up. Each may use only those before it.
 
 add_library(hvd_base STATIC
-  base/descriptor.cpp base/log.cpp base/machine.cpp base/settings.cpp)
+  base/descriptor.cpp base/log.cpp base/machine.cpp base/settings.cpp base/shared_block.cpp)
 target_link_libraries(hvd_base PUBLIC hvd_common)
 # Fused multiply-adds round differently, and all hosts must compute the same bits.
 target_compile_options(hvd_base PUBLIC -ffp-contract=off)
@@ -14,7 +14,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(hvd_transport STATIC
-  transport/dialer.cpp transport/fate.cpp transport/handshake.cpp transport/notice_tree.cpp
+  transport/dialer.cpp transport/fate.cpp transport/handshake.cpp transport/hatch.cpp
+  transport/notice_tree.cpp
   transport/reactor.cpp transport/segment.cpp transport/siphash.cpp transport/socket.cpp
   transport/switchboard.cpp transport/team.cpp transport/team_links.cpp)
 target_link_libraries(hvd_transport PUBLIC hvd_base)
@@ -26,7 +27,7 @@ target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames ${CMAKE_DL_
 
 add_library(hvd_algorithms STATIC
   algorithms/adasum.cpp algorithms/allreduce.cpp algorithms/alltoall.cpp algorithms/board.cpp
-  algorithms/gather.cpp algorithms/node_tree.cpp)
+  algorithms/gather.cpp algorithms/in_place.cpp algorithms/node_tree.cpp algorithms/peer_memory.cpp)
 target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC

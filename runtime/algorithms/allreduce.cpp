@@ -7,6 +7,7 @@
 // few members of each node each take a share of it across the network, and then all unpack it.
 #include "runtime/algorithms/allreduce.h"
 
+#include "runtime/algorithms/in_place.h"
 #include "runtime/algorithms/node_tree.h"
 #include "runtime/kernels/float_mode.h"
 
@@ -91,11 +92,7 @@ class Pipeline {
     return window_ + (2 * place + beat % 2) * chunk_bytes_;
   }
 
-  // Slices end on cache lines, so that no two ranks write to one.
-  [[nodiscard]] Share my_slice(Share chunk) const {
-    const size_t line = kLineBytes / wire_;
-    return chunk_of(chunk, divide_up(divide_up(chunk.size(), line), places_) * line, me_);
-  }
+  [[nodiscard]] Share my_slice(Share chunk) const { return slice_of(chunk, places_, me_, wire_); }
 
   template <typename Act>
   void around_my_slice(Share chunk, bool skip_mine, Act act) const {
@@ -152,6 +149,35 @@ void Allreduce::run(const Formula& formula, const Pieces& data) {
   } else {
     pipeline.run_across_nodes(scratch_);
   }
+}
+
+void Allreduce::run(const Formula& formula, std::span<const Resident> tensors) {
+  try {
+    if (!run_in_place(formula, tensors)) {
+      Pieces data(size_of(formula.dtype));
+      for (const Resident& tensor : tensors) data.append(tensor.data, tensor.data, tensor.count);
+      run(formula, data);
+    }
+  } catch (...) {
+    for (const Resident& tensor : tensors) tensor.block->withdraw();
+    throw;
+  }
+}
+
+bool Allreduce::run_in_place(const Formula& formula, std::span<const Resident> tensors) {
+  const Layout& layout = team_.layout();
+  if (layout.nodes() > 1 || layout.local_size() == 1) return false;
+  InPlaceReduction reduction(team_);
+  const std::vector<Pieces> by_place = peer_memory_.locate(tensors, size_of(formula.dtype));
+  if (by_place.empty()) return false;
+  const DefaultFloatMode float_mode;
+  reduction.run(reducer_for(formula), by_place);
+  team_.window_is_free();
+  for (const Resident& tensor : tensors) {
+    if (tensor.block->is_shared()) continue;
+    fail(ErrorKind::aborted, "its shared memory was in an operation of another set that failed");
+  }
+  return true;
 }
 
 void Allreduce::run_locally(const Reducer& reducer, std::span<const std::byte* const> by_member,

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/algorithms/peer_memory.h"
 #include "runtime/algorithms/pieces.h"
 #include "runtime/kernels/reducer.h"
 #include "runtime/transport/team.h"
@@ -11,10 +12,10 @@ namespace hvd {
 
 // Every element is summed in one order, fixed by the placement: a node's members from first to
 // last, then the nodes as in node_tree.h. So results depend neither on how tensors were fused nor
-// on which of the two methods below ran.
+// on which of the methods below ran.
 class Allreduce {
  public:
-  explicit Allreduce(Team& team) : team_(team) {}
+  explicit Allreduce(Team& team) : team_(team), peer_memory_(team) {}
 
   [[nodiscard]] Reducer reducer_for(const Formula& formula) const {
     return {formula, team_.layout().ranks.size(), team_.layout().nodes() == 1};
@@ -22,13 +23,19 @@ class Allreduce {
 
   // Collective.
   void run(const Formula& formula, const Pieces& data);
+  // Collective, for tensors that every member has in shared blocks. The formula must keep the
+  // elements' width.
+  void run(const Formula& formula, std::span<const Resident> tensors);
 
   // For payloads that came with a round's messages: reduces every member's `count` loaded elements.
   void run_locally(const Reducer& reducer, std::span<const std::byte* const> by_member,
                    std::byte* output, size_t count);
 
  private:
+  bool run_in_place(const Formula& formula, std::span<const Resident> tensors);
+
   Team& team_;
+  PeerMemory peer_memory_;
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
 };

@@ -29,11 +29,16 @@ class Pieces {
 
   [[nodiscard]] size_t total() const { return total_; }
 
+  [[nodiscard]] std::byte* output_at(size_t position) const {
+    const Piece& piece = *piece_at(position);
+    return piece.output + (position - piece.position) * element_bytes_;
+  }
+
   // Calls `visit` with the part of each piece that lies in `range`.
   template <typename Visit>
   void visit(Share range, Visit visit) const {
     if (range.size() == 0) return;
-    auto piece = std::ranges::upper_bound(pieces_, range.begin, {}, &Piece::position) - 1;
+    auto piece = piece_at(range.begin);
     for (size_t at = range.begin; at < range.end; ++piece) {
       const size_t skipped = (at - piece->position) * element_bytes_;
       const size_t count = std::min(range.end, piece->position + piece->count) - at;
@@ -45,6 +50,10 @@ class Pieces {
   }
 
  private:
+  [[nodiscard]] std::vector<Piece>::const_iterator piece_at(size_t position) const {
+    return std::ranges::upper_bound(pieces_, position, {}, &Piece::position) - 1;
+  }
+
   size_t element_bytes_;
   std::vector<Piece> pieces_;
   size_t total_ = 0;
@@ -58,6 +67,12 @@ constexpr size_t divide_up(size_t total, size_t part) {
 constexpr Share chunk_of(Share range, size_t size, size_t index) {
   const size_t begin = std::min(range.end, range.begin + index * size);
   return {begin, std::min(range.end, begin + size)};
+}
+
+// Slice `index` of `range`, cut into `parts` on cache lines, so that no two ranks write to one.
+constexpr Share slice_of(Share range, size_t parts, size_t index, size_t element_bytes) {
+  const size_t line = kLineBytes / element_bytes;
+  return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
 }
 
 }  // namespace hvd

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include "runtime/base/shared_block.h"
+#include "runtime/kernels/reducer.h"
+
 namespace hvd {
 namespace {
 
@@ -12,6 +15,8 @@ static_assert(HVD_PRODUCT + 1 == kReduceOpNames.size() &&
 
 constexpr int32_t kMaxDimensions = 64;
 constexpr int64_t kMaxBytes = int64_t{1} << 48;
+// Smaller operations travel with the round that agrees on them.
+constexpr size_t kLeastResidentBytes = size_t{16} << 10;
 
 template <typename... Parts>
 [[noreturn]] void refuse(const Request& request, const Parts&... parts) {
@@ -117,6 +122,22 @@ void read_splits(Request& request, const hvd_options& options, int64_t members) 
   }
 }
 
+void find_residents(Operation& op) {
+  Request& request = op.request;
+  if (request.kind != OpKind::allreduce || request.reduce_op == ReduceOp::adasum ||
+      request.on_device || request.bytes() < kLeastResidentBytes) {
+    return;
+  }
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    Buffer& buffer = op.buffers[i];
+    TensorSpec& tensor = request.tensors[i];
+    const size_t wire_bytes = Reducer::wire_bytes_of({tensor.dtype, request.reduce_op});
+    if (buffer.input != buffer.output || wire_bytes != size_of(tensor.dtype)) continue;
+    buffer.block = SharedBlock::holding(buffer.input, tensor.bytes());
+    tensor.resident = buffer.block != nullptr;
+  }
+}
+
 }  // namespace
 
 Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
@@ -157,6 +178,7 @@ Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
     op->buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
   }
   if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));
+  find_residents(*op);
   return {op, !named && kind != OpKind::join};
 }
 

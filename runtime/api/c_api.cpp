@@ -1,6 +1,7 @@
 #include "runtime/api/arguments.h"
 #include "runtime/api/guarded.h"
 #include "runtime/api/process.h"
+#include "runtime/base/shared_block.h"
 #include "runtime/gpu/support.h"
 #include "runtime/include/hvd.h"
 
@@ -216,6 +217,19 @@ void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
   if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
   delete op;
+}
+
+hvd_status hvd_alloc_shared(size_t bytes, void** memory) {
+  return guarded([&] {
+    required(memory, "memory") = nullptr;
+    *memory = SharedBlock::allocate(bytes);
+  });
+}
+
+hvd_status hvd_free_shared(void* memory) {
+  return guarded([&] {
+    if (memory != nullptr) SharedBlock::release(memory);
+  });
 }
 
 int32_t hvd_find_cuda(const char** description) {

@@ -56,6 +56,9 @@ constexpr bool is_complex(DType type) {
   return type >= DType::complex64;
 }
 
+// Two lines of x86, whose prefetcher pairs them; one of POWER and of some Arm processors.
+inline constexpr size_t kLineBytes = 128;
+
 // Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
 struct Share {
   size_t begin = 0;

@@ -138,6 +138,9 @@ OperationPtr Driver::local_operation(Match& match) {
     desk_.release({&op, 1}, Stage::ended, &error);
     return nullptr;
   }
+  for (size_t i = 0; i < op->request.tensors.size(); ++i) {
+    op->request.tensors[i].resident = match.request.tensors[i].resident;
+  }
   op->rows_by_member = std::move(match.rows_by_member);
   if (op->request.kind == OpKind::join) {
     op->last_joined_rank = team_.layout().ranks[match.last_member];

@@ -88,14 +88,23 @@ void HostExecutor::run_on_host(std::span<Operation* const> operations) {
 
 // A reducescatter is an allreduce of which each rank wants only its own rows.
 void HostExecutor::reduce(std::span<Operation* const> operations) {
-  std::vector<std::pair<Formula, Pieces>> batches;
+  struct Batch {
+    Formula formula;
+    Pieces copied;
+    std::vector<Resident> residents;
+  };
+  std::vector<Batch> batches;
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (!is_plain_reduction(request)) return;
         const Formula formula = formula_of(request, tensor);
         const size_t width = size_of(tensor.dtype);
-        auto batch = std::ranges::find(batches, formula, &std::pair<Formula, Pieces>::first);
-        if (batch == batches.end()) batch = batches.emplace(batch, formula, Pieces(width));
+        auto batch = std::ranges::find(batches, formula, &Batch::formula);
+        if (batch == batches.end()) batch = batches.insert(batch, {formula, Pieces(width), {}});
+        if (tensor.resident) {
+          return batch->residents.push_back(
+              {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
+        }
 
         Share wanted{0, tensor.elements()};
         if (request.kind == OpKind::reducescatter) {
@@ -103,11 +112,14 @@ void HostExecutor::reduce(std::span<Operation* const> operations) {
           wanted = {rows.begin * tensor.row_elements(), rows.end * tensor.row_elements()};
         }
         const auto* input = static_cast<const std::byte*>(buffer.input);
-        batch->second.append(input, nullptr, wanted.begin);
-        batch->second.append(input + wanted.begin * width, buffer.output, wanted.size());
-        batch->second.append(input + wanted.end * width, nullptr, tensor.elements() - wanted.end);
+        batch->copied.append(input, nullptr, wanted.begin);
+        batch->copied.append(input + wanted.begin * width, buffer.output, wanted.size());
+        batch->copied.append(input + wanted.end * width, nullptr, tensor.elements() - wanted.end);
       });
-  for (const auto& [formula, pieces] : batches) allreduce_.run(formula, pieces);
+  for (const Batch& batch : batches) {
+    if (!batch.residents.empty()) allreduce_.run(batch.formula, batch.residents);
+    allreduce_.run(batch.formula, batch.copied);
+  }
 }
 
 // Broadcasts and allgathers are all bytes from some member to everyone, so they fuse into one.

@@ -91,6 +91,9 @@ void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<M
                         "': ", describe_(entry->first_member), " has ", difference->first, ", but ",
                         describe_(member), " has ", difference->second);
   }
+  for (size_t i = 0; own && match.problem.empty() && i < own->tensors.size(); ++i) {
+    if (!own->tensors[i].resident) match.request.tensors[i].resident = false;
+  }
   if (match.request.is_uneven())
     match.rows_by_member[member] = (own ? *own : match.request).own_rows();
 
@@ -127,6 +130,9 @@ Matcher::EntryRef Matcher::conclude(EntryRef entry, std::vector<Match>& matches)
     match.problem = cat("'", match.request.name, "' cannot run, because ",
                         describe_(static_cast<int>(absent - match.submitted.begin())),
                         " has called join(), during which only allreduce is supported");
+  }
+  if (entry->heard < joined_.size()) {
+    for (TensorSpec& tensor : match.request.tensors) tensor.resident = false;
   }
   by_name_.erase(match.request.name);
   matches.push_back(std::move(match));

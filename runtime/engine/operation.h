@@ -13,6 +13,8 @@
 
 namespace hvd {
 
+class SharedBlock;
+
 // One tensor's memory, on the operation's device.
 struct Buffer {
   const void* input = nullptr;
@@ -23,6 +25,8 @@ struct Buffer {
   size_t result_bytes = 0;
   // Keeps `output` alive where the runtime allocated it.
   std::shared_ptr<void> storage;
+  // The block of a tensor that is resident.
+  std::shared_ptr<SharedBlock> block;
 };
 
 // What a device backend keeps for one operation. It may outlive the backend.

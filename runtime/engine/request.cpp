@@ -44,7 +44,8 @@ void Request::encode(std::string& out) const {
   if (scaled) writer.real(prescale).real(postscale);
   writer.number(tensors.size());
   for (const TensorSpec& tensor : tensors) {
-    write_numbers(writer.number(static_cast<uint8_t>(tensor.dtype)), tensor.shape);
+    writer.number(static_cast<uint8_t>(tensor.dtype)).number(tensor.resident ? 1 : 0);
+    write_numbers(writer, tensor.shape);
   }
   write_numbers(writer, numbers);
 }
@@ -69,6 +70,7 @@ Request Request::decode(std::string_view bytes) {
   request.tensors.resize(in.count());
   for (TensorSpec& tensor : request.tensors) {
     tensor.dtype = read_enum<DType>(in, kDTypeNames);
+    tensor.resident = in.number() != 0;
     tensor.shape = read_numbers(in);
   }
   request.numbers = read_numbers(in);

@@ -21,11 +21,11 @@ typedef enum hvd_status {
   HVD_PENDING = 1,          /* Not an error: the operation has not finished. */
   HVD_INVALID_ARGUMENT = 2, /* Nothing was submitted. */
   HVD_NOT_INITIALIZED = 3,
-  HVD_MISMATCH = 4,    /* Ranks disagree. All of them get this, and the runtime stays usable. */
-  HVD_ABORTED = 5,     /* A peer died or left, or the job stalled. Shut down, then init again. */
-  HVD_INTERRUPTED = 6, /* hvd_init_options.interrupted asked to stop. */
+  HVD_MISMATCH = 4,     /* Ranks disagree. All of them get this, and the runtime stays usable. */
+  HVD_ABORTED = 5,      /* A peer died or left, or the job stalled. Shut down, then init again. */
+  HVD_INTERRUPTED = 6,  /* hvd_init_options.interrupted asked to stop. */
   HVD_SYSTEM_ERROR = 7, /* The operating system, CUDA or NCCL failed. Treat it as HVD_ABORTED. */
-  HVD_DISMISSED = 8 /* From hvd_init: an elastic job goes on without this process. Exit. */
+  HVD_DISMISSED = 8     /* From hvd_init: an elastic job goes on without this process. Exit. */
 } hvd_status;
 
 /* Describes the calling thread's latest error. Valid until its next call that fails. */
@@ -49,7 +49,8 @@ typedef struct hvd_init_options {
   int32_t rank, size; /* Read with `allgather` only. */
 } hvd_init_options;
 
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1}
+#define HVD_INIT_OPTIONS_INIT \
+  { sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1 }
 
 /* Returns when every rank has called it. The ranks are those of hvdrun, mpirun or srun; without a
  * launcher the job has one. Does nothing when already initialised. `options` may be NULL. */
@@ -69,7 +70,8 @@ typedef struct hvd_topology {
   int32_t is_homogeneous;         /* Whether all hosts have as many ranks. */
 } hvd_topology;
 
-#define HVD_TOPOLOGY_INIT {sizeof(hvd_topology), 0, 0, 0, 0, 0, 0, 0}
+#define HVD_TOPOLOGY_INIT \
+  { sizeof(hvd_topology), 0, 0, 0, 0, 0, 0, 0 }
 
 /* Also works in a child forked after hvd_init, where operations do not. */
 HVD_API hvd_status hvd_get_topology(hvd_topology* topology);
@@ -94,13 +96,15 @@ typedef struct hvd_membership {
   uint32_t changes;    /* What the launcher waits to do. Ranks learn it at different moments. */
 } hvd_membership;
 
-#define HVD_MEMBERSHIP_INIT {sizeof(hvd_membership), 0, 0, 0, 0, 0}
+#define HVD_MEMBERSHIP_INIT \
+  { sizeof(hvd_membership), 0, 0, 0, 0, 0 }
 
 HVD_API hvd_status hvd_get_membership(hvd_membership* membership);
 
 /* Says what this process brings to its next hvd_init: its newest commit, or 0 for none, and whether
  * it stopped in step with the other ranks, so that its state still equals theirs. Call it before
- * any slow work: after a stall shutdown, a rank that stays silent is taken for the one that hung. */
+ * any slow work: after a stall shutdown, a rank that stays silent is taken for the one that hung.
+ */
 HVD_API hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact);
 
 /* Ends an elastic job for an error that any generation would repeat. Does nothing in other jobs. */
@@ -160,7 +164,8 @@ typedef struct hvd_tensor {
   int32_t dtype; /* hvd_dtype */
 } hvd_tensor;
 
-#define HVD_TENSOR_INIT {sizeof(hvd_tensor), NULL, NULL, 0, NULL, 0, HVD_FLOAT32}
+#define HVD_TENSOR_INIT \
+  { sizeof(hvd_tensor), NULL, NULL, 0, NULL, 0, HVD_FLOAT32 }
 
 #define HVD_CPU (-1)
 
@@ -187,7 +192,7 @@ typedef struct hvd_options {
 } hvd_options;
 
 #define HVD_OPTIONS_INIT \
-  {sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL}
+  { sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL }
 
 /* An operation in flight, or its outcome. It stays valid until hvd_release, even after shutdown. */
 typedef struct hvd_op hvd_op;
@@ -238,7 +243,8 @@ typedef struct hvd_result {
   int32_t last_joined_rank; /* For join. */
 } hvd_result;
 
-#define HVD_RESULT_INIT {sizeof(hvd_result), NULL, 0, 0, NULL, 0, 0}
+#define HVD_RESULT_INIT \
+  { sizeof(hvd_result), NULL, 0, 0, NULL, 0, 0 }
 
 /* After a successful wait: describes the result of tensor `index`, which is 0 for join. */
 HVD_API hvd_status hvd_get_result(hvd_op* op, size_t index, hvd_result* result);
@@ -249,6 +255,21 @@ HVD_API hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, 
 
 /* Frees the handle. An unfinished operation goes on, and goes on using its buffers. */
 HVD_API void hvd_release(hvd_op* op);
+
+/* ---- Shared memory ----
+ *
+ * Memory that the other ranks of a host can map, for buffers that are reduced again and again. An
+ * allreduce in place on any part of it needs no copies, if every member's tensor lies in such
+ * memory. Otherwise it runs as on any other memory, and the result is the same.
+ *
+ * Neither call involves other ranks or needs hvd_init, and hvd_shutdown leaves the memory alone. A
+ * block takes a file descriptor, but no room in /dev/shm. After HVD_ABORTED in the middle of its
+ * reduction it is still valid, but no longer saves copies. A forked child's writes stay its own. */
+
+/* The memory is zeroed, and starts on a page. */
+HVD_API hvd_status hvd_alloc_shared(size_t bytes, void** memory);
+/* `memory` is what hvd_alloc_shared gave, or NULL. */
+HVD_API hvd_status hvd_free_shared(void* memory);
 
 /* ---- GPU support ---- */
 

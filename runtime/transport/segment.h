@@ -6,12 +6,10 @@
 
 #include "runtime/base/descriptor.h"
 #include "runtime/base/settings.h"
+#include "runtime/base/types.h"
 #include "runtime/transport/layout.h"
 
 namespace hvd {
-
-// Two lines of x86, whose prefetcher pairs them; one of POWER and of some Arm processors.
-inline constexpr size_t kLineBytes = 128;
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics are shared between processes");
 
@@ -22,6 +20,9 @@ struct Seat {
   alignas(kLineBytes) std::atomic<uint32_t> sleep;
   // The local barriers that the rank has reached.
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
+  std::atomic<bool> vote;  // For Team::all_local.
+  // How many chunks of its share of an InPlaceReduction have been taken, by any rank.
+  alignas(kLineBytes) std::atomic<uint64_t> chunks_taken;
   // The steps that it has finished (see Ending). Others read this only after its death.
   alignas(kLineBytes) std::atomic<uint64_t> steps;
   // Whether it is in a transfer with another node, and so is not itself what others wait for.

@@ -159,25 +159,20 @@ void send_all(const Descriptor& socket, std::string_view bytes, const Checkpoint
   }
 }
 
-void send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors) {
+bool send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors) {
   DescriptorMessage message(descriptors.size());
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
   std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
-  if (::sendmsg(unix_socket.get(), &message.header, MSG_NOSIGNAL) != 1) {
-    fail_errno("cannot pass shared memory to another rank");
-  }
+  return ::sendmsg(unix_socket.get(), &message.header, MSG_NOSIGNAL) == 1;
 }
 
-std::vector<Descriptor> receive_descriptors(const Descriptor& unix_socket, size_t count,
-                                            const Checkpoint& checkpoint) {
-  wait_for_socket(unix_socket, POLLIN, checkpoint);
+std::optional<std::vector<Descriptor>> receive_descriptors(const Descriptor& unix_socket,
+                                                           size_t count, int flags) {
   DescriptorMessage message(count);
-  if (::recvmsg(unix_socket.get(), &message.header, MSG_CMSG_CLOEXEC) != 1) {
-    fail(ErrorKind::aborted, "the first rank of this host left before it shared its memory");
-  }
+  if (::recvmsg(unix_socket.get(), &message.header, MSG_CMSG_CLOEXEC | flags) != 1) return {};
   std::vector<Descriptor> received;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   for (size_t i = 0; rights != nullptr && CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len;
@@ -185,9 +180,6 @@ std::vector<Descriptor> receive_descriptors(const Descriptor& unix_socket, size_
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
     received.emplace_back(fd, "receive a descriptor");
-  }
-  if (received.size() != count) {
-    fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
   }
   return received;
 }

@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,8 +48,11 @@ Moved receive_some(const Descriptor& socket, std::string& inbox, size_t most = 1
 // These block.
 void wait_for_socket(const Descriptor& socket, short events, const Checkpoint& checkpoint);
 void send_all(const Descriptor& socket, std::string_view bytes, const Checkpoint& checkpoint);
-void send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors);
-std::vector<Descriptor> receive_descriptors(const Descriptor& unix_socket, size_t count,
-                                            const Checkpoint& checkpoint);
+
+// False, with the cause in errno, if they were not sent.
+bool send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors);
+// Nothing if no message is there, and fewer than `count` if this process has too many open.
+std::optional<std::vector<Descriptor>> receive_descriptors(const Descriptor& unix_socket,
+                                                           size_t count, int flags = 0);
 
 }  // namespace hvd

@@ -103,6 +103,15 @@ void Team::sync_local() {
   }
 }
 
+bool Team::all_local(bool vote) {
+  my_seat().vote.store(vote, std::memory_order_relaxed);
+  sync_local();
+  for (int place = 0; place < layout_.local_size(); ++place) {
+    if (!segment_->seat(place).vote.load(std::memory_order_relaxed)) return false;
+  }
+  return true;
+}
+
 std::vector<int> Team::laggards() const {
   std::vector<int> members;
   for (int place = 0; place < layout_.local_size(); ++place) {

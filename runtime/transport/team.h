@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 
+#include "runtime/transport/hatch.h"
 #include "runtime/transport/notice_tree.h"
 #include "runtime/transport/segment.h"
 #include "runtime/transport/switchboard.h"
@@ -73,6 +74,9 @@ class Team {
 
   // A barrier among the local members, which orders their accesses to the window.
   void sync_local();
+  // The same, which also says whether all gave true. Another barrier must precede the next one.
+  bool all_local(bool vote);
+  [[nodiscard]] const Hatch& hatch() const { return hatch_; }
   // The local members that have not reached this rank's latest barrier, and have no excuse.
   [[nodiscard]] std::vector<int> laggards() const;
   // The window, once no local member is still reading an earlier algorithm's data from it.
@@ -135,6 +139,7 @@ class Team {
   uint64_t serial_;
   Layout layout_;
   std::unique_ptr<Segment> segment_;
+  Hatch hatch_;
   Event leader_bell_;  // Wakes the leader when it sleeps in poll() instead of on its futex.
   std::map<int, Descriptor> agreement_links_;  // By node.
   std::map<int, Descriptor> data_links_;       // By member, made on demand.

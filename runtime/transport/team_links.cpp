@@ -23,6 +23,19 @@ void consume(std::span<iovec>& parts, size_t bytes) {
   parts[0].iov_len -= bytes;
 }
 
+std::vector<Descriptor> receive_from_leader(const Descriptor& socket, size_t count,
+                                            const Checkpoint& checkpoint) {
+  wait_for_socket(socket, POLLIN, checkpoint);
+  auto received = receive_descriptors(socket, count);
+  if (!received) {
+    fail(ErrorKind::aborted, "the first rank of this host left before it shared its memory");
+  }
+  if (received->size() != count) {
+    fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
+  }
+  return std::move(*received);
+}
+
 }  // namespace
 
 // The later member dials. Dialling needs only the peer's reactor, so no order of calls deadlocks.
@@ -72,14 +85,20 @@ void Team::share_memory(const Checkpoint& checkpoint) {
   Descriptor memory;
   if (layout_.i_lead()) {
     memory = Segment::create(layout_, settings());
+    if (local.size() > 1) hatch_ = Hatch::create();
+    const std::array shared{memory.get(), leader_bell_.get(), hatch_.entrance.get(),
+                            hatch_.exit.get()};
     for (const int member : std::span(local).subspan(1)) {
       Descriptor socket = connect(member, Purpose::notices, checkpoint);
-      send_descriptors(socket, std::array{memory.get(), leader_bell_.get()});
+      if (!send_descriptors(socket, shared)) {
+        fail_errno("cannot pass shared memory to another rank");
+      }
       unheard_neighbours_.emplace_back(member, std::move(socket));
     }
   } else {
     Descriptor socket = connect(local[0], Purpose::notices, checkpoint);
-    std::vector<Descriptor> received = receive_descriptors(socket, 2, checkpoint);
+    std::vector<Descriptor> received = receive_from_leader(socket, 4, checkpoint);
+    hatch_ = {std::move(received[2]), std::move(received[3])};
     memory = std::move(received[0]);
     leader_bell_ = Event(std::move(received[1]));
     unheard_neighbours_.emplace_back(local[0], std::move(socket));

@@ -39,6 +39,27 @@ TEST_CASE("nothing works before init, and shutdown is harmless") {
   CHECK(hvd_barrier(nullptr, nullptr) == HVD_NOT_INITIALIZED);
 }
 
+TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked child") {
+  void* memory = nullptr;
+  CHECK_THAT(refusal(hvd_alloc_shared(0, &memory)), mentions("at least one byte"));
+  CHECK_THAT(refusal(hvd_alloc_shared(1, nullptr)), mentions("NULL"));
+  CHECK(hvd_alloc_shared(SIZE_MAX, &memory) == HVD_SYSTEM_ERROR);
+  REQUIRE(hvd_alloc_shared(5000, &memory) == HVD_OK);
+  auto* bytes = static_cast<char*>(memory);
+  bytes[4999] = 7;
+  { const Job job; }
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(bytes[4999]++ == 7 && hvd_free_shared(memory) == HVD_OK ? 0 : 1);
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(bytes[4999] == 7);
+  CHECK_THAT(refusal(hvd_free_shared(bytes + 1)), mentions("not from hvd_alloc_shared"));
+  CHECK(hvd_free_shared(memory) == HVD_OK);
+  CHECK_THAT(refusal(hvd_free_shared(memory)), mentions("is freed"));
+  CHECK(hvd_free_shared(nullptr) == HVD_OK);
+}
+
 TEST_CASE("a variable that cannot be read is named") {
   ::setenv("HOROVOD_FUSION_THRESHOLD", "64MB", 1);
   CHECK_THAT(refusal(hvd_init(nullptr)), mentions("HOROVOD_FUSION_THRESHOLD"));
