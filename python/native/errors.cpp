@@ -5,6 +5,7 @@ namespace {
 
 PyObject* internal_error = nullptr;
 PyObject* mismatch_error = nullptr;
+PyObject* dismissal = nullptr;
 
 PyObject* exception_for(hvd_status status) {
   switch (status) {
@@ -12,6 +13,8 @@ PyObject* exception_for(hvd_status status) {
       return PyExc_ValueError;
     case HVD_MISMATCH:
       return mismatch_error;
+    case HVD_DISMISSED:
+      return dismissal;
     default:
       return internal_error;
   }
@@ -26,8 +29,9 @@ bool import_exceptions() {
   if (internal_error != nullptr) {
     mismatch_error = PyObject_GetAttrString(module, "HorovodMismatchError");
   }
+  if (mismatch_error != nullptr) dismissal = PyObject_GetAttrString(module, "WorkerDismissed");
   Py_DECREF(module);
-  return mismatch_error != nullptr;
+  return dismissal != nullptr;
 }
 
 PyObject* raise_status(hvd_status status) {

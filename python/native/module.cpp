@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "python/native/errors.h"
+#include "python/native/membership.h"
 #include "python/native/operation.h"
 #include "runtime/include/hvd.h"
 
@@ -242,6 +243,9 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "horovod._native", nullptr, -1,
 PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPython fixes the name.
   using namespace hvd::python;
   PyObject* module = PyModule_Create(&definition);
-  if (module != nullptr && !(import_exceptions() && add_operation_type(module))) Py_CLEAR(module);
+  if (module != nullptr &&
+      !(import_exceptions() && add_operation_type(module) && add_membership_functions(module))) {
+    Py_CLEAR(module);
+  }
   return module;
 }

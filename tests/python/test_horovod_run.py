@@ -70,8 +70,10 @@ def test_arguments():
     for options in ({"hosts": "a:1", "hostfile": "f"}, {"use_gloo": True, "use_mpi": True}):
         with pytest.raises(ValueError, match="not both"):
             horovod.run(print, **options)
-    with pytest.raises(NotImplementedError, match="elastic"):
-        horovod.run(print, min_num_proc=1)
+    with pytest.raises(ValueError, match="min_num_proc must be a positive"):
+        horovod.run(print, min_num_proc=0)
+    with pytest.raises(ValueError, match="two numbers"):
+        horovod.run(print, min_num_proc=1, cooldown_range=[5])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 import warnings
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
 from horovod.common import _gpu_libraries, _handles, _job, _peers, _stacks
 from horovod.common import process_sets as _sets
-from horovod.common._objects import allgather_object
+from horovod.common._objects import allgather_object, start_maximum
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import (
@@ -134,12 +136,42 @@ def _join_job(communicator: Any) -> None:
         atexit.register(shutdown)
     _member_pid = os.getpid()
     _job.reunions += 1
+    _job.inits += 1
     _job.current = _job.Job(
         *_native.topology(),
         dynamic_process_sets=_job.flag("HOROVOD_DYNAMIC_PROCESS_SETS"),
         timeline_enabled=bool(os.environ.get("HOROVOD_TIMELINE")),
     )
     global_process_set.ranks = list(range(size()))
+    if _job.membership().is_elastic:
+        _export_place(_job.current)
+        if _some_rank_is_resetting():
+            _sets._postpone()
+
+
+def _export_place(job: _job.Job) -> None:
+    """Updates the variables that the launcher set for an earlier generation."""
+    for name in ("rank", "size", "local_size", "cross_rank", "cross_size"):
+        os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(job, name))
+
+
+def _some_rank_is_resetting() -> bool:
+    """Whether any rank has come from elastic.run(), and so skips the script's own set-up."""
+    if _job.membership().commit:
+        return True
+    resetting = array("B", [_sets._postponing])
+    # If the generation has failed already, a reset follows as soon as this rank reaches run().
+    with contextlib.suppress(HorovodInternalError):
+        start_maximum(resetting, "elastic.resetting", global_process_set).wait()
+        return bool(resetting[0])
+    return True
+
+
+def _disconnect() -> None:
+    """Ends all operations, so that none touches its buffers again. rank() and size() go on."""
+    for drain in _job.before_shutdown:
+        drain()
+    _native.shutdown()
 
 
 def shutdown() -> None:
@@ -149,10 +181,12 @@ def shutdown() -> None:
         return
     with _lifecycle:
         if _job.current is not None:
-            _job.current = None
-            _native.shutdown()
-            _handles.forget_all()
-            _sets._forget_all()
+            try:
+                _disconnect()
+            finally:
+                _job.current = None
+                _handles.forget_all()
+                _sets._forget_all()
 
 
 def is_initialized() -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from typing import Callable, NamedTuple
+
+from horovod import _native
 
 NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
 
@@ -21,6 +23,16 @@ class Job(NamedTuple):
     timeline_enabled: bool
 
 
+class Membership(NamedTuple):
+    """hvd_membership of hvd.h."""
+
+    generation: int
+    commit: int
+    is_elastic: bool
+    synchronise: bool
+    changes: int
+
+
 # None outside init() and shutdown().
 current: Job | None = None
 
@@ -28,11 +40,25 @@ current: Job | None = None
 # and each finished join(). Whatever ranks agreed on before the latest one may not be common to all.
 reunions = 0
 
+# Counts the init() calls that have joined a job. Rank and size change only with this.
+inits = 0
+
+# Called before the runtime stops, for adapters that have queued work. They may be called twice.
+before_shutdown: list[Callable[[], None]] = []
+
+# Each waits for the work that its framework has queued on GPUs, and says whether it uses any.
+gpu_waits: list[Callable[[], bool]] = []
+
 
 def require() -> Job:
     if current is None:
         raise ValueError(NOT_INITIALIZED)
     return current
+
+
+def membership() -> Membership:
+    require()
+    return Membership(*_native.membership())
 
 
 def flag(variable: str) -> bool:

@@ -17,6 +17,14 @@ class HostsUpdatedInterrupt(RuntimeError):
         self.skip_sync = skip_sync
 
 
+class WorkerDismissed(SystemExit):
+    """An elastic job goes on without this process, which exits quietly with status 0."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.code = 0
+
+
 class HorovodVersionMismatchError(ImportError):
     """Never raised, since nothing here is built against a framework. Scripts may catch it."""
 

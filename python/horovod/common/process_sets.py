@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 from horovod import _native
 from horovod.common import _job
@@ -60,7 +60,10 @@ class ProcessSet:
         )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return "global_process_set" if self is global_process_set else super().__reduce__()
+        if self is global_process_set:
+            return "global_process_set"
+        # An id lasts only until the next init(), so a copy must find the set by its ranks.
+        return super().__reduce__() if self.mpi_comm is not None else (_find, (self.ranks,))
 
 
 global_process_set = ProcessSet([])
@@ -68,6 +71,18 @@ global_process_set.process_set_id = 0
 
 # The objects that stand for each registered set other than the global one, by its ranks.
 _registered: dict[tuple[int, ...], list[ProcessSet]] = {}
+
+# In a reset of an elastic job, survivors and newcomers run different code, so they cannot change
+# sets together. Until they meet in _resume(), changes touch only `_registered`.
+_postponing = False
+_POSTPONED_ID = -1
+# The sets that came through the last reset. The code that added one may now run again.
+_inherited: set[tuple[int, ...]] = set()
+
+
+def _find(ranks: list[int]) -> ProcessSet:
+    twins = _registered.get(tuple(ranks))
+    return twins[0] if twins else ProcessSet(ranks)
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -78,19 +93,23 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     if process_set.mpi_comm is not None:
         raise NotImplementedError("add_process_set() takes ranks, not an MPI communicator")
     ranks = _checked_ranks(process_set)
-    if ranks in _registered or process_set.ranks == global_process_set.ranks:
+    if not _may_repeat(ranks) and (ranks in _registered or _is_everyone(ranks)):
         raise ValueError(f"a process set of the ranks {process_set.ranks} already exists")
+    _inherited.discard(ranks)
     _bind(process_set, ranks)
     return process_set
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregisters a set. Every rank of the job calls this. False if there was none to remove."""
-    if not process_set.process_set_id:
+    ranks, set_id = tuple(process_set.ranks or ()), process_set.process_set_id
+    if not set_id and process_set not in _registered.get(ranks, ()):
         return False
     _require_dynamic()
-    _native.remove_process_set(process_set.process_set_id)
-    for twin in (process_set, *_registered.pop(tuple(process_set.ranks or ()), ())):
+    if set_id and set_id != _POSTPONED_ID:
+        _native.remove_process_set(set_id)
+    _inherited.discard(ranks)
+    for twin in (process_set, *_registered.pop(ranks, ())):
         twin.process_set_id = None
     return True
 
@@ -103,19 +122,38 @@ def _require_dynamic() -> None:
         )
 
 
+def _is_everyone(ranks: tuple[int, ...]) -> bool:
+    return list(ranks) == global_process_set.ranks
+
+
+def _may_repeat(ranks: tuple[int, ...]) -> bool:
+    """Whether these ranks may have been valid at another size of the job."""
+    return _postponing or ranks in _inherited
+
+
 def _checked_ranks(process_set: ProcessSet) -> tuple[int, ...]:
     ranks, size = tuple(process_set.ranks or ()), _job.require().size
-    if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= size:
+    is_malformed = not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0
+    if is_malformed or (ranks[-1] >= size and not _may_repeat(ranks)):
         raise ValueError(
             f"a process set needs distinct ranks from 0 to {size - 1}, not {list(ranks)}"
         )
     return ranks
 
 
+def _new_id(ranks: tuple[int, ...]) -> int | None:
+    """Only after a resize can a set have all the ranks of the job, or ranks beyond them."""
+    if _postponing:
+        return _POSTPONED_ID
+    if ranks[-1] >= _job.require().size:
+        return None
+    return 0 if _is_everyone(ranks) else _native.add_process_set(ranks)
+
+
 def _bind(process_set: ProcessSet, ranks: tuple[int, ...]) -> None:
     twins = _registered.get(ranks)
     if twins is None:
-        process_set.process_set_id = _native.add_process_set(ranks)
+        process_set.process_set_id = _new_id(ranks)
         _registered[ranks] = [process_set]
     elif process_set not in twins:
         process_set.process_set_id = twins[0].process_set_id
@@ -124,13 +162,13 @@ def _bind(process_set: ProcessSet, ranks: tuple[int, ...]) -> None:
 
 def _register_static(process_sets: list[ProcessSet]) -> None:
     """Registers init()'s distinct sets, and only then objects to any repeated one."""
-    seen = {tuple(global_process_set.ranks or ())}
+    seen = set()
     repeated = []
     for process_set in process_sets:
         if process_set is global_process_set:
             continue
         ranks = _checked_ranks(process_set)
-        if ranks in seen:
+        if ranks in seen or (_is_everyone(ranks) and not _may_repeat(ranks)):
             repeated.append(list(ranks))
         else:
             seen.add(ranks)
@@ -141,8 +179,40 @@ def _register_static(process_sets: list[ProcessSet]) -> None:
         )
 
 
-def _forget_all() -> None:
+def _set_all_ids(set_id: int | None) -> None:
     for twins in _registered.values():
         for process_set in twins:
-            process_set.process_set_id = None
-    _registered.clear()
+            process_set.process_set_id = set_id
+
+
+def _forget_all() -> None:
+    if not _postponing:
+        _set_all_ids(None)
+        _registered.clear()
+        _inherited.clear()
+
+
+def _postpone() -> None:
+    """Carries the sets through shutdown() and init(), unusable until _resume()."""
+    global _postponing
+    _postponing = True
+    _set_all_ids(_POSTPONED_ID)
+
+
+def _resume(share: Callable[[Any], Any]) -> None:
+    """Gives every rank the sets of rank 0, whose value `share` returns. All ranks call this."""
+    global _postponing
+    if not _postponing:
+        return
+    wanted = share(list(_registered))
+    _set_all_ids(None)
+    kept = {ranks: _registered.get(ranks) or [ProcessSet(ranks)] for ranks in wanted}
+    for known in (_registered, _inherited):
+        known.clear()
+    _registered.update(kept)
+    _inherited.update(kept)
+    _postponing = False
+    for ranks, twins in kept.items():
+        set_id = _new_id(ranks)
+        for process_set in twins:
+            process_set.process_set_id = set_id

@@ -24,6 +24,40 @@ def _replacing(new_name: str, new: Any, old_name: str, old: Any) -> Any:
     return old
 
 
+def _check_sizes(size: int, least: int | None, most: int | None) -> None:
+    bounds = {"min_num_proc": least, "max_num_proc": most}
+    given = {"num_proc": size, **{k: value for k, value in bounds.items() if value is not None}}
+    for name, value in given.items():
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
+def _flags(values: Mapping[str, Any]) -> list[str]:
+    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
+
+
+def _elastic_options(
+    least: int | None,
+    most: int | None,
+    script: str | None,
+    reset_limit: int | None,
+    cooldown_range: Sequence[int] | None,
+) -> list[str]:
+    options = _flags(
+        {
+            "--min-np": least,
+            "--max-np": most,
+            "--host-discovery-script": script,
+            "--reset-limit": reset_limit,
+        }
+    )
+    if cooldown_range is None:
+        return options
+    if isinstance(cooldown_range, str) or len(cooldown_range) != 2:
+        raise ValueError(f"cooldown_range must be two numbers of seconds, not {cooldown_range!r}")
+    return [*options, "--blacklist-cooldown-range", *map(str, cooldown_range)]
+
+
 def run(
     func: Callable[..., R],
     args: Sequence[Any] = (),
@@ -56,11 +90,12 @@ def run(
     """Runs `func(*args, **kwargs)` in `num_proc` new processes, and returns the results by rank.
 
     `func` calls init() itself. The other arguments are hvdrun's options. If a rank fails, this
-    raises a RuntimeError that holds the rank's traceback.
+    raises a RuntimeError that holds the rank's traceback. `min_num_proc` or `host_discovery_script`
+    makes the job elastic, and the results are then those of the first `min_num_proc` ranks.
     """
     num_proc = _replacing("num_proc", num_proc, "np", np)
     min_num_proc = _replacing("min_num_proc", min_num_proc, "min_np", min_np)
-    _replacing("max_num_proc", max_num_proc, "max_np", max_np)
+    max_num_proc = _replacing("max_num_proc", max_num_proc, "max_np", max_np)
     interfaces = _replacing(
         "network_interfaces", network_interfaces, "network_interface", network_interface
     )
@@ -68,12 +103,7 @@ def run(
         raise ValueError("pass `hosts` or `hostfile`, not both")
     if use_gloo and use_mpi:
         raise ValueError("pass `use_gloo` or `use_mpi`, not both")
-    if not isinstance(num_proc, int) or num_proc < 1:
-        raise ValueError(f"num_proc must be a positive integer, not {num_proc!r}")
-    if min_num_proc is not None or host_discovery_script is not None:
-        raise NotImplementedError(
-            "elastic jobs are not supported yet: leave out min_num_proc and host_discovery_script"
-        )
+    _check_sizes(num_proc, min_num_proc, max_num_proc)
     if interfaces is not None and not isinstance(interfaces, str):
         interfaces = ",".join(interfaces)
     values = {
@@ -87,10 +117,15 @@ def run(
         "--output-filename": output_filename,
         "--network-interfaces": interfaces or None,
     }
-    options = [f"{flag}={value}" for flag, value in values.items() if value is not None]
+    options = _flags(values)
     options += ["--verbose"] if verbose else []
+    if min_num_proc is not None or host_discovery_script is not None:
+        options += _elastic_options(
+            min_num_proc, max_num_proc, host_discovery_script, reset_limit, cooldown_range
+        )
 
     # Imported here, because `import horovod` should stay quick.
     from horovod.runner._driver import call
 
-    return call((func, args, kwargs or {}), num_proc, options, executable or sys.executable)
+    results = call((func, args, kwargs or {}), num_proc, options, executable or sys.executable)
+    return results[: min_num_proc or num_proc]

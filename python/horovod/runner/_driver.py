@@ -28,6 +28,8 @@ def call(invocation: object, size: int, options: list[str], python: str) -> list
         status, last_errors = _relay([*launcher, "--", python, "-m", "horovod.runner._worker"])
         if status != 0:
             raise _failure(folder, status, last_errors)
+        if (folder / "size").exists():  # An elastic job may end at any size.
+            size = int((folder / "size").read_text())
         results = []
         for rank in range(size):
             returned, payload = _outcome(folder, rank)

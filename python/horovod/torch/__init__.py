@@ -2,6 +2,7 @@
 
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import __all__ as _basic_names
+from horovod.torch import elastic
 from horovod.torch.compression import Compression
 from horovod.torch.functions import (
     allgather_object,
@@ -62,6 +63,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

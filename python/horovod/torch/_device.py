@@ -34,3 +34,15 @@ def current_stream(device: int) -> int:
 def record_use(tensor: torch.Tensor, device: int) -> None:
     """Tells the caching allocator that the device's current stream uses the tensor."""
     tensor.record_stream(torch.cuda.current_stream(device))
+
+
+def wait_for_gpus() -> bool:
+    """Waits for all that this process has queued on its GPUs, and says whether it uses any."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return False
+    # Synchronising any other GPU would take memory on it for a context.
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    for device in range(torch.cuda.device_count()):
+        if has_context(device) if has_context else device == torch.cuda.current_device():
+            torch.cuda.synchronize(device)
+    return True

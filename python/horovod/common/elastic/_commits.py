@@ -1,0 +1,54 @@
+"""The number of this process's newest commit, and the one collective that a commit needs."""
+
+from __future__ import annotations
+
+from array import array
+
+from horovod.common import _job
+from horovod.common._objects import start_maximum
+from horovod.common.process_sets import global_process_set
+
+# HVD_RANKS_REMOVED and HVD_RANKS_ADDED, which are also Horovod's numbers.
+REMOVED, ADDED = 1, 2
+
+# The launcher compares these to find the newest state. Zero: this process has none to offer.
+newest = 0
+
+
+def advance() -> None:
+    """Counts a finished save. Before the first sync, the state is not yet the job's."""
+    global newest
+    if newest:
+        newest += 1
+
+
+def adopt() -> None:
+    """Counts the save that follows a sync."""
+    global newest
+    newest = max(newest, _job.membership().commit) + 1
+
+
+def wait_for_gpus() -> bool:
+    """Whether the process uses any. If so, their results are sound only once a vote has passed.
+
+    A GPU operation that fails leaves garbage, also on ranks that have yet to hear of the failure.
+    A rank that has heard of it casts no vote.
+    """
+    return any([wait() for wait in _job.gpu_waits])  # noqa: C419
+
+
+def verify() -> None:
+    """Raises unless all results so far are sound. All ranks call this."""
+    wait_for_gpus()
+    vote(0)
+
+
+def vote(changes: int) -> int:
+    """Returns the changes that any rank knows of. All ranks call this."""
+    global newest
+    ballot = array("q", [changes & REMOVED, changes & ADDED, newest])
+    start_maximum(ballot, "elastic.commit", global_process_set).wait()
+    # A rank that waited in join() has missed commits, and would otherwise lag for ever.
+    if newest:
+        newest = ballot[2]
+    return ballot[0] | ballot[1]

@@ -1,0 +1,116 @@
+"""Runs a training function again after each failure or change of hosts."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, TypeVar, cast
+
+from horovod import _native
+from horovod.common import _basics, _job, _objects, process_sets
+from horovod.common.elastic import _commits
+from horovod.common.elastic._state import State
+from horovod.common.exceptions import (
+    HorovodInternalError,
+    HorovodMismatchError,
+    HostsUpdatedInterrupt,
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# In an elastic job the launcher decides when to give up. Elsewhere nothing replaces a rank.
+_STATIC_RETRIES = 5
+
+
+def _reinitialise() -> None:
+    _basics.shutdown()
+    _basics.init()
+
+
+def _itself(error: Exception) -> Exception:
+    return error
+
+
+def run_fn(
+    func: F,
+    reset: Callable[[], None] = _reinitialise,
+    *,
+    unwrap: Callable[[Exception], Exception] = _itself,
+) -> F:
+    """Wraps `func(state, ...)` so that it starts again, with the job's state, after each reset.
+
+    `reset` calls shutdown() and init(). `unwrap` turns the exception by which a framework reports
+    a failed collective into ours, and returns any other as it is.
+    """
+
+    @functools.wraps(func)
+    def run(state: State, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, State):
+            raise TypeError(
+                f"an elastic function's first argument is its State, not {type(state).__name__}"
+            )
+        is_elastic = _job.membership().is_elastic
+        needs_sync, is_survivor, failures = True, False, 0
+        while True:
+            try:
+                if is_survivor:
+                    state.on_reset()
+                process_sets._resume(_share_sets)
+                if needs_sync:
+                    _synchronise(state)
+                return func(state, *args, **kwargs)
+            except Exception as error:
+                cause = unwrap(error)
+                if isinstance(cause, HorovodMismatchError):
+                    _fail_job(cause)
+                    raise
+                if isinstance(cause, HostsUpdatedInterrupt):
+                    _rejoin(reset, None)
+                    needs_sync = not cause.skip_sync
+                elif isinstance(cause, HorovodInternalError):
+                    failures += 1
+                    if not is_elastic and failures > _STATIC_RETRIES:
+                        raise
+                    _rejoin(reset, state)
+                    needs_sync = True
+                else:
+                    raise
+            is_survivor = True
+            needs_sync = needs_sync or (is_elastic and _job.membership().synchronise)
+
+    return cast(F, run)
+
+
+def _share_sets(sets: Any) -> Any:
+    return _objects.broadcast_object(sets, 0, "elastic.process_sets")
+
+
+def _fail_job(cause: Exception) -> None:
+    if _basics.is_initialized():
+        _native.fail_job(str(cause).encode(errors="replace").replace(b"\0", b" "))
+
+
+def _synchronise(state: State) -> None:
+    """Until the last line, every rank's saved state is still the commit that its number names."""
+    membership = _job.membership()
+    if membership.is_elastic and membership.commit == 0 and _commits.newest == 0:
+        # Should this sync fail, the next one must start from all that the script has set up.
+        state._save_whole()
+    state._in_recovery = True
+    try:
+        state.sync()
+    finally:
+        state._in_recovery = False
+    state._save_verified()
+    _commits.adopt()
+
+
+def _rejoin(reset: Callable[[], None], to_restore: State | None) -> None:
+    _native.prepare_to_rejoin(_commits.newest, to_restore is None)
+    process_sets._postpone()
+    if to_restore is not None:
+        # A newcomer has nothing to go back to, and the next sync overwrites what this one left.
+        is_newcomer = _commits.newest == 0 and _job.membership().commit > 0
+        _basics._disconnect()
+        if not is_newcomer:
+            to_restore.restore()
+    reset()

@@ -1,0 +1,161 @@
+"""How each kind of value in a TorchState is saved, restored and synchronised in place."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from horovod.common import _basics
+from horovod.torch.functions import (
+    broadcast_object,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+
+
+def copy_of(value: Any) -> Any:
+    """A deep copy. It is quicker than deepcopy() alone, and takes tensors with a history too."""
+    clones: dict[int, Any] = {}
+    seen, waiting = set(), [value]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen:
+            continue
+        if isinstance(item, torch.Tensor):
+            seen.add(id(item))
+            if type(item) is torch.Tensor:
+                clones[id(item)] = item.detach().clone()
+                clones[id(item)].requires_grad_(item.requires_grad and item.is_leaf)
+        elif isinstance(item, (dict, list, tuple)):
+            seen.add(id(item))
+            waiting.extend(item.values() if isinstance(item, dict) else item)
+    return copy.deepcopy(value, clones)
+
+
+class StateHandler:
+    """Looks after one value. save() should assign a new copy, so that it can be undone."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        """Replaces the value, and saves the new one."""
+        self.value = value
+        self.save()
+
+    def _on_reset(self) -> None:
+        """Drops whatever belongs to the step that a reset has interrupted."""
+
+
+class StateDictHandler(StateHandler):
+    """For anything with state_dict() and load_state_dict(), such as a scheduler or a GradScaler."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved = self._snapshot()
+
+    def save(self) -> None:
+        self._saved = self._snapshot()
+
+    def restore(self) -> None:
+        # Loading may adopt what it is given, and go on to change it.
+        self.value.load_state_dict(copy_of(self._saved))
+
+    def sync(self) -> None:
+        is_root = _basics.rank() == 0
+        state = broadcast_object(self.value.state_dict() if is_root else None, 0, "elastic.state")
+        if not is_root:
+            self.value.load_state_dict(state)
+
+    def _snapshot(self) -> Any:
+        return copy_of(self.value.state_dict())
+
+
+def _extras(state: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a model's state that may have any type and size."""
+    return {
+        name: entry
+        for name, entry in state.items()
+        if name.endswith("_extra_state") or not torch.is_tensor(entry)
+    }
+
+
+class ModelStateHandler(StateDictHandler):
+    def restore(self) -> None:
+        # Loading copies the tensors anyway.
+        state = copy.copy(self._saved)
+        state.update(copy_of(_extras(state)))
+        self.value.load_state_dict(state)
+
+    def sync(self) -> None:
+        state = self.value.state_dict()
+        extras = _extras(state)
+        broadcast_parameters({name: state[name] for name in state if name not in extras}, 0)
+        if extras:
+            state.update(broadcast_object(extras, 0, "elastic.extra_state"))
+        if _basics.rank() != 0:
+            self.value.load_state_dict(state)
+
+    def _snapshot(self) -> Any:
+        state = self.value.state_dict()
+        # Tied weights appear once under each name, and need only one copy.
+        first: dict[Any, torch.Tensor] = {}
+        for name, entry in state.items():
+            if type(entry) is torch.Tensor and entry.layout is torch.strided:
+                view = entry.data_ptr(), entry.device, entry.dtype, entry.shape, entry.stride()
+                state[name] = first.setdefault(view, entry)
+        return copy_of(state)
+
+    def _on_reset(self) -> None:
+        for param in self.value.parameters():
+            param.grad = None
+
+
+class OptimizerStateHandler(StateDictHandler):
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, 0)
+
+    def _on_reset(self) -> None:
+        for group in self.value.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+
+class SamplerStateHandler(StateDictHandler):
+    def sync(self) -> None:
+        super().sync()
+        self.value._resume()
+
+    def _on_reset(self) -> None:
+        self.value._resume()
+
+
+class ParameterHandler(StateHandler):
+    """An optimizer may hold a parameter that no model does, so a copy must never replace it."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.save()
+
+    def save(self) -> None:
+        self._saved = self.value.detach().clone()
+
+    def restore(self) -> None:
+        self.value.detach().copy_(self._saved)
+
+    def sync(self) -> None:
+        broadcast_parameters({"elastic.parameter": self.value.detach()}, 0)
+
+    def _on_reset(self) -> None:
+        self.value.grad = None

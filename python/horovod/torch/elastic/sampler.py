@@ -1,0 +1,92 @@
+"""Shares an epoch's samples among ranks whose number changes."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping, Sized
+
+from torch.utils.data import Sampler
+
+from horovod.common import _job
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(Sampler[int]):
+    """Deals the samples that an epoch has not yet used to the ranks in turn. Make it after init().
+
+    The order of an epoch does not depend on the size of the job, and every step uses the next run
+    of it. So one number, `processed_num`, says which samples are done.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        self._order: list[int] = []
+        self._order_seed: int | None = None
+        # A reset has interrupted this epoch, and no iteration has taken it up yet.
+        self._resuming = False
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch. Straight after a reset, naming the interrupted one continues it."""
+        self._follow_job()
+        if not (self._resuming and epoch == self.epoch):
+            self.epoch, self.processed_num = epoch, 0
+        self._resuming = False
+        self.reset()
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Notes that each rank has used its next `batch_size` samples."""
+        self._follow_job()
+        self._resuming = False
+        self.processed_num += batch_size * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        """Deals the remaining samples anew, repeating the first few to give all ranks as many."""
+        job = _job.require()
+        self._inits = _job.inits
+        self.rank, self.num_replicas = job.rank, job.size
+        self.remaining_indices = self._epoch_order()[self.processed_num :]
+        self.num_samples = -(-len(self.remaining_indices) // job.size)
+        self.total_size = self.num_samples * job.size
+        padded = itertools.cycle(self.remaining_indices)
+        self.indices = list(itertools.islice(padded, job.rank, self.total_size, job.size))
+
+    def __iter__(self) -> Iterator[int]:
+        self._follow_job()
+        self._resuming = False
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        self._follow_job()
+        return self.num_samples
+
+    def _resume(self) -> None:
+        self._resuming = True
+        self.reset()
+
+    def _follow_job(self) -> None:
+        """Covers a sampler that no TorchState holds."""
+        if self._inits != _job.inits:
+            self._resume()
+
+    def _epoch_order(self) -> list[int]:
+        """Kept between resets, because shuffling a million indices takes longer than a recovery."""
+        seed = self.seed + self.epoch if self.shuffle else None
+        if (seed, len(self.dataset)) != (self._order_seed, len(self._order)):
+            self._order, self._order_seed = list(range(len(self.dataset))), seed
+            if self.shuffle:
+                random.Random(seed).shuffle(self._order)
+        return self._order

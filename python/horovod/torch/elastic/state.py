@@ -1,0 +1,135 @@
+"""The state of a PyTorch training loop."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+from horovod.common import _basics
+from horovod.common.elastic import ObjectState
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.torch.elastic._handlers import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    ParameterHandler,
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+    copy_of,
+)
+from horovod.torch.elastic.sampler import ElasticSampler
+from horovod.torch.functions import broadcast_object
+
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
+
+_Registry = list[tuple[type, Callable[[Any], StateHandler]]]
+
+_registry: _Registry = [
+    (torch.nn.Module, ModelStateHandler),
+    (torch.optim.Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> _Registry:
+    """Pairs of a type and its handler class. A value gets the handler of its first match."""
+    return _registry
+
+
+def set_handler_registry(registry: _Registry) -> None:
+    """Replaces the registry for the values that states are given from now on."""
+    global _registry
+    _registry = registry
+
+
+def _registered(value: Any) -> StateHandler | None:
+    return next((handler(value) for kind, handler in _registry if isinstance(value, kind)), None)
+
+
+def _handler(value: Any) -> StateHandler | None:
+    if (handler := _registered(value)) is not None:
+        return handler
+    if isinstance(value, torch.nn.Parameter):
+        return ParameterHandler(value)
+    has_state = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+    return StateDictHandler(value) if has_state else None
+
+
+class TorchState(ObjectState):
+    """Holds a model, an optimizer and any other values, each as the attribute of its keyword.
+
+    Models, optimizers, samplers, parameters and anything else with state_dict() and
+    load_state_dict() are restored in place. Other values are replaced by their copies.
+    """
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
+        self._handlers: dict[str, StateHandler] = {}
+        others = {}
+        for name, value in {"model": model, "optimizer": optimizer, **kwargs}.items():
+            if (handler := _handler(value)) is None:
+                others[name] = value
+            else:
+                self._handlers[name] = handler
+                vars(self)[name] = value
+        super().__init__(broadcast_object, _basics.rank, **others)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_handlers", ()):
+            self._handlers[name].set_value(value)
+        elif name in vars(self).get("_saved_state", ()) and (handler := _registered(value)):
+            # A model that takes the place of None must not be replaced by its copy either.
+            self._handlers[name] = handler
+            del self._saved_state[name]
+        object.__setattr__(self, name, value)
+
+    def save(self) -> None:
+        super().save()
+        for handler in self._handlers.values():
+            handler.save()
+
+    def restore(self) -> None:
+        for handler in self._handlers.values():
+            handler.restore()
+        super().restore()
+
+    def sync(self) -> None:
+        names = sorted(self._handlers)
+        if names != (wanted := broadcast_object(names, 0, "elastic.names")):
+            raise HorovodMismatchError(
+                f"the TorchState of rank 0 restores {wanted} in place, but that of rank "
+                f"{_basics.rank()} {names}; give every rank's TorchState the same keywords"
+            )
+        for name in names:
+            self._handlers[name].sync()
+        super().sync()
+        if not self._in_recovery:
+            self._save_verified()
+
+    def on_reset(self) -> None:
+        for handler in self._handlers.values():
+            handler._on_reset()
+        super().on_reset()
+
+    def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A pickled tensor would arrive on the GPU that has the number of rank 0's."""
+        on_gpu = {
+            k: v.detach().cpu() for k, v in values.items() if torch.is_tensor(v) and v.is_cuda
+        }
+        others = {name: value for name, value in values.items() if name not in on_gpu}
+        others, on_gpu = self._bcast_object((others, on_gpu))
+        return {**others, **{name: tensor.cuda() for name, tensor in on_gpu.items()}}
+
+    def _copy(self, value: Any) -> Any:
+        return copy_of(value)
+
+    def _savers(self) -> list[object]:
+        return [self, *self._handlers.values()]
