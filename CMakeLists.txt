@@ -22,6 +22,7 @@ if(HVDRUN_LAUNCHER)
 endif()
 add_subdirectory(runtime)
 add_subdirectory(python/native)
+add_subdirectory(python/xla)
 
 if(HVDRUN_TESTS)
   enable_testing()

@@ -1,0 +1,10 @@
+# libhvd_xla.so, which compiled JAX programs call. It needs neither XLA nor Python.
+if(NOT SKBUILD)
+  return()
+endif()
+
+add_library(hvd_xla MODULE handler.cpp)
+target_link_libraries(hvd_xla PRIVATE hvd hvd_settings)
+target_link_options(hvd_xla PRIVATE ${HVDRUN_SELF_CONTAINED} LINKER:--exclude-libs,ALL)
+set_target_properties(hvd_xla PROPERTIES INSTALL_RPATH "$ORIGIN")
+install(TARGETS hvd_xla LIBRARY DESTINATION "${HVDRUN_LIBDIR}")

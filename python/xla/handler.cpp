@@ -1,0 +1,210 @@
+// Runs one collective for a compiled JAX program. horovod/jax/_lowering.py emits the calls.
+//
+// The first argument and the first result are the tokens that order the calls; the others pair up
+// as the tensors of one operation. The call blocks, which is safe because all ranks make their
+// calls in one order.
+#include <exception>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "python/xla/ffi.h"
+#include "runtime/include/hvd.h"
+
+namespace hvd::xla {
+namespace {
+
+// As in horovod.common._operation.
+enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter, kAlltoall };
+
+struct Failure {
+  hvd_status status;
+  std::string message;
+};
+
+void check(hvd_status status) {
+  if (status != HVD_OK) throw Failure{status, hvd_last_error()};
+}
+
+const void* attribute(const CallFrame& frame, std::string_view name) {
+  const Attributes& all = frame.attributes;
+  for (int64_t i = 0; i < all.count; ++i) {
+    if (std::string_view(all.names[i]->data, all.names[i]->size) == name) return all.values[i];
+  }
+  throw Failure{HVD_INVALID_ARGUMENT, "the call lacks the attribute " + std::string(name)};
+}
+
+template <typename Number>
+Number number(const CallFrame& frame, std::string_view name) {
+  return *static_cast<const Number*>(static_cast<const Scalar*>(attribute(frame, name))->value);
+}
+
+std::string text(const CallFrame& frame, std::string_view name) {
+  const auto& value = *static_cast<const Text*>(attribute(frame, name));
+  return {value.data, value.size};
+}
+
+struct Element {
+  ElementType type;
+  hvd_dtype dtype;
+  size_t bytes;
+};
+
+const Element& element_of(const Buffer& buffer) {
+  using enum ElementType;
+  static constexpr Element kElements[] = {
+      {float32, HVD_FLOAT32, 4}, {bfloat16, HVD_BFLOAT16, 2},   {float16, HVD_FLOAT16, 2},
+      {float64, HVD_FLOAT64, 8}, {complex64, HVD_COMPLEX64, 8}, {complex128, HVD_COMPLEX128, 16},
+      {int8, HVD_INT8, 1},       {int16, HVD_INT16, 2},         {int32, HVD_INT32, 4},
+      {int64, HVD_INT64, 8},     {uint8, HVD_UINT8, 1},         {uint16, HVD_UINT16, 2},
+      {uint32, HVD_UINT32, 4},   {uint64, HVD_UINT64, 8},       {boolean, HVD_BOOL, 1}};
+  for (const Element& element : kElements) {
+    if (element.type == buffer.type) return element;
+  }
+  throw Failure{HVD_INVALID_ARGUMENT, "an array has an unsupported dtype"};
+}
+
+hvd_tensor describe(const Buffer& input, const Buffer& output) {
+  const Element& element = element_of(input);
+  hvd_tensor tensor = HVD_TENSOR_INIT;
+  tensor.input = input.data;
+  tensor.output = output.data;
+  tensor.output_capacity = element.bytes;
+  for (const int64_t extent : std::span(output.dims, output.rank)) tensor.output_capacity *= extent;
+  tensor.shape = input.dims;
+  tensor.ndim = static_cast<int32_t>(input.rank);
+  tensor.dtype = element.dtype;
+  return tensor;
+}
+
+// Shapes and masks were fixed for the job in which the function was traced. In another job
+// reducescatter would write past its output.
+void check_job_is_unchanged(const CallFrame& frame, const std::string& name) {
+  hvd_topology now = HVD_TOPOLOGY_INIT;
+  check(hvd_get_topology(&now));
+  const auto rank = number<int32_t>(frame, "rank");
+  const auto size = number<int32_t>(frame, "size");
+  if (now.rank == rank && now.size == size) return;
+  throw Failure{HVD_INVALID_ARGUMENT,
+                "'" + name + "' was compiled for rank " + std::to_string(rank) + " of " +
+                    std::to_string(size) + ", but this is now rank " + std::to_string(now.rank) +
+                    " of " + std::to_string(now.size) + "; compile the function again"};
+}
+
+hvd_status submit(int kind, const std::vector<hvd_tensor>& tensors, const hvd_options& options,
+                  hvd_op** op) {
+  switch (kind) {
+    case kAllreduce:
+      return hvd_allreduce(tensors.data(), tensors.size(), &options, op);
+    case kBroadcast:
+      return hvd_broadcast(tensors.data(), tensors.size(), &options, op);
+    case kAllgather:
+      return hvd_allgather(tensors.data(), tensors.size(), &options, op);
+    case kReducescatter:
+      return hvd_reducescatter(tensors.data(), tensors.size(), &options, op);
+    default:
+      return hvd_alltoall(tensors.data(), &options, op);
+  }
+}
+
+void check_rows(hvd_op* op, size_t index, const Buffer& output, const std::string& name) {
+  hvd_result result = HVD_RESULT_INIT;
+  check(hvd_get_result(op, index, &result));
+  if (result.rows == output.dims[0]) return;
+  throw Failure{HVD_MISMATCH, "'" + name + "' gave " + std::to_string(result.rows) +
+                                  " rows instead of " + std::to_string(output.dims[0]) +
+                                  ": under a JAX transformation all ranks must send as many rows"};
+}
+
+void run(const CallFrame& frame, int32_t device, void* stream) {
+  const auto kind = number<int32_t>(frame, "kind");
+  const std::string name = text(frame, "name");
+  check_job_is_unchanged(frame, name);
+
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.name = name.c_str();
+  options.process_set = number<int32_t>(frame, "process_set");
+  options.device = device;
+  options.stream = stream;
+  options.flags = HVD_FLAG_WAIT_FOLLOWS;
+  options.reduce_op = number<int32_t>(frame, "op");
+  options.prescale = number<double>(frame, "prescale");
+  options.postscale = number<double>(frame, "postscale");
+  options.root_rank = number<int32_t>(frame, "root_rank");
+
+  const auto inputs = std::span(frame.arguments.items, frame.arguments.count).subspan(1);
+  const auto outputs = std::span(frame.results.items, frame.results.count).subspan(1);
+  std::vector<hvd_tensor> tensors;
+  tensors.reserve(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) tensors.push_back(describe(*inputs[i], *outputs[i]));
+
+  hvd_op* submitted = nullptr;
+  check(submit(kind, tensors, options, &submitted));
+  const std::unique_ptr<hvd_op, void (*)(hvd_op*)> op(submitted, hvd_release);
+  check(hvd_wait_on_stream(op.get(), stream, HVD_FOREVER));
+  if (kind == kAllgather || kind == kAlltoall) {
+    for (size_t i = 0; i < outputs.size(); ++i) check_rows(op.get(), i, *outputs[i], name);
+  }
+}
+
+// Only text survives the way through XLA, so horovod.jax._errors looks for these class names.
+Error* to_xla(const Api& api, const Failure& failure) {
+  std::string message = "HorovodInternalError: ";
+  ErrorCode code = ErrorCode::aborted;
+  if (failure.status == HVD_MISMATCH) {
+    message = "HorovodMismatchError: ";
+    code = ErrorCode::failed_precondition;
+  } else if (failure.status == HVD_INVALID_ARGUMENT) {
+    message = "horovod.jax: ";
+    code = ErrorCode::invalid_argument;
+  }
+  message += failure.message;
+  NewError error{sizeof(NewError), nullptr, message.c_str(), code};
+  return api.new_error(&error);
+}
+
+// XLA also calls a handler to ask which version of the interface it speaks.
+bool answers_query(const CallFrame& frame) {
+  if (frame.extensions == nullptr || frame.extensions->type != ExtensionType::metadata) {
+    return false;
+  }
+  Metadata& metadata = *reinterpret_cast<MetadataQuery*>(frame.extensions)->metadata;
+  metadata.version = {sizeof(Version), nullptr, kMajorVersion, kMinorVersion};
+  metadata.traits = 0;
+  return true;
+}
+
+Error* handle(const CallFrame& frame, bool on_gpu) {
+  if (answers_query(frame) || frame.stage != Stage::execute) return nullptr;
+  const Api& api = *frame.api;
+  try {
+    Query<void*> stream{sizeof(stream), nullptr, frame.context, nullptr};
+    Query<int32_t> device{sizeof(device), nullptr, frame.context, HVD_CPU};
+    if (on_gpu) {
+      if (api.struct_size < sizeof(Api)) {
+        throw Failure{HVD_INVALID_ARGUMENT, "this XLA does not say which GPU a call runs on"};
+      }
+      if (Error* error = api.get_stream(&stream)) return error;
+      if (Error* error = api.get_device(&device)) return error;
+    }
+    run(frame, device.value, stream.value);
+    return nullptr;
+  } catch (const Failure& failure) {
+    return to_xla(api, failure);
+  } catch (const std::exception& error) {
+    return to_xla(api, {HVD_SYSTEM_ERROR, error.what()});
+  }
+}
+
+}  // namespace
+}  // namespace hvd::xla
+
+extern "C" HVD_API hvd::xla::Error* hvd_xla_cpu(hvd::xla::CallFrame* frame) {
+  return hvd::xla::handle(*frame, false);
+}
+
+extern "C" HVD_API hvd::xla::Error* hvd_xla_cuda(hvd::xla::CallFrame* frame) {
+  return hvd::xla::handle(*frame, true);
+}
