@@ -1,0 +1,186 @@
+"""Keeps the ranks' models equal: the same parameters at first, and then the same gradients."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mxnet as mx
+
+from horovod.common import _basics, _parameters
+from horovod.common._operation import set_size
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.mxnet._backend import backend, mxnet_errors
+from horovod.mxnet.compression import Compression
+from horovod.mxnet.mpi_ops import grouped_allreduce_
+
+
+def _copy_first_to_rest(copies: Sequence[Any]) -> None:
+    for other in copies[1:]:
+        copies[0].copyto(other)
+
+
+@mxnet_errors()
+def _broadcast(copies: dict[str, list[Any]], root_rank: int) -> None:
+    firsts = {name: arrays[0] for name, arrays in copies.items()}
+    _parameters.broadcast_parameters(backend, mx.nd.NDArray, firsts, root_rank)
+    for arrays in copies.values():
+        _copy_first_to_rest(arrays)
+
+
+def _broadcast_when_initialised(parameter: Any, name: str, root_rank: int) -> None:
+    def initialise(*args: Any, **kwargs: Any) -> None:
+        del parameter._init_impl
+        parameter._init_impl(*args, **kwargs)
+        _broadcast({name: parameter.list_data()}, root_rank)
+
+    parameter._init_impl = initialise
+
+
+def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
+    """Overwrites a dict or ParameterDict of Parameters or NDArrays with those of `root_rank`.
+
+    A parameter whose initialisation is deferred is broadcast as soon as it has been initialised.
+    """
+    if not isinstance(params, (Mapping, mx.gluon.ParameterDict)):
+        raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")
+    for key, value in params.items():
+        if not isinstance(value, (mx.gluon.Parameter, mx.nd.NDArray)):
+            raise ValueError(f"{key!r} must be a Parameter or an NDArray, not {value!r}")
+    if _basics.size() == 1:
+        return
+    ready = {}
+    for key, value in sorted(params.items(), key=lambda item: str(item[0])):
+        name = f"{prefix or ''}{key}"
+        try:
+            ready[name] = [value] if isinstance(value, mx.nd.NDArray) else value.list_data()
+        except mx.gluon.parameter.DeferredInitializationError:
+            _broadcast_when_initialised(value, name, root_rank)
+    _broadcast(ready, root_rank)
+
+
+class _Averager:
+    """Replaces gradients with their mean over a process set."""
+
+    def __init__(self, predivide: float, process_set: ProcessSet, compression: Any) -> None:
+        if not predivide > 0:
+            raise ValueError(f"gradient_predivide_factor must be positive, not {predivide}")
+        self.predivide = predivide
+        self.process_set = process_set
+        self.compression = compression
+
+    def average(self, gradients: Sequence[Any], name: str) -> None:
+        if not gradients or set_size(self.process_set) == 1 or not self.process_set.included():
+            return
+        pairs = [self.compression.compress(gradient) for gradient in gradients]
+        grouped_allreduce_(
+            [sent for sent, _ in pairs],
+            name=name,
+            prescale_factor=1 / self.predivide,
+            postscale_factor=self.predivide,
+            process_set=self.process_set,
+        )
+        for gradient, (sent, ctx) in zip(gradients, pairs):
+            restored = self.compression.decompress(sent, ctx)
+            if restored is not gradient:
+                restored.copyto(gradient)
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
+    """Averages each gradient in place before `optimizer` applies it.
+
+    Every attribute is the wrapped optimizer's, for reading and for writing. The gradients of one
+    update are always one operation, so `num_groups` has no effect.
+    """
+
+    _optimizer: Any
+    _averager: _Averager
+
+    def __init__(
+        self,
+        optimizer: Any,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if not isinstance(optimizer, mx.optimizer.Optimizer):
+            raise ValueError(f"optimizer must be an mx.optimizer.Optimizer, not {optimizer!r}")
+        averager = _Averager(gradient_predivide_factor, process_set, Compression.none)
+        vars(self).update(_optimizer=_unwrapped(optimizer), _averager=averager)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._optimizer, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        averager = self._averager
+        return type(self), (self._optimizer, averager.predivide, 0, averager.process_set)
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._average(index, grad)
+        self._optimizer.update(index, weight, grad, state)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._average(index, grad)
+        self._optimizer.update_multi_precision(index, weight, grad, state)
+
+    def _average(self, index: Any, grad: Any) -> None:
+        if isinstance(index, (list, tuple)):
+            self._averager.average(grad, ",".join(map(str, index)))
+        else:
+            self._averager.average([grad], str(index))
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    if not isinstance(optimizer, DistributedOptimizer):
+        return optimizer
+    warnings.warn(
+        "the optimizer is a DistributedOptimizer already; it is unwrapped, so that gradients are "
+        "not reduced twice",
+        stacklevel=3,
+    )
+    return optimizer._optimizer
+
+
+class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
+    """A Trainer that averages the gradients over the ranks instead of using a KVStore.
+
+    All gradients are one operation, so `num_groups` has no effect.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: Any = None,
+        compression: Any = Compression.none,
+        gradient_predivide_factor: float = 1.0,
+        prefix: str | None = None,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        self._averager = _Averager(gradient_predivide_factor, process_set, compression)
+        self._operation_name = f"{prefix or ''}gradients"
+        if isinstance(params, (list, tuple)):
+            # A list that was made from a set has another order on each rank.
+            params = sorted(params, key=lambda parameter: getattr(parameter, "name", ""))
+        super().__init__(params, _unwrapped(optimizer), optimizer_params, kvstore=None)
+
+    def _allreduce_grads(self) -> None:
+        copies = [p.list_grad() for p in self._params if p.grad_req != "null"]
+        # A rank's own devices are summed, as by a KVStore.
+        for first, *others in copies:
+            for other in others:
+                first += other.as_in_context(first.ctx)
+        self._averager.average([arrays[0] for arrays in copies], self._operation_name)
+        for arrays in copies:
+            _copy_first_to_rest(arrays)
