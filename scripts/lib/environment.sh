@@ -13,6 +13,7 @@ python_version=${conda:+3.14}
 packages=$cache/venv$python_version
 state=$cache/checkouts/$(printf %s "$root" | sha256sum | cut -c1-12)
 build=$state/build
+wheels=$state/wheels
 venv=$state/venv$python_version
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -105,8 +106,10 @@ install_project() {
   fi
   export PATH=$venv/bin:$packages/bin:$PATH
   say "building and installing hvdrun in $venv"
+  rm -rf "$wheels"
   (cd "$state/source" &&
     CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
-      python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+      python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$wheels" \
       --config-settings=build-dir="$build" "$@" . >&2)
+  python -m pip install --quiet --no-deps --force-reinstall "$wheels"/*.whl >&2
 }
