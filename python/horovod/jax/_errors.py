@@ -1,0 +1,65 @@
+"""Failures of compiled collectives, which JAX reports late and as its own exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import jax
+from jax._src import dispatch
+
+from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
+
+# The native handler writes this, and so does JAX for an exception in a callback.
+_OURS = re.compile(r"Horovod(Internal|Mismatch)Error: (.*)")
+
+
+def unwrap(error: Exception) -> Exception:
+    """The exception that an eager collective would raise, or `error` if it is not about one."""
+    for member in getattr(error, "exceptions", ()):
+        if isinstance(found := unwrap(member), HorovodInternalError):
+            return found
+    # Depending on the version and the path of dispatch, JAX raises a RuntimeError or a ValueError.
+    match = _OURS.search(str(error)) if isinstance(error, (RuntimeError, ValueError)) else None
+    if match is None or isinstance(error, HorovodInternalError):
+        return error
+    return (HorovodMismatchError if match[1] == "Mismatch" else HorovodInternalError)(match[2])
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    """Raises what unwrap() makes of an exception."""
+    try:
+        yield
+    except Exception as error:
+        cause = unwrap(error)
+        if cause is error:
+            raise
+        raise cause from error
+
+
+def drain() -> None:
+    """Waits for the collectives that this thread has dispatched, and raises their failure."""
+    with translated():
+        try:
+            jax.effects_barrier()
+        except Exception:
+            # Older versions keep the failed token, which would fail every later call.
+            dispatch.runtime_tokens.clear()
+            raise
+
+
+def wait_for_gpu() -> bool:
+    """For `_job.gpu_waits`."""
+    drain()
+    return True
+
+
+def leave_job() -> None:
+    """Runs before each shutdown(), which must not overtake dispatched collectives."""
+    # The results of a failed call go on raising its error, so nothing is lost here.
+    with contextlib.suppress(Exception):
+        drain()
+    # Traces hold the rank, the size and the ids of process sets.
+    jax.clear_caches()

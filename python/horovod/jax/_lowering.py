@@ -1,0 +1,135 @@
+"""Compiles a collective: to a call of the native handler, or else to a Python callback.
+
+The calls carry an ordered effect, so they run in program order, within a compiled function and
+across functions. XLA would otherwise reorder them, and ranks that block in different ones deadlock.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, effects
+from jax.interpreters import mlir
+
+from horovod import _native
+from horovod.common import _job
+from horovod.common._operation import ALLREDUCE, BROADCAST, set_id
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.jax import _errors
+from horovod.jax._call import Call
+
+_TARGET = "horovod_collective"
+# For each platform: XLA's name for it, and the first JAX that gives the handler all that it needs.
+_NATIVE = {"cpu": ("cpu", (0, 5)), "cuda": ("CUDA", (0, 7))}
+
+
+class _Collective(effects.Effect):
+    def __str__(self) -> str:
+        return "HorovodCollective"
+
+
+EFFECT = _Collective()
+for _allowed in (
+    "ordered_effects",
+    "lowerable_effects",
+    "control_flow_allowed_effects",
+    "custom_derivatives_allowed_effects",
+    "remat_allowed_effects",
+):
+    getattr(effects, _allowed).add_type(_Collective)
+# Without this, differentiation drops the backward call of a result that this rank's loss ignores.
+KEEPS_UNUSED_GRADIENTS = hasattr(effects, "partial_eval_kept_effects")
+if KEEPS_UNUSED_GRADIENTS:
+    effects.partial_eval_kept_effects.add_type(_Collective)
+
+
+@functools.cache
+def _has_handler(platform: str) -> bool:
+    """Registers the handler.
+
+    That waits for the first compilation, when the backend is running: a handler that XLA refuses
+    while the backend starts takes the whole backend with it.
+    """
+    if platform not in _NATIVE or jax.__version_info__ < _NATIVE[platform][1]:
+        return False
+    library = ctypes.CDLL(str(Path(_native.__file__).with_name("lib") / "libhvd_xla.so"))
+    handler = jax.ffi.pycapsule(library[f"hvd_xla_{platform}"])
+    try:
+        jax.ffi.register_ffi_target(_TARGET, handler, platform=_NATIVE[platform][0])
+    except RuntimeError as error:
+        warnings.warn(
+            f"JAX {jax.__version__} refused the native collectives, so they run as slower Python "
+            f"callbacks: {error}",
+            stacklevel=1,
+        )
+        return False
+    if platform == "cuda":
+        _job.gpu_waits.append(_errors.wait_for_gpu)
+    return True
+
+
+def _emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+    with_token = copy.copy(ctx)
+    with_token.avals_in = [core.abstract_token, *ctx.avals_in]
+    with_token.avals_out = [core.abstract_token, *ctx.avals_out]
+    in_place = range(1, len(operands) + 1) if call.kind in (ALLREDUCE, BROADCAST) else ()
+    rule = jax.ffi.ffi_lowering(
+        _TARGET, has_side_effect=True, operand_output_aliases={i: i for i in in_place}
+    )
+    job = _job.require()
+    token, *results = rule(
+        with_token,
+        token,
+        *operands,
+        kind=np.int32(call.kind),
+        name=call.name,
+        process_set=np.int32(set_id(call.process_set)),
+        op=np.int32(call.op),
+        prescale=np.float64(call.prescale),
+        postscale=np.float64(call.postscale),
+        root_rank=np.int32(call.root_rank),
+        rank=np.int32(job.rank),
+        size=np.int32(job.size),
+    )
+    return results, token
+
+
+def check_rows(call: Call, results: list[Any], shapes: list[tuple[int, ...]]) -> None:
+    for result, shape in zip(results, shapes):
+        if result.shape != shape:
+            raise HorovodMismatchError(
+                f"'{call}' gave {result.shape[0]} rows instead of {shape[0]}: "
+                "under a JAX transformation all ranks must send as many rows"
+            )
+
+
+def _emit_callback(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+    shapes = [aval.shape for aval in ctx.avals_out]
+
+    def callback(*arrays: Any) -> tuple[Any, ...]:
+        results = call.run_on_host(arrays)
+        check_rows(call, results, shapes)
+        return tuple(results)
+
+    results, token, _ = mlir.emit_python_callback(
+        ctx, callback, token, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True
+    )
+    return results, token
+
+
+def lower(ctx: Any, *operands: Any, call: Call) -> Any:
+    emit = _emit_native if _has_handler(ctx.module_context.platforms[0]) else _emit_callback
+    token = ctx.tokens_in.get(EFFECT)
+    # In older versions a token is a sequence of one value.
+    wrapped = isinstance(token, (tuple, list))
+    results, token = emit(ctx, token[0] if wrapped else token, operands, call)
+    tokens = mlir.TokenSet({EFFECT: (token,) if wrapped else token})
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
+    return results

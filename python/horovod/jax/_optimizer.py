@@ -1,0 +1,123 @@
+"""An Optax optimizer that combines all ranks' gradients."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from horovod.common._operation import Adasum, Average, Sum, set_size
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.jax._collectives import allreduce
+from horovod.jax.compression import Compression
+
+_tree_map = jax.tree_util.tree_map
+
+
+class AccumulationState(NamedTuple):
+    """The state with backward_passes_per_step > 1. Checkpoints hold these fields' names."""
+
+    passes: Any
+    gradients: Any
+    inner_state: Any
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    *,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Wraps an Optax GradientTransformation, so that update() first reduces the gradients.
+
+    The state is the wrapped optimizer's own, unless gradients accumulate over several passes.
+    """
+    import optax  # The collectives work without it.
+
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        raise TypeError(
+            f"optimizer must be an Optax GradientTransformation, such as optax.sgd(0.1), not "
+            f"{optimizer!r}"
+        )
+    if operator.index(backward_passes_per_step) < 1:
+        raise ValueError(f"backward_passes_per_step must be positive: {backward_passes_per_step}")
+    if op not in (Average, Sum, Adasum):
+        raise ValueError(f"op must be Average, Sum or Adasum, not {op!r}")
+    if not gradient_predivide_factor > 0:
+        raise ValueError(f"gradient_predivide_factor must be positive: {gradient_predivide_factor}")
+    if gradient_predivide_factor != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor works only with op=Average")
+    inner = optax.with_extra_args_support(optimizer)
+
+    def combine(tree: Any) -> Any:
+        set_size(process_set)  # Raises unless the set is registered.
+        if not process_set.included():
+            return tree
+        return allreduce(
+            tree,
+            name=name or "gradients",
+            compression=compression,
+            op=op,
+            prescale_factor=1 / gradient_predivide_factor,
+            postscale_factor=gradient_predivide_factor,
+            process_set=process_set,
+        )
+
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if op != Adasum:
+            return inner.update(combine(gradients), state, params, **extra)
+        updates, state = inner.update(gradients, state, params, **extra)
+        return combine(updates), state
+
+    if backward_passes_per_step == 1:
+        return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: AccumulationState(jnp.int32(0), _zeros(params), inner.init(params)),
+        functools.partial(
+            _accumulate, update, backward_passes_per_step, average_aggregated_gradients
+        ),
+    )
+
+
+def _zeros(tree: Any) -> Any:
+    return _tree_map(jnp.zeros_like, tree)
+
+
+def _accumulate(
+    update: Any,
+    passes: int,
+    average: bool,
+    gradients: Any,
+    state: AccumulationState,
+    params: Any = None,
+    **extra: Any,
+) -> Any:
+    """Unlike optax.MultiSteps, this communicates only in the pass that takes a step."""
+    sums = _tree_map(lambda total, new: total + new.astype(total.dtype), state.gradients, gradients)
+
+    def step() -> Any:
+        combined = _tree_map(lambda total: total / passes, sums) if average else sums
+        updates, inner_state = update(combined, state.inner_state, params, **extra)
+        return updates, AccumulationState(jnp.int32(0), _zeros(sums), inner_state)
+
+    def wait() -> Any:
+        # Both branches must give the same types, and a step may promote the state's.
+        updates, stepped = jax.eval_shape(step)
+        inner_state = _tree_map(
+            lambda old, new: jnp.asarray(old, new.dtype), state.inner_state, stepped.inner_state
+        )
+        zeros = _tree_map(lambda like: jnp.zeros(like.shape, like.dtype), updates)
+        return zeros, AccumulationState(state.passes + 1, sums, inner_state)
+
+    is_last = state.passes + 1 >= passes
+    if isinstance(is_last, jax.core.Tracer):
+        return jax.lax.cond(is_last, step, wait)
+    return step() if is_last else wait()  # An eager cond would compile on every call.

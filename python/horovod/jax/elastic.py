@@ -1,0 +1,78 @@
+"""Elastic training: state that survives the loss and the arrival of ranks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, NamedTuple, TypeVar, cast
+
+import jax
+import numpy as np
+
+from horovod.common import _basics, _objects
+from horovod.common._operation import BROADCAST, DTYPE_CODES
+from horovod.common.elastic import ObjectState, State, run_fn
+from horovod.common.process_sets import global_process_set
+from horovod.jax import _errors
+from horovod.jax._call import Call
+from horovod.jax._primitive import placement
+
+__all__ = ["JaxState", "ObjectState", "State", "run"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def run(func: _F) -> _F:
+    """Wraps `func(state, ...)` so that it starts again from the last commit after a failure.
+
+    Jitted functions are traced again after each reset, so they see the new rank and size.
+    """
+
+    def finished(*args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        _errors.drain()  # The last steps may still be running, and may yet fail.
+        return result
+
+    return cast(_F, run_fn(functools.update_wrapper(finished, func), unwrap=_errors.unwrap))
+
+
+class JaxState(ObjectState):
+    """Makes an attribute of each keyword: a pytree, or any object that can be copied and pickled.
+
+    Commits are copies, so the current arrays may be donated to a jitted function.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(_broadcast_tree, _basics.rank, **kwargs)
+
+    def save(self) -> None:
+        # JAX returns arrays before they are computed. None that will fail may be committed.
+        _errors.drain()
+        with _errors.translated():
+            super().save()
+            jax.block_until_ready(self._saved_state)
+
+
+class _Absent(NamedTuple):
+    """Stands for an array in a pickle, which would hold two more copies of it."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _is_plain_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and str(leaf.dtype) in DTYPE_CODES and not leaf.weak_type
+
+
+def _broadcast_tree(tree: Any) -> Any:
+    """Returns rank 0's tree, whatever the structure of the others'."""
+    own, own_structure = jax.tree_util.tree_flatten(tree)
+    outline = [_Absent(leaf.shape, leaf.dtype) if _is_plain_array(leaf) else leaf for leaf in own]
+    leaves, structure = _objects.broadcast_object((outline, own_structure), 0, "elastic.state")
+    is_root, is_alike = _basics.rank() == 0, len(leaves) == len(own)
+    call = Call(BROADCAST, "elastic.array", global_process_set)
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, _Absent):
+            [array] = call.run_on_host([own[i] if is_root else np.empty(*leaf)])
+            place = placement(own[i]) if is_alike else None
+            leaves[i] = own[i] if is_root else jax.device_put(array, place)
+    return structure.unflatten(leaves)
