@@ -23,6 +23,7 @@ endif()
 add_subdirectory(runtime)
 add_subdirectory(python/native)
 add_subdirectory(python/xla)
+add_subdirectory(python/tensorflow_bridge)
 
 if(HVDRUN_TESTS)
   enable_testing()

@@ -148,6 +148,22 @@ hvd_status hvd_remove_process_set(int32_t id) {
   return guarded([&] { process::runtime()->remove_process_set(id); });
 }
 
+hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* place) {
+  return guarded([&] {
+    const std::shared_ptr<Runtime> runtime = process::runtime();
+    const auto set = runtime->find_set(id);
+    const auto own = std::ranges::lower_bound(set->ranks, runtime->assignment().rank);
+    required(size, "size") = static_cast<int32_t>(set->ranks.size());
+    required(place, "place") = set->engine ? static_cast<int32_t>(own - set->ranks.begin()) : -1;
+  });
+}
+
+hvd_status hvd_find_process_set(const int32_t* ranks, size_t count, int32_t* id) {
+  return guarded([&] {
+    required(id, "id") = process::runtime()->id_of_set({&required(ranks, "ranks"), count});
+  });
+}
+
 hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,
                          hvd_op** op) {
   return submit(OpKind::allreduce, tensors, count, options, op);

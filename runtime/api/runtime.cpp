@@ -96,6 +96,14 @@ std::shared_ptr<const ProcessSet> Runtime::find_set(int id) const {
   return found->second;
 }
 
+int Runtime::id_of_set(std::span<const int> ranks) const {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, set] : sets_) {
+    if (std::ranges::equal(set->ranks, ranks)) return id;
+  }
+  fail(ErrorKind::invalid_argument, "there is no process set of the ranks ", join(ranks));
+}
+
 std::shared_ptr<const ProcessSet> Runtime::member_set(int id) const {
   if (id == 0) return global_;
   auto set = find_set(id);

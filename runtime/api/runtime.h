@@ -40,6 +40,9 @@ class Runtime final : private EngineHost {
   [[nodiscard]] const frames::Assignment& assignment() const { return assignment_; }
   Rendezvous& rendezvous() { return *rendezvous_; }
 
+  // These throw unless the set exists.
+  [[nodiscard]] std::shared_ptr<const ProcessSet> find_set(int id) const;
+  [[nodiscard]] int id_of_set(std::span<const int> ranks) const;
   // Throws unless the set exists and this rank is in it.
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
   // `numbered` and `wait_follows` are as in Desk::submit.
@@ -66,7 +69,6 @@ class Runtime final : private EngineHost {
   void open();
   void install_set(int id, uint64_t serial, std::vector<int> ranks);
   void agree_on_change(std::vector<int64_t> change);
-  [[nodiscard]] std::shared_ptr<const ProcessSet> find_set(int id) const;
   [[nodiscard]] std::vector<std::shared_ptr<Engine>> engines() const;
 
   const Settings settings_;

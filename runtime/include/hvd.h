@@ -119,6 +119,11 @@ HVD_API hvd_status hvd_fail_job(const char* reason);
 HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, int32_t* id);
 HVD_API hvd_status hvd_remove_process_set(int32_t id);
 
+/* These two only look, and give HVD_INVALID_ARGUMENT if there is no such set. `place` is the
+ * caller's among the `size` members, or -1. `ranks` are in ascending order. */
+HVD_API hvd_status hvd_get_process_set(int32_t id, int32_t* size, int32_t* place);
+HVD_API hvd_status hvd_find_process_set(const int32_t* ranks, size_t count, int32_t* id);
+
 /* ---- Submitting operations ---- */
 
 typedef enum hvd_dtype {

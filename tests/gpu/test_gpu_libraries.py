@@ -107,7 +107,7 @@ print(hvd.cuda_built(), hvd.nccl_built() > 0, "libcuda" in maps(), "libnccl" in 
 def test_check_build_says_what_was_found():
     env = {**standin_environment(), "HVDRUN_NCCL_LIBRARY": nccl_library(MIDDLE)}
     text = hvdrun("--check-build", env=env).check().stdout
-    assert text.startswith("Horovod v0.28.1:\n\nAvailable Frameworks:\n    [ ] TensorFlow\n")
+    assert text.startswith("Horovod v0.28.1:\n\nAvailable Frameworks:\n    [X] TensorFlow\n")
     assert "    [X] PyTorch\n" in text
     assert "Available Tensor Operations:\n    [X] NCCL\n    [ ] DDL\n    [ ] CCL\n" in text
     assert f"CUDA driver: CUDA 12.4 with 4 GPUs ({STANDINS}/cuda/libcuda.so.1)\n" in text
@@ -116,9 +116,10 @@ def test_check_build_says_what_was_found():
 
 def test_check_build_says_why_not():
     env = {**standin_environment(), "STANDIN_GPUS": 0, "HVDRUN_NCCL_LIBRARY": "/nonexistent"}
-    code = "import sys, horovod._check_build as c; sys.modules['torch'] = None; print(c.report())"
+    hide = "sys.modules.update(torch=None, tensorflow=None)"
+    code = f"import sys, horovod._check_build as c; {hide}; print(c.report())"
     text = python(code, **env)
-    assert "[ ] PyTorch" in text
+    assert "[ ] TensorFlow\n    [ ] PyTorch" in text
     assert "[ ] NCCL" in text
     assert "CUDA driver: not available (cuInit failed: no CUDA-capable device" in text
     assert "NCCL: not available (/nonexistent: cannot open shared object file" in text

@@ -82,17 +82,19 @@ def broadcast_object(
     return obj if is_root else pickle.loads(data)
 
 
-def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Returns the objects of all ranks, in rank order."""
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Returns the objects of all members, in rank order."""
     name = name or "object"
     data, length, error = _pickle(obj)
-    sizes = array("q", [0]) * len(global_process_set.ranks or ())
-    _start(ALLGATHER, array("q", [length]), sizes, f"{name}.sz", global_process_set).wait()
+    sizes = array("q", [0]) * len(process_set.ranks or ())
+    _start(ALLGATHER, array("q", [length]), sizes, f"{name}.sz", process_set).wait()
     if _UNPICKLABLE in sizes:
-        culprit = sizes.index(_UNPICKLABLE)
+        culprit = (process_set.ranks or ())[sizes.index(_UNPICKLABLE)]
         raise error or pickle.PicklingError(f"rank {culprit} could not pickle {name!r}")
     gathered = array("B", [0]) * sum(sizes)
-    _start(ALLGATHER, data, gathered, f"{name}.t", global_process_set).wait()
+    _start(ALLGATHER, data, gathered, f"{name}.t", process_set).wait()
     view = memoryview(gathered)
     ends = itertools.accumulate(sizes)
     return [pickle.loads(view[end - size : end]) for size, end in zip(sizes, ends)]

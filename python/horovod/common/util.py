@@ -16,7 +16,7 @@ __all__ = [
     "nccl_built",
 ]
 
-_ADAPTERS = ("jax", "mxnet", "numpy", "torch")
+_ADAPTERS = ("jax", "mxnet", "numpy", "tensorflow", "torch")
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

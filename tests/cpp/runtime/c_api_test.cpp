@@ -60,6 +60,18 @@ TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked c
   CHECK(hvd_free_shared(nullptr) == HVD_OK);
 }
 
+TEST_CASE_METHOD(Job, "a process set is found by its id or its ranks") {
+  const int32_t ranks[] = {0, 1};
+  int32_t id = -1;
+  int32_t size = 0;
+  int32_t place = -1;
+  REQUIRE(hvd_find_process_set(ranks, 1, &id) == HVD_OK);
+  REQUIRE(hvd_get_process_set(id, &size, &place) == HVD_OK);
+  CHECK(std::array{id, size, place} == std::array{HVD_GLOBAL_SET, 1, 0});
+  CHECK_THAT(refusal(hvd_find_process_set(ranks, 2, &id)), mentions("of the ranks 0, 1"));
+  CHECK_THAT(refusal(hvd_get_process_set(3, &size, &place)), mentions("no process set 3"));
+}
+
 TEST_CASE("a variable that cannot be read is named") {
   ::setenv("HOROVOD_FUSION_THRESHOLD", "64MB", 1);
   CHECK_THAT(refusal(hvd_init(nullptr)), mentions("HOROVOD_FUSION_THRESHOLD"));

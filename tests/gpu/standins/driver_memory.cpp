@@ -67,7 +67,7 @@ Allocation look_up(uint64_t address) {
 }
 
 // With this variable, ordinary memory passes for device memory, so that a framework's CPU tensors
-// can play its GPU tensors.
+// can play its GPU tensors. STANDIN_HOST_ORDINAL says whose, if the driver is asked.
 bool host_is_device() {
   static const bool on = std::getenv("STANDIN_HOST_IS_DEVICE") != nullptr;
   return on;
@@ -126,6 +126,12 @@ STANDIN_EXPORT int cuMemFreeHost(uint64_t address) {
 
 STANDIN_EXPORT int cuPointerGetAttribute(void* out, int attribute, uint64_t address) {
   return entry([&] {
+    if (attribute == 9) {  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+      const char* const ordinal = std::getenv("STANDIN_HOST_ORDINAL");
+      require(address != 0 && host_is_device() && ordinal != nullptr, kInvalidValue);
+      *static_cast<int*>(out) = static_cast<int>(std::strtol(ordinal, nullptr, 10));
+      return;
+    }
     require(attribute == 2, kNotSupported);  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
     require(!is_pageable(address), kInvalidValue);
     *static_cast<unsigned*>(out) = look_up(address).context != nullptr ? 2 : 1;

@@ -1,0 +1,69 @@
+"""What a v1 optimizer keeps over the k passes that make one step."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+_all: weakref.WeakSet[Cycle] = weakref.WeakSet()
+
+
+class Cycle:
+    """Its variables are in no collection, and initialise themselves. So scripts need not know of
+    them, and checkpoints are the same with and without accumulation."""
+
+    def __init__(self, passes: int) -> None:
+        self._passes = passes
+        self._counter: Any = None
+        # By the id of a model's variable, which the first of each pair keeps in use.
+        self._kept: dict[int, tuple[Any, Any]] = {}
+        _all.add(self)
+
+    def advance(self) -> tuple[Any, Any]:
+        """Counts a pass. Returns whether it is the first of its cycle, and whether the last."""
+        if self._counter is None:
+            self._counter = _hidden_variable([], tf.int64, "")
+        counter = self._counter
+        done = tf.cond(
+            tf.raw_ops.VarIsInitializedOp(resource=counter.handle),
+            counter.read_value,
+            lambda: tf.zeros([], tf.int64),
+        )
+        with tf.control_dependencies([counter.assign((done + 1) % self._passes)]):
+            return tf.equal(done, 0), tf.equal(done, self._passes - 1)
+
+    def is_complete(self) -> Any:
+        """Whether the latest pass was the last of its cycle."""
+        if self._counter is None:
+            raise ValueError(
+                "with backward_passes_per_step, use this optimizer's compute_gradients"
+            )
+        return tf.equal(self._counter.read_value(), 0)
+
+    def keeper(self, variable: Any) -> Any:
+        """A variable like that one, which each first pass must assign before it is read."""
+        if id(variable) not in self._kept:
+            like = _hidden_variable(variable.shape, variable.dtype.base_dtype, variable.device)
+            self._kept[id(variable)] = variable, like
+        return self._kept[id(variable)][1]
+
+
+def _hidden_variable(shape: Any, dtype: Any, device: str) -> Any:
+    with tf.init_scope(), tf.device(device):
+        return tf.compat.v1.Variable(
+            tf.zeros(shape, dtype), False, collections=[], name="horovod_cycle", use_resource=True
+        )
+
+
+def restart_all(session: Any) -> None:
+    """Drops unfinished cycles: in an elastic job, all ranks must reduce on the same pass."""
+    for cycle in _all:
+        counter = cycle._counter
+        if counter is None:
+            continue
+        if not tf.is_symbolic_tensor(counter.handle):
+            counter.assign(0)
+        elif session is not None and counter.graph is session.graph:
+            session.run(counter.initializer)

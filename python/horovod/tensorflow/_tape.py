@@ -1,0 +1,159 @@
+"""Gradient tapes whose gradients are reduced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from horovod.common._operation import Average
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.tensorflow._reduction import GradientReducer
+from horovod.tensorflow.compression import Compression
+from horovod.tensorflow.util import unconverted
+
+Pairs = list[tuple[Any, Any]]
+
+
+class _DistributedTape:
+    # Not in __dict__, which is that of the wrapped tape: so the two record as one.
+    __slots__ = ("_local_tape", "_reducer")
+    _local_tape: Any
+    _reducer: GradientReducer
+
+    def register_local_source(self, source: Any) -> None:
+        """Marks a variable as this rank's own, so that its gradient is not reduced."""
+        self._reducer.register_local(source)
+
+    @unconverted
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """Returns the reduced gradients, in the structure of `sources`."""
+        flat = tf.nest.flatten(sources)
+        local = self._local_tape.gradient(
+            target, flat, output_gradients, unconnected_gradients=unconnected_gradients
+        )
+        reduced = self._reducer.reduce(local, flat, use_generic_names, from_tape=True)
+        # As in Horovod, a flat sequence of any type gives a list.
+        if isinstance(sources, (list, tuple)) and not any(map(tf.nest.is_nested, sources)):
+            return reduced
+        return tf.nest.pack_sequence_as(sources, reduced)
+
+    @unconverted
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[Pairs, Pairs]:
+        """Returns (variable, gradient) pairs: those of the local variables, and the others."""
+        flat = tf.nest.flatten(sources)
+        local: Pairs = []
+        shared: Pairs = []
+        for pair in zip(flat, self.gradient(target, flat, output_gradients, use_generic_names)):
+            (local if self._reducer.is_local(pair[0]) else shared).append(pair)
+        return local, shared
+
+    # The base class would call gradient() for each element, and vectorise that.
+
+    @unconverted
+    def jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """This rank's own: it is not reduced."""
+        return self._local_tape.jacobian(*args, **kwargs)
+
+    @unconverted
+    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        """This rank's own: it is not reduced."""
+        return self._local_tape.batch_jacobian(*args, **kwargs)
+
+
+@functools.cache
+def _distributed_class(base: type) -> type:
+    if issubclass(base, _DistributedTape):
+        return base
+    return type(base.__name__, (_DistributedTape, base), {})
+
+
+@unconverted
+def DistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | Sequence[Sequence[Any]] | None = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Returns a tape that shares the recording of `gradtape`, and reduces its gradients."""
+    if not isinstance(gradtape, tf.GradientTape):
+        raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
+    tape: Any = object.__new__(_distributed_class(type(gradtape)))
+    tape.__dict__ = gradtape.__dict__
+    tape._local_tape = gradtape
+    tape._reducer = GradientReducer(
+        "DistributedGradientTape",
+        device_dense=device_dense,
+        device_sparse=device_sparse,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
+        num_groups=num_groups,
+        groups=groups,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    return tape
+
+
+@unconverted
+def PartialDistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | Sequence[Sequence[Any]] | None = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """DistributedGradientTape, but the weights of `local_layers` are each rank's own."""
+    layers = [] if local_layers is None else local_layers
+    is_one = hasattr(layers, "trainable_weights") or not isinstance(layers, Iterable)
+    layers = [layers] if is_one else list(layers)
+    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+        raise ValueError(f"local_layers must be one or more Keras layers, not {local_layers!r}")
+    tape = DistributedGradientTape(
+        gradtape,
+        device_dense,
+        device_sparse,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    for layer in layers:
+        for weight in layer.trainable_weights:
+            tape.register_local_source(weight)
+    return tape

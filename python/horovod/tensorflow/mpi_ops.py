@@ -1,0 +1,302 @@
+"""The collectives and the run-time queries, for eager mode, tf.function and v1 graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from horovod.common._basics import *  # noqa: F403
+from horovod.common._basics import __all__ as _basic_names
+from horovod.common._collectives import choose_op
+from horovod.common._operation import Adasum, Average
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.tensorflow import _gradients, _nodes, _sparse
+from horovod.tensorflow.compression import Compression
+from horovod.tensorflow.util import native, on_device, unconverted
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "broadcast_",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "join",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
+]
+__all__ += _basic_names
+
+_gradients.register()
+
+
+def _reduce(
+    op_type: str,
+    tensors: Sequence[Any],
+    device: str,
+    compression: Any,
+    op: int,
+    scale: tuple[float, float],
+    name: str | None,
+    process_set: ProcessSet,
+    ignore_name_scope: bool,
+) -> list[Any]:
+    if op == Adasum and process_set is not global_process_set:
+        raise NotImplementedError("Adasum works on the global process set only")
+    with on_device(device):
+        pairs = [compression.compress(native(tensor)) for tensor in tensors]
+        results = _nodes.collective(
+            op_type,
+            [tensor for tensor, _ in pairs],
+            name,
+            _nodes.ranks_of(process_set),
+            ignore_name_scope,
+            reduce_op=op,
+            prescale_factor=float(scale[0]),
+            postscale_factor=float(scale[1]),
+        )
+        return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
+
+
+def _reduce_slices(
+    slices: list[Any],
+    device: str,
+    op: int,
+    scale: tuple[float, float],
+    name: str | None,
+    process_set: ProcessSet,
+    ignore_name_scope: bool,
+) -> list[Any]:
+    if scale != (1, 1):
+        raise NotImplementedError("IndexedSlices take no prescale_factor or postscale_factor")
+    with on_device(device):
+        return _sparse.allreduce(slices, op, name, _nodes.ranks_of(process_set), ignore_name_scope)
+
+
+@unconverted
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """Returns the reduction of all members' tensors or IndexedSlices, by default their average."""
+    scale = prescale_factor, postscale_factor
+    how = choose_op(average, op), scale, name, process_set, ignore_name_scope
+    if isinstance(tensor, tf.IndexedSlices):
+        return _reduce_slices([tensor], device_sparse, *how)[0]
+    return _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)[0]
+
+
+@unconverted
+def grouped_allreduce(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """Reduces several tensors as one operation, and any IndexedSlices among them as another."""
+    scale = prescale_factor, postscale_factor
+    how = choose_op(average, op), scale, name, process_set, ignore_name_scope
+    tensors = list(tensors)
+    slices = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
+    dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
+    if slices:
+        slices = _reduce_slices(slices, device_sparse, *how)
+    if dense:
+        dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, *how)
+    results = iter(dense), iter(slices)
+    return [next(results[isinstance(tensor, tf.IndexedSlices)]) for tensor in tensors]
+
+
+@unconverted
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Concatenates all members' tensors on dimension 0, which may differ between them."""
+    ranks = _nodes.ranks_of(process_set)
+    return _nodes.collective("HorovodAllgather", [tensor], name, ranks, ignore_name_scope)[0]
+
+
+@unconverted
+def grouped_allgather(
+    tensors: Iterable[Any],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Gathers several tensors as one operation."""
+    tensors, ranks = list(tensors), _nodes.ranks_of(process_set)
+    if not tensors:
+        return []
+    return _nodes.collective("HorovodGroupedAllgather", tensors, name, ranks, ignore_name_scope)
+
+
+@unconverted
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns the tensor of `root_rank`, which is a rank of the job even within a set."""
+    ranks = _nodes.ranks_of(process_set)
+    return _nodes.collective(
+        "HorovodBroadcast", [tensor], name, ranks, ignore_name_scope, root_rank=root_rank
+    )[0]
+
+
+@unconverted
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Overwrites the variables with those of `root_rank`, and returns their new values."""
+    variables = [native(variable) for variable in variables]
+    for variable in variables:
+        if not isinstance(variable, tf.Variable):
+            raise ValueError(f"only variables can be overwritten, not {type(variable).__name__}")
+    if not variables:
+        return []
+    values = _nodes.collective(
+        "HorovodGroupedBroadcast",
+        variables,
+        name,
+        _nodes.ranks_of(process_set),
+        root_rank=root_rank,
+    )
+    assignments = [
+        variable.assign(value, read_value=False) for variable, value in zip(variables, values)
+    ]
+    if tf.executing_eagerly():
+        return values
+    with tf.control_dependencies(assignments):
+        return list(tf.identity_n(values))
+
+
+@unconverted
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[j]` rows to member j. With `splits` it also returns the counts received."""
+    rows = []
+    if splits is not None:
+        splits = tf.convert_to_tensor(splits, dtype_hint=tf.int32)
+        if not splits.dtype.is_integer:
+            raise TypeError(f"splits must be integers, not {splits.dtype.name}")
+        rows = [tf.cast(splits, tf.int64)]
+    ranks = _nodes.ranks_of(process_set)
+    output, received_splits = _nodes.collective(
+        "HorovodAlltoall", [tensor], name, ranks, ignore_name_scope, splits=rows
+    )
+    return output if splits is None else (output, received_splits)
+
+
+@unconverted
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    """Reduces all members' tensors, and returns this member's share of the rows."""
+    how = op, (prescale_factor, postscale_factor), name, process_set, ignore_name_scope
+    return _reduce("HorovodReducescatter", [tensor], device_dense, compression, *how)[0]
+
+
+@unconverted
+def grouped_reducescatter(
+    tensors: Iterable[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Any]:
+    """Reduces and scatters several tensors as one operation."""
+    tensors = list(tensors)
+    if not tensors:
+        return []
+    how = op, (prescale_factor, postscale_factor), None, process_set, False
+    return _reduce("HorovodGroupedReducescatter", tensors, device_dense, compression, *how)
+
+
+@unconverted
+def join() -> Any:
+    """Takes part in the others' allreduces until all ranks have joined; returns the last."""
+    return _nodes.join()
+
+
+def _query_set(op_type: str, process_set_id: int, name: str | None) -> Any:
+    if process_set_id is None:
+        raise ValueError("the process set is not registered, so it has no id")
+    ranks = _nodes.ranks_of_id(process_set_id)
+    return _nodes.query(op_type, name, process_set_id=process_set_id, process_set_ranks=ranks)
+
+
+@unconverted
+def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """The size of a process set when the op runs, which follows an elastic job's resets."""
+    return _query_set("HorovodSize", process_set_id, name)
+
+
+@unconverted
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    """1 if this rank is a member when the op runs, else 0; -1 before init(), -3 for no such set."""
+    return _query_set("HorovodProcessSetIncluded", process_set_id, name)
+
+
+@unconverted
+def local_size_op(name: str | None = None) -> Any:
+    """local_size() when the op runs."""
+    return _nodes.query("HorovodLocalSize", name)
+
+
+@unconverted
+def rank_op(name: str | None = None) -> Any:
+    """rank() when the op runs."""
+    return _nodes.query("HorovodRank", name)
+
+
+@unconverted
+def local_rank_op(name: str | None = None) -> Any:
+    """local_rank() when the op runs."""
+    return _nodes.query("HorovodLocalRank", name)

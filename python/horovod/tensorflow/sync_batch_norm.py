@@ -1,0 +1,43 @@
+"""Batch normalisation over the batches of all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from horovod.common import _job
+from horovod.tensorflow.mpi_ops import allreduce
+from horovod.tensorflow.util import may_resize, unconverted
+
+__all__ = ["SyncBatchNormalization"]
+
+
+class SyncBatchNormalization(tf.keras.layers.BatchNormalization):  # type: ignore[misc]
+    """In training, normalises with the mean and variance of all ranks, each weighted equally."""
+
+    def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+        if fused is None or fused:
+            raise ValueError("SyncBatchNormalization needs fused=False")
+        if (backend := tf.keras.backend.backend()) != "tensorflow":
+            raise ValueError(f"SyncBatchNormalization needs Keras on TensorFlow, not on {backend}")
+        super().__init__(**kwargs)
+        # The fused kernel of Keras 2 would bypass _moments().
+        self.fused = False
+        # Makes Keras 3 leave XLA off where its compile() has the choice.
+        self.supports_jit = False
+
+    @unconverted
+    def _moments(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        mean, variance = super()._moments(*args, **kwargs)
+        if not may_resize() and _job.require().size == 1:
+            return mean, variance
+        # In float32, the last subtraction would lose a variance that is small beside its mean.
+        own_mean, own_variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
+        own = tf.stack([own_mean, own_variance + tf.square(own_mean)])
+        all_mean, all_square = tf.unstack(allreduce(own, name="moments"), 2)
+        all_variance = tf.maximum(all_square - tf.square(all_mean), 0)
+        return tf.cast(all_mean, mean.dtype), tf.cast(all_variance, variance.dtype)
+
+
+tf.keras.utils.register_keras_serializable("horovod")(SyncBatchNormalization)

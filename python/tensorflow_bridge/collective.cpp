@@ -1,0 +1,167 @@
+#include "python/tensorflow_bridge/collective.h"
+
+#include <algorithm>
+
+#include "python/tensorflow_bridge/gpu.h"
+
+namespace hvd::tf {
+namespace {
+
+constexpr size_t kSmallBytes = size_t{256} << 10;
+// An allgather's output is allocated as if all ranks sent as much as this one. Above this size a
+// wrong guess could exhaust a GPU, so the result is copied once its size is known.
+constexpr size_t kLargestGuess = size_t{1} << 30;
+
+}  // namespace
+
+Collective::Collective(const Node& node, TF_OpKernelContext* context)
+    : node_(node), raw_context_(context), context_(context) {
+  if (node.type.kind == Kind::reducescatter && node.reduce_op != HVD_SUM &&
+      node.reduce_op != HVD_AVERAGE) {
+    throw Failure(Code::aborted, "op must be Average or Sum, not ", node.reduce_op);
+  }
+  int count = context_.input_count();
+  name_ = node.has_key ? context_.input(--count).text() : node.name;
+  if (node.has_splits) read_splits(context_.input(--count));
+  check(node.find_set(set_));
+  // The tensors may all be empty, and then have no address to ask about.
+  if (node.on_gpu) device_ = gpu::ordinal_of(context_.allocate(kUint8, {1}).data());
+  members_.reserve(count);
+  for (int i = 0; i < count; ++i) add_member(i);
+}
+
+void Collective::read_splits(const Tensor& tensor) {
+  const Shape shape = tensor.shape();
+  if (shape.size() != 1 || shape[0] == 0) {
+    throw Failure(Code::invalid_argument, "splits must be a vector with an entry for each rank");
+  }
+  const auto* const rows = static_cast<const int64_t*>(tensor.data());
+  splits_.assign(rows, rows + shape[0]);
+}
+
+Shape Collective::with_rows(const Member& member, Code if_scalar) const {
+  if (!member.shape.empty()) return member.shape;
+  throw Failure(if_scalar, name_.empty() ? "the input" : name_,
+                " is a scalar, which has no dimension 0 to work along; reshape it to one element");
+}
+
+void Collective::add_member(int index) {
+  Member& member = members_.emplace_back();
+  member.shape = context_.input(index).shape();
+  const Kind kind = node_.type.kind;
+  // First, because our own reference to the input would prevent its reuse.
+  if (kind == Kind::allreduce || kind == Kind::broadcast) {
+    member.output = context_.reuse_input_or_allocate_output(index, member.shape);
+  }
+  member.input = context_.input(index);
+
+  if (kind == Kind::reducescatter) {
+    Shape shape = with_rows(member, Code::invalid_argument);
+    shape[0] = (shape[0] / set_.size) + (set_.place < shape[0] % set_.size ? 1 : 0);
+    member.output = context_.allocate_output(index, shape);
+  } else if (kind == Kind::allgather) {
+    Shape guess = with_rows(member, Code::failed_precondition);
+    guess[0] *= member.input.bytes() * set_.size <= kLargestGuess ? set_.size : 0;
+    member.output = context_.allocate(member.input.type(), guess);
+  } else if (kind == Kind::alltoall) {
+    const Shape guess = with_rows(member, Code::invalid_argument);
+    member.output = context_.allocate(member.input.type(), guess);
+  }
+}
+
+bool Collective::is_small() const {
+  size_t bytes = 0;
+  for (const Member& member : members_) bytes += member.input.bytes();
+  return bytes <= kSmallBytes;
+}
+
+void Collective::submit(bool wait_follows) {
+  std::vector<hvd_tensor> tensors;
+  tensors.reserve(members_.size());
+  for (const Member& member : members_) {
+    tensors.push_back({sizeof(hvd_tensor), member.input.data(), member.output.data(),
+                       member.output.bytes(), member.shape.data(),
+                       static_cast<int32_t>(member.shape.size()), member.input.runtime_type()});
+  }
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.name = name_.c_str();
+  options.process_set = set_.id;
+  options.device = device_;
+  options.flags =
+      (wait_follows ? HVD_FLAG_WAIT_FOLLOWS : 0) | (node_.type.grouped ? HVD_FLAG_GROUPED : 0);
+  options.reduce_op = node_.reduce_op;
+  options.prescale = node_.prescale;
+  options.postscale = node_.postscale;
+  options.root_rank = node_.root_rank;
+  options.split_count = static_cast<int32_t>(splits_.size());
+  options.splits = node_.has_splits ? splits_.data() : nullptr;
+
+  // Queued kernels may still be writing the inputs, or using the memory that the outputs got.
+  if (node_.on_gpu) gpu::synchronize(device_);
+  hvd_op* op = nullptr;
+  switch (node_.type.kind) {
+    case Kind::allreduce:
+      check(hvd_allreduce(tensors.data(), tensors.size(), &options, &op));
+      break;
+    case Kind::broadcast:
+      check(hvd_broadcast(tensors.data(), tensors.size(), &options, &op));
+      break;
+    case Kind::allgather:
+      check(hvd_allgather(tensors.data(), tensors.size(), &options, &op));
+      break;
+    case Kind::reducescatter:
+      check(hvd_reducescatter(tensors.data(), tensors.size(), &options, &op));
+      break;
+    case Kind::alltoall:
+      check(hvd_alltoall(tensors.data(), &options, &op));
+      break;
+    default:
+      check(hvd_join(&options, &op));
+  }
+  op_.reset(op);
+}
+
+bool Collective::wait(double seconds) noexcept {
+  const hvd_status status = hvd_wait(op_.get(), seconds);
+  if (status == HVD_PENDING) return false;
+  try {
+    check(status);
+    finish();
+  } catch (const std::exception& error) {
+    report(node_, raw_context_, error);
+  }
+  return true;
+}
+
+void Collective::finish() {
+  const Kind kind = node_.type.kind;
+  if (kind == Kind::allgather || kind == Kind::alltoall) {
+    for (size_t i = 0; i < members_.size(); ++i) finish_uneven(static_cast<int>(i));
+  }
+  if (kind != Kind::alltoall && kind != Kind::join) return;
+  hvd_result result = HVD_RESULT_INIT;
+  check(hvd_get_result(op_.get(), 0, &result));
+  if (kind == Kind::join) return context_.set_output(result.last_joined_rank);
+  const Tensor received = context_.allocate_output(1, {result.split_count});
+  std::copy_n(result.received_splits, result.split_count, static_cast<int32_t*>(received.data()));
+}
+
+void Collective::finish_uneven(int index) {
+  const Member& member = members_[index];
+  hvd_result result = HVD_RESULT_INIT;
+  check(hvd_get_result(op_.get(), index, &result));
+  Shape shape = member.output.shape();
+  if (shape[0] == result.rows) return context_.set_output(index, member.output);
+
+  shape[0] = result.rows;
+  const Tensor output = context_.allocate_output(index, shape);
+  if (node_.on_gpu) gpu::synchronize(device_);
+  check(hvd_copy_result(op_.get(), index, output.data(), nullptr));
+  if (node_.on_gpu) gpu::synchronize(device_);
+}
+
+void report(const Node& node, TF_OpKernelContext* context, const std::exception& error) {
+  api().OpKernelContext_Failure(context, Status(node.type.name, error).get());
+}
+
+}  // namespace hvd::tf

@@ -1,0 +1,78 @@
+#include "python/tensorflow_bridge/waiter.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/base/thread.h"
+
+namespace hvd::tf {
+namespace {
+
+// The thread sleeps in the oldest operation, which is nearly always the next to end, and looks at
+// the others between sleeps. Those grow with its age, so that a long wait costs no CPU.
+constexpr double kShortestSleep = 0.001;
+constexpr double kLongestSleep = 0.02;
+constexpr double kSleepPerAge = 0.125;
+
+}  // namespace
+
+// Never destroyed: its thread may be running while the process exits.
+Waiter& Waiter::instance() {
+  static auto* const waiter = new Waiter;
+  return *waiter;
+}
+
+Waiter::Waiter() {
+  start_thread("hvd-tensorflow", [this] { serve(); }).detach();
+}
+
+void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double patience) {
+  // Made first, since nothing may throw once the runtime has the tensors.
+  std::list<Entry> own;
+  Entry& entry = own.emplace_back(std::move(collective), nullptr, Clock::now());
+  std::unique_lock lock(mutex_);
+  const bool idle = unfinished_ == 0;
+  lock.unlock();
+
+  entry.collective->submit(idle);
+  // Behind unfinished operations it would hardly be quick, and is better fused with the next ones.
+  if (idle && patience > 0 && entry.collective->wait(patience)) {
+    own.clear();
+    return done();
+  }
+  entry.done = std::move(done);
+  lock.lock();
+  arrivals_.splice(arrivals_.end(), own);
+  ++unfinished_;
+  lock.unlock();
+  arrived_.notify_one();
+}
+
+void Waiter::serve() {
+  std::list<Entry> entries;
+  for (;;) {
+    {
+      std::unique_lock lock(mutex_);
+      arrived_.wait(lock, [&] { return unfinished_ > 0; });
+      entries.splice(entries.end(), arrivals_);
+    }
+    const std::chrono::duration<double> age = Clock::now() - entries.front().since;
+    double sleep = std::clamp(age.count() * kSleepPerAge, kShortestSleep, kLongestSleep);
+    entries.remove_if(
+        [&](Entry& entry) { return finish_if_ended(entry, std::exchange(sleep, 0)); });
+  }
+}
+
+bool Waiter::finish_if_ended(Entry& entry, double seconds) {
+  if (!entry.collective->wait(seconds)) return false;
+  // Our references would keep the next ops from reusing the outputs' memory.
+  entry.collective.reset();
+  {
+    const std::lock_guard lock(mutex_);
+    --unfinished_;
+  }
+  std::exchange(entry.done, nullptr)();
+  return true;
+}
+
+}  // namespace hvd::tf
