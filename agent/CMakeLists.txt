@@ -3,4 +3,4 @@ add_library(hvd_agent STATIC
   session.cpp software.cpp worker.cpp)
 target_sources(hvd_agent PRIVATE lookout.cpp oom_watch.cpp)
 target_link_libraries(hvd_agent PUBLIC hvd_control)
-target_sources(hvd_agent PRIVATE observer.cpp)
+target_sources(hvd_agent PRIVATE observer.cpp tunnel.cpp)

@@ -10,6 +10,7 @@
 
 #include "agent/gpus.h"
 #include "agent/session.h"
+#include "agent/tunnel.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/strings.h"
@@ -18,15 +19,6 @@
 
 namespace hvd {
 namespace {
-
-void copy_until_closed(int from, int to) {
-  for (;;) {
-    pollfd readable{from, POLLIN, 0};
-    ::poll(&readable, 1, -1);
-    const auto bytes = read_some(from);
-    if (bytes && (bytes->empty() || !write_all(to, *bytes))) return;
-  }
-}
 
 // gRPC needs a socket, where sshd and its substitutes give pipes.
 Fd relay_to_socket(Fd input, Fd output) {
@@ -86,7 +78,17 @@ Fd standard_streams() {
 
 }  // namespace
 
+void copy_until_closed(int from, int to) {
+  for (;;) {
+    pollfd readable{from, POLLIN, 0};
+    ::poll(&readable, 1, -1);
+    const auto bytes = read_some(from);
+    if (bytes && (bytes->empty() || !write_all(to, *bytes))) return;
+  }
+}
+
 void run_internal_command(std::string_view argument) {
+  run_tunnel_command(argument);
   if (argument == kGpuArgument) std::_Exit(print_gpus());
   if (argument == kAgentArgument) serve(standard_streams(), "");
   if (argument != kCallBackArgument) return;

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import pickle
-import selectors
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,18 +11,20 @@ from typing import Any
 
 import cloudpickle
 
-from horovod.runner import _executable
+from horovod.runner._launcher import Launcher
 
 
-def call(invocation: object, size: int, options: list[str], python: str) -> list[Any]:
+def call(
+    invocation: object, size: int, options: list[str], python: str, launcher: Launcher | None = None
+) -> list[Any]:
     # The inner pickle may name modules that only this process's search path finds.
     path = [os.path.abspath(folder) for folder in sys.path]
     request = pickle.dumps((path, python == sys.executable, cloudpickle.dumps(invocation)))
     with tempfile.TemporaryDirectory(prefix="hvdrun-call-") as name:
         folder = Path(name)
         (folder / "request").write_bytes(request)
-        launcher = [_executable.find(), *options, "--call-dir", name]
-        status, last_errors = _relay([*launcher, "--", python, "-m", "horovod.runner._worker"])
+        worker = [python, "-m", "horovod.runner._worker"]
+        status, last_errors = (launcher or Launcher()).run([*options, "--call-dir", name], worker)
         if status != 0:
             raise _failure(folder, status, last_errors)
         if (folder / "size").exists():  # An elastic job may end at any size.
@@ -58,44 +57,3 @@ def _failure(folder: Path, status: int, last_errors: str) -> RuntimeError:
         if not returned and traceback:
             message += f"\n\nOn rank {rank}:\n{traceback}"
     return RuntimeError(message)
-
-
-def _relay(command: list[str]) -> tuple[int, str]:
-    """Returns the command's status and the end of its stderr.
-
-    Output goes through sys.stdout and sys.stderr, which in a notebook are not descriptors 1 and 2.
-    """
-    pipe, last_errors = subprocess.PIPE, ""
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
-    assert process.stdout is not None and process.stderr is not None
-    decoder = codecs.getincrementaldecoder("utf-8")
-    try:
-        with selectors.DefaultSelector() as selector:
-            selector.register(
-                process.stdout, selectors.EVENT_READ, (sys.stdout, decoder("replace"))
-            )
-            selector.register(
-                process.stderr, selectors.EVENT_READ, (sys.stderr, decoder("replace"))
-            )
-            while selector.get_map():
-                for key, _ in selector.select():
-                    data = os.read(key.fd, 1 << 16)
-                    text = key.data[1].decode(data, not data)
-                    _show(text, key.data[0])
-                    if key.fileobj is process.stderr:
-                        last_errors = (last_errors + text)[-2000:]
-                    if not data:
-                        selector.unregister(key.fileobj)
-    except BaseException:
-        process.terminate()
-        process.communicate()
-        raise
-    process.communicate()
-    return process.returncode, last_errors
-
-
-def _show(text: str, stream: Any) -> None:
-    if stream is not None:
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, "replace").decode(encoding))
-        stream.flush()

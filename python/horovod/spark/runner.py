@@ -1,0 +1,157 @@
+"""horovod.spark.run and run_elastic."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Callable, TextIO, TypeVar
+
+import cloudpickle
+
+from horovod._cluster.job import as_variables, flags, interface_list
+from horovod.runner._call import _replacing
+from horovod.spark._job import Plan, SparkJob
+
+__all__ = ["run", "run_elastic"]
+
+R = TypeVar("R")
+
+
+def _active_context() -> Any:
+    try:
+        from pyspark import SparkContext
+    except ImportError as error:
+        raise ImportError("horovod.spark needs PySpark: pip install 'hvdrun[spark]'") from error
+    context = SparkContext._active_spark_context
+    if context is None:
+        raise RuntimeError(
+            "Could not find an active SparkContext. Start a SparkSession first; one of Spark "
+            "Connect will not do, because it has no SparkContext"
+        )
+    return context
+
+
+def _count(name: str, value: int | None, default: int) -> int:
+    if value is None:
+        return default
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return value
+
+
+def _seconds_to_start(given: float | None) -> float:
+    name = "HOROVOD_SPARK_START_TIMEOUT" if given is None else "start_timeout"
+    value = os.environ.get(name) or 600 if given is None else given
+    try:
+        if 0 < float(value) < 1e9:
+            return float(value)
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def _common_options(
+    start_timeout: float, verbose: int, nics: Iterable[str] | None, timestamps: bool
+) -> list[str]:
+    values = {"--start-timeout": start_timeout, "--network-interfaces": interface_list(nics)}
+    switches = {"--verbose": (verbose or 0) >= 2, "--prefix-output-with-timestamp": timestamps}
+    return flags(values) + [switch for switch, wanted in switches.items() if wanted]
+
+
+def run(
+    fn: Callable[..., R],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    start_timeout: float | None = None,
+    use_mpi: bool | None = None,
+    use_gloo: bool | None = None,
+    extra_mpi_args: str | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int = 1,
+    nics: Iterable[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    executable: str | None = None,
+) -> list[R]:
+    """Runs `fn(*args, **kwargs)` in `num_proc` Spark tasks, and returns the results by rank.
+
+    `fn` calls init() itself. If a rank fails, this raises a RuntimeError that holds its traceback.
+    """
+    if use_gloo and use_mpi:
+        raise ValueError("pass `use_gloo` or `use_mpi`, not both")
+    context = _active_context()
+    size = _count("num_proc", num_proc, context.defaultParallelism)
+    seconds = _seconds_to_start(start_timeout)
+    options = _common_options(seconds, verbose, nics, prefix_output_with_timestamp)
+    plan = Plan(
+        invocation=cloudpickle.dumps((fn, args, kwargs or {})),
+        size=size,
+        tasks=size,
+        elastic=False,
+        start_timeout=seconds,
+        options=options + flags({"--mpi-args": extra_mpi_args or None}),
+        env=as_variables(env),
+        executable=executable and os.fspath(executable),
+        stdout=stdout,
+        stderr=stderr,
+    )
+    return SparkJob(context, plan).run()
+
+
+def run_elastic(
+    fn: Callable[..., R],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    min_num_proc: int | None = None,
+    max_num_proc: int | None = None,
+    start_timeout: float | None = None,
+    elastic_timeout: float | None = None,
+    reset_limit: int | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int = 1,
+    nics: Iterable[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    min_np: int | None = None,
+    max_np: int | None = None,
+) -> list[R]:
+    """As run(), for a job that goes on when workers, tasks or executors come and go.
+
+    It begins once `num_proc` tasks run, and returns the results of the ranks that it ends with.
+    """
+    min_num_proc = _replacing("min_num_proc", min_num_proc, "min_np", min_np)
+    max_num_proc = _replacing("max_num_proc", max_num_proc, "max_np", max_np)
+    context = _active_context()
+    usual = max(context.defaultParallelism, _count("min_num_proc", min_num_proc, 1))
+    size = _count("num_proc", num_proc, min(usual, _count("max_num_proc", max_num_proc, usual)))
+    least = _count("min_num_proc", min_num_proc, size)
+    most = _count("max_num_proc", max_num_proc, size)
+    if not least <= size <= most:
+        raise ValueError(
+            f"min_num_proc ({least}), num_proc ({size}) and max_num_proc ({most}) are out of order"
+        )
+    seconds = _seconds_to_start(start_timeout)
+    limits = {
+        "--min-np": least,
+        "--max-np": most,
+        "--elastic-timeout": elastic_timeout,
+        "--reset-limit": reset_limit,
+    }
+    options = _common_options(seconds, verbose, nics, prefix_output_with_timestamp)
+    plan = Plan(
+        invocation=cloudpickle.dumps((fn, args, kwargs or {})),
+        size=size,
+        tasks=most,
+        elastic=True,
+        start_timeout=seconds,
+        options=options + flags(limits),
+        env=as_variables(env),
+        executable=None,
+        stdout=stdout,
+        stderr=stderr,
+    )
+    return SparkJob(context, plan).run()
