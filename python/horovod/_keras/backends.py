@@ -1,0 +1,107 @@
+"""What an optimizer needs from the framework that Keras computes with."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Callable, Protocol
+
+from horovod._keras.options import Options
+from horovod.common._operation import set_size
+
+
+class Reducer(Protocol):
+    def register_local(self, variable: Any) -> None: ...
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]: ...
+
+
+class Backend(ABC):
+    # The framework's Horovod module, and its module with `where` and `maximum`.
+    hvd: Any
+    math: Any
+    # The decorator `elastic.run`, which knows how the framework reports a lost rank.
+    elastic_run: Any
+
+    def reducer(self, options: Options) -> Reducer:
+        return DenseReducer(self, options)
+
+    @abstractmethod
+    def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
+        """One collective for all the tensors. It can be traced."""
+
+    def allreduce_gradients(
+        self, gradients: list[Any], variables: list[Any], **options: Any
+    ) -> list[Any]:
+        """Like allreduce(), for a list that may hold None."""
+        return self.allreduce(gradients, **options)
+
+    @abstractmethod
+    def cond(
+        self, condition: Any, then: Callable[[], Any], other: Callable[[], Any], changing: list[Any]
+    ) -> Any:
+        """Runs one of two functions, which may assign to the variables in `changing`."""
+
+    def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
+        """The gradient in a form that can be added to a variable."""
+        return gradient
+
+    def identify(self, variable: Any) -> Any:
+        """A key that is the same for every object that stands for this variable."""
+        return id(variable)
+
+    def builds_v1_graph(self) -> bool:
+        return False
+
+    def drain(self) -> None:  # noqa: B027
+        """Waits for the steps that were dispatched, and raises if a collective in them failed."""
+
+
+class DenseReducer:
+    """Reduces all of a step's gradients in one collective, so `groups` has nothing to decide."""
+
+    def __init__(self, backend: Backend, options: Options) -> None:
+        self._backend = backend
+        self._options = options
+        self._local: dict[int, Any] = {}
+
+    def register_local(self, variable: Any) -> None:
+        self._local[id(variable)] = variable
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        options, results = self._options, list(gradients)
+        if not options.communicates():
+            return results
+        shared = []
+        for index, variable in enumerate(variables):
+            if id(variable) not in self._local:
+                shared.append(index)
+            elif options.scale_local_gradients and results[index] is not None:
+                results[index] = results[index] / set_size(options.process_set)
+        if not shared:
+            return results
+        factor = options.gradient_predivide_factor
+        reduced = self._backend.allreduce_gradients(
+            [results[index] for index in shared],
+            [variables[index] for index in shared],
+            name=f"{options.name}.gradients",
+            compression=options.compression,
+            op=options.op,
+            prescale_factor=1 / factor,
+            postscale_factor=factor,
+            process_set=options.process_set,
+        )
+        for index, gradient in zip(shared, reduced):
+            results[index] = gradient
+        return results
+
+
+def load(name: str) -> Backend:
+    if name not in ("tensorflow", "torch", "jax"):
+        raise ImportError(
+            f"Keras cannot train on its {name!r} back end; set KERAS_BACKEND to tensorflow, torch "
+            "or jax"
+        )
+    backend: Backend = importlib.import_module(f"horovod._keras.on_{name}").backend
+    return backend

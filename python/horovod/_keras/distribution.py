@@ -1,0 +1,179 @@
+"""What makes one optimizer distributed: the way from a rank's gradients to an update."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Callable
+
+from horovod._keras.options import Options, one_or_many
+from horovod.common._operation import Max, Min
+
+if TYPE_CHECKING:
+    from horovod._keras.versions import Keras
+
+
+def overwrites(variable: Any) -> bool:
+    """Whether its "gradient" is its next value, as for the scales of float8 training.
+
+    Those follow the largest magnitude seen, so they combine by their maximum.
+    """
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+class Distribution:
+    """A plain object, so that no checkpoint follows the optimizer's reference to it."""
+
+    def __init__(self, keras: Keras, options: Options) -> None:
+        self.options = options
+        self._keras = keras
+        self._backend = keras.backend
+        self.reducer = self._backend.reducer(options)
+        self._local: dict[Any, Any] = {}
+        self.accumulates = options.backward_passes_per_step > 1
+        # Since the last update: the number of passes, which is the same on all ranks, this rank's
+        # sum for each variable, and the variables that have had a gradient.
+        self.passes: Any = None
+        self.sums: dict[Any, Any] = {}
+        self._touched: set[Any] = set()
+        # For Keras 3: whether apply() has been reached, and whether variables are being saved.
+        self.reached = False
+        self.saving = False
+        # For Keras 2: the graph that last computed reduced gradients, and the ids of the variables.
+        self.computed: tuple[Any, set[int]] | None = None
+
+    def register_local(self, variable: Any) -> None:
+        complaint = "register_local_var() takes a variable"
+        for each in one_or_many(variable, self._keras.variable_types, complaint):
+            self._local[self._backend.identify(each)] = each
+            self.reducer.register_local(each)
+
+    def local_variables(self) -> list[Any]:
+        # Asked late and often, because a layer has no weights until it is built.
+        for layer in self.options.local_layers:
+            self.register_local(layer.trainable_weights)
+        return list(self._local.values())
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], **how: Any) -> list[Any]:
+        if len(gradients) != len(variables):
+            raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
+        self.local_variables()
+        results = list(gradients)
+        ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]
+        reduced = self.reducer.reduce(
+            [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **how
+        )
+        maximal = [
+            i
+            for i, variable in enumerate(variables)
+            if overwrites(variable)
+            and gradients[i] is not None
+            and self._backend.identify(variable) not in self._local
+        ]
+        if maximal and self.options.communicates():
+            reduced += self._combine([gradients[i] for i in maximal], Max, "scales")
+        for i, result in zip(ordinary + maximal, reduced):
+            results[i] = result
+        return results
+
+    def everywhere(self, finite: Any) -> Any:
+        """Whether the int32 scalar `finite` is 1 on all ranks, which can then branch together."""
+        if self.options.communicates():
+            [finite] = self._combine([finite], Min, "finite")
+        return finite > 0
+
+    def _combine(self, tensors: list[Any], op: int, what: str) -> list[Any]:
+        name = f"{self.options.name}.{what}"
+        return self._backend.allreduce(
+            tensors, name=name, op=op, process_set=self.options.process_set
+        )
+
+    def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        """Makes the variables that accumulation lacks."""
+        if not self.accumulates:
+            return
+        if self.passes is None:
+            self.passes = self._keras.add_zeros(optimizer, (), "int32", "backward_passes")
+        for variable in variables:
+            key = self._backend.identify(variable)
+            if key not in self.sums:
+                name = f"gradient_sum_{len(self.sums)}"
+                self.sums[key] = self._keras.add_zeros(
+                    optimizer, variable.shape, variable.dtype, name
+                )
+
+    def accumulate(
+        self,
+        optimizer: Any,
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+        apply: Callable[[list[Any]], Any],
+    ) -> list[Any]:
+        """Adds a pass, and after the last one gives `apply` the reduced sums.
+
+        Returns the operations that a v1 graph has to run.
+        """
+        backend, count = self._backend, self.options.backward_passes_per_step
+        keys = [backend.identify(variable) for variable in variables]
+        totals = [self._total(*entry) for entry in zip(keys, gradients, variables)]
+        passes = self.passes + 1
+        is_last = passes >= count
+        operations = [self.passes.assign(passes % count)]
+        for key, total in zip(keys, totals):
+            if total is not None:
+                kept = backend.math.where(is_last, backend.math.zeros_like(total), total)
+                operations.append(self.sums[key].assign(kept))
+
+        def update() -> Any:
+            self._touched.difference_update(keys)
+            reduced = self.reduce(totals, variables)
+            if self.options.average_aggregated_gradients:
+                reduced = [
+                    total if total is None or overwrites(variable) else total / count
+                    for total, variable in zip(reduced, variables)
+                ]
+            return apply(reduced)
+
+        def wait() -> Any:
+            return optimizer.iterations.assign_add(1)
+
+        changing = [*variables, *optimizer.variables]
+        return [*operations, backend.cond(is_last, update, wait, changing)]
+
+    def _total(self, key: Any, gradient: Any, variable: Any) -> Any:
+        so_far = self._keras.tensor(self.sums[key])
+        if gradient is None:
+            return so_far + 0 if key in self._touched else None  # A copy: the sum will be cleared.
+        self._touched.add(key)
+        gradient = self._backend.dense(gradient, self.options.sparse_as_dense)
+        if overwrites(variable):
+            return self._backend.math.maximum(so_far, gradient)
+        return so_far + gradient
+
+
+class Distributed:
+    """The first base of a distributed optimizer's class. The second is the original's class."""
+
+    _horovod: Distribution
+
+    def register_local_var(self, var: Any) -> None:
+        """Makes each rank keep its own gradient for this variable."""
+        self._horovod.register_local(var)
+
+
+def distributions(optimizer: Any) -> list[Distribution]:
+    """That of the optimizer, or those of the optimizers that it hands its gradients to."""
+    if isinstance(optimizer, Distributed):
+        return [optimizer._horovod]
+    if hasattr(optimizer, "inner_optimizer"):
+        return distributions(optimizer.inner_optimizer)
+    parts = getattr(optimizer, "optimizers", None)  # Of a MultiOptimizer.
+    if not isinstance(parts, Sequence):
+        return []
+    return [each for part in parts for each in distributions(part)]
+
+
+class CallableList(list[Any]):
+    """`optimizer.variables` used to be a method, and scripts use it both ways."""
+
+    def __call__(self) -> list[Any]:
+        return list(self)

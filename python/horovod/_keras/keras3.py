@@ -1,0 +1,185 @@
+"""Keras 3. Every way to train, on every back end, ends in the optimizer's apply()."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable
+
+import keras
+import numpy as np
+from keras.src import api_export
+from keras.src.saving import object_registration
+
+from horovod._keras import backends
+from horovod._keras.distribution import CallableList, Distributed, distributions
+from horovod._keras.versions import Keras, inner, slots_by_position
+
+_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+if TYPE_CHECKING:
+    _Optimizer = keras.optimizers.Optimizer
+else:
+    _Optimizer = object
+
+
+class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        super().build(*args, **kwargs)  # Its parameter has different names in different optimizers.
+        self._horovod.build(self, self._trainable_variables)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
+        distribution, apply = self._horovod, super().apply
+        distribution.reached = True
+        if len(grads) == 0 or (trainable_variables is None and not self.built):
+            return apply(grads, trainable_variables)  # Does nothing, or raises.
+        variables = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if not distribution.accumulates:
+            return apply(distribution.reduce(grads, variables), variables)
+        if not self.built:
+            with keras.name_scope(self.name):
+                self.build(variables)
+            self.built = True
+        self._check_variables_are_known(variables)
+        distribution.accumulate(self, grads, variables, lambda sums: apply(sums, variables))
+        return None
+
+    def apply_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_apply(super().apply_gradients, args, kwargs)
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_apply(super().stateless_apply, args, kwargs)
+
+    def _through_apply(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._horovod.reached = False
+        result = method(*args, **kwargs)
+        if not self._horovod.reached:
+            raise TypeError(
+                f"{method.__qualname__}() did not call self.apply(), so its gradients were not "
+                "reduced; override apply() or update_step() instead"
+            )
+        return result
+
+    @property
+    def variables(self) -> list[Any]:
+        variables: list[Any] = super().variables
+        if self._horovod.saving:
+            hidden = {id(each) for each in (self._horovod.passes, *self._horovod.sums.values())}
+            variables = [each for each in variables if id(each) not in hidden]
+        # JAX would take a subclass of list for one leaf, and no old script uses JAX.
+        return CallableList(variables) if _ON_TENSORFLOW else variables
+
+    def save_own_variables(self, store: Any) -> None:
+        with _without_accumulation(self):
+            super().save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        with _without_accumulation(self):
+            super().load_own_variables(store)
+
+
+@contextlib.contextmanager
+def _without_accumulation(optimizer: Any) -> Iterator[None]:
+    """A file holds the variables of the plain optimizer and no others, so that Keras can read it."""
+    for distribution in distributions(optimizer):
+        distribution.saving = True
+    try:
+        yield
+    finally:
+        for distribution in distributions(optimizer):
+            distribution.saving = False
+
+
+def _extend(kind: type, name: str, extension: Callable[..., Any]) -> None:
+    """Replaces a method of Keras's by `extension`, for objects with a distributed optimizer."""
+    original = getattr(kind, name)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(original, self, *args, **kwargs)
+        return extension(self, call) if distributions(getattr(self, "optimizer", self)) else call()
+
+    setattr(kind, name, method)
+
+
+def _finite_everywhere(optimizer: Any, check_finite: Callable[[], Any]) -> Any:
+    """A rank that skipped a step alone would miss the collective within it."""
+    finite = check_finite()
+    for distribution in distributions(optimizer):
+        finite = distribution.everywhere(keras.ops.cast(finite, "int32"))
+    return finite
+
+
+def _plain_variables(optimizer: Any, save_or_load: Callable[[], None]) -> None:
+    with _without_accumulation(optimizer):
+        save_or_load()
+
+
+def _extend_keras() -> None:
+    # compile() makes these decisions, and this wrapper, without asking the optimizer.
+    scaler = keras.optimizers.LossScaleOptimizer
+    _extend(scaler, "check_finite", _finite_everywhere)
+    _extend(scaler, "save_own_variables", _plain_variables)
+    _extend(scaler, "load_own_variables", _plain_variables)
+    if _ON_TENSORFLOW:  # "auto" means XLA if there is a GPU, and XLA cannot compile a collective.
+        _extend(keras.Model, "_resolve_auto_jit_compile", lambda model, resolve: False)
+
+
+class Version(Keras):
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.backend = backends.load(keras.backend.backend())
+        native = (self.backend.math.Variable,) if _ON_TENSORFLOW else ()
+        self.variable_types = (keras.Variable, *native)
+        self.optimizer_types = (keras.optimizers.Optimizer,)
+        _extend_keras()
+
+    def mixin(self, base: type) -> type:
+        return _Distributed
+
+    def saved_names(self, base: type) -> tuple[dict[type, str], str | None]:
+        if not base.__module__.startswith("keras."):
+            names = object_registration.GLOBAL_CUSTOM_NAMES
+            return names, names.get(base)
+        # On PyTorch, an optimizer belongs to a private subclass of the public class.
+        names = api_export.REGISTERED_OBJS_TO_NAMES
+        public = getattr(keras.optimizers, base.__name__, base)
+        return names, names.get(public if issubclass(base, public) else base)
+
+    def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        if not optimizer.built:
+            optimizer.build(list(variables))
+
+    def trained_variables(self, optimizer: Any) -> list[Any]:
+        return list(optimizer._trainable_variables)
+
+    def add_zeros(self, optimizer: Any, shape: Any, dtype: Any, name: str) -> Any:
+        # On JAX a step can change only what is in `optimizer.variables`.
+        return optimizer.add_variable(tuple(shape), dtype=dtype, name=name)
+
+    def state(self, optimizer: Any, weights: Sequence[Any]) -> list[Any]:
+        return list(optimizer.variables)
+
+    def slots(self, optimizer: Any, variable: Any) -> list[Any]:
+        return [
+            slot
+            for part in getattr(inner(optimizer), "optimizers", [inner(optimizer)])
+            for slot in slots_by_position(part, part._trainable_variables_indices, variable)
+        ]
+
+    def tensor(self, value: Any) -> Any:
+        return keras.ops.convert_to_tensor(value)
+
+    def read(self, variables: Sequence[Any]) -> list[Any]:
+        return [np.array(keras.ops.convert_to_numpy(variable)) for variable in variables]
+
+    def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        for variable, array in zip(variables, arrays):
+            variable.assign(np.array(array))  # JAX may adopt the memory that it is given.
+
+    def prepare(self, model: Any) -> None:
+        if _ON_TENSORFLOW:  # A file holds the value to which "auto" was resolved.
+            model.jit_compile = False
+        model.train_function = None

@@ -1,0 +1,53 @@
+"""Keras 3's JAX back end."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import jax
+import keras
+
+import horovod.jax
+from horovod._keras.backends import Backend
+from horovod.jax import _errors, elastic
+
+
+class _Jax(Backend):
+    hvd = horovod.jax
+    math = jax.numpy
+    elastic_run = staticmethod(elastic.run)
+
+    def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
+        dense = [None if tensor is None else self.dense(tensor, True) for tensor in tensors]
+        return list(horovod.jax.allreduce(dense, **options))
+
+    def cond(
+        self, condition: Any, then: Callable[[], Any], other: Callable[[], Any], changing: list[Any]
+    ) -> Any:
+        if not isinstance(condition, jax.core.Tracer):
+            return then() if condition else other()
+
+        # A traced branch can have no effect but its result, so each returns what it would assign.
+        def assignments(branch: Callable[[], Any], values: list[Any]) -> list[Any]:
+            with keras.StatelessScope(state_mapping=list(zip(changing, values))) as scope:
+                branch()
+            return [scope.get_current_value(variable) for variable in changing]
+
+        results = jax.lax.cond(
+            condition,
+            lambda values: assignments(then, values),
+            lambda values: assignments(other, values),
+            [variable.value for variable in changing],
+        )
+        for variable, result in zip(changing, results):
+            variable.assign(result)
+        return None
+
+    def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
+        return gradient.todense() if hasattr(gradient, "todense") else gradient
+
+    def drain(self) -> None:
+        _errors.drain()
+
+
+backend = _Jax()

@@ -1,0 +1,66 @@
+"""Keras 2, and Keras 3's TensorFlow back end."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+import horovod.tensorflow
+from horovod._keras.backends import Backend, Reducer
+from horovod._keras.options import Options
+from horovod.tensorflow import elastic
+from horovod.tensorflow._reduction import GradientReducer
+
+
+class _TensorFlow(Backend):
+    hvd = horovod.tensorflow
+    math = tf
+    elastic_run = staticmethod(elastic.run)
+
+    def reducer(self, options: Options) -> Reducer:
+        return GradientReducer(
+            options.name,
+            device_dense=options.device_dense,
+            device_sparse=options.device_sparse,
+            compression=options.compression,
+            sparse_as_dense=options.sparse_as_dense,
+            op=options.op,
+            gradient_predivide_factor=options.gradient_predivide_factor,
+            groups=options.groups,
+            process_set=options.process_set,
+            scale_local_gradients=options.scale_local_gradients,
+        )
+
+    def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
+        return list(horovod.tensorflow.grouped_allreduce(tensors, **options))
+
+    def cond(
+        self, condition: Any, then: Callable[[], Any], other: Callable[[], Any], changing: list[Any]
+    ) -> Any:
+        def run(branch: Callable[[], Any]) -> Any:
+            # A v1 graph runs only what a result depends on.
+            update = branch()
+            with tf.control_dependencies([update] if self.builds_v1_graph() else []):
+                return tf.identity(condition)
+
+        return tf.cond(condition, lambda: run(then), lambda: run(other))
+
+    def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        if not sparse_as_dense:
+            raise ValueError(
+                "backward_passes_per_step > 1 sums gradients in dense variables, and this model "
+                "has a sparse gradient (IndexedSlices); pass sparse_as_dense=True to allow that"
+            )
+        return tf.convert_to_tensor(gradient)
+
+    def identify(self, variable: Any) -> Any:
+        return (variable if isinstance(variable, tf.Variable) else variable.value)._unique_id
+
+    def builds_v1_graph(self) -> bool:
+        return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+backend = _TensorFlow()

@@ -1,0 +1,81 @@
+"""The arguments of DistributedOptimizer, checked once for every version and back end."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from horovod.common import _job
+from horovod.common._compression import Compression
+from horovod.common._operation import Average, Sum, set_size
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+
+@dataclass
+class Options:
+    name: str
+    device_dense: str = ""
+    device_sparse: str = ""
+    compression: Any = Compression.none
+    sparse_as_dense: bool = False
+    gradient_predivide_factor: float = 1.0
+    op: int = Average
+    backward_passes_per_step: int = 1
+    average_aggregated_gradients: bool = False
+    num_groups: int = 0
+    groups: Any = None
+    process_set: ProcessSet = global_process_set
+    local_layers: Any = None
+    scale_local_gradients: bool = True
+
+    def __post_init__(self) -> None:
+        if self.op not in (Average, Sum):
+            raise ValueError(f"op must be hvd.Average or hvd.Sum for Keras, not {self.op!r}")
+        if self.op != Average:
+            self.gradient_predivide_factor = 1.0
+        if not self.gradient_predivide_factor > 0:
+            raise ValueError(
+                f"gradient_predivide_factor must be positive, not {self.gradient_predivide_factor}"
+            )
+        if not _is_count(self.backward_passes_per_step):
+            raise ValueError(
+                "backward_passes_per_step must be a positive integer, "
+                f"not {self.backward_passes_per_step!r}"
+            )
+        if self.num_groups:
+            warnings.warn("`num_groups` is deprecated; pass `groups`", DeprecationWarning, 5)
+            self.groups = self.num_groups if self.groups is None else self.groups
+        if not (self.groups is None or _is_count(self.groups) or _is_list_of_lists(self.groups)):
+            raise ValueError(
+                f"groups must be a positive integer or a list of lists, not {self.groups!r}"
+            )
+        if not isinstance(self.process_set, ProcessSet):
+            raise ValueError(f"process_set must be a ProcessSet, not {self.process_set!r}")
+
+    def communicates(self) -> bool:
+        """Whether a step that is run or traced now needs its collectives."""
+        size = set_size(self.process_set)
+        return bool(self.process_set.included()) and (size > 1 or _job.flag("HOROVOD_ELASTIC"))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) > 0
+
+
+def _is_list_of_lists(value: Any) -> bool:
+    sequences = (list, tuple)
+    return isinstance(value, sequences) and all(isinstance(item, sequences) for item in value)
+
+
+def one_or_many(value: Any, kind: Any, complaint: str) -> list[Any]:
+    """Reads an argument that is None, an instance of `kind`, or an iterable of them."""
+    if value is None:
+        return []
+    if isinstance(value, kind):
+        return [value]
+    items = list(value) if hasattr(value, "__iter__") else [value]
+    if not all(isinstance(item, kind) for item in items):
+        raise ValueError(f"{complaint} or an iterable of them, not {value!r}")
+    return items

@@ -1,0 +1,63 @@
+"""Finds the variables that ranks share, and broadcasts them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import horovod.numpy as hvd
+from horovod._keras.distribution import distributions
+from horovod._keras.versions import Keras
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+# Variables pass through host memory, this many at a time.
+_BATCH = 32
+
+
+def shared_variables(keras: Keras, model: Any, optimizer: Any, local: Iterable[Any]) -> list[Any]:
+    """The model's weights and the optimizer's state, but for what belongs to one rank.
+
+    That is the local variables with their slots, partial sums of gradients, and random seeds.
+    """
+    weights = [each for each in model.weights if isinstance(each, keras.variable_types)]
+    variables, private = list(weights), list(local)
+    if isinstance(optimizer, keras.optimizer_types):
+        variables += keras.state(optimizer, weights)
+        private += [slot for variable in private for slot in keras.slots(optimizer, variable)]
+        private += partial_sums(optimizer)
+    excluded = set(map(keras.backend.identify, private))
+    return [each for each in variables if keras.backend.identify(each) not in excluded]
+
+
+def partial_sums(optimizer: Any) -> list[Any]:
+    return [each for part in distributions(optimizer) for each in part.sums.values()]
+
+
+def broadcast(
+    keras: Keras,
+    variables: Sequence[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    keras.backend.drain()
+    counts = hvd.allgather([len(variables)], "variables.count", process_set)
+    if counts.min() != counts.max():
+        ranks = process_set.ranks or []
+        raise HorovodMismatchError(
+            f"cannot broadcast variables: rank {ranks[counts.argmin()]} has {counts.min()} and "
+            f"rank {ranks[counts.argmax()]} has {counts.max()}. All ranks must have built the same "
+            "model and optimizer"
+        )
+    for start in range(0, len(variables), _BATCH):
+        batch = variables[start : start + _BATCH]
+        arrays = keras.read(batch)
+        for index, (variable, array) in enumerate(zip(batch, arrays), start):
+            # By position: Keras numbers its default names by the layers that a process has made.
+            try:
+                hvd.broadcast_(array, root_rank, f"variables.{index}", process_set)
+            except HorovodMismatchError as error:
+                name = getattr(variable, "path", variable.name)
+                raise HorovodMismatchError(f"cannot broadcast {name}: {error}") from None
+        if hvd.rank() != root_rank:
+            keras.write(batch, arrays)

@@ -1,0 +1,18 @@
+"""Elastic training: state that survives the loss and the arrival of ranks."""
+
+from horovod._keras import elastic as _shared
+from horovod._keras.elastic import KerasState
+from horovod.keras._version import keras as _keras
+
+__all__ = [
+    "CommitStateCallback",
+    "KerasState",
+    "UpdateBatchStateCallback",
+    "UpdateEpochStateCallback",
+    "run",
+]
+
+run = _keras.backend.elastic_run
+CommitStateCallback = _shared.CommitStateCallback.bind(_keras, __name__)
+UpdateBatchStateCallback = _shared.UpdateBatchStateCallback.bind(_keras, __name__)
+UpdateEpochStateCallback = _shared.UpdateEpochStateCallback.bind(_keras, __name__)
