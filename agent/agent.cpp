@@ -60,7 +60,7 @@ Fd standard_streams() {
             cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, ' ', host, '\n'));
   EventLoop loop;
   Session session(loop, std::move(socket));
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, kDrainSignal}) {
     loop.on_signal(signal, [&session, signal] { session.report_signal(signal); });
   }
   // Schedulers send these to every process of a job, and mean the workers.

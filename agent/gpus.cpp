@@ -9,6 +9,22 @@
 namespace hvd {
 namespace {
 
+std::vector<std::string> pci_addresses(void* driver, int count) {
+  const auto get_device = reinterpret_cast<int (*)(int*, int)>(::dlsym(driver, "cuDeviceGet"));
+  const auto get_address =
+      reinterpret_cast<int (*)(char*, int, int)>(::dlsym(driver, "cuDeviceGetPCIBusId"));
+  std::vector<std::string> addresses;
+  for (int ordinal = 0; ordinal < count && get_device != nullptr && get_address != nullptr;
+       ++ordinal) {
+    int device = 0;
+    char address[32] = {};
+    if (get_device(&device, ordinal) != 0 || get_address(address, sizeof address, device) != 0)
+      break;
+    addresses.emplace_back(address);
+  }
+  return addresses;
+}
+
 Gpus ask_driver() {
   void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
   if (driver == nullptr) return {0, "not found"};
@@ -26,6 +42,7 @@ Gpus ask_driver() {
   if (error == 0) error = get_count(&gpus.count);
   gpus.trouble = error != 0 && error != kNoDevice;
   if (gpus.trouble) gpus.driver += cat(", failing with error ", error);
+  gpus.pci_addresses = pci_addresses(driver, gpus.count);
   return gpus;
 }
 
@@ -37,17 +54,18 @@ Gpus find_gpus(const Environment& environment) {
                                         .program = "/proc/self/exe"},
                                        std::chrono::seconds(120));
   const auto lines = split(answer.output, '\n');
-  if (answer.status.number() != 0 || lines.size() < 3 || !all_digits(lines[0])) {
+  if (answer.status.number() != 0 || lines.size() < 4 || !all_digits(lines[0])) {
     fail(ErrorKind::system, "the process that asks NVIDIA's driver for its GPUs ",
          answer.status.text());
   }
-  return {static_cast<int>(parse_integer(lines[0]).value_or(0)), lines[1], lines[2] == "trouble"};
+  return {static_cast<int>(parse_integer(lines[0]).value_or(0)), lines[1], lines[2] == "trouble",
+          split_words(lines[3])};
 }
 
 int print_gpus() {
   const Gpus gpus = ask_driver();
-  const std::string answer =
-      cat(gpus.count, '\n', gpus.driver, '\n', gpus.trouble ? "trouble" : "");
+  const std::string answer = cat(gpus.count, '\n', gpus.driver, '\n', gpus.trouble ? "trouble" : "",
+                                 '\n', join(gpus.pci_addresses, " "));
   return write_all(STDOUT_FILENO, answer) ? 0 : 1;
 }
 

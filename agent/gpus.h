@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "common/process.h"
 
@@ -11,8 +12,9 @@ inline constexpr const char* kVisibleGpus = "CUDA_VISIBLE_DEVICES";
 
 struct Gpus {
   int count = 0;
-  std::string driver;    // "CUDA 12.4", or why there is none.
-  bool trouble = false;  // It is there, but does not work.
+  std::string driver;                      // "CUDA 12.4", or why there is none.
+  bool trouble = false;                    // It is there, but does not work.
+  std::vector<std::string> pci_addresses;  // By ordinal, as far as they are known.
 };
 
 // What a worker with this environment would see. The driver reads CUDA_VISIBLE_DEVICES itself and

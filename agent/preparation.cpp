@@ -98,7 +98,7 @@ bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
 
 Preparation prepare_host(const pb::Prepare& request) {
   Preparation result;
-  auto& [process, report] = result;
+  auto& [process, report, processors, near_gpu] = result;
   try {
     process.arguments.assign(request.command().begin(), request.command().end());
     process.directory = choose_directory(request, report);
@@ -119,7 +119,11 @@ Preparation prepare_host(const pb::Prepare& request) {
       return result;
     }
     if (request.list_packages()) list_packages(process, report);
-    if (request.count_gpus()) report.set_gpus(find_gpus(process.environment).count);
+    processors = find_processors(allowed_cpus());
+    if (!request.count_gpus()) return result;
+    const Gpus gpus = find_gpus(process.environment);
+    report.set_gpus(gpus.count);
+    for (const std::string& address : gpus.pci_addresses) near_gpu.push_back(cpus_near(address));
   } catch (const std::exception& error) {
     add_problem(report, Severity::cannot_start, error.what(), "");
   }

@@ -1,6 +1,7 @@
 // Gets a host ready for a job, and finds what would stop it, before any worker starts.
 #pragma once
 
+#include "agent/cores.h"
 #include "common/process.h"
 #include "proto/control.pb.h"
 
@@ -9,6 +10,8 @@ namespace hvd {
 struct Preparation {
   ProcessSpec process;  // What all of this host's workers have in common.
   pb::Prepared report;
+  Processors processors;
+  std::vector<Cpus> near_gpu;  // By ordinal, if the GPUs were counted.
 };
 
 // May block for a long time. It does not throw: the report holds the problems.

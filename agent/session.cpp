@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include "agent/preparation.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "proto/variables.h"
@@ -72,7 +71,10 @@ void Session::obey(const pb::Command& command) {
     case pb::Command::kAbort:
       return rendezvous_.abort(command.abort());
     case pb::Command::kSignal:
-      return workers_.at(command.signal().worker())->signal(command.signal().number());
+      if (const auto worker = workers_.find(command.signal().worker()); worker != workers_.end()) {
+        worker->second->signal(command.signal().number());
+      }
+      return;
     case pb::Command::kInput:
       return feed(command.input());
     case pb::Command::kObserve:
@@ -88,7 +90,7 @@ void Session::prepare(const pb::Prepare& request) {
   link_.set_timeout(request.failure_timeout());
   loop_.in_background([this, request]() -> Callback {
     return [this, request, preparation = prepare_host(request)] {
-      process_ = preparation.process;
+      prepared_ = preparation;
       pb::Event event;
       *event.mutable_prepared() = preparation.report;
       if (request.listen()) probe_listener_.emplace(loop_, request, *event.mutable_prepared());
@@ -112,10 +114,22 @@ int Session::call_request() {
 
 void Session::start(const pb::Start& request) {
   probe_listener_.reset();
-  process_.environment.merge(with_variables(request.defaults()));
+  // An elastic job may go through any number of them.
+  std::erase_if(workers_, [](const auto& entry) { return entry.second->done(); });
+  ProcessSpec common = prepared_.process;
+  common.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
     const int id = entry.id();
-    ProcessSpec process = process_;
+    ProcessSpec process = common;
+    int threads = threads_for_each(prepared_.processors, request.sharers());
+    std::optional<Binding> binding;
+    if (request.bind()) {
+      const Share share =
+          share_of(prepared_.processors, prepared_.near_gpu, entry.local_rank(), request.sharers());
+      threads = std::min(threads, share.cores);
+      binding.emplace(share.cpus);
+    }
+    process.environment.emplace("OMP_NUM_THREADS", cat(threads));
     Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
     own.merge(lookout_.watch(id));
     Fd call_result;

@@ -7,6 +7,7 @@
 
 #include "agent/lookout.h"
 #include "agent/oom_watch.h"
+#include "agent/preparation.h"
 #include "agent/probe.h"
 #include "agent/rendezvous_server.h"
 #include "agent/worker.h"
@@ -44,7 +45,7 @@ class Session {
   Lookout lookout_;
   OomWatch oom_watch_;
   std::optional<ProbeListener> probe_listener_;
-  ProcessSpec process_;
+  Preparation prepared_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;
   Timer deadline_;

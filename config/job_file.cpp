@@ -1,6 +1,7 @@
 #include "config/job_file.h"
 
 #include <algorithm>
+#include <climits>
 #include <filesystem>
 #include <functional>
 #include <iterator>
@@ -17,10 +18,6 @@ namespace {
 using Kind = Yaml::Kind;
 using Node = const Yaml&;
 using Text = const std::string&;
-
-Keys::mapped_type not_built(Text feature) {
-  return [feature](Node node) { reject(node.place, ": this version of hvdrun has no ", feature); };
-}
 
 class Reader {
  public:
@@ -94,8 +91,35 @@ class Reader {
         {"failure_timeout",
          [&](Node n) { spec_.failure_timeout = n.read("a duration", parse_timeout); }},
         {"restarts", [&](Node n) { spec_.restarts = count_of(n, 0, kMostRestarts); }},
-        {"elastic", not_built("elastic jobs")},
+        {"bind", [&](Node n) { spec_.bind = boolean_of(n); }},
+        {"elastic", [&](Node n) { read_elastic(n); }},
     };
+  }
+
+  void read_elastic(Node node) {
+    JobSpec::Elastic& elastic = spec_.elastic;
+    const auto read_script = [&](Text text) { return resolve_script(text, folder_); };
+    const auto read_cooldown = [&](Node n) {
+      const std::vector<std::string> ends = list_of(n, split_words);
+      elastic.cooldown = explain(n.place, [&] { return parse_cooldown(ends); });
+    };
+    read_map(node,
+             {{"discovery_script",
+               [&](Node n) { elastic.discovery_script = n.read("a command", read_script); }},
+              {"min_np", [&](Node n) { elastic.min_np = count_of(n, 1, kMostRanks); }},
+              {"max_np", [&](Node n) { elastic.max_np = count_of(n, 1, kMostRanks); }},
+              {"slots_per_host",
+               [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMostRanksPerHost); }},
+              {"timeout", [&](Node n) { elastic.timeout = n.read("a duration", parse_timeout); }},
+              {"reset_limit", [&](Node n) { elastic.reset_limit = count_of(n, 0, INT_MAX); }},
+              {"cooldown_range", read_cooldown}});
+    if (!elastic.wanted()) {
+      reject(node.place, ": an elastic job needs 'discovery_script' or 'min_np'");
+    }
+    for (const char* key : {"hosts", "hostfile"}) {
+      if (elastic.discovery_script.empty() || root_->find(key) == nullptr) continue;
+      reject(node.place, ": give either '", key, "' or 'discovery_script', not both");
+    }
   }
 
   void read_hosts(Node node) {

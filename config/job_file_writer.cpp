@@ -52,6 +52,20 @@ std::string hosts_of(const JobSpec& spec) {
   return block;
 }
 
+std::string elastic_of(const JobSpec& spec) {
+  const JobSpec::Elastic& elastic = spec.elastic;
+  if (!elastic.wanted()) return "";
+  const auto& range = elastic.cooldown;
+  return section(
+      {{"discovery_script", text(elastic.discovery_script)},
+       {"min_np", number(elastic.min_np.value_or(0))},
+       {"max_np", number(elastic.max_np.value_or(0))},
+       {"slots_per_host", number(spec.slots_per_host.value_or(0))},
+       {"timeout", cat(elastic.timeout)},
+       {"reset_limit", elastic.reset_limit ? cat(*elastic.reset_limit) : ""},
+       {"cooldown_range", range ? cat('[', range->shortest, ", ", range->longest, ']') : ""}});
+}
+
 void add_settings(const JobSpec& spec, Fields& fields) {
   for (const Setting& setting : all_settings()) {
     if (!spec.settings.contains(setting.path)) continue;
@@ -78,6 +92,8 @@ std::string format_job_file(const JobSpec& spec) {
       {"np", number(spec.np.value_or(0))},
       {"hosts", hosts_of(spec)},
       {"oversubscribe", spec.oversubscribe ? "" : "false"},
+      {"bind", spec.bind ? "true" : ""},
+      {"elastic", elastic_of(spec)},
       {"workdir", text(spec.workdir)},
       {"env", section(variables)},
       {"torch_env", spec.torch_env ? "true" : ""},

@@ -65,6 +65,15 @@ double parse_timeout(const std::string& text) {
   return seconds;
 }
 
+JobSpec::Elastic::Cooldown parse_cooldown(const std::vector<std::string>& texts) {
+  if (texts.size() != 2) reject("expected the shortest and the longest time, such as 10 and 100");
+  const JobSpec::Elastic::Cooldown range{parse_duration(texts[0]), parse_duration(texts[1])};
+  if (range.shortest < 1 || range.longest > 3600 || range.shortest > range.longest) {
+    reject("expected a rising range within 1 to 3600 s, not ", join(texts, " to "));
+  }
+  return range;
+}
+
 PortRange parse_port_range(const std::string& text) {
   const auto ends = split(text, contains(text, ":") ? ':' : '-');
   const PortRange range{parse_port(ends.front()), parse_port(ends.back())};
@@ -144,6 +153,15 @@ std::string resolve_path(const std::string& path, const std::string& base) {
 
 std::string resolve_name_or_path(const std::string& text, const std::string& base) {
   return text.empty() || contains(text, "/") || text[0] == '.' ? resolve_path(text, base) : text;
+}
+
+std::string resolve_script(const std::string& text, const std::string& base) {
+  if (trim(text).empty()) reject("expected a script or a command, not nothing");
+  std::error_code ignored;
+  std::string path = resolve_path(text, base);
+  if (std::filesystem::is_regular_file(path, ignored)) return path;
+  const bool is_relative = text.starts_with("./") || text.starts_with("../");
+  return is_relative && !base.empty() ? cat(shell_quote(base), '/', text) : text;
 }
 
 }  // namespace hvd

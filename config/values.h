@@ -34,6 +34,8 @@ std::optional<int> parse_np(const std::string& text);
 double parse_duration(const std::string& text);
 // The same, but not zero.
 double parse_timeout(const std::string& text);
+// Two durations, from 1 s to 1 h.
+JobSpec::Elastic::Cooldown parse_cooldown(const std::vector<std::string>& texts);
 PortRange parse_port_range(const std::string& text);
 // In order and without repeats, from a list such as "0,4-7".
 std::vector<int> parse_ranks(const std::string& text);
@@ -48,5 +50,7 @@ void check_gpu_name(const std::string& name);
 std::string resolve_path(const std::string& path, const std::string& base = "");
 // The same for a path. The bare name of an environment or a program stays as it is.
 std::string resolve_name_or_path(const std::string& text, const std::string& base = "");
+// A discovery script is a file's path or a shell command. This makes either hold in any directory.
+std::string resolve_script(const std::string& text, const std::string& base = "");
 
 }  // namespace hvd

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <map>
 
+#include "agent/agent.h"
 #include "agent/gpus.h"
 #include "common/address.h"
 #include "common/io.h"
@@ -225,6 +226,7 @@ class Daemon {
       stage_ = Stage::draining;
       serving_.first.reset();
       log_(cat("draining: waiting for ", jobs, jobs_.empty() ? "" : "; another signal stops them"));
+      announce_drain();
       if (spec_.drain_timeout) {
         drain_timer_.start(std::chrono::duration<double>(*spec_.drain_timeout),
                            [this] { wind_down(); });
@@ -235,6 +237,12 @@ class Daemon {
     const bool again = std::exchange(stage_, Stage::stopping) == Stage::stopping;
     log_(cat(again ? "killing " : "stopping ", jobs));
     for (const auto& [id, job] : jobs_) ::kill(job.pid, again ? SIGKILL : SIGTERM);
+  }
+
+  // Again and again, because a job's agent that has only just started would miss it.
+  void announce_drain() {
+    for (const auto& [id, job] : jobs_) ::kill(job.pid, kDrainSignal);
+    announce_timer_.start(seconds(1), [this] { announce_drain(); });
   }
 
   void reload() {
@@ -266,6 +274,7 @@ class Daemon {
   int refusals_ = 0;
   Timer refusal_timer_{loop_};
   Timer drain_timer_{loop_};
+  Timer announce_timer_{loop_};
   Timer tidy_timer_{loop_};
 };
 

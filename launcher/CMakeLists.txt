@@ -1,6 +1,7 @@
 # The decisions, which touch no socket or process.
 add_library(hvd_decisions STATIC
-  job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp)
+  job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp
+  elastic/formation.cpp elastic/membership.cpp elastic/roster.cpp elastic/workforce.cpp)
 target_link_libraries(hvd_decisions PUBLIC hvd_config)
 
 add_executable(hvdrun
@@ -10,7 +11,8 @@ add_executable(hvdrun
   resolve.cpp routes.cpp run.cpp spelling.cpp srun_connector.cpp)
 target_sources(hvdrun PRIVATE
   archive.cpp control_socket.cpp detach.cpp examiner.cpp input.cpp job_commands.cpp json.cpp
-  logs.cpp record.cpp recorder.cpp screen.cpp status.cpp store.cpp supervisor.cpp)
+  logs.cpp record.cpp recorder.cpp screen.cpp static_supervisor.cpp status.cpp store.cpp
+  supervisor.cpp elastic/discovery.cpp elastic/supervisor.cpp)
 target_include_directories(hvdrun SYSTEM PRIVATE "${CLI11_INCLUDE}")
 target_link_libraries(hvdrun PRIVATE hvd_decisions hvd_agent hvd_daemon hvd_spdlog)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
@@ -25,3 +27,6 @@ install(TARGETS hvdrun horovodrun RUNTIME DESTINATION "${HVDRUN_BINDIR}")
 add_library(hvd_diagnosis STATIC diagnosis.cpp)
 target_link_libraries(hvd_diagnosis PUBLIC hvd_decisions hvd_observation)
 target_link_libraries(hvdrun PRIVATE hvd_diagnosis)
+
+# The launcher spends its time waiting. This halves the time to compile it.
+target_compile_options(hvdrun PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -33,7 +33,9 @@ Greeting parse_greeting(std::string_view line) {
 
 }  // namespace
 
-Starter::Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit) {
+Starter::Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
+                 int last_signal)
+    : last_signal_(last_signal) {
   auto [ours, theirs] = make_pipe();
   process.errors = theirs.get();
   pid_ = spawn(process);
@@ -49,7 +51,7 @@ Starter::Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitSt
 }
 
 Starter::~Starter() {
-  if (running()) ::kill(-pid_, SIGTERM);
+  if (running()) ::kill(-pid_, last_signal_);
 }
 
 const std::string& Starter::errors() {

@@ -1,6 +1,7 @@
 // The two halves of starting an agent: the process that does it, and the wait for its greeting.
 #pragma once
 
+#include <csignal>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -12,11 +13,13 @@
 
 namespace hvd {
 
-// A child of the launcher: a local agent, ssh or its substitute, or srun.
+// A child of the launcher: a local agent, ssh or its substitute, srun, or a discovery script.
 class Starter {
  public:
-  // Keeps the end of its standard error. It gets SIGTERM if it still runs when this is destroyed.
-  Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit);
+  // Keeps the end of its standard error. It gets `last_signal` if it still runs when this is
+  // destroyed.
+  Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
+          int last_signal = SIGTERM);
   ~Starter();
 
   [[nodiscard]] bool running() const { return *running_; }
@@ -26,6 +29,7 @@ class Starter {
   void await_errors();
 
   pid_t pid_ = 0;
+  int last_signal_;
   std::shared_ptr<bool> running_ = std::make_shared<bool>(true);
   Watched pipe_;
   std::string errors_;

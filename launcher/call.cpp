@@ -17,8 +17,10 @@ void write_file(const std::string& path, int how, std::string_view bytes) {
 
 }  // namespace
 
-Call::Call(std::string directory)
-    : directory_(std::move(directory)), request_(open_file(directory_ + "/request", O_RDONLY)) {}
+Call::Call(std::string directory, bool elastic)
+    : directory_(std::move(directory)),
+      elastic_(elastic),
+      request_(open_file(directory_ + "/request", O_RDONLY)) {}
 
 std::string Call::request_piece(size_t offset) const {
   std::string piece(size_t{256} << 10, '\0');
@@ -29,14 +31,25 @@ std::string Call::request_piece(size_t offset) const {
   return piece;
 }
 
-void Call::add_to_result(int rank, std::string_view piece) {
-  const std::string partial = cat(directory_, "/partial.", rank);
-  const std::string whole = cat(directory_, "/result.", rank);
+void Call::add_to_result(int worker, std::string_view piece) {
+  const std::string partial = cat(directory_, "/partial.", worker);
+  const std::string whole = cat(directory_, elastic_ ? "/worker." : "/result.", worker);
   if (!piece.empty()) {
-    write_file(partial, begun_.insert(rank).second ? O_TRUNC : O_APPEND, piece);
-  } else if (begun_.contains(rank) && std::rename(partial.c_str(), whole.c_str()) != 0) {
+    write_file(partial, begun_.insert(worker).second ? O_TRUNC : O_APPEND, piece);
+  } else if (begun_.contains(worker) && std::rename(partial.c_str(), whole.c_str()) != 0) {
     fail_errno("cannot write ", whole);
   }
+}
+
+void Call::publish(const std::vector<int>& workers) const {
+  for (size_t rank = 0; rank < workers.size(); ++rank) {
+    const std::string from = cat(directory_, "/worker.", workers[rank]);
+    const std::string to = cat(directory_, "/result.", rank);
+    if (std::rename(from.c_str(), to.c_str()) != 0 && errno != ENOENT) {
+      fail_errno("cannot write ", to);
+    }
+  }
+  write_file(directory_ + "/size", O_TRUNC, cat(workers.size(), '\n'));
 }
 
 void Call::record_failure(const std::string& directory, const Outcome& outcome) {

@@ -1,10 +1,12 @@
 // The files through which horovod.run talks to its launcher, in the directory of --call-dir:
-// `request` goes to every worker, and `result.<rank>`, `failure` and `failed_rank` come back.
+// `request` goes to every worker, and `result.<rank>`, `failure` and `failed_rank` come back. An
+// elastic job also leaves `size`, which counts the ranks of its last generation.
 #pragma once
 
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/fd.h"
 #include "launcher/outcome.h"
@@ -13,17 +15,20 @@ namespace hvd {
 
 class Call {
  public:
-  explicit Call(std::string directory);
+  Call(std::string directory, bool elastic);
 
   // The piece of the request that starts at `offset`. It is empty at the end.
   [[nodiscard]] std::string request_piece(size_t offset) const;
   // An empty piece ends the result. Only then does its file appear, so none is ever cut short.
-  void add_to_result(int rank, std::string_view piece);
+  void add_to_result(int worker, std::string_view piece);
+  // Only in the end is it known which rank an elastic job's worker is. `workers` is by rank.
+  void publish(const std::vector<int>& workers) const;
 
   static void record_failure(const std::string& directory, const Outcome& outcome);
 
  private:
   std::string directory_;
+  bool elastic_;
   Fd request_;
   std::set<int> begun_;
 };

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "agent/agent.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/log.h"
@@ -30,7 +31,7 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   request.set_failure_timeout(spec.failure_timeout);
   const auto& [interfaces, ports] = spec.network;
   request.mutable_interfaces()->Assign(interfaces.begin(), interfaces.end());
-  request.set_listen(spec.hosts.size() > 1);
+  request.set_listen(spec.elastic.wanted() ? !interfaces.empty() : spec.hosts.size() > 1);
   request.set_first_port(ports.first);
   request.set_last_port(ports.last);
   return request;
@@ -53,27 +54,54 @@ Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
       reminder_(loop),
       deadline_(loop) {}
 
-void Cluster::prepare(const pb::Prepare& extras) {
+std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
+                                            const pb::Prepare& extras) {
   Connector::Handlers handlers;
-  handlers.on_reached = [this, extras, overfull = may_be_overfull(spec_)](int index, Fd socket,
-                                                                          bool local) {
-    const Host& host = spec_.hosts[index];
-    pb::Prepare request = request_for(spec_, host, extras);
-    if (needs_gpu_count(host, overfull)) request.set_count_gpus(true);
-    members_[index].local = local;
+  handlers.on_reached = [this, &spec, first, extras, overfull = may_be_overfull(spec)](
+                            int index, Fd socket, bool local) {
+    const Host& host = spec.hosts[index];
+    pb::Prepare request = request_for(spec, host, extras);
+    if (spec.bind || needs_gpu_count(host, overfull)) request.set_count_gpus(true);
+    members_[first + index].local = local;
     if (!local) {
       Environment variables = portable_variables(current_environment());
       if (!host.user.empty()) variables.erase("HOME");
       add_variables(variables, *request.mutable_inherited());
     }
-    reached(index, std::move(socket), std::move(request));
+    reached(first + index, std::move(socket), std::move(request));
   };
-  handlers.on_failed = [this](int host, const Obstacle& obstacle) { obstruct(host, obstacle); };
+  handlers.on_failed = [this, first](int index, const Obstacle& obstacle) {
+    obstruct(first + index, obstacle);
+  };
+  if (spec.connect.via == Via::agent) {
+    return connect_to_standing_agents(loop_, spec, extras.inspect(), std::move(handlers));
+  }
+  const auto route = spec.connect.via == Via::srun ? connect_through_srun : connect_each;
+  return route(loop_, spec, std::move(handlers));
+}
+
+void Cluster::recruit(int host, JobSpec spec, const pb::Prepare& extras) {
+  if (host >= size()) members_.resize(host + 1);
+  Member& member = members_[host];
+  member.recruit = std::make_unique<Recruit>(loop_, std::move(spec));
+  member.recruit->connector = connect(member.recruit->spec, host, extras);
+}
+
+void Cluster::give_up_recruit(int host, const std::string& why) {
+  hang_up(host);
+  Recruit& recruit = *members_[host].recruit;
+  // Not at once, because the connector may be our caller.
+  recruit.timer.start(seconds(0), [&recruit] { recruit.connector.reset(); });
+  listener_->on_lost(host, why);
+}
+
+const Host& Cluster::address(int host) const {
+  return members_[host].recruit ? members_[host].recruit->spec.hosts[0] : spec_.hosts[host];
+}
+
+void Cluster::prepare(const pb::Prepare& extras) {
   for (int host = 0; host < size(); ++host) expect(host);
-  const auto connect = spec_.connect.via == Via::srun ? connect_through_srun : connect_each;
-  connector_ = spec_.connect.via == Via::agent
-                   ? connect_to_standing_agents(loop_, spec_, extras.inspect(), std::move(handlers))
-                   : connect(loop_, spec_, std::move(handlers));
+  connector_ = connect(spec_, 0, extras);
   await_all();
   for (int host = 0; host < size(); ++host) {
     if (const auto shortage = connector_->shortage(host))
@@ -119,14 +147,24 @@ void Cluster::hang_up(int host) {
 }
 
 void Cluster::close() {
-  for (int host = 0; host < size(); ++host) hang_up(host);
+  std::vector<const Connector*> busy{connector_.get()};
+  for (Member& member : members_) {
+    member.link.reset();
+    if (member.recruit && !member.recruit->prepared) member.recruit.reset();
+    if (!member.recruit) continue;
+    member.recruit->timer.cancel();
+    busy.push_back(member.recruit->connector.get());
+  }
   out_of_time_ = false;
   deadline_.start(seconds(3), [this] { out_of_time_ = true; });
-  loop_.run_until([this] { return connector_->idle() || out_of_time_; });
+  loop_.run_until([&] {
+    while (!busy.empty() && (busy.back() == nullptr || busy.back()->idle())) busy.pop_back();
+    return busy.empty() || out_of_time_;
+  });
 }
 
 void Cluster::reached(int host, Fd socket, pb::Prepare request) {
-  log_progress(cat("reached ", spec_.hosts[host].name));
+  log_progress(cat("reached ", address(host).name));
   AgentLink::Handlers handlers{
       .on_event = [this, host](const pb::Event& event) { on_event(host, event); },
       .on_output = [this, host](const pb::Output& output) { listener_->on_output(host, output); },
@@ -137,37 +175,50 @@ void Cluster::reached(int host, Fd socket, pb::Prepare request) {
       .on_lost = [this, host](const std::string& why) { lose(host, why); }};
   members_[host].link = std::make_unique<AgentLink>(loop_, std::move(socket), spec_.failure_timeout,
                                                     std::move(handlers));
+  ++members_[host].links;
   pb::Command command;
   *command.mutable_prepare() = std::move(request);
   send(host, std::move(command));
+  const auto limit = kTimeToPrepare + std::chrono::duration<double>(spec_.connect.start_timeout);
+  const Obstacle stuck{"its agent is stuck getting ready", "check its file systems"};
+  if (const auto& recruit = members_[host].recruit) {
+    return recruit->timer.start(limit, [this, host, stuck] { obstruct(host, stuck); });
+  }
   if (first_status_ != 0 && on_problem_ == OnProblem::refuse) return;
-  deadline_.start(
-      kTimeToPrepare + std::chrono::duration<double>(spec_.connect.start_timeout), [this] {
-        for (int late = 0; late < size(); ++late) {
-          if (!members_[late].awaited) continue;
-          obstruct(late, {"its agent is stuck getting ready", "check its file systems"});
-        }
-      });
+  deadline_.start(limit, [this, stuck] {
+    for (int late = 0; late < size(); ++late) {
+      if (members_[late].awaited) obstruct(late, stuck);
+    }
+  });
 }
 
 void Cluster::on_event(int host, const pb::Event& event) {
   if (event.has_failed()) return lose(host, event.failed());
+  Member& member = members_[host];
+  if (event.has_prepared()) member.report = event.prepared();
+  if (event.has_prepared() && member.recruit) {
+    member.recruit->timer.cancel();
+    member.recruit->prepared = true;
+  }
   if (listener_ != nullptr) return listener_->on_event(host, event);
+  if (event.signalled() == kDrainSignal) return;
   if (event.has_signalled()) return lose(host, "its agent got " + signal_name(event.signalled()));
-  if (event.has_prepared()) members_[host].report = event.prepared();
-  if (event.has_probed()) members_[host].probed = event.probed();
+  if (event.has_probed()) member.probed = event.probed();
   settle(host);
 }
 
 void Cluster::lose(int host, const std::string& why) {
-  const std::string said = connector_->trouble(host);
+  const auto& recruit = members_[host].recruit;
+  const std::string said = recruit ? recruit->connector->trouble(0) : connector_->trouble(host);
   const std::string text = said.empty() ? why : cat(why, " (", said, ')');
+  if (recruit) return give_up_recruit(host, text);
   hang_up(host);
   if (listener_ != nullptr) return listener_->on_lost(host, text);
   obstruct(host, {"lost its agent: " + text});
 }
 
 void Cluster::obstruct(int host, const Obstacle& obstacle) {
+  if (members_[host].recruit) return give_up_recruit(host, with_fix(obstacle.text, obstacle.fix));
   hang_up(host);
   add_obstacle(obstacle, members_[host].report);
   settle(host);

@@ -15,7 +15,7 @@
 
 namespace hvd {
 
-// Hosts are indices into the job's.
+// Hosts are indices into the job's, or the numbers under which they were recruited.
 class Cluster {
  public:
   // What a running job hears of its agents.
@@ -34,12 +34,18 @@ class Cluster {
 
   // Reaches and prepares every host. `extras` holds what is wanted beyond the job's own needs.
   void prepare(const pb::Prepare& extras);
+  // The same for the one host of `spec`, without waiting: the listener hears of its Prepared event
+  // or of its loss. It takes the place of any host that had this number.
+  void recruit(int host, JobSpec spec, const pb::Prepare& extras);
   // Has each host try to connect to its `targets`.
   std::vector<pb::Probed> probe(const std::vector<std::vector<int>>& targets);
 
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] const pb::Prepared& report(int host) const { return members_[host].report; }
   [[nodiscard]] bool connected(int host) const { return members_[host].link != nullptr; }
+  // Changes whenever the host is reached anew.
+  [[nodiscard]] int link_number(int host) const { return members_[host].links; }
+  [[nodiscard]] const Host& address(int host) const;
   [[nodiscard]] bool is_local(int host) const { return members_[host].local; }
   // By host, with 0 where they were not counted.
   [[nodiscard]] std::vector<int> gpus() const;
@@ -53,14 +59,27 @@ class Cluster {
   void close();
 
  private:
+  struct Recruit {
+    Recruit(EventLoop& loop, JobSpec own) : spec(std::move(own)), timer(loop) {}
+
+    JobSpec spec;
+    std::unique_ptr<Connector> connector;
+    Timer timer;
+    bool prepared = false;
+  };
   struct Member {
+    std::unique_ptr<Recruit> recruit;
     std::unique_ptr<AgentLink> link;
+    int links = 0;
     pb::Prepared report;
     pb::Probed probed;
     bool awaited = false;
     bool local = false;
   };
 
+  // Reaches the hosts of `spec`, which are ours from `first` on.
+  std::unique_ptr<Connector> connect(const JobSpec& spec, int first, const pb::Prepare& extras);
+  void give_up_recruit(int host, const std::string& why);
   void reached(int host, Fd socket, pb::Prepare request);
   void on_event(int host, const pb::Event& event);
   void lose(int host, const std::string& why);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
+#include <filesystem>
 
 #include <CLI/CLI.hpp>
 
@@ -19,8 +20,10 @@ constexpr const char* kExamples = R"(Examples:
   hvdrun -np 8 -H a:4,b:4 python train.py          two hosts, through ssh
   hvdrun -H a,b python train.py                    one rank for each GPU
   hvdrun python train.py                           inside a Slurm, PBS, LSF or SGE job
+  hvdrun -np 4 --min-np 2 python train.py          elastic: go on when a worker dies
   hvdrun job.yaml -np 2                            a job file, with one value overridden
   hvdrun check -H a,b python train.py              find what would stop that job
+  hvdrun bench -H a:4,b:4                          latency and bus bandwidth of those hosts
   hvdrun --detach --name resnet job.yaml           then: hvdrun status resnet
 
 Every word from COMMAND on reaches it unchanged. The exit status is that of the first rank to
@@ -33,8 +36,8 @@ class HelpFormatter : public CLI::Formatter {
     for (const Subcommand& each : all_subcommands())
       others += cat("  ", name, ' ', each.usage(), '\n');
     return cat("\nUsage:\n  ", name, " [OPTIONS] [--] COMMAND...\n  ", name,
-               " JOB.yaml [OPTIONS]\n  ", name, " check [OPTIONS] [JOB.yaml | COMMAND...]\n",
-               others);
+               " JOB.yaml [OPTIONS]\n  ", name, " check [OPTIONS] [JOB.yaml | COMMAND...]\n  ",
+               name, " bench [OPTIONS] [JOB.yaml] [-- --help | BENCHMARK OPTIONS]\n", others);
   }
   std::string make_option_name(const CLI::Option* option, bool) const override {
     return option->get_type_name();
@@ -96,30 +99,43 @@ void check_for_stray_host(const CommandLine& line) {
          ' ', last.value, last.value.ends_with(',') ? "" : ",", word);
 }
 
-void take_subcommand(std::vector<std::string>& words, Invocation& invocation) {
-  if (words.empty()) return;
-  if (words[0] == "bench") {
-    reject("this version of hvdrun has no 'bench' command; to run a program of that name, ",
-           "write hvdrun -- bench");
-  }
-  if (words[0] != "check") return;
-  invocation.action = Invocation::Action::check;
+// As in Horovod, zero counts as not given.
+void take_timeout(const char* variable, double& timeout) {
+  const char* text = std::getenv(variable);
+  if (text == nullptr) return;
+  const double seconds = explain(variable, [&] { return parse_duration(text); });
+  if (seconds > 0) timeout = seconds;
+}
+
+bool take_word(std::vector<std::string>& words, const std::string& word) {
+  if (words.empty() || words[0] != word) return false;
   words.erase(words.begin());
+  return true;
+}
+
+// The job's hosts and environment, with our own program in place of its command. That runs in the
+// environment that the job activates, else in the one that we are installed in.
+void make_benchmark(JobSpec& spec, const std::vector<std::string>& arguments) {
+  const bool activates = !spec.software.conda.empty() || !spec.software.venv.empty();
+  const std::string beside = std::filesystem::path(own_executable()).replace_filename("python3");
+  const char* script = R"sh(exec "$(command -v "$0" || echo python3)" -m horovod._bench "$@")sh";
+  spec.command = {"sh", "-c", script, activates ? "python3" : beside};
+  spec.command.insert(spec.command.end(), arguments.begin(), arguments.end());
+  spec.output.prefix = false;
+  spec.restarts = 0;
 }
 
 }  // namespace
 
 Invocation parse_command_line(std::vector<std::string> words) {
   Invocation invocation;
-  take_subcommand(words, invocation);
+  const bool is_benchmark = take_word(words, "bench");
+  if (!is_benchmark && take_word(words, "check")) invocation.action = Invocation::Action::check;
   CommandLine line = spell_out(words);
   check_for_stray_host(line);
   check_combination(line.options);
-  if (const char* timeout = std::getenv("HOROVOD_START_TIMEOUT")) {
-    const double seconds =
-        explain("HOROVOD_START_TIMEOUT", [&] { return parse_duration(timeout); });
-    if (seconds > 0) invocation.spec.connect.start_timeout = seconds;
-  }
+  take_timeout("HOROVOD_START_TIMEOUT", invocation.spec.connect.start_timeout);
+  take_timeout("HOROVOD_ELASTIC_TIMEOUT", invocation.spec.elastic.timeout);
   std::ranges::stable_sort(line.options, {}, [](const Spelled& each) { return each.option->pass; });
   for (const auto& [option, typed, value] : line.options) {
     try {
@@ -130,7 +146,16 @@ Invocation parse_command_line(std::vector<std::string> words) {
       reject(typed, ": ", error.what());
     }
   }
-  if (!line.command.empty()) invocation.spec.command = std::move(line.command);
+  for (const Spelled& each : line.options) {
+    if (each.option->group != kElasticGroup || invocation.spec.elastic.wanted()) continue;
+    invocation.notices.push_back(each.option->names[0] +
+                                 " is ignored: only an elastic job would use it");
+  }
+  if (is_benchmark) {
+    make_benchmark(invocation.spec, line.command);
+  } else if (!line.command.empty()) {
+    invocation.spec.command = std::move(line.command);
+  }
   take_assignments(invocation.spec);
   return invocation;
 }

@@ -32,7 +32,7 @@ class EachConnector : public Connector {
   EachConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
       : loop_(loop), spec_(spec), handlers_(std::move(handlers)) {
     for (size_t i = 0; i < spec.hosts.size(); ++i) attempts_.emplace_back(loop);
-    loop.post([this] { begin_more(); });
+    begin_more_soon();
   }
 
   std::string trouble(int host) override {
@@ -49,6 +49,12 @@ class EachConnector : public Connector {
 
     std::unique_ptr<Starter> starter;
   };
+
+  void begin_more_soon() {
+    loop_.post([this, alive = std::weak_ptr(alive_)] {
+      if (!alive.expired()) begin_more();
+    });
+  }
 
   void begin_more() {
     while (under_way_ < kFanOut && next_ < std::ssize(attempts_)) {
@@ -67,9 +73,12 @@ class EachConnector : public Connector {
     if (spec_.connect.via == Via::command || !host.user.empty() || host.port != 0) {
       return start(index, false);
     }
-    loop_.in_background([this, index, name = host.name]() -> Callback {
-      return [this, index, local = resolves_to_us(name)] { start(index, local); };
-    });
+    loop_.in_background(
+        [this, index, name = host.name, alive = std::weak_ptr(alive_)]() -> Callback {
+          return [this, index, alive, local = resolves_to_us(name)] {
+            if (!alive.expired()) start(index, local);
+          };
+        });
   }
 
   void start(int host, bool local) {
@@ -133,12 +142,13 @@ class EachConnector : public Connector {
   void settle(int host) {
     attempts_[host].settle();
     --under_way_;
-    loop_.post([this] { begin_more(); });
+    begin_more_soon();
   }
 
   EventLoop& loop_;
   const JobSpec& spec_;
   Handlers handlers_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   std::deque<Attempt> attempts_;
   int next_ = 0;
   int under_way_ = 0;

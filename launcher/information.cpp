@@ -41,7 +41,7 @@ std::string rank_range(const std::vector<int>& ranks) {
 }
 
 std::string subcommand_names() {
-  std::string names = "check";
+  std::string names = "check bench";
   for (const Subcommand& subcommand : all_subcommands()) names += ' ' + subcommand.name;
   return names;
 }
@@ -104,7 +104,7 @@ std::string bash_completion() {
              join(with_value, "|"), R"sh(|:|=|@)
         [ "${COMP_WORDS[i + 1]}" = = ] || ((++i)) ;;
       --) return ;;
-      -* | check | *.yaml | *.yml) ;;
+      -* | check | bench | *.yaml | *.yml) ;;
       *) return ;;
     esac
   done
@@ -153,6 +153,10 @@ if [[ $funcstack[1] == _hvdrun ]]; then _hvdrun "$@"; else compdef _hvdrun hvdru
 }  // namespace
 
 std::string dry_run_text(const JobSpec& spec) {
+  if (spec.elastic.wanted()) {
+    return cat("# An elastic job, which starts once it has ", counted(spec.np.value(), "slot"),
+               ".\n", format_job_file(spec));
+  }
   std::vector<int> gpus(spec.hosts.size());
   std::vector<std::string> unasked;
   for (size_t i = 0; i < spec.hosts.size(); ++i) {

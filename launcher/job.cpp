@@ -9,6 +9,13 @@
 
 namespace hvd {
 
+std::string oom_explanation(ExitStatus status) {
+  // A wrapping shell passes the signal on as its status. A data loader's death gives any other.
+  return status.number() == 128 + SIGKILL
+             ? ": memory ran out, and the kernel's out-of-memory killer ended it"
+             : ", just after the kernel's out-of-memory killer ended a process there";
+}
+
 Job::Job(const Placement& placement, Time grace_period, Effects& effects)
     : placement_(placement),
       grace_period_(grace_period),
@@ -101,11 +108,7 @@ Outcome Job::outcome() const {
 
 std::string Job::explanation(const Rank& rank) {
   if (!rank.stuck.empty()) return ", because it was stuck: " + rank.stuck;
-  if (!rank.after_oom_kill) return "";
-  // A wrapping shell passes the signal on as its status. A data loader's death gives any other.
-  return rank.status->number() == 128 + SIGKILL
-             ? ": memory ran out, and the kernel's out-of-memory killer ended it"
-             : ", just after the kernel's out-of-memory killer ended a process there";
+  return rank.after_oom_kill ? oom_explanation(*rank.status) : "";
 }
 
 // The end of the chain of blame that starts at the first failure.

@@ -15,6 +15,9 @@
 
 namespace hvd {
 
+// What to add to the status of a worker beside which the out-of-memory killer has just struck.
+std::string oom_explanation(ExitStatus status);
+
 class Job {
  public:
   using Time = std::chrono::duration<double>;  // From any fixed moment.

@@ -12,6 +12,7 @@
 #include "launcher/check.h"
 #include "launcher/command_line.h"
 #include "launcher/console.h"
+#include "launcher/elastic/discovery.h"
 #include "launcher/information.h"
 #include "launcher/log.h"
 #include "launcher/resolve.h"
@@ -34,6 +35,16 @@ void set_up_log(const Invocation& invocation, const Environment& environment) {
                 : level.empty()    ? value_of(environment, "HOROVOD_LOG_LEVEL")
                                    : level);
   for (const std::string& notice : invocation.notices) log_notice(notice);
+}
+
+// Makes an elastic job a static one on all the hosts that it could use now.
+void take_snapshot(EventLoop& loop, JobSpec& spec, const Environment& environment) {
+  const std::string script = std::exchange(spec.elastic, {}).discovery_script;
+  spec.np.reset();
+  if (script.empty()) return;
+  spec.hosts = elastic::discover_once(loop, script, elastic::Time(spec.connect.start_timeout));
+  if (spec.hosts.empty()) reject("the discovery script lists no host now, so none can be checked");
+  resolve_job(spec, environment);
 }
 
 Outcome perform(const std::string& program, Invocation& invocation) {
@@ -60,6 +71,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   if (action == Action::dry_run) return print(dry_run_text(spec));
   if (action == Action::run) return run_job(invocation);
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  if (spec.elastic.wanted()) take_snapshot(loop, spec, environment);
   const CheckResult result = check_job(loop, spec, invocation.json);
   print(result.text);
   return {.status = result.passed ? 0 : 1};

@@ -1,6 +1,7 @@
 #include "launcher/options.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdlib>
 #include <utility>
 
@@ -76,6 +77,17 @@ void add_interfaces(Invocation& in, Text text) {
   }
 }
 
+// Either of these two replaces the other in a job file.
+void set_hosts(Invocation& in, std::vector<Host> hosts) {
+  in.spec.hosts = std::move(hosts);
+  in.spec.elastic.discovery_script.clear();
+}
+
+void set_discovery_script(Invocation& in, Text text) {
+  in.spec.elastic.discovery_script = resolve_script(text);
+  in.spec.hosts.clear();
+}
+
 void set_remote_command(Invocation& in, Text text) {
   in.spec.connect.via = Via::command;
   in.spec.connect.command = shell_split(text);
@@ -87,9 +99,9 @@ std::vector<Option> job_options() {
     horovod({{"-np", "--num-proc"}, "N", "Ranks to start, or 'auto' for one in each slot (default)",
              [](Invocation& in, Text v) { in.spec.np = parse_np(v); }}),
     horovod({{"-H", "--hosts"}, "LIST", "Hosts, as in a:4,b:4 or me@gpu[01-08]",
-             [](Invocation& in, Text v) { in.spec.hosts = parse_host_list(v); }, "hosts"}),
+             [](Invocation& in, Text v) { set_hosts(in, parse_host_list(v)); }, "hosts"}),
     horovod({{"-hostfile", "--hostfile"}, "FILE", "A file of hosts, with lines such as 'a slots=4'",
-             [](Invocation& in, Text v) { in.spec.hosts = read_host_file(v); }, "hosts"}),
+             [](Invocation& in, Text v) { set_hosts(in, read_host_file(v)); }, "hosts"}),
     horovod({{"--slots-per-host"}, "N", "Slots of a host that has no count (default: its GPUs)",
              [](Invocation& in, Text v) {
                in.spec.slots_per_host = parse_count(v, 1, kMostRanksPerHost);
@@ -100,6 +112,8 @@ std::vector<Option> job_options() {
                         [](Invocation& in, Text v) { read_config_file(v, in.spec, in.notices); }})),
     {{"--no-oversubscribe"}, "", "Refuse to start more ranks than there are slots",
      [](Invocation& in, Text) { in.spec.oversubscribe = false; }},
+    {{"--bind"}, "", "Pin each rank to its share of the cores, near its GPU",
+     [](Invocation& in, Text) { in.spec.bind = true; }},
     {{"--grace-period"}, "TIME", "Between SIGTERM and SIGKILL for the workers (default 30s)",
      [](Invocation& in, Text v) { in.spec.grace_period = parse_duration(v); }},
     {{"--failure-timeout"}, "TIME", "Until a silent host counts as lost (default 30s)",
@@ -110,6 +124,25 @@ std::vector<Option> job_options() {
      [](Invocation& in, Text v) { in.spec.name = v; }},
     {{"--detach"}, "", "Start the job in the background, and print its id",
      [](Invocation& in, Text) { in.detach = true; }},
+  };
+}
+
+std::vector<Option> elastic_options() {
+  return {
+    horovod({{"--host-discovery-script"}, "COMMAND", "Prints the hosts on offer, one HOST[:SLOTS] a line",
+             set_discovery_script, "hosts"}),
+    horovod({{"--min-np", "--min-num-proc"}, "N", "The fewest ranks to go on with (default: -np)",
+             [](Invocation& in, Text v) { in.spec.elastic.min_np = parse_count(v, 1, kMostRanks); }}),
+    horovod({{"--max-np", "--max-num-proc"}, "N", "The most ranks (default: every slot)",
+             [](Invocation& in, Text v) { in.spec.elastic.max_np = parse_count(v, 1, kMostRanks); }}),
+    horovod({{"--elastic-timeout"}, "TIME", "For each wait for slots or workers (default 10m)",
+             [](Invocation& in, Text v) {
+               if (parse_duration(v) > 0) in.spec.elastic.timeout = parse_timeout(v);
+             }}),
+    horovod({{"--reset-limit"}, "N", "Fail rather than change ranks more than N times",
+             [](Invocation& in, Text v) { in.spec.elastic.reset_limit = parse_count(v, 0, INT_MAX); }}),
+    horovod({{"--blacklist-cooldown-range"}, "LO HI", "Let a blacklisted host return after this long",
+             [](Invocation& in, Text v) { in.spec.elastic.cooldown = parse_cooldown(split_words(v)); }}),
   };
 }
 
@@ -217,22 +250,8 @@ std::vector<Option> compatibility_options() {
   };
 }
 
-// Horovod's own elastic options do nothing in a static job, so only these two stop the launch.
 std::vector<Option> hidden_options() {
-  const auto refuse = [](Invocation&, Text) {
-    reject("this version of hvdrun does not run elastic jobs; give -np and a fixed list of hosts");
-  };
-  const auto elastic_only = [](std::vector<std::string> names, const std::string& value) {
-    const auto apply = notice(names[0] + " is ignored: only an elastic job would use it");
-    return horovod({std::move(names), value, "", apply});
-  };
   return {
-    horovod({{"--host-discovery-script"}, "FILE", "", refuse, "hosts"}),
-    horovod({{"--min-np", "--min-num-proc"}, "N", "", refuse}),
-    elastic_only({"--max-np", "--max-num-proc"}, "N"),
-    elastic_only({"--elastic-timeout"}, "TIME"),
-    elastic_only({"--reset-limit"}, "N"),
-    elastic_only({"--blacklist-cooldown-range"}, "LO HI"),
     {{"--call-dir"}, "DIR", "", [](Invocation& in, Text v) { in.call_directory = v; }},
   };
 }
@@ -267,6 +286,7 @@ const std::vector<Option>& all_options() {
       for (Option& option : some) all.emplace_back(std::move(option)).group = group;
     };
     add("Job", job_options());
+    add(kElasticGroup, elastic_options());
     add("Environment", environment_options());
     add("Reaching hosts", connection_options());
     add("Output", output_options());

@@ -38,6 +38,8 @@ struct Option {
   int pass = 2;  // Options apply in order of this, so that flags override files.
 };
 
+inline constexpr const char* kElasticGroup = "Elastic jobs (either of the first two makes one)";
+
 const std::vector<Option>& all_options();
 
 }  // namespace hvd

@@ -33,34 +33,38 @@ Output::Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive
 
 void Output::begin_attempt(int ranks) {
   error_ends_.clear();
-  for (int rank = 0; rank < ranks && !options_.directory.empty(); ++rank) {
-    if (!streams_[{rank, false}].file) open_files(rank, ranks);
-  }
+  open_files(ranks);
   if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
     log_warning(cat("no output will show: the job has no rank ", options_.ranks.front()));
   }
 }
 
-void Output::open_files(int rank, int ranks) {
-  const std::string padding(cat(ranks - 1).size() - cat(rank).size(), '0');
-  const std::string folder = cat(options_.directory, "/rank.", padding, rank);
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) fail(ErrorKind::system, "cannot create ", folder, ": ", error.message());
-  for (const bool is_stderr : {false, true}) {
-    streams_[{rank, is_stderr}].file = std::make_shared<Fd>(
-        open_file(folder + (is_stderr ? "/stderr" : "/stdout"), O_WRONLY | O_CREAT | O_TRUNC));
+void Output::open_files(int ranks) {
+  if (options_.directory.empty()) return;
+  if (files_.empty()) digits_ = cat(ranks - 1).size();
+  while (std::ssize(files_) < ranks) {
+    const std::string number = cat(files_.size());
+    const std::string padding(digits_ - std::min(digits_, number.size()), '0');
+    const std::string folder = cat(options_.directory, "/rank.", padding, number);
+    std::error_code error;
+    std::filesystem::create_directories(folder, error);
+    if (error) fail(ErrorKind::system, "cannot create ", folder, ": ", error.message());
+    const auto open = [&](const char* name) {
+      return std::make_shared<Fd>(open_file(folder + name, O_WRONLY | O_CREAT | O_TRUNC));
+    };
+    files_.push_back({open("/stdout"), open("/stderr")});
   }
 }
 
-void Output::write(Source source, std::string_view bytes, Callback done) {
-  Stream& stream = streams_[source];
-  if (source.is_stderr) keep_end(error_ends_[source.rank], bytes);
+void Output::write(Source source, int rank_now, std::string_view bytes, Callback done) {
+  LineCutter& stream = streams_[source];
+  if (source.is_stderr && !bytes.empty()) keep_end(error_ends_[source.worker], bytes);
   const std::string prefix = plain_prefix(source, options_.timestamps);
-  const std::string lines =
-      bytes.empty() ? stream.lines.finish(prefix) : stream.lines.feed(bytes, prefix);
-  if (stream.file) {
-    console::write(stream.file->get(), lines, [this, &loop = loop_, file = stream.file](int error) {
+  const std::string lines = bytes.empty() ? stream.finish(prefix) : stream.feed(bytes, prefix);
+  if (bytes.empty()) streams_.erase(source);
+  if (source.rank < std::ssize(files_)) {
+    const std::shared_ptr<Fd>& file = files_[source.rank][source.is_stderr ? 1 : 0];
+    console::write(file->get(), lines, [this, &loop = loop_, file](int error) {
       if (error != 0) loop.post([this, error] { note_error(error, options_.directory); });
     });
   }
@@ -78,15 +82,11 @@ void Output::write(Source source, std::string_view bytes, Callback done) {
   const auto after_log_file = [after] { console::write(STDOUT_FILENO, "", after); };
   if (!screen_) return archive_.append(lines, after_log_file);
   if (!lines.empty()) archive_.append(lines);
-  screen_->shows(source.rank) ? screen_->write(source, bytes, std::move(after)) : after_log_file();
+  screen_->shows(rank_now) ? screen_->write(source, bytes, std::move(after)) : after_log_file();
 }
 
-void Output::finish(int rank) {
-  for (const bool is_stderr : {false, true}) write({rank, is_stderr}, "", [] {});
-}
-
-std::vector<std::string> Output::last_errors(int rank) const {
-  const auto found = error_ends_.find(rank);
+std::vector<std::string> Output::last_errors(int worker) const {
+  const auto found = error_ends_.find(worker);
   if (found == error_ends_.end()) return {};
   std::vector<std::string> lines;
   for (std::string line : split(found->second, '\n')) {

@@ -1,6 +1,7 @@
 // Takes the workers' output to the screen, to log files and to the job's archive.
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <optional>
@@ -21,21 +22,15 @@ class Output {
          std::unique_ptr<Screen> screen, Callback on_closed);
 
   void begin_attempt(int ranks);
+  // Makes sure of log files for that many ranks.
+  void open_files(int ranks);
   // Empty `bytes` end the stream. `done` runs once they are written: asking for more only then is
-  // what slows a worker down to its reader's pace.
-  void write(Source source, std::string_view bytes, Callback done);
-  // Ends both streams, for a rank whose agent cannot.
-  void finish(int rank);
-  // The last lines of the rank's standard error in this attempt, whether they were shown or not.
-  [[nodiscard]] std::vector<std::string> last_errors(int rank) const;
+  // what slows a worker down to its reader's pace. `rank_now` decides whether they are shown.
+  void write(Source source, int rank_now, std::string_view bytes, Callback done);
+  // The last lines of the worker's standard error in this attempt, whether they were shown or not.
+  [[nodiscard]] std::vector<std::string> last_errors(int worker) const;
 
  private:
-  struct Stream {
-    LineCutter lines;
-    std::shared_ptr<Fd> file;  // Shared with the writes that are still queued.
-  };
-
-  void open_files(int rank, int ranks);
   void note_error(int error, const std::string& where);
 
   EventLoop& loop_;
@@ -43,7 +38,10 @@ class Output {
   Archive& archive_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
-  std::map<Source, Stream> streams_;
+  std::map<Source, LineCutter> streams_;
+  // By rank, then by Source::is_stderr. They are shared with the writes that are still queued.
+  std::vector<std::array<std::shared_ptr<Fd>, 2>> files_;
+  size_t digits_ = 0;  // In the names of their folders.
   std::map<int, std::string> error_ends_;
   bool warned_ = false;
 };

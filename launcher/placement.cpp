@@ -1,6 +1,7 @@
 #include "launcher/placement.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "common/strings.h"
@@ -78,22 +79,26 @@ std::string overfull_warning(const JobSpec& spec, const std::vector<int>& counts
              short_of_gpus.empty() ? "" : "; more ranks than GPUs on " + some_of(short_of_gpus));
 }
 
-void seat_ranks(const std::vector<int>& counts, Placement& placement) {
-  std::vector<int> hosts_with(std::ranges::max(counts));  // By local rank.
-  placement.ranks_on.resize(counts.size());
-  for (int host = 0; host < std::ssize(counts); ++host) {
-    for (int local = 0; local < counts[host]; ++local) {
-      placement.ranks_on[host].push_back(placement.size());
-      placement.seats.push_back({host, local, counts[host], hosts_with[local]++});
-    }
-  }
-  for (Seat& seat : placement.seats) seat.cross_size = hosts_with[seat.local_rank];
-}
-
 }  // namespace
 
 std::string Placement::describe(int rank) const {
   return cat("rank ", rank, " on ", host_names[seats[rank].host]);
+}
+
+Placement seat_ranks(std::vector<std::string> host_names, std::vector<Seat> seats) {
+  Placement placement{.host_names = std::move(host_names), .seats = std::move(seats)};
+  placement.ranks_on.resize(placement.host_names.size());
+  std::map<int, int> hosts_with;  // By local rank.
+  for (int rank = 0; rank < placement.size(); ++rank) {
+    Seat& seat = placement.seats[rank];
+    placement.ranks_on[seat.host].push_back(rank);
+    seat.cross_rank = hosts_with[seat.local_rank]++;
+  }
+  for (Seat& seat : placement.seats) {
+    seat.local_size = static_cast<int>(placement.ranks_on[seat.host].size());
+    seat.cross_size = hosts_with[seat.local_rank];
+  }
+  return placement;
 }
 
 void settle_hosts(JobSpec& spec) {
@@ -101,6 +106,7 @@ void settle_hosts(JobSpec& spec) {
     if (!host.slots && !host.gpus.empty()) host.slots = static_cast<int>(host.gpus.size());
     if (!host.slots) host.slots = spec.slots_per_host;
   }
+  if (spec.elastic.wanted()) return;
   int slots = 0;
   for (size_t i = 0; spec.np && i < spec.hosts.size() && spec.hosts[i].slots; ++i) {
     slots += *spec.hosts[i].slots;
@@ -124,15 +130,18 @@ Placement place(const JobSpec& spec, const std::vector<int>& gpus) {
   check_fit(spec, sum(slots));
   const bool overfull = ranks > sum(slots);
   const std::vector<int> counts = overfull ? spread(slots, ranks) : fill_in_order(slots, ranks);
-  Placement placement;
-  for (size_t i = 0; i < counts.size(); ++i) {
-    placement.host_names.push_back(spec.hosts[i].name);
-    if (counts[i] <= kMostRanksPerHost) continue;
-    reject(counts[i], " ranks on ", spec.hosts[i].name, " are more than the limit of ",
-           kMostRanksPerHost, " for one host");
+  std::vector<std::string> names;
+  std::vector<Seat> seats;
+  for (int host = 0; host < std::ssize(counts); ++host) {
+    names.push_back(spec.hosts[host].name);
+    if (counts[host] > kMostRanksPerHost) {
+      reject(counts[host], " ranks on ", names.back(), " are more than the limit of ",
+             kMostRanksPerHost, " for one host");
+    }
+    for (int local = 0; local < counts[host]; ++local) seats.push_back({host, local});
   }
+  Placement placement = seat_ranks(std::move(names), std::move(seats));
   if (overfull) placement.warning = overfull_warning(spec, counts, sum(slots), gpus);
-  seat_ranks(counts, placement);
   return placement;
 }
 

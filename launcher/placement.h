@@ -30,8 +30,11 @@ struct Placement {
   [[nodiscard]] std::string describe(int rank) const;
 };
 
-// Applies slots_per_host, drops the hosts that are sure to get no rank, and refuses a job that is
-// sure not to fit. This much needs no word from any host.
+// Fills in what follows from each rank's host and local rank.
+Placement seat_ranks(std::vector<std::string> host_names, std::vector<Seat> seats);
+
+// Applies slots_per_host. Of a static job, it drops the hosts that are sure to get no rank, and
+// refuses one that is sure not to fit. This much needs no word from any host.
 void settle_hosts(JobSpec& spec);
 
 // Whether `place` wants to know how many GPUs this host has. Finding out can take seconds.

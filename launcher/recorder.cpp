@@ -64,15 +64,20 @@ void Recorder::note(const std::string& kind, const std::string& text) {
 }
 
 void Recorder::started(const Placement& placement) {
+  seat(placement);
+  record_.state = "running";
+  note("started", cat(counted(placement.size(), "rank"), " on ",
+                      counted(placement.seats[0].cross_size, "host")));
+  save();
+}
+
+void Recorder::seat(const Placement& placement) {
   record_.ranks.clear();
   for (const Seat& seat : placement.seats) {
     record_.ranks.push_back({static_cast<int>(record_.ranks.size()),
                              placement.host_names[seat.host], seat.local_rank, "running"});
   }
-  record_.state = "running";
-  note("started", cat(counted(placement.size(), "rank"), " on ",
-                      counted(placement.seats[0].cross_size, "host")));
-  save();
+  save_soon();
 }
 
 void Recorder::exited(int rank, ExitStatus status) {

@@ -23,6 +23,8 @@ class Recorder {
   // Adds to the job's history.
   void note(const std::string& kind, const std::string& text);
   void started(const Placement& placement);
+  // The ranks of a new generation.
+  void seat(const Placement& placement);
   void exited(int rank, ExitStatus status);
   void lost(int rank);
   void stopping(const std::string& why);

@@ -77,13 +77,40 @@ void choose_route(JobSpec& spec, const Environment& environment) {
   }
 }
 
+void settle_elastic(JobSpec& spec) {
+  JobSpec::Elastic& elastic = spec.elastic;
+  spec.np = std::max(spec.np.value_or(1), elastic.min_np.value_or(1));
+  if (!elastic.min_np) elastic.min_np = spec.np;
+  if (elastic.max_np && elastic.max_np < spec.np) {
+    reject("--max-np ", *elastic.max_np, " is less than the ", counted(*spec.np, "slot"),
+           " that the job needs to start; raise it, or lower -np and --min-np");
+  }
+  if (spec.torch_env) {
+    reject("--torch-env describes ranks that never change, so an elastic job cannot use it");
+  }
+}
+
 }  // namespace
 
 void resolve_job(JobSpec& spec, const Environment& environment) {
+  if (spec.workdir.empty()) spec.workdir = resolve_path(".");
+  if (spec.elastic.wanted()) settle_elastic(spec);
+  if (!spec.elastic.discovery_script.empty()) {
+    // Each host gets its route when it is found. This only refuses what none could use.
+    JobSpec trial = spec;
+    return choose_route(trial, environment);
+  }
   if (spec.hosts.empty()) find_hosts(spec, environment);
   settle_hosts(spec);
   choose_route(spec, environment);
-  if (spec.workdir.empty()) spec.workdir = resolve_path(".");
+}
+
+JobSpec resolve_recruit(JobSpec spec, Host host, const Environment& environment) {
+  if (host.slots) host.slots = std::min(*host.slots, spec.elastic.max_np.value_or(kMostRanks));
+  spec.hosts = {std::move(host)};
+  spec.np.reset();
+  choose_route(spec, environment);
+  return spec;
 }
 
 }  // namespace hvd

@@ -6,7 +6,11 @@
 
 namespace hvd {
 
-// Afterwards it has hosts, a way to reach them, and a working directory.
+// Afterwards it has a working directory, and either a discovery script or hosts and a way to reach
+// them. An elastic job has its np and min_np.
 void resolve_job(JobSpec& spec, const Environment& environment);
+
+// The part of a resolved elastic job that concerns one host.
+JobSpec resolve_recruit(JobSpec spec, Host host, const Environment& environment);
 
 }  // namespace hvd

@@ -95,6 +95,12 @@ std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec
   return variables;
 }
 
+Environment unprobed_network_variables(const pb::Prepared& report) {
+  const auto& addresses = report.listener().addresses();
+  if (addresses.empty()) return {};
+  return {{"NCCL_SOCKET_IFNAME", nccl_list({addresses.begin(), addresses.end()}, report)}};
+}
+
 Obstacle no_route(const std::string& from, const std::string& to, const pb::Listener& listener) {
   std::vector<std::string> addresses;
   for (const pb::Address& address : listener.addresses()) addresses.push_back(address.ip());

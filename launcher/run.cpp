@@ -5,11 +5,12 @@
 #include "common/text.h"
 #include "launcher/control_socket.h"
 #include "launcher/detach.h"
+#include "launcher/elastic/supervisor.h"
 #include "launcher/expectations.h"
 #include "launcher/log.h"
 #include "launcher/routes.h"
+#include "launcher/static_supervisor.h"
 #include "launcher/store.h"
-#include "launcher/supervisor.h"
 
 namespace hvd {
 namespace {
@@ -72,9 +73,23 @@ class Launch {
 
   Outcome run_attempt() {
     std::optional<Call> call;
-    if (!invocation_.call_directory.empty()) call.emplace(invocation_.call_directory);
-    const std::optional<Requirements> expected = read_expectations(spec_);
+    if (!invocation_.call_directory.empty()) {
+      call.emplace(invocation_.call_directory, spec_.elastic.wanted());
+    }
     Cluster cluster(loop_, spec_, Cluster::OnProblem::refuse);
+    return spec_.elastic.wanted() ? run_elastic(cluster, std::move(call))
+                                  : run_static(cluster, std::move(call));
+  }
+
+  Outcome run_elastic(Cluster& cluster, std::optional<Call> call) {
+    const auto supervisor = std::make_shared<elastic::Supervisor>(
+        surroundings(), cluster, std::move(call), std::bind_front(&Launch::begin, this));
+    supervisor_ = supervisor;
+    return supervisor->run();
+  }
+
+  Outcome run_static(Cluster& cluster, std::optional<Call> call) {
+    const std::optional<Requirements> expected = read_expectations(spec_);
     pb::Prepare extras;
     extras.set_list_packages(expected.has_value());
     extras.set_find_port(spec_.torch_env);
@@ -83,17 +98,19 @@ class Launch {
     const Placement placement = place(spec_, cluster.gpus());
     if (!placement.warning.empty()) log_warning(placement.warning);
     auto defaults = network_variables(cluster, spec_, placement);
-    output_.begin_attempt(placement.size());
-    recorder_.started(placement);
-    if (detachment_) detach();
+    begin(placement);
     const auto supervisor =
-        std::make_shared<Supervisor>(Surroundings{loop_, spec_, recorder_, input_, output_},
-                                     cluster, placement, std::move(call));
+        std::make_shared<StaticSupervisor>(surroundings(), cluster, placement, std::move(call));
     supervisor_ = supervisor;
     return supervisor->run(std::move(defaults));
   }
 
-  void detach() {
+  Surroundings surroundings() { return {loop_, spec_, recorder_, input_, output_}; }
+
+  void begin(const Placement& placement) {
+    output_.begin_attempt(placement.size());
+    recorder_.started(placement);
+    if (!detachment_) return;
     recorder_.insist();
     detachment_->complete((invocation_.json ? json::object({{"id", json::text(id_)}}) : id_) +
                           '\n');

@@ -84,7 +84,7 @@ bool Screen::is_worth_showing(Source source) const {
   const Stream& stream = streams_.at(source);
   const std::string_view tail = stream.lines.tail();
   if (tail.empty() || tail.size() > kLongestTail) return false;
-  const bool may_ask = source.rank == 0 && rank_0_has_input_;
+  const bool may_ask = source.worker == 0 && rank_0_has_input_;
   if (is_terminal_[source.is_stderr ? 1 : 0]) return may_ask || stream.redraws;
   return may_ask && looks_like_prompt(tail);
 }

@@ -14,9 +14,10 @@
 
 namespace hvd {
 
-// One of a rank's two streams.
+// One of a worker's two streams.
 struct Source {
-  int rank = 0;
+  int worker = 0;
+  int rank = 0;  // That it was started as.
   bool is_stderr = false;
 
   auto operator<=>(const Source&) const = default;

@@ -68,9 +68,10 @@ class SrunConnector : public Connector {
     if (awaited_.size() < spec.hosts.size()) {
       fail(ErrorKind::invalid_argument, "srun cannot tell hosts apart by user or port");
     }
-    const auto on_call = [this, &loop](Fd socket) {
-      loop.post(
-          [this, call = std::make_shared<Fd>(std::move(socket))] { greet(std::move(*call)); });
+    const auto on_call = [this, &loop, alive = std::weak_ptr(alive_)](Fd socket) {
+      loop.post([this, alive, call = std::make_shared<Fd>(std::move(socket))] {
+        if (!alive.expired()) greet(std::move(*call));
+      });
     };
     const PortRange& ports = spec.network.ports;
     listener_.emplace(open_tcp_listener(false, ports.first, ports.last), on_call);
@@ -142,6 +143,7 @@ class SrunConnector : public Connector {
   EventLoop& loop_;
   const JobSpec& spec_;
   Handlers handlers_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   std::map<std::string, int> awaited_;
   std::optional<CallBackListener> listener_;
   std::optional<Starter> srun_;

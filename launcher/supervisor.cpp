@@ -7,267 +7,288 @@
 #include "common/text.h"
 #include "launcher/log.h"
 #include "launcher/worker_environment.h"
-#include "proto/frames.h"
 #include "proto/variables.h"
 
 namespace hvd {
 namespace {
 
-Job::Time now() {
-  return std::chrono::steady_clock::now().time_since_epoch();
-}
+// It gets the launcher's standard input. It is the first rank 0.
+constexpr int kReadingWorker = 0;
 
 }  // namespace
 
-Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, const Placement& placement,
-                       std::optional<Call> call)
+Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call)
     : loop_(around.loop),
       spec_(around.spec),
       recorder_(around.recorder),
-      input_(around.input),
       output_(around.output),
       cluster_(cluster),
-      placement_(placement),
       call_(std::move(call)),
-      job_(placement, Job::Time(spec_.grace_period), *this),
-      examiner_(loop_, cluster, placement, recorder_),
-      hosts_(cluster.size()),
-      timer_(loop_),
+      input_(around.input),
       impatience_(loop_),
-      secret_(random_bytes(frames::kSecretBytes)) {}
+      secret_(random_bytes(frames::kSecretBytes)) {
+  cluster_.listen(*this);
+}
 
 Supervisor::~Supervisor() {
   input_.cancel();
 }
 
-Outcome Supervisor::run(std::vector<Environment> defaults) {
-  cluster_.listen(*this);
-  for (int host = 0; host < cluster_.size(); ++host) {
-    if (placement_.ranks_on[host].empty()) cluster_.hang_up(host);
-    if (!cluster_.connected(host)) continue;
-    hosts_[host].defaults = std::move(defaults[host]);
-    ++unfinished_;
-    on_sent(host);
-    cluster_.read_output(host);
-  }
-  loop_.run_until([this] { return job_.over() && !examiner_.is_reporting(); });
-  input_.cancel();
-  for (int host = 0; host < cluster_.size(); ++host) {
-    pb::Command command;
-    command.mutable_finish();
-    cluster_.send(host, std::move(command));
-  }
-  if (job_.outcome().interrupted) stop_waiting_soon();
-  loop_.run_until([this] { return unfinished_ == 0 || impatient_; });
-  cluster_.close();
-  examiner_.close();
-  return outcome();
-}
-
-void Supervisor::interrupt(int signal, const std::string& report) {
-  if (job_.over()) return;
-  recorder_.stopping(report);
-  job_.interrupted(signal, report, now());
-  wind_timer();
-}
-
-void Supervisor::kill() {
-  job_.kill(now());
-  wind_timer();
+std::chrono::duration<double> Supervisor::now() {
+  return std::chrono::steady_clock::now().time_since_epoch();
 }
 
 void Supervisor::stop_waiting_soon() {
   impatience_.start(std::chrono::seconds(3), [this] { impatient_ = true; });
 }
 
-void Supervisor::wind_timer() {
-  const auto deadline = job_.deadline();
-  if (!deadline) return timer_.cancel();
-  timer_.start(*deadline - now(), [this] {
-    job_.tick(now());
-    wind_timer();
-  });
+void Supervisor::look(Examiner::Asker asker) {
+  examiner_ ? examiner_->look(std::move(asker)) : asker(std::nullopt);
 }
 
-void Supervisor::start(int host) {
-  pb::Command command;
-  pb::Start& start = *command.mutable_start();
-  start.set_call(call_.has_value());
+void Supervisor::await_workers() {
+  loop_.run_until([this] { return over() && !(examiner_ && examiner_->is_reporting()); });
+}
+
+void Supervisor::conclude(bool interrupted) {
+  input_.cancel();
+  for (int host = 0; host < std::ssize(hosts_); ++host) finish_host(host);
+  if (interrupted) stop_waiting_soon();
+  loop_.run_until([this] { return open_hosts_ == 0 || impatient_; });
+  cluster_.close();
+  if (examiner_) examiner_->close();
+}
+
+void Supervisor::open_host(int host, Environment defaults) {
+  if (host >= std::ssize(hosts_)) hosts_.resize(host + 1);
   // So that the runtime gives up on a peer's host when the launcher does.
-  hosts_[host].defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(spec_.failure_timeout);
-  add_variables(hosts_[host].defaults, *start.mutable_defaults());
-  for (const int rank : placement_.ranks_on[host]) {
+  defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(spec_.failure_timeout);
+  hosts_[host] = {.stage = Stage::receiving_call, .defaults = std::move(defaults)};
+  ++open_hosts_;
+  on_sent(host);
+  cluster_.read_output(host);
+}
+
+void Supervisor::finish_host(int host) {
+  Stage& stage = hosts_[host].stage;
+  if (stage == Stage::closed || std::exchange(stage, Stage::finishing) == Stage::finishing) return;
+  pb::Command command;
+  command.mutable_finish();
+  cluster_.send(host, std::move(command));
+}
+
+void Supervisor::close_host(int host) {
+  if (host >= std::ssize(hosts_) || hosts_[host].stage == Stage::closed) return;
+  hosts_[host] = {};
+  --open_hosts_;
+  if (examiner_) examiner_->host_lost(host);
+}
+
+void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers) {
+  ranks_ = std::move(workers);
+  started_.resize(std::max<size_t>(started_.size(), std::ranges::max(ranks_) + 1));
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) started_[ranks_[rank]].rank = rank;
+  if (examiner_) examiner_->close();
+  examiner_.emplace(loop_, cluster_, placement, recorder_);
+}
+
+std::optional<int> Supervisor::rank_of(int worker) const {
+  const int rank = started_.at(worker).rank;
+  return rank < std::ssize(ranks_) && ranks_[rank] == worker ? std::optional(rank) : std::nullopt;
+}
+
+void Supervisor::start_workers(const Placement& placement, std::span<const int> ranks,
+                               const std::vector<int>& workers, int sharers) {
+  const int host = placement.seats[ranks[0]].host;
+  pb::Start& start = hosts_[host].waiting;
+  start.set_sharers(sharers);
+  for (const int rank : ranks) {
+    const int id = workers[rank];
+    if (id >= std::ssize(started_)) started_.resize(id + 1);
+    started_[id] = {.host = host, .label = rank, .rank = rank, .writing = true};
     pb::Start::Worker& worker = *start.add_workers();
-    worker.set_id(rank);
-    worker.set_takes_input(rank == 0 && input_.is_open());
-    Environment variables = rank_variables(placement_, rank, spec_.torch_env);
+    worker.set_id(id);
+    worker.set_local_rank(placement.seats[rank].local_rank);
+    worker.set_takes_input(id == kReadingWorker && input_.is_open());
+    Environment variables = rank_variables(placement, rank, spec_.torch_env);
     variables["HVDRUN_JOB_ID"] = recorder_.record().id;
     variables["HVDRUN_ATTEMPT"] = cat(recorder_.record().attempt);
     add_variables(variables, *worker.mutable_variables());
-    log_progress(cat("starting ", placement_.describe(rank), ": ", shell_join(spec_.command)));
+    log_progress(cat("starting ", placement.describe(rank), ": ", shell_join(spec_.command)));
   }
-  hosts_[host].stage = Stage::started;
+  send_start(host);
+}
+
+void Supervisor::send_start(int host) {
+  HostState& state = hosts_[host];
+  if (state.stage != Stage::open || state.waiting.workers().empty()) return;
+  pb::Command command;
+  pb::Start& start = *command.mutable_start() = std::exchange(state.waiting, {});
+  start.set_call(call_.has_value());
+  start.set_bind(spec_.bind);
+  add_variables(state.defaults, *start.mutable_defaults());
+  const bool reads = start.workers(0).takes_input();
   cluster_.send(host, std::move(command));
-  if (host == placement_.seats[0].host) pass_input();
+  if (reads) pass_input();
 }
 
 // One piece at a time, so that a rank that does not read holds up the writer and fills no memory.
 void Supervisor::pass_input() {
-  if (!input_.is_open() || job_.over()) return;
+  if (!input_.is_open() || over()) return;
   input_.read([this](const std::string& bytes) {
     pb::Command command;
     command.set_input(bytes);
-    cluster_.send(placement_.seats[0].host, std::move(command));
+    cluster_.send(started_[kReadingWorker].host, std::move(command));
   });
 }
 
 // A call's request goes first, a piece at a time, so that its size costs no memory.
 void Supervisor::on_sent(int host) {
+  if (host >= std::ssize(hosts_) || hosts_[host].stage != Stage::receiving_call) return;
   HostState& state = hosts_[host];
-  if (state.stage != Stage::receiving_call) return;
   pb::Command command;
   if (call_) command.set_call_request(call_->request_piece(state.request_sent));
-  if (command.call_request().empty()) return start(host);
+  if (command.call_request().empty()) {
+    state.stage = Stage::open;
+    return send_start(host);
+  }
   state.request_sent += command.call_request().size();
   cluster_.send(host, std::move(command));
 }
 
-void Supervisor::on_event(int host, const pb::Event& event) {
-  if (event.has_rendezvous()) on_rendezvous(event.rendezvous());
-  if (event.has_input_taken()) pass_input();
-  if (event.has_observed()) examiner_.observed(host, event.observed());
-  if (event.has_signalled()) {
-    interrupt(SIGTERM, cat("stopped, because the agent on ", placement_.host_names[host], " got ",
-                           signal_name(event.signalled())));
+void Supervisor::signal_worker(int worker, int signal) {
+  const int host = started_[worker].host;
+  if (hosts_[host].stage == Stage::receiving_call) {
+    auto& waiting = *hosts_[host].waiting.mutable_workers();
+    const auto entry = std::ranges::find(waiting, worker, &pb::Start::Worker::id);
+    if (entry == waiting.end() || signal == SIGUSR1 || signal == SIGUSR2) return;
+    waiting.erase(entry);
+    return loop_.post(
+        while_alive([this, worker, signal] { note_exit(worker, {.signal = signal}, false); }));
   }
+  pb::Command command;
+  command.mutable_signal()->set_worker(worker);
+  command.mutable_signal()->set_number(signal);
+  cluster_.send(host, std::move(command));
+}
+
+void Supervisor::on_event(int host, const pb::Event& event) {
+  if (event.has_rendezvous()) {
+    if (event.rendezvous().has_stalled()) examiner_->stalled();
+    on_rendezvous(event.rendezvous());
+  }
+  if (event.has_input_taken()) pass_input();
+  if (event.has_observed()) note_observed(host, event.observed());
+  if (event.has_signalled()) on_agent_signalled(host, event.signalled());
   if (event.has_exited()) {
     const pb::Exited& exited = event.exited();
-    if (exited.after_oom_kill()) job_.saw_oom_kill(exited.worker());
-    on_exit(exited.worker(), {exited.code(), exited.signal()});
+    note_exit(exited.worker(), {exited.code(), exited.signal()}, exited.after_oom_kill());
   }
 }
 
-void Supervisor::on_exit(int rank, ExitStatus status) {
-  log_progress(cat(placement_.describe(rank), ' ', status.text()));
-  recorder_.exited(rank, status);
-  job_.exited(rank, status, now());
-  wind_timer();
+void Supervisor::note_exit(int worker, ExitStatus status, bool after_oom_kill) {
+  if (const auto rank = rank_of(worker)) {
+    log_progress(
+        cat("rank ", *rank, " on ", recorder_.record().ranks.at(*rank).host, ' ', status.text()));
+    recorder_.exited(*rank, status);
+  }
+  on_exit(worker, status, after_oom_kill);
 }
 
-void Supervisor::on_rendezvous(const pb::Rendezvous& step) {
-  Rendezvous& rendezvous = job_.rendezvous();
-  const int rank = step.worker();
-  if (step.has_joined()) rendezvous.joined(rank, step.connection());
-  if (step.has_contributed()) rendezvous.contributed(rank, step.connection(), step.contributed());
-  if (step.has_lost_peer()) rendezvous.lost_peer(rank, step.connection(), step.lost_peer());
-  if (step.has_stuck()) job_.stuck(rank, step.stuck());
-  if (step.has_stalled()) examiner_.stalled();
-  if (step.has_withdrew()) rendezvous.withdrew(rank, step.connection());
+// Agents know workers, and the examiner knows ranks.
+void Supervisor::note_observed(int host, const pb::Observed& answer) {
+  pb::Observed by_rank;
+  by_rank.set_round(answer.round());
+  for (const pb::Observation& seen : answer.workers()) {
+    if (const auto rank = rank_of(seen.worker())) (*by_rank.add_workers() = seen).set_worker(*rank);
+  }
+  examiner_->observed(host, by_rank);
 }
 
 void Supervisor::on_output(int host, const pb::Output& output) {
-  const Callback read_more = while_alive([this, host] { cluster_.read_output(host); });
   if (output.kind() == pb::Output::END) {
     cluster_.hang_up(host);
-    --unfinished_;
-  } else if (output.kind() == pb::Output::CALL_RESULT) {
+    close_host(host);
+    return on_finished(host);
+  }
+  // By then, the host may have been lost and reached again.
+  const Callback read_more = while_alive([this, host, link = cluster_.link_number(host)] {
+    if (cluster_.link_number(host) == link) cluster_.read_output(host);
+  });
+  if (output.kind() == pb::Output::CALL_RESULT) {
     call_.value().add_to_result(output.worker(), output.data());
-    read_more();
-  } else {
-    output_.write({output.worker(), output.kind() == pb::Output::STDERR}, output.data(), read_more);
+    return read_more();
   }
+  const Started& worker = started_.at(output.worker());
+  output_.write({output.worker(), worker.label, output.kind() == pb::Output::STDERR}, worker.rank,
+                output.data(), read_more);
 }
 
-void Supervisor::on_lost(int host, const std::string& why) {
-  --unfinished_;
-  for (const int rank : placement_.ranks_on[host]) {
-    output_.finish(rank);
-    recorder_.lost(rank);
+void Supervisor::on_lost(int host, const std::string& /*why*/) {
+  for (int id = 0; id < std::ssize(started_); ++id) {
+    Started& worker = started_[id];
+    if (worker.host != host || !std::exchange(worker.writing, false)) continue;
+    for (const bool is_stderr : {false, true}) {
+      output_.write({id, worker.label, is_stderr}, worker.rank, "", [] {});
+    }
+    if (const auto rank = rank_of(id)) recorder_.lost(*rank);
   }
-  examiner_.host_lost(host);
-  job_.host_lost(host, why, now());
-  if (job_.outcome().status == 0) {
-    log_warning(cat("lost the host ", placement_.host_names[host],
-                    " after its ranks had finished, ",
-                    "so the end of their output may be missing: ", why));
-  }
-  wind_timer();
+  close_host(host);
 }
 
-void Supervisor::assign_all(uint64_t generation) {
+frames::Assignment Supervisor::assignment(const Placement& placement, uint64_t generation) const {
   frames::Assignment assignment{.generation = generation,
                                 .secret = secret_,
                                 .interfaces = spec_.network.interfaces,
                                 .first_port = spec_.network.ports.first,
                                 .last_port = spec_.network.ports.last};
-  for (const Seat& seat : placement_.seats) {
-    if (seat.local_rank == 0) assignment.host_names.push_back(placement_.host_names[seat.host]);
-    assignment.host_of_rank.push_back(static_cast<int>(assignment.host_names.size()) - 1);
+  // Ranks hear only of hosts that have one.
+  std::map<int, int> index_of;
+  for (const Seat& seat : placement.seats) {
+    const auto [entry, is_new] = index_of.try_emplace(seat.host, index_of.size());
+    if (is_new) assignment.host_names.push_back(placement.host_names[seat.host]);
+    assignment.host_of_rank.push_back(entry->second);
   }
-  deliver_to_all(frames::encode(assignment));
+  return assignment;
 }
 
-void Supervisor::gather_all(std::vector<std::string> by_rank) {
-  deliver_to_all(frames::encode(frames::Gathered{std::move(by_rank)}));
-}
-
-void Supervisor::refuse(int rank, const std::string& reason) {
-  deliver(placement_.seats[rank].host, {rank}, frames::encode(frames::Abort{reason}));
-}
-
-void Supervisor::abort_all(const std::string& reason) {
+void Supervisor::deliver(int host, uint64_t connection, const frames::Frame& frame) {
   pb::Command command;
-  command.set_abort(reason);
-  recorder_.stopping(reason);
-  for (int host = 0; host < cluster_.size(); ++host) cluster_.send(host, command);
-}
-
-void Supervisor::signal(int rank, int signal) {
-  const int host = placement_.seats[rank].host;
-  if (hosts_[host].stage != Stage::started) {
-    if (signal == SIGUSR1 || signal == SIGUSR2) return;
-    hosts_[host].stage = Stage::cancelled;
-    return loop_.post(while_alive([this, rank, signal] { on_exit(rank, {.signal = signal}); }));
-  }
-  pb::Command command;
-  command.mutable_signal()->set_worker(rank);
-  command.mutable_signal()->set_number(signal);
+  command.mutable_deliver()->set_frame(frames::encode(frame));
+  command.mutable_deliver()->add_recipients()->set_connection(connection);
   cluster_.send(host, std::move(command));
 }
 
-void Supervisor::warn(const std::string& text) {
+void Supervisor::deliver_to_all(const Placement& placement,
+                                const std::vector<uint64_t>& connections,
+                                const frames::Frame& frame) {
+  const std::string bytes = frames::encode(frame);
+  for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
+    if (placement.ranks_on[host].empty()) continue;
+    pb::Command command;
+    command.mutable_deliver()->set_frame(bytes);
+    for (const int rank : placement.ranks_on[host]) {
+      const Seat& seat = placement.seats[rank];
+      pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
+      recipient.set_connection(connections[rank]);
+      recipient.set_rank(rank);
+      recipient.set_local_rank(seat.local_rank);
+      recipient.set_cross_rank(seat.cross_rank);
+      recipient.set_cross_size(seat.cross_size);
+    }
+    cluster_.send(host, std::move(command));
+  }
+}
+
+void Supervisor::note_warning(const std::string& text) {
   log_warning(text);
   recorder_.note("warning", text);
 }
 
-void Supervisor::deliver_to_all(const std::string& frame) {
-  for (int host = 0; host < cluster_.size(); ++host)
-    deliver(host, placement_.ranks_on[host], frame);
-}
-
-void Supervisor::deliver(int host, const std::vector<int>& ranks, const std::string& frame) {
-  pb::Command command;
-  command.mutable_deliver()->set_frame(frame);
-  for (const int rank : ranks) {
-    const Seat& seat = placement_.seats[rank];
-    pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
-    recipient.set_connection(job_.rendezvous().connection(rank));
-    recipient.set_rank(rank);
-    recipient.set_local_rank(seat.local_rank);
-    recipient.set_cross_rank(seat.cross_rank);
-    recipient.set_cross_size(seat.cross_size);
-  }
-  cluster_.send(host, std::move(command));
-}
-
-Outcome Supervisor::outcome() const {
-  Outcome outcome = job_.outcome();
-  if (!outcome.rank || outcome.host_lost) return outcome;
-  const std::vector<std::string> lines = output_.last_errors(*outcome.rank);
-  if (lines.empty()) return outcome;
-  outcome.evidence = cat("the standard error of ", placement_.describe(*outcome.rank),
-                         " ends with:\n  | ", join(lines, "\n  | "));
-  return outcome;
+std::string Supervisor::evidence(int worker, const std::string& description) const {
+  const std::vector<std::string> lines = output_.last_errors(worker);
+  if (lines.empty()) return "";
+  return cat("the standard error of ", description, " ends with:\n  | ", join(lines, "\n  | "));
 }
 
 Callback Supervisor::while_alive(Callback callback) const {

@@ -1,9 +1,11 @@
-// One attempt at a job, from the start of its workers: joins the Job's decisions to the agents, the
-// clock and the terminal. A worker's id is its rank.
+// One attempt at a job, from the start of its workers. This is what static and elastic jobs share:
+// the traffic between the agents, the terminal and the record. A subclass joins it to the pure
+// state machine that makes the decisions.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,9 +13,9 @@
 #include "launcher/cluster.h"
 #include "launcher/examiner.h"
 #include "launcher/input.h"
-#include "launcher/job.h"
 #include "launcher/output.h"
 #include "launcher/recorder.h"
+#include "proto/frames.h"
 
 namespace hvd {
 
@@ -26,72 +28,101 @@ struct Surroundings {
   Output& output;
 };
 
-class Supervisor : Cluster::Listener, Job::Effects {
+class Supervisor : protected Cluster::Listener {
  public:
-  Supervisor(const Surroundings& around, Cluster& cluster, const Placement& placement,
-             std::optional<Call> call);
   ~Supervisor() override;
 
-  // `defaults` is by host.
-  Outcome run(std::vector<Environment> defaults);
-
-  // As Job's members of these names.
-  void interrupt(int signal, const std::string& report);
-  void kill();
-  void forward(int signal) { job_.forward(signal); }
-  [[nodiscard]] bool over() const { return job_.over(); }
+  // The launcher was told to stop. A second SIGINT cuts the grace period short, as kill() does.
+  virtual void interrupt(int signal, const std::string& report) = 0;
+  virtual void kill() = 0;
+  // Passes a signal to the workers, and changes nothing.
+  virtual void forward(int signal) = 0;
+  [[nodiscard]] virtual bool over() const = 0;
 
   // Someone who has asked us to stop should not have to wait for a reader that has stalled.
   void stop_waiting_soon();
-  void look(Examiner::Asker asker) { examiner_.look(std::move(asker)); }
+  void look(Examiner::Asker asker);
 
- private:
-  enum class Stage { receiving_call, started, cancelled };
-  struct HostState {
-    Environment defaults;
-    size_t request_sent = 0;
-    Stage stage = Stage::receiving_call;
-  };
+ protected:
+  Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call);
 
+  static std::chrono::duration<double> now();
+
+  virtual void on_rendezvous(const pb::Rendezvous& step) = 0;
+  virtual void on_exit(int worker, ExitStatus status, bool after_oom_kill) = 0;
+  virtual void on_agent_signalled(int host, int signal) = 0;
+  // It has written its last output, after finish_host().
+  virtual void on_finished(int /*host*/) {}
   void on_event(int host, const pb::Event& event) override;
-  void on_output(int host, const pb::Output& output) override;
-  void on_sent(int host) override;
   void on_lost(int host, const std::string& why) override;
 
-  void assign_all(uint64_t generation) override;
-  void gather_all(std::vector<std::string> by_rank) override;
-  void refuse(int rank, const std::string& reason) override;
-  void abort_all(const std::string& reason) override;
-  void signal(int rank, int signal) override;
-  void warn(const std::string& text) override;
+  // Takes a prepared host into the job. `defaults` are for workers that lack those variables.
+  void open_host(int host, Environment defaults);
+  // Ends what is left of its workers, and hangs up once their output has come.
+  void finish_host(int host);
+  // Says who the ranks are from now on: `workers` is by rank. `placement` must outlive that.
+  void set_ranks(const Placement& placement, std::vector<int> workers);
+  // Starts the workers of `ranks`, which are on one host. They divide its cores among `sharers`.
+  void start_workers(const Placement& placement, std::span<const int> ranks,
+                     const std::vector<int>& workers, int sharers);
+  void signal_worker(int worker, int signal);
 
-  void start(int host);
-  void pass_input();
-  void on_rendezvous(const pb::Rendezvous& step);
-  void on_exit(int rank, ExitStatus status);
-  void wind_timer();
-  void deliver_to_all(const std::string& frame);
-  void deliver(int host, const std::vector<int>& ranks, const std::string& frame);
-  [[nodiscard]] Outcome outcome() const;
+  [[nodiscard]] frames::Assignment assignment(const Placement& placement,
+                                              uint64_t generation) const;
+  void deliver(int host, uint64_t connection, const frames::Frame& frame);
+  // `connections` is by rank.
+  void deliver_to_all(const Placement& placement, const std::vector<uint64_t>& connections,
+                      const frames::Frame& frame);
+  void note_warning(const std::string& text);
+
+  void await_workers();
+  // Collects the last output, and hangs up on the agents.
+  void conclude(bool interrupted);
+  // The end of the worker's standard error, under a heading, or nothing.
+  [[nodiscard]] std::string evidence(int worker, const std::string& description) const;
   // For a callback that may come after this attempt.
-  Callback while_alive(Callback callback) const;
+  [[nodiscard]] Callback while_alive(Callback callback) const;
 
   EventLoop& loop_;
   const JobSpec& spec_;
   Recorder& recorder_;
-  Input& input_;
   Output& output_;
   Cluster& cluster_;
-  const Placement& placement_;
   std::optional<Call> call_;
-  Job job_;
-  Examiner examiner_;
+
+ private:
+  enum class Stage { closed, receiving_call, open, finishing };
+  struct HostState {
+    Stage stage = Stage::closed;
+    Environment defaults;
+    size_t request_sent = 0;
+    pb::Start waiting;  // For the call's request to arrive.
+  };
+  struct Started {
+    int host = 0;
+    int label = 0;  // Its rank when it started, which marks its output for life.
+    int rank = 0;   // Its latest.
+    bool writing = false;
+  };
+
+  void on_output(int host, const pb::Output& output) override;
+  void on_sent(int host) override;
+  void send_start(int host);
+  void pass_input();
+  void note_exit(int worker, ExitStatus status, bool after_oom_kill);
+  void note_observed(int host, const pb::Observed& answer);
+  void close_host(int host);
+  [[nodiscard]] std::optional<int> rank_of(int worker) const;
+
+  Input& input_;
   std::vector<HostState> hosts_;
-  Timer timer_;
+  std::vector<Started> started_;  // By worker.
+  std::vector<int> ranks_;        // Their workers.
+  std::optional<Examiner> examiner_;
   Timer impatience_;
   std::string secret_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();
-  int unfinished_ = 0;  // Hosts whose output has not ended.
+  int open_hosts_ = 0;
   bool impatient_ = false;
 };
 

@@ -45,6 +45,7 @@ Environment job_variables(const JobSpec& spec, const Host& host) {
   // Of two values for a name, merge keeps the earlier.
   Environment variables = settings_environment(spec.settings);
   if (!host.gpus.empty()) variables["CUDA_VISIBLE_DEVICES"] = join(host.gpus, ",");
+  if (spec.elastic.wanted()) variables["HOROVOD_ELASTIC"] = "1";
   variables.merge(Environment(spec.env));
   variables.merge(Environment{{"PYTHONUNBUFFERED", "1"},
                               {"HOROVOD_CONTROLLER", "gloo"},

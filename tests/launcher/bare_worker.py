@@ -5,13 +5,17 @@ import socket
 import struct
 from pathlib import Path
 
-JOIN, ABORT, ASSIGNMENT, CONTRIBUTION, GATHERED, PEER_LOST = range(6)
+JOIN, ABORT, ASSIGNMENT, CONTRIBUTION, GATHERED, PEER_LOST, STALLED, DISMISSAL, NOTICE = range(9)
 RANK = int(os.environ.get("HOROVOD_RANK", 0))
 _FRAMES = (Path(__file__).parents[2] / "proto/frames.h").read_text()
 VERSION = int(_FRAMES.partition("kVersion = ")[2].partition(";")[0])
 
 
 class Aborted(Exception):
+    pass
+
+
+class Dismissed(Exception):
     pass
 
 
@@ -47,10 +51,12 @@ class Connection:
         kind = self.number()
         if kind == ABORT:
             raise Aborted(self.text().decode())
+        if kind == DISMISSAL:
+            raise Dismissed(self.text().decode())
         assert kind == wanted
 
-    def join(self, version=VERSION):
-        self.send(JOIN, version, os.environ["HVDRUN_WORKER"].encode(), 0, False)
+    def join(self, version=VERSION, commit=0, intact=False):
+        self.send(JOIN, version, os.environ["HVDRUN_WORKER"].encode(), commit, intact)
         self.receive(ASSIGNMENT)
         self.generation, self.secret = self.number(), self.text()
         self.ranks = [self.number() for _ in range(5)]
@@ -63,6 +69,10 @@ class Connection:
         self.send(CONTRIBUTION, data)
         self.receive(GATHERED)
         return self.many(self.text)
+
+    def await_notice(self):
+        self.receive(NOTICE)
+        return self.number() != 0
 
     def close(self):
         self.file.close()

@@ -11,8 +11,6 @@ from support import hvdrun
 CONFIG = Path(__file__).parents[2] / "config"
 SCHEMA = json.loads((CONFIG / "job.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
-# The parser knows these only to say that this version lacks them.
-REFUSED = {"elastic"}
 
 
 @pytest.fixture
@@ -89,7 +87,9 @@ BROKEN = {
     "documents": ("command: x\n---\ncommand: y", "second document"),
     "stray comma": (",", "job.yaml"),
     "version": ("future: 1\nversion: 2", "version 1, not '2'"),
-    "elastic": ("command: x\nelastic: {min_np: 1}", "no elastic jobs"),
+    "elastic": ("command: x\nelastic: {max_np: 1}", "needs 'discovery_script' or 'min_np'"),
+    "two sources": ("command: x\nhosts: a\nelastic: {discovery_script: b}", "not both"),
+    "cooldown": ("command: x\nelastic: {min_np: 1, cooldown_range: [5]}", "shortest and"),
     "binary": ("PK\3\4\0\0", "not text"),
     "large": ("#" * (9 << 20), "limit of 8 MiB"),
     "deep": ("a: " + "[" * 40 + "]" * 40, "limit of 32"),
@@ -129,7 +129,7 @@ def test_the_schema_and_the_parser_know_the_same_keys(dry_run):
     for job, mapping, keys in mappings():
         mapping["unheard_of"] = 1
         listed = re.search(r"the keys here are (.*)\)", dry_run(json.dumps(job)).check(2).stderr)
-        assert set(listed[1].split(", ")) - REFUSED == set(keys)
+        assert set(listed[1].split(", ")) == set(keys)
         assert not VALIDATOR.is_valid(job)
 
 
