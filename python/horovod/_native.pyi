@@ -33,6 +33,22 @@ def submit(
 ) -> Operation:
     """See `Input` and `Output` in horovod.common._operation. Without outputs it works in place."""
 
+def allreduce_shortcut(
+    exchange_api: object,
+    types: tuple[type, ...],
+    is_special: Callable[[Any], bool],
+    allocate_like: Callable[[Any], Any],
+    /,
+) -> Callable[..., tuple[Operation, tuple[Any, ...]] | None] | None:
+    """Makes a `Backend.try_allreduce` from a tensor type's `__dlpack_c_exchange_api__`, if it can.
+
+    That takes row-major tensors on the CPU, of a real dtype and of exactly these types, unless
+    `is_special` holds for one.
+    """
+
+def shared_memory(size: int, /) -> tuple[object, int]:
+    """The owner and the address of a block from hvd_alloc_shared, which ends with its owner."""
+
 def init(peers: tuple[int, int, Callable[[bytes], bytes]] | None, /) -> None:
     """See `Peers` in horovod.common._peers."""
 

@@ -8,6 +8,8 @@
 #include "python/native/errors.h"
 #include "python/native/membership.h"
 #include "python/native/operation.h"
+#include "python/native/shared_memory.h"
+#include "python/native/shortcut.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::python {
@@ -226,6 +228,8 @@ PyObject* stop_timeline(PyObject* /*module*/, PyObject* /*unused*/) {
 }
 
 PyMethodDef functions[] = {{"submit", submit, METH_VARARGS},
+                           {"allreduce_shortcut", make_allreduce_shortcut, METH_VARARGS},
+                           {"shared_memory", make_shared_memory, METH_O},
                            {"init", init, METH_O},
                            {"shutdown", shutdown, METH_NOARGS},
                            {"topology", topology, METH_NOARGS},

@@ -53,6 +53,15 @@ def test_tensors_that_are_not_plain_memory(view):
     same(mine, total)
 
 
+def test_a_group_with_one_tensor_that_is_not_plain_memory():
+    for odd in (values(0, 3, 2).t(), (values(0, 1) * 1j).conj().imag, values(0, 2) * 1j):
+        group = {"plain": values(1, 4), "odd": odd, "last": values(2, 2, 1, 3)}
+        expected = [N * tensor for tensor in group.values()]
+        same(hvd.grouped_allreduce(group.values(), op=hvd.Sum), expected)
+        hvd.grouped_allreduce_(group.values(), op=hvd.Sum)
+        same(list(group.values()), expected)
+
+
 def test_return_types_and_compression():
     x = torch.full((3,), 1 + 2.0**-9)
     assert type(hvd.grouped_allreduce([x, x])) is type(hvd.grouped_reducescatter([x])) is list
@@ -81,6 +90,8 @@ def test_tensors_that_cannot_be_sent():
     ]:
         with pytest.raises(ValueError, match=message):
             hvd.allreduce(tensor, name="odd")
+        with pytest.raises(ValueError, match=message):
+            hvd.grouped_allreduce_([torch.ones(1), tensor], name="odd")
     for splits in (torch.ones(N), torch.ones(N, 1, dtype=torch.int32)):
         with pytest.raises(ValueError, match="int32"):
             hvd.alltoall(torch.ones(N), splits)

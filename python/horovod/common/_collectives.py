@@ -52,6 +52,10 @@ class Collectives(Generic[T]):
     def __init__(self, backend: Backend[T]) -> None:
         self._backend = backend
 
+    def _is_recorded(self, tensor: T) -> bool:
+        """Whether that would happen to an operation on `tensor`."""
+        return False
+
     def _allreduce(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
         return _submit.allreduce(self._backend, tensors, False, *arguments).results()
 
@@ -83,6 +87,14 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Returns the reduction of all members' tensors, by default their average."""
+        op = choose_op(average, op)
+        is_usual = process_set is global_process_set and compression is Compression.none
+        if is_usual and not self._is_recorded(tensor):
+            how = False, name, 0, WAIT_FOLLOWS, op, prescale_factor, postscale_factor
+            if started := self._backend.try_allreduce((tensor,), how):
+                started[0].wait()
+                result: T = started[1][0]
+                return result
         return _compressed(
             self._allreduce,
             compression,
@@ -90,7 +102,7 @@ class Collectives(Generic[T]):
             name,
             process_set,
             WAIT_FOLLOWS,
-            choose_op(average, op),
+            op,
             prescale_factor,
             postscale_factor,
         )[0]
@@ -107,14 +119,22 @@ class Collectives(Generic[T]):
     ) -> T:
         """allreduce() in place."""
         backend, op = self._backend, choose_op(average, op)
-        how = op, prescale_factor, postscale_factor
+        if process_set is global_process_set:
+            # The usual case. For a small tensor, the general path's layers cost as much as this.
+            how = True, name, 0, WAIT_FOLLOWS, op, prescale_factor, postscale_factor
+            if started := backend.try_allreduce((tensor,), how):
+                started[0].wait()
+                return tensor
+        options = op, prescale_factor, postscale_factor
         described = backend.describe(tensor, name, True)
         if described[4] == CPU and process_set is global_process_set:
-            # The usual case. For a small tensor, the general path's layers cost as much as this.
-            _native.submit(ALLREDUCE, [described], None, name, 0, WAIT_FOLLOWS, CPU, 0, *how).wait()
+            inputs = [described]
+            _native.submit(ALLREDUCE, inputs, None, name, 0, WAIT_FOLLOWS, CPU, 0, *options).wait()
         else:
             dense = [described[0]]
-            _submit.allreduce(backend, dense, True, name, process_set, WAIT_FOLLOWS, *how).wait()
+            _submit.allreduce(
+                backend, dense, True, name, process_set, WAIT_FOLLOWS, *options
+            ).wait()
         if described[0] is not tensor:
             backend.write_back(tensor, described[0])
         return tensor

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, Optional, TypeVar
 
 from horovod import _native
 from horovod.common import _job
@@ -32,6 +33,10 @@ DTYPE_CODES = {
 Input = tuple[Any, int, tuple[int, ...], int, int]
 # A row-major tensor, its address and its size in bytes.
 Output = tuple[Any, int, int]
+# Of an allreduce: whether it is in place, its name, set id, flags, op, prescale and postscale.
+How = tuple[bool, Optional[str], int, int, int, float, float]
+# An operation, and the tensors that will hold its results.
+Started = tuple[_native.Operation, tuple[Any, ...]]
 
 
 class Backend(ABC, Generic[T]):
@@ -56,6 +61,10 @@ class Backend(ABC, Generic[T]):
     @abstractmethod
     def make_splits(self, rows: list[int], like: Any) -> T:
         """Makes an int32 vector, on the device of `like` if that is a tensor."""
+
+    def try_allreduce(self, tensors: Sequence[T], how: How) -> Started | None:
+        """Submits one or more CPU tensors more quickly than through describe(), or does nothing."""
+        return None
 
     def current_stream(self, device: int) -> int:
         """The CUstream on which the framework now queues work for that GPU."""
@@ -128,6 +137,20 @@ class Pending(Generic[T]):
         """Waits, and returns one result for each input."""
         self.wait()
         return [output[0] for output in self.outputs or ()]
+
+
+class Shortcut(Pending[T]):
+    """An operation that Backend.try_allreduce() has submitted."""
+
+    __slots__ = ("_results",)
+
+    def __init__(self, started: Started) -> None:
+        self.operation, self._results = started
+        self.device = CPU
+
+    def results(self) -> list[T]:
+        self.operation.wait()
+        return list(self._results)
 
 
 class InPlace(Pending[T]):

@@ -21,8 +21,10 @@ from horovod.common._operation import (
     Input,
     Output,
     Pending,
+    Shortcut,
     Sum,
     T,
+    set_id,
     set_size,
 )
 from horovod.common.exceptions import HorovodInternalError
@@ -63,6 +65,10 @@ def allreduce(
 ) -> Pending[T]:
     if op == Adasum and process_set.process_set_id != 0:
         raise NotImplementedError("Adasum works on the global process set only")
+    how = in_place, name, set_id(process_set), flags, op, prescale, postscale
+    tensors = tuple(tensors)
+    if tensors and (started := backend.try_allreduce(tensors, how)):
+        return Shortcut(started)
     return _elementwise(
         backend, ALLREDUCE, tensors, in_place, name, process_set, flags, op, prescale, postscale
     )

@@ -45,6 +45,9 @@ def _record(run: Run, gradient: Run, tensors: Sequence[Tensor], *arguments: Any)
 
 
 class DifferentiableCollectives(Collectives[Tensor]):
+    def _is_recorded(self, tensor: Tensor) -> bool:
+        return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+
     def _allreduce(self, tensors: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
         if not _needs_gradient(tensors):
             return super()._allreduce(tensors, *arguments)

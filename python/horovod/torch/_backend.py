@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any, Callable, TypeVar, cast
 
 import torch
 
-from horovod.common._operation import DTYPE_CODES, Backend, Input, Output
+from horovod import _native
+from horovod.common._operation import CPU, DTYPE_CODES, Backend, How, Input, Output, Started
 from horovod.torch import _device
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,6 +20,13 @@ _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if ha
 _HAS_LAZY_VIEWS = hasattr(torch.Tensor, "is_neg")
 _FIRST_COMPLEX = DTYPE_CODES["complex64"]
 _STRIDED = torch.strided
+# Other subclasses may override what the shortcut bypasses.
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_shortcut = None
+if _exchange_api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):  # From PyTorch 2.10.
+    _shortcut = _native.allreduce_shortcut(
+        _exchange_api, _PLAIN_TYPES, torch.Tensor.is_neg, torch.empty_like
+    )
 
 
 class TorchBackend(Backend[torch.Tensor]):
@@ -37,6 +46,11 @@ class TorchBackend(Backend[torch.Tensor]):
         ):
             tensor = tensor.new_empty(tensor.shape).copy_(tensor.detach())
         return tensor, tensor.data_ptr(), tensor.shape, code, _device.ordinal(tensor)
+
+    def try_allreduce(self, tensors: Sequence[torch.Tensor], how: How) -> Started | None:
+        if _shortcut and type(tensors[0]) in _PLAIN_TYPES and _device.ordinal(tensors[0]) == CPU:
+            return _shortcut(tensors, how)
+        return None
 
     def allocate(self, like: torch.Tensor, shape: tuple[int, ...]) -> Output:
         tensor = like.new_empty(size=shape)  # Twice as quick with the keyword.
