@@ -57,6 +57,13 @@ def layout(request):
     return layout
 
 
+@pytest.fixture
+def small_models_pass_for_large(monkeypatch):
+    """PyTorch: a bucket for every few parameters, and shared memory for all but the biases."""
+    monkeypatch.setattr("horovod.torch._exchange._SMALLEST_BUCKET", 1)
+    monkeypatch.setattr("horovod.torch._homes._SMALLEST", 100)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if FOLDER or not layout_of(pyfuncitem):

@@ -1,9 +1,17 @@
 """Runs one training loop both ways: spread over the ranks, and alone on the combined batch."""
 
+import pytest
 import torch
 from torch import nn
 
 import horovod.torch as hvd
+
+LOOP_MARKS = [
+    pytest.mark.ranks("2", "2+1"),
+    pytest.mark.usefixtures("small_models_pass_for_large"),
+    # torch.compile provokes the second at any graph break, and hides it only where it is no error.
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute"),
+]
 
 
 def everyone(tensor):

@@ -9,11 +9,13 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from horovod.common import _job
 from horovod.common._objects import start_maximum
 from horovod.common._operation import WAIT_FOLLOWS
 from horovod.common._parameters import wait_for_all
 from horovod.torch._exchange import Options, Transfer
 from horovod.torch._slots import Slot
+from horovod.torch._teams import team_of
 
 
 class UpdateCombiner:
@@ -31,7 +33,15 @@ class UpdateCombiner:
 
     def track(self, named: list[tuple[str, Tensor]]) -> None:
         ordered = sorted(named, key=lambda pair: pair[0])
-        self._slots = {id(p): self._slots.get(id(p)) or Slot(p, name, ()) for name, p in ordered}
+        self._slots = {
+            id(p): self._slots.get(id(p)) or self._new_slot(p, name) for name, p in ordered
+        }
+
+    def _new_slot(self, param: Tensor, name: str) -> Slot:
+        # A newcomer to an elastic job cannot know how many optimizers have had the name before.
+        if _job.flag("HOROVOD_ELASTIC"):
+            return Slot(param, name, name)
+        return Slot(param, name, team_of(self._options.process_set).name_for(name))
 
     def _anywhere(self, flags: list[bool], what: str) -> array[int]:
         merged = array("B", flags)

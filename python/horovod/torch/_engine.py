@@ -11,6 +11,8 @@ from horovod.torch._backend import uncompiled
 
 # Before PyTorch 2.0 the inner pass of a reentrant checkpoint looks like a pass of its own.
 SEES_NESTED_PASSES = hasattr(torch._C, "_current_autograd_node")
+# From PyTorch 2.1.
+HAS_ACCUMULATION_HOOKS = hasattr(torch.Tensor, "register_post_accumulate_grad_hook")
 
 Hook = Callable[..., None]
 
@@ -32,7 +34,7 @@ def add_hooks(param: torch.Tensor, before: Hook | None, after: Hook) -> list[Any
         # Saving a model warns of any hook that lacks this mark.
         before.__torch_unserializable__ = True  # type: ignore[attr-defined]
         kept.append(tensor.register_hook(before))
-    if hasattr(param, "register_post_accumulate_grad_hook"):
+    if HAS_ACCUMULATION_HOOKS:
         kept.append(tensor.register_post_accumulate_grad_hook(after))
     else:
         with torch.enable_grad():

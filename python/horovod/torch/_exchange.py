@@ -2,9 +2,9 @@
 
 All members run the same sequence of rounds, and after each they hold the same gradients.
 
-1. The buckets of the plan are reduced in place, each as soon as the backward pass has filled it. A
-   missing gradient counts as zeros. While a bucket is in flight its gradients are taken off their
-   parameters, so one that accumulates again in the same pass starts afresh instead of racing.
+1. The buckets of the plan are reduced in place. A missing gradient counts as zeros. Where it saves
+   time, a bucket goes as soon as the backward pass has filled it. Its gradients are then taken off
+   their parameters, so one that accumulates again in that pass starts afresh instead of racing.
 2. A census tells all ranks which parameters had a gradient anywhere, and which have a leftover:
    one that is outside the plan, or that arrived after its bucket had gone.
 3. Leftovers are reduced one by one. A parameter that no rank used keeps None.
@@ -16,6 +16,7 @@ whatever branches each takes, and whatever is frozen or sparse.
 
 from __future__ import annotations
 
+import os
 import zlib
 from array import array
 from dataclasses import dataclass
@@ -25,9 +26,9 @@ import torch
 from torch import Tensor
 
 from horovod import _native
-from horovod.common import _submit
+from horovod.common import _job, _submit
 from horovod.common._objects import start_maximum
-from horovod.common._operation import GROUPED, WAIT_FOLLOWS, Pending, Sum, set_size
+from horovod.common._operation import CPU, GROUPED, WAIT_FOLLOWS, Pending, Sum, set_size
 from horovod.common._parameters import wait_for_all
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
@@ -95,15 +96,22 @@ class Exchange:
         self._census_operation: _native.Operation | None = None
         # For each bucket in flight: what its parameters held, and the operation.
         self._sent: dict[Bucket, tuple[list[Tensor | None], Transfer]] = {}
-        for slot in slots:
-            slot.bucket = NO_BUCKET
+        self._unplanned = self.slots
+        self._with_leftovers: set[Slot] = set()  # On this rank, in this round.
+        for place, slot in enumerate(self.slots):
+            slot.bucket, slot.place = NO_BUCKET, place
 
     @property
     def buckets_in_flight(self) -> int:
         return len(self._sent)
 
-    def send(self, bucket: Bucket, flags: int = 0) -> None:
-        """Step 1 for one bucket."""
+    def send_early(self, bucket: Bucket) -> None:
+        """Step 1 for one bucket, while the pass goes on."""
+        self._send(bucket, 0)
+        for slot in bucket.slots:
+            slot.param.grad = None
+
+    def _send(self, bucket: Bucket, flags: int) -> None:
         if self._options.op == Sum:
             for slot in bucket.slots:
                 slot.unsum()
@@ -115,28 +123,27 @@ class Exchange:
             ]
             self._sent[bucket] = taken, Transfer(grads, bucket.name, flags | GROUPED, self._options)
         bucket.missing = -1
-        for slot in bucket.slots:
-            slot.param.grad = None
 
     def open(self) -> None:
         """Submits all that a round needs from this rank in the usual case. A wait must follow."""
         if self._census_operation is not None:
             return
         separate(self.slots)
+        # Any gradient that these have now is in no bucket.
+        uncovered = self._unplanned + [slot for bucket in self._sent for slot in bucket.slots]
         for bucket in self.buckets:
             if bucket not in self._sent:
-                self.send(bucket, WAIT_FOLLOWS)
-        in_bucket = {
-            slot
-            for bucket, (taken, _) in self._sent.items()
-            for slot, grad in zip(bucket.slots, taken)
-            if grad is not None
-        }
-        entries = [
-            slot in in_bucket if (grad := slot.param.grad) is None else _leftover_entry(grad)
-            for slot in self.slots
-        ]
-        self._census = array("B", bytes(entries) + self._digest)
+                self._send(bucket, WAIT_FOLLOWS)
+        entries = bytearray(len(self.slots))
+        for bucket, (taken, _) in self._sent.items():
+            for slot, grad in zip(bucket.slots, taken):
+                if grad is not None:
+                    entries[slot.place] = _IN_BUCKET
+        for slot in uncovered:
+            if (grad := slot.param.grad) is not None:
+                entries[slot.place] = _leftover_entry(grad)
+        self._census = array("B", entries + self._digest)
+        self._with_leftovers = {slot for slot in uncovered if entries[slot.place] > _IN_BUCKET}
         self._census_operation = self._start_maximum(self._census, "census")
 
     def run(self, arrivals: list[Slot]) -> None:
@@ -202,13 +209,16 @@ class Exchange:
             if entry == _UNUSED:
                 stamp.grad = None
             else:
-                slot.param.grad = stamp.grad = grad = totals[slot]
+                stamp.grad = grad = totals[slot]
+                if slot.param.grad is not grad:
+                    slot.param.grad = grad
                 stamp.version = grad._version
                 stamp.terms = terms
 
     def _send_leftover(self, slot: Slot, entry: int) -> Callable[[], list[Tensor]]:
         slot.unsum()
-        options, grad, sparse_dim = self._options, slot.param.grad, entry - _SPARSE
+        options, sparse_dim = self._options, entry - _SPARSE
+        grad = slot.param.grad if slot in self._with_leftovers else None
         if entry == _DENSE or options.sparse_as_dense:
             transfer = Transfer([_dense(slot, grad)], slot.name, WAIT_FOLLOWS, options)
             if entry == _DENSE:
@@ -250,10 +260,18 @@ class Exchange:
             slot.bucket = NO_BUCKET
         self.buckets = []
         for members in _partition([slot for _, slot in ranked], self._options.groups):
-            name = f"{members[0].name}.bucket"
-            self.buckets.append(Bucket(name, members, _device.ordinal(members[0].param)))
+            name, device = f"{members[0].name}.bucket", _device.ordinal(members[0].param)
+            self.buckets.append(Bucket(name, members, device, device != CPU or _overlap_pays()))
             for slot in members:
                 slot.bucket = self.buckets[-1]
+        self._unplanned = [slot for slot in self.slots if slot.bucket is NO_BUCKET]
+
+
+def _overlap_pays() -> bool:
+    """On one host a reduction waits for nothing but a core, which it would take from the pass."""
+    job = _job.require()
+    computing = job.local_size * torch.get_num_threads()
+    return job.local_size < job.size or len(os.sched_getaffinity(0)) > computing
 
 
 def _dense(slot: Slot, grad: Tensor | None) -> Tensor:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from horovod.common._operation import CPU
+from horovod.torch._homes import Home
 
 
 class Stamp:
@@ -29,39 +29,39 @@ class Stamp:
 
 # By the id of the parameter, which stays alive in the slots that hold the stamp.
 _stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
-_name_uses: Counter[tuple[tuple[int, ...], str]] = Counter()
 
 
 class Bucket:
     """Parameters whose gradients travel as one grouped operation."""
 
-    __slots__ = ("device", "missing", "name", "slots", "streams")
+    __slots__ = ("device", "missing", "name", "overlaps", "slots", "streams")
 
-    def __init__(self, name: str, slots: list[Slot], device: int = CPU) -> None:
+    def __init__(self, name: str, slots: list[Slot], device: int, overlaps: bool) -> None:
         self.name = name
         self.slots = slots
         self.device = device
+        self.overlaps = overlaps  # It is sent as soon as it is full.
         # Counts down to zero as gradients arrive. Negative when nothing waits for them.
         self.missing = -1
         self.streams: set[int] = set()  # On a GPU, those that produced the gradients.
 
 
-NO_BUCKET = Bucket("", [])
+NO_BUCKET = Bucket("", [], CPU, False)
 
 
 class Slot:
     """One parameter of one optimizer."""
 
-    __slots__ = ("bucket", "name", "param", "stamp")
+    __slots__ = ("bucket", "given_name", "home", "name", "param", "place", "stamp")
 
-    def __init__(self, param: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+    def __init__(self, param: Tensor, given_name: str, name: str) -> None:
         self.param = param
+        self.given_name = given_name
+        self.name = name  # Unique among the optimizers of the process set.
         self.bucket = NO_BUCKET
+        self.place = 0  # In the census.
+        self.home: Home | None = None
         self.stamp = _stamps.setdefault(id(param), Stamp())
-        # Two models of one class have the same names, and one pass may reach both.
-        _name_uses[ranks, name] += 1
-        uses = _name_uses[ranks, name]
-        self.name = name if uses == 1 else f"{name}#{uses}"
 
     def zeros(self) -> Tensor:
         dtype = getattr(self.param, "grad_dtype", None) or self.param.dtype
@@ -76,7 +76,7 @@ class Slot:
         if grad is not None and grad is stamp.grad:  # noqa: SIM102
             if stamp.current or grad._version == stamp.version:
                 (grad._values() if grad.is_sparse else grad).data.div_(stamp.terms)
-        stamp.terms, stamp.current = 1, False
+        stamp.terms, stamp.current, stamp.grad = 1, False, None
 
 
 _storage_users = getattr(torch._C, "_storage_Use_Count", None)
@@ -98,8 +98,16 @@ def sharing_memory(slots: Iterable[Slot]) -> list[Slot]:
     ]
 
 
-def separate(slots: Iterable[Slot]) -> None:
+def _have_distinct_storages(slots: Collection[Slot]) -> bool:
+    """The usual case, which is quicker to recognise."""
+    grads = [grad for slot in slots if (grad := slot.param.grad) is not None and not grad.is_sparse]
+    return _storage_of is not None and len(set(map(_storage_of, grads))) == len(grads)
+
+
+def separate(slots: Collection[Slot]) -> None:
     """Gives gradients that overlap each other their own memory, so they can change in place."""
+    if _have_distinct_storages(slots):
+        return
     params: list[Any] = [slot.param for slot in sharing_memory(slots)]
     end = 0
     for param in sorted(params, key=lambda param: param.grad.data_ptr()):

@@ -1,108 +1,29 @@
-"""Decides when gradients are reduced. _exchange.py does it.
+"""Decides when gradients are reduced. _teams.py agrees on it, and _exchange.py does it.
 
 Gradients are reduced by the time backward() returns, so that whatever reads them next (clipping, a
 GradScaler) sees what one process would see on the combined batch, and all ranks act alike on it.
-
-Ranks need not run the same passes, though: one may take a branch that skips a whole optimizer, or
-have no batch at all. So the optimizers of a process set form a team, and every round starts with a
-vote of that team. A rank at the end of a pass votes for a round of an optimizer that it reached. A
-rank that is about to step takes part in the rounds that the others vote for, until a vote shows
-that all are about to step. That last vote also reveals gradients that are not the same everywhere,
-because an accumulation was cut short or the script changed them, and one more round mends that.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from array import array
 from collections import Counter
 from typing import Any
 
 from torch import Tensor
 
 from horovod.common import _job
-from horovod.common._objects import start_maximum
 from horovod.common._operation import CPU, Sum
-from horovod.common.exceptions import HorovodMismatchError
-from horovod.common.process_sets import ProcessSet
-from horovod.torch import _device, _engine
+from horovod.torch import _device, _engine, _homes
 from horovod.torch._exchange import Exchange, Options
 from horovod.torch._slots import Bucket, Slot, checksum, separate, sharing_memory
-
-_NOBODY = 0
+from horovod.torch._teams import Member, Team, team_of
+from horovod.torch.compression import Compression
 
 
 def _no_pass() -> None:
     """Stands in for a dead weak reference."""
-
-
-class _Team:
-    """The optimizers that one thread has made for one set of ranks, numbered from 1."""
-
-    def __init__(self, label: str) -> None:
-        self.name = f"{label}.vote"
-        self.members: weakref.WeakValueDictionary[int, Synchronizer] = weakref.WeakValueDictionary()
-        self._count = 0
-        self._voting = threading.Lock()
-
-    def enrol(self, member: Synchronizer) -> int:
-        self._count += 1
-        self.members[self._count] = member
-        return self._count
-
-    def finish_pass(self, reached: list[Synchronizer]) -> None:
-        waiting = {member.number: member for member in reached}
-        while waiting:
-            wanted = self._vote(reached[0].process_set, max(waiting), 0, 0, 0, 0, 0)[0]
-            self._member(wanted).run_round()
-            waiting.pop(wanted, None)
-
-    def settle(self, member: Synchronizer, unreduced: bool, changes: int) -> None:
-        while True:
-            mine = member.number, -member.number, changes, -changes
-            wanted, anywhere, *extremes = self._vote(member.process_set, _NOBODY, unreduced, *mine)
-            if wanted == _NOBODY:
-                break
-            self._member(wanted).run_round()
-            if wanted == member.number:
-                unreduced, changes = False, 0
-        if extremes[0] != -extremes[1]:
-            raise HorovodMismatchError(
-                f"rank {_job.require().rank} is about to step the optimizer of {member.label!r}, "
-                "but another rank a different one; all ranks must step optimizers in one order"
-            )
-        if anywhere or extremes[2] != -extremes[3]:
-            member.run_round()
-
-    def _vote(self, process_set: ProcessSet, *values: int) -> array[int]:
-        if not self._voting.acquire(blocking=False):
-            raise RuntimeError(
-                "optimizers that run on several threads must be made on those threads"
-            )
-        try:
-            ballot = array("q", values)
-            start_maximum(ballot, self.name, process_set).wait()
-            return ballot
-        finally:
-            self._voting.release()
-
-    def _member(self, number: int) -> Synchronizer:
-        member = self.members.get(number)
-        if member is None:
-            raise HorovodMismatchError(
-                f"another rank's backward pass reached its DistributedOptimizer number {number}, "
-                f"which rank {_job.require().rank} does not have"
-            )
-        return member
-
-
-class _Teams(threading.local):
-    def __init__(self) -> None:
-        self.by_ranks: dict[tuple[int, ...], _Team] = {}
-
-
-_teams = _Teams()
 
 
 class Synchronizer:
@@ -112,8 +33,10 @@ class Synchronizer:
         self.passes_per_step = passes
         self.process_set = options.process_set
         self._options = options
-        # The global set is the same set at any size.
-        self._ranks = tuple(self.process_set.ranks or ()) if self.process_set.process_set_id else ()
+        self._team = team_of(self.process_set)
+        self._inits = -1
+        self._takes_part = True
+        self._lacks_homes = True
         self._slots: dict[int, Slot] = {}
         self._hooks: list[Any] = []
         weakref.finalize(self, _engine.remove_hooks, self._hooks)
@@ -124,14 +47,14 @@ class Synchronizer:
         self._arrivals: list[Slot] = []
         self._unreduced = False  # A pass has added to the gradients since the last round.
         self._passes = 0
-        self._gradient_counts: Counter[Slot] = Counter()
+        self._counted_passes: list[list[Slot]] = []  # The arrivals of each.
         # A gradient as the last pass left it, which shows whether the script has cleared them.
         self._witness: tuple[Slot, Tensor, int] | None = None
 
         self.track(named)
         self.label = self._exchange.label
-        self._team = _teams.by_ranks.setdefault(self._ranks, _Team(self.label))
-        self.number = self._team.enrol(self)
+        self.number = 0
+        self._team.enrol(self)
 
     def tracks(self, params: list[Tensor]) -> bool:
         return self._slots.keys() == set(map(id, params))
@@ -139,9 +62,10 @@ class Synchronizer:
     def track(self, named: list[tuple[str, Tensor]]) -> None:
         """Sets the parameters, at the same point of the script on all ranks."""
         self._slots = {
-            id(param): self._slots.get(id(param)) or Slot(param, name, self._ranks)
+            id(param): self._slots.get(id(param)) or Slot(param, name, self._team.name_for(name))
             for name, param in named
         }
+        self._lacks_homes = True
         self._start_afresh()
         _engine.remove_hooks(self._hooks)
         for slot in self._slots.values():
@@ -152,13 +76,45 @@ class Synchronizer:
             slot.stamp.watcher = weakref.ref(self)
             self._hooks += _watch(slot.stamp.watcher, slot, self._options.op == Sum)
 
+    def is_superseded(self) -> bool:
+        return not self._hooks
+
+    def rename(self) -> None:
+        for slot in self._slots.values():
+            slot.name = self._team.name_for(slot.given_name)
+        self._start_afresh()
+        self.label = self._exchange.label
+
+    def takes_part(self) -> bool:
+        """Whether this rank is in the process set, which a reset of an elastic job can change."""
+        return _job.current is None or bool(self.process_set.included())
+
     def _start_afresh(self) -> None:
         self._exchange = Exchange(list(self._slots.values()), self._options)
         self._reunions = _job.reunions
         self._reducing = False
+        if self._inits != _job.inits:
+            # A reset can come anywhere in a step, and newcomers know nothing of that step.
+            self._inits = _job.inits
+            self._takes_part = self.takes_part()
+            self._unreduced = False
+            self.reset_counts()
+            # The runtime stops sharing memory that a lost rank may still write to.
+            self._lacks_homes = True
+            for slot in self._slots.values():
+                slot.home = None
+
+    def _build_homes(self) -> None:
+        self._lacks_homes = False
+        has_neighbours = _job.current is not None and _job.current.local_size > 1
+        if has_neighbours and self._takes_part and self._options.compression is Compression.none:
+            homeless = [slot for slot in self._slots.values() if slot.home is None]
+            for slot, home in zip(homeless, _homes.build([slot.param for slot in homeless])):
+                slot.home = home
 
     def _recover(self) -> None:
         """Deals with whatever has happened since the last round, outside any pass."""
+        self._team.catch_up()
         if self._reunions != _job.reunions:
             self._start_afresh()
         elif self._reducing and self._exchange.buckets_in_flight:
@@ -181,13 +137,16 @@ class Synchronizer:
                 return
             self._arrivals = []
             self._recover()
+            if self._lacks_homes:
+                self._build_homes()
             if self._gradients_were_touched(first):
                 self.reset_counts()
             self._passes += 1
             self._unreduced = True
-            self._reducing = self._passes >= self.passes_per_step and _job.current is not None
+            is_last = self._passes >= self.passes_per_step
+            self._reducing = is_last and self._takes_part and _job.current is not None
             for bucket in self._exchange.buckets:
-                bucket.missing = len(bucket.slots) if self._reducing else -1
+                bucket.missing = len(bucket.slots) if self._reducing and bucket.overlaps else -1
                 bucket.streams.clear()
             end = _engine.EndOfPass(self, _end_pass)
             self._pass = weakref.ref(end)
@@ -208,20 +167,22 @@ class Synchronizer:
         if _engine.has_other_hooks(last.param):
             return  # They would find the gradient gone.
         if not sharing_memory(bucket.slots):
-            exchange.send(bucket)
+            exchange.send_early(bucket)
 
     def _count_pass(self) -> None:
         self._witness = None
-        if not self._arrivals:
+        if not self._arrivals or not self._takes_part:
             return
         last = self._arrivals[-1]
         if (grad := last.param.grad) is not None:
             self._witness = last, grad, grad._version
-        self._gradient_counts.update(set(self._arrivals))
         # With several optimizers, the passes meant for one also reach the others.
-        alone = len(self._team.members) == 1 and _engine.SEES_NESTED_PASSES
-        if alone and self._passes > self.passes_per_step:
-            [(slot, count)] = self._gradient_counts.most_common(1)
+        if len(self._team.members) > 1 or not _engine.SEES_NESTED_PASSES:
+            return
+        self._counted_passes.append(self._arrivals)
+        if self._passes > self.passes_per_step:
+            counts = Counter(slot for arrivals in self._counted_passes for slot in set(arrivals))
+            [(slot, count)] = counts.most_common(1)
             if count > self.passes_per_step:
                 raise AssertionError(
                     f"{slot.name} has had {count} gradients without a step(), but "
@@ -245,6 +206,8 @@ class Synchronizer:
         if self._pass() is not None:  # The script steps from a hook.
             _end_pass([self])
         self._recover()
+        if not self._takes_part:
+            return
         unreduced, changed = again or self._unreduced, []
         discarded = not only_passes  # As by zero_grad(), which may have run on some ranks only.
         for slot in () if only_passes else self._exchange.slots:
@@ -260,7 +223,7 @@ class Synchronizer:
 
     def reset_counts(self) -> None:
         self._passes = 0
-        self._gradient_counts.clear()
+        self._counted_passes.clear()
         self._witness = None
 
     def retire(self) -> None:
@@ -283,12 +246,15 @@ def _watch(owner: weakref.ref[Synchronizer], slot: Slot, sums: bool) -> list[Any
         if synchronizer._pass() is None:
             synchronizer._begin_pass(slot)
         synchronizer._arrivals.append(slot)
+        if slot.home is not None:
+            slot.home.take_in(slot.param)
         bucket = slot.bucket
-        if bucket.device != CPU:
-            bucket.streams.add(_device.current_stream(bucket.device))
-        bucket.missing -= 1
-        if not bucket.missing:
-            synchronizer._bucket_is_full(bucket, slot)
+        if bucket.missing > 0:
+            if bucket.device != CPU:
+                bucket.streams.add(_device.current_stream(bucket.device))
+            bucket.missing -= 1
+            if not bucket.missing:
+                synchronizer._bucket_is_full(bucket, slot)
 
     return _engine.add_hooks(slot.param, (lambda _: slot.unsum()) if sums else None, accumulated)
 
@@ -303,12 +269,12 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
 
 
 def _finish_rounds(members: list[Synchronizer]) -> None:
-    teams: dict[_Team, list[Synchronizer]] = {}
+    teams: dict[Team, list[Member]] = {}
     if len(members) > 1:
         separate({id(s.param): s for member in members for s in member._exchange.slots}.values())
     try:
         # In one order on all ranks, in case their process sets overlap.
-        for member in sorted(members, key=lambda member: (member._ranks, member._team.name)):
+        for member in sorted(members, key=lambda member: (member._team.ranks, member._team.name)):
             member._exchange.open()
             teams.setdefault(member._team, []).append(member)
         for team, reached in teams.items():

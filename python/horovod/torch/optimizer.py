@@ -145,7 +145,8 @@ class _Distributed(Optimizer):
             self._horovod_settle()
             state.gradients.reset_counts()
             state.synchronized = False
-            if ignores_loss or not isinstance(loss, (Tensor, numbers.Real)):
+            is_number = isinstance(loss, (Tensor, numbers.Real))
+            if ignores_loss or not is_number or not state.gradients.takes_part():
                 return loss
             local = (
                 loss.detach() if torch.is_tensor(loss) else torch.tensor(loss, dtype=torch.double)
@@ -298,8 +299,10 @@ def DistributedOptimizer(
     wrapper = _wrap(state)
     size, named = _job.require().size, wrapper._horovod_parameters()
     set_id(process_set)
-    if op == Adasum and size > 1:
+    # An elastic job may grow, and its ranks move in and out of process sets.
+    communicates = _job.flag("HOROVOD_ELASTIC") or (size > 1 and process_set.included())
+    if communicates and op == Adasum:
         state.updates = UpdateCombiner(named, options)
-    elif process_set.included() and (size > 1 or _job.flag("HOROVOD_ELASTIC")):
+    elif communicates:
         state.gradients = Synchronizer(named, options, backward_passes_per_step)
     return wrapper

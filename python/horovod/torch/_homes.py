@@ -1,0 +1,87 @@
+"""Shared memory for large gradients, in which the ranks of a host reduce them without copies.
+
+Autograd makes each gradient in new memory, so moving it costs one copy. That is repaid twice: the
+reduction saves two, and the allocator hands the same few pages to the next gradient instead of
+fetching a whole model's worth from the kernel in every step.
+
+A script must not be able to tell. So only a gradient that nobody has seen yet is moved, and a home
+is used again only when no tensor is left that refers to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod import _native
+from horovod.common.exceptions import HorovodInternalError
+from horovod.torch import _engine
+
+# In bytes. Moving a smaller gradient costs more than it saves.
+_SMALLEST = 256 << 10
+
+
+class Home:
+    """The part of a shared block that is kept for the gradient of one parameter."""
+
+    __slots__ = ("_address", "_block", "_lease", "_lease_type", "_size")
+
+    def __init__(self, block: object, address: int, size: int) -> None:
+        self._block, self._address, self._size = block, address, size
+        self._lease_type: Any = ctypes.c_char * size
+        self._lease: weakref.ref[Any] | None = None  # The tenant's storage holds it.
+
+    def take_in(self, param: Tensor) -> None:
+        """Moves `param.grad` here if that is safe. To be called straight after an accumulation."""
+        if self._lease is not None and self._lease() is not None:
+            return
+        grad = param.grad
+        if grad is None or not _is_plain(grad) or not _is_unseen(param, grad):
+            return
+        if grad.nbytes != self._size:  # The model has been cast.
+            return
+        lease = self._lease_type.from_address(self._address)
+        lease.block = self._block
+        self._lease = weakref.ref(lease)
+        # Through `data` it is no view, as a gradient that autograd made is none.
+        param.grad = torch.frombuffer(lease, dtype=grad.dtype).view(grad.shape).data.copy_(grad)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and tensor.is_cpu and tensor.is_contiguous()
+
+
+def _is_unseen(param: Tensor, grad: Tensor) -> bool:
+    """Adding to a gradient that was there before raises its version, or else records a graph."""
+    return not (grad._version or grad.requires_grad or _engine.has_other_hooks(param))
+
+
+def build(params: list[Tensor]) -> list[Home | None]:
+    """A home for each parameter that gains by one, all in one block."""
+    sizes = [param.nbytes if _deserves_home(param) else 0 for param in params]
+    spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
+    homes: list[Home | None] = [None] * len(params)
+    # Without the memory or a descriptor for it, gradients are reduced through copies.
+    with contextlib.suppress(HorovodInternalError):
+        block, address = _native.shared_memory(sum(spans)) if any(spans) else (None, 0)
+        for index, (size, span) in enumerate(zip(sizes, spans)):
+            if size:
+                homes[index] = Home(block, address, size)
+                address += span
+    return homes
+
+
+def _deserves_home(param: Tensor) -> bool:
+    return (
+        _engine.HAS_ACCUMULATION_HOOKS
+        and param.requires_grad
+        and _is_plain(param)
+        and param.nbytes >= _SMALLEST
+    )
