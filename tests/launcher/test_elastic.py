@@ -56,7 +56,7 @@ SCRIPTS = {
     ),
     "Python from Windows": (f"#!{sys.executable}\r\nprint('localhost:2\\n127.0.0.1')\r\n", 0o644),
     "noisy": (
-        "echo oops >&2\nprintf '# hosts\\r\\n\\r\\n localhost:2 \\r\\nlocalhost:2\\r\\n127.0.0.1'\n",
+        "echo oops >&2\nprintf '# all\\r\\n\\r\\n localhost:2 \\r\\nlocalhost:2\\r\\n127.0.0.1'\n",
         0o755,
     ),
     "leaves a daemon": ("sleep 3 &\necho localhost:2; echo 127.0.0.1\n", 0o755),

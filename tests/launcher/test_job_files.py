@@ -121,7 +121,7 @@ def mappings():
     yield job, job["hosts"][0], SCHEMA["$defs"]["host"]["properties"]
     for name, section in SCHEMA["properties"].items():
         if "properties" in section:
-            job = {"command": "x", name: {}}
+            job = {"command": "x", name: {"min_np": 1} if name == "elastic" else {}}
             yield job, job[name], section["properties"]
 
 
