@@ -1,7 +1,7 @@
 """Shared memory for large gradients, in which the ranks of a host reduce them without copies.
 
-Autograd makes each gradient in new memory, so moving it costs one copy. That is repaid twice: the
-reduction saves two, and the allocator hands the same few pages to the next gradient instead of
+Autograd makes each gradient in new memory, so moving it costs a copy. The reduction saves most of
+that. The gain is that the allocator hands the same few pages to the next gradient, instead of
 fetching a whole model's worth from the kernel in every step.
 
 A script must not be able to tell. So only a gradient that nobody has seen yet is moved, and a home
@@ -25,6 +25,8 @@ from horovod.torch import _engine
 
 # In bytes. Moving a smaller gradient costs more than it saves.
 _SMALLEST = 256 << 10
+# So does moving gradients that are so few that the allocator keeps the pages of them all.
+_SMALLEST_BLOCK = 32 << 20
 
 
 class Home:
@@ -68,14 +70,27 @@ def build(params: list[Tensor]) -> list[Home | None]:
     sizes = [param.nbytes if _deserves_home(param) else 0 for param in params]
     spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
     homes: list[Home | None] = [None] * len(params)
+    if any(spans):
+        _keep_freed_pages()
+    if sum(spans) < _SMALLEST_BLOCK:
+        return homes
     # Without the memory or a descriptor for it, gradients are reduced through copies.
     with contextlib.suppress(HorovodInternalError):
-        block, address = _native.shared_memory(sum(spans)) if any(spans) else (None, 0)
+        block, address = _native.shared_memory(sum(spans))
         for index, (size, span) in enumerate(zip(sizes, spans)):
             if size:
                 homes[index] = Home(block, address, size)
                 address += span
     return homes
+
+
+def _keep_freed_pages() -> None:
+    """Keeps glibc from returning the pages of freed gradients, only to fetch them again.
+
+    It holds on to twice the largest block below 32 MiB that has ever been freed, unless the user
+    has set its limits. This block is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _deserves_home(param: Tensor) -> bool:
