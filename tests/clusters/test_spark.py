@@ -175,6 +175,28 @@ def test_a_lost_executor_fails_a_static_job(spark, tmp_path):
     assert re.search(r"lost (Spark task|the host)", str(error))
 
 
+def test_an_elastic_job_survives_its_executor_and_takes_in_the_next(spark, tmp_path):
+    data, errors = workloads.load_digits(), io.StringIO()
+    options = {"num_proc": 4, "min_num_proc": 1, "nics": ["lo"], "stderr": errors}
+    with ThreadPoolExecutor() as pool:
+        run = horovod.spark.run_elastic
+        call = pool.submit(run, workloads.train_elastically, (*data, tmp_path), **options)
+        try:
+            workloads.await_size(tmp_path, 4, call.done)
+            os.kill(executors_of(spark).popitem()[1], signal.SIGKILL)
+            workloads.await_size(tmp_path, 2, call.done)
+            workloads.await_size(tmp_path, 4, call.done)
+        finally:
+            (tmp_path / "resume").touch()
+        workloads.check_undisturbed(call.result(120), 4, data)
+    assert "lost the host" in errors.getvalue()
+
+
+def test_an_elastic_job_that_cannot_go_on_raises_the_workers_exception():
+    with pytest.raises(RuntimeError, match=r"(?s)in fail_on_last_rank.*KeyError: 'no such shard'"):
+        horovod.spark.run_elastic(workloads.fail_on_last_rank, num_proc=1, reset_limit=0)
+
+
 def test_the_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     runpy.run_path(Path(__file__).parents[2] / "examples/spark/train.py", run_name="__main__")

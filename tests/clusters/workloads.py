@@ -6,8 +6,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from support import wait_until
 
+import horovod
 import horovod.numpy as hvd
+from horovod.common import elastic
 
 STEPS = 60
 
@@ -34,6 +37,44 @@ def train(images, labels):
     for _ in range(STEPS):
         weights = descend(weights, images, labels)
     return weights
+
+
+def train_elastically(images, labels, folder):
+    """Idles halfway until `folder` has a file `resume`, and meanwhile keeps the size in `size`."""
+    hvd.init()
+
+    @elastic.run_fn
+    def loop(state):
+        while state.step < STEPS:
+            resume = Path(folder, "resume").exists()
+            if state.step == STEPS // 2 and not hvd.broadcast_object(resume, name="resume"):
+                if hvd.rank() == 0:
+                    Path(folder, "size").write_text(str(hvd.size()))
+                time.sleep(0.2)
+            else:
+                state.weights = descend(state.weights, images, labels)
+                state.step += 1
+            state.commit()
+        return hvd.rank(), state.weights
+
+    return loop(elastic.ObjectState(weights=np.zeros((64, 10)), step=0))
+
+
+def await_size(folder, size, has_ended):
+    file = Path(folder, "size")
+
+    def reached():
+        return has_ended() or (file.exists() and file.read_text() == str(size))
+
+    wait_until(reached, f"size {size}", 200)
+
+
+def check_undisturbed(results, size, data):
+    """The sums are taken in another order at each size, so the last bits differ."""
+    assert [rank for rank, _ in results] == list(range(size))
+    (expected,) = horovod.run(train, data)
+    for _, weights in results:
+        np.testing.assert_allclose(weights, expected, atol=1e-12)
 
 
 def accuracy(weights, images, labels):

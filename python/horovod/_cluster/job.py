@@ -20,11 +20,6 @@ from horovod.runner import _driver
 from horovod.runner._launcher import Launcher
 
 
-def flags(values: Mapping[str, object]) -> list[str]:
-    """The launcher's options for those values that are not None."""
-    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
-
-
 def interface_list(nics: Iterable[str] | None) -> str | None:
     return (nics if isinstance(nics, str) else ",".join(sorted(nics or ()))) or None
 

@@ -8,8 +8,8 @@ from typing import Any, Callable, TextIO, TypeVar
 
 import cloudpickle
 
-from horovod._cluster.job import as_variables, flags, interface_list
-from horovod.runner._call import _replacing
+from horovod._cluster.job import as_variables, interface_list
+from horovod.runner._call import _elastic_options, _flags, _replacing
 from horovod.spark._job import Plan, SparkJob
 
 __all__ = ["run", "run_elastic"]
@@ -55,7 +55,7 @@ def _common_options(
 ) -> list[str]:
     values = {"--start-timeout": start_timeout, "--network-interfaces": interface_list(nics)}
     switches = {"--verbose": (verbose or 0) >= 2, "--prefix-output-with-timestamp": timestamps}
-    return flags(values) + [switch for switch, wanted in switches.items() if wanted]
+    return _flags(values) + [switch for switch, wanted in switches.items() if wanted]
 
 
 def run(
@@ -91,7 +91,7 @@ def run(
         tasks=size,
         elastic=False,
         start_timeout=seconds,
-        options=options + flags({"--mpi-args": extra_mpi_args or None}),
+        options=options + _flags({"--mpi-args": extra_mpi_args or None}),
         env=as_variables(env),
         executable=executable and os.fspath(executable),
         stdout=stdout,
@@ -135,12 +135,7 @@ def run_elastic(
             f"min_num_proc ({least}), num_proc ({size}) and max_num_proc ({most}) are out of order"
         )
     seconds = _seconds_to_start(start_timeout)
-    limits = {
-        "--min-np": least,
-        "--max-np": most,
-        "--elastic-timeout": elastic_timeout,
-        "--reset-limit": reset_limit,
-    }
+    limits = _elastic_options(least, most, None, reset_limit, None)
     options = _common_options(seconds, verbose, nics, prefix_output_with_timestamp)
     plan = Plan(
         invocation=cloudpickle.dumps((fn, args, kwargs or {})),
@@ -148,7 +143,7 @@ def run_elastic(
         tasks=most,
         elastic=True,
         start_timeout=seconds,
-        options=options + flags(limits),
+        options=options + limits + _flags({"--elastic-timeout": elastic_timeout}),
         env=as_variables(env),
         executable=None,
         stdout=stdout,

@@ -1,0 +1,99 @@
+"""Reserves room for a static job, and creates its actors there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from horovod.ray._job import Needs, amounts, describe_cluster, kill
+
+
+@dataclass
+class Shape:
+    bundles: int
+    per_bundle: int
+    one_host_each: bool
+    needs: Needs
+    use_current_group: bool
+
+    @property
+    def size(self) -> int:
+        return self.bundles * self.per_bundle
+
+    def __str__(self) -> str:
+        hosts = f"{self.bundles} hosts of {self.per_bundle}" if self.one_host_each else self.size
+        return f"{hosts} workers with {self.needs} each"
+
+
+@dataclass
+class Seat:
+    actor: Any
+    node: str
+    gpus: list[str]
+    pid: int
+
+
+def _introduce(_executable: object) -> tuple[str, list[str], int]:
+    gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+    return ray.get_runtime_context().get_node_id(), gpus, os.getpid()
+
+
+class Reservation:
+    def __init__(self, shape: Shape, timeout: float) -> None:
+        self._actors: list[Any] = []
+        self._own_group: Any = None
+        try:
+            seats = self._fill(shape, timeout)
+        except BaseException:
+            self.release()
+            raise
+        #: By node, in order of first appearance. The launcher numbers the ranks in that order.
+        self.nodes: dict[str, list[Seat]] = {}
+        for seat in seats:
+            self.nodes.setdefault(seat.node, []).append(seat)
+        self.seats = [seat for neighbours in self.nodes.values() for seat in neighbours]
+
+    def release(self) -> None:
+        kill(self._actors)
+        with contextlib.suppress(Exception):
+            if self._own_group is not None and ray.is_initialized():
+                ray.util.remove_placement_group(self._own_group)
+
+    def _fill(self, shape: Shape, timeout: float) -> list[Seat]:
+        borrowed = ray.util.get_current_placement_group() if shape.use_current_group else None
+        group = borrowed or self._reserve(shape, timeout)
+        for index in range(shape.size):
+            bundle = -1 if borrowed else index // shape.per_bundle
+            strategy = PlacementGroupSchedulingStrategy(group, bundle)
+            self._actors.append(shape.needs.actor(index, shape.size, scheduling_strategy=strategy))
+        answers = [actor.execute.remote(_introduce) for actor in self._actors]
+        if borrowed:
+            started, _ = ray.wait(answers, num_returns=shape.size, timeout=timeout)
+            if len(started) < shape.size:
+                raise TimeoutError(
+                    f"the job needs {shape}, but only {len(started)} have started in {timeout:g} s "
+                    "in the current placement group, whose bundles have "
+                    f"{', '.join(amounts(bundle) for bundle in group.bundle_specs)}. Enlarge it, "
+                    "or pass use_current_placement_group=False"
+                )
+        return [Seat(actor, *answer) for actor, answer in zip(self._actors, ray.get(answers))]
+
+    def _reserve(self, shape: Shape, timeout: float) -> Any:
+        amount = {"CPU": shape.needs.cpus, "GPU": shape.needs.gpus}
+        bundle = {name: each * shape.per_bundle for name, each in amount.items() if each}
+        strategy = "STRICT_SPREAD" if shape.one_host_each else "PACK"
+        # Ray refuses an empty bundle.
+        group = ray.util.placement_group([bundle or {"memory": 1}] * shape.bundles, strategy)
+        self._own_group = group
+        if not group.wait(timeout):
+            raise TimeoutError(
+                f"the job needs {shape}, and Ray has not found room in {timeout:g} s: "
+                f"{describe_cluster()}. Ask for less, add nodes, or allow more time with "
+                "placement_group_timeout_s"
+            )
+        return group

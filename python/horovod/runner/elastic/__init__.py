@@ -1,0 +1,1 @@
+"""What the driver of an elastic job can be given."""
