@@ -13,6 +13,7 @@ import os
 import shlex
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,7 +89,7 @@ class Training:
         self._read()
         return [event for event in self._events if event.kind == kind]
 
-    def wait(self, condition, what, timeout=90):
+    def wait(self, condition, what, timeout=60):
         def holds():
             has_ended = self.launch.process.poll() is not None
             self._read()
@@ -98,17 +99,22 @@ class Training:
 
         return wait_until(holds, lambda: f"{what}: {self.launch.so_far()}", timeout)
 
-    def settle(self, size, without=(), timeout=90):
-        """Waits until all ranks of a new generation have committed, and returns them by rank."""
+    def settle(self, size, without=(), on=None):
+        """Waits until all ranks of a new generation have committed, and returns them by rank.
+
+        `on` says how many of them each host must have.
+        """
 
         def members():
             newest = max(self._generations, default=-1)
             ranks = self._generations.get(newest, {})
             workers = [ranks[rank] for rank in sorted(ranks)]
             is_whole = newest > self._settled and len(workers) == workers[0].size == size
-            return workers if is_whole and not set(pids(workers)) & set(pids(without)) else None
+            if not is_whole or set(pids(workers)) & set(pids(without)):
+                return None
+            return workers if on in (None, Counter(worker.host for worker in workers)) else None
 
-        workers = self.wait(members, f"a generation of {size} without {pids(without)}", timeout)
+        workers = self.wait(members, f"a generation of {size} without {pids(without)}")
         self._settled = workers[0].generation
         return workers
 

@@ -13,6 +13,8 @@ from horovod.common.exceptions import HostsUpdatedInterrupt
 
 FOLDER = Path(os.environ["TRAINING_FOLDER"])
 EVENTS = os.open(FOLDER / "events", os.O_WRONLY | os.O_APPEND)
+# The agent is the parent of the keeper, which is this worker's.
+AGENT = int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 def note(kind, **fields):
@@ -20,7 +22,12 @@ def note(kind, **fields):
 
 
 def is_told(order):
-    return (FOLDER / f"{order}.{os.getpid()}").exists()
+    """True once for each order."""
+    try:
+        (FOLDER / f"{order}.{os.getpid()}").unlink()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def reach(point):
@@ -44,7 +51,7 @@ def commit(state):
         "size": hvd.size(),
         "local_rank": hvd.local_rank(),
         "host": socket.gethostname(),
-        "agent": os.getppid(),
+        "agent": AGENT,
     }
     for name in ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"):
         assert os.environ[f"HOROVOD_{name.upper()}"] == str(getattr(hvd, name)()), name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from typing import Any, Callable, TypeVar, cast
 
 from horovod import _native
@@ -70,6 +71,7 @@ def run_fn(
                     failures += 1
                     if not is_elastic and failures > _STATIC_RETRIES:
                         raise
+                    _report(cause)
                     _rejoin(reset, state)
                     needs_sync = True
                 else:
@@ -82,6 +84,12 @@ def run_fn(
 
 def _share_sets(sets: Any) -> Any:
     return _objects.broadcast_object(sets, 0, "elastic.process_sets")
+
+
+def _report(cause: Exception) -> None:
+    """The launcher knows of deaths and lost hosts, but not of errors such as NCCL's."""
+    if _job.current is not None and _job.current.rank == 0:
+        logging.getLogger("horovod").warning("Going back to the last commit: %s", cause)
 
 
 def _fail_job(cause: Exception) -> None:

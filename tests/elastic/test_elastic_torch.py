@@ -1,0 +1,44 @@
+"""PyTorch's optimizer, sampler and batch norm through resets, on CPUs and on stand-in GPUs."""
+
+import elastic_network
+from elastic_jobs import HERE, Training, kill, pids
+from gpu.gpu_jobs import NEWEST, nccl_library, standin_environment
+
+TORCH = {"worker": "elastic_torch_worker.py", "undisturbed": elastic_network.undisturbed}
+
+
+def test_training_grows_from_one_rank_and_fails_inside_steps(tmp_path):
+    with Training(tmp_path, "-np", 1, discover=["localhost:1"], **TORCH) as job:
+        job.settle(1)
+        job.advance(3)
+        job.discover("localhost:3")
+        workers = job.settle(3)
+        with job.slow_starts():
+            job.tell(workers[0], "die-in-backward")
+            assert pids(job.settle(2)) == pids(workers[1:])
+            job.tell(workers[2], "die-in-accumulation")
+            assert pids(job.settle(1)) == pids(workers[1:2])
+        job.settle(3)
+        job.discover("localhost:2")
+        job.settle(2)
+        job.advance()
+        assert "Traceback" not in job.finish().stderr
+
+
+def test_no_commit_holds_what_a_failed_gpu_operation_left(tmp_path):
+    (tmp_path / "nccl").mkdir()
+    env = {
+        **standin_environment(),
+        "HVDRUN_NCCL_LIBRARY": nccl_library(NEWEST),
+        "STANDIN_HOST_IS_DEVICE": 1,
+        "STANDIN_DIR": tmp_path / "nccl",
+        "PYTHONPATH": HERE.parent / "gpu",
+    }
+    with Training(tmp_path, "-np", 2, "--min-np", 2, env=env, **TORCH) as job:
+        workers = job.settle(2)
+        for worker in workers:
+            job.tell(worker, "network-error")
+            assert pids(job.settle(2)) == pids(workers)
+        kill(workers[0])
+        job.settle(2, without=workers[:1])
+        assert "go through host memory" not in job.finish().stderr
