@@ -1,8 +1,8 @@
-add_library(hvd_common STATIC address.cpp io.cpp random.cpp strings.cpp tcp.cpp)
+add_library(hvd_common STATIC address.cpp io.cpp local_socket.cpp random.cpp strings.cpp tcp.cpp)
 target_link_libraries(hvd_common PUBLIC hvd_settings)
 
 # What only the executable needs stays out of the runtime library.
 if(HVDRUN_LAUNCHER)
-  add_library(hvd_system STATIC event_loop.cpp local_socket.cpp process.cpp resolver.cpp)
+  add_library(hvd_system STATIC event_loop.cpp process.cpp resolver.cpp)
   target_link_libraries(hvd_system PUBLIC hvd_common PRIVATE Boost::headers)
 endif()

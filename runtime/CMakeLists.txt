@@ -10,14 +10,15 @@ add_library(hvd_kernels STATIC kernels/combine_portable.cpp kernels/reducer.cpp)
 target_link_libraries(hvd_kernels PUBLIC hvd_base)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(hvd_kernels PRIVATE kernels/combine_avx2.cpp)
-  set_source_files_properties(kernels/combine_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(kernels/combine_avx2.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mprfchw")
 endif()
 
 add_library(hvd_transport STATIC
-  transport/dialer.cpp transport/fate.cpp transport/handshake.cpp transport/hatch.cpp
-  transport/notice_tree.cpp
-  transport/reactor.cpp transport/segment.cpp transport/siphash.cpp transport/socket.cpp
-  transport/switchboard.cpp transport/team.cpp transport/team_links.cpp)
+  transport/conveyor.cpp transport/dialer.cpp transport/fate.cpp transport/handshake.cpp
+  transport/hatch.cpp transport/notice_tree.cpp transport/reactor.cpp transport/segment.cpp
+  transport/siphash.cpp transport/socket.cpp transport/switchboard.cpp transport/team.cpp
+  transport/team_links.cpp)
 target_link_libraries(hvd_transport PUBLIC hvd_base)
 
 add_library(hvd_rendezvous STATIC
@@ -27,14 +28,15 @@ target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames ${CMAKE_DL_
 
 add_library(hvd_algorithms STATIC
   algorithms/adasum.cpp algorithms/allreduce.cpp algorithms/alltoall.cpp algorithms/board.cpp
-  algorithms/gather.cpp algorithms/in_place.cpp algorithms/node_tree.cpp algorithms/peer_memory.cpp)
+  algorithms/gather.cpp algorithms/in_place.cpp algorithms/lane.cpp algorithms/network_reduction.cpp
+  algorithms/node_tree.cpp algorithms/peer_memory.cpp algorithms/window_reduction.cpp)
 target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC
-  engine/desk.cpp engine/driver.cpp engine/engine.cpp engine/host_executor.cpp engine/matcher.cpp
-  engine/negotiator.cpp engine/operation.cpp engine/recorder.cpp
-  engine/request.cpp engine/stall.cpp
-  engine/timeline.cpp)
+  engine/autotuner.cpp engine/desk.cpp engine/driver.cpp engine/engine.cpp engine/host_executor.cpp
+  engine/matcher.cpp engine/name_table.cpp engine/negotiator.cpp engine/operation.cpp
+  engine/recorder.cpp engine/request.cpp engine/stall.cpp engine/timeline.cpp
+  engine/tuned_executor.cpp)
 target_link_libraries(hvd_engine PUBLIC hvd_algorithms)
 
 add_subdirectory(gpu)
@@ -44,7 +46,7 @@ target_link_libraries(hvd_runtime PUBLIC hvd_gpu hvd_engine hvd_rendezvous)
 
 # The library that users link. It keeps one file name, because a wheel cannot hold links and the C
 # API only ever grows. It is never unloaded: its fork handlers and threads would outlive it.
-add_library(hvd SHARED api/c_api.cpp api/process.cpp)
+add_library(hvd SHARED api/c_api.cpp api/caller.cpp api/process.cpp)
 add_library(hvd::hvd ALIAS hvd)
 target_include_directories(hvd INTERFACE
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"

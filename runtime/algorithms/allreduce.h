@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "runtime/algorithms/network_reduction.h"
 #include "runtime/algorithms/peer_memory.h"
 #include "runtime/algorithms/pieces.h"
 #include "runtime/kernels/reducer.h"
@@ -15,10 +17,14 @@ namespace hvd {
 // on which of the methods below ran.
 class Allreduce {
  public:
-  explicit Allreduce(Team& team) : team_(team), peer_memory_(team) {}
+  explicit Allreduce(Team& team) : team_(team), peer_memory_(team), network_(team) {}
 
-  [[nodiscard]] Reducer reducer_for(const Formula& formula) const {
-    return {formula, team_.layout().ranks.size(), team_.layout().nodes() == 1};
+  // Valid until the next call of any method.
+  const Reducer& reducer_for(const Formula& formula) {
+    if (!reducer_ || reducer_->formula() != formula) {
+      reducer_.emplace(formula, team_.layout().ranks.size(), team_.layout().nodes() == 1);
+    }
+    return *reducer_;
   }
 
   // Collective.
@@ -26,6 +32,8 @@ class Allreduce {
   // Collective, for tensors that every member has in shared blocks. The formula must keep the
   // elements' width.
   void run(const Formula& formula, std::span<const Resident> tensors);
+  // Collective: each member gets the total of `by_member[member]`, as an allreduce would give it.
+  void scatter(const Formula& formula, std::span<const Pieces> by_member);
 
   // For payloads that came with a round's messages: reduces every member's `count` loaded elements.
   void run_locally(const Reducer& reducer, std::span<const std::byte* const> by_member,
@@ -35,7 +43,9 @@ class Allreduce {
   bool run_in_place(const Formula& formula, std::span<const Resident> tensors);
 
   Team& team_;
+  std::optional<Reducer> reducer_;  // The latest, which is nearly always the next too.
   PeerMemory peer_memory_;
+  NetworkReduction network_;
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
 };

@@ -2,9 +2,9 @@
 // Remote blocks go straight from rank to rank: in turn k a member sends to the one k after it.
 #include "runtime/algorithms/alltoall.h"
 
-#include <cstring>
-
 #include "runtime/algorithms/pieces.h"
+#include "runtime/kernels/copy.h"
+#include "runtime/transport/conveyor.h"
 
 namespace hvd {
 namespace {
@@ -20,10 +20,6 @@ std::vector<Share> blocks_of(int members, Size size) {
   return blocks;
 }
 
-void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes > 0) std::memcpy(to, from, bytes);
-}
-
 }  // namespace
 
 void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::byte* output) {
@@ -36,7 +32,7 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
   const std::vector<int>& local = layout.local();
   const size_t places = local.size();
   const auto mine = static_cast<size_t>(layout.my_place);
-  const size_t tray_bytes = team.settings().local_chunk_bytes / places;
+  const size_t tray_bytes = team.tray_bytes();
   size_t largest = 0;
   for (const int from : local) {
     for (const int to : local) largest = std::max(largest, from != to ? traffic(from, to) : 0);
@@ -57,16 +53,15 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
     }
   }
 
-  const auto remote_part = [&](const std::byte* buffer, const Share& block, int member) {
-    const bool remote = layout.node_of[member] != layout.my_node;
-    return iovec{const_cast<std::byte*>(buffer) + block.begin, remote ? block.size() : 0};
-  };
+  Conveyor conveyor(team);
   for (int turn = 1; layout.nodes() > 1 && turn < layout.size(); ++turn) {
     const int to = (me + turn) % layout.size();
     const int from = (me - turn + layout.size()) % layout.size();
-    iovec out = remote_part(input, outgoing[to], to);
-    iovec in = remote_part(output, incoming[from], from);
-    team.transfer(to, {&out, 1}, from, {&in, 1});
+    const auto crossing = [&](int member, Share block) {
+      return layout.node_of[member] != layout.my_node ? block.size() : 0;
+    };
+    conveyor.swap(to, {input + outgoing[to].begin, crossing(to, outgoing[to])}, from,
+                  {output + incoming[from].begin, crossing(from, incoming[from])});
   }
 }
 

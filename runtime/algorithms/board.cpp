@@ -30,6 +30,7 @@ void Board::post(size_t length) {
   cell.length = length;
   cell.round.store(round_, std::memory_order_release);
   posted_ = true;
+  team_.note_processor();
   std::atomic_thread_fence(std::memory_order_seq_cst);
 
   const std::vector<int>& local = layout_.local();

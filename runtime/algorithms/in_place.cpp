@@ -1,6 +1,6 @@
 #include "runtime/algorithms/in_place.h"
 
-#include <cstring>
+#include "runtime/kernels/copy.h"
 
 namespace hvd {
 namespace {
@@ -17,7 +17,7 @@ void reduce_into_all(const Reducer& reducer, std::span<std::byte* const> arrays,
                   count);
   if (!reducer.stores_verbatim()) reducer.store(arrays[0], arrays[0], count);
   for (std::byte* array : arrays.subspan(two_at_once ? 2 : 1)) {
-    std::memcpy(array, arrays[0], count * reducer.wire_bytes());
+    copy_bytes(array, arrays[0], count * reducer.wire_bytes());
   }
 }
 

@@ -8,20 +8,32 @@
 #include <bit>
 #include <cstddef>
 #include <span>
-#include <vector>
 
 #include "runtime/kernels/reducer.h"
-#include "runtime/transport/team.h"
 
 namespace hvd {
 
-// Reduces `count` wire elements at `data`, in place, with the ranks that have this rank's place on
-// the other nodes. Small counts take log2(P) exchanges of everything. Large ones halve and then
-// double, so a rank sends at most twice its data, and once more if it stands in for a neighbour.
-void reduce_across_nodes(Team& team, const Reducer& reducer, std::byte* data, size_t count,
-                         std::vector<std::byte>& scratch);
+struct NodeTree {
+  explicit NodeTree(size_t nodes) : seats(std::bit_floor(nodes)), pairs(nodes - seats) {}
 
-// The same tree within one process. The total replaces the first of `by_node`.
+  // Of a pair, the first node takes the seat.
+  [[nodiscard]] size_t node_in(size_t seat) const { return seat < pairs ? 2 * seat : seat + pairs; }
+  [[nodiscard]] size_t seat_of(size_t node) const {
+    return node < 2 * pairs ? node / 2 : node - pairs;
+  }
+  // When an array of one segment for each seat is halved up the tree, the one that a seat is left
+  // with. The lowest bit of the seat chooses first.
+  [[nodiscard]] size_t segment_of(size_t seat) const {
+    size_t segment = 0;
+    for (size_t bit = 1; bit < seats; bit *= 2) segment = 2 * segment + ((seat & bit) != 0 ? 1 : 0);
+    return segment;
+  }
+
+  size_t seats;
+  size_t pairs;
+};
+
+// The tree within one process. The total replaces the first of `by_node`.
 void reduce_like_nodes(const Reducer& reducer, std::span<std::byte* const> by_node, size_t count);
 
 }  // namespace hvd

@@ -27,6 +27,17 @@ class Pieces {
     total_ += count;
   }
 
+  void append(const Pieces& other, Share range) {
+    other.visit(range, [&](const Piece& piece) { append(piece.input, piece.output, piece.count); });
+  }
+  // Empties it, and keeps its capacity.
+  void reset(size_t element_bytes) {
+    element_bytes_ = element_bytes;
+    pieces_.clear();
+    total_ = 0;
+  }
+
+  [[nodiscard]] size_t element_bytes() const { return element_bytes_; }
   [[nodiscard]] size_t total() const { return total_; }
 
   [[nodiscard]] std::byte* output_at(size_t position) const {

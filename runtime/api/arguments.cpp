@@ -54,14 +54,16 @@ void check_dtype(const Request& request, DType dtype) {
   }
 }
 
-TensorSpec read_spec(const Request& request, const hvd_tensor& tensor) {
+void read_spec(const Request& request, const hvd_tensor& tensor, TensorSpec& spec) {
   if (tensor.dtype < 0 || tensor.dtype > HVD_COMPLEX128)
     refuse(request, "unknown dtype ", tensor.dtype);
   if (tensor.ndim < 0 || tensor.ndim > kMaxDimensions ||
       (tensor.ndim > 0 && tensor.shape == nullptr)) {
     refuse(request, "a tensor needs a shape of 0 to ", kMaxDimensions, " dimensions");
   }
-  TensorSpec spec{static_cast<DType>(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
+  spec.dtype = static_cast<DType>(tensor.dtype);
+  spec.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
+  spec.resident = false;
   auto bound = static_cast<int64_t>(size_of(spec.dtype));
   for (const int64_t extent : spec.shape) {
     if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||
@@ -73,11 +75,11 @@ TensorSpec read_spec(const Request& request, const hvd_tensor& tensor) {
     refuse(request, name_of(request.kind), " needs at least one dimension, but got a scalar");
   }
   check_dtype(request, spec.dtype);
-  return spec;
 }
 
 void check_buffers(const Request& request, const TensorSpec& spec, const hvd_tensor& tensor,
-                   const ProcessSet& set, int rank) {
+                   const ProcessSet& set) {
+  const int rank = set.own_rank;
   const bool reads = request.kind != OpKind::broadcast || request.root_rank == rank;
   size_t written = request.is_uneven() ? tensor.output_capacity : spec.bytes();
   if (request.kind == OpKind::reducescatter) {
@@ -140,21 +142,19 @@ void find_residents(Operation& op) {
 
 }  // namespace
 
-Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
-                          const hvd_options& options, const ProcessSet& set, int rank) {
-  const auto op = std::make_shared<Operation>();
-  Request& request = op->request;
+bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, size_t count,
+                        const hvd_options& options, const ProcessSet& set) {
+  Request& request = op.request;
   request.kind = kind;
   const bool has_data = kind != OpKind::barrier && kind != OpKind::join;
   const bool named = options.name != nullptr && options.name[0] != '\0';
-  request.name.reserve(48);
   if ((options.flags & HVD_FLAG_GROUPED) != 0) request.name += "grouped_";
   request.name += name_of(kind);
   if (kind != OpKind::join) (request.name += '.') += named ? options.name : "noname.";
 
   if (options.device < HVD_CPU) refuse(request, "unknown device ", options.device);
-  op->device = options.device;
-  op->stream = options.stream;
+  op.device = options.device;
+  op.stream = options.stream;
   request.on_device = has_data && options.device != HVD_CPU;
   if (kind == OpKind::join && set.serial != 0) refuse(request, "only the global set can be joined");
   if (kind == OpKind::allreduce || kind == OpKind::reducescatter) read_reduction(request, options);
@@ -167,19 +167,19 @@ Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
   }
 
   if (has_data && (tensors == nullptr || count == 0)) refuse(request, "no tensor was given");
-  request.tensors.reserve(count);
-  op->buffers.reserve(count);
+  request.tensors.resize(count);
+  op.buffers.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     // The caller's header decides the array's stride.
     const void* given = reinterpret_cast<const char*>(tensors) + i * tensors->struct_size;
     const auto tensor = read_struct<hvd_tensor>(given, HVD_TENSOR_INIT, "hvd_tensor");
-    check_buffers(request, request.tensors.emplace_back(read_spec(request, tensor)), tensor, set,
-                  rank);
-    op->buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
+    read_spec(request, tensor, request.tensors[i]);
+    check_buffers(request, request.tensors[i], tensor, set);
+    op.buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
   }
   if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));
-  find_residents(*op);
-  return {op, !named && kind != OpKind::join};
+  find_residents(op);
+  return !named && kind != OpKind::join;
 }
 
 }  // namespace hvd

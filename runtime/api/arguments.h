@@ -32,12 +32,8 @@ void write_struct(Struct* wanted, Struct value, const char* type_name) {
   *wanted = value;
 }
 
-struct Submission {
-  OperationPtr op;
-  bool numbered = false;  // The name is still to get its number.
-};
-
-Submission make_operation(OpKind kind, const hvd_tensor* tensors, size_t count,
-                          const hvd_options& options, const ProcessSet& set, int rank);
+// Fills in a new or reset operation. Returns whether its name is still to get its number.
+bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, size_t count,
+                        const hvd_options& options, const ProcessSet& set);
 
 }  // namespace hvd

@@ -1,4 +1,5 @@
 #include "runtime/api/arguments.h"
+#include "runtime/api/caller.h"
 #include "runtime/api/guarded.h"
 #include "runtime/api/process.h"
 #include "runtime/base/shared_block.h"
@@ -41,35 +42,46 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
   return error != nullptr ? report(*error) : HVD_OK;
 }
 
+// The outcome of an operation that has ended, for a caller that has no handle to it.
+hvd_status outcome(const Operation& op) {
+  if (const Error* error = op.error()) return report(*error);
+  for (const Buffer& buffer : op.buffers) {
+    if (op.request.is_uneven() && buffer.result_bytes > buffer.output_capacity) {
+      fail(ErrorKind::invalid_argument, "the result of '", op.request.name, "' has ",
+           buffer.result_bytes, " bytes, but output_capacity is ", buffer.output_capacity,
+           ". Pass an hvd_op to receive results of any size");
+    }
+  }
+  return HVD_OK;
+}
+
 hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hvd_options* given,
                   hvd_op** out) {
   return guarded([&] {
     if (out != nullptr) *out = nullptr;
     const auto options = read_struct<hvd_options>(given, HVD_OPTIONS_INIT, "hvd_options");
-    hvd_op handle;
-    {
-      const std::shared_ptr<Runtime> runtime = process::runtime();
-      const auto set = runtime->member_set(options.process_set);
-      auto [op, numbered] =
-          make_operation(kind, tensors, count, options, *set, runtime->assignment().rank);
-      runtime->submit(*set, op, numbered,
-                      out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
-      handle.op = std::move(op);
-      handle.engine = set->engine;
+    Caller& caller = Caller::current();
+    const auto subset = options.process_set == HVD_GLOBAL_SET
+                            ? nullptr
+                            : process::runtime()->member_set(options.process_set);
+    const ProcessSet& set = subset ? *subset : caller.global_set();
+    OperationPtr op = caller.new_operation();
+    const bool numbered = describe_operation(*op, kind, tensors, count, options, set);
+    const bool wait_follows = out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
+    if (op->request.on_device) {
+      process::runtime()->submit(set, op, numbered, wait_follows);
+      if (out == nullptr) wait_for(*op, set.engine, Stage::ended, kNever);
+    } else if (out == nullptr) {
+      set.engine->run(op, numbered);
+    } else {
+      set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
     }
     if (out != nullptr) {
-      *out = new hvd_op(std::move(handle));
+      *out = new hvd_op{std::move(op), set.engine};
       return HVD_OK;
     }
-    const hvd_status status = wait(handle, Stage::ended, HVD_FOREVER);
-    for (const Buffer& buffer : handle.op->buffers) {
-      if (status == HVD_OK && handle.op->request.is_uneven() &&
-          buffer.result_bytes > buffer.output_capacity) {
-        fail(ErrorKind::invalid_argument, "the result of '", handle.op->request.name, "' has ",
-             buffer.result_bytes, " bytes, but output_capacity is ", buffer.output_capacity,
-             ". Pass an hvd_op to receive results of any size");
-      }
-    }
+    const hvd_status status = outcome(*op);
+    caller.recycle(std::move(op));
     return status;
   });
 }
@@ -232,6 +244,7 @@ hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, void* st
 void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
   if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
+  guarded([&] { Caller::current().recycle(std::move(op->op)); });
   delete op;
 }
 

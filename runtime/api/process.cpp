@@ -21,12 +21,14 @@ struct State {
 // Never destroyed: other threads may use it while the process exits.
 State* state = new State;
 unsigned forks = 0;
+std::atomic<uint64_t> epochs{1};
 
 // The child has none of the runtime's threads, and its locks may be held. It abandons all of that,
 // and keeps only the answers to rank queries, which data loaders' workers ask.
 void after_fork_in_child() {
   state = new State{.topology = state->topology};
   ++forks;
+  ++epochs;
 }
 
 const int fork_handlers = ::pthread_atfork([] { state->mutex.lock(); },
@@ -120,6 +122,7 @@ void shutdown() {
   std::unique_lock lock(state->mutex);
   const std::shared_ptr<Runtime> stopped = std::move(state->runtime);
   state->topology.reset();
+  ++epochs;
   lock.unlock();
   if (stopped) stopped->close();
 }
@@ -153,6 +156,10 @@ std::shared_ptr<Runtime> runtime() {
     fail(ErrorKind::aborted, "a process forked after init() cannot take part in operations");
   }
   return state->runtime;
+}
+
+uint64_t epoch() {
+  return epochs.load(std::memory_order_acquire);
 }
 
 unsigned fork_count() {

@@ -19,6 +19,9 @@ hvd_topology topology();
 hvd_membership membership();
 std::shared_ptr<Runtime> runtime();
 
+// Changes, and is never 0, when runtime() stops giving the one that it gave.
+uint64_t epoch();
+
 // Changes in a forked child, whose inherited operations have no threads behind them.
 unsigned fork_count();
 

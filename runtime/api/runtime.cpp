@@ -130,7 +130,7 @@ void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbere
     if (!device_) fail(ErrorKind::aborted, kShutDown);
     device_->accept(*op);
   }
-  set.engine->desk().submit(op, numbered, wait_follows);
+  set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
 }
 
 void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
@@ -151,7 +151,8 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
     check_aborted();
   };
 
-  auto set = std::make_shared<ProcessSet>(ProcessSet{serial, std::move(ranks), nullptr});
+  auto set =
+      std::make_shared<ProcessSet>(ProcessSet{serial, std::move(ranks), nullptr, directory_.rank});
   std::unique_ptr<Team> team;
   if (std::ranges::binary_search(set->ranks, directory_.rank)) {
     team = std::make_unique<Team>(Fabric{settings_, directory_, reactor_, *switchboard_}, serial,

@@ -16,6 +16,7 @@ struct ProcessSet {
   uint64_t serial = 0;
   std::vector<int> ranks;          // Ascending.
   std::shared_ptr<Engine> engine;  // Null on ranks that are not members.
+  int own_rank = 0;
 };
 
 // Waits until `op` has reached `stage`, helping its engine meanwhile; false at the deadline.
@@ -45,7 +46,7 @@ class Runtime final : private EngineHost {
   [[nodiscard]] int id_of_set(std::span<const int> ranks) const;
   // Throws unless the set exists and this rank is in it.
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
-  // `numbered` and `wait_follows` are as in Desk::submit.
+  // `numbered` is as in Desk::submit.
   void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, bool wait_follows);
 
   // Collective over the whole job.

@@ -31,6 +31,24 @@ void read_timeout(const char* name, Duration& setting) {
   }
 }
 
+void read_count(const char* name, size_t& setting) {
+  if (const auto count = environment_number(name)) {
+    setting = static_cast<size_t>(std::min(*count, 1e18));
+  }
+}
+
+Autotune read_autotune() {
+  Autotune autotune{environment_flag("HOROVOD_AUTOTUNE")};
+  if (!autotune.enabled) return autotune;
+  read_count("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", autotune.warmup_samples);
+  read_count("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", autotune.steps_per_sample);
+  read_count("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", autotune.most_samples);
+  if (autotune.steps_per_sample == 0) {
+    fail(ErrorKind::invalid_argument, "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE must be at least 1");
+  }
+  return autotune;
+}
+
 }  // namespace
 
 std::string environment_text(const char* name) {
@@ -44,9 +62,7 @@ bool environment_flag(const char* name) {
 
 Settings Settings::from_environment() {
   Settings settings;
-  if (const auto bytes = environment_number("HOROVOD_FUSION_THRESHOLD")) {
-    settings.fusion_threshold = static_cast<size_t>(std::min(*bytes, 1e18));
-  }
+  read_count("HOROVOD_FUSION_THRESHOLD", settings.fusion_threshold);
   read_timeout("HOROVOD_GLOO_TIMEOUT_SECONDS", settings.failure_timeout);
   read_timeout("HOROVOD_START_TIMEOUT", settings.start_timeout);
   read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS", settings.stall_warning);
@@ -56,6 +72,8 @@ Settings Settings::from_environment() {
   }
   settings.timeline = environment_text("HOROVOD_TIMELINE");
   settings.timeline_mark_cycles = environment_flag("HOROVOD_TIMELINE_MARK_CYCLES");
+  settings.autotune = read_autotune();
+  settings.autotune_log = environment_text("HOROVOD_AUTOTUNE_LOG");
   return settings;
 }
 

@@ -7,6 +7,22 @@
 
 namespace hvd {
 
+// The sizes in which data moves. They affect speed, and never a result.
+struct Tuning {
+  // Through a host's window between two barriers: at most Settings::local_chunk_bytes.
+  size_t chunk_bytes = size_t{256} << 10;
+  // Of a reduction, over one connection in one beat.
+  size_t parcel_bytes = size_t{512} << 10;
+};
+
+// HOROVOD_AUTOTUNE, and its _WARMUP_SAMPLES, _STEPS_PER_SAMPLE and _BAYES_OPT_MAX_SAMPLES.
+struct Autotune {
+  bool enabled = false;
+  size_t warmup_samples = 3;
+  size_t steps_per_sample = 10;
+  size_t most_samples = 20;
+};
+
 // Everything configurable in the runtime, read once for each hvd_init.
 struct Settings {
   // HOROVOD_FUSION_THRESHOLD: the most bytes of separate operations that run as one.
@@ -22,10 +38,13 @@ struct Settings {
   // HOROVOD_TIMELINE and HOROVOD_TIMELINE_MARK_CYCLES.
   std::string timeline;
   bool timeline_mark_cycles = false;
+  Autotune autotune;
+  std::string autotune_log;  // HOROVOD_AUTOTUNE_LOG.
 
   // Not read from the environment. Tests shrink them so that small inputs take the long paths.
-  size_t local_chunk_bytes = size_t{256} << 10;  // Sized for the second-level cache.
-  size_t network_chunk_bytes = size_t{2} << 20;
+  Tuning tuning;
+  size_t local_chunk_bytes = size_t{1} << 20;
+  size_t ring_bytes = size_t{12} << 20;
   size_t board_cell_bytes = size_t{16} << 10;
 
   // Throws if a variable cannot be read, naming it.

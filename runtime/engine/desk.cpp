@@ -2,7 +2,15 @@
 
 namespace hvd {
 
-void Desk::submit(const OperationPtr& op, bool numbered, bool wait_follows) {
+namespace {
+
+// Operations that nobody waits for go out after this long, or once they have this many bytes.
+constexpr std::chrono::microseconds kLingerTime{500};
+constexpr size_t kLingerBytes = size_t{512} << 10;
+
+}  // namespace
+
+bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait) {
   Request& request = op->request;
   const std::lock_guard lock(mutex_);
   if (numbered) append_text(request.name, ++unnamed_[static_cast<size_t>(request.kind)]);
@@ -10,13 +18,36 @@ void Desk::submit(const OperationPtr& op, bool numbered, bool wait_follows) {
     note_harm();
     throw op->failure_from(*failure_);
   }
-  if (!in_flight_.emplace(request.name, op).second) {
+  if (!in_flight_.add(op)) {
     fail(ErrorKind::invalid_argument, "'", request.name,
          "' is already in flight on this rank. Wait for it first, or use another name");
   }
   tracer_.submitted(*op);
   unposted_.push_back(op);
-  call_driver(wait_follows);
+  if (wait == Wait::now && !driven_) {
+    take_role();
+    return true;
+  }
+  has_news_.store(true, std::memory_order_release);
+  if (driven_) {
+    // A driver that knows of earlier news is busy with a round, and will come back for both.
+    if (unposted_.size() == 1) wake_driver_();
+  } else if (wait == Wait::later) {
+    call_progress_thread(*op);
+  }
+  return false;
+}
+
+void Desk::call_progress_thread(const Operation& op) {
+  unposted_bytes_ += op.request.bytes();
+  if (op.request.on_device || unposted_bytes_ >= kLingerBytes) {
+    needed_ = true;
+  } else if (linger_until_ == kNever) {
+    linger_until_ = Clock::now() + kLingerTime;
+  } else {
+    return;
+  }
+  progress_thread_.notify_one();
 }
 
 void Desk::request_turn(uint64_t serial) {
@@ -24,17 +55,27 @@ void Desk::request_turn(uint64_t serial) {
   if (failure_) throw Error(*failure_);
   turns_.push_back(serial);
   has_turns_.store(true, std::memory_order_release);
-  call_driver(false);
+  has_news_.store(true, std::memory_order_release);
+  if (driven_) return wake_driver_();
+  needed_ = true;
+  progress_thread_.notify_one();
 }
 
-void Desk::call_driver(bool wait_follows) {
-  has_news_.store(true, std::memory_order_release);
-  if (driven_) {
-    wake_driver_();
-  } else if (!wait_follows) {
-    needed_ = true;
-    progress_thread_.notify_one();
+void Desk::take_role() {
+  driven_ = true;
+  needed_ = false;
+  collect_news();
+}
+
+void Desk::collect_news() {
+  if (collected_.empty()) {
+    collected_.swap(unposted_);
+  } else {
+    std::ranges::move(unposted_, std::back_inserter(collected_));
+    unposted_.clear();
   }
+  unposted_bytes_ = 0;
+  has_news_.store(!turns_.empty(), std::memory_order_relaxed);
 }
 
 void Desk::nudge() {
@@ -48,21 +89,24 @@ bool Desk::take_role_for(const Operation& op, Time deadline) {
   std::unique_lock lock(mutex_);
   wait_until(callers_, lock, deadline, [&] { return !driven_ || has_left(); });
   if (driven_ || has_left()) return false;
-  driven_ = true;
-  needed_ = false;
+  take_role();
   return true;
 }
 
 bool Desk::take_role_when_needed() {
   std::unique_lock lock(mutex_);
   for (;;) {
-    const bool alarmed = alarm_ != kNever && Clock::now() >= alarm_;
-    if (alarmed) {
+    const Time now = Clock::now();
+    if (now >= alarm_) {
       alarm_ = kNever;
       needed_ = true;
     }
+    if (now >= linger_until_) {
+      linger_until_ = kNever;
+      needed_ = needed_ || (!driven_ && !unposted_.empty());
+    }
     if (!driven_ && (needed_ || failure_)) break;
-    wait_until(progress_thread_, lock, alarm_);
+    wait_until(progress_thread_, lock, std::min(alarm_, linger_until_));
   }
   needed_ = false;
   driven_ = !failure_;
@@ -87,21 +131,25 @@ bool Desk::is_empty() {
 void Desk::take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns) {
   operations.clear();
   turns.clear();
-  const std::lock_guard lock(mutex_);
-  operations.swap(unposted_);
-  turns.swap(turns_);
-  has_news_.store(false, std::memory_order_relaxed);
-  has_turns_.store(false, std::memory_order_relaxed);
+  if (has_news_.load(std::memory_order_acquire)) {
+    const std::lock_guard lock(mutex_);
+    turns.swap(turns_);
+    has_turns_.store(false, std::memory_order_relaxed);
+    collect_news();
+  }
+  operations.swap(collected_);
 }
 
 OperationPtr Desk::find(std::string_view name) {
   const std::lock_guard lock(mutex_);
-  return in_flight_.at(name);
+  OperationPtr op = in_flight_.find(name);
+  if (!op) fail(ErrorKind::system, "'", name, "' was agreed, but is not in flight");
+  return op;
 }
 
 std::string Desk::some_name() {
   const std::lock_guard lock(mutex_);
-  return in_flight_.empty() ? "a round of agreement" : std::string(in_flight_.begin()->first);
+  return in_flight_.empty() ? "a round of agreement" : in_flight_.all()[0]->request.name;
 }
 
 void Desk::release(std::span<const OperationPtr> operations, Operation::Stage stage,
@@ -109,9 +157,7 @@ void Desk::release(std::span<const OperationPtr> operations, Operation::Stage st
   const std::lock_guard lock(mutex_);
   for (const OperationPtr& op : operations) {
     tracer_.ended(*op);
-    // A joined rank's stand-in is not in flight, though an operation of its name may be.
-    const auto entry = in_flight_.find(op->request.name);
-    if (entry != in_flight_.end() && entry->second == op) in_flight_.erase(entry);
+    in_flight_.remove(*op);
     if (error != nullptr) {
       op->fail(*error);
     } else {
@@ -130,16 +176,22 @@ void Desk::note_harm() {
   if (on_harm_) std::exchange(on_harm_, nullptr)();
 }
 
+void Desk::forget_harm() {
+  const std::lock_guard lock(mutex_);
+  on_harm_ = nullptr;
+}
+
 void Desk::fail_all(const Error& error, std::function<void()> on_harm) {
   const std::lock_guard lock(mutex_);
   failure_ = error;
   on_harm_ = std::move(on_harm);
   if (!in_flight_.empty()) note_harm();
-  for (const auto& [name, op] : in_flight_) {
+  for (const OperationPtr& op : in_flight_.all()) {
+    in_flight_.remove(*op);
     tracer_.ended(*op);
     op->fail_because(error);
   }
-  in_flight_.clear();
+  collected_.clear();
   unposted_.clear();
   turns_.clear();
   callers_.notify_all();

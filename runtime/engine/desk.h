@@ -8,10 +8,9 @@
 #include <optional>
 #include <span>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
-#include "runtime/engine/operation.h"
+#include "runtime/engine/name_table.h"
 #include "runtime/engine/tracer.h"
 
 namespace hvd {
@@ -20,7 +19,8 @@ namespace hvd {
 //
 // One thread at a time is the driver, and runs rounds and transfers. A caller that waits takes the
 // role if it is free, so a blocking operation involves no other thread. Otherwise the progress
-// thread takes it for as long as anything is in flight, and sleeps here when nothing is.
+// thread takes it for as long as anything is in flight, and sleeps here when nothing is. It lets
+// small operations gather for a moment, because each round takes the core from their submitter.
 class Desk {
  public:
   // `wake_driver` makes a driver that sleeps on the team look again. It is not called once the
@@ -30,8 +30,12 @@ class Desk {
 
   // ---- Any thread ----
 
+  // When the submitter will wait for an operation.
+  enum class Wait { later, next, now };
+
   // If the operation's name ends in "noname.", `numbered` appends its number among such names.
-  void submit(const OperationPtr& op, bool numbered, bool wait_follows);
+  // With Wait::now it takes the role if that is free, and returns whether it did.
+  bool submit(const OperationPtr& op, bool numbered, Wait wait);
   void request_turn(uint64_t serial);
   // Has the progress thread look for work, such as a summons or a caller that never came.
   void nudge();
@@ -47,7 +51,9 @@ class Desk {
 
   // ---- The driver ----
 
-  [[nodiscard]] bool has_news() const { return has_news_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool has_news() const {
+    return !collected_.empty() || has_news_.load(std::memory_order_acquire);
+  }
   [[nodiscard]] bool has_turn_requests() const {
     return has_turns_.load(std::memory_order_acquire);
   }
@@ -63,21 +69,28 @@ class Desk {
   // Fails everything in flight, and every later submission. `on_harm` is called just before the
   // first operation that this costs, if there ever is one.
   void fail_all(const Error& error, std::function<void()> on_harm);
+  // After that, and with no driver left: from now on the desk calls nothing outside itself.
+  void forget_harm();
 
  private:
-  void call_driver(bool wait_follows);
+  void call_progress_thread(const Operation& op);
+  void take_role();
+  void collect_news();
   void note_harm();
 
   const Tracer& tracer_;
   std::function<void()> wake_driver_;
   std::atomic<bool> has_news_{false};
   std::atomic<bool> has_turns_{false};
+  std::vector<OperationPtr> collected_;  // The driver's: news that it needs no lock for.
 
   std::mutex mutex_;
   std::condition_variable callers_;
   std::condition_variable progress_thread_;
-  std::unordered_map<std::string_view, OperationPtr> in_flight_;
+  NameTable in_flight_;
   std::vector<OperationPtr> unposted_;
+  size_t unposted_bytes_ = 0;  // Of those that the progress thread is to post.
+  Time linger_until_ = kNever;
   std::vector<uint64_t> turns_;
   std::array<uint64_t, kOpKindNames.size()> unnamed_{};
   bool driven_ = false;

@@ -19,10 +19,12 @@ Driver::Driver(Team& team, Desk& desk, EngineHost& host, const Tracer& tracer)
       tracer_(tracer),
       board_(team),
       executor_(team),
+      tuned_executor_(team, executor_),
       negotiator_(team, board_, executor_, tracer),
       stalls_(team.settings()) {}
 
 void Driver::drive(const Operation* awaited, Time deadline) {
+  team_.set_in_background(awaited == nullptr);
   try {
     drive_rounds(awaited, deadline);
   } catch (const Error& error) {
@@ -167,11 +169,11 @@ void Driver::run(std::vector<OperationPtr>& agreed) {
     batch_.clear();
     size_t bytes = 0;
     for (const OperationPtr& op : rest) {
+      if (bytes + weight(*op) > team_.directory().fusion_threshold && !batch_.empty()) break;
       bytes += weight(*op);
-      if (bytes > team_.fusion_threshold() && !batch_.empty()) break;
       batch_.push_back(op.get());
     }
-    executor_.run_on_host(batch_);
+    tuned_executor_.run(batch_, bytes);
     team_.finish_step();
     desk_.release(rest.first(batch_.size()), Stage::ended);
     rest = rest.subspan(batch_.size());

@@ -3,6 +3,7 @@
 #include "runtime/engine/engine.h"
 #include "runtime/engine/negotiator.h"
 #include "runtime/engine/stall.h"
+#include "runtime/engine/tuned_executor.h"
 
 namespace hvd {
 
@@ -49,6 +50,7 @@ class Driver {
   const Tracer& tracer_;
   Board board_;
   HostExecutor executor_;
+  TunedExecutor tuned_executor_;
   Negotiator negotiator_;
   StallInspector stalls_;
 

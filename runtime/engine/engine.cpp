@@ -29,6 +29,11 @@ Engine::~Engine() {
   close("the runtime could not start", {.reason = "a rank could not start"});
 }
 
+void Engine::run(const OperationPtr& op, bool numbered) {
+  if (desk_.submit(op, numbered, Desk::Wait::now)) return driver_->drive(op.get(), kNever);
+  help(*op, kNever);
+}
+
 void Engine::help(const Operation& op, Time deadline) {
   if (desk_.take_role_for(op, deadline)) driver_->drive(&op, deadline);
 }
@@ -45,6 +50,7 @@ void Engine::close(const std::string& own_reason, const Ending& farewell) {
   team_->stop(own_reason);
   desk_.nudge();
   progress_thread_.join();
+  desk_.forget_harm();
   const auto guard = reactor_.lock();
   team_->leave(farewell);
   driver_.reset();

@@ -39,6 +39,8 @@ class Engine {
   ~Engine();
 
   Desk& desk() { return desk_; }
+  // Submits `op`, which is on the CPU, and returns when it has ended.
+  void run(const OperationPtr& op, bool numbered);
   // Helps until `op` has ended or gone to the device, or until the deadline.
   void help(const Operation& op, Time deadline);
 

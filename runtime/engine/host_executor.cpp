@@ -47,6 +47,16 @@ void provide_buffers(Operation& op) {
   }
 }
 
+void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
+               std::span<Pieces> by_member) {
+  for (size_t member = 0; member < by_member.size(); ++member) {
+    const Share rows = share_of(tensor.rows(), by_member.size(), member);
+    by_member[member].append(
+        static_cast<const std::byte*>(buffer.input) + rows.begin * tensor.row_bytes(),
+        member == me ? buffer.output : nullptr, rows.size() * tensor.row_elements());
+  }
+}
+
 template <typename Visit>
 void for_each_tensor(const auto& operations, Visit visit) {
   for (const auto& op : operations) {
@@ -86,39 +96,35 @@ void HostExecutor::run_on_host(std::span<Operation* const> operations) {
   }
 }
 
-// A reducescatter is an allreduce of which each rank wants only its own rows.
 void HostExecutor::reduce(std::span<Operation* const> operations) {
   struct Batch {
     Formula formula;
     Pieces copied;
     std::vector<Resident> residents;
+    std::vector<Pieces> scattered;  // By member.
   };
   std::vector<Batch> batches;
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (!is_plain_reduction(request)) return;
         const Formula formula = formula_of(request, tensor);
-        const size_t width = size_of(tensor.dtype);
+        const Pieces empty(size_of(tensor.dtype));
         auto batch = std::ranges::find(batches, formula, &Batch::formula);
-        if (batch == batches.end()) batch = batches.insert(batch, {formula, Pieces(width), {}});
-        if (tensor.resident) {
-          return batch->residents.push_back(
-              {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
-        }
-
-        Share wanted{0, tensor.elements()};
+        if (batch == batches.end()) batch = batches.insert(batch, {formula, empty, {}, {}});
         if (request.kind == OpKind::reducescatter) {
-          const Share rows = share_of(tensor.rows(), ranks().size(), my_member());
-          wanted = {rows.begin * tensor.row_elements(), rows.end * tensor.row_elements()};
+          batch->scattered.resize(ranks().size(), empty);
+          deal_rows(tensor, buffer, my_member(), batch->scattered);
+        } else if (tensor.resident) {
+          batch->residents.push_back(
+              {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
+        } else {
+          batch->copied.append(buffer.input, buffer.output, tensor.elements());
         }
-        const auto* input = static_cast<const std::byte*>(buffer.input);
-        batch->copied.append(input, nullptr, wanted.begin);
-        batch->copied.append(input + wanted.begin * width, buffer.output, wanted.size());
-        batch->copied.append(input + wanted.end * width, nullptr, tensor.elements() - wanted.end);
       });
   for (const Batch& batch : batches) {
     if (!batch.residents.empty()) allreduce_.run(batch.formula, batch.residents);
     allreduce_.run(batch.formula, batch.copied);
+    allreduce_.scatter(batch.formula, batch.scattered);
   }
 }
 
@@ -209,13 +215,12 @@ size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) con
   return bytes;
 }
 
-void HostExecutor::pack_payload(std::span<const OperationPtr> operations,
-                                std::byte* payload) const {
+void HostExecutor::pack_payload(std::span<const OperationPtr> operations, std::byte* payload) {
   const DefaultFloatMode float_mode;
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (tensor.elements() == 0) return;
-        const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
         reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
         payload += tensor.elements() * reducer.wire_bytes();
       });
@@ -225,7 +230,7 @@ void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
                                    std::span<const std::byte*> by_member) {
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        const Reducer reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
         allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
                                tensor.elements());
         for (const std::byte*& payload : by_member)

@@ -26,7 +26,7 @@ class HostExecutor final : public SetInStep {
   // Small allreduces travel with the round that agrees on them, as a payload in each message.
   // The bytes that these operations need there, or SIZE_MAX if they cannot travel so.
   [[nodiscard]] size_t payload_bytes(std::span<const OperationPtr> operations) const;
-  void pack_payload(std::span<const OperationPtr> operations, std::byte* payload) const;
+  void pack_payload(std::span<const OperationPtr> operations, std::byte* payload);
   // Moves each pointer of `by_member` past the payload.
   void reduce_payloads(std::span<const OperationPtr> operations,
                        std::span<const std::byte*> by_member);

@@ -14,7 +14,10 @@ enum Flags : uint8_t {
 
 constexpr char kRequestRecord = 'r';
 constexpr char kTurnRecord = 't';
-constexpr size_t kMaxOverhead = 8;  // The flags and the piece's length.
+
+// A message starts with the piece's length, and the flags below that.
+using Head = uint32_t;
+constexpr int kFlagBits = 8;
 
 }  // namespace
 
@@ -40,27 +43,30 @@ void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uin
   }
 
   const std::span<char> draft = board_.draft();
-  const size_t room = draft.size() - kMaxOverhead;
+  const size_t room = draft.size() - sizeof(Head);
   const size_t piece = std::min(unsent_.size(), room);
   plain = plain && piece == unsent_.size();
   const size_t payload = plain ? executor_.payload_bytes(posted_) : SIZE_MAX;
   const bool has_payload = payload <= room - piece;
 
-  head_.assign(1, static_cast<char>((plain ? kPlain : 0) | (has_payload ? kHasPayload : 0)));
-  WireWriter(head_).bytes(std::string_view(unsent_).substr(0, piece));
-  unsent_.erase(0, piece);
+  flags_ = (plain ? kPlain : 0) | (has_payload ? kHasPayload : 0);
+  head_bytes_ = sizeof(Head) + piece;
   // The payload first: a peer that spins on the cell's first line should see it change only once.
   if (has_payload) {
-    executor_.pack_payload(posted_, reinterpret_cast<std::byte*>(draft.data() + head_.size()));
+    executor_.pack_payload(posted_, reinterpret_cast<std::byte*>(draft.data() + head_bytes_));
   }
-  head_.copy(draft.data(), head_.size());
-  board_.post(head_.size() + (has_payload ? payload : 0));
+  std::memcpy(draft.data() + sizeof(Head), unsent_.data(), piece);
+  const auto head = static_cast<Head>(piece << kFlagBits | flags_);
+  std::memcpy(draft.data(), &head, sizeof head);
+  board_.post(head_bytes_ + (has_payload ? payload : 0));
+  unsent_.erase(0, piece);
 }
 
 bool Negotiator::is_unanimous() const {
-  if ((head_[0] & kPlain) == 0) return false;
+  if ((flags_ & kPlain) == 0) return false;
+  const std::string_view mine = board_.message(layout_.me).substr(0, head_bytes_);
   for (int member = 0; member < layout_.size(); ++member) {
-    if (!board_.message(member).starts_with(head_)) return false;
+    if (member != layout_.me && !board_.message(member).starts_with(mine)) return false;
   }
   return true;
 }
@@ -82,10 +88,10 @@ Agreement& Negotiator::conclude() {
   for (const OperationPtr& op : agreement_.unanimous) {
     if (op->request.is_uneven()) op->rows_by_member.assign(layout_.size(), op->request.own_rows());
   }
-  if ((head_[0] & kHasPayload) != 0) {
+  if ((flags_ & kHasPayload) != 0) {
     for (int member = 0; member < layout_.size(); ++member) {
       payloads_[member] =
-          reinterpret_cast<const std::byte*>(board_.message(member).data() + head_.size());
+          reinterpret_cast<const std::byte*>(board_.message(member).data() + head_bytes_);
     }
     executor_.reduce_payloads(agreement_.unanimous, payloads_);
     agreement_.already_reduced = true;
@@ -94,10 +100,11 @@ Agreement& Negotiator::conclude() {
 }
 
 void Negotiator::read_records(int member, Time now) {
-  WireReader message(board_.message(member));
-  message.number();  // The flags.
+  const std::string_view message = board_.message(member);
+  Head head = 0;
+  message.copy(reinterpret_cast<char*>(&head), sizeof head);
   std::string& unread = unread_[member];
-  std::string_view stream = unread += message.bytes();
+  std::string_view stream = unread += message.substr(sizeof head, head >> kFlagBits);
   while (const auto record = first_with_length(stream)) {
     if (record->starts_with(kTurnRecord)) {
       agreement_.turns.push_back(WireReader(record->substr(1)).number());

@@ -23,7 +23,7 @@ struct Agreement {
 
 // Writes this rank's message for each round, and reads the round's outcome from everyone's.
 //
-// A message is a flag byte, a piece of the rank's stream of records, and maybe a payload. A record
+// A message is some flags, a piece of the rank's stream of records, and maybe a payload. A record
 // is a request or a claim to a turn. What does not fit a cell goes out in the following rounds.
 class Negotiator {
  public:
@@ -49,7 +49,8 @@ class Negotiator {
   Matcher matcher_;
   std::string unsent_;
   std::vector<std::string> unread_;  // By member: the start of a record that is still arriving.
-  std::string head_;                 // This round's message, up to its payload.
+  unsigned flags_ = 0;               // Of this round's message.
+  size_t head_bytes_ = 0;            // Where its payload starts.
   std::vector<OperationPtr> posted_;
   std::vector<const std::byte*> payloads_;
   Agreement agreement_;

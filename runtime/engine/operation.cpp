@@ -2,7 +2,23 @@
 
 namespace hvd {
 
+void Operation::reset() {
+  request.name.clear();
+  request.numbers.clear();
+  request.reduce_op = ReduceOp::sum;
+  request.prescale = request.postscale = 1;
+  request.root_rank = 0;
+  buffers.clear();
+  rows_by_member.clear();
+  received_splits.clear();
+  last_joined_rank = -1;
+  error_.reset();
+  stage_.store(Stage::submitted, std::memory_order_relaxed);
+}
+
 void Operation::advance(Stage stage) {
+  // Only its driver moves a CPU operation.
+  if (!request.on_device) return stage_.store(stage, std::memory_order_release);
   const std::lock_guard lock(mutex_);
   if (stage > this->stage()) stage_.store(stage, std::memory_order_release);
   advanced_.notify_all();

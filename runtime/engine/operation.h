@@ -58,6 +58,13 @@ class Operation {
   int last_joined_rank = -1;
 
   uint64_t ring_ticket = 0;  // From Recorder::begin, while it is in flight.
+  // NameTable's.
+  size_t name_hash = 0;
+  std::shared_ptr<Operation> next_by_name;
+
+  // Makes a CPU operation that nothing else refers to as good as new, but for the tensors of its
+  // request, which the next one overwrites. It keeps the memory of its lists.
+  void reset();
 
   [[nodiscard]] Stage stage() const { return stage_.load(std::memory_order_acquire); }
   void advance(Stage stage);
@@ -72,7 +79,8 @@ class Operation {
   [[nodiscard]] const Error* error() const {
     return stage() == Stage::ended && error_ ? &*error_ : nullptr;
   }
-  // Sleeps until the operation has reached `stage`; false at the deadline.
+  // Sleeps until the operation has reached `stage`; false at the deadline. Only a GPU operation
+  // wakes it early: others are waited for at their desk.
   bool wait_for(Stage stage, Time deadline);
 
  private:

@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include <map>
+
 #include "common/fd.h"
 #include "common/text.h"
 #include "runtime/base/settings.h"
@@ -32,19 +34,27 @@ void write_name(ring::Entry& entry, std::string_view name) {
   write_name(entry, cat(name.substr(0, kRoom - tail.size()), tail));
 }
 
+ring::Ring* map_ring(const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  struct stat status{};
+  if (!file || ::fstat(file.get(), &status) != 0 || status.st_size != sizeof(ring::Ring)) {
+    return nullptr;
+  }
+  void* memory =
+      ::mmap(nullptr, sizeof(ring::Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  return memory == MAP_FAILED ? nullptr : static_cast<ring::Ring*>(memory);
+}
+
 }  // namespace
 
 ring::Ring* Recorder::process_ring() {
-  static ring::Ring* const mapped = []() -> ring::Ring* {
-    const Fd file(::open(environment_text(ring::kRingVariable).c_str(), O_RDWR | O_CLOEXEC));
-    struct stat status{};
-    if (!file || ::fstat(file.get(), &status) != 0 || status.st_size != sizeof(ring::Ring)) {
-      return nullptr;
-    }
-    void* memory =
-        ::mmap(nullptr, sizeof(ring::Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-    return memory == MAP_FAILED ? nullptr : static_cast<ring::Ring*>(memory);
-  }();
+  // A process can outlive its launcher, as a Ray actor does, and join another's job.
+  static std::mutex mutex;
+  static auto& rings = *new std::map<std::string, ring::Ring*>;
+  const std::string path = environment_text(ring::kRingVariable);
+  const std::lock_guard lock(mutex);
+  ring::Ring*& mapped = rings[path];
+  if (mapped == nullptr) mapped = map_ring(path);
   return mapped;
 }
 

@@ -1,5 +1,7 @@
 #include "runtime/engine/request.h"
 
+#include <utility>
+
 #include "common/wire.h"
 
 namespace hvd {
@@ -14,10 +16,29 @@ Enum read_enum(WireReader& in, const Names& names) {
   return static_cast<Enum>(value);
 }
 
-void write_numbers(WireWriter& out, const std::vector<int64_t>& numbers) {
-  out.number(numbers.size());
-  for (const int64_t number : numbers) out.number(static_cast<uint64_t>(number));
-}
+// Writes numbers as WireWriter does, but through a buffer on the stack. Appending single bytes to a
+// string would take a tenth of a small allreduce.
+class NumberWriter {
+ public:
+  explicit NumberWriter(std::string& out) : out_(out) {}
+
+  void put(uint64_t value) {
+    constexpr size_t kMostBytes = 10;
+    if (size_ + kMostBytes > buffer_.size()) flush();
+    for (; value >= 0x80; value >>= 7) buffer_[size_++] = static_cast<char>(value | 0x80);
+    buffer_[size_++] = static_cast<char>(value);
+  }
+  void put(const std::vector<int64_t>& numbers) {
+    put(numbers.size());
+    for (const int64_t number : numbers) put(static_cast<uint64_t>(number));
+  }
+  void flush() { out_.append(buffer_.data(), std::exchange(size_, 0)); }
+
+ private:
+  std::string& out_;
+  size_t size_ = 0;
+  std::array<char, 256> buffer_;
+};
 
 std::vector<int64_t> read_numbers(WireReader& in) {
   std::vector<int64_t> numbers(in.count());
@@ -35,19 +56,21 @@ size_t Request::bytes() const {
 
 void Request::encode(std::string& out) const {
   const bool scaled = prescale != 1 || postscale != 1;
-  WireWriter writer(out);
-  writer.bytes(name)
-      .number(static_cast<uint8_t>(kind))
-      .number((on_device ? kOnDevice : 0) | (scaled ? kScaled : 0))
-      .number(static_cast<uint8_t>(reduce_op))
-      .number(root_rank);
-  if (scaled) writer.real(prescale).real(postscale);
-  writer.number(tensors.size());
+  WireWriter(out).bytes(name);
+  NumberWriter writer(out);
+  writer.put(static_cast<uint8_t>(kind));
+  writer.put((on_device ? kOnDevice : 0) | (scaled ? kScaled : 0));
+  writer.put(static_cast<uint8_t>(reduce_op));
+  writer.put(root_rank);
+  writer.put(tensors.size());
   for (const TensorSpec& tensor : tensors) {
-    writer.number(static_cast<uint8_t>(tensor.dtype)).number(tensor.resident ? 1 : 0);
-    write_numbers(writer, tensor.shape);
+    writer.put(static_cast<uint8_t>(tensor.dtype));
+    writer.put(tensor.resident ? 1 : 0);
+    writer.put(tensor.shape);
   }
-  write_numbers(writer, numbers);
+  writer.put(numbers);
+  writer.flush();
+  if (scaled) WireWriter(out).real(prescale).real(postscale);
 }
 
 std::string_view Request::name_in(std::string_view bytes) {
@@ -63,10 +86,6 @@ Request Request::decode(std::string_view bytes) {
   request.on_device = (flags & kOnDevice) != 0;
   request.reduce_op = read_enum<ReduceOp>(in, kReduceOpNames);
   request.root_rank = in.index();
-  if ((flags & kScaled) != 0) {
-    request.prescale = in.real();
-    request.postscale = in.real();
-  }
   request.tensors.resize(in.count());
   for (TensorSpec& tensor : request.tensors) {
     tensor.dtype = read_enum<DType>(in, kDTypeNames);
@@ -74,6 +93,10 @@ Request Request::decode(std::string_view bytes) {
     tensor.shape = read_numbers(in);
   }
   request.numbers = read_numbers(in);
+  if ((flags & kScaled) != 0) {
+    request.prescale = in.real();
+    request.postscale = in.real();
+  }
   return request;
 }
 

@@ -1,4 +1,5 @@
-// Compiled with -mavx2 -mf16c, and entered only on processors that have both.
+// Compiled with -mavx2 -mf16c, and entered only on processors that have both. Those without
+// -mprfchw's instruction ignore it.
 #include <immintrin.h>
 
 #include "runtime/kernels/combine_loop.h"
@@ -23,7 +24,29 @@ struct Avx2::Float16 : combine_loop::Plain<Avx2, float> {
   }
 };
 
+template <bool Twice>
+void copy_blocks(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
+  using Bytes = combine_loop::Plain<Avx2, uint8_t>;
+  using combine_loop::kPrefetchBytes;
+  for (size_t at = 0; at < bytes; at += kCopyBlockBytes) {
+    if (at + kPrefetchBytes < bytes) {
+      __builtin_prefetch(from + at + kPrefetchBytes);
+      __builtin_prefetch(to + at + kPrefetchBytes, 1);
+      if (Twice) __builtin_prefetch(also + at + kPrefetchBytes, 1);
+    }
+    for (size_t part = at; part < at + kCopyBlockBytes; part += Avx2::kVectorBytes) {
+      const Bytes::Vector value = Bytes::load(from + part);
+      Bytes::store(to + part, value);
+      if (Twice) Bytes::store(also + part, value);
+    }
+  }
+}
+
 }  // namespace
+
+void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
+  (also != nullptr ? copy_blocks<true> : copy_blocks<false>)(to, from, bytes, also);
+}
 
 CombineKernel avx2_kernel(DType type, ReduceOp op) {
   return combine_loop::select<Avx2>(type, op);

@@ -11,6 +11,9 @@
 
 namespace hvd::combine_loop {
 
+constexpr size_t kCacheLineBytes = 64;
+constexpr size_t kPrefetchBytes = 1024;
+
 template <typename T, size_t Bytes>
 struct VectorOf {
   typedef T type __attribute__((vector_size(Bytes)));
@@ -32,24 +35,30 @@ struct Plain {
   static void store(std::byte* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
 };
 
+// The elements of a whole vector, as its even and its odd ones. That way none changes lane.
 template <typename Isa>
-struct BFloat16 : Plain<Isa, float> {
-  using Vector = typename Plain<Isa, float>::Vector;
-  using Words = typename VectorOf<uint32_t, Isa::kVectorBytes>::type;
-  using Halves = typename VectorOf<uint16_t, Isa::kVectorBytes / 2>::type;
+struct BFloat16 {
+  using Scalar = float;
+  using Floats = typename Plain<Isa, float>::Vector;
+  using Words = Plain<Isa, uint32_t>;
+  struct Vector {
+    Floats even, odd;
+    void operator*=(float factor) { *this = {even * factor, odd * factor}; }
+  };
   static constexpr size_t kElementBytes = 2;
+  static constexpr size_t kLanes = Isa::kVectorBytes / kElementBytes;
 
   static Vector load(const std::byte* from) {
-    Halves halves;
-    __builtin_memcpy(&halves, from, sizeof halves);
-    return reinterpret_cast<Vector>(__builtin_convertvector(halves, Words) << 16);
+    const auto words = Words::load(from);
+    return {reinterpret_cast<Floats>(words << 16), reinterpret_cast<Floats>(words & 0xffff0000)};
   }
+  // A NaN needs no care. It has been scaled, so it is quiet, and its low half is still zero.
   static void store(std::byte* to, Vector value) {
-    const auto bits = reinterpret_cast<Words>(value);
-    const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
-    const Words chosen = (bits & 0x7fffffff) > 0x7f800000 ? bits | 0x00400000 : rounded;
-    const Halves halves = __builtin_convertvector(chosen >> 16, Halves);
-    __builtin_memcpy(to, &halves, sizeof halves);
+    const auto rounded = [](Floats floats) {
+      const auto bits = reinterpret_cast<typename Words::Vector>(floats);
+      return bits + 0x7fff + ((bits >> 16) & 1);
+    };
+    Words::store(to, (rounded(value.even) >> 16) | (rounded(value.odd) & 0xffff0000));
   }
 };
 
@@ -61,8 +70,11 @@ struct Loop {
   static constexpr size_t kStride = Format::kLanes * Format::kElementBytes;
   static constexpr size_t kUnroll = 4;
 
-  static Vector apply(Vector a, Vector b) {
-    if constexpr (Op == ReduceOp::sum) {
+  template <typename V>
+  static V apply(V a, V b) {
+    if constexpr (requires { a.even; }) {
+      return {apply(a.even, b.even), apply(a.odd, b.odd)};
+    } else if constexpr (Op == ReduceOp::sum) {
       return a + b;
     } else if constexpr (Op == ReduceOp::product) {
       return a * b;
@@ -90,6 +102,14 @@ struct Loop {
     for (size_t v = 0; v < Vectors; ++v) store(job.copy + offset + v * kStride, sum[v]);
   }
 
+  // Processors do not fetch ahead across pages, nor far enough for a line in another core's cache.
+  static void prefetch(const CombineJob& job, size_t offset) {
+    for (size_t line = offset; line < offset + kUnroll * kStride; line += kCacheLineBytes) {
+      for (size_t s = 0; s < job.source_count; ++s) __builtin_prefetch(job.sources[s] + line);
+      __builtin_prefetch(job.result + line, 1);
+    }
+  }
+
   static void run(const CombineJob& shared_job) {
     // A private copy, or each store would force its fields to be read again.
     const CombineJob job = shared_job;
@@ -98,6 +118,7 @@ struct Loop {
     const size_t bytes = job.count * Format::kElementBytes;
     size_t offset = 0;
     for (; offset + kUnroll * kStride <= bytes; offset += kUnroll * kStride) {
+      if (offset + 2 * kPrefetchBytes < bytes) prefetch(job, offset + kPrefetchBytes);
       block<kUnroll>(job, offset, load, store);
     }
     for (; offset + kStride <= bytes; offset += kStride) block<1>(job, offset, load, store);

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "runtime/kernels/combine_loop.h"
+#include "runtime/kernels/copy.h"
 #include "runtime/kernels/half.h"
 
 #if defined(__x86_64__)
@@ -39,9 +40,27 @@ bool has_avx2_and_f16c() {
   return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) != 0 &&
          (c & bit_F16C) != 0;
 }
+
+bool runs_avx2() {
+  static const bool answer = has_avx2_and_f16c();
+  return answer;
+}
 #endif
 
 }  // namespace
+
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
+  size_t done = 0;
+#if defined(__x86_64__)
+  if (bytes > combine_loop::kPrefetchBytes && runs_avx2()) {
+    done = bytes - bytes % kCopyBlockBytes;
+    avx2_copy(to, from, done, also);
+  }
+#endif
+  if (done == bytes) return;
+  std::memcpy(to + done, from + done, bytes - done);
+  if (also != nullptr) std::memcpy(also + done, from + done, bytes - done);
+}
 
 CombineKernel portable_kernel(DType type, ReduceOp op) {
   return combine_loop::select<Portable>(type, op);
@@ -49,8 +68,7 @@ CombineKernel portable_kernel(DType type, ReduceOp op) {
 
 CombineKernel best_kernel(DType type, ReduceOp op) {
 #if defined(__x86_64__)
-  static const bool avx2 = has_avx2_and_f16c();
-  if (avx2) return avx2_kernel(type, op);
+  if (runs_avx2()) return avx2_kernel(type, op);
 #endif
   return portable_kernel(type, op);
 }

@@ -6,6 +6,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "runtime/kernels/copy.h"
 #include "runtime/kernels/half.h"
 
 namespace hvd {
@@ -145,7 +146,7 @@ void Reducer::scale_floats(std::byte* to, const std::byte* from, size_t count,
 
 void Reducer::load(std::byte* wire, const std::byte* input, size_t count) const {
   if (loads_verbatim_) {
-    std::memcpy(wire, input, count * wire_bytes_);
+    copy_bytes(wire, input, count * wire_bytes_);
   } else if (!is_integer(formula_.dtype)) {
     scale_floats(wire, input, count, formula_.prescale);
   } else {
@@ -158,7 +159,7 @@ void Reducer::load(std::byte* wire, const std::byte* input, size_t count) const 
 
 void Reducer::store(std::byte* output, const std::byte* wire, size_t count) const {
   if (stores_verbatim_) {
-    std::memcpy(output, wire, count * wire_bytes_);
+    copy_bytes(output, wire, count * wire_bytes_);
   } else if (!is_integer(formula_.dtype)) {
     scale_floats(output, wire, count, store_scale_);
   } else {

@@ -31,7 +31,9 @@ class Reducer {
     if (!is_integer(formula.dtype) || formula.op != ReduceOp::average) return bytes;
     return bytes == 8 ? 16 : 8;
   }
+  [[nodiscard]] const Formula& formula() const { return formula_; }
   [[nodiscard]] size_t wire_bytes() const { return wire_bytes_; }
+  [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(formula_.dtype); }
   // Whether the stage is a plain copy, which an algorithm may then skip.
   [[nodiscard]] bool loads_verbatim() const { return loads_verbatim_; }
   [[nodiscard]] bool stores_verbatim() const { return stores_verbatim_; }

@@ -39,6 +39,15 @@ std::vector<std::string> exchange_all(Rendezvous& rendezvous, const std::string&
   return all;
 }
 
+void write_autotune(WireWriter& out, const Autotune& autotune) {
+  out.number(autotune.enabled ? 1 : 0).number(autotune.warmup_samples);
+  out.number(autotune.steps_per_sample).number(autotune.most_samples);
+}
+
+Autotune read_autotune(WireReader& in) {
+  return {in.number() != 0, in.number(), in.number(), in.number()};
+}
+
 // The first exchange: who shares what with whom.
 void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous& rendezvous,
           Switchboard& switchboard, const Checkpoint& checkpoint) {
@@ -49,7 +58,8 @@ void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous
   if (size > 1) switchboard.listen(listen_unix(unix_name), true);
   std::string mine;
   WireWriter(mine).bytes(kernel).bytes(stack).bytes(unix_name);
-  WireWriter(mine).number(directory.fusion_threshold).bytes(usable_cpus());
+  write_autotune(WireWriter(mine).number(directory.fusion_threshold), directory.autotune);
+  WireWriter(mine).bytes(usable_cpus());
 
   std::map<std::tuple<int, std::string_view, std::string_view>, int> nodes;
   std::vector<std::string_view> neighbours_cpus;
@@ -65,6 +75,7 @@ void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous
     contact.host = assignment.host_names.at(host);
     contact.unix_name = in.bytes();
     directory.fusion_threshold = std::min<size_t>(directory.fusion_threshold, in.number());
+    if (const Autotune theirs = read_autotune(in); rank == 0) directory.autotune = theirs;
     contact.on_my_network_stack = their_kernel == kernel && their_stack == stack;
     if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
   }
@@ -111,6 +122,7 @@ Directory form_directory(const frames::Assignment& assignment, const Settings& s
   }
   Directory directory{assignment.rank, assignment.generation, assignment.secret};
   directory.fusion_threshold = settings.fusion_threshold;
+  directory.autotune = settings.autotune;
   meet(directory, assignment, rendezvous, switchboard, checkpoint);
   if (std::ranges::any_of(directory.contacts, [](const Contact& c) { return c.node != 0; })) {
     publish_addresses(directory, assignment, rendezvous, switchboard, checkpoint);

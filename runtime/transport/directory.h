@@ -6,6 +6,7 @@
 
 #include "common/address.h"
 #include "common/text.h"
+#include "runtime/base/settings.h"
 
 namespace hvd {
 
@@ -33,6 +34,7 @@ struct Directory {
   bool crowded = false;
   // The least of the ranks' settings: they must all cut their batches alike.
   size_t fusion_threshold = 0;
+  Autotune autotune;  // Rank 0's.
 
   [[nodiscard]] std::string describe(int other) const {
     return cat("rank ", other, " on ", contacts[other].host);

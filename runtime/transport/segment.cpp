@@ -12,6 +12,9 @@ namespace {
 
 // Cells shrink in large teams, to keep a round's messages within about this much.
 constexpr size_t kBoardBytes = size_t{4} << 20;
+// Room in each of a reduction's slots for some elements for every lane and node. A gathering
+// needs some lines for every member besides.
+constexpr size_t kLeastRingBytesPerNode = size_t{16} << 10;
 
 }  // namespace
 
@@ -21,8 +24,13 @@ Segment::Plan::Plan(const Layout& layout, const Settings& settings) {
   cell_bytes = (wanted / kLineBytes + 2) * kLineBytes;
   board = layout.local().size() * sizeof(Seat);
   window = board + 2 * members * cell_bytes;
-  total = window + 2 * (layout.local().size() + 1) * settings.local_chunk_bytes +
-          (layout.nodes() > 1 ? 2 * settings.network_chunk_bytes : 0);
+  const size_t places = layout.local().size();
+  ring = window + 2 * (places + 1) * std::max(settings.local_chunk_bytes, places * kLineBytes);
+  total = ring;
+  if (layout.nodes() > 1) {
+    total += std::max(settings.ring_bytes,
+                      layout.members.size() * kLeastRingBytesPerNode + 4 * members * kLineBytes);
+  }
 }
 
 Descriptor Segment::create(const Layout& layout, const Settings& settings) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "runtime/base/descriptor.h"
 #include "runtime/base/settings.h"
@@ -18,6 +19,7 @@ struct Seat {
   enum Sleep : uint32_t { awake, on_futex, on_poll };
 
   alignas(kLineBytes) std::atomic<uint32_t> sleep;
+  std::atomic<int> processor;  // One more than that on which it last drove, or 0.
   // The local barriers that the rank has reached.
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
   std::atomic<bool> vote;  // For Team::all_local.
@@ -40,8 +42,8 @@ struct Cell {
 };
 
 // The memory that one node's members of a team share: their seats, the board with two cells for
-// every member of the team, and a window for data. Its size does not depend on any tensor's. It is
-// a memfd, which is outside /dev/shm's limit and leaves nothing behind.
+// every member of the team, and a window and a ring for data. Its size does not depend on any
+// tensor's. It is a memfd, which is outside /dev/shm's limit and leaves nothing behind.
 class Segment {
  public:
   // The leader creates it, zeroed, and everyone maps it.
@@ -58,13 +60,17 @@ class Segment {
   }
   // The same on every node.
   [[nodiscard]] size_t cell_capacity() const { return plan_.cell_bytes - sizeof(Cell); }
-  // Holds 2 * (local size + 1) local chunks and, if the team has several nodes, 2 network chunks.
+  // Holds 2 * (local size + 1) local chunks.
   [[nodiscard]] std::byte* window() const { return base_ + plan_.window; }
+  // For data that crosses the network; empty on one node. Claiming the window claims it too.
+  [[nodiscard]] std::span<std::byte> ring() const {
+    return {base_ + plan_.ring, base_ + plan_.total};
+  }
 
  private:
   struct Plan {
     Plan(const Layout& layout, const Settings& settings);
-    size_t cell_bytes, board, window, total;
+    size_t cell_bytes, board, window, ring, total;
   };
 
   Plan plan_;

@@ -1,28 +1,20 @@
 #include "runtime/transport/socket.h"
 
-#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <sys/un.h>
 
 #include <cstring>
+#include <thread>
 
 #include "common/error.h"
+#include "common/local_socket.h"
 #include "common/tcp.h"
 
 namespace hvd {
 namespace {
 
 constexpr int kFlags = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
-constexpr int kBacklog = 4096;
-
-socklen_t unix_address(const std::string& name, sockaddr_un& address) {
-  if (name.size() >= sizeof address.sun_path) fail(ErrorKind::system, "bad socket name ", name);
-  address = {AF_UNIX, {}};
-  name.copy(address.sun_path + 1, name.size());
-  return static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
-}
 
 void set_option(const Descriptor& socket, int level, int option, int value) {
   ::setsockopt(socket.get(), level, option, &value, sizeof value);
@@ -60,33 +52,19 @@ struct DescriptorMessage {
 }  // namespace
 
 Descriptor listen_unix(const std::string& name) {
-  Descriptor socket(::socket(AF_UNIX, kFlags, 0), "create a socket");
-  sockaddr_un address;
-  const socklen_t length = unix_address(name, address);
-  if (::bind(socket.get(), generic(address), length) != 0 ||
-      ::listen(socket.get(), kBacklog) != 0) {
-    fail_errno("cannot listen on a Unix socket");
-  }
-  return socket;
+  return {listen_locally(name).release(), "listen on a Unix socket"};
 }
 
 Descriptor connect_unix(const std::string& name) {
-  // Blocking at first: a full backlog then delays the call instead of failing it.
-  Descriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "create a socket");
-  sockaddr_un address;
-  const socklen_t length = unix_address(name, address);
-  while (::connect(socket.get(), generic(address), length) != 0) {
-    if (errno != EINTR) fail(ErrorKind::system, errno_text(errno));
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    if (Fd socket = connect_locally(name)) return {socket.release(), "connect"};
+    // A full backlog only delays the call.
+    if (errno != EAGAIN) fail(ErrorKind::system, errno_text(errno));
   }
-  ::fcntl(socket.get(), F_SETFL, O_NONBLOCK);
-  return socket;
 }
 
 bool peer_is_same_user(const Descriptor& unix_socket) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return ::getsockopt(unix_socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-         peer.uid == ::geteuid();
+  return peer_user(unix_socket.get()) == ::geteuid();
 }
 
 Descriptor listen_tcp(bool loopback_only, int first_port, int last_port) {
@@ -116,6 +94,10 @@ void tune_tcp(const Descriptor& socket, Duration timeout) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+}
+
+void set_wake_up_bytes(const Descriptor& socket, size_t bytes) {
+  set_option(socket, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
 }
 
 std::string Moved::problem() const {

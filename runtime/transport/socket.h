@@ -29,6 +29,8 @@ uint16_t local_port(const Descriptor& socket);
 Descriptor start_connecting(const IpAddress& address, uint16_t port);
 // No delay, and probes that break an idle connection once its peer is silent for `timeout`.
 void tune_tcp(const Descriptor& socket, Duration timeout);
+// From now on poll() calls the socket readable only once this much has arrived, or it has closed.
+void set_wake_up_bytes(const Descriptor& socket, size_t bytes);
 
 // The bytes moved, which are none if the socket would block. `error` is set when the connection is
 // over, to kClosed or an errno.

@@ -29,6 +29,7 @@ Team::Team(const Fabric& fabric, uint64_t serial, std::vector<int> ranks,
     : fabric_(fabric),
       serial_(serial),
       layout_(fabric.directory, std::move(ranks)),
+      tuning_(fabric.settings.tuning),
       fate_(fabric.settings.failure_timeout),
       notices_(fabric.reactor,
                {[this](uint64_t round) { return hear_summons(round); },
@@ -68,6 +69,27 @@ bool Team::sleep_until(const std::function<bool()>& ready, Time deadline,
       if (watched.back().revents != 0) leader_bell_.clear();
     }
   }
+}
+
+int Team::note_processor() {
+  const int mine = ::sched_getcpu() + 1;
+  std::atomic<int>& noted = my_seat().processor;
+  if (noted.load(std::memory_order_relaxed) != mine) noted.store(mine, std::memory_order_relaxed);
+  return mine;
+}
+
+// A member that is queued behind this one gains nothing from its spinning, and yielding does not
+// reach it if the scheduler has it in another group. Waking from a sleep also finds a free core.
+bool Team::shares_processor() {
+  const int mine = note_processor();
+  for (int place = 0; mine > 0 && place < layout_.local_size(); ++place) {
+    const Seat& seat = segment_->seat(place);
+    if (place != layout_.my_place && seat.processor.load(std::memory_order_relaxed) == mine &&
+        seat.sleep.load(std::memory_order_relaxed) == Seat::awake) {
+      return true;
+    }
+  }
+  return false;
 }
 
 void Team::rouse(int place) {

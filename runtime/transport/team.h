@@ -47,13 +47,21 @@ class Team {
   [[nodiscard]] uint64_t serial() const { return serial_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Settings& settings() const { return fabric_.settings; }
-  [[nodiscard]] size_t fusion_threshold() const { return fabric_.directory.fusion_threshold; }
+  [[nodiscard]] const Directory& directory() const { return fabric_.directory; }
   [[nodiscard]] const Segment& segment() const { return *segment_; }
   [[nodiscard]] std::string describe(int member) const {
     return fabric_.directory.describe(layout_.ranks[member]);
   }
 
+  // Every member must change it at the same step, when none is still using the window.
+  [[nodiscard]] Tuning& tuning() { return tuning_; }
+
   // ---- Waiting ----
+
+  // Tells the local members where this one runs. Best called when there is time to spare.
+  int note_processor();
+  // Whether the driver is the progress thread, which shares its core with the program's work.
+  void set_in_background(bool is) { in_background_ = is; }
 
   // Waits until `ready()`, or returns false at the deadline. Whoever makes it true must wake this
   // rank. A leader may pass `sockets` to wait on as well, which `ready` keeps up to date.
@@ -84,8 +92,22 @@ class Team {
   // Call when all local members are known to have left the window.
   void window_is_free() { window_in_use_ = false; }
 
-  // Sends to one member of another node while receiving from one. Either side may be empty.
-  void transfer(int to, std::span<iovec> outgoing, int from, std::span<iovec> incoming);
+  // Where every ordered pair of local members has a tray in each half of the window: its size.
+  [[nodiscard]] size_t tray_bytes() const {
+    return std::max(tuning_.chunk_bytes / layout_.local().size() / kLineBytes, size_t{1}) *
+           kLineBytes;
+  }
+
+  // Made at first use, which both ends must come to. A later member dials, an earlier one waits.
+  const Descriptor& data_link(int member);
+  void set_on_network(bool is) { my_seat().on_network.store(is, std::memory_order_relaxed); }
+  // Returns whether `move_some()` soon became true. It is not tried where a caller is computing.
+  template <typename Move>
+  bool spin_on_network(Move& move_some) {
+    return !in_background_ && spin_until(move_some);
+  }
+  // Sleeps until a socket may be ready, in a wait that has seen no progress since `since`.
+  void wait_for_sockets(std::vector<pollfd> sockets, Time since);
   // For leaders: the link to a leader at a distance that is a power of two.
   [[nodiscard]] const Descriptor& agreement_link(int node) const;
   // Throws the best explanation for a broken connection.
@@ -119,13 +141,12 @@ class Team {
   bool sleep_until(const std::function<bool()>& ready, Time deadline,
                    const std::vector<pollfd>* sockets);
   void rouse(int place);
+  [[nodiscard]] bool shares_processor();
   [[nodiscard]] Seat& my_seat() const { return segment_->seat(layout_.my_place); }
 
   void share_memory(const Checkpoint& checkpoint);
   void link_leaders(const Checkpoint& checkpoint);
   Descriptor connect(int member, LinkId::Purpose purpose, const Checkpoint& checkpoint);
-  const Descriptor& data_link(int member);
-  void wait_for_sockets(std::vector<pollfd> sockets, Time since);
 
   bool hear_summons(uint64_t round);
   bool hear_ending(const Ending& ending);
@@ -145,6 +166,8 @@ class Team {
   std::map<int, Descriptor> data_links_;       // By member, made on demand.
   std::vector<std::pair<int, Descriptor>> unheard_neighbours_;
 
+  Tuning tuning_;
+  bool in_background_ = false;
   uint64_t barriers_ = 0;
   uint64_t steps_ = 0;
   bool window_in_use_ = false;
@@ -185,6 +208,7 @@ bool Team::spin_until(Ready& ready) {
       relax_processor();
       if (ready()) return true;
     }
+    if (shares_processor()) return false;
     const Time now = Clock::now();
     if (limit == Time{}) limit = now + kSpinTime;
     if (now >= limit) return false;

@@ -1,4 +1,4 @@
-// A team's connections: making them, and moving bytes over them.
+// A team's connections.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
@@ -11,17 +11,6 @@ namespace hvd {
 namespace {
 
 using Purpose = LinkId::Purpose;
-
-// Drops `bytes` from the front, and any empty parts after them.
-void consume(std::span<iovec>& parts, size_t bytes) {
-  while (!parts.empty() && bytes >= parts[0].iov_len) {
-    bytes -= parts[0].iov_len;
-    parts = parts.subspan(1);
-  }
-  if (parts.empty()) return;
-  parts[0].iov_base = static_cast<char*>(parts[0].iov_base) + bytes;
-  parts[0].iov_len -= bytes;
-}
 
 std::vector<Descriptor> receive_from_leader(const Descriptor& socket, size_t count,
                                             const Checkpoint& checkpoint) {
@@ -129,38 +118,6 @@ void Team::wait_for_sockets(std::vector<pollfd> sockets, Time since) {
   const Time limit = wake_up_time(since);
   sockets.push_back({ending_heard_.get(), POLLIN, 0});
   ::poll(sockets.data(), sockets.size(), poll_timeout(limit));
-}
-
-void Team::transfer(int to, std::span<iovec> outgoing, int from, std::span<iovec> incoming) {
-  my_seat().on_network.store(true, std::memory_order_relaxed);
-  consume(outgoing, 0);
-  consume(incoming, 0);
-  // The earlier member first: that link is dialled, and the other may have to be waited for.
-  if (!incoming.empty() && from < to) data_link(from);
-  const Descriptor* out = outgoing.empty() ? nullptr : &data_link(to);
-  const Descriptor* in = incoming.empty() ? nullptr : &data_link(from);
-
-  const auto account = [&](std::span<iovec>& parts, const Moved& moved, int member) {
-    if (moved.error != 0) lost(member, moved);
-    consume(parts, moved.bytes);
-    return moved.bytes;
-  };
-  const auto move_some = [&] {
-    size_t bytes = 0;
-    if (!outgoing.empty()) bytes += account(outgoing, send_some(*out, outgoing), to);
-    if (!incoming.empty()) bytes += account(incoming, receive_some(*in, incoming), from);
-    return bytes > 0;
-  };
-  while (!outgoing.empty() || !incoming.empty()) {
-    if (move_some() || spin_until(move_some)) continue;
-    const Time since = Clock::now();
-    do {
-      wait_for_sockets({{outgoing.empty() ? -1 : out->get(), POLLOUT, 0},
-                        {incoming.empty() ? -1 : in->get(), POLLIN, 0}},
-                       since);
-    } while (!move_some());
-  }
-  my_seat().on_network.store(false, std::memory_order_relaxed);
 }
 
 }  // namespace hvd

@@ -47,7 +47,9 @@ TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked c
   REQUIRE(hvd_alloc_shared(5000, &memory) == HVD_OK);
   auto* bytes = static_cast<char*>(memory);
   bytes[4999] = 7;
-  { const Job job; }
+  {
+    const Job job;
+  }
   const pid_t child = ::fork();
   if (child == 0) ::_exit(bytes[4999]++ == 7 && hvd_free_shared(memory) == HVD_OK ? 0 : 1);
   int status = -1;
@@ -119,6 +121,27 @@ TEST_CASE_METHOD(Job, "a program built against a later header, with longer struc
   REQUIRE(hvd_allreduce(&group[0].known, 2, &options, nullptr) == HVD_OK);
   CHECK(data[3] == 8);
   CHECK(other[3] == 16);
+}
+
+TEST_CASE_METHOD(Job, "nothing of a thread's call shows in its next, even in another job") {
+  options.postscale = 2;
+  REQUIRE(hvd_allreduce(&tensor, 1, &options, nullptr) == HVD_OK);
+  std::array<float, 4> output{};
+  tensor.output = output.data();
+  tensor.output_capacity = sizeof output;
+  REQUIRE(hvd_alltoall(&tensor, nullptr, nullptr) == HVD_OK);
+  CHECK(output[3] == 8);
+  hvd_shutdown();
+  CHECK(hvd_barrier(nullptr, nullptr) == HVD_NOT_INITIALIZED);
+  REQUIRE(hvd_init(nullptr) == HVD_OK);
+  hvd_op* op = nullptr;
+  REQUIRE(hvd_barrier(nullptr, &op) == HVD_OK);
+  REQUIRE(hvd_wait(op, 60) == HVD_OK);
+  hvd_result result = HVD_RESULT_INIT;
+  REQUIRE(hvd_get_result(op, 0, &result) == HVD_OK);
+  CHECK(result.split_count == 0);
+  CHECK(result.bytes == 0);
+  hvd_release(op);
 }
 
 TEST_CASE_METHOD(Job, "a result that does not fit is kept, also past shutdown") {

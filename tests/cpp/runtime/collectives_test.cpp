@@ -141,13 +141,79 @@ TEST_CASE("alltoall delivers uneven blocks") {
 
 TEST_CASE("reducescatter gives each rank its rows of the allreduce") {
   on_every_placement([](const Rank& me, const Placement& placement) {
-    const std::vector<float> input = noise(me.rank, size_t{7} * 300);
-    const Share rows = share_of(7, me.size, me.rank);
-    std::vector<float> output(rows.size() * 300);
-    const Tensor tensor{input.data(), output.data(), HVD_FLOAT32, {7, 300}};
-    me.submit(OpKind::reducescatter, {tensor}, options("scatter")).finish();
+    const std::vector<float> input = noise(me.rank, size_t{7} * 3001);
     const std::vector<float> sum = sum_in_order(placement, input.size());
-    expect(std::equal(output.begin(), output.end(), sum.data() + rows.begin * 300), "its rows");
+    const Share rows = share_of(7, me.size, me.rank);
+    std::vector<float> output(rows.size() * 3001), flat(share_of(5, me.size, me.rank).size());
+    me.submit(OpKind::reducescatter,
+              {{input.data(), output.data(), HVD_FLOAT32, {7, 3001}},
+               {input.data(), flat.data(), HVD_FLOAT32, {5}}},
+              options("scatter"))
+        .finish();
+    expect(std::equal(output.begin(), output.end(), sum.data() + rows.begin * 3001), "its rows");
+    expect(std::equal(flat.begin(), flat.end(), &sum[share_of(5, me.size, me.rank).begin]),
+           "its rows of the second tensor");
+  });
+}
+
+TEST_CASE("averages are scaled once, also where they widen, and leave a separate input alone") {
+  on_every_placement([](const Rank& me, const Placement& placement) {
+    const size_t count = 20011;
+    std::vector<float> mean = sum_in_order(placement, count);
+    for (float& value : mean) value *= static_cast<float>(1.0 / me.size);
+    const std::vector<float> reals = noise(me.rank, count);
+    const std::vector<int32_t> integers = counting(INT32_MAX - 30000 + 2 * me.rank, count);
+    for (const OpKind kind : {OpKind::allreduce, OpKind::reducescatter}) {
+      const Share mine =
+          kind == OpKind::allreduce ? Share{0, count} : share_of(count, me.size, me.rank);
+      std::vector<float> real_output(mine.size());
+      std::vector<int32_t> integer_output(mine.size());
+      me.submit(kind,
+                {{reals.data(), real_output.data(), HVD_FLOAT32, {count}},
+                 {integers.data(), integer_output.data(), HVD_INT32, {count}}},
+                options(nullptr, HVD_AVERAGE))
+          .finish();
+      expect(std::equal(real_output.begin(), real_output.end(), &mean[mine.begin]), "the mean");
+      const auto first = static_cast<int32_t>(INT32_MAX - 30000 + me.size - 1 + mine.begin);
+      expect(integer_output == counting(first, mine.size()), "exact integer means");
+    }
+    expect(reals == noise(me.rank, count), "the input as it was");
+  });
+}
+
+TEST_CASE("a large broadcast is spread over the hosts, from any root") {
+  check_job({0, 1, 1, 2, 3, 4, 4}, Settings(), [](const Rank& me) {
+    for (const int root : {0, 2, 4}) {
+      std::vector<int32_t> values = counting(me.rank, root == 2 ? 1'200'001 : 70'001);
+      hvd_options from = options(nullptr);
+      from.root_rank = root;
+      me.submit(OpKind::broadcast, {in_place(values)}, from).finish();
+      expect(values == counting(root, values.size()), "the values of ", root);
+    }
+  });
+}
+
+TEST_CASE("more tensors than one system call takes cross hosts from where they lie") {
+  check_job({0, 1, 2}, Settings(), [](const Rank& me) {
+    std::vector<float> values = noise(me.rank, size_t{5000} * 9);
+    std::vector<Tensor> group;
+    for (size_t at = 0; at < values.size(); at += 9) {
+      group.push_back({&values[at], &values[at], HVD_FLOAT32, {9}});
+    }
+    me.submit(OpKind::allreduce, group, options(nullptr)).finish();
+    expect(values == sum_in_order({0, 1, 2}, values.size()), "the ordered sum");
+  });
+}
+
+TEST_CASE("a small operation that nobody waits for still runs") {
+  check_job({0, 0}, Settings(), [](const Rank& me) {
+    for (int repeat = 0; repeat < 20; ++repeat) {
+      std::vector<int32_t> values{1};
+      const Pending pending = me.submit(OpKind::allreduce, {in_place(values)}, options(nullptr));
+      eventually([&] { return pending.op->stage() == Operation::Stage::ended; }, "its end");
+      expect(values[0] == 2, "the sum");
+      if (repeat % 2 == 0) me.barrier();
+    }
   });
 }
 

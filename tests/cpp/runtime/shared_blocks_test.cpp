@@ -111,7 +111,7 @@ TEST_CASE("a freed block gives its pages back while others still have it open") 
     const InBlock mine(noise(0, 1024 * 16), 0);
     theirs = Fd(::dup(mine.block()->descriptor()));
   }
-  struct stat status {};
+  struct stat status{};
   REQUIRE(::fstat(theirs.get(), &status) == 0);
   CHECK(status.st_blocks == 0);
 }

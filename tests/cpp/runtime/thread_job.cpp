@@ -76,8 +76,9 @@ Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
                          static_cast<int32_t>(t.shape.size()), t.dtype});
   }
   const auto set = runtime.member_set(given.process_set);
-  const auto [op, numbered] =
-      make_operation(kind, described.data(), described.size(), given, *set, rank);
+  const auto op = std::make_shared<Operation>();
+  const bool numbered =
+      describe_operation(*op, kind, described.data(), described.size(), given, *set);
   runtime.submit(*set, op, numbered, (given.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
   return {op, set->engine};
 }
@@ -85,7 +86,8 @@ Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
 Settings tiny_settings() {
   Settings settings;
   settings.local_chunk_bytes = 1024;
-  settings.network_chunk_bytes = 4096;
+  settings.tuning = {1024, 4096};
+  settings.ring_bytes = 0;
   settings.board_cell_bytes = 0;
   return settings;
 }

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace hvd {
+
+// memcpy for data on its way to or from another core, where the C library's string instructions
+// are about a quarter slower than a loop that prefetches. `also`, unless null, gets a second copy.
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* also = nullptr);
+
+}  // namespace hvd
