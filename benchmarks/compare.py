@@ -1,109 +1,89 @@
-"""Times allreduce on hvdrun and its peers in one run, and prints the table in Markdown."""
+"""Runs the benchmarks, and prints their tables or puts them into docs/performance.md."""
 
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import uuid
-from importlib import metadata
+import time
 from pathlib import Path
-from typing import Callable
-
-import horovod
 
 HERE = Path(__file__).resolve().parent
-SIZES = {"4 B": 4, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
-ENVIRONMENT = {
-    **os.environ,
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_btl": "self,sm",
-    "GLOO_SOCKET_IFNAME": "lo",
+PAGE = HERE.parent / "docs/performance.md"
+PLOT = PAGE.with_name("allreduce.svg")
+
+# Each checks its results, and prints only Markdown tables.
+SCRIPTS = {
+    "allreduce": "one_host.py allreduce",
+    "collectives": "one_host.py collectives",
+    "random-sizes": "one_host.py random-sizes",
+    "crowded": "one_host.py crowded",
+    "between-hosts": "between_hosts.py speed",
+    "slow-links": "between_hosts.py slow-links",
+    "traffic": "between_hosts.py traffic",
+    "footprint": "between_hosts.py footprint",
 }
 
-Command = Callable[[], "list[str]"]
+
+def run(section: str) -> str | None:
+    """The section's tables, or None if it failed."""
+    script, *arguments = SCRIPTS[section].split()
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as records:
+        done = subprocess.run(
+            [sys.executable, str(HERE / script), *arguments],
+            env={**os.environ, "PYTHONPATH": str(HERE.parent), "HVDRUN_STATE_DIR": records},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+    outcome = "took" if done.returncode == 0 else "FAILED after"
+    print(f"==> {section} {outcome} {time.monotonic() - began:.0f} s", file=sys.stderr)
+    return done.stdout.strip() if done.returncode == 0 else None
 
 
-def output_of(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=900)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+def place_of(section: str, page: str) -> tuple[int, int]:
+    found = re.search(rf"<!-- bench: {re.escape(section)} -->\n(.*?)<!-- end -->", page, re.DOTALL)
+    if not found:
+        sys.exit(f"{PAGE} has no '<!-- bench: {section} -->' followed by '<!-- end -->'")
+    return found.span(1)
 
 
-def compile_against(prefix: Path, library: str, program: Path, *flags: str) -> str:
-    paths = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
-    source = str(HERE / "allreduce.c")
-    output_of(["cc", "-O2", *flags, *paths, source, "-o", str(program), f"-l{library}"])
-    return str(program)
+def write(section: str, tables: str) -> None:
+    page = PAGE.read_text()
+    begin, end = place_of(section, page)
+    PAGE.write_text(f"{page[:begin]}\n{tables}\n\n{page[end:]}")
+    if section == "allreduce":
+        from plot import draw
 
-
-def contenders(peers: Path, ranks: int, scratch: Path) -> dict[str, Command]:
-    ours = compile_against(Path(horovod.__file__).parent, "hvd", scratch / "hvd")
-    hvdrun = ["hvdrun", "-np", str(ranks)]
-    commands: dict[str, Command] = {"hvdrun, from C": lambda: [*hvdrun, ours]}
-
-    def add_mpi(title: str, name: str, *options: str) -> None:
-        mpirun = str(peers / name / "bin/mpirun")
-        program = compile_against(peers / name, "mpi", scratch / name, "-DUSE_MPI")
-        version = re.findall(r"\d+\.\d+(?:\.\d+)?", output_of([mpirun, "--version"]))[0]
-        commands[f"{title} {version}, from C"] = lambda: [
-            mpirun,
-            *options,
-            "-np",
-            str(ranks),
-            program,
-        ]
-
-    def from_torch(library: str) -> Command:
-        script = [sys.executable, str(HERE / "allreduce_torch.py"), library]
-        return lambda: [*hvdrun, *script, str(scratch / uuid.uuid4().hex)]
-
-    crowded = ranks > len(os.sched_getaffinity(0))
-    add_mpi("Open MPI", "openmpi", "--oversubscribe" if crowded else "--use-hwthread-cpus")
-    add_mpi("MPICH", "mpich")
-    commands["hvdrun, from PyTorch"] = from_torch("hvdrun")
-    commands[f"Gloo, from PyTorch {metadata.version('torch')}"] = from_torch("gloo")
-    return commands
-
-
-def measure(command: list[str]) -> list[float]:
-    text = output_of([*command, *map(str, SIZES.values())])
-    found = dict(re.findall(r"(\d+) ([\d.]+)$", text, re.MULTILINE))
-    return [float(found[str(size)]) for size in SIZES.values()]
-
-
-def print_row(title: str, values: list[float], digits: int = 3) -> None:
-    cells = [f"{v:.{max(0, digits - 1 - math.floor(math.log10(v)))}f}" for v in values]
-    print(f"| {title} | {' | '.join(cells)} |")
+        draw(tables, PLOT)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="holds openmpi/ and mpich/")
-    parser.add_argument("-np", type=int, default=2, help="ranks, all on this host (default 2)")
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each (default 7)")
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join(SCRIPTS)}")
+    parser.add_argument("--write", action="store_true", help="also update the page and its plot")
     options = parser.parse_args()
+    sections = options.sections or list(SCRIPTS)
+    for section in sections:
+        if section not in SCRIPTS:
+            parser.error(f"there is no section '{section}'; choose from {', '.join(SCRIPTS)}")
+        if options.write:
+            place_of(section, PAGE.read_text())
 
-    with tempfile.TemporaryDirectory() as scratch:
-        commands = contenders(options.peers, options.np, Path(scratch))
-        # Taking turns spreads the machine's moods over all of them.
-        rounds = [[measure(make()) for make in commands.values()] for _ in range(options.rounds)]
-    medians = [[statistics.median(times) for times in zip(*runs)] for runs in zip(*rounds)]
-
-    print(f"| Microseconds, {options.np} ranks | {' | '.join(SIZES)} |")
-    print("|---|" + "---:|" * len(SIZES))
-    for title, row in zip(commands, medians):
-        print_row(title, row)
-    ours, open_mpi, mpich, ours_torch, gloo = medians
-    print_row("hvdrun ÷ the faster MPI", [a / min(b) for a, *b in zip(ours, open_mpi, mpich)], 2)
-    print_row("hvdrun ÷ Gloo", [a / b for a, b in zip(ours_torch, gloo)], 2)
+    failed = []
+    for section in sections:
+        tables = run(section)
+        if tables is None:
+            failed.append(section)
+            continue
+        print(tables, end="\n\n", flush=True)
+        if options.write:
+            write(section, tables)
+    if failed:
+        sys.exit(f"these sections failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
