@@ -1,63 +1,119 @@
-"""Times a blocking, in-place float32 sum from PyTorch, by the method of allreduce.c.
+"""Times a blocking, in-place sum from PyTorch beside Gloo and mpi4py. Prints Markdown tables.
 
-Usage: hvdrun -np N python allreduce_torch.py hvdrun|gloo STORE_FILE BYTES...
+$HVDRUN_PEERS is the folder that holds the environments openmpi/ and mpich/.
 """
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import os
+import random
 import statistics
 import sys
-import time
-from typing import Callable
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
+from crew import Crew, figure, print_table
 
-import horovod.torch as hvd
-
-WARM_UP = 3
-RANK, SIZE = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
-
-
-def start(library: str, store: str) -> Callable[[torch.Tensor], object]:
-    if library == "gloo":
-        dist.init_process_group("gloo", f"file://{store}", rank=RANK, world_size=SIZE)
-        return dist.all_reduce
-    hvd.init()
-    return lambda tensor: hvd.allreduce_(tensor, name="data", op=hvd.Sum)
+WORKER = Path(__file__).resolve().with_name("allreduce_torch_worker.py")
+SIZES = {"4 B": 4, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
+SEED = 8
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,sm",
+}
 
 
-def measure(add_up: Callable[[torch.Tensor], object], count: int) -> float:
-    calls = 2 if count > 100_000 else 16
-    pattern = (torch.arange(count) % 7 + 1).float()
-    data = torch.empty(count)
-    times = []
-    for _ in range(WARM_UP + (9 if count > 4_000_000 else 31)):
-        torch.mul(pattern, RANK + 1, out=data)
-        by_rank = torch.zeros(SIZE)
-        add_up(by_rank)  # Lines the ranks up.
-        begin = time.perf_counter()
-        for _ in range(calls):
-            add_up(data)
-        by_rank[RANK] = (time.perf_counter() - begin) / calls * 1e6
-        add_up(by_rank)
-        times.append(float(by_rank.max()))
-        if not torch.allclose(data, pattern * ((SIZE + 1) / 2 * SIZE**calls), rtol=1e-4):
-            sys.exit("wrong result")
-    return statistics.median(times[WARM_UP:])
+class Contender(NamedTuple):
+    library: str
+    form: str = "unnamed"
+    dtype: str = "float32"
+
+
+CONTENDERS = {
+    "hvdrun, named": Contender("hvdrun", "named"),
+    "hvdrun, unnamed": Contender("hvdrun"),
+    "Gloo": Contender("gloo"),
+    "mpi4py on Open MPI": Contender("openmpi"),
+    "mpi4py on MPICH": Contender("mpich"),
+}
+HALVES = {f"hvdrun, {dtype}": Contender("hvdrun", dtype=dtype) for dtype in ("bfloat16", "float16")}
+
+
+def random_sizes() -> dict[str, int]:
+    """One from each fifth of the logarithmic range from 4 B to 32 MiB."""
+    generator = random.Random(SEED)
+    counts = [int(2 ** (23 * (fifth + generator.random()) / 5)) for fifth in range(5)]
+    return {f"{4 * count:,} B": 4 * count for count in counts}
+
+
+def is_crowded(ranks: int) -> bool:
+    return ranks > len(os.sched_getaffinity(0))
+
+
+def start(library: str, ranks: int, peers: Path) -> Crew:
+    worker = ["-np", ranks, sys.executable, WORKER]
+    if library in ("hvdrun", "gloo"):
+        return Crew(["hvdrun", *worker, library], ranks, GLOO_SOCKET_IFNAME="lo")
+    launcher: list[object] = [peers / library / "bin/mpirun"]
+    if library == "openmpi":
+        yielding = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
+        launcher += yielding if is_crowded(ranks) else ["--use-hwthread-cpus"]
+    libmpi = str(peers / library / "lib/libmpi.so")
+    return Crew([*launcher, *worker, "mpi4py"], ranks, MPI4PY_LIBMPI=libmpi, **OPEN_MPI)
+
+
+def measure(crews: dict[str, Crew], who: list[Contender], size: int, turns: int) -> list[float]:
+    """Each contender's median microseconds."""
+    print(f"allreduce of {size} bytes", file=sys.stderr)
+    times: list[list[float]] = [[] for _ in who]
+    for _ in range(turns):
+        for own, (library, form, dtype) in zip(times, who):
+            # A call that takes a millisecond needs few samples, whatever makes it slow.
+            samples = 15 if own and min(own) < 1000 else 1
+            own += crews[library].call("sample", form, dtype, size, samples)[0]
+    return [statistics.median(own) for own in times]
+
+
+def compare(
+    title: str, crews: dict[str, Crew], sizes: dict[str, int], halves: bool, turns: int
+) -> None:
+    present = {name: who for name, who in CONTENDERS.items() if who.library in crews}
+    contenders = {**present, **(HALVES if halves else {})}
+    columns = []
+    for size in sizes.values():
+        times = measure(crews, list(contenders.values()), size, turns)
+        (named, unnamed, gloo, *mpis), narrow = times[: len(present)], times[len(present) :]
+        ratios = [max(named, unnamed) / peer for peer in (gloo, min(mpis))]
+        shares = [f"{unnamed / max(narrow):.0%}"] if narrow else []
+        columns.append([*map(figure, times), *(figure(ratio, 2) for ratio in ratios), *shares])
+    titles = [*contenders, "hvdrun's slower form ÷ Gloo", "The same ÷ the faster mpi4py"]
+    titles += ["The slower 16-bit type's bytes per second ÷ float32's"] * halves
+    print_table([title, *sizes], zip(titles, *columns))
 
 
 def main() -> None:
-    library, store, *sizes = sys.argv[1:]
-    torch.set_num_threads(1)
-    add_up = start(library, store)
-    for size in sizes:
-        microseconds = measure(add_up, int(size) // 4)
-        if RANK == 0:
-            print(size, microseconds)
-    if library == "gloo":
-        dist.destroy_process_group()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3])
+    options = parser.parse_args()
+    if "HVDRUN_PEERS" not in os.environ:
+        parser.error("HVDRUN_PEERS is not set; scripts/bench installs the peers and sets it")
+    peers = Path(os.environ["HVDRUN_PEERS"])
+    for ranks in options.ranks:
+        with contextlib.ExitStack() as stack:
+            # MPICH spins for a rank that is waiting for its core.
+            libraries = ["hvdrun", "gloo", "openmpi", *["mpich"] * (not is_crowded(ranks))]
+            crews = {name: stack.enter_context(start(name, ranks, peers)) for name in libraries}
+            for crew in crews.values():
+                crew.await_ranks()
+            title = f"Microseconds, {ranks} ranks"
+            if ranks == 2:
+                compare(title, crews, SIZES, halves=True, turns=7)
+                compare(f"{title}, random sizes", crews, random_sizes(), halves=False, turns=5)
+            else:
+                compare(title, crews, SIZES, halves=False, turns=3)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""Times a training step with DistributedOptimizer, with DDP and alone. Prints Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from crew import Crew, figure, print_table
+from tests.support.hosts import Hosts, why_no_hosts
+
+WORKER = Path(__file__).resolve().with_name("training_torch_worker.py")
+MODELS = {
+    "small": "100 × (Linear 64×64, LayerNorm), batch 32: 400 tensors, 1.7 MB",  # noqa: RUF001
+    "large": "4 × Linear 2048×2048, batch 64: 67 MB",  # noqa: RUF001
+    "transformer": "6-layer transformer encoder, width 256, 4×64 tokens: 19 MB",  # noqa: RUF001
+    "convolutional": "8 convolutions with batch norm, 8 images of 32×32: 19 MB",  # noqa: RUF001
+}
+# Plain PyTorch spends much of a step on page faults, which both libraries avoid in part. A process
+# whose allocator keeps all its pages shows what communication costs apart from that.
+VARIABLES = {"ideal": {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_MAX_": "0"}}
+SAMPLE_SECONDS = 0.25
+FEWEST_SAMPLES = 3
+
+
+def step_times(
+    launcher: Sequence[object], ranks: int, libraries: list[str], options: argparse.Namespace
+) -> Iterator[tuple[str, list[float]]]:
+    """For each model, its title and each library's median milliseconds."""
+    with contextlib.ExitStack() as stack:
+        command = [*launcher, "-np", ranks, sys.executable, WORKER]
+        crews = {
+            name: stack.enter_context(Crew([*command, name], ranks, **VARIABLES.get(name, {})))
+            for name in libraries
+        }
+        for model in options.models:
+            print(f"training {model} on {ranks} ranks", file=sys.stderr)
+            for crew in crews.values():
+                crew.call("load", model)
+            steps = max(1, round(SAMPLE_SECONDS / max(crews["hvdrun"].call("train", 1))))
+            turns: list[list[float]] = []
+            end = time.monotonic() + options.seconds
+            while time.monotonic() < end or len(turns) < FEWEST_SAMPLES:
+                turns.append([max(crew.call("train", steps)) for crew in crews.values()])
+            for name, crew in crews.items():
+                if name in ("hvdrun", "ddp") and len(set(crew.call("check"))) > 1:
+                    sys.exit(f"with {name}, the replicas of {model} have drifted apart")
+            yield MODELS[model], [1000 * statistics.median(times) for times in zip(*turns)]
+
+
+def on_one_host(ranks: int, options: argparse.Namespace) -> None:
+    libraries = ["alone", "hvdrun", "ddp", *["ideal"] * (ranks == 2)]
+    rows = []
+    for title, (alone, ours, ddp, *ideal) in step_times(["hvdrun"], ranks, libraries, options):
+        shares = [alone / ours, alone / ddp, *(time / ours for time in ideal)]
+        rows.append([title, *map(figure, (alone, ours, ddp)), *(f"{x:.0%}" for x in shares)])
+    heading = ["Alone", "hvdrun", "DDP", "hvdrun's efficiency", "DDP's"]
+    heading += ["hvdrun's, if alone had no page faults"] * (ranks == 2)
+    print_table([f"Milliseconds for a step, {ranks} ranks on one host", *heading], rows)
+
+
+def on_slow_links(options: argparse.Namespace) -> None:
+    if missing := why_no_hosts():
+        sys.exit(f"the section on slow links needs {missing}")
+    with Hosts(2) as hosts:
+        for name in hosts.names:
+            shape = "tbf rate 1gbit burst 256kb latency 50ms"
+            hosts.shell(f"tc qdisc add dev {hosts.interface(name)} root {shape}", on=name)
+        launcher = hosts.command(["hvdrun", "-H", "host1:1,host2:1"])
+        rows = [
+            [title, figure(ours), figure(ddp), figure(ours / ddp, 2)]
+            for title, (ours, ddp) in step_times(launcher, 2, ["hvdrun", "ddp"], options)
+        ]
+    heading = ["hvdrun", "DDP", "hvdrun ÷ DDP"]
+    print_table(["Milliseconds for a step, 2 hosts at 1 Gbit/s", *heading], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    layouts = ["2", "3", "1gbit"]
+    parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--seconds", type=float, help="of samples for each model")
+    options = parser.parse_args()
+    chosen = options.seconds
+    for layout in options.layouts:
+        options.seconds = chosen or (18 if layout == "2" else 4)
+        if layout == "1gbit":
+            on_slow_links(options)
+        else:
+            on_one_host(int(layout), options)
+
+
+if __name__ == "__main__":
+    main()

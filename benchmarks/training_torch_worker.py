@@ -1,0 +1,125 @@
+"""One rank of training_torch.py. Arguments: alone|ideal|hvdrun|ddp, and the crew's path."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import time
+import zlib
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from crew import serve
+from torch import Tensor, nn
+
+import horovod.torch as hvd
+
+RANK, SIZE = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
+
+
+def small_tensors() -> nn.Module:
+    return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(100)))
+
+
+def large_tensors() -> nn.Module:
+    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4)))
+
+
+def transformer() -> nn.Module:
+    return nn.Sequential(
+        *(nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True) for _ in range(6))
+    )
+
+
+def convolutional() -> nn.Module:
+    widths, layers = [3, 64, 64, 128, 128, 256, 256, 512, 512], nn.Sequential()
+    for index, (before, after) in enumerate(zip(widths, widths[1:])):
+        stride = 2 if index and before != after else 1
+        layers.append(nn.Conv2d(before, after, 3, stride, padding=1, bias=False))
+        layers.append(nn.BatchNorm2d(after)).append(nn.ReLU())
+    return layers.append(nn.AdaptiveAvgPool2d(1)).append(nn.Flatten()).append(nn.Linear(512, 10))
+
+
+# With the shape of a rank's batch.
+MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "small": (small_tensors, (32, 64)),
+    "large": (large_tensors, (64, 2048)),
+    "transformer": (transformer, (4, 64, 256)),
+    "convolutional": (convolutional, (8, 3, 32, 32)),
+}
+
+
+def backward(model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+    loss: Any = nn.functional.mse_loss(model(inputs), targets)
+    loss.backward()
+
+
+class Trainer:
+    def __init__(self, library: str) -> None:
+        self._library = library
+
+    def load(self, name: str) -> None:
+        make, shape = MODELS[name]
+        torch.manual_seed(0)
+        self._plain = self._model = make()
+        with torch.no_grad():
+            outputs = self._plain(torch.randn(shape))
+        self._batches = [(torch.randn(shape), torch.randn_like(outputs)) for _ in range(SIZE)]
+        self._optimizer = torch.optim.SGD(self._plain.parameters(), 1e-3)
+        if self._library == "hvdrun":
+            named = self._plain.named_parameters()
+            self._optimizer = hvd.DistributedOptimizer(self._optimizer, named)
+        elif self._library == "ddp":
+            # Its quickest settings. Horovod does not broadcast buffers at each step either.
+            self._model = nn.parallel.DistributedDataParallel(
+                self._plain, forward_sync_buffers=False, gradient_as_bucket_view=True
+            )
+        self.train(1)  # Both libraries learn their buckets in the first two steps.
+
+    def train(self, steps: int) -> float:
+        """The seconds for one step. An untimed one lines the ranks up and warms the caches."""
+        self._step()
+        begin = time.perf_counter()
+        for _ in range(steps):
+            self._step()
+        return (time.perf_counter() - begin) / steps
+
+    def _step(self) -> None:
+        self._optimizer.zero_grad()
+        backward(self._model, *self._batches[RANK])
+        self._optimizer.step()
+
+    def check(self) -> int:
+        """Compares a step's gradients with one process's, and returns the weights' checksum."""
+        reference = copy.deepcopy(self._plain)
+        reference.zero_grad()
+        for batch in self._batches:
+            backward(reference, *batch)
+        self._step()
+        checksum = 0
+        for ours, theirs in zip(self._plain.parameters(), reference.parameters()):
+            assert ours.grad is not None and theirs.grad is not None
+            if (ours.grad * SIZE - theirs.grad).abs().max() > 1e-4 * theirs.grad.abs().max():
+                sys.exit(f"{self._library} gave a wrong gradient")
+            checksum = zlib.crc32(ours.detach().numpy().tobytes(), checksum)
+        return checksum
+
+
+def main() -> None:
+    library, path = sys.argv[1:]
+    torch.set_num_threads(1)
+    if library == "hvdrun":
+        hvd.init()
+    elif library == "ddp":
+        if os.environ["HOROVOD_CROSS_SIZE"] == "1":
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{path}.store", rank=RANK, world_size=SIZE)
+    serve(Trainer(library), path)
+    if library == "ddp":
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
