@@ -7,6 +7,7 @@
 Starting ranks takes seconds, so all the selected tests of one layout share a job, in which each
 rank runs pytest on them. A failure ends that job, and the later tests get a new one. A test starts
 with Horovod initialised. Without layouts, `ranks()` runs the test in this process, as a job of one.
+A layout may end in variables for the ranks, as in "2 KERAS_BACKEND=jax".
 """
 
 import gc
@@ -20,7 +21,7 @@ from support import hvdrun
 
 import horovod.numpy as hvd
 
-pytest.register_assert_rewrite("torch_reference")
+pytest.register_assert_rewrite("keras_reference", "torch_reference")
 
 # Set on the ranks: the folder where they find their tests and leave the outcomes.
 FOLDER = os.environ.pop("HVDRUN_TEST_FOLDER", None)
@@ -88,7 +89,9 @@ def companions(first):
 def run_job(request, layout):
     """Runs the requesting test and its companions, until one fails."""
     items = companions(request.node)
-    slots = [int(count) for count in layout.split("+")]
+    counts, *settings = layout.split()
+    slots = [int(count) for count in counts.split("+")]
+    variables = dict(setting.split("=") for setting in settings)
     launch, placement = hvdrun, ["-np", sum(slots)]
     if len(slots) > 1:
         launch = request.getfixturevalue("hosts").hvdrun
@@ -99,7 +102,7 @@ def run_job(request, layout):
         *placement,
         *(sys.executable, "-m", "pytest", "-qs", "--tb=short", "--timeout=200"),
         *("-p", "no:cacheprovider", *dict.fromkeys(item.path for item in items)),
-        env={"HVDRUN_TEST_FOLDER": folder, "OMP_NUM_THREADS": 1},
+        env={"HVDRUN_TEST_FOLDER": folder, "OMP_NUM_THREADS": 1, **variables},
         timeout=280,
     )
     passed = [(folder / f"passed.{rank}") for rank in range(sum(slots))]

@@ -54,6 +54,10 @@ class Backend(ABC):
     def builds_v1_graph(self) -> bool:
         return False
 
+    def forget_steps(self, model: Any) -> None:
+        """Makes fit() trace its step again."""
+        model.train_function = None
+
     def drain(self) -> None:  # noqa: B027
         """Waits for the steps that were dispatched, and raises if a collective in them failed."""
 

@@ -12,6 +12,7 @@ from horovod._keras import variables
 from horovod._keras.distribution import distributions
 from horovod._keras.options import one_or_many
 from horovod._keras.versions import Keras, inner
+from horovod.common import _job
 from horovod.common._basics import rank, size
 from horovod.common._objects import allgather_object
 
@@ -43,6 +44,7 @@ class BroadcastGlobalVariablesCallback(Unbound):
         self.root_rank = root_rank
         self.device = device
         self.broadcast_done = False
+        self._inits = _job.inits
         self._local: list[Any] = []
         self.register_local_var(local_variables)
 
@@ -52,6 +54,8 @@ class BroadcastGlobalVariablesCallback(Unbound):
         self._local += one_or_many(var, self._keras.variable_types, complaint)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        if self._inits != _job.inits:  # An elastic job may have a newcomer, which will broadcast.
+            self._inits, self.broadcast_done = _job.inits, False
         model = self.model
         steps_itself = type(model).train_step is not self._keras.module.Model.train_step
         is_plain = isinstance(model.optimizer, self._keras.optimizer_types)

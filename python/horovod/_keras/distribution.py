@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from horovod._keras.options import Options, one_or_many
+from horovod._keras.options import Options, is_newcomer, one_or_many
 from horovod.common._operation import Max, Min
 
 if TYPE_CHECKING:
@@ -56,8 +56,10 @@ class Distribution:
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], **how: Any) -> list[Any]:
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
-        self.local_variables()
         results = list(gradients)
+        if is_newcomer():
+            return results
+        self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]
         reduced = self.reducer.reduce(
             [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **how

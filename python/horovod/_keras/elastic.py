@@ -7,6 +7,7 @@ from typing import Any
 from horovod._keras import variables
 from horovod._keras.callbacks import Logs, Unbound
 from horovod._keras.distribution import distributions
+from horovod._keras.options import is_newcomer
 from horovod._keras.versions import inner, keras_of
 from horovod.common.elastic import ObjectState
 
@@ -47,6 +48,8 @@ class KerasState(ObjectState):
     def sync(self) -> None:
         """Broadcasts from rank 0, except the variables that the optimizer treats as local."""
         optimizer = self._settle()
+        if is_newcomer():
+            self._keras.backend.forget_steps(self.model)  # They were traced without collectives.
         local = [each for part in distributions(optimizer) for each in part.local_variables()]
         shared = variables.shared_variables(self._keras, self.model, optimizer, local)
         variables.broadcast(self._keras, shared, 0)

@@ -208,6 +208,3 @@ class Version(Keras):
 
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         self.module.backend.batch_set_value(list(zip(variables, arrays)))
-
-    def prepare(self, model: Any) -> None:
-        model.train_function = None

@@ -82,7 +82,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
 
 @contextlib.contextmanager
 def _without_accumulation(optimizer: Any) -> Iterator[None]:
-    """A file holds the variables of the plain optimizer and no others, so that Keras can read it."""
+    """A file holds only the variables of the plain optimizer, so that Keras can read it."""
     for distribution in distributions(optimizer):
         distribution.saving = True
     try:
@@ -179,7 +179,6 @@ class Version(Keras):
         for variable, array in zip(variables, arrays):
             variable.assign(np.array(array))  # JAX may adopt the memory that it is given.
 
-    def prepare(self, model: Any) -> None:
+    def avoid_xla(self, model: Any) -> None:
         if _ON_TENSORFLOW:  # A file holds the value to which "auto" was resolved.
             model.jit_compile = False
-        model.train_function = None

@@ -46,6 +46,10 @@ class _Jax(Backend):
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         return gradient.todense() if hasattr(gradient, "todense") else gradient
 
+    def forget_steps(self, model: Any) -> None:
+        super().forget_steps(model)
+        jax.clear_caches()
+
     def drain(self) -> None:
         _errors.drain()
 

@@ -33,7 +33,8 @@ def distribute_in_place(model: Any, **options: Any) -> None:
     if isinstance(inner(model.optimizer), Distributed):
         raise ValueError("the model's optimizer is distributed already")
     _convert(keras, model.optimizer, options)
-    keras.prepare(model)
+    keras.avoid_xla(model)
+    keras.backend.forget_steps(model)
 
 
 def _keras_of_optimizer(optimizer: Any) -> Keras:

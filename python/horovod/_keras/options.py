@@ -10,6 +10,7 @@ from typing import Any
 from horovod.common import _job
 from horovod.common._compression import Compression
 from horovod.common._operation import Average, Sum, set_size
+from horovod.common.elastic import _commits
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 
@@ -57,7 +58,18 @@ class Options:
     def communicates(self) -> bool:
         """Whether a step that is run or traced now needs its collectives."""
         size = set_size(self.process_set)
-        return bool(self.process_set.included()) and (size > 1 or _job.flag("HOROVOD_ELASTIC"))
+        if not self.process_set.included() or is_newcomer():
+            return False
+        return size > 1 or _job.flag("HOROVOD_ELASTIC")
+
+
+def is_newcomer() -> bool:
+    """Whether this worker has joined a running elastic job, and has yet to receive its state.
+
+    Scripts for Horovod take a step before they make their state, so that the optimizer has its
+    variables. The other ranks are long past that step, so a newcomer takes it alone.
+    """
+    return _commits.newest == 0 and _job.current is not None and _job.membership().commit > 0
 
 
 def _is_count(value: Any) -> bool:

@@ -60,8 +60,8 @@ class Keras(ABC):
     @abstractmethod
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None: ...
 
-    def prepare(self, model: Any) -> None:  # noqa: B027
-        """Makes a model that was compiled with a plain optimizer fit for a distributed one."""
+    def avoid_xla(self, model: Any) -> None:  # noqa: B027
+        """Undoes a choice of XLA, made for a plain optimizer, if it cannot compile collectives."""
 
 
 def inner(optimizer: Any) -> Any:

@@ -1,0 +1,122 @@
+"""KerasState and its callbacks. test_keras_example.py kills real ranks."""
+
+import keras
+import pytest
+from keras_reference import (
+    START,
+    agreement,
+    assert_close,
+    data,
+    descend,
+    each_family,
+    fit,
+    linear,
+    on,
+    values,
+    variables_of,
+)
+
+import horovod.keras as hvd
+from horovod.keras import elastic
+
+pytestmark = on()
+
+
+@each_family
+def test_sync_reaches_a_rank_that_has_never_trained(optimizers):
+    scaler = keras.mixed_precision.LossScaleOptimizer(
+        optimizers.Adam(0.1), initial_scale=4.0, dynamic_growth_steps=2
+    )
+    model = linear(scaler)
+    if hvd.rank() == 0:
+        fit(model, steps=3)
+        model.optimizer.learning_rate = 0.25
+    state = elastic.KerasState(model, scaler.inner_optimizer, epoch=7 + hvd.rank())
+    state.sync()
+    scale = getattr(scaler, "dynamic_scale", None) if hasattr(keras, "ops") else scaler.loss_scale
+    assert values([scale, scaler.learning_rate, scaler.iterations]) == [8, 0.25, 3]
+    assert all(agreement(values([*model.weights, *variables_of(scaler)])))
+    assert state.epoch == 7
+
+
+def test_sync_leaves_local_variables_and_restore_undoes_changes():
+    model = linear(hvd.DistributedOptimizer(keras.optimizers.SGD()))
+    model.optimizer.register_local_var(model.weights[1])
+    model.set_weights([weight + hvd.rank() for weight in START])
+    state = elastic.KerasState(model, batch=0)
+    state.sync()
+    for _ in range(2):
+        for weight in model.weights:
+            weight.assign_add(weight * 2)
+        state.batch = 5
+        state.restore()
+        assert_close(model.get_weights(), [START[0], START[1] + hvd.rank()], 0)
+        assert state.batch == 0
+
+
+@each_family
+def test_a_failure_between_two_passes_of_a_step_changes_nothing(optimizers):
+    plain = optimizers.SGD(0.1, momentum=0.9)
+    model = linear(hvd.DistributedOptimizer(plain, op=hvd.Sum, backward_passes_per_step=2))
+    state, starts = elastic.KerasState(model, batch=-1), []
+
+    def fail(batch, logs):
+        if len(starts) == 1 and batch == 4 and hvd.rank() == 1:
+            raise hvd.HorovodInternalError("as if a peer were lost")
+
+    @elastic.run
+    def train(state):
+        starts.append(state.batch + 1)
+        fit(
+            model,
+            keras.callbacks.LambdaCallback(on_batch_end=fail),
+            elastic.UpdateBatchStateCallback(state),
+            elastic.CommitStateCallback(state, 3),
+            batches=[part[2 * starts[-1] :] for part in data(steps=8)],
+        )
+
+    train(state)  # Rank 0 fails within its next step.
+    assert starts == [0, 3]
+    assert_close(model.get_weights(), descend([[0, 1], [2, 3], [4, 5], [6, 7]], momentum=0.9))
+
+
+def test_a_reset_makes_the_broadcast_callback_act_again_as_a_newcomers_would():
+    model = linear(keras.optimizers.SGD(0.1), run_eagerly=True)
+    broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    for reset, alike in [(False, True), (False, False), (True, True)]:
+        if reset:
+            hvd.allgather_object("both ranks have finished")
+            hvd.shutdown()
+            hvd.init()
+        with pytest.warns(UserWarning, match="not distributed"):
+            fit(model, broadcast, steps=1)
+        assert agreement(model.get_weights()) == [alike, alike]
+
+
+def test_the_callbacks_count_epochs_and_batches():
+    class Recorder:
+        epoch, batch = 2, 1
+
+        def commit(self):
+            commits.append((self.epoch, self.batch))
+
+    state, commits, steps = Recorder(), [], []
+    callbacks = [
+        elastic.UpdateBatchStateCallback(state),
+        elastic.UpdateEpochStateCallback(state),
+        elastic.CommitStateCallback(state, batches_per_commit=2),
+    ]
+    watch = lambda *_: steps.append(callbacks[0].params["steps"])  # noqa: E731
+    model = linear(keras.optimizers.SGD())
+    fit(model, *callbacks, keras.callbacks.LambdaCallback(on_epoch_begin=watch), steps=3, epochs=2)
+    assert commits == [(2, 1), (3, 0), (3, 0), (3, 2), (4, 0)]
+    assert steps == [2, 3]
+    fit(model, *callbacks, steps=3, initial_epoch=4, epochs=6)
+    assert state.epoch == 6
+
+
+def test_the_model_must_be_built():
+    with pytest.raises(ValueError, match="must be built"):
+        elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
+    with pytest.raises(ValueError, match="expected a Keras model"):
+        elastic.KerasState([])
