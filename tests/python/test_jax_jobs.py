@@ -1,5 +1,6 @@
 """Whole JAX jobs: the example, ranks that die, and ranks that exit with work outstanding."""
 
+import re
 import sys
 
 import pytest
@@ -30,6 +31,7 @@ def one_process(tmp_path_factory):
     return train("jax", tmp_path_factory.mktemp("alone"))[0]
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(one_process, tmp_path):
     weights, result = train("jax", tmp_path, "hvdrun", "-np", 2)
     assert result.stdout.count("2 ranks") == 20
@@ -47,7 +49,7 @@ def test_the_example_survives_a_killed_rank(one_process, tmp_path, victim, fewes
 
 
 RESIZING = """
-import os, time, jax, numpy as np
+import contextlib, os, time, jax, numpy as np
 import horovod.jax as hvd
 
 hvd.init()
@@ -56,8 +58,17 @@ hvd.init()
 def step(x):
     return hvd.allreduce(x + hvd.rank()), hvd.allgather(x).size, hvd.reducescatter(np.ones(6)).size
 
+ahead_of_time = jax.jit(hvd.reducescatter).lower(np.ones(6)).compile()
+
 @hvd.elastic.run
 def train(state):
+    if hvd.size() == 1:
+        try:
+            ahead_of_time(np.ones(6)).block_until_ready()
+        except Exception as error:
+            print("refused:", error)
+        with contextlib.suppress(Exception):
+            hvd.barrier()
     while len(state.sizes) < 3:
         size = hvd.size()
         mean, gathered, share = step(np.zeros(1))
@@ -79,6 +90,7 @@ def test_a_jitted_function_follows_the_job_as_it_shrinks_and_grows():
     elastic = "-np", 2, "--min-np", 1, "-H", "localhost:2"
     result = hvdrun(*elastic, sys.executable, "-c", RESIZING).check()
     assert result.stdout.count("[2, 1, 2]") == 2
+    assert re.search("refused: .*(compiled for rank 0 of 2|6 rows instead of 3)", result.stdout)
 
 
 EXITING = """

@@ -79,8 +79,8 @@ def test_results(mode):
     "transform",
     [
         lambda f: jax.jit(jax.grad(f)),
-        lambda f: jax.grad(jax.jit(f)),
-        lambda f: jax.jit(jax.grad(jax.checkpoint(f))),
+        pytest.param(lambda f: jax.grad(jax.jit(f)), marks=pytest.mark.slow),
+        pytest.param(lambda f: jax.jit(jax.grad(jax.checkpoint(f))), marks=pytest.mark.slow),
         pytest.param(jax.grad, marks=pytest.mark.slow),
     ],
     ids=["jit of grad", "grad of jit", "checkpoint", "eager"],
@@ -93,6 +93,7 @@ def test_gradients_are_those_of_the_sum_of_all_losses(transform):
 reference_gradient = jax.jit(jax.grad(total_loss))
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives():
     xs, directions, rank = everyones(6, 2), everyones(6, 2, seed=1), hvd.rank()
 
@@ -212,17 +213,23 @@ def test_process_sets():
     hvd.init(process_sets="dynamic")
     pair = hvd.add_process_set([0, 2])
 
+    @jax.jit
+    @jax.value_and_grad
     def function(x):
         return hvd.allgather(hvd.broadcast(x, 2, process_set=pair) + x, process_set=pair).sum()
 
     if pair.included():
-        value, gradient = jax.jit(jax.value_and_grad(function))(np.float32([hvd.rank()]))
+        value, gradient = function(np.float32([hvd.rank()]))
         assert (value, gradient[0]) == (6, 6 if hvd.rank() else 2)
     else:
         with pytest.raises(ValueError, match="not a member"):
-            jax.jit(function)(np.float32([1]))
-    hvd.barrier()
+            function(np.float32([1]))
     hvd.remove_process_set(pair)
+    # What was compiled for that set must not run on another that gets its id.
+    other = hvd.add_process_set([0, 1])
+    with pytest.raises(ValueError, match="not registered"):
+        function(np.float32([1]))
+    hvd.remove_process_set(other)
 
 
 def test_join_waits_for_dispatched_calls():

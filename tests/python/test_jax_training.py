@@ -54,7 +54,9 @@ def test_parameters_and_state_match_one_process(options, tolerance):
     ("compile", "options", "scale"),
     [
         (jax.jit, {"op": hvd.Sum}, 2 * N),
-        (lambda step: step, {"average_aggregated_gradients": True}, 1),
+        pytest.param(
+            lambda f: f, {"average_aggregated_gradients": True}, 1, marks=pytest.mark.slow
+        ),
     ],
     ids=["jit", "eager"],
 )
@@ -82,7 +84,6 @@ def test_a_rank_outside_the_process_set_trains_alone():
     pair = hvd.add_process_set([0, 1])
     ours = train(hvd.DistributedOptimizer(optax.sgd(0.1), process_set=pair), DATA[:, hvd.rank()])
     assert_close(ours, train(optax.sgd(0.1), DATA[:, :2] if pair.included() else DATA[:, 2]))
-    hvd.barrier()
     hvd.remove_process_set(pair)
 
 
@@ -149,7 +150,9 @@ def test_sync_gives_rank_0s_state_even_to_a_rank_with_another_structure():
     assert lazy.tree["w"].tolist() == [1, 1]
 
 
-def test_a_failure_inside_jit_restores_the_last_commit():
+@pytest.mark.parametrize("kind", [hvd.elastic.JaxState, hvd.elastic.ObjectState])
+@pytest.mark.parametrize("commits", [False, True], ids=["returns", "commits"])
+def test_a_failure_inside_jit_restores_the_last_commit(kind, commits):
     step = jax.jit(lambda total: total + hvd.allreduce(1, op=hvd.Sum))
     starts = []
 
@@ -160,9 +163,11 @@ def test_a_failure_inside_jit_restores_the_last_commit():
         state.commit()
         if len(starts) == 1 and hvd.rank() == 1:
             raise hvd.HorovodInternalError("this rank leaves the others inside a step")
-        # Nothing looks at this result, so only run() can notice its failure.
+        # Nothing looks at this result, so only commit() or run() can notice its failure.
         state.total = step(state.total)
+        if commits:
+            state.commit()
 
-    state = hvd.elastic.JaxState(total=jnp.int32(0))
+    state = kind(total=jnp.int32(0))
     function(state)
     assert starts == [0, 3] and state.total == 9

@@ -1,9 +1,9 @@
 """Collectives on JAX pytrees, eagerly and under jit, grad and vmap, and an Optax optimizer."""
 
-from horovod.common import _basics, _job
+from horovod.common import _basics
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._objects import allgather_object, broadcast_object
-from horovod.jax import _errors, elastic
+from horovod.jax import elastic
 from horovod.jax._collectives import (
     allgather,
     allreduce,
@@ -13,6 +13,7 @@ from horovod.jax._collectives import (
     join,
     reducescatter,
 )
+from horovod.jax._lifecycle import remove_process_set as remove_process_set
 from horovod.jax._optimizer import DistributedOptimizer
 from horovod.jax._parameters import broadcast_parameters
 from horovod.jax.compression import Compression
@@ -33,5 +34,3 @@ __all__ = [
     "reducescatter",
 ]
 __all__ += _basics.__all__
-
-_job.before_shutdown.append(_errors.leave_job)

@@ -48,18 +48,3 @@ def drain() -> None:
             # Older versions keep the failed token, which would fail every later call.
             dispatch.runtime_tokens.clear()
             raise
-
-
-def wait_for_gpu() -> bool:
-    """For `_job.gpu_waits`."""
-    drain()
-    return True
-
-
-def leave_job() -> None:
-    """Runs before each shutdown(), which must not overtake dispatched collectives."""
-    # The results of a failed call go on raising its error, so nothing is lost here.
-    with contextlib.suppress(Exception):
-        drain()
-    # Traces hold the rank, the size and the ids of process sets.
-    jax.clear_caches()

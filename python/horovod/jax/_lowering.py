@@ -22,12 +22,13 @@ from horovod import _native
 from horovod.common import _job
 from horovod.common._operation import ALLREDUCE, BROADCAST, set_id
 from horovod.common.exceptions import HorovodMismatchError
-from horovod.jax import _errors
 from horovod.jax._call import Call
 
 _TARGET = "horovod_collective"
 # For each platform: XLA's name for it, and the first JAX that gives the handler all that it needs.
 _NATIVE = {"cpu": ("cpu", (0, 5)), "cuda": ("CUDA", (0, 7))}
+# Those for which the handler has been registered.
+native_platforms: set[str] = set()
 
 
 class _Collective(effects.Effect):
@@ -70,8 +71,7 @@ def _has_handler(platform: str) -> bool:
             stacklevel=1,
         )
         return False
-    if platform == "cuda":
-        _job.gpu_waits.append(_errors.wait_for_gpu)
+    native_platforms.add(platform)
     return True
 
 

@@ -91,6 +91,10 @@ def _zeros(tree: Any) -> Any:
     return _tree_map(jnp.zeros_like, tree)
 
 
+def _cast_like(leaf: Any, like: Any) -> Any:
+    return leaf if getattr(leaf, "dtype", None) == like.dtype else jnp.asarray(leaf, like.dtype)
+
+
 def _accumulate(
     update: Any,
     passes: int,
@@ -111,9 +115,7 @@ def _accumulate(
     def wait() -> Any:
         # Both branches must give the same types, and a step may promote the state's.
         updates, stepped = jax.eval_shape(step)
-        inner_state = _tree_map(
-            lambda old, new: jnp.asarray(old, new.dtype), state.inner_state, stepped.inner_state
-        )
+        inner_state = _tree_map(_cast_like, state.inner_state, stepped.inner_state)
         zeros = _tree_map(lambda like: jnp.zeros(like.shape, like.dtype), updates)
         return zeros, AccumulationState(state.passes + 1, sums, inner_state)
 
