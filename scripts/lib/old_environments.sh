@@ -2,7 +2,7 @@
 # work. Each is a list of pins in scripts/requirements/old/, with three fields in its comments:
 #   conda   what comes from conda-forge instead of PyPI
 #   extras  the extras to install with the wheel
-#   tests   patterns for the test files to run
+#   tests   patterns for the test files to run, on one line or several
 
 old_environments() { basename -s .txt "$root"/scripts/requirements/old/*.txt; }
 
