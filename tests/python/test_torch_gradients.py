@@ -11,6 +11,7 @@ from torch_reference import (
     mlp,
     sgd,
 )
+from torch_versions import since
 
 import horovod.torch as hvd
 
@@ -91,6 +92,7 @@ def test_gradients_that_one_rank_changes_after_backward(op):
     compare(loop)
 
 
+@since(2, 1, "hooks after accumulation")
 def test_the_scripts_own_hooks_find_the_gradients():
     def halve(param):
         param.grad /= 2

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch_reference import Together, compare, mlp, sgd
+from torch_versions import since
 
 import horovod.torch as hvd
 
@@ -35,6 +36,7 @@ def trained(steps=2, **options):
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @pytest.mark.parametrize("set_to_none", [True, False])
+@since(2, 1, "hooks after accumulation")
 def test_every_step_uses_the_same_shared_memory_which_ends_with_the_model(op, set_to_none):
     (model, optimizer), addresses = trained(0, op=op), set()
     for step in range(4):

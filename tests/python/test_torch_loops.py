@@ -15,6 +15,7 @@ from torch_reference import (
     mlp,
     sgd,
 )
+from torch_versions import since
 
 import horovod.torch as hvd
 
@@ -83,6 +84,7 @@ def test_clipping_with_horovods_recipe(passes):
 
 @pytest.mark.parametrize("passes", [1, 3], ids=["whole", "cut_short"])
 @pytest.mark.parametrize("style", ["stock", "clip", "fused", "model_zero_grad"])
+@since(2, 3, "GradScaler on the CPU")
 def test_grad_scaler_with_an_overflow_on_one_rank(style, passes):
     def loop(run):
         model, scales = mlp(torch.float32), []

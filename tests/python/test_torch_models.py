@@ -15,26 +15,31 @@ from torch_reference import (
     mlp,
     sgd,
 )
+from torch_versions import VERSION, since
 
 import horovod.torch as hvd
 
 pytestmark = LOOP_MARKS
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(
+    "reentrant", [True, pytest.param(False, marks=since(1, 11, "use_reentrant"))]
+)
 @pytest.mark.parametrize("passes", [1, 2])
 def test_checkpointing_with_a_shared_block(reentrant, passes):
+    options = {"use_reentrant": reentrant} if VERSION >= (1, 11) else {}
+
     def loop(run):
         layers = nn.ModuleList([nn.Linear(6, 6), mlp(), mlp()]).double()
         optimizer = run.wrap(sgd(layers.parameters()), layers, backward_passes_per_step=passes)
 
         def nested(x):
-            return checkpoint(layers[2], layers[1](x), use_reentrant=reentrant)
+            return checkpoint(layers[2], layers[1](x), **options)
 
         def model(x):
             x = layers[0](x)
             for block in (layers[1], nested, layers[2]):
-                x = checkpoint(block, x, use_reentrant=reentrant)
+                x = checkpoint(block, x, **options)
             return x
 
         for step in range(4):
@@ -168,6 +173,7 @@ def test_sparse_embedding_that_one_rank_skips(sparse_as_dense):
 
 @pytest.mark.ranks("2")
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@since(2, 0, "torch.compile")
 def test_compiled_model_with_a_collective_inside(backend):
     def loop(run):
         model, together = mlp(), isinstance(run, Together)

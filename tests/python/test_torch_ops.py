@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch_versions import VERSION, assert_close
 
 import horovod.torch as hvd
 
@@ -16,7 +17,7 @@ def values(rank, *shape, dtype=torch.float64):
 
 
 def same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.split())
@@ -78,12 +79,17 @@ def test_sparse_allreduce(op):
     dense = [values(rank, 4, 3) * (values(rank + 9, 4, 3) > 4) * rank for rank in range(N)]
     result = hvd.sparse_allreduce_async(dense[hvd.rank()].to_sparse(), "table", op)()
     assert result.is_sparse
-    torch.testing.assert_close(result.to_dense(), sum(dense) / (N if op == hvd.Average else 1))
+    assert_close(result.to_dense(), sum(dense) / (N if op == hvd.Average else 1))
 
 
 def test_tensors_that_cannot_be_sent():
     for tensor, message in [
-        (torch.ones(2).to(torch.float8_e5m2), "odd has the unsupported dtype"),
+        (
+            torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)
+            if VERSION < (2, 1)
+            else torch.ones(2).to(torch.float8_e5m2),
+            "odd has the unsupported dtype",
+        ),
         (torch.ones(2).to_sparse(), "sparse_allreduce_async"),
         (torch.ones(2, device="meta"), "not on meta"),
         ([1.0], "odd is a list"),
@@ -112,7 +118,7 @@ def test_gradients_of_the_reductions_and_allgather(grouped):
             return lambda x: getattr(hvd, name)(x, **options)
         return lambda x: getattr(hvd, f"grouped_{name}")([torch.ones(N), x], **options)[1]
 
-    close, rank = torch.testing.assert_close, hvd.rank()
+    close, rank = assert_close, hvd.rank()
     total = sum(values(r, 6, 2) for r in range(N))
     scales = {"prescale_factor": 2.0, "postscale_factor": 5.0}
     close(gradient(form("allreduce", op=hvd.Sum, **scales), (6, 2), values), total * 10)
@@ -129,9 +135,7 @@ def test_gradients_of_the_reductions_and_allgather(grouped):
 def test_gradients_of_broadcast_and_alltoall():
     rank = hvd.rank()
     mean = sum(values(r, 5) for r in range(N)) / N
-    torch.testing.assert_close(
-        gradient(lambda x: hvd.broadcast(x, 1), 5, values), mean * (rank == 1)
-    )
+    assert_close(gradient(lambda x: hvd.broadcast(x, 1), 5, values), mean * (rank == 1))
     # Every rank sends j rows to rank j, and keeps its last row to itself.
     returned = [values(j, N * j, 2)[rank * j : (rank + 1) * j] for j in range(N)]
     expected = torch.cat([*returned, torch.zeros(1, 2)])

@@ -20,6 +20,7 @@ from torch_reference import (
     mlp,
     sgd,
 )
+from torch_versions import VERSION, assert_close, since
 
 import horovod.torch as hvd
 
@@ -64,6 +65,7 @@ def test_explicit_groups_and_parameters_listed_in_another_order():
     compare(loop)
 
 
+@since(2, 1, "a way to tell that a gradient owns its memory")
 def test_reduction_overlaps_the_backward_pass():
     class Watched(hvd.Compression.none):
         """Keeps the tensors that are sent, which the runtime reduces in place."""
@@ -103,6 +105,10 @@ def test_only_the_last_pass_of_an_accumulation_communicates():
     assert everyone(model[0].bias.grad).std(0).min() > 0
     error(model, 1, hvd.rank()).backward()
     assert_identical_on_all_ranks(param.grad for param in model.parameters())
+    if VERSION < (2, 0):  # A further pass cannot be told from a checkpoint's, so it is reduced.
+        error(model, 2, hvd.rank()).backward()
+        assert_identical_on_all_ranks(param.grad for param in model.parameters())
+        return
     with pytest.raises(AssertionError, match="backward_passes_per_step is 2"):
         error(model, 2, hvd.rank()).backward()
 
@@ -115,13 +121,15 @@ def test_step_after_synchronize_warns_once_and_changes_nothing():
     with pytest.warns(UserWarning, match="skip_synchronize") as caught:
         optimizer.step()
     assert [warning.filename for warning in caught] == [__file__]
-    torch.testing.assert_close(model[0].bias.grad, before)
+    assert_close(model[0].bias.grad, before)
 
 
 def test_the_class_and_the_hooks_are_those_of_the_original():
     model, calls = mlp(), []
     plain = torch.optim.AdamW(model.parameters())
-    plain.register_step_post_hook(lambda *_: calls.append("step"))
+    has_hooks = VERSION >= (2, 0)
+    if has_hooks:
+        plain.register_step_post_hook(lambda *_: calls.append("step"))
     optimizer = hvd.DistributedOptimizer(plain)
     assert optimizer is not plain and isinstance(optimizer, torch.optim.AdamW)
     assert type(optimizer).__name__ == "AdamW"
@@ -129,7 +137,7 @@ def test_the_class_and_the_hooks_are_those_of_the_original():
     assert optimizer.param_groups[0] is plain.param_groups[0]
     optimizer.load_state_dict(optimizer.state_dict())
     Together().train(model, optimizer, [0])
-    assert calls == ["step"]
+    assert calls == ["step"] * has_hooks
 
 
 def test_a_dropped_optimizer_frees_its_model_and_stops_communicating():
@@ -153,7 +161,7 @@ def test_process_set():
     expected, alone = mlp(), Together()
     alone.shards = pair.ranks if pair.included() else [hvd.rank()]
     alone.train(expected, sgd(expected.parameters()), range(3))
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert_close(model.state_dict(), expected.state_dict())
     hvd.barrier()
     hvd.shutdown()
 
@@ -202,11 +210,12 @@ def test_adasum_combines_the_updates():
         for param, versions in zip(params, zip(*grads)):
             param.data += torch.from_numpy(adasum([-0.1 * grad.numpy() for grad in versions]))
     assert_identical_on_all_ranks(model.parameters())
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert_close(model.state_dict(), expected.state_dict())
     with pytest.raises(AssertionError), optimizer.skip_synchronize():
         pass
 
 
+@since(2, 3, "GradScaler on the CPU")
 def test_adasum_with_an_overflow_on_one_rank():
     torch.manual_seed(0)
     model, scaler = mlp(torch.float32), torch.amp.GradScaler("cpu", init_scale=1024.0)

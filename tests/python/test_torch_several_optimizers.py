@@ -10,6 +10,7 @@ from torch_reference import (
     mlp,
     sgd,
 )
+from torch_versions import since
 
 import horovod.torch as hvd
 
@@ -73,6 +74,7 @@ def test_a_new_optimizer_for_a_second_phase():
     compare(loop)
 
 
+@since(2, 1, "hooks after accumulation")
 def test_an_optimizer_for_each_parameter_that_steps_during_backward():
     def loop(run):
         model = mlp()

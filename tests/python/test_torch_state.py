@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch_reference import Together, assert_identical_on_all_ranks, mlp
+from torch_versions import assert_close, since
 
 import horovod.torch as hvd
 
@@ -33,7 +34,7 @@ def test_broadcast_parameters(form):
 
     model = make(hvd.rank())
     assert hvd.broadcast_parameters(form(model), 1) is None
-    torch.testing.assert_close(model.state_dict(), make(1).state_dict(), rtol=0, atol=0)
+    assert_close(model.state_dict(), make(1).state_dict(), rtol=0, atol=0)
 
 
 def test_broadcast_parameters_refuses_bad_input_and_survives_a_mismatch():
@@ -47,7 +48,18 @@ def test_broadcast_parameters_refuses_bad_input_and_survives_a_mismatch():
     assert params == {"head": 2, "tail": 2}
 
 
-@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "NAdam", "ASGD"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adagrad",
+        "RMSprop",
+        "ASGD",
+        pytest.param("NAdam", marks=since(1, 10, "NAdam")),
+    ],
+)
 @pytest.mark.parametrize("root", [0, 1], ids=["fresh_root", "resumed_root"])
 def test_broadcast_optimizer_state_copies_everything_and_takes_no_step(kind, root):
     def make(rank):
@@ -63,8 +75,8 @@ def test_broadcast_optimizer_state_copies_everything_and_takes_no_step(kind, roo
     model, optimizer = make(hvd.rank())
     weights, expected = copy.deepcopy(model.state_dict()), make(root)[1].state_dict()
     hvd.broadcast_optimizer_state(optimizer, root)
-    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
-    torch.testing.assert_close(optimizer.state_dict()["state"], expected["state"], rtol=0, atol=0)
+    assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert_close(optimizer.state_dict()["state"], expected["state"], rtol=0, atol=0)
     assert repr(optimizer.state_dict()["param_groups"]) == repr(expected["param_groups"])
 
 
@@ -113,11 +125,11 @@ def test_sync_batch_norm_is_batch_norm_on_the_combined_batch(trailing, rows, opt
         output = synced.train(training)(mine)
         expected.backward(upstream)
         output.backward(upstream.split(rows)[hvd.rank()])
-        torch.testing.assert_close(output, expected.split(rows)[hvd.rank()])
-        torch.testing.assert_close(mine.grad, whole.grad.split(rows)[hvd.rank()])
-        torch.testing.assert_close(synced.state_dict(), plain.state_dict())
+        assert_close(output, expected.split(rows)[hvd.rank()])
+        assert_close(mine.grad, whole.grad.split(rows)[hvd.rank()])
+        assert_close(synced.state_dict(), plain.state_dict())
         for local, combined in zip(synced.parameters(), plain.parameters()):
-            torch.testing.assert_close(hvd.allreduce(local.grad, op=hvd.Sum), combined.grad)
+            assert_close(hvd.allreduce(local.grad, op=hvd.Sum), combined.grad)
 
 
 def test_sync_batch_norm_while_a_rank_has_joined():
@@ -127,7 +139,7 @@ def test_sync_batch_norm_while_a_rank_has_joined():
         output = hvd.SyncBatchNorm(3)(whole[hvd.rank()].requires_grad_())
         output.sum().backward()
         expected = nn.BatchNorm1d(3)(whole.flatten(0, 1)).view_as(whole)
-        torch.testing.assert_close(output, expected[hvd.rank()])
+        assert_close(output, expected[hvd.rank()])
     hvd.join()
 
 
@@ -136,8 +148,8 @@ def test_sync_batch_norm_in_bfloat16_and_on_bad_input():
     whole, synced = torch.randn(hvd.size(), 4, 3).bfloat16(), hvd.SyncBatchNorm(3)
     mine = whole[hvd.rank()].clone().requires_grad_()
     output = synced(mine)
-    expected = nn.BatchNorm1d(3)(whole.flatten(0, 1)).view_as(whole)[hvd.rank()]
-    torch.testing.assert_close(output, expected, atol=0.02, rtol=0.02)
+    expected = nn.BatchNorm1d(3)(whole.flatten(0, 1).float()).view_as(whole)[hvd.rank()].bfloat16()
+    assert_close(output, expected, atol=0.02, rtol=0.02)
     output.sum().backward()
     assert (mine.grad.dtype, synced.weight.grad.dtype) == (torch.bfloat16, torch.float32)
     with pytest.raises(ValueError, match="at least 2 dimensions"):
@@ -146,6 +158,7 @@ def test_sync_batch_norm_in_bfloat16_and_on_bad_input():
         synced(torch.ones(2, 1))
 
 
+@since(2, 4, "fused optimizers on the CPU")
 def test_a_fused_optimizer_resumed_on_one_rank_keeps_its_memory_format():
     torch.manual_seed(0)
     model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)

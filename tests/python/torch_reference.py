@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch_versions import assert_close
 
 import horovod.torch as hvd
 
@@ -20,7 +21,7 @@ def everyone(tensor):
 
 
 def assert_identical_on_all_ranks(tensors):
-    flat = torch.cat([tensor.detach().reshape(-1).view(torch.uint8) for tensor in tensors])
+    flat = torch.cat([torch.from_numpy(t.detach().numpy().ravel().view("uint8")) for t in tensors])
     assert (everyone(flat) == flat).all(), "the replicas have drifted apart"
 
 
@@ -83,4 +84,4 @@ def compare(loop, tolerance=1e-10):
         torch.manual_seed(0)
         outcomes.append([tensor.detach().contiguous() for tensor in loop(run)])
     assert_identical_on_all_ranks(outcomes[0])
-    torch.testing.assert_close(*outcomes, rtol=tolerance, atol=tolerance)
+    assert_close(*outcomes, rtol=tolerance, atol=tolerance)
