@@ -9,6 +9,7 @@
 #include "common/io.h"
 #include "common/strings.h"
 #include "config/host_list.h"
+#include "config/text_file.h"
 #include "config/values.h"
 #include "launcher/log.h"
 
@@ -110,7 +111,7 @@ void Discovery::ended(ExitStatus status) {
   }
   std::vector<Host> hosts;
   try {
-    hosts = parse_discovery_output(output_);
+    hosts = parse_discovery_output(normalise_text(output_));
   } catch (const Error& error) {
     return end(cat("wrote something other than hosts: ", error.what()), true);
   }

@@ -136,3 +136,11 @@ def test_a_failed_job_runs_again_in_its_allocation(slurm):
     script = "echo $HVDRUN_ATTEMPT; [ $HVDRUN_ATTEMPT = 2 ]"
     with salloc(slurm, "hvdrun", "--restarts=1", "sh", "-c", script) as job:
         assert job.finish().check().out(1)[-1] == "2"
+
+
+def test_an_elastic_job_starts_a_step_on_each_node_that_it_finds(slurm):
+    script = "scontrol show hostnames $SLURM_JOB_NODELIST"
+    show = ["sh", "-c", "echo $SLURMD_NODENAME $HOROVOD_SIZE"]
+    with salloc(slurm, "hvdrun", "-np", "2", "--host-discovery-script", script, *show) as launch:
+        result = launch.finish().check()
+    assert [result.out(0), result.out(1)] == [["host1 2"], ["host2 2"]]
