@@ -189,9 +189,11 @@ bool Membership::review(const std::vector<Worker*>& survivors, Time now) {
   transition_.explained = false;
   const bool in_step =
       std::ranges::all_of(survivors, [](const Worker* worker) { return worker->holding.intact; });
-  if (!in_step && transition_.failures.empty()) blame_a_host(now);
   // Synchronising counts as a commit, but it is no progress.
-  if (newest > generation_.commit + 1) {
+  const bool progressed = newest > generation_.commit + 1;
+  if (progressed) lost_touch_ = false;
+  if (!in_step && transition_.failures.empty()) blame_a_host(now);
+  if (progressed) {
     fruitless_ = 0;
   } else if (!in_step && !transition_.excused && ++fruitless_ == kMostFruitless) {
     fail_for_failure(cat("the job has failed ", fruitless_, " times without a commit"), now);
@@ -219,7 +221,9 @@ void Membership::blame_a_host(Time now) {
   const auto by_votes = [](const auto& entry) { return std::pair(entry.second, entry.first); };
   const int host = std::ranges::max_element(votes, {}, by_votes)->first;
   add_cause("ranks lost touch with " + roster_.name(host));
-  hold_against(host, now);
+  // Each try costs the failure timeout, so the second in a row is the last.
+  if (roster_.strike(host, now) || lost_touch_) do_without(host, now);
+  lost_touch_ = roster_.slots(host) > 0;
   transition_.excused = roster_.slots(host) == 0;
 }
 

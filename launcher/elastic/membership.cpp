@@ -144,7 +144,9 @@ void Membership::note_failure(Worker& worker, Outcome outcome, Time now) {
   outcome.rank = worker.rank;
   // A rank that has lost a peer may fail for that alone.
   const bool is_echo = worker.rank && (transition_.aborted || exchanges_->blamed_by(*worker.rank));
-  if (!outcome.host_lost && !is_echo) hold_against(worker.host, now);
+  if (!outcome.host_lost && !is_echo && roster_.strike(worker.host, now)) {
+    do_without(worker.host, now);
+  }
   if (worker.rank) {
     if (!transition_.began) transition_.began = now;
     abort_generation(outcome.report);
@@ -157,8 +159,8 @@ void Membership::note_failure(Worker& worker, Outcome outcome, Time now) {
   }
 }
 
-void Membership::hold_against(int host, Time now) {
-  if (!roster_.strike(host, now) || finished_) return;
+void Membership::do_without(int host, Time now) {
+  if (finished_ || roster_.slots(host) == 0) return;
   // Going on with a bad host beats stopping for want of it.
   if (roster_.total_slots() - roster_.slots(host) < rules_.min_np) return;
   effects_.warn(cat(roster_.name(host), " keeps failing, so it is ", roster_.blacklist(host, now)));

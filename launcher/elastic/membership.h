@@ -133,7 +133,7 @@ class Membership : Rendezvous::Effects {
   Worker* speaker(int id, uint64_t connection);
   void note_failure(Worker& worker, Outcome outcome, Time now);
   void evict(Worker& worker, const std::string& why, Time now);
-  void hold_against(int host, Time now);
+  void do_without(int host, Time now);
   void add_cause(const std::string& cause);
   void abort_generation(const std::string& reason);
   void dismiss(Worker& worker, const std::string& reason, Time now);
@@ -172,6 +172,7 @@ class Membership : Rendezvous::Effects {
   std::optional<Rendezvous> exchanges_;  // Within that generation.
   Transition transition_;
   int fruitless_ = 0;
+  bool lost_touch_ = false;              // Living ranks have, since the last commit.
   std::optional<std::string> finished_;  // A member has exited with status 0.
   std::optional<Failure> verdict_;
   bool interrupted_ = false;

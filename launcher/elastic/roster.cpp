@@ -83,7 +83,7 @@ bool Roster::strike(int host, Time now) {
   while (strikes.size() > kMostStrikes || strikes.front() < now - kStrikeMemory) {
     strikes.pop_front();
   }
-  return strikes.size() == kMostStrikes && entries_[host].is_welcome();
+  return strikes.size() == kMostStrikes;
 }
 
 void Roster::false_start(int host, Time now) {

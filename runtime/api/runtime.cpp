@@ -7,6 +7,7 @@
 #include "runtime/engine/stall.h"
 #include "runtime/gpu/backend.h"
 #include "runtime/rendezvous/formation.h"
+#include "runtime/transport/dialer.h"
 
 namespace hvd {
 namespace {
@@ -30,6 +31,7 @@ Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Chec
   try {
     open();
   } catch (const Error& error) {
+    if (const auto* peer = dynamic_cast<const PeerUnreachable*>(&error)) cannot_reach(peer->rank);
     close();
     if (assignment_.elastic && error.kind() == ErrorKind::aborted) throw GenerationLost(error);
     throw;
@@ -273,6 +275,11 @@ void Runtime::job_is_ending(const Ending& ending) {
 
 void Runtime::blame(int rank) {
   if (rank != directory_.rank) rendezvous_->blame(rank);
+}
+
+// An elastic job can go on without its host. In any other, our own error says most.
+void Runtime::cannot_reach(int rank) {
+  if (assignment_.elastic) blame(rank);
 }
 
 void Runtime::abort_job(const std::string& reason) {

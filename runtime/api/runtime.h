@@ -64,6 +64,7 @@ class Runtime final : private EngineHost {
   void turn_granted(uint64_t serial) override;
   void job_is_ending(const Ending& ending) override;
   void blame(int rank) override;
+  void cannot_reach(int rank) override;
   void stalled(bool fatal) override { rendezvous_->report_stall(fatal); }
   void abort_job(const std::string& reason) override;
 

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "runtime/base/log.h"
+#include "runtime/transport/dialer.h"
 
 namespace hvd {
 
@@ -208,6 +209,9 @@ void Driver::give_up(const Error& error) {
   if (const std::optional<Ending>& ending = team_.fatal_ending()) {
     if (ending->culprit >= 0) blame = [&host = host_, rank = ending->culprit] { host.blame(rank); };
   } else {
+    if (const auto* peer = dynamic_cast<const PeerUnreachable*>(&error)) {
+      host_.cannot_reach(peer->rank);
+    }
     // The fault is this rank's own, so nobody else knows yet.
     host_.abort_job(cat(team_.describe(team_.layout().me), " failed: ", error.what()));
   }

@@ -24,6 +24,8 @@ class EngineHost {
   virtual void job_is_ending(const Ending& ending) = 0;
   // Operations are about to fail because this rank died or left.
   virtual void blame(int rank) = 0;
+  // As far as anyone knows, that rank lives.
+  virtual void cannot_reach(int rank) = 0;
   // A stall has been reported.
   virtual void stalled(bool fatal) = 0;
   // Ends every process set on every rank.

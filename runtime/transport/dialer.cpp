@@ -97,9 +97,10 @@ std::vector<Route> routes_to(const Contact& peer, const Contact& me) {
   reports.reserve(attempts.size());
   for (const Attempt& attempt : attempts) reports.push_back(attempt.report());
   if (reports.empty()) reports.emplace_back("it has no address that this host does not have too");
-  fail(ErrorKind::aborted, directory.describe(directory.rank), " cannot connect to ",
-       directory.describe(peer), " (", join(reports, "; "),
-       "). If that rank is running, check firewalls and --network-interfaces");
+  throw PeerUnreachable(
+      peer, cat(directory.describe(directory.rank), " cannot connect to ", directory.describe(peer),
+                " (", join(reports, "; "),
+                "). If that rank is running, check firewalls and --network-interfaces"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "common/error.h"
 #include "runtime/transport/directory.h"
 #include "runtime/transport/handshake.h"
 #include "runtime/transport/socket.h"
@@ -13,6 +14,13 @@ namespace hvd {
 // before IPv6. One that we hold too, such as a container bridge's, would lead back here.
 std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
                                            std::span<const InterfaceAddress> mine);
+
+struct PeerUnreachable : Error {
+  PeerUnreachable(int peer, const std::string& text)
+      : Error(ErrorKind::aborted, text), rank(peer) {}
+
+  int rank;
+};
 
 // Opens an authenticated connection to `peer`. An address that is slow to answer does not hold up
 // the next. Throws with what happened at each address if none leads to the peer within `timeout`.
