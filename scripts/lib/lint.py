@@ -77,6 +77,20 @@ def clang_tidy(paths: list[str]) -> bool:
         return all(list(pool.map(check, paths)))
 
 
+def mypy(paths: list[str]) -> bool:
+    """Each folder of examples has a train.py, and one run can hold only one module of a name."""
+    runs: list[list[str]] = []
+    for name in paths:
+        if not name.startswith("examples/"):
+            continue
+        if not runs or Path(runs[-1][0]).parent != Path(name).parent:
+            runs.append([])
+        runs[-1].append(name)
+    runs.insert(0, [name for name in paths if not name.startswith("examples/")])
+    command = [sys.executable, "-m", "mypy", "--cache-dir", str(STATE / "mypy")]
+    return all([passes(*command, *run) for run in runs if run])  # noqa: C419
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fix", action="store_true")
@@ -99,8 +113,7 @@ def main() -> int:
         results["ruff"] = passes("ruff", "check", "-q", *(["--fix"] * options.fix), *python)
         results["ruff format"] = passes("ruff", "format", "-q", *mode, *python)
     if typed:
-        mypy = [sys.executable, "-m", "mypy", "--cache-dir", str(STATE / "mypy")]
-        results["mypy"] = passes(*mypy, *typed)
+        results["mypy"] = mypy(typed)
     for tool, passed in results.items():
         print(f"{tool}: {'clean' if passed else 'FAILED'}")
     return 0 if all(results.values()) else 1
