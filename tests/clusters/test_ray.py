@@ -17,6 +17,7 @@ from support import Hosts, is_running, require, wait_until, why_no_hosts
 
 import horovod
 import horovod.numpy as hvd
+from horovod.common.exceptions import HorovodInternalError
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +127,8 @@ def test_failures_reach_the_driver_and_leave_no_rank_waiting(cluster):
             with pytest.raises(KeyError, match=r"(?s)in fail_on_last_rank.*no such shard") as info:
                 executor.run(workloads.fail_on_last_rank)
             assert isinstance(info.value, ray.exceptions.RayTaskError)
+            with pytest.raises(HorovodInternalError, match="rank 1"):
+                ray.get(executor.run_remote(workloads.fail_on_last_rank)[0], timeout=100)
             with pytest.raises(AssertionError, match="no data here"):
                 executor.run(fail_before_init)
             assert executor.run(workloads.place) == [(0, 0, 1, 0, 2), (1, 0, 1, 1, 2)]
@@ -194,9 +197,9 @@ def test_the_current_placement_group_is_used_and_kept(cluster):
 
         with started(num_workers=1) as executor:
             found = executor.run(group_of_worker)
-        shortage = r"needs 1 workers with 1 CPU and 1 GPU each, .* bundles have 2 CPU and 0 GPU"
+        shortage = r"needs 2 workers with 1 CPU and 0 GPU each, .* bundles have 2 CPU and 0 GPU"
         try:
-            with started(num_workers=1, use_gpu=True, timeout=1):
+            with started(num_workers=2, timeout=1):
                 raise AssertionError("it has started")
         except TimeoutError as error:
             assert re.search(shortage, str(error))
@@ -252,7 +255,7 @@ def test_stopping_ends_the_actors(cluster, tmp_path, by):
     if by == "interrupt":
         cluster.interrupt()
     else:
-        cluster.hosts.hvdrun("stop", on="host1").check()
+        cluster.hosts.hvdrun("stop", next(tmp_path.iterdir()).stem, on="host1").check()
     assert ("stopped by hvdrun stop" in cluster.finish()) == (by == "hvdrun stop")
 
 

@@ -88,16 +88,16 @@ def test_digits_train_as_under_the_launcher():
 
 
 def test_each_rank_has_what_its_task_has(spark, tmp_path, monkeypatch):
-    (tmp_path / "shipped.py").write_text("ANSWER = 42")
-    spark.sparkContext.addPyFile(str(tmp_path / "shipped.py"))
+    (tmp_path / "jsonschema.py").write_text("ANSWER = 42")
+    spark.sparkContext.addPyFile(str(tmp_path / "jsonschema.py"))
     sys.path[:] = [folder for folder in sys.path if "userFiles" not in folder]
     monkeypatch.setenv("WHOSE", "the driver's")
     output, errors = io.StringIO(), io.StringIO()
 
     def look(word, *, padding):
-        import shipped
+        import jsonschema  # The shipped file must hide the installed package.
 
-        print(word, len(padding), shipped.ANSWER)
+        print(word, len(padding), jsonschema.ANSWER)
         print(os.environ["WHOSE"], os.environ["GIVEN"], os.environ["BY_MPI"], file=sys.stderr)
         return workloads.place(), os.getcwd(), *get_available_devices()
 
@@ -125,6 +125,8 @@ def test_an_exception_arrives_with_its_traceback():
         horovod.spark.run(workloads.fail_on_last_rank, num_proc=3)
     with pytest.raises(RuntimeError, match="/no/such/python"):
         horovod.spark.run(print, num_proc=1, executable="/no/such/python")
+    with pytest.raises(RuntimeError, match=r"(?s)Spark task 0.*Argument list too long"):
+        horovod.spark.run(print, num_proc=1, env={"HUGE": "x" * 2**22})
 
 
 def test_too_few_slots(monkeypatch):

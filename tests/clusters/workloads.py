@@ -95,12 +95,12 @@ def fail_on_last_rank():
 
 def report_and_sleep(folder):
     hvd.init()
-    Path(folder, str(os.getpid())).touch()
+    Path(folder, f"{os.environ['HVDRUN_JOB_ID']}.{os.getpid()}").touch()
     time.sleep(600)
 
 
 def reported(folder):
-    return [int(path.name) for path in Path(folder).iterdir()]
+    return [int(path.suffix[1:]) for path in Path(folder).iterdir()]
 
 
 def our_programs(pids):

@@ -24,8 +24,8 @@ class Listener(Protocol):
     def called(self, channel: Channel, introduction: Message) -> None:
         """Someone other than an agent has called."""
 
-    def hung_up(self, channel: Channel) -> None:
-        """That call has ended."""
+    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
+        """That call has ended, as it does with the caller's second message."""
 
 
 def _is_loopback(address: str) -> bool:
@@ -124,8 +124,7 @@ class Switchboard:
             if "agent" in introduction:
                 return self._put_through(introduction["agent"], connection)
             self._post(self._listener.called, channel, introduction)
-            channel.receive()
-            self._post(self._listener.hung_up, channel)
+            self._post(self._listener.hung_up, channel, channel.receive())
 
     def _put_through(self, host: str, connection: socket.socket) -> None:
         request = self._requests.pop(host, None)

@@ -25,11 +25,15 @@ def slots_by_address(needs: Needs) -> dict[str, int]:
     return dict(+slots)
 
 
+def addresses_by_name() -> dict[str, str]:
+    names = ("NodeID", "NodeManagerHostname", "NodeManagerAddress")
+    return {node[name]: node["NodeManagerAddress"] for node in live_nodes() for name in names}
+
+
 def on_live_nodes(discovery: HostDiscovery) -> dict[str, int]:
     """What `discovery` finds, by address, less the hosts on which Ray cannot start anything."""
     found = discovery.find_available_hosts_and_slots()
-    names = ("NodeID", "NodeManagerHostname", "NodeManagerAddress")
-    address = {node[name]: node["NodeManagerAddress"] for node in live_nodes() for name in names}
+    address = addresses_by_name()
     try:
         slots = {host: operator.index(count) for host, count in found.items()}
     except (AttributeError, TypeError):

@@ -14,7 +14,7 @@ import ray
 
 from horovod._cluster.tunnel import Channel, Message
 from horovod.ray._callbacks import Callback, reports_to
-from horovod.ray._discovery import Host, HostNames, on_live_nodes
+from horovod.ray._discovery import Host, HostNames, addresses_by_name, on_live_nodes
 from horovod.ray._job import (
     Executable,
     Needs,
@@ -37,7 +37,7 @@ class Limits:
     least: int
     most: int | None
     reset_limit: int | None
-    cooldown_range: Sequence[float] | None
+    cooldown_range: Sequence[int] | None
     timeout: float
 
     def __post_init__(self) -> None:
@@ -125,7 +125,7 @@ class _Run:
         self._starting[channel] = time.monotonic()
         self._then(actor.get_gpu_ids.remote(), channel, self._begin, introduction)
 
-    def hung_up(self, channel: Channel) -> None:
+    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
         self._starting.pop(channel, None)
         kill([self._actors.pop(channel)])
 
@@ -231,8 +231,11 @@ class ElasticWorkers:
         return slots
 
     def _shortage(self) -> str:
+        found, known = self.discovery.find_available_hosts_and_slots(), addresses_by_name()
+        strangers = ", ".join(str(host) for host in found if host not in known)
         return (
             f"the job needs at least {self.limits.least} workers with {self.needs} each, but the "
-            f"discovered slots are {self.discovery.find_available_hosts_and_slots()}, "
-            f"and {describe_cluster()}"
+            f"discovered slots are {found}"
+            + (f" (no live node is called {strangers})" if strangers else "")
+            + f", and {describe_cluster()}"
         )

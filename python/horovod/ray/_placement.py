@@ -72,15 +72,17 @@ class Reservation:
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
             self._actors.append(shape.needs.actor(index, shape.size, scheduling_strategy=strategy))
         answers = [actor.execute.remote(_introduce) for actor in self._actors]
-        if borrowed:
-            started, _ = ray.wait(answers, num_returns=shape.size, timeout=timeout)
-            if len(started) < shape.size:
+        while waiting := ray.wait(answers, num_returns=shape.size, timeout=timeout)[1]:
+            late = f"the job needs {shape}, but {len(waiting)} have not started in {timeout:g} s"
+            if borrowed:
                 raise TimeoutError(
-                    f"the job needs {shape}, but only {len(started)} have started in {timeout:g} s "
-                    "in the current placement group, whose bundles have "
+                    f"{late} in the current placement group, whose bundles have "
                     f"{', '.join(amounts(bundle) for bundle in group.bundle_specs)}. Enlarge it, "
                     "or pass use_current_placement_group=False"
                 )
+            # While the room is there, Ray is installing a runtime_env, under a limit of its own.
+            if ray.util.placement_group_table(group)["state"] != "CREATED":
+                raise TimeoutError(f"{late}, since their room was lost: {describe_cluster()}")
         return [Seat(actor, *answer) for actor, answer in zip(self._actors, ray.get(answers))]
 
     def _reserve(self, shape: Shape, timeout: float) -> Any:

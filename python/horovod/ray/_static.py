@@ -36,6 +36,7 @@ class _Session:
         self._hosts = _name_hosts(list(reservation.nodes))
         self._stand_ins: dict[int, Channel] = {}
         self._variables: dict[int, dict[str, str]] = {}
+        self.aborted = False
         self.job = RayJob(self)
         # Ahead of Ray's own handler, which would make the end of a script look like a failure.
         atexit.register(self.close)
@@ -53,8 +54,20 @@ class _Session:
     def abort(self, rank: int, error: BaseException) -> None:
         """Has the launcher fail the others' collectives and init(), and name this rank."""
         cause = getattr(error, "cause", None) or error
+        self.aborted = True
         self._stand_ins[rank].send(error=f"{type(cause).__name__}: {cause}")
-        self.job.run_until(self.job.over, _SECONDS_TO_NOTICE)
+
+    def watch(self, calls: list[Any]) -> None:
+        """For calls that nobody else waits for: lets no rank wait for one that has failed."""
+        pending = calls
+        while pending and not self.job.over() and ray.is_initialized():
+            ended, pending = ray.wait(pending, timeout=1, fetch_local=False)
+            try:
+                ray.get(ended if pending else [])
+            except (ray.exceptions.RayTaskError, ray.exceptions.RayActorError) as error:
+                if not _all_end(calls, _SECONDS_TO_FOLLOW):
+                    self.abort(calls.index(ended[0]), error)
+                return
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -74,7 +87,7 @@ class _Session:
         self._stand_ins[rank], self._variables[rank] = channel, introduction["variables"]
         channel.send(watch=self._reservation.seats[rank].pid)
 
-    def hung_up(self, channel: Channel) -> None:
+    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
         """The launcher sees that too, and ends."""
 
 
@@ -110,16 +123,17 @@ class StaticWorkers:
             self.shutdown()
             raise
 
-    def submit(self, work: Callable[[Any], Any], ranks: int | None = None) -> list[Any]:
-        """Starts `work` on the first `ranks` ranks, or on all."""
-        actors, shared = self._actors()[:ranks], ray.put(work)
-        return [actor.execute.remote(shared) for actor in actors]
+    def submit(self, work: Callable[[Any], Any]) -> list[Any]:
+        calls = self._begin(work)
+        assert self._session is not None
+        threading.Thread(target=self._session.watch, args=(calls,), daemon=True).start()
+        return calls
 
     def execute(self, work: Callable[[Any], Any], _callbacks: object = None) -> list[Any]:
-        return self._gather(self.submit(work))
+        return self._gather(self._begin(work))
 
     def execute_single(self, work: Callable[[Any], Any]) -> Any:
-        return self._gather(self.submit(work, 1))[0]
+        return self._gather(self._begin(work, 1))[0]
 
     def shutdown(self) -> None:
         reservation, self._reservation = self._reservation, None
@@ -145,6 +159,11 @@ class StaticWorkers:
         if self._reservation is not None and ray.is_initialized():
             threading.Thread(target=when_idle, args=(self._reservation,), daemon=True).start()
 
+    def _begin(self, work: Callable[[Any], Any], ranks: int | None = None) -> list[Any]:
+        """Starts `work` on the first `ranks` ranks, or on all."""
+        actors, shared = self._actors()[:ranks], ray.put(work)
+        return [actor.execute.remote(shared) for actor in actors]
+
     def _end_session(self) -> None:
         session, self._session = self._session, None
         if session is not None:
@@ -154,6 +173,8 @@ class StaticWorkers:
         """By rank, and ready for init()."""
         if self._reservation is None:
             raise RuntimeError("the executor has no workers; call start() first")
+        if self._session is not None and self._session.aborted:
+            self._end_session()
         if self._session is None:
             self._form_session(self._reservation)
         elif self._session.job.over():
@@ -181,7 +202,7 @@ class StaticWorkers:
     def _gather(self, calls: list[Any]) -> list[Any]:
         assert self._session is not None
         session, pending = self._session, calls
-        results = {}
+        results: dict[Any, Any] = {}
         try:
             while pending and not session.job.over():
                 ended, pending = ray.wait(pending, timeout=0.2)

@@ -91,7 +91,7 @@ class RayExecutor:
         min_workers: int | None = None,
         max_workers: int | None = None,
         reset_limit: int | None = None,
-        cooldown_range: Sequence[float] | None = None,
+        cooldown_range: Sequence[int] | None = None,
         elastic_timeout: float = 600,
         override_discovery: bool = True,
     ) -> None:

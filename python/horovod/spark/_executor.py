@@ -9,6 +9,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,7 +51,13 @@ def occupy(ticket: tunnel.Ticket, _partition: Iterable[object]) -> list[None]:
         while (order := driver.receive()) is not None:
             if "done" in order:
                 return []
-            _serve_host(ticket, order)
+            try:
+                _serve_host(ticket, order)
+            except Exception:
+                # Spark would only run the task again. The driver hangs up once it has read this.
+                driver.send(error=traceback.format_exc())
+                driver.receive()
+                raise
             if order["elastic"]:
                 return _after_agent(driver)
     raise ConnectionError("this task has lost its connection to the driver")

@@ -84,15 +84,12 @@ class SparkJob:
         task.seat["variables"].update(self._plan.env)
         self._offer_tasks()
 
-    def hung_up(self, channel: Channel) -> None:
+    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
         task = self._tasks.pop(channel)
         if not self._plan.elastic and any(task in tasks for tasks in self._hosts.values()):
-            self._job.fail(
-                RuntimeError(
-                    f"lost Spark task {task.index} (TID {task.id}) on {task.hostname}: "
-                    "it was killed, or its executor has ended"
-                )
-            )
+            which = f"Spark task {task.index} (TID {task.id}) on {task.hostname}"
+            why = last_words["error"] if last_words else "it was killed, or its executor has ended"
+            self._job.fail(RuntimeError(f"lost {which}: {why}"))
         self._offer_tasks()
 
     def wants_agent(self, host: str) -> None:

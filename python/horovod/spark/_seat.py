@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import sys
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -24,11 +25,18 @@ class Seat(TypedDict):
     path: list[str]
 
 
+def _is_standard_library(folder: str) -> bool:
+    standard = Path(os.__file__).parent
+    return Path(folder) == standard or Path(folder).parent == standard.parent
+
+
 def own_seat(gpus: list[str]) -> Seat:
+    # Spark puts what it ships first. The rest is this interpreter's, which may not be the worker's.
+    shipped = takewhile(lambda folder: not _is_standard_library(folder), sys.path)
     return Seat(
         variables={**os.environ, GPUS: json.dumps(gpus)},
         directory=os.getcwd(),
-        path=[os.path.abspath(folder) for folder in sys.path],
+        path=[os.path.abspath(folder) for folder in shipped],
     )
 
 
@@ -41,6 +49,6 @@ def sit_and_call(invocation: bytes) -> Any:
         os.environ.pop(name, None)
     os.environ.update(own.items() - began.items())
     os.chdir(seat["directory"])
-    sys.path += [folder for folder in seat["path"] if folder not in sys.path]
+    sys.path[:] = dict.fromkeys(seat["path"] + sys.path)
     function, args, kwargs = pickle.loads(invocation)
     return function(*args, **kwargs)
