@@ -1,8 +1,8 @@
-// Local blocks go through the window, where each ordered pair of members has a tray in each half.
+// Local blocks go through trays in the window.
 // Remote blocks go straight from rank to rank: in turn k a member sends to the one k after it.
 #include "runtime/algorithms/alltoall.h"
 
-#include "runtime/algorithms/pieces.h"
+#include "runtime/algorithms/trays.h"
 #include "runtime/kernels/copy.h"
 #include "runtime/transport/conveyor.h"
 
@@ -32,24 +32,21 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
   const std::vector<int>& local = layout.local();
   const size_t places = local.size();
   const auto mine = static_cast<size_t>(layout.my_place);
-  const size_t tray_bytes = team.tray_bytes();
   size_t largest = 0;
   for (const int from : local) {
     for (const int to : local) largest = std::max(largest, from != to ? traffic(from, to) : 0);
   }
-  std::byte* window = team.claim_window();
+  const Trays trays(team, largest);
+  const size_t tray_bytes = trays.bytes();
   for (size_t beat = 0; beat < divide_up(largest, tray_bytes); ++beat) {
-    const auto tray = [&](size_t from, size_t to) {
-      return window + ((beat % 2 * places + from) * places + to) * tray_bytes;
-    };
     for (size_t to = 0; to < places; ++to) {
       const Share part = chunk_of(outgoing[local[to]], tray_bytes, beat);
-      if (to != mine) copy_bytes(tray(mine, to), input + part.begin, part.size());
+      if (to != mine) copy_bytes(trays.at(mine, to, beat), input + part.begin, part.size());
     }
     team.sync_local();
     for (size_t from = 0; from < places; ++from) {
       const Share part = chunk_of(incoming[local[from]], tray_bytes, beat);
-      if (from != mine) copy_bytes(output + part.begin, tray(from, mine), part.size());
+      if (from != mine) take_bytes(output + part.begin, trays.at(from, mine, beat), part.size());
     }
   }
 

@@ -175,7 +175,8 @@ void gather_to_all(Team& team, std::span<const Pieces> by_member) {
   }
   if (total == 0) return;
   std::byte* stages = team.claim_window();
-  size_t stage_bytes = contributors * team.tuning().chunk_bytes;
+  // Half a chunk each leaves room in the cache for the outputs, which are many times the input.
+  size_t stage_bytes = contributors * (team.tuning().chunk_bytes / 2 + kLineBytes);
   if (contributors == 1 && !team.directory().crowded) {
     // Nobody unpacks during the first beat, nor packs during the last, so those should be short.
     stage_bytes = std::min(stage_bytes, std::max(total / kLeastBroadcastBeats, kLeastStageBytes));

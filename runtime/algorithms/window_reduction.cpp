@@ -1,5 +1,8 @@
 #include "runtime/algorithms/window_reduction.h"
 
+#include "runtime/algorithms/trays.h"
+#include "runtime/kernels/copy.h"
+
 namespace hvd {
 
 using Piece = Pieces::Piece;
@@ -18,6 +21,7 @@ WindowReduction::WindowReduction(Team& team, const Reducer& reducer, const Piece
       sources_(places_) {}
 
 void WindowReduction::run() {
+  if (places_ == 2 && reducer_.stores_verbatim()) return run_as_pair();
   const Share all{0, data_.total()};
   const size_t chunks = divide_up(all.size(), chunk_size_);
   // Where storing is a plain copy, a slice's owner writes its output as it reduces.
@@ -28,6 +32,28 @@ void WindowReduction::run() {
       reduce(chunk_of(all, chunk_size_, beat - 1), beat - 1, slot(places_, beat - 1), direct);
     }
     if (beat >= 2) unpack(chunk_of(all, chunk_size_, beat - 2), beat - 2, direct);
+    if (beat <= chunks) team_.sync_local();
+  }
+}
+
+// A result has one reader, so it can replace that reader's input in its slot. Each line then
+// crosses between the cores twice instead of four times.
+void WindowReduction::run_as_pair() {
+  const Share all{0, data_.total()};
+  const size_t chunks = divide_up(all.size(), chunk_size_);
+  for (size_t beat = 0; beat < chunks + 2; ++beat) {
+    if (beat >= 2) {
+      const Share chunk = chunk_of(all, chunk_size_, beat - 2);
+      const Share theirs = slice_of(chunk, places_, 1 - me_, wire_);
+      const std::byte* from = slot(me_, beat) + (theirs.begin - chunk.begin) * wire_;
+      data_.visit(theirs, [&](const Piece& piece) {
+        take_bytes(piece.output, from + piece.position * wire_, piece.count * wire_);
+      });
+    }
+    if (beat < chunks) pack(chunk_of(all, chunk_size_, beat), beat);
+    if (beat >= 1 && beat <= chunks) {
+      reduce(chunk_of(all, chunk_size_, beat - 1), beat - 1, slot(1 - me_, beat - 1), true);
+    }
     if (beat <= chunks) team_.sync_local();
   }
 }
@@ -89,23 +115,21 @@ void WindowReduction::unpack(Share chunk, size_t beat, bool skip_mine) const {
   });
 }
 
-// Each ordered pair of members has a tray in each half of the window.
 void scatter_through_window(Team& team, const Reducer& reducer, std::span<const Pieces> by_member) {
   const size_t places = by_member.size();
   const auto me = static_cast<size_t>(team.layout().me);
   const size_t wire = reducer.wire_bytes();
-  const size_t tray_size = team.tray_bytes() / wire;
   size_t largest = 0;
   for (const Pieces& rows : by_member) largest = std::max(largest, rows.total());
-  std::byte* window = team.claim_window();
+  const Trays trays(team, largest * wire);
+  const size_t tray_size = trays.bytes() / wire;
   std::vector<const std::byte*> sources(places);
   for (size_t beat = 0; beat < divide_up(largest, tray_size); ++beat) {
     const auto each_piece = [&](size_t member, auto act) {
       by_member[member].visit(chunk_of({0, by_member[member].total()}, tray_size, beat), act);
     };
     const auto tray = [&](size_t from, size_t to, const Piece& piece) {
-      return window +
-             (((beat % 2 * places + from) * places + to) * tray_size + piece.position) * wire;
+      return trays.at(from, to, beat) + piece.position * wire;
     };
     for (size_t to = 0; to < places; ++to) {
       if (to == me && reducer.loads_verbatim()) continue;

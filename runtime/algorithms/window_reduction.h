@@ -36,6 +36,7 @@ class WindowReduction {
   template <typename Act>
   void around_my_slice(Share chunk, bool skip_mine, Act act) const;
 
+  void run_as_pair();
   void pack(Share chunk, size_t beat) const;
   void reduce(Share chunk, size_t beat, std::byte* results, bool to_output_too);
   void unpack(Share chunk, size_t beat, bool skip_mine) const;

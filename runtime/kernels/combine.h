@@ -25,9 +25,9 @@ using CombineKernel = void (*)(const CombineJob&);
 CombineKernel portable_kernel(DType type, ReduceOp op);
 CombineKernel avx2_kernel(DType type, ReduceOp op);
 
-// copy.h's function, for whole blocks of kCopyBlockBytes.
+// copy.h's functions, for whole blocks of kCopyBlockBytes.
 inline constexpr size_t kCopyBlockBytes = 64;
-void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also);
+void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also, bool takes);
 
 // The best of them that this processor runs.
 CombineKernel best_kernel(DType type, ReduceOp op);

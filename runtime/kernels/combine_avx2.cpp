@@ -24,13 +24,13 @@ struct Avx2::Float16 : combine_loop::Plain<Avx2, float> {
   }
 };
 
-template <bool Twice>
+template <bool Twice, bool Takes>
 void copy_blocks(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
   using Bytes = combine_loop::Plain<Avx2, uint8_t>;
   using combine_loop::kPrefetchBytes;
   for (size_t at = 0; at < bytes; at += kCopyBlockBytes) {
     if (at + kPrefetchBytes < bytes) {
-      __builtin_prefetch(from + at + kPrefetchBytes);
+      __builtin_prefetch(from + at + kPrefetchBytes, Takes ? 1 : 0);
       __builtin_prefetch(to + at + kPrefetchBytes, 1);
       if (Twice) __builtin_prefetch(also + at + kPrefetchBytes, 1);
     }
@@ -44,8 +44,9 @@ void copy_blocks(std::byte* to, const std::byte* from, size_t bytes, std::byte* 
 
 }  // namespace
 
-void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
-  (also != nullptr ? copy_blocks<true> : copy_blocks<false>)(to, from, bytes, also);
+void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also, bool takes) {
+  if (also != nullptr) return copy_blocks<true, false>(to, from, bytes, also);
+  (takes ? copy_blocks<false, true> : copy_blocks<false, false>)(to, from, bytes, nullptr);
 }
 
 CombineKernel avx2_kernel(DType type, ReduceOp op) {

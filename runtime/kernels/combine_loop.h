@@ -105,8 +105,9 @@ struct Loop {
   // Processors do not fetch ahead across pages, nor far enough for a line in another core's cache.
   static void prefetch(const CombineJob& job, size_t offset) {
     for (size_t line = offset; line < offset + kUnroll * kStride; line += kCacheLineBytes) {
-      for (size_t s = 0; s < job.source_count; ++s) __builtin_prefetch(job.sources[s] + line);
+      // The result first: it may be one of the sources.
       __builtin_prefetch(job.result + line, 1);
+      for (size_t s = 0; s < job.source_count; ++s) __builtin_prefetch(job.sources[s] + line);
     }
   }
 

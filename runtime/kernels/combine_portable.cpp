@@ -47,19 +47,28 @@ bool runs_avx2() {
 }
 #endif
 
-}  // namespace
-
-void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
+void copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also,
+          [[maybe_unused]] bool takes) {
   size_t done = 0;
 #if defined(__x86_64__)
   if (bytes > combine_loop::kPrefetchBytes && runs_avx2()) {
     done = bytes - bytes % kCopyBlockBytes;
-    avx2_copy(to, from, done, also);
+    avx2_copy(to, from, done, also, takes);
   }
 #endif
   if (done == bytes) return;
   std::memcpy(to + done, from + done, bytes - done);
   if (also != nullptr) std::memcpy(also + done, from + done, bytes - done);
+}
+
+}  // namespace
+
+void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
+  copy(to, from, bytes, also, false);
+}
+
+void take_bytes(std::byte* to, const std::byte* from, size_t bytes) {
+  copy(to, from, bytes, nullptr, true);
 }
 
 CombineKernel portable_kernel(DType type, ReduceOp op) {

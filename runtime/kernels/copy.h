@@ -8,4 +8,7 @@ namespace hvd {
 // are about a quarter slower than a loop that prefetches. `also`, unless null, gets a second copy.
 void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* also = nullptr);
 
+// The same for a source that this core will write to next. Its lines then change hands once.
+void take_bytes(std::byte* to, const std::byte* from, size_t bytes);
+
 }  // namespace hvd

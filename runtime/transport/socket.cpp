@@ -97,7 +97,11 @@ void tune_tcp(const Descriptor& socket, Duration timeout) {
 }
 
 void set_wake_up_bytes(const Descriptor& socket, size_t bytes) {
-  set_option(socket, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
+  // Older kernels do not grow the buffer to fit the mark, which might then never be reached.
+  int buffer = 0;
+  socklen_t length = sizeof buffer;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &length);
+  set_option(socket, SOL_SOCKET, SO_RCVLOWAT, std::min(static_cast<int>(bytes), buffer / 4));
 }
 
 std::string Moved::problem() const {

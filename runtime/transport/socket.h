@@ -29,7 +29,7 @@ uint16_t local_port(const Descriptor& socket);
 Descriptor start_connecting(const IpAddress& address, uint16_t port);
 // No delay, and probes that break an idle connection once its peer is silent for `timeout`.
 void tune_tcp(const Descriptor& socket, Duration timeout);
-// From now on poll() calls the socket readable only once this much has arrived, or it has closed.
+// From now on poll() calls the socket readable only once up to this much has arrived.
 void set_wake_up_bytes(const Descriptor& socket, size_t bytes);
 
 // The bytes moved, which are none if the socket would block. `error` is set when the connection is

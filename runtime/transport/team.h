@@ -92,12 +92,6 @@ class Team {
   // Call when all local members are known to have left the window.
   void window_is_free() { window_in_use_ = false; }
 
-  // Where every ordered pair of local members has a tray in each half of the window: its size.
-  [[nodiscard]] size_t tray_bytes() const {
-    return std::max(tuning_.chunk_bytes / layout_.local().size() / kLineBytes, size_t{1}) *
-           kLineBytes;
-  }
-
   // Made at first use, which both ends must come to. A later member dials, an earlier one waits.
   const Descriptor& data_link(int member);
   void set_on_network(bool is) { my_seat().on_network.store(is, std::memory_order_relaxed); }

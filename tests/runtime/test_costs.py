@@ -40,6 +40,15 @@ def test_the_same_holds_up_to_32_hosts(make_hosts):
     check_traffic(make_hosts(32), [7, 8, 16, 24, 32])
 
 
+def test_hosts_with_tiny_socket_buffers_do_not_wait_for_each_other(make_hosts):
+    hosts = make_hosts(3)
+    for name in hosts.names:
+        for buffer in ("tcp_rmem", "tcp_wmem"):
+            hosts.shell(f"echo 16384 16384 16384 >/proc/sys/net/ipv4/{buffer}", on=name)
+    # It checks the result of every kind of collective.
+    assert report_of(hosts, ["host1:2", "host2:1", "host3:1"], "footprint.py", 0.01, 8)
+
+
 def test_an_idle_rank_never_wakes_and_shared_memory_is_bounded(make_hosts):
     hosts = make_hosts(2)
     for name in hosts.names:

@@ -1,6 +1,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <thread>
+
 #include "common/io.h"
 #include "common/strings.h"
 #include "runtime/base/shared_block.h"
@@ -89,6 +91,33 @@ TEST_CASE("one block serves several process sets, and a rank that has joined nee
     }
     me.submit(OpKind::join, {}, options(nullptr)).finish();
   });
+}
+
+TEST_CASE("whenever a rank leaves, every reduction in shared blocks is right or has failed") {
+  for (int repeat = 0; repeat < 40; ++repeat) {
+    const Placement placement = repeat % 2 == 0 ? Placement{0, 0, 0} : Placement{0, 0, 1, 1};
+    const std::vector<float> sum = sum_in_order(placement, kCount);
+    check_job(placement, tiny_settings(), [&](const Rank& me) {
+      const std::vector<float> input = noise(me.rank, kCount), wiped(kCount, -1);
+      const InBlock mine(input, 0);
+      auto* values = static_cast<float*>(mine.tensor().output);
+      me.barrier();
+      const std::jthread closer([&] {
+        std::this_thread::sleep_for(std::chrono::microseconds(100 * repeat));
+        if (me.rank == 1) me.runtime.close();
+      });
+      try {
+        for (;; std::ranges::copy(input, values)) {
+          me.submit(OpKind::allreduce, {mine.tensor()}, options(nullptr)).finish();
+          expect(mine.values() == sum, "the ordered sum");
+        }
+      } catch (const Error&) {
+        std::ranges::copy(wiped, values);
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        expect(mine.values() == wiped, "no write after the failure");
+      }
+    });
+  }
 }
 
 TEST_CASE("a withdrawn block keeps its contents, and is cut off from other mappings") {
