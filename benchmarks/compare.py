@@ -25,6 +25,7 @@ SCRIPTS = {
     "slow-links": "between_hosts.py slow-links",
     "traffic": "between_hosts.py traffic",
     "footprint": "between_hosts.py footprint",
+    "launch": "launch.py",
     "jax": "step_jax.py",
     "torch-allreduce": "allreduce_torch.py",
     "torch-training": "training_torch.py --layouts 2 3",

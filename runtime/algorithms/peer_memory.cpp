@@ -84,7 +84,7 @@ bool PeerMemory::hand_round(size_t owner, size_t number, const SharedBlock* bloc
 }
 
 PeerMemory::Mapping PeerMemory::map(const Descriptor& file) {
-  struct stat status {};
+  struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0) return {};
   const auto bytes = static_cast<size_t>(status.st_size);
   void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);

@@ -15,7 +15,7 @@ namespace {
 
 // A memfd of any size can be made and mapped. The process would only be killed when it is used.
 void check_against_memory(size_t bytes) {
-  struct sysinfo host {};
+  struct sysinfo host{};
   if (::sysinfo(&host) == 0 && bytes / host.mem_unit > host.totalram + host.totalswap) {
     fail(ErrorKind::system, "cannot allocate ", bytes, " bytes: this host has less memory");
   }

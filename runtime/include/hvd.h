@@ -49,8 +49,7 @@ typedef struct hvd_init_options {
   int32_t rank, size; /* Read with `allgather` only. */
 } hvd_init_options;
 
-#define HVD_INIT_OPTIONS_INIT \
-  { sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1 }
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1}
 
 /* Returns when every rank has called it. The ranks are those of hvdrun, mpirun or srun; without a
  * launcher the job has one. Does nothing when already initialised. `options` may be NULL. */
@@ -70,8 +69,7 @@ typedef struct hvd_topology {
   int32_t is_homogeneous;         /* Whether all hosts have as many ranks. */
 } hvd_topology;
 
-#define HVD_TOPOLOGY_INIT \
-  { sizeof(hvd_topology), 0, 0, 0, 0, 0, 0, 0 }
+#define HVD_TOPOLOGY_INIT {sizeof(hvd_topology), 0, 0, 0, 0, 0, 0, 0}
 
 /* Also works in a child forked after hvd_init, where operations do not. */
 HVD_API hvd_status hvd_get_topology(hvd_topology* topology);
@@ -96,8 +94,7 @@ typedef struct hvd_membership {
   uint32_t changes;    /* What the launcher waits to do. Ranks learn it at different moments. */
 } hvd_membership;
 
-#define HVD_MEMBERSHIP_INIT \
-  { sizeof(hvd_membership), 0, 0, 0, 0, 0 }
+#define HVD_MEMBERSHIP_INIT {sizeof(hvd_membership), 0, 0, 0, 0, 0}
 
 HVD_API hvd_status hvd_get_membership(hvd_membership* membership);
 
@@ -169,8 +166,7 @@ typedef struct hvd_tensor {
   int32_t dtype; /* hvd_dtype */
 } hvd_tensor;
 
-#define HVD_TENSOR_INIT \
-  { sizeof(hvd_tensor), NULL, NULL, 0, NULL, 0, HVD_FLOAT32 }
+#define HVD_TENSOR_INIT {sizeof(hvd_tensor), NULL, NULL, 0, NULL, 0, HVD_FLOAT32}
 
 #define HVD_CPU (-1)
 
@@ -197,7 +193,7 @@ typedef struct hvd_options {
 } hvd_options;
 
 #define HVD_OPTIONS_INIT \
-  { sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL }
+  {sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL}
 
 /* An operation in flight, or its outcome. It stays valid until hvd_release, even after shutdown. */
 typedef struct hvd_op hvd_op;
@@ -248,8 +244,7 @@ typedef struct hvd_result {
   int32_t last_joined_rank; /* For join. */
 } hvd_result;
 
-#define HVD_RESULT_INIT \
-  { sizeof(hvd_result), NULL, 0, 0, NULL, 0, 0 }
+#define HVD_RESULT_INIT {sizeof(hvd_result), NULL, 0, 0, NULL, 0, 0}
 
 /* After a successful wait: describes the result of tensor `index`, which is 0 for join. */
 HVD_API hvd_status hvd_get_result(hvd_op* op, size_t index, hvd_result* result);
