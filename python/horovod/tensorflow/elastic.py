@@ -20,16 +20,16 @@ from horovod.tensorflow.util import F, native
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 
 # What our kernels say, and what tf.py_function makes of an exception of ours.
-_FAILURE = re.compile(r"(?:Horovod\w+ failed|HorovodInternalError): (.*)")
-_MISMATCH = re.compile(r"Horovod\w+ failed: (Mismatched .*)|HorovodMismatchError: (.*)")
+_OURS = re.compile(r"Horovod(\w+ failed|InternalError|MismatchError): (.*)")
 
 
 def _unwrap(error: Exception) -> Exception:
-    if isinstance(error, tf.errors.OpError) and (found := _MISMATCH.search(error.message)):
-        return HorovodMismatchError(found[1] or found[2])
-    if isinstance(error, tf.errors.UnknownError) and (found := _FAILURE.search(error.message)):
-        return HorovodInternalError(found[1])
-    return error
+    found = _OURS.search(error.message) if isinstance(error, tf.errors.OpError) else None
+    if found is None:
+        return error
+    if isinstance(error, tf.errors.FailedPreconditionError) or found[1] == "MismatchError":
+        return HorovodMismatchError(found[2])
+    return HorovodInternalError(found[2]) if isinstance(error, tf.errors.UnknownError) else error
 
 
 def run(func: F) -> F:
