@@ -7,24 +7,25 @@ from typing import Any
 
 import tensorflow as tf
 
-_all: weakref.WeakSet[Cycle] = weakref.WeakSet()
+# A v1 graph outlives the optimizer that built it, so it keeps its counters' initialisers itself.
+_RESTARTS = "horovod_cycle_restarts"
+_eager_counters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Cycle:
-    """Its variables are in no collection, and initialise themselves. So scripts need not know of
-    them, and checkpoints are the same with and without accumulation."""
+    """Its variables are neither global nor local, and initialise themselves. So scripts need not
+    know of them, and checkpoints are the same with and without accumulation."""
 
     def __init__(self, passes: int) -> None:
         self._passes = passes
         self._counter: Any = None
         # By the id of a model's variable, which the first of each pair keeps in use.
         self._kept: dict[int, tuple[Any, Any]] = {}
-        _all.add(self)
 
     def advance(self) -> tuple[Any, Any]:
         """Counts a pass. Returns whether it is the first of its cycle, and whether the last."""
         if self._counter is None:
-            self._counter = _hidden_variable([], tf.int64, "")
+            self._counter = _make_counter()
         counter = self._counter
         done = tf.cond(
             tf.raw_ops.VarIsInitializedOp(resource=counter.handle),
@@ -57,13 +58,19 @@ def _hidden_variable(shape: Any, dtype: Any, device: str) -> Any:
         )
 
 
+def _make_counter() -> Any:
+    counter = _hidden_variable([], tf.int64, "")
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        _eager_counters[id(counter)] = counter
+    else:
+        counter.graph.add_to_collection(_RESTARTS, counter.initializer)
+    return counter
+
+
 def restart_all(session: Any) -> None:
     """Drops unfinished cycles: in an elastic job, all ranks must reduce on the same pass."""
-    for cycle in _all:
-        counter = cycle._counter
-        if counter is None:
-            continue
-        if not tf.is_symbolic_tensor(counter.handle):
+    if session is None:
+        for counter in list(_eager_counters.values()):
             counter.assign(0)
-        elif session is not None and counter.graph is session.graph:
-            session.run(counter.initializer)
+    elif restarts := session.graph.get_collection(_RESTARTS):
+        session.run(restarts)

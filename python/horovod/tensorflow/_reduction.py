@@ -148,7 +148,8 @@ class GradientReducer:
 
     def _exchange(self, items: list[_Item], use_generic_names: bool = False) -> list[Any]:
         results = {}
-        dense, sparse = [], []
+        dense: list[_Item] = []
+        sparse: list[_Item] = []
         for item in items:
             if not self.is_local(item.variable):
                 (sparse if _is_sparse(item.gradient) else dense).append(item)

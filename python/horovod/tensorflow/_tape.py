@@ -100,7 +100,8 @@ def DistributedGradientTape(
     """Returns a tape that shares the recording of `gradtape`, and reduces its gradients."""
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
-    tape: Any = object.__new__(_distributed_class(type(gradtape)))
+    base: type = type(gradtape)
+    tape: Any = object.__new__(_distributed_class(base))
     tape.__dict__ = gradtape.__dict__
     tape._local_tape = gradtape
     tape._reducer = GradientReducer(

@@ -49,9 +49,10 @@ class TensorFlowState(ObjectState):
         eager = tf.executing_eagerly() and session is None
         if variables is None and eager:
             raise ValueError("eager mode has no list of global variables, so pass `variables`")
-        self.session = None if eager else session or tf.compat.v1.get_default_session()
-        if self.session is None and not eager:
+        session = None if eager else session or tf.compat.v1.get_default_session()
+        if session is None and not eager:
             raise ValueError("in a graph, TensorFlowState needs `session` or a default session")
+        self.session: Any = session
         if variables is None:
             variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
         self.variables = [native(variable) for variable in variables]
@@ -74,7 +75,7 @@ class TensorFlowState(ObjectState):
         if self.session is None:
             broadcast_variables(self.variables, 0)
         else:
-            values = [np.require(value, requirements="CW") for value in self._read()]
+            values = [np.require(value, requirements=["C", "W"]) for value in self._read()]
             _arrays.broadcast_parameters({f"state.{i}": each for i, each in enumerate(values)}, 0)
             self._write(values)
         _cycle.restart_all(self.session)
