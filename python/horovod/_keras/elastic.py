@@ -59,7 +59,7 @@ class KerasState(ObjectState):
 
     def _save_variables(self) -> None:
         keras, optimizer = self._keras, self._settle()
-        listed = [each for each in self.model.variables if isinstance(each, keras.variable_types)]
+        listed = variables.assignable(self.model.variables)
         if optimizer is not None:
             listed += [*keras.state(optimizer, listed), *variables.partial_sums(optimizer)]
         listed = list({id(each): each for each in listed}.values())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 import keras
 import numpy as np
 from keras.src import api_export
+from keras.src.backend import Variable
 from keras.src.saving import object_registration
 
 from horovod._keras import backends
@@ -132,7 +133,8 @@ class Version(Keras):
         self.module = module
         self.backend = backends.load(keras.backend.backend())
         native = (self.backend.math.Variable,) if _ON_TENSORFLOW else ()
-        self.variable_types = (keras.Variable, *native)
+        # In early releases, keras.Variable is a subclass of the class that layers use.
+        self.variable_types = (Variable, *native)
         self.optimizer_types = (keras.optimizers.Optimizer,)
         _extend_keras()
 

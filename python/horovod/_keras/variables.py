@@ -15,12 +15,17 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 _BATCH = 32
 
 
+def assignable(weights: Iterable[Any]) -> list[Any]:
+    """Leaves out the lookup tables that Keras 2 lists among a model's weights."""
+    return [each for each in weights if hasattr(each, "assign")]
+
+
 def shared_variables(keras: Keras, model: Any, optimizer: Any, local: Iterable[Any]) -> list[Any]:
     """The model's weights and the optimizer's state, but for what belongs to one rank.
 
     That is the local variables with their slots, partial sums of gradients, and random seeds.
     """
-    weights = [each for each in model.weights if isinstance(each, keras.variable_types)]
+    weights = assignable(model.weights)
     variables, private = list(weights), list(local)
     if isinstance(optimizer, keras.optimizer_types):
         variables += keras.state(optimizer, weights)
