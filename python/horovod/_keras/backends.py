@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Protocol, TypeVar
 
 from horovod._keras.options import Options
 from horovod.common._operation import set_size
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Reducer(Protocol):
@@ -21,8 +23,10 @@ class Backend(ABC):
     # The framework's Horovod module, and its module with `where` and `maximum`.
     hvd: Any
     math: Any
-    # The decorator `elastic.run`, which knows how the framework reports a lost rank.
-    elastic_run: Any
+
+    @abstractmethod
+    def elastic_run(self, func: F) -> F:
+        """Wraps `func(state, ...)` so that it starts again from the last commit after a failure."""
 
     def reducer(self, options: Options) -> Reducer:
         return DenseReducer(self, options)

@@ -25,6 +25,8 @@ else:
 
 
 class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
+    built: bool
+
     def build(self, *args: Any, **kwargs: Any) -> None:
         super().build(*args, **kwargs)  # Its parameter has different names in different optimizers.
         self._horovod.build(self, self._trainable_variables)

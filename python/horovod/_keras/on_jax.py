@@ -8,14 +8,16 @@ import jax
 import keras
 
 import horovod.jax
-from horovod._keras.backends import Backend
+from horovod._keras.backends import Backend, F
 from horovod.jax import _errors, elastic
 
 
 class _Jax(Backend):
     hvd = horovod.jax
     math = jax.numpy
-    elastic_run = staticmethod(elastic.run)
+
+    def elastic_run(self, func: F) -> F:
+        return elastic.run(func)
 
     def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
         dense = [None if tensor is None else self.dense(tensor, True) for tensor in tensors]

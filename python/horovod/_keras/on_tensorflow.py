@@ -7,7 +7,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 import horovod.tensorflow
-from horovod._keras.backends import Backend, Reducer
+from horovod._keras.backends import Backend, F, Reducer
 from horovod._keras.options import Options
 from horovod.tensorflow import elastic
 from horovod.tensorflow._reduction import GradientReducer
@@ -16,7 +16,9 @@ from horovod.tensorflow._reduction import GradientReducer
 class _TensorFlow(Backend):
     hvd = horovod.tensorflow
     math = tf
-    elastic_run = staticmethod(elastic.run)
+
+    def elastic_run(self, func: F) -> F:
+        return elastic.run(func)
 
     def reducer(self, options: Options) -> Reducer:
         return GradientReducer(

@@ -7,14 +7,16 @@ from typing import Any, Callable
 import torch
 
 import horovod.torch
-from horovod._keras.backends import Backend
+from horovod._keras.backends import Backend, F
 from horovod.common.elastic import run_fn
 
 
 class _Torch(Backend):
     hvd = horovod.torch
     math = torch
-    elastic_run = staticmethod(run_fn)
+
+    def elastic_run(self, func: F) -> F:
+        return run_fn(func)
 
     def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
         return horovod.torch.grouped_allreduce([tensor.detach() for tensor in tensors], **options)

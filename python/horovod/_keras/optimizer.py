@@ -58,7 +58,8 @@ def _convert(keras: Keras, optimizer: Any, arguments: dict[str, Any]) -> None:
     options.local_layers = one_or_many(
         options.local_layers, keras.module.layers.Layer, "local_layers must be a Keras layer"
     )
-    if options.backward_passes_per_step > 1 and getattr(target, "gradient_accumulation_steps", 0):
+    keras_accumulates = getattr(target, "gradient_accumulation_steps", None)
+    if keras_accumulates and options.backward_passes_per_step > 1:
         raise ValueError("pass backward_passes_per_step or gradient_accumulation_steps, not both")
     _adopt(target, _subclass(keras, base, options), keras, options)
     if target is not optimizer:
