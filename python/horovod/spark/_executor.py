@@ -25,13 +25,16 @@ def _machine() -> str:
 
 
 def _serve_host(ticket: tunnel.Ticket, order: tunnel.Message) -> None:
+    variables = order["seats"][0]["variables"]
     python = order["executable"] or shutil.which(order["drivers_python"]) or sys.executable
+    if not shutil.which(python, path=variables.get("PATH")):
+        raise FileNotFoundError(f"the executable {python!r} is not a program on this host")
     # It has no name, so a task that is killed leaves nobody's variables on the disk.
     with tempfile.TemporaryFile("w") as seats:
         json.dump(order["seats"], seats)
         seats.flush()
         place = {SEATS: f"/proc/{os.getpid()}/fd/{seats.fileno()}"}
-        tunnel.run_agent(ticket, order["host"], python, {**order["seats"][0]["variables"], **place})
+        tunnel.run_agent(ticket, order["host"], python, {**variables, **place})
 
 
 def occupy(ticket: tunnel.Ticket, _partition: Iterable[object]) -> list[None]:
