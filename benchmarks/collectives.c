@@ -25,6 +25,7 @@ static const char* const kind_names[KINDS] = {
 /* clang-format on */
 
 enum { WARM_UP = 2, LEAST_SAMPLES = 5, MOST_SAMPLES = 301, SMALL_COUNT = 256, MOST_SMALL = 4096 };
+enum { PERIOD = 7 }; /* Of the inputs. */
 static const double enough_microseconds = 1e5;
 
 struct work {
@@ -158,39 +159,58 @@ static float maximum(float value) {
 }
 
 static float pattern(size_t index, int of_rank) {
-  return (float)(((int)(index % 7) + 1) * (of_rank + 1));
+  return (float)(((int)(index % PERIOD) + 1) * (of_rank + 1));
 }
 
 /* Both 16-bit types read these bits as numbers of one binade, which average as the bits do. */
 static uint16_t half_pattern(size_t index, int twice_the_rank) {
-  return (uint16_t)(0x4000 + (int)(index % 7) + twice_the_rank);
+  return (uint16_t)(0x4000 + (int)(index % PERIOD) + twice_the_rank);
+}
+
+/* Repeats the first period, which has this many bytes, through the input. */
+static void repeat(const struct work* work, size_t filled) {
+  char* input = (char*)work->input;
+  for (const size_t bytes = work->count * sizeof(float); filled < bytes; filled *= 2) {
+    memcpy(input + filled, input, filled < bytes - filled ? filled : bytes - filled);
+  }
 }
 
 static void fill(const struct work* work) {
   if (work->kind == FLOAT16 || work->kind == BFLOAT16) {
     uint16_t* halves = (uint16_t*)work->input;
-    for (size_t i = 0; i < 2 * work->count; ++i) halves[i] = half_pattern(i, 2 * rank);
-    return;
+    for (size_t i = 0; i < PERIOD && i < 2 * work->count; ++i)
+      halves[i] = half_pattern(i, 2 * rank);
+    repeat(work, PERIOD * sizeof *halves);
+  } else {
+    for (size_t i = 0; i < PERIOD && i < work->count; ++i) work->input[i] = pattern(i, rank);
+    repeat(work, PERIOD * sizeof(float));
   }
-  for (size_t i = 0; i < work->count; ++i) work->input[i] = pattern(i, rank);
+}
+
+static void expect_periodic(const void* results, size_t bytes, size_t period) {
+  if (bytes > period && memcmp(results, (const char*)results + period, bytes - period) != 0) {
+    stop("wrong result");
+  }
 }
 
 /* Checks and wipes `count` results, which are `factor` times rank 0's input from `first` on. */
 static void expect(float* results, size_t count, size_t first, double factor) {
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < PERIOD && i < count; ++i) {
     const double wanted = factor * pattern(first + i, 0);
     if (!(fabs(results[i] - wanted) <= 1e-4 * wanted)) stop("wrong result");
-    results[i] = 0;
   }
+  expect_periodic(results, count * sizeof *results, PERIOD * sizeof *results);
+  memset(results, 0, count * sizeof *results);
 }
 
 static void verify(const struct work* work, int calls) {
   const size_t count = work->count, share = count / (size_t)size, mine = (size_t)rank * share;
   double sum = size * (size + 1) / 2.0;
   if (work->kind == FLOAT16 || work->kind == BFLOAT16) {
-    for (size_t i = 0; i < 2 * count; ++i) {
+    for (size_t i = 0; i < PERIOD && i < 2 * count; ++i) {
       if (((uint16_t*)work->output)[i] != half_pattern(i, size - 1)) stop("wrong result");
     }
+    expect_periodic(work->output, count * sizeof(float), PERIOD * sizeof(uint16_t));
   } else if (work->kind == BROADCAST) {
     expect(work->output, count, 0, 1);
   } else if (work->kind == REDUCESCATTER) {

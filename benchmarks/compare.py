@@ -14,6 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/performance.md"
 PLOT = PAGE.with_name("allreduce.svg")
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(HERE.parent)}
 
 # Each checks its results, and prints only Markdown tables.
 SCRIPTS = {
@@ -41,7 +42,7 @@ def run(section: str) -> str | None:
     with tempfile.TemporaryDirectory() as records:
         done = subprocess.run(
             [sys.executable, str(HERE / script), *arguments],
-            env={**os.environ, "PYTHONPATH": str(HERE.parent), "HVDRUN_STATE_DIR": records},
+            env={**ENVIRONMENT, "HVDRUN_STATE_DIR": records},
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -62,9 +63,8 @@ def write(section: str, tables: str) -> None:
     begin, end = place_of(section, page)
     PAGE.write_text(f"{page[:begin]}\n{tables}\n\n{page[end:]}")
     if section == "allreduce":
-        from plot import draw
-
-        draw(tables, PLOT)
+        plot = [sys.executable, str(HERE / "plot.py"), str(PLOT)]
+        subprocess.run(plot, input=tables, text=True, env=ENVIRONMENT, check=True)
 
 
 def main() -> None:

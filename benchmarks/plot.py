@@ -1,7 +1,11 @@
-"""Draws a table of microseconds by size as bytes per second."""
+"""Draws a table of microseconds by size as bytes per second.
+
+Usage: plot.py SVG_FILE <TABLES
+"""
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -28,3 +32,7 @@ def draw(tables: str, path: Path) -> None:
     # The same figures then give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hvdrun"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    draw(sys.stdin.read(), Path(sys.argv[1]))

@@ -87,7 +87,8 @@ struct Loop {
 
   // Combines Vectors consecutive vectors, which `load` fetches given their first byte.
   template <size_t Vectors, typename Load, typename Store>
-  static void block(const CombineJob& job, size_t offset, Load load, Store store) {
+  [[gnu::always_inline]] static void block(const CombineJob& job, size_t offset, Load load,
+                                           Store store) {
     Vector sum[Vectors];
     for (size_t v = 0; v < Vectors; ++v) sum[v] = load(job.sources[0] + offset + v * kStride);
     for (size_t s = 1; s < job.source_count; ++s) {
@@ -103,7 +104,7 @@ struct Loop {
   }
 
   // Processors do not fetch ahead across pages, nor far enough for a line in another core's cache.
-  static void prefetch(const CombineJob& job, size_t offset) {
+  [[gnu::always_inline]] static void prefetch(const CombineJob& job, size_t offset) {
     for (size_t line = offset; line < offset + kUnroll * kStride; line += kCacheLineBytes) {
       // The result first: it may be one of the sources.
       __builtin_prefetch(job.result + line, 1);
@@ -111,9 +112,19 @@ struct Loop {
     }
   }
 
-  static void run(const CombineJob& shared_job) {
-    // A private copy, or each store would force its fields to be read again.
-    const CombineJob job = shared_job;
+  static void run(const CombineJob& job) {
+    // Two sources are the commonest case, and looping over so few costs as much as adding them.
+    if constexpr (kFloating && Op == ReduceOp::sum) {
+      if (job.source_count == 2) {
+        const std::byte* const pair[] = {job.sources[0], job.sources[1]};
+        return sweep({job.result, job.copy, pair, 2, job.count, job.scale});
+      }
+    }
+    sweep(job);
+  }
+
+  // It takes a private copy, or each store would force the job's fields to be read again.
+  [[gnu::always_inline]] static void sweep(const CombineJob job) {
     const auto load = [](const std::byte* from) { return Format::load(from); };
     const auto store = [](std::byte* to, Vector value) { Format::store(to, value); };
     const size_t bytes = job.count * Format::kElementBytes;
