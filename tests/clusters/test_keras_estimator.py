@@ -228,14 +228,19 @@ def test_the_users_own_classes_and_functions(keras, tmp_path):
     assert weights(compiled) == weights(model)
 
 
+def digit_reader(keras):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
+    return keras.Sequential([keras.Input((8, 8)), *layers])
+
+
 def train_by_hand(initial, images, labels):
     import keras
 
     import horovod.tensorflow.keras as hvd
 
     hvd.init()
-    model = keras.Sequential.from_config(initial[0])
-    model.set_weights(initial[1])
+    model = digit_reader(keras)
+    model.set_weights(initial)
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.05 * hvd.size(), momentum=0.5))
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     rows = estimating.batches_of_rank(hvd.rank(), hvd.size(), 1500, 16, 6 * 47).ravel()
@@ -245,8 +250,7 @@ def train_by_hand(initial, images, labels):
 
 def test_digits_train_on_spark_as_under_the_launcher(keras, spark, tmp_path):
     frame, images, labels = estimating.digits(spark)
-    layers = [keras.layers.Flatten(), keras.layers.Dense(32, "tanh"), keras.layers.Dense(10)]
-    model = keras.Sequential([keras.Input((8, 8)), *layers])
+    model = digit_reader(keras)
     trained = estimator(
         tmp_path,
         model,
@@ -261,7 +265,7 @@ def test_digits_train_on_spark_as_under_the_launcher(keras, spark, tmp_path):
         epochs=6,
         shuffle=False,
     ).fit(frame)
-    initial = (model.get_config(), model.get_weights())
+    initial = model.get_weights()
     model.set_weights(horovod.run(train_by_hand, (initial, images, labels), num_proc=2)[0])
     assert weights(trained) == pytest.approx(weights(model), abs=1e-4)
     assert float(trained.getModel().optimizer.learning_rate) == pytest.approx(0.05)

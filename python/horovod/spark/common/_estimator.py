@@ -26,7 +26,7 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
     # The parameters that reach the workers only through _starting_point().
     _framework_options: ClassVar[tuple[str, ...]]
     # Runs on every rank, and returns the packed result on rank 0.
-    _train: ClassVar[Callable[[Job], bytes | None]]
+    _train: Callable[[Job], bytes | None]
 
     @abc.abstractmethod
     def _check_options(self) -> None:
@@ -173,15 +173,15 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
         steps = value("train_steps_per_epoch") or self._default_steps(
             train.rows, value("batch_size") * workers
         )
-        packed = self._codec.pack(objects)
+        packed = self._packer.pack(objects)
         job = Job(
             options, packed, progress, remote, store.storage_options, train, validation, steps
         )
-        results = backend.run(type(self)._train, args=(job,), env=self._worker_environment())
+        results = backend.run(self._train, args=(job,), env=self._worker_environment())
 
         known = self._columns() if self._trains_on_stored_rows() else value("label_cols")
         return self._model_from(
-            self._codec.unpack(results[0]),
+            self._packer.unpack(results[0]),
             run_id=run_id,
             feature_columns=value("feature_cols"),
             label_columns=value("label_cols"),

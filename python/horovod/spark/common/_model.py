@@ -9,7 +9,7 @@ import abc
 import functools
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable
 
 import numpy as np
 import pandas as pd
@@ -40,7 +40,7 @@ _SQL_TYPES = {
 
 class HorovodModel(ModelOptions, Model, Persistent):
     # Unpacks _prediction_values(). It runs on executors, and on the driver for the outputs' sizes.
-    _predictor: ClassVar[Callable[[bytes], Predictor]]
+    _predictor: Callable[[bytes], Predictor]
 
     @abc.abstractmethod
     def _prediction_values(self) -> dict[str, Any]: ...
@@ -55,7 +55,7 @@ class HorovodModel(ModelOptions, Model, Persistent):
             if name in dataset.columns or outputs.count(name) > 1:
                 raise ValueError(f"the output column {name!r} exists already; see setOutputCols")
         inputs = [_input(dataset, name).alias(f"_{i}") for i, name in enumerate(features)]
-        load = functools.partial(type(self)._predictor, self._codec.pack(self._prediction_values()))
+        load = functools.partial(self._predictor, self._packer.pack(self._prediction_values()))
         sizes = self._output_sizes(load, dataset, inputs)
         predict = _prediction_udf(load, features, len(labels), self._value("batch_size"))
 

@@ -7,7 +7,7 @@ the packed parameters in chunks, since a model can be larger than a line or a ce
 from __future__ import annotations
 
 import posixpath
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from pyspark.ml.util import (
     DefaultParamsReader,
@@ -36,7 +36,7 @@ class Codec(Protocol):
 
 
 class Persistent(MLReadable, MLWritable):
-    _codec: ClassVar[Codec]
+    _packer: Codec
 
     def write(self) -> Any:
         return _Writer(self)
@@ -52,7 +52,7 @@ class _Writer(MLWriter):
         self._instance = instance
         # Packed now, since overwrite() deletes the old copy before saveImpl() could fail.
         values = {p.name: v for p, v in instance._paramMap.items() if p.name not in _UNSAVED}
-        self._data = instance._codec.pack(values)
+        self._data = instance._packer.pack(values)
 
     def saveImpl(self, path: str) -> None:
         data = self._data
@@ -73,7 +73,7 @@ class _Reader(MLReader):
     def load(self, path: str) -> Any:
         metadata = DefaultParamsReader.loadMetadata(path, self.sc)
         try:
-            values = self._kind._codec.unpack(self._packed(path, metadata))
+            values = self._kind._packer.unpack(self._packed(path, metadata))
         except ValueError as error:
             raise ValueError(f"cannot load a {self._kind.__name__} from {path}: {error}") from error
         instance = self._kind()

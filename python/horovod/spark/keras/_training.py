@@ -134,7 +134,7 @@ class _Trainer:
             for kind in (BroadcastGlobalVariablesCallback, MetricAverageCallback)
         )
         callbacks = [broadcast(0), average()]
-        boards = []
+        boards: list[Any] = []
         for callback in self._objects["callbacks"]:
             is_board = isinstance(callback, keras.callbacks.TensorBoard)
             (boards if is_board and worker.job.store.saving_runs else callbacks).append(callback)

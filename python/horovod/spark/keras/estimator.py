@@ -22,7 +22,7 @@ class KerasModel(HorovodModel):
 
     custom_objects = Option("the classes and functions that loading the model needs", {})
 
-    _codec = _codec
+    _packer = _codec
     _predictor = staticmethod(_arrays.predictor)
 
     def _prediction_values(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class KerasEstimator(HorovodEstimator):
     backend_env = Option("variables for the workers", {"LIBHDFS_OPTS": "-Xms2048m -Xmx2048m"})
     tensorflow_dataset_prefetch_buffer_size = Option("has no effect", 0, _params.at_least(-1))
 
-    _codec = _codec
+    _packer = _codec
     _run_prefix = "keras"
     _train = staticmethod(_training.train)
     _framework_options = (
@@ -86,7 +86,7 @@ class KerasEstimator(HorovodEstimator):
         objects = _codec.unpack(_codec.pack(values))
         model, custom = objects["model"], _codec.custom_objects(objects)
         keras = _codec.module_of(model)
-        arguments = {}
+        arguments: dict[str, Any] = {}
         if getattr(model, "optimizer", None) is not None:
             config = model.get_compile_config()
             compiled = keras.utils.deserialize_keras_object(config, custom, safe_mode=False)

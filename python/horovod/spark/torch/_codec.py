@@ -29,7 +29,8 @@ def load(data: bytes) -> Any:
 
 def pack(values: dict[str, Any]) -> bytes:
     """All in one pickle, so that the optimizer's parameters stay the model's."""
-    values, special = dict(values), {}
+    values = dict(values)
+    special: dict[str, Any] = {}
     if isinstance(values.get("model"), getattr(_jit, "ScriptModule", ())):
         buffer = io.BytesIO()
         _jit.save(values.pop("model"), buffer)

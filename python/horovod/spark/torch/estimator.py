@@ -31,7 +31,7 @@ class TorchModel(HorovodModel):
     loss = Option("the loss of each label")
     loss_constructors = Option("what made the loss of each label")
 
-    _codec = _codec
+    _packer = _codec
     _predictor = staticmethod(_tensors.predictor)
 
     def _prediction_values(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class TorchEstimator(HorovodEstimator):
     train_minibatch_fn = Option("replaces the training step", check=_params.function)
     backward_passes_per_step = Option("batches whose gradients make one step", 1, _params.positive)
 
-    _codec = _codec
+    _packer = _codec
     _run_prefix = "pytorch"
     _train = staticmethod(_training.train)
     _framework_options = (
