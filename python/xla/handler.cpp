@@ -6,6 +6,7 @@
 #include <exception>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,13 +20,13 @@ namespace {
 // As in horovod.common._operation.
 enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter, kAlltoall };
 
-struct Failure {
+struct Failure : std::runtime_error {
+  Failure(hvd_status cause, const std::string& message) : runtime_error(message), status(cause) {}
   hvd_status status;
-  std::string message;
 };
 
 void check(hvd_status status) {
-  if (status != HVD_OK) throw Failure{status, hvd_last_error()};
+  if (status != HVD_OK) throw Failure(status, hvd_last_error());
 }
 
 const void* attribute(const CallFrame& frame, std::string_view name) {
@@ -33,7 +34,7 @@ const void* attribute(const CallFrame& frame, std::string_view name) {
   for (int64_t i = 0; i < all.count; ++i) {
     if (std::string_view(all.names[i]->data, all.names[i]->size) == name) return all.values[i];
   }
-  throw Failure{HVD_INVALID_ARGUMENT, "the call lacks the attribute " + std::string(name)};
+  throw Failure(HVD_INVALID_ARGUMENT, "the call lacks the attribute " + std::string(name));
 }
 
 template <typename Number>
@@ -63,7 +64,7 @@ const Element& element_of(const Buffer& buffer) {
   for (const Element& element : kElements) {
     if (element.type == buffer.type) return element;
   }
-  throw Failure{HVD_INVALID_ARGUMENT, "an array has an unsupported dtype"};
+  throw Failure(HVD_INVALID_ARGUMENT, "an array has an unsupported dtype");
 }
 
 hvd_tensor describe(const Buffer& input, const Buffer& output) {
@@ -87,10 +88,10 @@ void check_job_is_unchanged(const CallFrame& frame, const std::string& name) {
   const auto rank = number<int32_t>(frame, "rank");
   const auto size = number<int32_t>(frame, "size");
   if (now.rank == rank && now.size == size) return;
-  throw Failure{HVD_INVALID_ARGUMENT,
+  throw Failure(HVD_INVALID_ARGUMENT,
                 "'" + name + "' was compiled for rank " + std::to_string(rank) + " of " +
                     std::to_string(size) + ", but this is now rank " + std::to_string(now.rank) +
-                    " of " + std::to_string(now.size) + "; compile the function again"};
+                    " of " + std::to_string(now.size) + "; compile the function again");
 }
 
 hvd_status submit(int kind, const std::vector<hvd_tensor>& tensors, const hvd_options& options,
@@ -113,9 +114,9 @@ void check_rows(hvd_op* op, size_t index, const Buffer& output, const std::strin
   hvd_result result = HVD_RESULT_INIT;
   check(hvd_get_result(op, index, &result));
   if (result.rows == output.dims[0]) return;
-  throw Failure{HVD_MISMATCH, "'" + name + "' gave " + std::to_string(result.rows) +
+  throw Failure(HVD_MISMATCH, "'" + name + "' gave " + std::to_string(result.rows) +
                                   " rows instead of " + std::to_string(output.dims[0]) +
-                                  ": under a JAX transformation all ranks must send as many rows"};
+                                  ": under a JAX transformation all ranks must send as many rows");
 }
 
 void run(const CallFrame& frame, int32_t device, void* stream) {
@@ -160,7 +161,7 @@ Error* to_xla(const Api& api, const Failure& failure) {
     message = "horovod.jax: ";
     code = ErrorCode::invalid_argument;
   }
-  message += failure.message;
+  message += failure.what();
   NewError error{sizeof(NewError), nullptr, message.c_str(), code};
   return api.new_error(&error);
 }
@@ -184,7 +185,7 @@ Error* handle(const CallFrame& frame, bool on_gpu) {
     Query<int32_t> device{sizeof(device), nullptr, frame.context, HVD_CPU};
     if (on_gpu) {
       if (api.struct_size < sizeof(Api)) {
-        throw Failure{HVD_INVALID_ARGUMENT, "this XLA does not say which GPU a call runs on"};
+        throw Failure(HVD_INVALID_ARGUMENT, "this XLA does not say which GPU a call runs on");
       }
       if (Error* error = api.get_stream(&stream)) return error;
       if (Error* error = api.get_device(&device)) return error;

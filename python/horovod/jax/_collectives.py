@@ -62,7 +62,7 @@ def _scales(prescale: float, postscale: float) -> tuple[float, float]:
 
 def is_key(leaf: Any) -> bool:
     """Whether it is an array of typed PRNG keys."""
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _as_array(call: Call, path: Any, leaf: Any) -> Any:

@@ -30,4 +30,5 @@ def broadcast_parameters(params: Any, root_rank: int = 0) -> Any:
         **broadcast(arrays, root_rank, "parameters"),
         **broadcast_object(others, root_rank, "parameters.others"),
     }
-    return structure.unflatten([found.get(i, leaf) for i, leaf in enumerate(leaves)])
+    leaves = [found.get(i, leaf) for i, leaf in enumerate(leaves)]
+    return jax.tree_util.tree_unflatten(structure, leaves)

@@ -107,7 +107,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         if not isinstance(optimizer, mx.optimizer.Optimizer):
             raise ValueError(f"optimizer must be an mx.optimizer.Optimizer, not {optimizer!r}")
         averager = _Averager(gradient_predivide_factor, process_set, Compression.none)
-        vars(self).update(_optimizer=_unwrapped(optimizer), _averager=averager)
+        object.__setattr__(self, "_optimizer", _unwrapped(optimizer))
+        object.__setattr__(self, "_averager", averager)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._optimizer, name)
