@@ -69,10 +69,10 @@ def measure(crews: dict[str, Crew], who: list[Contender], size: int, turns: int)
     """Each contender's median microseconds."""
     print(f"allreduce of {size} bytes", file=sys.stderr)
     times: list[list[float]] = [[] for _ in who]
-    for _ in range(turns):
+    for _ in range(turns if size < 16 << 20 else 3):
         for own, (library, form, dtype) in zip(times, who):
             # A call that takes a millisecond needs few samples, whatever makes it slow.
-            samples = 15 if own and min(own) < 1000 else 1
+            samples = 15 if own and min(own) < 1000 else 2
             own += crews[library].call("sample", form, dtype, size, samples)[0]
     return [statistics.median(own) for own in times]
 
@@ -113,7 +113,7 @@ def main() -> None:
                 compare(title, crews, SIZES, halves=True, turns=7)
                 compare(f"{title}, random sizes", crews, random_sizes(), halves=False, turns=5)
             else:
-                compare(title, crews, SIZES, halves=False, turns=3)
+                compare(title, crews, SIZES, halves=False, turns=5)
 
 
 if __name__ == "__main__":

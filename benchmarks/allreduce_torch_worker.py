@@ -17,6 +17,8 @@ import horovod.torch as hvd
 
 # Makes the call to time, which adds up a tensor in place.
 Binder = Callable[[Tensor], Callable[[], object]]
+# Ranks that have just been woken may share a core, until the kernel spreads them.
+SETTLING_SECONDS = 0.04
 
 
 class Summer:
@@ -32,6 +34,10 @@ class Summer:
         expected = pattern * ((self._size + 1) / 2 * self._size**calls)
         data, by_rank = torch.empty_like(pattern), torch.zeros(self._size)
         add_up, meet = bind(data), bind(by_rank)
+        awake = time.perf_counter() + SETTLING_SECONDS
+        while not by_rank.any():
+            by_rank[self._rank] = time.perf_counter() > awake
+            meet()
         times = []
         for _ in range(1 + samples):
             torch.mul(pattern, self._rank + 1, out=data)
