@@ -25,12 +25,25 @@ MODELS = {
 VARIABLES = {"ideal": {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_MAX_": "0"}}
 SAMPLE_SECONDS = 0.25
 FEWEST_SAMPLES = 3
+# Of samples for each model, by layout.
+SECONDS = {"2": 22, "3": 4, "1gbit": 8}
+
+Times = list[float]
+
+
+def typical(times: Times) -> str:
+    return figure(statistics.median(times))
+
+
+def ratio(these: Times, those: Times) -> float:
+    """Compares within each turn, since the machine's speed changes from one to the next."""
+    return statistics.median(this / that for this, that in zip(these, those))
 
 
 def step_times(
     launcher: Sequence[object], ranks: int, libraries: list[str], options: argparse.Namespace
-) -> Iterator[tuple[str, list[float]]]:
-    """For each model, its title and each library's median milliseconds."""
+) -> Iterator[tuple[str, list[Times]]]:
+    """For each model, its title and each library's milliseconds in each turn."""
     with contextlib.ExitStack() as stack:
         command = [*launcher, "-np", ranks, sys.executable, WORKER]
         crews = {
@@ -49,15 +62,15 @@ def step_times(
             for name, crew in crews.items():
                 if name in ("hvdrun", "ddp") and len(set(crew.call("check"))) > 1:
                     sys.exit(f"with {name}, the replicas of {model} have drifted apart")
-            yield MODELS[model], [1000 * statistics.median(times) for times in zip(*turns)]
+            yield MODELS[model], [[1000 * seconds for seconds in own] for own in zip(*turns)]
 
 
 def on_one_host(ranks: int, options: argparse.Namespace) -> None:
     libraries = ["alone", "hvdrun", "ddp", *["ideal"] * (ranks == 2)]
     rows = []
     for title, (alone, ours, ddp, *ideal) in step_times(["hvdrun"], ranks, libraries, options):
-        shares = [alone / ours, alone / ddp, *(time / ours for time in ideal)]
-        rows.append([title, *map(figure, (alone, ours, ddp)), *(f"{x:.0%}" for x in shares)])
+        shares = [ratio(alone, ours), ratio(alone, ddp), *(ratio(times, ours) for times in ideal)]
+        rows.append([title, *map(typical, (alone, ours, ddp)), *(f"{x:.0%}" for x in shares)])
     heading = ["Alone", "hvdrun", "DDP", "hvdrun's efficiency", "DDP's"]
     heading += ["hvdrun's, if alone had no page faults"] * (ranks == 2)
     print_table([f"Milliseconds for a step, {ranks} ranks on one host", *heading], rows)
@@ -72,7 +85,7 @@ def on_slow_links(options: argparse.Namespace) -> None:
             hosts.shell(f"tc qdisc add dev {hosts.interface(name)} root {shape}", on=name)
         launcher = hosts.command(["hvdrun", "-H", "host1:1,host2:1"])
         rows = [
-            [title, figure(ours), figure(ddp), figure(ours / ddp, 2)]
+            [title, typical(ours), typical(ddp), figure(ratio(ours, ddp))]
             for title, (ours, ddp) in step_times(launcher, 2, ["hvdrun", "ddp"], options)
         ]
     heading = ["hvdrun", "DDP", "hvdrun ÷ DDP"]
@@ -81,14 +94,14 @@ def on_slow_links(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    layouts = ["2", "3", "1gbit"]
+    layouts = list(SECONDS)
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--seconds", type=float, help="of samples for each model")
     options = parser.parse_args()
     chosen = options.seconds
     for layout in options.layouts:
-        options.seconds = chosen or (18 if layout == "2" else 4)
+        options.seconds = chosen or SECONDS[layout]
         if layout == "1gbit":
             on_slow_links(options)
         else:

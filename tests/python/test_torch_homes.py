@@ -129,3 +129,17 @@ def test_a_rank_that_gets_no_shared_memory_still_trains():
 
     trained(1)  # PyTorch imports modules at its first pass.
     compare(loop)
+
+
+@since(2, 1, "hooks after accumulation")
+@pytest.mark.parametrize(("megabytes", "shared"), [(8, False), (32, True)])
+def test_only_large_models_move_by_default(monkeypatch, megabytes, shared):
+    monkeypatch.undo()
+    params = [nn.Parameter(torch.zeros(1 << 20)) for _ in range(megabytes // 4)]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(params, 1.0))
+    for _ in range(2):
+        optimizer.zero_grad()
+        sum((param * (1 + 2 * hvd.rank())).sum() for param in params).backward()
+        optimizer.step()
+    assert all(is_shared(param.grad.data_ptr()) == shared for param in params)
+    assert all((param == -4).all() for param in params)

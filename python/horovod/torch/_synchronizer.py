@@ -106,8 +106,7 @@ class Synchronizer:
 
     def _build_homes(self) -> None:
         self._lacks_homes = False
-        has_neighbours = _job.current is not None and _job.current.local_size > 1
-        if has_neighbours and self._takes_part and self._options.compression is Compression.none:
+        if self._takes_part and self._options.compression is Compression.none:
             homeless = [slot for slot in self._slots.values() if slot.home is None]
             for slot, home in zip(homeless, _homes.build([slot.param for slot in homeless])):
                 slot.home = home
