@@ -59,6 +59,7 @@ def count(members: hvd.ProcessSet) -> dict[str, float]:
         return hvd.broadcast(data, 0, **where)
 
     hosts = members.size()
+    assert hosts is not None
     mine = {
         "messages": cost(add_up, 1, hosts, 20)[0],
         "allreduce 1 MiB": cost(add_up, 1 << 18, hosts, 1)[1],

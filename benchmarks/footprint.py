@@ -38,7 +38,7 @@ def exercise(mib: int) -> float:
         hvd.reducescatter(data, op=hvd.Sum).min() == hvd.size(),
         hvd.broadcast(data, 0).min() == 1,
         hvd.allgather(data[: len(data) // hvd.size()]).min() == 1,
-        hvd.alltoall(data).min() == 1,
+        np.min(hvd.alltoall(data)) == 1,
     ]
     if not all(right):
         sys.exit("wrong result")
