@@ -27,6 +27,7 @@ SCRIPTS = {
     "traffic": "between_hosts.py traffic",
     "footprint": "between_hosts.py footprint",
     "launch": "launch.py",
+    "elastic": "recovery.py",
     "jax": "step_jax.py",
     "torch-allreduce": "allreduce_torch.py",
     "torch-training": "training_torch.py --layouts 2 3",

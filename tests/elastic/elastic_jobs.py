@@ -123,10 +123,14 @@ class Training:
         target = self.events("commit")[-1].step + steps
         self.wait(lambda: self.events("commit")[-1].step >= target, f"step {target}")
 
-    def finish(self):
-        """Stops the job at the end of an epoch, checks its work, and returns its Result."""
+    def stop(self):
+        """Has the job end well, and returns its Result."""
         (self.folder / "stop").touch()
-        result = self.launch.finish().check()
+        return self.launch.finish().check()
+
+    def finish(self):
+        """Also checks the job's work."""
+        result = self.stop()
         results, commits = self.events("result"), self.events("commit")
         last = self._generations[max(self._generations)].values()
         assert set(pids(last)) <= set(pids(results)), result

@@ -22,11 +22,14 @@ class State(probe.Trapped, hvd.elastic.TorchState):
 
 
 def take_step(state):
-    if ON_GPU and probe.is_told("network-error"):
-        standin_cuda.set_faults("network_error")
     state.optimizer.step()
     state.scheduler.step()
     state.step += 1
+    if ON_GPU:
+        if probe.is_told("network-error"):
+            standin_cuda.set_faults("network_error")
+        # If this fails, the commit is the first to hear of it, and must not save the garbage.
+        state.uses = hvd.allreduce(state.uses, name="uses", op=hvd.Max)
     probe.commit(state)
     # A reset skips this line, and must drop the gradients itself.
     state.optimizer.zero_grad()

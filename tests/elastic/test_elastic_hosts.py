@@ -87,6 +87,9 @@ def test_a_host_whose_agent_gets_sigterm_leaves_at_the_next_commit(cluster, tmp_
         assert not job.events("rollback")
 
 
+@pytest.mark.parametrize(
+    "cluster", ["ssh", pytest.param("agents", marks=pytest.mark.slow)], indirect=True
+)
 def test_a_partitioned_host_is_dropped_and_returns_with_new_workers(cluster, tmp_path):
     hosts, options, _ = cluster
     options += ("-np", 4, "--failure-timeout=3", "--blacklist-cooldown-range", 1, 1)
@@ -106,6 +109,17 @@ def test_a_partitioned_host_is_dropped_and_returns_with_new_workers(cluster, tmp
         wait_for_the_end_of(workers[:2])
         job.finish()
         assert not set(pids(job.events("rollback")[rollbacks:])) & set(pids(workers[2:]))
+
+
+def test_two_hosts_lose_each_other_but_not_the_launcher(make_hosts, tmp_path):
+    hosts = make_hosts(2)
+    options = ("-np", 4, "--gloo-timeout-seconds=2")
+    with Training(tmp_path, *SIZES, *options, hosts=hosts, discover=hosts.names) as job:
+        workers = job.settle(4)
+        hosts.shell("ip link set port1 type bridge_slave isolated on")
+        hosts.shell("ip link set port2 type bridge_slave isolated on")
+        assert pids(job.settle(2)) in (pids(workers[:2]), pids(workers[2:]))
+        job.finish()
 
 
 def test_a_job_waits_below_its_minimum_until_a_host_appears(hosts, tmp_path):

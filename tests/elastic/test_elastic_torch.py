@@ -1,6 +1,7 @@
 """PyTorch's optimizer, sampler and batch norm through resets, on CPUs and on stand-in GPUs."""
 
 import elastic_network
+import pytest
 from elastic_jobs import HERE, Training, kill, pids
 from gpu.gpu_jobs import NEWEST, nccl_library, standin_environment
 
@@ -42,3 +43,18 @@ def test_no_commit_holds_what_a_failed_gpu_operation_left(tmp_path):
         kill(workers[0])
         job.settle(2, without=workers[:1])
         assert "go through host memory" not in job.finish().stderr
+
+
+@pytest.mark.slow
+def test_each_kind_of_optimizer_follows_ranks_that_shift(tmp_path):
+    with Training(tmp_path, "-np", 3, "--min-np", 2, worker="elastic_optimizers_worker.py") as job:
+        first, *others = job.settle(3)
+        job.advance()
+        with job.slow_starts():
+            kill(first)  # Rank 2 moves into the process set, which then spans the job.
+            assert pids(job.settle(2)) == pids(others)
+            job.advance()
+        job.settle(3)
+        job.advance()
+        result = job.stop()
+        assert not job.events("drift") and len(job.events("started")) == 4, result

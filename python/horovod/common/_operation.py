@@ -81,6 +81,8 @@ def set_id(process_set: ProcessSet) -> int:
             raise HorovodInternalError(_job.NOT_INITIALIZED)
         raise ValueError(
             f"{process_set} is not registered; pass it to hvd.init() or hvd.add_process_set()"
+            if max(process_set.ranks or [0]) < _job.current.size
+            else f"{process_set} has ranks that this job of {_job.current.size} does not have"
         )
     return process_set.process_set_id
 

@@ -83,7 +83,8 @@ def run_fn(
 
 
 def _share_sets(sets: Any) -> Any:
-    return _objects.broadcast_object(sets, 0, "elastic.process_sets")
+    # A stall report shows this name when a newcomer is held up before run().
+    return _objects.broadcast_object(sets, 0, "elastic.all_ranks_enter_run")
 
 
 def _report(cause: Exception) -> None:
