@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from elastic_jobs import Training, kill, pids
-from support import is_running
+from support import hvdrun, is_running
 
 import horovod
 import horovod.numpy as hvd
@@ -179,3 +180,20 @@ def test_horovod_run_gives_the_traceback_that_used_up_the_reset_limit():
         horovod.run(
             lambda: hvd.init() or fail(ObjectState()), num_proc=2, min_num_proc=2, reset_limit=1
         )
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_that_imports_the_script_does_not_join_in_its_parents_name(tmp_path, method):
+    (tmp_path / "train.py").write_text(
+        f"""if True:
+        import multiprocessing, numpy, horovod.numpy as hvd
+        hvd.init()
+        def place():
+            return hvd.rank(), hvd.size()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(1) as pool:
+                print(pool.apply(place), hvd.allreduce(numpy.ones(1), op=hvd.Sum))
+        """
+    )
+    result = hvdrun("-np", 2, "--min-np", 1, sys.executable, tmp_path / "train.py").check()
+    assert result.out(1) == ["(1, 2) [2.]"] and result.messages == []

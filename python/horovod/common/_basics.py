@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import warnings
 from array import array
@@ -78,6 +79,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """
     communicator = comm if _sets._is_communicator(comm) else None
     static_sets = _static_sets(process_sets)
+    if _job.flag("HOROVOD_ELASTIC") and _is_importing_parents_script():
+        return _take_parents_place()
     with _lifecycle:
         try:
             if _job.current is None:
@@ -91,6 +94,20 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         warnings.warn(
             "init() ignores `comm`, so all ranks take part; use a ProcessSet", stacklevel=2
         )
+
+
+def _is_importing_parents_script() -> bool:
+    """As a data loader's process does, unless it is forked. Python 3.14 no longer forks them."""
+    module = sys.modules.get("multiprocessing")
+    return module is not None and hasattr(module.current_process(), "_inheriting")
+
+
+def _take_parents_place() -> None:
+    """Only for rank() and the like. Joining would look like the worker asking for a reset."""
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+    place: list[Any] = [int(os.environ[f"HOROVOD_{name}"]) for name in names]
+    _job.current = _job.Job._make([*place, place[1] == place[3] * place[5], False, False])
+    global_process_set.ranks = list(range(size()))
 
 
 def _static_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
