@@ -82,10 +82,12 @@ def broadcast_object(
     return obj if is_root else pickle.loads(data)
 
 
-def allgather_object(
-    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> list[Any]:
-    """Returns the objects of all members, in rank order."""
+def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+    """Returns the objects of all ranks, in rank order."""
+    return allgather_within(global_process_set, obj, name)
+
+
+def allgather_within(process_set: ProcessSet, obj: Any, name: str | None) -> list[Any]:
     name = name or "object"
     data, length, error = _pickle(obj)
     sizes = array("q", [0]) * len(process_set.ranks or ())

@@ -88,4 +88,4 @@ def allgather_object(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Returns the objects of all members, in rank order."""
-    return _objects.allgather_object(obj, name, process_set)
+    return _objects.allgather_within(process_set, obj, name)
