@@ -127,7 +127,12 @@ def test_check_build_says_why_not():
 
 def test_the_wheel_holds_no_stand_in_and_links_nothing_of_nvidias():
     libraries = [file for file in importlib.metadata.files("hvdrun") if ".so" in file.suffixes]
-    assert sorted(file.name for file in libraries) == ["_native.abi3.so", "libhvd.so"]
+    assert sorted(file.name for file in libraries) == [
+        "_native.abi3.so",
+        "libhvd.so",
+        "libhvd_tensorflow.so",
+        "libhvd_xla.so",
+    ]
     for file in libraries:
         needed = subprocess.check_output(["readelf", "-d", file.locate()], text=True)
         assert not re.search("libcu|libnccl|libnv", needed)
