@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from support import Launch
 
 FOLDER = Path(__file__).parents[2] / "examples" / "pytorch"
@@ -11,6 +12,7 @@ def accuracy(output):
     return float(percent)
 
 
+@pytest.mark.slow
 def test_sixteen_ranks_on_two_hosts_learn_the_digits(hosts):
     sent = hosts.bytes_sent("host2")
     command = "hvdrun -np 16 -H host1:4,host2:4 python train.py"
