@@ -107,7 +107,7 @@ def test_two_ranks_follow_the_arithmetic(keras, tmp_path):
     assert weights(trained) == pytest.approx(expected, abs=1e-4)
     assert trained.getHistory()["val_mae"] == pytest.approx(validation[2::3], abs=1e-4)
     optimizer = trained.getModel().optimizer
-    assert type(optimizer) is keras.optimizers.SGD
+    assert type(optimizer) is type(keras.optimizers.SGD())  # On PyTorch, that is a subclass.
     assert float(optimizer.learning_rate) == pytest.approx(0.05 * 0.9**9)
 
 
