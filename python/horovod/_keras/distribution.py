@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from horovod._keras.options import Options, is_newcomer, one_or_many
+from horovod._keras.options import Options, one_or_many
 from horovod.common._operation import Max, Min
+from horovod.common.elastic._commits import is_newcomer
 
 if TYPE_CHECKING:
     from horovod._keras.versions import Keras

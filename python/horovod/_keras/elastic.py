@@ -7,9 +7,9 @@ from typing import Any
 from horovod._keras import variables
 from horovod._keras.callbacks import Logs, Unbound
 from horovod._keras.distribution import distributions
-from horovod._keras.options import is_newcomer
 from horovod._keras.versions import inner, keras_of
 from horovod.common.elastic import ObjectState
+from horovod.common.elastic._commits import is_newcomer
 
 
 class KerasState(ObjectState):

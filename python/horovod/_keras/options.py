@@ -10,7 +10,7 @@ from typing import Any
 from horovod.common import _job
 from horovod.common._compression import Compression
 from horovod.common._operation import Average, Sum, set_size
-from horovod.common.elastic import _commits
+from horovod.common.elastic._commits import is_newcomer
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 
@@ -56,20 +56,15 @@ class Options:
             raise ValueError(f"process_set must be a ProcessSet, not {self.process_set!r}")
 
     def communicates(self) -> bool:
-        """Whether a step that is run or traced now needs its collectives."""
+        """Whether a step that is run or traced now needs its collectives.
+
+        Scripts for Horovod take a step before they make their state, so that the optimizer has its
+        variables. The other ranks are long past that step, so a newcomer takes it alone.
+        """
         size = set_size(self.process_set)
         if not self.process_set.included() or is_newcomer():
             return False
         return size > 1 or _job.flag("HOROVOD_ELASTIC")
-
-
-def is_newcomer() -> bool:
-    """Whether this worker has joined a running elastic job, and has yet to receive its state.
-
-    Scripts for Horovod take a step before they make their state, so that the optimizer has its
-    variables. The other ranks are long past that step, so a newcomer takes it alone.
-    """
-    return _commits.newest == 0 and _job.current is not None and _job.membership().commit > 0
 
 
 def _is_count(value: Any) -> bool:

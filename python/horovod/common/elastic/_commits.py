@@ -15,6 +15,11 @@ REMOVED, ADDED = 1, 2
 newest = 0
 
 
+def is_newcomer() -> bool:
+    """Whether this worker has joined a running elastic job, and has yet to receive its state."""
+    return newest == 0 and _job.current is not None and _job.membership().commit > 0
+
+
 def advance() -> None:
     """Counts a finished save. Before the first sync, the state is not yet the job's."""
     global newest

@@ -118,7 +118,7 @@ def _rejoin(reset: Callable[[], None], to_restore: State | None) -> None:
     process_sets._postpone()
     if to_restore is not None:
         # A newcomer has nothing to go back to, and the next sync overwrites what this one left.
-        is_newcomer = _commits.newest == 0 and _job.membership().commit > 0
+        is_newcomer = _commits.is_newcomer()
         _basics._disconnect()
         if not is_newcomer:
             to_restore.restore()
