@@ -33,6 +33,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*layouts): runs on every rank of a job")
 
 
+# The ranks find their tests by id, which lists parameters in the order of these hooks. Left alone,
+# that order depends on whether the command line names this folder.
+@pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker and marker.args:
@@ -105,6 +108,10 @@ def run_job(request, layout):
         env={"HVDRUN_TEST_FOLDER": folder, "OMP_NUM_THREADS": 1, **variables},
         timeout=280,
     )
+    if not (folder / "collected").exists():
+        # No test is to blame, so another job for each would only fail in the same way.
+        outcomes.update({item.nodeid: f"the ranks ran no test: {result}" for item in items})
+        return
     passed = [(folder / f"passed.{rank}") for rank in range(sum(slots))]
     count = min(len(path.read_text()) if path.exists() else 0 for path in passed)
     if result.status != 0 or count < len(items):
@@ -120,6 +127,7 @@ if FOLDER:
     def pytest_collection_modifyitems(items):
         by_name = {item.nodeid: item for item in items}
         items[:] = [by_name[name] for name in json.loads(Path(FOLDER, "tests").read_text())]
+        Path(FOLDER, "collected").touch()
 
     def pytest_runtest_logreport(report):
         if not report.passed:
