@@ -1,0 +1,76 @@
+"""Dependencies point one way. docs/architecture.md says what each folder is for."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# A worker links these and no other part of proto/, since the rest brings gRPC.
+WORKER = ["common/", "proto/frames.h", "proto/ring.h"]
+RUNTIME = ["base", "kernels", "transport", "rendezvous", "algorithms", "engine", "gpu", "api"]
+C_API = "runtime/include/"
+MAY_INCLUDE = {
+    "common/": [],
+    "proto/": ["common/"],
+    "config/": ["common/"],
+    "agent/": ["common/", "proto/"],
+    "daemon/": ["common/", "proto/", "config/", "agent/"],
+    "launcher/": ["common/", "proto/", "config/", "agent/", "daemon/"],
+    **{
+        f"runtime/{layer}/": [*WORKER, *(f"runtime/{below}/" for below in RUNTIME[:height])]
+        + [C_API] * (layer == "api")
+        for height, layer in enumerate(RUNTIME)
+    },
+    "python/native/": [C_API],
+    "python/xla/": [C_API],
+    "python/tensorflow_bridge/": [C_API, "common/text.h", "runtime/base/thread.h"],
+}
+
+# Each may import those of earlier rows, but not its neighbours.
+PYTHON = [
+    ["_native", "data", "runner"],
+    ["common", "_cluster"],
+    ["numpy", "mxnet", "ray", "_check_build"],
+    ["torch", "tensorflow", "jax"],
+    ["_keras"],
+    ["keras", "tensorflow.keras"],
+    ["spark", "_bench"],
+]
+HEIGHTS = {f"horovod.{name}.": height for height, row in enumerate(PYTHON) for name in row}
+
+
+def test_native_code_includes_only_the_layers_below_it():
+    wrong = []
+    for folder, allowed in MAY_INCLUDE.items():
+        paths = [path for end in ("c", "cpp", "h") for path in (ROOT / folder).rglob(f"*.{end}")]
+        assert paths, folder
+        for path in paths:
+            for header in re.findall(r'^#include "(.+/.+)"', path.read_text(), re.MULTILINE):
+                if not header.startswith((folder, *allowed)):
+                    wrong.append(f"{path.relative_to(ROOT)} includes {header}")
+    assert not wrong
+
+
+def part_of(module):
+    return max((part for part in HEIGHTS if f"{module}.".startswith(part)), key=len, default=None)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_python_code_imports_only_the_layers_below_it():
+    wrong = []
+    source = ROOT / "python"
+    for path in set((source / "horovod").rglob("*.py")) - {source / "horovod/__init__.py"}:
+        user = part_of(".".join(path.relative_to(source).with_suffix("").parts))
+        assert user, f"{path} is in no layer"
+        for used in filter(None, map(part_of, imports(path))):
+            if used != user and HEIGHTS[used] >= HEIGHTS[user]:
+                wrong.append(f"{path.relative_to(ROOT)} imports {used[:-1]}")
+    assert not wrong
