@@ -16,8 +16,8 @@ find_package(spdlog QUIET)
 hvdrun_require(spdlog_FOUND "spdlog" APT libspdlog-dev CONDA spdlog)
 pkg_check_modules(YAML QUIET IMPORTED_TARGET yaml-cpp)
 hvdrun_require(YAML_FOUND "yaml-cpp" APT libyaml-cpp-dev CONDA yaml-cpp)
-pkg_check_modules(RPC QUIET IMPORTED_TARGET grpc++ protobuf openssl)
-hvdrun_require(RPC_FOUND "gRPC, Protobuf and OpenSSL"
+pkg_check_modules(RPC QUIET IMPORTED_TARGET grpc++ protobuf openssl zlib)
+hvdrun_require(RPC_FOUND "gRPC, Protobuf, OpenSSL and zlib"
   APT libgrpc++-dev libprotobuf-dev libssl-dev libc-ares-dev libre2-dev zlib1g-dev
   CONDA libgrpc libprotobuf openssl zlib)
 
