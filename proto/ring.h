@@ -26,7 +26,8 @@ inline int64_t now() {
 
 struct Entry {
   // Counts operations from 1, and is 0 while the rest is written. A reader that finds the same
-  // number before and after its copy has a whole entry.
+  // number before and after its copy has a whole entry, given a release fence after the writer's 0
+  // and an acquire fence before the reader's second look. A number is never used twice.
   std::atomic<uint64_t> number;
   uint64_t set;  // The process set's serial.
   int64_t submitted_at;
@@ -43,6 +44,8 @@ struct Ring {
   std::atomic<int32_t> thread;  // The one that called init.
   std::atomic<uint64_t> ended;
   // The time with an operation in flight: in closed intervals, and since when in an open one, or 0.
+  // An interval leaves the second before it is released into the first. So a reader that takes them
+  // in this order may miss one, but never counts it twice.
   std::atomic<int64_t> waited;
   std::atomic<int64_t> waiting_since;
   // The serials of the process sets that the worker is in, besides the global one. 0 is unused.

@@ -33,6 +33,7 @@ void Board::post(size_t length) {
   team_.note_processor();
   std::atomic_thread_fence(std::memory_order_seq_cst);
 
+  // The member whose fence is the last finds the node complete.
   const std::vector<int>& local = layout_.local();
   if (!local_complete()) {
     // Those that sleep with unmatched operations must hear that a round has begun.

@@ -20,7 +20,7 @@ constexpr uint64_t kNotInRing = UINT64_MAX;
 // There is one writer at a time, so this needs no locked instruction.
 template <typename T>
 void add(std::atomic<T>& counter, T amount) {
-  counter.store(counter.load(kRelaxed) + amount, kRelaxed);
+  counter.store(counter.load(kRelaxed) + amount, std::memory_order_release);
 }
 
 void write_name(ring::Entry& entry, std::string_view name) {

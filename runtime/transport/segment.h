@@ -15,6 +15,12 @@ namespace hvd {
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics are shared between processes");
 
 // One local rank's flags, each on its own line.
+//
+// Plain data passes between ranks only through `barriers`, `relayed_round` and Cell::round: each
+// has one writer, only grows, and is stored with release and loaded with acquire. That covers a
+// buffer's reuse too, since its readers pass one of them before it is written again. Fences order
+// no data; they only keep a wake-up from being lost (see Team::wake). `vote` and the resetting of
+// `chunks_taken` are ordered by a barrier. `processor` and `on_network` are hints.
 struct Seat {
   enum Sleep : uint32_t { awake, on_futex, on_poll };
 

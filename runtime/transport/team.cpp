@@ -117,7 +117,7 @@ void Team::sync_local() {
     }
     return arrived == count;
   };
-  // After the fences, at least one rank sees all arrivals here. It alone has anyone to wake.
+  // The rank whose fence is the last sees all arrivals here, so the others need wake nobody.
   if (all_arrived()) {
     for (int place = 0; place < count; ++place) wake(place);
   } else {

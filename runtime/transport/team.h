@@ -70,8 +70,10 @@ class Team {
              const std::vector<pollfd>* sockets = nullptr) {
     return ready() || (spin && spin_until(ready)) || sleep_until(ready, deadline, sockets);
   }
-  // Wakes a local rank if it sleeps. A full fence must lie between the news and this call: the
-  // sleeper has one between saying that it sleeps and looking for news, so one sees the other.
+  // Wakes a local rank if it sleeps. A seq_cst fence must lie between the news and this call: the
+  // sleeper has one between saying that it sleeps and looking for news. Such fences have one order,
+  // and the later of the two sees what came before the earlier. The news may be a third rank's, if
+  // that rank's fence is known to be earlier than the caller's.
   void wake(int place) {
     if (segment_->seat(place).sleep.load(std::memory_order_relaxed) != Seat::awake) rouse(place);
   }
@@ -180,7 +182,9 @@ inline void relax_processor() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // Most cores ignore "yield".
+#elif defined(__powerpc64__)
+  asm volatile("or 1,1,1; or 2,2,2");  // Low priority among the core's threads, then normal again.
 #endif
 }
 
