@@ -6,6 +6,11 @@
 
 namespace hvd {
 
+void Allreduce::make_reducer(const Formula& formula) {
+  const DefaultFloatMode float_mode;  // An average's factor is rounded here.
+  reducer_.emplace(formula, team_.layout().ranks.size(), team_.layout().nodes() == 1);
+}
+
 void Allreduce::run(const Formula& formula, const Pieces& data) {
   if (data.total() == 0) return;
   const DefaultFloatMode float_mode;

@@ -21,9 +21,7 @@ class Allreduce {
 
   // Valid until the next call of any method.
   const Reducer& reducer_for(const Formula& formula) {
-    if (!reducer_ || reducer_->formula() != formula) {
-      reducer_.emplace(formula, team_.layout().ranks.size(), team_.layout().nodes() == 1);
-    }
+    if (!reducer_ || reducer_->formula() != formula) make_reducer(formula);
     return *reducer_;
   }
 
@@ -40,6 +38,7 @@ class Allreduce {
                    std::byte* output, size_t count);
 
  private:
+  void make_reducer(const Formula& formula);
   bool run_in_place(const Formula& formula, std::span<const Resident> tensors);
 
   Team& team_;

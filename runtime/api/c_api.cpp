@@ -101,7 +101,7 @@ const Buffer& result_buffer(hvd_op* handle, size_t index) {
 }
 
 int32_t publish(gpu::Finding finding, const char** description) {
-  thread_local std::string text;
+  std::string& text = Caller::current().last_finding;
   text = std::move(finding.text);
   if (description != nullptr) *description = text.c_str();
   return finding.version;
@@ -110,7 +110,7 @@ int32_t publish(gpu::Finding finding, const char** description) {
 }  // namespace
 
 const char* hvd_last_error(void) {
-  return last_error.c_str();
+  return Caller::current().last_error.c_str();
 }
 
 const char* hvd_version(void) {

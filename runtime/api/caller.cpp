@@ -11,14 +11,12 @@ namespace {
 thread_local Caller* this_caller = nullptr;
 
 Caller* make_caller() {
-  static const pthread_key_t owner = [] {
-    pthread_key_t key{};
-    errno = ::pthread_key_create(&key, [](void*) { delete std::exchange(this_caller, nullptr); });
-    if (errno != 0) fail_errno("cannot create a thread-specific key");
-    return key;
-  }();
+  // Should the process have no key left, each thread that ends leaks its Caller.
+  static pthread_key_t owner;
+  static const bool has_owner =
+      ::pthread_key_create(&owner, [](void*) { delete std::exchange(this_caller, nullptr); }) == 0;
   auto* caller = new Caller;
-  ::pthread_setspecific(owner, caller);
+  if (has_owner) ::pthread_setspecific(owner, caller);
   return caller;
 }
 
@@ -42,6 +40,10 @@ void Caller::recycle(OperationPtr op) {
   if (op.use_count() != 1 || op->request.on_device) return;
   // Pairs with the release by which the last other thread let go of it.
   std::atomic_thread_fence(std::memory_order_acquire);
+#ifdef __SANITIZE_THREAD__
+  // ThreadSanitizer knows no fences. Changing the count acquires as well, but costs more.
+  OperationPtr(op).reset();
+#endif
   op->reset();
   spare_ = std::move(op);
 }

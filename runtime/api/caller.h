@@ -21,6 +21,10 @@ class Caller {
   // Keeps the operation's memory for the next one, if nothing else uses it.
   void recycle(OperationPtr op);
 
+  // The texts that the C API has pointed this thread to.
+  std::string last_error;
+  std::string last_finding;
+
  private:
   uint64_t epoch_ = 0;
   std::shared_ptr<const ProcessSet> global_set_;

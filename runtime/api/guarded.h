@@ -2,18 +2,16 @@
 #pragma once
 
 #include <exception>
-#include <string>
 #include <type_traits>
 
 #include "common/error.h"
+#include "runtime/api/caller.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd {
 
-inline thread_local std::string last_error;
-
 inline hvd_status report(const Error& error) {
-  last_error = error.what();
+  Caller::current().last_error = error.what();
   // clang-format off
   switch (error.kind()) {
     case ErrorKind::invalid_argument: return HVD_INVALID_ARGUMENT;

@@ -21,6 +21,10 @@ void check_against_memory(size_t bytes) {
   }
 }
 
+size_t page_bytes() {
+  return static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+}
+
 }  // namespace
 
 struct SharedBlock::Registry {
@@ -82,10 +86,11 @@ SharedBlock::SharedBlock(size_t bytes)
 
 SharedBlock::~SharedBlock() {
   ::munmap(data_, bytes_);
-  // Other ranks keep their mappings for a while, which must not keep the pages.
+  // Other ranks keep their mappings for a while, which must not keep the pages. A hole frees
+  // only those that it covers whole, so it reaches past the end.
   if (is_shared()) {
     ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                static_cast<off_t>(bytes_));
+                static_cast<off_t>(bytes_ + page_bytes()));
   }
 }
 
@@ -99,7 +104,7 @@ void SharedBlock::withdraw() noexcept {
   const std::lock_guard lock(registry().mutex);
   if (!map_privately()) return;
   // A private page follows the file until it is first written to.
-  const auto page = static_cast<size_t>(::sysconf(_SC_PAGESIZE));
+  const size_t page = page_bytes();
   for (size_t offset = 0; offset < bytes_; offset += page) {
     auto* first = reinterpret_cast<volatile unsigned char*>(data_ + offset);
     for (unsigned char seen = *first; !__sync_bool_compare_and_swap(first, seen, seen);) {
