@@ -1,9 +1,27 @@
-add_library(hvd_thread_job STATIC thread_job.cpp)
-target_link_libraries(hvd_thread_job PUBLIC hvd_runtime)
+add_library(hvd_ranks OBJECT ranks.cpp)
+add_library(hvd_thread_ranks OBJECT thread_ranks.cpp)
+add_library(hvd_process_ranks OBJECT process_ranks.cpp)
+foreach(target hvd_ranks hvd_thread_ranks hvd_process_ranks)
+  target_link_libraries(${target} PUBLIC hvd_settings)
+endforeach()
+target_link_options(hvd_thread_ranks INTERFACE LINKER:--wrap=mmap,--wrap=munmap)
+
+# The same tests of whole jobs run with ranks as threads, and as processes.
+add_library(hvd_job_tests OBJECT
+  collectives_test.cpp failures_test.cpp job.cpp shared_blocks_test.cpp)
+target_link_libraries(hvd_job_tests PUBLIC hvd_catch hvd_runtime)
+target_compile_options(hvd_job_tests PRIVATE -O0)
 
 hvdrun_test(runtime_tests
-  SOURCES collectives_test.cpp failures_test.cpp kernels_test.cpp matcher_test.cpp
-    shared_blocks_test.cpp transport_test.cpp
-  LIBRARIES hvd_thread_job)
+  SOURCES kernels_test.cpp matcher_test.cpp thread_ranks_test.cpp transport_test.cpp
+  LIBRARIES hvd_job_tests hvd_ranks hvd_thread_ranks)
+hvdrun_test(runtime_process_tests SOURCES process_ranks_test.cpp
+  LIBRARIES hvd_job_tests hvd_ranks hvd_process_ranks)
+hvdrun_test(c_api_tests SOURCES c_api_test.cpp c_api_ranks_test.cpp
+  LIBRARIES hvd hvd_ranks hvd_process_ranks)
 
-hvdrun_test(c_api_tests SOURCES c_api_test.cpp LIBRARIES hvd)
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
+  add_test(NAME race_is_found COMMAND runtime_tests [race])
+  set_tests_properties(race_is_found PROPERTIES TIMEOUT 600
+    PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
+endif()

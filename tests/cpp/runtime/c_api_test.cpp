@@ -39,6 +39,25 @@ TEST_CASE("nothing works before init, and shutdown is harmless") {
   CHECK(hvd_barrier(nullptr, nullptr) == HVD_NOT_INITIALIZED);
 }
 
+TEST_CASE("a handler that runs at exit gets its errors too") {
+  std::fflush(nullptr);
+  const pid_t child = ::fork();
+  if (child == 0) {
+    hvd_barrier(nullptr, nullptr);
+    std::atexit([] {
+      const std::string earlier = hvd_last_error();
+      const bool whole = earlier.starts_with("Horovod has not") &&
+                         hvd_barrier(nullptr, nullptr) == HVD_NOT_INITIALIZED &&
+                         earlier == hvd_last_error();
+      ::_exit(whole ? 0 : 1);
+    });
+    std::exit(2);
+  }
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  CHECK(status == 0);
+}
+
 TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked child") {
   void* memory = nullptr;
   CHECK_THAT(refusal(hvd_alloc_shared(0, &memory)), mentions("at least one byte"));
@@ -46,6 +65,7 @@ TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked c
   CHECK(hvd_alloc_shared(SIZE_MAX, &memory) == HVD_SYSTEM_ERROR);
   REQUIRE(hvd_alloc_shared(5000, &memory) == HVD_OK);
   auto* bytes = static_cast<char*>(memory);
+  CHECK(reinterpret_cast<uintptr_t>(memory) % ::sysconf(_SC_PAGESIZE) == 0);
   bytes[4999] = 7;
   {
     const Job job;

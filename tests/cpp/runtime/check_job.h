@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tests/cpp/catch.h"
-#include "tests/cpp/runtime/thread_job.h"
+#include "tests/cpp/runtime/job.h"
 
 namespace hvd::testing {
 

@@ -1,3 +1,5 @@
+#include <cfenv>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -18,6 +20,15 @@ std::vector<int32_t> counting(int32_t from, size_t count) {
 
 void append(std::vector<int32_t>& to, const std::vector<int32_t>& more) {
   to.insert(to.end(), more.begin(), more.end());
+}
+
+// What frameworks do to their threads. POWER has no such mode.
+void flush_to_zero() {
+#if defined(__x86_64__)
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#elif defined(__aarch64__)
+  __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1 << 24);
+#endif
 }
 
 }  // namespace
@@ -179,6 +190,26 @@ TEST_CASE("averages are scaled once, also where they widen, and leave a separate
     }
     expect(reals == noise(me.rank, count), "the input as it was");
   });
+}
+
+TEST_CASE("a thread's floating-point mode changes no result, and is left as it was") {
+  for (const Placement& placement : {Placement{0, 0, 0}, Placement{0, 0, 1}}) {
+    for (const size_t count : {2, 9000}) {
+      std::vector<double> input(count, 1);
+      input[0] = DBL_MIN / 4;
+      check_job(placement, Settings(), [&](const Rank& me) {
+        hvd_options mean = options(nullptr, HVD_AVERAGE);
+        mean.flags = HVD_FLAG_WAIT_FOLLOWS;
+        std::vector<double> values = input;
+        flush_to_zero();
+        std::fesetround(FE_UPWARD);
+        me.submit(OpKind::allreduce, {in_place(values)}, mean).finish();
+        expect(std::fegetround() == FE_UPWARD, "the thread's own mode");
+        std::fesetenv(FE_DFL_ENV);
+        expect(values == input, "the mean of equal values");
+      });
+    }
+  }
 }
 
 TEST_CASE("a large broadcast is spread over the hosts, from any root") {

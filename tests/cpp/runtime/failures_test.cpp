@@ -86,13 +86,13 @@ TEST_CASE("a set goes on after a rank outside it has left") {
 }
 
 TEST_CASE("shutting down fails this rank's own pending operations") {
-  std::atomic<bool> closed = false;
+  const Shared<std::atomic<bool>> closed;
   check_job({0, 1}, Settings(), [&](const Rank& me) {
-    if (me.rank == 1) return eventually([&] { return closed.load(); }, "rank 0 to close");
+    if (me.rank == 1) return eventually([&] { return (*closed).load(); }, "rank 0 to close");
     std::vector<float> values(1);
     const Pending pending = me.submit(OpKind::allreduce, {in_place(values)}, options("x"));
     me.runtime.close();
-    closed = true;
+    *closed = true;
     expect_mention(pending.outcome(), "this rank has shut the runtime down");
   });
 }
@@ -101,14 +101,14 @@ TEST_CASE("a stall shutdown names the ranks that are missing, even idle ones") {
   Settings settings;
   settings.stall_warning = settings.stall_shutdown = std::chrono::seconds(1);
   for (const auto& placement : kPlacements) {
-    std::atomic<int> finished = 0;
+    const Shared<std::atomic<int>> finished;
     check_job(placement, settings, [&](const Rank& me) {
       if (me.rank == 0 || me.rank == 2) {
-        eventually([&] { return finished == me.size - 2; }, "the others to give up");
+        eventually([&] { return *finished == me.size - 2; }, "the others to give up");
         return expect_mention(sum_outcome(me, "late"), "Missing ranks");
       }
       const std::string error = sum_outcome(me, "lonely");
-      ++finished;
+      ++*finished;
       expect_mention(error, "Missing ranks:\n0!: [allreduce.lonely]\n2!: [allreduce.lonely]");
     });
   }

@@ -126,6 +126,18 @@ TEST_CASE("NaN wins Min and Max, bool is logic, and complex numbers multiply as 
   CHECK(gives<double>({DType::complex128, ReduceOp::average}, {{1, 2}, {3, 4}}, {2, 3}));
 }
 
+TEST_CASE("a product is rounded before it is added, also where the processor could fuse the two") {
+  // x * x is inexact, so a fused x * x - x * x leaves the rounding error.
+  const auto squares_cancel = []<typename Real>(DType dtype, Real x) {
+    const std::vector<Real> input(64, x);
+    std::vector<Real> square(64);
+    for (size_t i = 1; i < square.size(); i += 2) square[i] = 2 * (x * x);
+    return gives<Real>({dtype, ReduceOp::product}, {input, input}, square);
+  };
+  CHECK(squares_cancel(DType::complex64, 0.1F));
+  CHECK(squares_cancel(DType::complex128, 0.1));
+}
+
 TEST_CASE("the neutral element changes nothing") {
   for (auto dtype = DType::boolean; dtype <= DType::complex128; dtype = DType(int(dtype) + 1)) {
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::min, ReduceOp::max, ReduceOp::product}) {

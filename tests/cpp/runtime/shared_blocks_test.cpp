@@ -67,17 +67,20 @@ TEST_CASE("tensors in shared blocks get the bits of any others, whichever ranks 
 }
 
 TEST_CASE("ranks map each other's blocks once, and freed blocks do not pile up") {
+  const SeparateMappings separate;
   check_job({0, 0, 0}, Settings(), [](const Rank& me) {
     for (int repeat = 0; repeat < 10; ++repeat) {
       const InBlock mine(noise(me.rank, kCount), 0);
       me.submit(OpKind::allreduce, {mine.tensor()}, options(nullptr)).finish();
       expect(mine.values() == sum_in_order({0, 0, 0}, kCount), "the ordered sum");
       me.barrier();
-      expect(mapped_blocks() >= 9 && mapped_blocks() <= 18, "not ", mapped_blocks(), " mappings");
+      const size_t mapped = mapped_blocks(), least = kRanksAreThreads ? 9 : 3;
+      expect(mapped >= least && mapped <= 2 * least, "not ", mapped, " mappings");
       me.barrier();
     }
+    me.runtime.close();
+    eventually([] { return mapped_blocks() == 0; }, "no mapping to be left");
   });
-  CHECK(mapped_blocks() == 0);
 }
 
 TEST_CASE("one block serves several process sets, and a rank that has joined needs none") {
@@ -94,6 +97,7 @@ TEST_CASE("one block serves several process sets, and a rank that has joined nee
 }
 
 TEST_CASE("whenever a rank leaves, every reduction in shared blocks is right or has failed") {
+  const SeparateMappings separate;
   for (int repeat = 0; repeat < 40; ++repeat) {
     const Placement placement = repeat % 2 == 0 ? Placement{0, 0, 0} : Placement{0, 0, 1, 1};
     const std::vector<float> sum = sum_in_order(placement, kCount);
@@ -121,6 +125,7 @@ TEST_CASE("whenever a rank leaves, every reduction in shared blocks is right or 
 }
 
 TEST_CASE("a withdrawn block keeps its contents, and is cut off from other mappings") {
+  const SeparateMappings separate;
   const InBlock mine(noise(0, kCount), 0);
   const std::shared_ptr<SharedBlock> block = mine.block();
   auto* theirs = static_cast<float*>(::mmap(nullptr, kCount * sizeof(float), PROT_READ | PROT_WRITE,
@@ -137,7 +142,8 @@ TEST_CASE("a withdrawn block keeps its contents, and is cut off from other mappi
 TEST_CASE("a freed block gives its pages back while others still have it open") {
   Fd theirs;
   {
-    const InBlock mine(noise(0, 1024 * 16), 0);
+    // Not a whole number of pages, whatever their size.
+    const InBlock mine(noise(0, kCount), 0);
     theirs = Fd(::dup(mine.block()->descriptor()));
   }
   struct stat status{};

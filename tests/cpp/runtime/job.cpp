@@ -1,30 +1,23 @@
-#include "tests/cpp/runtime/thread_job.h"
-
-#include <condition_variable>
-#include <thread>
+#include "tests/cpp/runtime/job.h"
 
 #include "common/random.h"
 
 namespace hvd::testing {
 namespace {
 
-constexpr std::chrono::seconds kPatience{60};
-
-struct Meeting {
+struct Job {
   std::vector<int> host_of_rank;
   std::string secret = random_bytes(frames::kSecretBytes);
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::map<int, std::map<int, std::string>> exchanges;
+  Meeting meeting{static_cast<int>(host_of_rank.size())};
 };
 
 class InMemory final : public Rendezvous {
  public:
-  InMemory(Meeting& meeting, int rank) : meeting_(meeting), rank_(rank) {}
+  InMemory(const Job& job, int rank) : job_(job), rank_(rank) {}
 
   frames::Assignment join(const Checkpoint& /*checkpoint*/) override {
-    frames::Assignment assignment{.secret = meeting_.secret, .rank = rank_};
-    assignment.host_of_rank = meeting_.host_of_rank;
+    frames::Assignment assignment{.secret = job_.secret, .rank = rank_};
+    assignment.host_of_rank = job_.host_of_rank;
     for (size_t i = 0; i < assignment.host_of_rank.size(); ++i) {
       assignment.host_names.push_back(cat("host", i));
     }
@@ -33,16 +26,7 @@ class InMemory final : public Rendezvous {
 
   std::vector<std::string> exchange(const std::string& mine,
                                     const Checkpoint& /*checkpoint*/) override {
-    std::unique_lock lock(meeting_.mutex);
-    auto& given = meeting_.exchanges[exchanges_++];
-    given[rank_] = mine;
-    meeting_.changed.notify_all();
-    const auto all_gave = [&] { return given.size() == meeting_.host_of_rank.size(); };
-    expect(meeting_.changed.wait_for(lock, kPatience, all_gave), "all ranks at the rendezvous");
-    std::vector<std::string> all;
-    all.reserve(given.size());
-    for (const auto& [rank, bytes] : given) all.push_back(bytes);
-    return all;
+    return job_.meeting.exchange(exchanges_++, rank_, mine);
   }
 
   void blame(int /*rank*/) override { ++blames; }
@@ -50,7 +34,7 @@ class InMemory final : public Rendezvous {
   std::atomic<int> blames = 0;
 
  private:
-  Meeting& meeting_;
+  const Job& job_;
   int rank_;
   int exchanges_ = 0;
 };
@@ -94,36 +78,16 @@ Settings tiny_settings() {
 
 std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
                     const std::function<void(const Rank&)>& body, const Quirk& quirk) {
-  Meeting meeting{host_of_rank};
+  const Job job{host_of_rank};
   const auto size = static_cast<int>(host_of_rank.size());
-  std::vector<std::string> thrown(size);
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(size);
-    for (int rank = 0; rank < size; ++rank) {
-      threads.emplace_back([&, rank] {
-        try {
-          Settings own = settings;
-          if (quirk) quirk(rank, own);
-          auto rendezvous = std::make_unique<InMemory>(meeting, rank);
-          const std::atomic<int>& blames = rendezvous->blames;
-          Runtime runtime(own, std::move(rendezvous), [] {});
-          body({runtime, rank, size, blames});
-        } catch (const std::exception& error) {
-          thrown[rank] = cat("rank ", rank, ": ", error.what(), '\n');
-        }
-      });
-    }
-  }
-  return join(thrown, "");
-}
-
-void eventually(const std::function<bool()>& holds, const char* what) {
-  const Time deadline = Clock::now() + kPatience;
-  while (!holds()) {
-    expect(Clock::now() < deadline, what);
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  return run_ranks(size, [&](int rank) {
+    Settings own = settings;
+    if (quirk) quirk(rank, own);
+    auto rendezvous = std::make_unique<InMemory>(job, rank);
+    const std::atomic<int>& blames = rendezvous->blames;
+    Runtime runtime(own, std::move(rendezvous), [] {});
+    body({runtime, rank, size, blames});
+  });
 }
 
 }  // namespace hvd::testing

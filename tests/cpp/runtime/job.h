@@ -1,5 +1,5 @@
-// Whole jobs inside a test process: each rank is a thread with its own Runtime, and they talk
-// through real shared memory and real TCP on loopback. Only the rendezvous is in memory.
+// Whole jobs inside a test: each rank is a thread or a process with its own Runtime, and they talk
+// through real shared memory and real TCP on loopback. Only the rendezvous is the test's.
 #pragma once
 
 #include <functional>
@@ -7,14 +7,9 @@
 #include <vector>
 
 #include "runtime/api/arguments.h"
+#include "tests/cpp/runtime/ranks.h"
 
 namespace hvd::testing {
-
-// Catch2's assertions may not be used on several threads, so ranks use this.
-template <typename... Parts>
-void expect(bool holds, const Parts&... what) {
-  if (!holds) throw std::runtime_error(cat("expected ", what...));
-}
 
 template <typename T>
 inline constexpr hvd_dtype kDType = std::is_same_v<T, float>     ? HVD_FLOAT32
@@ -83,11 +78,8 @@ Settings tiny_settings();
 // Adjusts one rank's settings.
 using Quirk = std::function<void(int rank, Settings&)>;
 
-// `host_of_rank` places the ranks. Returns what the ranks threw, a line each.
+// `host_of_rank` places the ranks. Returns what run_ranks does.
 std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
                     const std::function<void(const Rank&)>& body, const Quirk& quirk = nullptr);
-
-// Waits for a condition, with a deadline.
-void eventually(const std::function<bool()>& holds, const char* what);
 
 }  // namespace hvd::testing
