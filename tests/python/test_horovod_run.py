@@ -6,6 +6,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import Launch, is_running, wait_until
 
@@ -74,6 +75,11 @@ def test_arguments():
         horovod.run(print, min_num_proc=0)
     with pytest.raises(ValueError, match="two numbers"):
         horovod.run(print, min_num_proc=1, cooldown_range=[5])
+
+
+def test_a_count_from_numpy_and_a_variable_from_mpi_args():
+    options = {"num_proc": np.int64(2), "mpi_args": "-x FLAVOUR=plain"}
+    assert horovod.run(lambda: os.environ["FLAVOUR"], **options) == ["plain", "plain"]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -114,7 +114,7 @@ def test_gradients_are_cut_into_buckets_or_groups(monkeypatch):
 def test_bad_arguments_are_refused():
     x, sgd = tf.Variable(1.0), v1.train.GradientDescentOptimizer(1)
     for message, keywords in [
-        ("needs op=hvd.Average", {"op": hvd.Sum, "gradient_predivide_factor": 2}),
+        ("only with op=hvd.Average", {"op": hvd.Sum, "gradient_predivide_factor": 2}),
         ("must be positive", {"gradient_predivide_factor": 0}),
         ("positive integer or a list", {"groups": 0}),
         ("positive integer or a list", {"groups": [x]}),

@@ -8,7 +8,7 @@ import shlex
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,6 @@ from horovod._cluster import tunnel
 from horovod._cluster.switchboard import Listener, Switchboard
 from horovod.runner import _driver
 from horovod.runner._launcher import Launcher
-
-
-def interface_list(nics: Iterable[str] | None) -> str | None:
-    return (nics if isinstance(nics, str) else ",".join(sorted(nics or ()))) or None
 
 
 def as_variables(given: Mapping[str, object] | None) -> dict[str, str]:

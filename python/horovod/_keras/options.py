@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from horovod._counts import positive_integer
 from horovod.common import _job
+from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._compression import Compression
 from horovod.common._operation import Average, Sum, set_size
 from horovod.common.elastic._commits import is_newcomer
@@ -36,18 +37,11 @@ class Options:
             raise ValueError(f"op must be hvd.Average or hvd.Sum for Keras, not {self.op!r}")
         if self.op != Average:
             self.gradient_predivide_factor = 1.0
-        if not self.gradient_predivide_factor > 0:
-            raise ValueError(
-                f"gradient_predivide_factor must be positive, not {self.gradient_predivide_factor}"
-            )
-        if not _is_count(self.backward_passes_per_step):
-            raise ValueError(
-                "backward_passes_per_step must be a positive integer, "
-                f"not {self.backward_passes_per_step!r}"
-            )
-        if self.num_groups:
-            warnings.warn("`num_groups` is deprecated; pass `groups`", DeprecationWarning, 5)
-            self.groups = self.num_groups if self.groups is None else self.groups
+        check_predivide(self.gradient_predivide_factor)
+        self.backward_passes_per_step = positive_integer(
+            "backward_passes_per_step", self.backward_passes_per_step
+        )
+        self.groups = choose_groups(self.groups, self.num_groups, stacklevel=5)
         if not (self.groups is None or _is_count(self.groups) or _is_list_of_lists(self.groups)):
             raise ValueError(
                 f"groups must be a positive integer or a list of lists, not {self.groups!r}"

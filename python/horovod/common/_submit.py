@@ -7,13 +7,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from horovod.common._arguments import check_adasum
 from horovod.common._operation import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
     REDUCESCATTER,
-    Adasum,
     Average,
     Backend,
     Gathering,
@@ -63,8 +63,7 @@ def allreduce(
     prescale: float = 1.0,
     postscale: float = 1.0,
 ) -> Pending[T]:
-    if op == Adasum and process_set.process_set_id != 0:
-        raise NotImplementedError("Adasum works on the global process set only")
+    check_adasum(op, process_set)
     how = in_place, name, set_id(process_set), flags, op, prescale, postscale
     tensors = tuple(tensors)
     if tensors and (started := backend.try_allreduce(tensors, how)):

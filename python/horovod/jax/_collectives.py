@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import horovod.numpy as _host
+from horovod.common._arguments import check_adasum
 from horovod.common._collectives import choose_op
 from horovod.common._operation import (
     ALLGATHER,
@@ -122,8 +123,7 @@ def allreduce(
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     call = _call(ALLREDUCE, name, process_set, op, *_scales(prescale_factor, postscale_factor))
-    if op == Adasum and process_set.process_set_id != 0:
-        raise NotImplementedError("Adasum works on the global process set only")
+    check_adasum(op, process_set)
     return _reduce(call, tensor, compression)
 
 

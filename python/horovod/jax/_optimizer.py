@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from horovod._counts import positive_integer
+from horovod.common._arguments import check_predivide
 from horovod.common._operation import Adasum, Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.jax._collectives import allreduce
@@ -47,14 +48,10 @@ def DistributedOptimizer(
             f"optimizer must be an Optax GradientTransformation, such as optax.sgd(0.1), not "
             f"{optimizer!r}"
         )
-    if operator.index(backward_passes_per_step) < 1:
-        raise ValueError(f"backward_passes_per_step must be positive: {backward_passes_per_step}")
+    passes = positive_integer("backward_passes_per_step", backward_passes_per_step)
     if op not in (Average, Sum, Adasum):
         raise ValueError(f"op must be Average, Sum or Adasum, not {op!r}")
-    if not gradient_predivide_factor > 0:
-        raise ValueError(f"gradient_predivide_factor must be positive: {gradient_predivide_factor}")
-    if gradient_predivide_factor != 1 and op != Average:
-        raise ValueError("gradient_predivide_factor works only with op=Average")
+    check_predivide(gradient_predivide_factor, op)
     inner = optax.with_extra_args_support(optimizer)
 
     def combine(tree: Any) -> Any:
@@ -77,13 +74,11 @@ def DistributedOptimizer(
         updates, state = inner.update(gradients, state, params, **extra)
         return combine(updates), state
 
-    if backward_passes_per_step == 1:
+    if passes == 1:
         return optax.GradientTransformationExtraArgs(inner.init, update)
     return optax.GradientTransformationExtraArgs(
         lambda params: AccumulationState(jnp.int32(0), _zeros(params), inner.init(params)),
-        functools.partial(
-            _accumulate, update, backward_passes_per_step, average_aggregated_gradients
-        ),
+        functools.partial(_accumulate, update, passes, average_aggregated_gradients),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import mxnet as mx
 
 from horovod.common import _basics, _parameters
+from horovod.common._arguments import check_predivide
 from horovod.common._operation import set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.mxnet._backend import backend, mxnet_errors
@@ -64,8 +65,7 @@ class _Averager:
     """Replaces gradients with their mean over a process set."""
 
     def __init__(self, predivide: float, process_set: ProcessSet, compression: Any) -> None:
-        if not predivide > 0:
-            raise ValueError(f"gradient_predivide_factor must be positive, not {predivide}")
+        check_predivide(predivide)
         self.predivide = predivide
         self.process_set = process_set
         self.compression = compression

@@ -25,7 +25,7 @@ from horovod.ray._job import (
     live_nodes,
     patience,
 )
-from horovod.runner._call import _elastic_options, _flags
+from horovod.runner._options import elastic_flags
 from horovod.runner.elastic.discovery import HostDiscovery
 
 _POLL_SECONDS = 1
@@ -46,10 +46,9 @@ class Limits:
         self.options()  # It checks the rest.
 
     def options(self) -> list[str]:
-        limits = _elastic_options(
-            self.least, self.most, None, self.reset_limit, self.cooldown_range
+        return elastic_flags(
+            self.least, self.most, self.reset_limit, self.cooldown_range, self.timeout
         )
-        return limits + _flags({"--elastic-timeout": self.timeout})
 
 
 @dataclass

@@ -13,11 +13,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from horovod._cluster import tunnel
-from horovod._cluster.job import Job, interface_list
+from horovod._cluster.job import Job
 from horovod._cluster.stand_in import stand_in
 from horovod._cluster.switchboard import Listener
 from horovod.ray.worker import BaseHorovodWorker
-from horovod.runner._call import _flags
+from horovod.runner._options import flags, interface_list
 
 
 class Executable(NamedTuple):
@@ -107,7 +107,7 @@ class RayJob(Job):
             "--start-timeout": patience(settings),
             "--network-interfaces": interface_list(settings.nics),
         }
-        options = _flags(values) + ["--verbose"] * ((settings.verbose or 0) >= 2) + (limits or [])
+        options = flags(values) + ["--verbose"] * ((settings.verbose or 0) >= 2) + (limits or [])
         self.launch((stand_in, (self.switchboard.ticket,), {}), slots, size, options, bool(limits))
 
     def start_agent(self, host: str, node: str) -> None:

@@ -11,7 +11,7 @@ from horovod.ray import elastic_v2
 from horovod.ray._callbacks import Callback
 from horovod.ray._job import Needs
 from horovod.ray.runner import MiniSettings, RayExecutor
-from horovod.runner._call import _replacing
+from horovod.runner._options import renamed
 
 __all__ = ["ElasticRayExecutor", "RayHostDiscovery", "TestDiscovery"]
 
@@ -62,8 +62,8 @@ class ElasticRayExecutor:
         identity = ssh_identity_file or os.path.expanduser("~/ray_bootstrap_key.pem")
         common = MiniSettings(nics, ssh_identity_file=identity, timeout_s=timeout_s, elastic=True)
         return SimpleNamespace(
-            min_num_proc=_replacing("min_num_proc", min_num_proc, "min_np", min_np),
-            max_num_proc=_replacing("max_num_proc", max_num_proc, "max_np", max_np),
+            min_num_proc=renamed("min_num_proc", min_num_proc, "min_np", min_np),
+            max_num_proc=renamed("max_num_proc", max_num_proc, "max_np", max_np),
             reset_limit=reset_limit,
             elastic_timeout=elastic_timeout,
             **{**vars(common), "key": None, "cooldown_range": None, **kwargs},

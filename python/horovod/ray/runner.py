@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Callable, TypeVar
 
 from horovod._cluster.job import as_variables
+from horovod._counts import positive_integer
 from horovod.ray._callbacks import Callback
 from horovod.ray._client import in_cluster
 from horovod.ray._elastic import ElasticWorkers, Limits
@@ -46,10 +47,8 @@ def _ignoring_executable(
     return lambda _executable: fn(*(args or ()), **(kwargs or {}))
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise ValueError(f"{name} must be a positive integer, not {count!r}")
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else positive_integer(name, value)
 
 
 class RayExecutor:
@@ -99,17 +98,16 @@ class RayExecutor:
             raise ValueError("max_workers needs a positive min_workers")
         if min_workers is not None and num_workers is not None:
             raise ValueError("pass min_workers for an elastic job or num_workers, not both")
-        _check_counts(
-            num_workers=num_workers,
-            num_hosts=num_hosts,
-            num_workers_per_host=num_workers_per_host,
-            min_workers=min_workers,
-            max_workers=max_workers,
+        min_workers = _count("min_workers", min_workers)
+        max_workers = _count("max_workers", max_workers)
+        self._counts = (
+            _count("num_workers", num_workers),
+            _count("num_hosts", num_hosts),
+            _count("num_workers_per_host", num_workers_per_host) or 1,
         )
         self.settings = settings
         self.elastic = min_workers is not None
         self._needs = Needs.checked(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
-        self._counts = num_workers, num_hosts, num_workers_per_host
         self._use_current_group = use_current_placement_group
         self._limits = None
         if min_workers is not None:

@@ -8,54 +8,13 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Callable, TypeVar
 
+from horovod._counts import positive_integer
+from horovod.runner._options import check_controller, elastic_flags, flags, interface_list, renamed
+
 R = TypeVar("R")
-
-
-def _replacing(new_name: str, new: Any, old_name: str, old: Any) -> Any:
-    if old is None:
-        return new
-    warnings.warn(
-        f"`{old_name}` is deprecated; pass `{new_name}`", DeprecationWarning, stacklevel=3
-    )
-    return old
-
-
-def _check_sizes(size: int, least: int | None, most: int | None) -> None:
-    bounds = {"min_num_proc": least, "max_num_proc": most}
-    given = {"num_proc": size, **{k: value for k, value in bounds.items() if value is not None}}
-    for name, value in given.items():
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be a positive integer, not {value!r}")
-
-
-def _flags(values: Mapping[str, Any]) -> list[str]:
-    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
-
-
-def _elastic_options(
-    least: int | None,
-    most: int | None,
-    script: str | None,
-    reset_limit: int | None,
-    cooldown_range: Sequence[int] | None,
-) -> list[str]:
-    options = _flags(
-        {
-            "--min-np": least,
-            "--max-np": most,
-            "--host-discovery-script": script,
-            "--reset-limit": reset_limit,
-        }
-    )
-    if cooldown_range is None:
-        return options
-    if isinstance(cooldown_range, str) or len(cooldown_range) != 2:
-        raise ValueError(f"cooldown_range must be two numbers of seconds, not {cooldown_range!r}")
-    return [*options, "--blacklist-cooldown-range", *map(str, cooldown_range)]
 
 
 def run(
@@ -93,19 +52,21 @@ def run(
     raises a RuntimeError that holds the rank's traceback. `min_num_proc` or `host_discovery_script`
     makes the job elastic, and the results are then those of the first `min_num_proc` ranks.
     """
-    num_proc = _replacing("num_proc", num_proc, "np", np)
-    min_num_proc = _replacing("min_num_proc", min_num_proc, "min_np", min_np)
-    max_num_proc = _replacing("max_num_proc", max_num_proc, "max_np", max_np)
-    interfaces = _replacing(
+    num_proc = renamed("num_proc", num_proc, "np", np)
+    min_num_proc = renamed("min_num_proc", min_num_proc, "min_np", min_np)
+    max_num_proc = renamed("max_num_proc", max_num_proc, "max_np", max_np)
+    interfaces = renamed(
         "network_interfaces", network_interfaces, "network_interface", network_interface
     )
     if hosts is not None and hostfile is not None:
         raise ValueError("pass `hosts` or `hostfile`, not both")
-    if use_gloo and use_mpi:
-        raise ValueError("pass `use_gloo` or `use_mpi`, not both")
-    _check_sizes(num_proc, min_num_proc, max_num_proc)
-    if interfaces is not None and not isinstance(interfaces, str):
-        interfaces = ",".join(interfaces)
+    check_controller(use_gloo, use_mpi)
+    num_proc = positive_integer("num_proc", num_proc)
+    if min_num_proc is not None:
+        min_num_proc = positive_integer("min_num_proc", min_num_proc)
+    if max_num_proc is not None:
+        max_num_proc = positive_integer("max_num_proc", max_num_proc)
+
     values = {
         "--num-proc": num_proc,
         "--hosts": hosts,
@@ -115,14 +76,14 @@ def run(
         "--ssh-port": ssh_port,
         "--ssh-identity-file": ssh_identity_file,
         "--output-filename": output_filename,
-        "--network-interfaces": interfaces or None,
+        "--network-interfaces": interface_list(interfaces),
+        "--host-discovery-script": host_discovery_script,
+        "--mpi-args": mpi_args or None,
     }
-    options = _flags(values)
+    options = flags(values)
     options += ["--verbose"] if verbose else []
     if min_num_proc is not None or host_discovery_script is not None:
-        options += _elastic_options(
-            min_num_proc, max_num_proc, host_discovery_script, reset_limit, cooldown_range
-        )
+        options += elastic_flags(min_num_proc, max_num_proc, reset_limit, cooldown_range)
 
     # Imported here, because `import horovod` should stay quick.
     from horovod.runner._driver import call

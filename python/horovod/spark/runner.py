@@ -8,8 +8,9 @@ from typing import Any, Callable, TextIO, TypeVar
 
 import cloudpickle
 
-from horovod._cluster.job import as_variables, interface_list
-from horovod.runner._call import _elastic_options, _flags, _replacing
+from horovod._cluster.job import as_variables
+from horovod._counts import positive_integer
+from horovod.runner._options import check_controller, elastic_flags, flags, interface_list, renamed
 from horovod.spark._job import Plan, SparkJob
 
 __all__ = ["run", "run_elastic"]
@@ -32,11 +33,7 @@ def _active_context() -> Any:
 
 
 def _count(name: str, value: int | None, default: int) -> int:
-    if value is None:
-        return default
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return value
+    return default if value is None else positive_integer(name, value)
 
 
 def _seconds_to_start(given: float | None) -> float:
@@ -55,7 +52,7 @@ def _common_options(
 ) -> list[str]:
     values = {"--start-timeout": start_timeout, "--network-interfaces": interface_list(nics)}
     switches = {"--verbose": (verbose or 0) >= 2, "--prefix-output-with-timestamp": timestamps}
-    return _flags(values) + [switch for switch, wanted in switches.items() if wanted]
+    return flags(values) + [switch for switch, wanted in switches.items() if wanted]
 
 
 def run(
@@ -79,8 +76,7 @@ def run(
 
     `fn` calls init() itself. If a rank fails, this raises a RuntimeError that holds its traceback.
     """
-    if use_gloo and use_mpi:
-        raise ValueError("pass `use_gloo` or `use_mpi`, not both")
+    check_controller(use_gloo, use_mpi)
     context = _active_context()
     size = _count("num_proc", num_proc, context.defaultParallelism)
     seconds = _seconds_to_start(start_timeout)
@@ -91,7 +87,7 @@ def run(
         tasks=size,
         elastic=False,
         start_timeout=seconds,
-        options=options + _flags({"--mpi-args": extra_mpi_args or None}),
+        options=options + flags({"--mpi-args": extra_mpi_args or None}),
         env=as_variables(env),
         executable=executable and os.fspath(executable),
         stdout=stdout,
@@ -123,8 +119,8 @@ def run_elastic(
 
     It begins once `num_proc` tasks run, and returns the results of the ranks that it ends with.
     """
-    min_num_proc = _replacing("min_num_proc", min_num_proc, "min_np", min_np)
-    max_num_proc = _replacing("max_num_proc", max_num_proc, "max_np", max_np)
+    min_num_proc = renamed("min_num_proc", min_num_proc, "min_np", min_np)
+    max_num_proc = renamed("max_num_proc", max_num_proc, "max_np", max_np)
     context = _active_context()
     usual = max(context.defaultParallelism, _count("min_num_proc", min_num_proc, 1))
     size = _count("num_proc", num_proc, min(usual, _count("max_num_proc", max_num_proc, usual)))
@@ -135,7 +131,7 @@ def run_elastic(
             f"min_num_proc ({least}), num_proc ({size}) and max_num_proc ({most}) are out of order"
         )
     seconds = _seconds_to_start(start_timeout)
-    limits = _elastic_options(least, most, None, reset_limit, None)
+    limits = elastic_flags(least, most, reset_limit, timeout=elastic_timeout)
     options = _common_options(seconds, verbose, nics, prefix_output_with_timestamp)
     plan = Plan(
         invocation=cloudpickle.dumps((fn, args, kwargs or {})),
@@ -143,7 +139,7 @@ def run_elastic(
         tasks=most,
         elastic=True,
         start_timeout=seconds,
-        options=options + limits + _flags({"--elastic-timeout": elastic_timeout}),
+        options=options + limits,
         env=as_variables(env),
         executable=None,
         stdout=stdout,

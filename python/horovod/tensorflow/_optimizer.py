@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod._counts import positive_integer
+from horovod.common._arguments import check_adasum, check_predivide
 from horovod.common._operation import Adasum, Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._cycle import Cycle
@@ -177,7 +179,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns an optimizer like `optimizer`, of tf.compat.v1 or Keras, that keeps ranks in step."""
-    passes = backward_passes_per_step
+    passes = positive_integer("backward_passes_per_step", backward_passes_per_step)
     reduction: dict[str, Any] = {
         "device_dense": device_dense,
         "device_sparse": device_sparse,
@@ -190,13 +192,10 @@ def DistributedOptimizer(
         "process_set": process_set,
         "scale_local_gradients": scale_local_gradients,
     }
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         if op == Adasum:
             raise ValueError("op=Adasum needs an optimizer of tf.compat.v1.train")
-        if gradient_predivide_factor != 1 and op != Average:
-            raise ValueError("gradient_predivide_factor needs op=hvd.Average")
+        check_predivide(gradient_predivide_factor, op)  # Keras's module would ignore the factor.
         return importlib.import_module("horovod.tensorflow.keras").DistributedOptimizer(
             optimizer,
             name=name,
@@ -208,8 +207,7 @@ def DistributedOptimizer(
     name = name or f"Distributed{'Delta' if op == Adasum else ''}{type(optimizer).__name__}"
     arguments = optimizer, name, use_locking, GradientReducer(name, **reduction), passes
     if op == Adasum:
-        if process_set is not global_process_set:
-            raise NotImplementedError("Adasum works on the global process set only")
+        check_adasum(op, process_set)
         if average_aggregated_gradients:
             raise ValueError("op=Adasum accumulates no gradients, so there are none to average")
         return _AdasumOptimizer(*arguments)

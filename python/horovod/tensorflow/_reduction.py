@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
+from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._operation import Average, Max, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _nodes, _sparse
@@ -52,22 +52,14 @@ class GradientReducer:
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
     ) -> None:
-        if gradient_predivide_factor != 1 and op != Average:
-            raise ValueError("gradient_predivide_factor needs op=hvd.Average")
-        if not gradient_predivide_factor > 0:
-            raise ValueError(
-                f"gradient_predivide_factor must be positive, not {gradient_predivide_factor}"
-            )
-        if num_groups:
-            warnings.warn("`num_groups` is deprecated; pass `groups`", DeprecationWarning, 3)
-            groups = num_groups if groups is None else groups
+        check_predivide(gradient_predivide_factor, op)
         self._name = name
         self._device_dense, self._device_sparse = device_dense, device_sparse
         self._compression = compression
         self._sparse_as_dense = sparse_as_dense
         self._op = op
         self._predivide = gradient_predivide_factor
-        self._groups = _checked_groups(groups)
+        self._groups = _checked_groups(choose_groups(groups, num_groups, stacklevel=3))
         self._process_set = process_set
         self._scale_local_gradients = scale_local_gradients
         # By id, since variables cannot be hashed. The values keep the ids in use.

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod.common._arguments import check_adasum
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import __all__ as _basic_names
 from horovod.common._collectives import choose_op
-from horovod.common._operation import Adasum, Average
+from horovod.common._operation import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _gradients, _nodes, _sparse
 from horovod.tensorflow.compression import Compression
@@ -49,8 +50,7 @@ def _reduce(
     process_set: ProcessSet,
     ignore_name_scope: bool,
 ) -> list[Any]:
-    if op == Adasum and process_set is not global_process_set:
-        raise NotImplementedError("Adasum works on the global process set only")
+    check_adasum(op, process_set)
     with on_device(device):
         pairs = [compression.compress(native(tensor)) for tensor in tensors]
         results = _nodes.collective(

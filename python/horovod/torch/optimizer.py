@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from horovod._counts import positive_integer
 from horovod.common import _job
+from horovod.common._arguments import check_adasum, check_predivide, choose_groups
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum, set_id
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch._adasum import UpdateCombiner
@@ -89,7 +91,7 @@ class _Distributed(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Changes how many backward passes accumulate locally before a reduction."""
-        _check_passes(passes)
+        passes = positive_integer("backward_passes_per_step", passes)
         if self._horovod.gradients:
             self._horovod.gradients.passes_per_step = passes
             self._horovod.gradients.reset_counts()
@@ -199,11 +201,6 @@ def _set_param_groups(optimizer: _Distributed, groups: Any) -> None:
     vars(optimizer)["param_groups"] = groups
 
 
-def _check_passes(passes: int) -> None:
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be positive, not {passes}")
-
-
 def _checked_names(
     named_parameters: Iterable[Any] | None, optimizer: Optimizer
 ) -> dict[int, tuple[str, Tensor]]:
@@ -273,25 +270,18 @@ def DistributedOptimizer(
     Gradients are reduced while backward() runs, and are final when it returns. With
     `backward_passes_per_step` = k, the first k - 1 passes only add to the local gradients.
     """
-    _check_passes(backward_passes_per_step)
+    passes = positive_integer("backward_passes_per_step", backward_passes_per_step)
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be one of Horovod's reductions, such as hvd.Average, not {op!r}")
-    if gradient_predivide_factor != 1.0 and op != Average:
-        raise ValueError("gradient_predivide_factor works only with op=hvd.Average")
-    if not gradient_predivide_factor > 0:
-        raise ValueError(f"gradient_predivide_factor must be positive: {gradient_predivide_factor}")
-    if op == Adasum and process_set.process_set_id != 0:
-        raise NotImplementedError("Adasum works on the global process set only")
-    if num_groups:
-        warnings.warn("`num_groups` is deprecated; pass `groups`", DeprecationWarning, stacklevel=2)
-        groups = num_groups if groups is None else groups
+    check_predivide(gradient_predivide_factor, op)
+    check_adasum(op, process_set)
     options = Options(
         process_set,
         op,
         gradient_predivide_factor,
         compression,
         sparse_as_dense,
-        _checked_groups(groups),
+        _checked_groups(choose_groups(groups, num_groups, stacklevel=2)),
     )
     if isinstance(optimizer, _Distributed):
         optimizer = optimizer._horovod.original
@@ -304,5 +294,5 @@ def DistributedOptimizer(
     if communicates and op == Adasum:
         state.updates = UpdateCombiner(named, options)
     elif communicates:
-        state.gradients = Synchronizer(named, options, backward_passes_per_step)
+        state.gradients = Synchronizer(named, options, passes)
     return wrapper
