@@ -67,6 +67,7 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them():
     def note(epoch, logs):
         own.update(logs)
         logs.update({"note": "text", "vector": np.full(2, hvd.rank()), f"only{hvd.rank()}": 3})
+        logs["ragged"] = [[1], [2, 3]]
 
     before = keras.callbacks.LambdaCallback(on_epoch_end=note)
     model = linear(hvd.DistributedOptimizer(keras.optimizers.SGD()))
@@ -74,6 +75,7 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them():
     first, second = hvd.allgather_object(own["loss"])
     assert first != second
     assert history.pop("vector")[0].tolist() == [0.5, 0.5]
+    assert history.pop("ragged") == [[[1], [2, 3]]]
     loss = pytest.approx((first + second) / 2)
     assert history == {"loss": [loss], "note": ["text"], f"only{hvd.rank()}": [3]}
 

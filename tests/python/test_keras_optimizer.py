@@ -194,6 +194,29 @@ def test_exclusions_from_weight_decay_are_kept():
     assert_close(model.get_weights(), [START[0] * 0.9, START[1]])
 
 
+class Halving(keras.optimizers.schedules.LearningRateSchedule):
+    """Keras cannot serialise it: it has no get_config(), and is not registered."""
+
+    def __call__(self, step):
+        cast = keras.ops.cast if KERAS_3 else keras.backend.cast
+        return 0.1 * 0.5 ** cast(step, "float32")
+
+
+@on()
+@each_family
+def test_a_schedule_and_an_optimizer_of_the_users_own(optimizers):
+    class Own(optimizers.SGD):
+        pass
+
+    plain = Own(Halving())
+    scaler = (keras.optimizers if KERAS_3 else keras.mixed_precision).LossScaleOptimizer
+    expected = descend(range(4), rate=0.1 * 0.5 ** np.arange(4))
+    for optimizer in (plain, scaler(plain)):
+        model = linear(hvd.DistributedOptimizer(optimizer, op=hvd.Sum))
+        fit(model)
+        assert_close(model.get_weights(), expected)
+
+
 @on()
 def test_a_dropped_optimizer_frees_its_layers():
     layer = keras.layers.Dense(1)

@@ -84,7 +84,7 @@ class MetricAverageCallback(Unbound):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         own = {}
         for key, value in (logs or {}).items():
-            array = self._keras.read([value])[0] if _is_tensor(value) else np.asarray(value)
+            array = self._keras.read([value])[0] if _is_tensor(value) else _as_array(value)
             if array.dtype.kind in "biuf":
                 own[key] = array
         # Ranks need not have the same keys: often only one of them validates.
@@ -93,6 +93,13 @@ class MetricAverageCallback(Unbound):
         for key in own:
             mean = np.mean([each[key] for each in gathered if key in each], 0, np.float64)
             logs[key] = float(mean) if mean.ndim == 0 else mean
+
+
+def _as_array(value: Any) -> Any:
+    try:
+        return np.asarray(value)
+    except ValueError:  # Lists of different lengths, which have no average.
+        return np.asarray(None)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -200,6 +200,23 @@ class Version(Keras):
                 continue
         return slots
 
+    def schedule(self, optimizer: Any) -> Any:
+        if not _is_legacy(optimizer):
+            return super().schedule(optimizer)
+        rate = optimizer._hyper.get("learning_rate")
+        return rate if callable(rate) else None
+
+    def replace_schedule(self, optimizer: Any, schedule: Any) -> None:
+        if _is_legacy(optimizer):
+            optimizer._set_hyper("learning_rate", schedule)
+        else:
+            super().replace_schedule(optimizer, schedule)
+
+    def adopt_schedule(self, optimizer: Any, schedule: Any) -> None:
+        if not _is_legacy(optimizer):
+            optimizer._build_learning_rate(schedule)  # Makes the variable for the current rate.
+        self.replace_schedule(optimizer, schedule)
+
     def tensor(self, value: Any) -> Any:
         return tf.convert_to_tensor(value)
 

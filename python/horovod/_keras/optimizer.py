@@ -19,10 +19,7 @@ def distribute(optimizer: Any, **options: Any) -> Any:
     `options` are the keywords of DistributedOptimizer.
     """
     keras = _keras_of_optimizer(optimizer)
-    copy = _plain_class(optimizer).from_config(optimizer.get_config())
-    for name, value in vars(inner(optimizer)).items():
-        if name.startswith("_exclude_from_weight_decay"):  # get_config() omits these.
-            setattr(inner(copy), name, value)
+    copy = _fresh_copy(keras, optimizer)
     _convert(keras, copy, options)
     return copy
 
@@ -47,6 +44,30 @@ def _keras_of_optimizer(optimizer: Any) -> Keras:
 def _plain_class(optimizer: Any) -> Any:
     kind = type(optimizer)
     return kind.__bases__[1] if isinstance(optimizer, Distributed) else kind
+
+
+def _fresh_copy(keras: Keras, optimizer: Any) -> Any:
+    """Goes through the config, which cannot carry a user's own schedule or a function."""
+    original = inner(optimizer)
+    schedule = keras.schedule(original)
+    if schedule is not None:
+        stand_in = keras.module.optimizers.schedules.ExponentialDecay(0.0, 1, 1.0)
+        keras.replace_schedule(original, stand_in)
+    try:
+        config = optimizer.get_config()
+    finally:
+        if schedule is not None:
+            keras.replace_schedule(original, schedule)
+    # A LossScaleOptimizer's config only names the class within it.
+    kind, utils = _plain_class(original), keras.module.utils
+    with utils.custom_object_scope({utils.get_registered_name(kind): kind}):
+        copy = _plain_class(optimizer).from_config(config)
+    if schedule is not None:
+        keras.adopt_schedule(inner(copy), schedule)
+    for name, value in vars(original).items():
+        if name.startswith("_exclude_from_weight_decay"):  # get_config() omits these.
+            setattr(inner(copy), name, value)
+    return copy
 
 
 def _convert(keras: Keras, optimizer: Any, arguments: dict[str, Any]) -> None:

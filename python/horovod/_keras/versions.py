@@ -60,6 +60,19 @@ class Keras(ABC):
     @abstractmethod
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None: ...
 
+    def schedule(self, optimizer: Any) -> Any:
+        """The schedule or function that gives the learning rate, or None if that is a number."""
+        rate = getattr(optimizer, "_learning_rate", None)
+        return rate if callable(rate) else None
+
+    def replace_schedule(self, optimizer: Any, schedule: Any) -> None:
+        """For an optimizer that has one. It changes nothing else, so it can be undone."""
+        vars(optimizer)["_learning_rate"] = schedule
+
+    def adopt_schedule(self, optimizer: Any, schedule: Any) -> None:
+        """The same for good, as if a new optimizer had been made with this schedule."""
+        self.replace_schedule(optimizer, schedule)
+
     def avoid_xla(self, model: Any) -> None:  # noqa: B027
         """Undoes a choice of XLA, made for a plain optimizer, if it cannot compile collectives."""
 
