@@ -123,6 +123,13 @@ def test_vmap_with_a_different_axis_on_each_rank():
     assert_close(pair, (np.concatenate(xs[:, :, 0], 1), np.ones(N)))
 
 
+def test_vmap_of_adasum_keeps_the_elements_of_a_batch_apart():
+    batch, single = everyones(4, 2)[hvd.rank()], everyones(3, seed=1)[hvd.rank()]
+    adasum = functools.partial(hvd.allreduce, op=hvd.Adasum)
+    mapped = jax.vmap(lambda x: adasum((x, single)), out_axes=(0, None))(batch)
+    assert_close(mapped, (np.stack([adasum(x) for x in batch]), adasum(single)))
+
+
 def test_control_flow():
     def body(carry, x):
         carry = jax.lax.cond(x > 0, lambda: hvd.allreduce(carry * x, op=hvd.Sum), lambda: carry)

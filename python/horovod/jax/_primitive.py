@@ -20,6 +20,7 @@ from horovod.common._operation import (
     ALLTOALL,
     BROADCAST,
     REDUCESCATTER,
+    Adasum,
     Average,
     Sum,
     set_size,
@@ -130,7 +131,18 @@ def _batch(arrays: Any, axes: Any, *, call: Call) -> tuple[list[Any], list[int |
     _refuse_splits(call)
     target = 0 if call.kind in (ALLREDUCE, BROADCAST) else 1
     moved = [a if axis is None else jnp.moveaxis(a, axis, target) for a, axis in zip(arrays, axes)]
-    return bind(call, moved), [None if axis is None else target for axis in axes]
+    results = _bind_each(call, moved, axes) if call.op == Adasum else bind(call, moved)
+    return results, [None if axis is None else target for axis in axes]
+
+
+def _bind_each(call: Call, arrays: list[Any], axes: Any) -> list[Any]:
+    """Adasum weighs a tensor as a whole, so each element of a batch must be a tensor of its own."""
+    parts = [[a] if axis is None or not len(a) else list(a) for a, axis in zip(arrays, axes)]
+    results = iter(bind(call, [part for own in parts for part in own]))
+    return [
+        jnp.stack([next(results) for _ in own]).reshape(array.shape)
+        for array, own in zip(arrays, parts)
+    ]
 
 
 _primitive.def_impl(_run)
