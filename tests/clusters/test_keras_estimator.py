@@ -204,6 +204,13 @@ def test_the_users_own_classes_and_functions(keras, tmp_path):
         def val_data(self):
             raise AssertionError
 
+    class Steady(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.05
+
+        def get_config(self):
+            return {}
+
     def power(truth, guess, exponent):
         return abs(truth - guess) ** exponent
 
@@ -220,12 +227,20 @@ def test_the_users_own_classes_and_functions(keras, tmp_path):
         {"loss": lambda truth, guess: power(truth, guess, 2)},
         {"loss": functools.partial(power, exponent=2), "metrics": [keras.metrics.LogCoshError()]},
         {"data_module": Mine},
+        {"optimizer": keras.optimizers.SGD(Steady(), momentum=0.5)},
         {"model": compiled, "optimizer": None, "loss": None},
     ]:
         trained = plain.copy().setParams(**options).fit_on_parquet()
         assert weights(trained) == pytest.approx(expected, abs=1e-5)
     assert len(trained.getHistory()["mae"]) == 2
     assert weights(compiled) == weights(model)
+
+
+def test_a_worker_whose_gpu_is_hidden_does_not_quietly_use_the_cpu(keras, tmp_path, monkeypatch):
+    monkeypatch.setenv("HVDRUN_SPARK_GPUS", '["3"]')
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with pytest.raises(ValueError, match="GPU is number 3, but CUDA_VISIBLE_DEVICES is '3'"):
+        estimator(store_of(tmp_path, line(64)), linear(keras)).fit_on_parquet()
 
 
 def digit_reader(keras):

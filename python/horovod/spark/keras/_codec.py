@@ -38,10 +38,10 @@ def custom_objects(values: Mapping[str, Any]) -> dict[str, Any]:
     """The given ones, with what else only this process knows: the user's classes and functions."""
     model = values["model"]
     keras = module_of(model)
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    parts = [list(model._flatten_layers()), getattr(model, "loss", None), optimizer]
-    parts += [getattr(optimizer, "_learning_rate", None), values.get("metrics")]
+    parts = [list(model._flatten_layers()), getattr(model, "loss", None), values.get("metrics")]
+    for optimizer in (getattr(model, "optimizer", None), values.get("optimizer")):
+        optimizer = versions.inner(optimizer)
+        parts += [optimizer, getattr(optimizer, "_learning_rate", None)]
     found = dict(keras.utils.get_custom_objects())
     for part in _leaves(parts):
         kind = type(part) if hasattr(part, "get_config") else part

@@ -38,9 +38,18 @@ def train(job: Job) -> bytes | None:
 def _choose_gpu(use_gpu: bool) -> None:
     """The one way that works for all back ends. None of them has looked for GPUs yet."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not use_gpu or visible in ("", "-1"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
     index = gpu_index(hvd.local_rank())
-    chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
-    os.environ["CUDA_VISIBLE_DEVICES"] = chosen[0] if use_gpu and chosen else ""
+    if visible is not None and index > visible.count(","):
+        raise ValueError(
+            f"this worker's GPU is number {index}, but CUDA_VISIBLE_DEVICES is {visible!r}. Start "
+            "fewer workers on each host, set HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX=1 to number "
+            "GPUs by local rank, or pass use_gpu=False"
+        )
+    chosen = str(index) if visible is None else visible.split(",")[index]
+    os.environ["CUDA_VISIBLE_DEVICES"] = chosen
 
 
 class _Rate:
