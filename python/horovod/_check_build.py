@@ -9,7 +9,7 @@ import sys
 import horovod
 from horovod.common import _basics, _gpu_libraries
 
-_FRAMEWORKS = {"TensorFlow": "tensorflow", "PyTorch": "torch", "MXNet": "mxnet"}
+_FRAMEWORKS = {"TensorFlow": "tensorflow", "PyTorch": "torch", "MXNet": "mxnet", "JAX": "jax"}
 
 
 def _imports(module: str) -> bool:

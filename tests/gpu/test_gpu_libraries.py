@@ -116,7 +116,7 @@ def test_check_build_says_what_was_found():
 
 def test_check_build_says_why_not():
     env = {**standin_environment(), "STANDIN_GPUS": 0, "HVDRUN_NCCL_LIBRARY": "/nonexistent"}
-    hide = "sys.modules.update(torch=None, tensorflow=None)"
+    hide = "sys.modules.update(torch=None, tensorflow=None, jax=None)"
     code = f"import sys, horovod._check_build as c; {hide}; print(c.report())"
     text = python(code, **env)
     assert "[ ] TensorFlow\n    [ ] PyTorch" in text

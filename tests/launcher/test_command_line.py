@@ -158,6 +158,7 @@ def test_versions_and_the_other_names_of_the_launcher():
 def test_check_build_with_and_without_python(tmp_path):
     report = output_of("horovodrun", "-cb")
     assert report.startswith("Horovod v0.28.1:\n") and "    [X] PyTorch\n" in report
+    assert "    [X] JAX\n" in report
     alone = shutil.copy(shutil.which("hvdrun"), tmp_path)
     report = output_of("env", "PATH=/nowhere", alone, "--check-build")
     assert "    [ ] PyTorch\n" in report and "    [X] Gloo\n" in report and "no python3" in report
