@@ -13,6 +13,7 @@
 #include "agent/tunnel.h"
 #include "common/error.h"
 #include "common/io.h"
+#include "common/local_socket.h"
 #include "common/strings.h"
 #include "proto/call_back.h"
 #include "proto/greeting.h"
@@ -45,13 +46,7 @@ Fd standard_streams() {
   ::fstat(input.get(), &in);
   ::fstat(output.get(), &out);
   // The launcher made this socket for us. Any other may be shared, or of a kind that gRPC dislikes.
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (in.st_ino == out.st_ino &&
-      ::getsockopt(input.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-      peer.pid == ::getppid()) {
-    return input;
-  }
+  if (in.st_ino == out.st_ino && peer_process(input.get()) == ::getppid()) return input;
   return relay_to_socket(std::move(input), std::move(output));
 }
 

@@ -6,11 +6,13 @@
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <optional>
+#include <utility>
 
 #include "common/error.h"
 #include "common/io.h"
@@ -25,6 +27,27 @@ constexpr std::chrono::milliseconds kLinger{1000};
 // The same after a failure, which has to end the job within 2 s.
 constexpr std::chrono::milliseconds kShortLinger{300};
 
+// An order is the signal SIGRTMIN plus the number of a signal to pass on, or plus this.
+constexpr int kRelease = SIGTERM + 1;
+
+// One packet on the channel.
+struct Report {
+  pid_t keeper = 0;
+  ExitStatus worker;
+};
+
+void report_exit(int channel, ExitStatus status) {
+  const Report report{::getpid(), status};
+  ::send(channel, &report, sizeof report, MSG_NOSIGNAL);
+}
+
+Fd watch_signals(int first, int last) {
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  for (int signal = first; signal <= last; ++signal) sigaddset(&wanted, signal);
+  return Fd(::signalfd(-1, &wanted, SFD_NONBLOCK));
+}
+
 std::vector<int> numbered_entries(const char* directory) {
   std::vector<int> numbers;
   for (const auto& entry : std::filesystem::directory_iterator(directory)) {
@@ -36,7 +59,7 @@ std::vector<int> numbered_entries(const char* directory) {
 }
 
 // Numbered as in proc_pid_stat(5).
-enum Field { kParent = 4, kGroup = 5, kBlocked = 32, kCaught = 34 };
+enum Field { kParent = 4, kBlocked = 32, kCaught = 34 };
 
 int64_t stat_field(pid_t pid, Field field) {
   const std::string stat = text_if_readable(cat("/proc/", pid, "/stat"));
@@ -45,10 +68,23 @@ int64_t stat_field(pid_t pid, Field field) {
   return std::ssize(rest) > field - 3 ? parse_integer(rest[field - 3]).value_or(0) : 0;
 }
 
+// The kernel's own list where it has one: a search by every keeper grows with their square.
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  const std::string list = text_if_readable(cat("/proc/self/task/", ::getpid(), "/children"));
+  for (const std::string& word : split_words(list)) {
+    if (const auto pid = parse_integer(word)) children.push_back(static_cast<pid_t>(*pid));
+  }
+  if (!children.empty()) return children;
+  children = numbered_entries("/proc");
+  std::erase_if(children, [](pid_t pid) { return stat_field(pid, kParent) != ::getpid(); });
+  return children;
+}
+
 // Only to those that expect it. It would end a wrapping shell, or a script that is still importing.
 void offer_signal(pid_t group, int signal) {
   for (const pid_t pid : numbered_entries("/proc")) {
-    if (stat_field(pid, kGroup) != group) continue;
+    if (::getpgid(pid) != group) continue;
     const int64_t expected = stat_field(pid, kCaught) | stat_field(pid, kBlocked);
     if ((expected >> (signal - 1) & 1) != 0) ::kill(pid, signal);
   }
@@ -67,21 +103,19 @@ void take_own_name() {
 
 class Tree {
  public:
-  Tree(int channel, pid_t worker) : channel_(channel), worker_(worker) {
-    sigset_t child;
-    sigemptyset(&child);
-    sigaddset(&child, SIGCHLD);
-    child_ended_.reset(::signalfd(-1, &child, SFD_NONBLOCK));
-  }
+  Tree(pid_t agent, int channel, pid_t worker)
+      : agent_(agent),
+        channel_(channel),
+        worker_(worker),
+        child_ended_(watch_signals(SIGCHLD, SIGCHLD)),
+        orders_(watch_signals(SIGRTMIN + 1, SIGRTMIN + kRelease)) {}
 
   // Returns when no process is left.
   void keep() {
     while (reap()) {
-      pollfd events[2] = {{channel_, POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
-      ::poll(events, 2, -1);
-      if (events[0].revents == 0) continue;
-      int signal = 0;
-      if (::recv(channel_, &signal, sizeof signal, 0) != sizeof signal) {
+      const int signal = await_order();
+      if (signal == 0) continue;
+      if (signal == kRelease) {
         if (reported_) linger();
         return kill_all();
       }
@@ -92,6 +126,20 @@ class Tree {
   }
 
  private:
+  // Zero if something else has happened. An agent that is gone has released us.
+  [[nodiscard]] int await_order() const {
+    pollfd events[3] = {
+        {channel_, POLLIN, 0}, {orders_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
+    ::poll(events, 3, -1);
+    signalfd_siginfo order{};
+    if (::read(orders_.get(), &order, sizeof order) < 0) {
+      return events[0].revents != 0 ? kRelease : 0;
+    }
+    // Beyond the limit on pending signals, the kernel forgets the sender.
+    const bool is_agents = order.ssi_pid == 0 || std::cmp_equal(order.ssi_pid, agent_);
+    return is_agents ? static_cast<int>(order.ssi_signo) - SIGRTMIN : 0;
+  }
+
   void pass_on(int signal) const {
     if (signal == SIGUSR1 || signal == SIGUSR2) return offer_signal(worker_, signal);
     ::kill(-worker_, signal);
@@ -120,7 +168,7 @@ class Tree {
     }
     // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
-      ::send(channel_, &*status_, sizeof *status_, MSG_NOSIGNAL);
+      report_exit(channel_, *status_);
       reported_ = true;
       const bool succeeded = status_->number() == 0 && !terminating_;
       linger_until_ = std::chrono::steady_clock::now() + (succeeded ? kLinger : kShortLinger);
@@ -142,16 +190,16 @@ class Tree {
   void kill_all() {
     if (!status_) ::kill(-worker_, SIGKILL);
     while (reap()) {
-      for (const pid_t pid : numbered_entries("/proc")) {
-        if (stat_field(pid, kParent) == ::getpid()) ::kill(pid, SIGKILL);
-      }
+      for (const pid_t pid : own_children()) ::kill(pid, SIGKILL);
       await_child(std::chrono::seconds(1));
     }
   }
 
+  pid_t agent_;
   int channel_;
   pid_t worker_;
   Fd child_ended_;
+  Fd orders_;
   std::optional<ExitStatus> status_;
   std::chrono::steady_clock::time_point linger_until_;
   bool reported_ = false;
@@ -160,43 +208,85 @@ class Tree {
 
 // The keeper is a fork of the threaded agent with no exec, which makes it cheap. It may use the
 // allocator, which the C library keeps consistent across fork, but none of the agent's objects.
-[[noreturn]] void run_keeper(ProcessSpec worker, int channel) noexcept {
+[[noreturn]] void run_keeper(pid_t agent, int channel, ProcessSpec worker,
+                             const Keepers::Files& files) noexcept {
   ::setsid();
   take_own_name();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // The launcher takes the agent's streams closing to mean that it is gone.
   for (const int fd : {0, 1, 2}) ::dup2(channel, fd);
+  std::vector<int> kept{0, 1, 2, channel, worker.input, worker.output, worker.errors};
+  for (const auto& [variable, fd] : files) {
+    kept.push_back(fd);
+    worker.environment[variable] = path_for_others(fd);
+  }
   for (const int fd : numbered_entries("/proc/self/fd")) {
-    const bool for_worker = fd == worker.input || fd == worker.output || fd == worker.errors;
-    if (fd > 2 && fd != channel && !for_worker) ::close(fd);
+    if (std::ranges::count(kept, fd) == 0) ::close(fd);
   }
   worker.signal_when_orphaned = SIGKILL;
   try {
     const pid_t pid = spawn(worker);
     for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
-    Tree(channel, pid).keep();
+    Tree(agent, channel, pid).keep();
   } catch (const Error& error) {
     write_all(worker.errors, cat("hvdrun: ", error.what(), '\n'));
-    const ExitStatus cannot_run{.code = 126};
-    ::send(channel, &cannot_run, sizeof cannot_run, MSG_NOSIGNAL);
+    report_exit(channel, {.code = 126});
   }
   ::_exit(0);
 }
 
 }  // namespace
 
-Keeper start_keeper(const ProcessSpec& worker) {
+Keepers::Keepers(EventLoop& loop) : loop_(loop) {
   auto [ours, theirs] = make_socket_pair(SOCK_SEQPACKET);
+  channel_ = Watched(loop, std::move(ours));
+  their_end_ = std::move(theirs);
+  await_reports();
+  // Whatever started the agent may have had it blocked.
+  sigset_t child;
+  sigemptyset(&child);
+  sigaddset(&child, SIGCHLD);
+  ::pthread_sigmask(SIG_UNBLOCK, &child, nullptr);
+}
+
+pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers handlers) {
+  const pid_t agent = ::getpid();
   // The keeper keeps them all blocked: schedulers signal every process of a job.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const pid_t pid = ::fork();
-  if (pid == 0) run_keeper(worker, theirs.get());
+  if (pid == 0) run_keeper(agent, their_end_.get(), worker, files);
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (pid < 0) fail_errno("cannot start a process");
-  return {pid, std::move(ours)};
+  handlers_[pid] = std::move(handlers);
+  loop_.on_child_exit(pid, [this, pid](ExitStatus status) {
+    read_reports();  // Its worker's exit comes first.
+    handlers_.extract(pid).mapped().on_gone(status);
+  });
+  return pid;
+}
+
+void Keepers::signal(pid_t keeper, int number) {
+  if (number > 0 && number < kRelease) ::kill(keeper, SIGRTMIN + number);
+}
+
+void Keepers::release(pid_t keeper) {
+  ::kill(keeper, SIGRTMIN + kRelease);
+}
+
+void Keepers::await_reports() {
+  channel_.when_readable([this] {
+    await_reports();
+    read_reports();
+  });
+}
+
+void Keepers::read_reports() {
+  for (Report report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
+    handlers_.at(report.keeper).on_worker_exit(report.worker);
+  }
 }
 
 }  // namespace hvd

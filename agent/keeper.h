@@ -1,23 +1,50 @@
 // An agent cannot clean up after its own SIGKILL, and PR_SET_PDEATHSIG reaches only direct
 // children. So a keeper stands over each worker: a subreaper that inherits the worker's orphans,
-// and kills them all when its channel from the agent closes.
+// and kills them all when the agent is gone.
 #pragma once
 
 #include <sys/types.h>
 
+#include <functional>
+#include <map>
+#include <string>
+
+#include "common/event_loop.h"
 #include "common/fd.h"
 #include "common/process.h"
 
 namespace hvd {
 
-// The channel carries packets. To the keeper: an int, a signal for the worker's process group, or
-// SIGKILL for its whole tree. From it: the worker's ExitStatus. It closes when the tree is gone.
-struct Keeper {
-  pid_t pid = 0;
-  Fd channel;
-};
+// An agent's keepers. They cost it no descriptor each, which lets 256 workers fit in 1,024 open
+// files: orders go to them as real-time signals, and all report on one channel.
+class Keepers {
+ public:
+  struct Handlers {
+    std::function<void(ExitStatus)> on_worker_exit;
+    // The tree is gone, and the keeper's id means nothing any more. The status is its own.
+    std::function<void(ExitStatus)> on_gone;
+  };
+  // Descriptors by the name of a variable. The keeper holds them open under the same numbers, and
+  // gives its worker their paths.
+  using Files = std::map<std::string, int>;
 
-// Forks a keeper, which starts `worker`.
-Keeper start_keeper(const ProcessSpec& worker);
+  explicit Keepers(EventLoop& loop);
+
+  // Forks a keeper, which starts `worker`.
+  pid_t start(const ProcessSpec& worker, const Files& files, Handlers handlers);
+  // For the worker's process group, or SIGKILL for its whole tree. At most SIGTERM's number.
+  static void signal(pid_t keeper, int number);
+  // Has it end whatever is left of the tree.
+  static void release(pid_t keeper);
+
+ private:
+  void await_reports();
+  void read_reports();
+
+  EventLoop& loop_;
+  Watched channel_;
+  Fd their_end_;
+  std::map<pid_t, Handlers> handlers_;
+};
 
 }  // namespace hvd

@@ -11,10 +11,6 @@ constexpr int kMostPolls = 20;
 Lookout::Lookout(EventLoop& loop, std::function<void(pb::Event)> report)
     : report_(std::move(report)), poll_(loop) {}
 
-Environment Lookout::watch(int worker) {
-  return observers_[worker].variables();
-}
-
 // The rings are read at once, before a stall shutdown can empty them. Stacks are added later.
 void Lookout::observe(const pb::Observe& request) {
   pb::Event event;

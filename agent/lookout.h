@@ -15,8 +15,7 @@ class Lookout {
  public:
   Lookout(EventLoop& loop, std::function<void(pb::Event)> report);
 
-  // Returns the variables that the worker needs.
-  Environment watch(int worker);
+  Observer& watch(int worker) { return observers_[worker]; }
   void forget(int worker) { observers_.erase(worker); }
   void observe(const pb::Observe& request);
 

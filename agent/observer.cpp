@@ -62,7 +62,8 @@ void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen)
 Observer::Observer()
     : label_("hvdrun-ring-" + random_hex(8)),
       ring_file_(private_memory_file(label_.c_str())),
-      stack_file_(private_memory_file("hvdrun-stack")) {
+      stack_file_(private_memory_file("hvdrun-stack")),
+      stack_path_(path_for_others(stack_file_.get())) {
   void* memory = MAP_FAILED;
   if (::ftruncate(ring_file_.get(), sizeof(ring::Ring)) == 0) {
     memory = ::mmap(nullptr, sizeof(ring::Ring), PROT_READ, MAP_SHARED, ring_file_.get(), 0);
@@ -75,9 +76,14 @@ Observer::~Observer() {
   ::munmap(const_cast<ring::Ring*>(ring_), sizeof(ring::Ring));
 }
 
-Environment Observer::variables() const {
-  return {{ring::kRingVariable, path_for_others(ring_file_.get())},
-          {ring::kStackVariable, path_for_others(stack_file_.get())}};
+std::map<std::string, int> Observer::files() const {
+  return {{ring::kRingVariable, ring_file_.get()}, {ring::kStackVariable, stack_file_.get()}};
+}
+
+void Observer::hand_over(pid_t holder) {
+  stack_path_ = cat("/proc/", holder, "/fd/", stack_file_.get());
+  ring_file_.reset();
+  stack_file_.reset();
 }
 
 std::string Observer::thread_directory() const {
@@ -112,8 +118,8 @@ pb::Observation Observer::observe() const {
     seen.set_stopped(is_stopped(status));
     seen.set_uninterruptible(field(status, "State").starts_with('D'));
   }
-  ::lseek(stack_file_.get(), 0, SEEK_SET);
-  for (const std::string& line : split(read_up_to(stack_file_.get(), kMostStackBytes), '\n')) {
+  const Fd stack(::open(stack_path_.c_str(), O_RDONLY | O_CLOEXEC));
+  for (const std::string& line : split(read_up_to(stack.get(), kMostStackBytes), '\n')) {
     if (trim(line).starts_with("File ")) *seen.mutable_stack() += cat(trim(line), '\n');
   }
   return seen;
@@ -121,9 +127,8 @@ pb::Observation Observer::observe() const {
 
 bool Observer::request_stack() {
   // Python writes one byte once it handles the signal, which would otherwise end the process.
-  if (::lseek(stack_file_.get(), 0, SEEK_END) < 1 || ::ftruncate(stack_file_.get(), 1) != 0) {
-    return false;
-  }
+  const Fd stack(::open(stack_path_.c_str(), O_WRONLY | O_CLOEXEC));
+  if (::lseek(stack.get(), 0, SEEK_END) < 1 || ::ftruncate(stack.get(), 1) != 0) return false;
   const std::string thread = thread_directory();
   if (thread.empty()) return false;
   const std::string status = text_if_readable(thread + "/status");

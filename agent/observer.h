@@ -1,9 +1,11 @@
 #pragma once
 
+#include <sys/types.h>
+
+#include <map>
 #include <string>
 
 #include "common/fd.h"
-#include "common/process.h"
 #include "proto/observation.pb.h"
 #include "proto/ring.h"
 
@@ -17,8 +19,10 @@ class Observer {
   Observer& operator=(const Observer&) = delete;
   ~Observer();
 
-  // For the worker's environment.
-  [[nodiscard]] Environment variables() const;
+  // The descriptors that the worker needs, by the variable that is to hold the path of each.
+  [[nodiscard]] std::map<std::string, int> files() const;
+  // Closes them, now that `holder` has them under the same numbers.
+  void hand_over(pid_t holder);
 
   // It holds whatever stack has been written since the last request.
   [[nodiscard]] pb::Observation observe() const;
@@ -33,6 +37,7 @@ class Observer {
   std::string label_;
   Fd ring_file_;
   Fd stack_file_;
+  std::string stack_path_;
   const ring::Ring* ring_;
 };
 

@@ -6,6 +6,7 @@
 #include "common/io.h"
 #include "common/local_socket.h"
 #include "common/random.h"
+#include "proto/packing.h"
 
 namespace hvd {
 namespace {
@@ -33,8 +34,9 @@ Environment RendezvousServer::admit(int worker) {
 }
 
 void RendezvousServer::deliver(const pb::Deliver& delivery) {
+  std::string bytes = unpack_frame(delivery.frame());
   frames::Decoder decoder;
-  decoder.feed(delivery.frame());
+  decoder.feed(bytes);
   frames::Frame frame = decoder.next().value();
   auto* assignment = std::get_if<frames::Assignment>(&frame);
   for (const auto& recipient : delivery.recipients()) {
@@ -44,8 +46,9 @@ void RendezvousServer::deliver(const pb::Deliver& delivery) {
       assignment->local_size = delivery.recipients_size();
       assignment->cross_rank = recipient.cross_rank();
       assignment->cross_size = recipient.cross_size();
+      bytes = frames::encode(frame);
     }
-    write(recipient.connection(), frames::encode(frame));
+    write(recipient.connection(), bytes);
   }
 }
 
@@ -164,11 +167,15 @@ void RendezvousServer::write(uint64_t id, const std::string& bytes) {
 
 void RendezvousServer::flush(uint64_t id) {
   Connection& connection = connections_.at(id);
-  std::string& unsent = connection.unsent;
-  const ssize_t sent = ::send(connection.socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
-  if (sent < 0 && errno != EAGAIN) return unsent.clear();  // Reading will find it closed.
-  if (sent > 0) unsent.erase(0, sent);
-  if (!unsent.empty()) connection.socket.when_writable([this, id] { flush(id); });
+  const std::string_view rest = std::string_view(connection.unsent).substr(connection.sent);
+  const ssize_t sent = ::send(connection.socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+  // After an error, reading will find it closed.
+  if (sent < 0 ? errno == EAGAIN : sent < std::ssize(rest)) {
+    connection.sent += std::max<ssize_t>(sent, 0);
+    return connection.socket.when_writable([this, id] { flush(id); });
+  }
+  std::string().swap(connection.unsent);  // Not cleared: a large job's table has megabytes.
+  connection.sent = 0;
 }
 
 }  // namespace hvd

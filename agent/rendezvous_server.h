@@ -30,6 +30,7 @@ class RendezvousServer {
     Watched socket;
     frames::Decoder decoder;
     std::string unsent;
+    size_t sent = 0;            // Of that, so far.
     std::optional<int> worker;  // Known once it has joined.
   };
 

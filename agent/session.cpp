@@ -5,6 +5,8 @@
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/open_files.h"
+#include "common/strings.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -13,6 +15,8 @@ namespace {
 // Between SIGTERM and SIGKILL when the launcher is gone.
 constexpr std::chrono::seconds kOrphanGrace{2};
 constexpr std::chrono::seconds kPatience{10};
+// Two pipes, and its connection for the rendezvous.
+constexpr size_t kFilesPerWorker = 3;
 
 }  // namespace
 
@@ -34,6 +38,7 @@ Session::Session(EventLoop& loop, Fd socket)
                  },
              .on_lost = [this] { lose_launcher(); }}),
       rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      keepers_(loop),
       lookout_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
       oom_watch_(loop),
       deadline_(loop) {}
@@ -116,6 +121,9 @@ void Session::start(const pb::Start& request) {
   probe_listener_.reset();
   // An elastic job may go through any number of them.
   std::erase_if(workers_, [](const auto& entry) { return entry.second->done(); });
+  const size_t count = workers_.size() + request.workers().size();
+  need_open_files(count * (kFilesPerWorker + (request.call() ? 1 : 0)),
+                  "there for " + counted(static_cast<int64_t>(count), "worker"));
   ProcessSpec common = prepared_.process;
   common.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
@@ -131,7 +139,6 @@ void Session::start(const pb::Start& request) {
     }
     process.environment.emplace("OMP_NUM_THREADS", cat(threads));
     Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
-    own.merge(lookout_.watch(id));
     Fd call_result;
     if (request.call()) {
       call_result = private_memory_file("hvdrun-call-result");
@@ -142,9 +149,13 @@ void Session::start(const pb::Start& request) {
     process.environment = std::move(own);
     Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
                               .on_done = [this] { end_output_when_done(); }};
-    workers_.emplace(
-        id, std::make_unique<Worker>(loop_, link_, id, std::move(process), std::move(call_result),
-                                     entry.takes_input(), std::move(handlers)));
+    Observer& observer = lookout_.watch(id);
+    Worker::Plan plan{std::move(process), observer.files(), std::move(call_result),
+                      entry.takes_input()};
+    auto worker =
+        std::make_unique<Worker>(loop_, link_, keepers_, id, std::move(plan), std::move(handlers));
+    observer.hand_over(worker->keeper());
+    workers_.emplace(id, std::move(worker));
   }
 }
 

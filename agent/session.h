@@ -42,6 +42,7 @@ class Session {
   EventLoop& loop_;
   LauncherLink link_;
   RendezvousServer rendezvous_;
+  Keepers keepers_;
   Lookout lookout_;
   OomWatch oom_watch_;
   std::optional<ProbeListener> probe_listener_;

@@ -1,10 +1,5 @@
 #include "agent/worker.h"
 
-#include <sys/socket.h>
-
-#include <cerrno>
-
-#include "agent/keeper.h"
 #include "common/io.h"
 #include "common/sender.h"
 
@@ -15,27 +10,33 @@ constexpr size_t kMostBacklog = 8;
 
 }  // namespace
 
-Worker::Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process, Fd call_result,
-               bool takes_input, Handlers handlers)
-    : link_(link), id_(id), handlers_(std::move(handlers)), call_result_(std::move(call_result)) {
+Worker::Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Plan plan,
+               Handlers handlers)
+    : link_(link),
+      id_(id),
+      handlers_(std::move(handlers)),
+      call_result_(std::move(plan.call_result)) {
+  ProcessSpec& process = plan.process;
   auto [output, output_end] = make_pipe();
   auto [errors, errors_end] = make_pipe();
   process.output = output_end.get();
   process.errors = errors_end.get();
-  auto [input_end, input] = takes_input ? make_pipe() : std::pair<Fd, Fd>();
+  auto [input_end, input] = plan.takes_input ? make_pipe() : std::pair<Fd, Fd>();
   process.input = input_end.get();
   if (input) input_ = Watched(loop, std::move(input));
-  Keeper keeper = start_keeper(process);
-  keeper_pid_ = keeper.pid;
-  keeper_ = Watched(loop, std::move(keeper.channel));
   pipes_[pb::Output::STDOUT].fd = Watched(loop, std::move(output));
   pipes_[pb::Output::STDERR].fd = Watched(loop, std::move(errors));
-  keeper_.when_readable([this] { read_keeper(); });
+  const auto on_worker_exit = [this](ExitStatus status) {
+    report_exit(status);
+    resume_output();
+  };
+  keeper_ = keepers.start(process, plan.files,
+                          {on_worker_exit, [this](ExitStatus status) { lose_keeper(status); }});
   resume_output();
 }
 
 void Worker::signal(int number) {
-  if (keeper_) ::send(keeper_.get(), &number, sizeof number, MSG_NOSIGNAL);
+  if (!tree_gone()) Keepers::signal(keeper_, number);
 }
 
 void Worker::feed(const std::string& bytes, Callback done) {
@@ -44,7 +45,7 @@ void Worker::feed(const std::string& bytes, Callback done) {
 }
 
 void Worker::release() {
-  if (keeper_) ::shutdown(keeper_.get(), SHUT_WR);
+  if (!tree_gone()) Keepers::release(keeper_);
 }
 
 void Worker::resume_output() {
@@ -59,20 +60,10 @@ bool Worker::done() const {
   return tree_gone() && !pipes_[0].fd && !pipes_[1].fd && !call_result_;
 }
 
-void Worker::read_keeper() {
-  ExitStatus status;
-  const ssize_t size = ::recv(keeper_.get(), &status, sizeof status, 0);
-  if (size == 0) {
-    keeper_.close();
-    // A keeper that was killed has taken its worker with it.
-    report_exit(wait_for_exit(keeper_pid_));
-    if (done()) return handlers_.on_done();
-  } else {
-    // A keeper that exits with a signal unread causes one ECONNRESET, ahead of its last packet.
-    if (size == sizeof status) report_exit(status);
-    keeper_.when_readable([this] { read_keeper(); });
-  }
-  resume_output();
+void Worker::lose_keeper(ExitStatus status) {
+  keeper_ = 0;
+  report_exit(status);  // A keeper that was killed has taken its worker with it.
+  done() ? handlers_.on_done() : resume_output();
 }
 
 void Worker::report_exit(ExitStatus status) {
@@ -81,6 +72,9 @@ void Worker::report_exit(ExitStatus status) {
 
 void Worker::forward(pb::Output::Kind kind) {
   Pipe& pipe = pipes_[kind];
+  // The loop will say when it has something. Trying every quiet pipe would make each line cost a
+  // system call for each worker.
+  if (pipe.awaited && !tree_gone()) return;
   for (size_t reads = 0; pipe.fd && reads < kMostBacklog; ++reads) {
     // Each pipe gets one read even while there is a backlog, so that no flood starves a quiet one.
     if (reads > 0 && link_.output_backlog() >= kMostBacklog) return;

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 
+#include "agent/keeper.h"
 #include "common/event_loop.h"
 #include "common/process.h"
 #include "proto/link.h"
@@ -17,10 +18,16 @@ class Worker {
     Callback on_done;  // done() has come to hold.
   };
 
-  // Starts the process. `call_result` is a file to send once it has exited, if there is one.
-  // Without `takes_input`, its standard input is /dev/null.
-  Worker(EventLoop& loop, LauncherLink& link, int id, ProcessSpec process, Fd call_result,
-         bool takes_input, Handlers handlers);
+  struct Plan {
+    ProcessSpec process;
+    Keepers::Files files;
+    Fd call_result;            // A file to send once it has exited, if there is one.
+    bool takes_input = false;  // Otherwise its standard input is /dev/null.
+  };
+
+  // Starts the process. This must live until the tree is gone.
+  Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Plan plan,
+         Handlers handlers);
 
   void signal(int number);
   // Empty `bytes` end the input. `done` does not run if the worker has closed it.
@@ -30,7 +37,8 @@ class Worker {
   // Reading stops while the link has a backlog, which blocks the worker's writes. This resumes it.
   void resume_output();
 
-  [[nodiscard]] bool tree_gone() const { return !keeper_; }
+  [[nodiscard]] pid_t keeper() const { return keeper_; }
+  [[nodiscard]] bool tree_gone() const { return keeper_ == 0; }
   // The tree is gone, and all that it wrote is with the link.
   [[nodiscard]] bool done() const;
 
@@ -40,7 +48,7 @@ class Worker {
     bool awaited = false;
   };
 
-  void read_keeper();
+  void lose_keeper(ExitStatus status);
   void report_exit(ExitStatus status);
   void forward(pb::Output::Kind kind);
   void forward_call_result();
@@ -49,8 +57,7 @@ class Worker {
   LauncherLink& link_;
   int id_;
   Handlers handlers_;
-  pid_t keeper_pid_ = 0;
-  Watched keeper_;
+  pid_t keeper_ = 0;
   Watched input_;
   std::array<Pipe, 2> pipes_;  // Indexed by pb::Output::Kind.
   Fd call_result_;

@@ -18,6 +18,13 @@ Fd socket_at(const std::string& name, const Attach& attach) {
   return socket;
 }
 
+std::optional<ucred> peer_of(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer;
+}
+
 }  // namespace
 
 Fd listen_locally(const std::string& name) {
@@ -31,10 +38,13 @@ Fd connect_locally(const std::string& name) {
 }
 
 std::optional<uid_t> peer_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
-  return peer.uid;
+  const auto peer = peer_of(socket);
+  return peer ? std::optional(peer->uid) : std::nullopt;
+}
+
+std::optional<pid_t> peer_process(int socket) {
+  const auto peer = peer_of(socket);
+  return peer ? std::optional(peer->pid) : std::nullopt;
 }
 
 }  // namespace hvd

@@ -16,5 +16,7 @@ Fd listen_locally(const std::string& name);
 Fd connect_locally(const std::string& name);
 
 std::optional<uid_t> peer_user(int socket);
+// The process that connected, listened or made the pair.
+std::optional<pid_t> peer_process(int socket);
 
 }  // namespace hvd

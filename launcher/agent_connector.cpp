@@ -18,7 +18,7 @@ namespace hvd {
 namespace {
 
 // Look-ups under way at once, each of which takes a thread.
-constexpr int kFanOut = 64;
+constexpr int kMostLookUps = 64;
 
 Credentials users_credentials(const JobSpec& spec) {
   std::string path = spec.connect.credentials;
@@ -143,7 +143,7 @@ class AgentConnector : public Connector {
   }
 
   void look_up_more() {
-    for (; looking_up_ < kFanOut && !to_look_up_.empty(); to_look_up_.pop_front()) {
+    for (; looking_up_ < kMostLookUps && !to_look_up_.empty(); to_look_up_.pop_front()) {
       const int host = to_look_up_.front();
       ++looking_up_;
       loop_.in_background(

@@ -52,12 +52,12 @@ struct Report {
   std::vector<Environment> facts;  // By host. Empty for one that was not reached.
   std::vector<Route> routes;
   std::vector<Finding> findings;
+  std::map<std::pair<std::string, std::string>, size_t> finding_with;  // By text and fix.
 
   void add(bool fatal, const std::string& text, const std::string& fix, const std::string& host) {
-    const auto same = [&](const Finding& other) { return other.text == text && other.fix == fix; };
-    auto finding = std::ranges::find_if(findings, same);
-    if (finding == findings.end()) finding = findings.insert(finding, {fatal, text, fix});
-    if (!host.empty()) finding->hosts.push_back(host);
+    const auto [entry, is_new] = finding_with.try_emplace({text, fix}, findings.size());
+    if (is_new) findings.push_back({fatal, text, fix});
+    if (!host.empty()) findings[entry->second].hosts.push_back(host);
   }
   [[nodiscard]] bool passed() const { return std::ranges::none_of(findings, &Finding::fatal); }
 };

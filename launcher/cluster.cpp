@@ -3,6 +3,7 @@
 #include <map>
 
 #include "agent/agent.h"
+#include "common/open_files.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/log.h"
@@ -37,6 +38,12 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   return request;
 }
 
+// Each link has its socket twice. Beside it is ssh's standard error, or a relay's two sockets.
+void need_files_for(int hosts, Via via) {
+  const uint64_t each = via == Via::srun || via == Via::agent ? 4 : 3;
+  need_open_files(each * hosts, "on the launcher's machine for " + counted(hosts, "host"));
+}
+
 void add_obstacle(const Obstacle& obstacle, pb::Prepared& report) {
   pb::Problem& problem = *report.add_problems();
   problem.set_text(obstacle.text);
@@ -51,20 +58,22 @@ Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
       spec_(spec),
       on_problem_(on_problem),
       members_(spec.hosts.size()),
+      next_login_(loop),
       reminder_(loop),
       deadline_(loop) {}
 
 std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
                                             const pb::Prepare& extras) {
   Connector::Handlers handlers;
-  handlers.on_reached = [this, &spec, first, extras, overfull = may_be_overfull(spec)](
-                            int index, Fd socket, bool local) {
+  handlers.on_reached = [this, &spec, first, extras, overfull = may_be_overfull(spec),
+                         portable = portable_variables(current_environment())](int index, Fd socket,
+                                                                               bool local) {
     const Host& host = spec.hosts[index];
     pb::Prepare request = request_for(spec, host, extras);
     if (spec.bind || needs_gpu_count(host, overfull)) request.set_count_gpus(true);
     members_[first + index].local = local;
     if (!local) {
-      Environment variables = portable_variables(current_environment());
+      Environment variables = portable;
       if (!host.user.empty()) variables.erase("HOME");
       add_variables(variables, *request.mutable_inherited());
     }
@@ -82,14 +91,44 @@ std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
 
 void Cluster::recruit(int host, JobSpec spec, const pb::Prepare& extras) {
   if (host >= size()) members_.resize(host + 1);
-  Member& member = members_[host];
-  member.recruit = std::make_unique<Recruit>(loop_, std::move(spec));
-  member.recruit->connector = connect(member.recruit->spec, host, extras);
+  members_[host].recruit = std::make_unique<Recruit>(loop_, std::move(spec), extras);
+  // The first at once, so that the caller hears of what no host could get past, such as
+  // credentials.
+  if (connected_ + logins_ == 0 && waiting_recruits_.empty()) return begin_login(host);
+  waiting_recruits_.push_back(host);
+  next_login_.start(seconds(0), [this] { begin_waiting_logins(); });
+}
+
+void Cluster::begin_login(int host) {
+  Recruit& recruit = *members_[host].recruit;
+  need_files_for(connected_ + logins_ + 1, recruit.spec.connect.via);
+  recruit.connector = connect(recruit.spec, host, recruit.extras);
+  recruit.logging_in = true;
+  ++logins_;
+}
+
+void Cluster::end_login(Recruit& recruit) {
+  if (!std::exchange(recruit.logging_in, false)) return;
+  --logins_;
+  next_login_.start(seconds(0), [this] { begin_waiting_logins(); });
+}
+
+void Cluster::begin_waiting_logins() {
+  while (logins_ < kFanOut && !waiting_recruits_.empty()) {
+    const int host = waiting_recruits_.front();
+    waiting_recruits_.pop_front();
+    try {
+      begin_login(host);
+    } catch (const Error& error) {
+      give_up_recruit(host, error.what());
+    }
+  }
 }
 
 void Cluster::give_up_recruit(int host, const std::string& why) {
   hang_up(host);
   Recruit& recruit = *members_[host].recruit;
+  end_login(recruit);
   // Not at once, because the connector may be our caller.
   recruit.timer.start(seconds(0), [&recruit] { recruit.connector.reset(); });
   listener_->on_lost(host, why);
@@ -100,6 +139,7 @@ const Host& Cluster::address(int host) const {
 }
 
 void Cluster::prepare(const pb::Prepare& extras) {
+  need_files_for(size(), spec_.connect.via);
   for (int host = 0; host < size(); ++host) expect(host);
   connector_ = connect(spec_, 0, extras);
   await_all();
@@ -118,7 +158,7 @@ std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targ
     for (const int target : targets[host]) {
       *command.mutable_probe()->add_targets() = report(target).listener();
     }
-    send(host, std::move(command));
+    send(host, command);
     expect(host);
   }
   await_all();
@@ -134,8 +174,8 @@ std::vector<int> Cluster::gpus() const {
   return counts;
 }
 
-void Cluster::send(int host, pb::Command command) {
-  if (connected(host)) members_[host].link->send(std::move(command));
+void Cluster::send(int host, const pb::Command& command, const SharedCommand& shared) {
+  if (connected(host)) members_[host].link->send(command, shared);
 }
 
 void Cluster::read_output(int host) {
@@ -143,10 +183,12 @@ void Cluster::read_output(int host) {
 }
 
 void Cluster::hang_up(int host) {
-  members_[host].link.reset();
+  if (std::exchange(members_[host].link, nullptr)) --connected_;
 }
 
 void Cluster::close() {
+  waiting_recruits_.clear();
+  connected_ = 0;
   std::vector<const Connector*> busy{connector_.get()};
   for (Member& member : members_) {
     member.link.reset();
@@ -176,12 +218,14 @@ void Cluster::reached(int host, Fd socket, pb::Prepare request) {
   members_[host].link = std::make_unique<AgentLink>(loop_, std::move(socket), spec_.failure_timeout,
                                                     std::move(handlers));
   ++members_[host].links;
+  ++connected_;
   pb::Command command;
   *command.mutable_prepare() = std::move(request);
-  send(host, std::move(command));
+  send(host, command);
   const auto limit = kTimeToPrepare + std::chrono::duration<double>(spec_.connect.start_timeout);
   const Obstacle stuck{"its agent is stuck getting ready", "check its file systems"};
   if (const auto& recruit = members_[host].recruit) {
+    end_login(*recruit);
     return recruit->timer.start(limit, [this, host, stuck] { obstruct(host, stuck); });
   }
   if (first_status_ != 0 && on_problem_ == OnProblem::refuse) return;

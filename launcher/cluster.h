@@ -2,6 +2,7 @@
 // loop, so a launch reads as the sequence of steps that it is.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -35,7 +36,8 @@ class Cluster {
   // Reaches and prepares every host. `extras` holds what is wanted beyond the job's own needs.
   void prepare(const pb::Prepare& extras);
   // The same for the one host of `spec`, without waiting: the listener hears of its Prepared event
-  // or of its loss. It takes the place of any host that had this number.
+  // or of its loss. It takes the place of any host that had this number. Beyond kFanOut logins,
+  // it waits for its turn.
   void recruit(int host, JobSpec spec, const pb::Prepare& extras);
   // Has each host try to connect to its `targets`.
   std::vector<pb::Probed> probe(const std::vector<std::vector<int>>& targets);
@@ -52,7 +54,7 @@ class Cluster {
 
   void listen(Listener& listener) { listener_ = &listener; }
   // These do nothing for a host that is gone.
-  void send(int host, pb::Command command);
+  void send(int host, const pb::Command& command, const SharedCommand& shared = nullptr);
   void read_output(int host);
   void hang_up(int host);
   // Hangs up on all, and gives the processes that reached them a moment to end.
@@ -60,11 +62,14 @@ class Cluster {
 
  private:
   struct Recruit {
-    Recruit(EventLoop& loop, JobSpec own) : spec(std::move(own)), timer(loop) {}
+    Recruit(EventLoop& loop, JobSpec own, pb::Prepare wanted)
+        : spec(std::move(own)), extras(std::move(wanted)), timer(loop) {}
 
     JobSpec spec;
+    pb::Prepare extras;
     std::unique_ptr<Connector> connector;
     Timer timer;
+    bool logging_in = false;
     bool prepared = false;
   };
   struct Member {
@@ -79,6 +84,9 @@ class Cluster {
 
   // Reaches the hosts of `spec`, which are ours from `first` on.
   std::unique_ptr<Connector> connect(const JobSpec& spec, int first, const pb::Prepare& extras);
+  void begin_login(int host);
+  void end_login(Recruit& recruit);
+  void begin_waiting_logins();
   void give_up_recruit(int host, const std::string& why);
   void reached(int host, Fd socket, pb::Prepare request);
   void on_event(int host, const pb::Event& event);
@@ -96,8 +104,12 @@ class Cluster {
   std::vector<Member> members_;
   std::unique_ptr<Connector> connector_;
   Listener* listener_ = nullptr;
+  std::deque<int> waiting_recruits_;
+  Timer next_login_;
   Timer reminder_;
   Timer deadline_;
+  int logins_ = 0;  // Of recruits.
+  int connected_ = 0;
   int awaited_ = 0;
   int first_status_ = 0;  // Of the first fatal problem.
   bool out_of_time_ = false;

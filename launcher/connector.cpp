@@ -16,9 +16,6 @@
 namespace hvd {
 namespace {
 
-// Logins under way at once. More would only queue for this machine's processors.
-constexpr int kFanOut = 64;
-
 bool resolves_to_us(const std::string& name) {
   const auto ours = interface_addresses();
   return std::ranges::any_of(resolve_host(name), [&](const IpAddress& address) {
@@ -82,8 +79,16 @@ class EachConnector : public Connector {
   }
 
   void start(int host, bool local) {
+    if (attempts_[host].settled) return;
+    try {
+      start_process(host, local);
+    } catch (const Error& error) {
+      give_up(host, {error.what(), "it is needed on this machine, to reach the host"});
+    }
+  }
+
+  void start_process(int host, bool local) {
     Attempt& attempt = attempts_[host];
-    if (attempt.settled) return;
     // ssh takes a socket for its standard streams as well as pipes, so gRPC needs no relay here.
     auto [ours, theirs] = make_socket_pair();
     ProcessSpec process{
@@ -98,14 +103,10 @@ class EachConnector : public Connector {
       write_all(ours.get(), agent_script(spec_.connect, kAgentArgument) + '\n');
     }
     log_progress(cat("reaching ", spec_.hosts[host].name, ": ", shell_join(process.arguments)));
-    try {
-      attempt.starter = std::make_unique<Starter>(
-          loop_, process, [this, host, program = process.arguments[0]](ExitStatus status) {
-            ended(host, program, status);
-          });
-    } catch (const Error& error) {
-      return give_up(host, {error.what(), "it is needed on this machine, to reach the host"});
-    }
+    attempt.starter = std::make_unique<Starter>(
+        loop_, process, [this, host, program = process.arguments[0]](ExitStatus status) {
+          ended(host, program, status);
+        });
     ++running_;
     attempt.reader = std::make_unique<GreetingReader>(
         loop_, std::move(ours), [this, host, local](Greeting greeting) {

@@ -12,6 +12,9 @@
 
 namespace hvd {
 
+// Logins under way at once. More would only queue for this machine's processors.
+inline constexpr int kFanOut = 64;
+
 class Connector {
  public:
   // Each host gets one of these, within the start timeout. Hosts are indices into the job's.

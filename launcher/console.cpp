@@ -1,5 +1,7 @@
 #include "launcher/console.h"
 
+#include <fcntl.h>
+
 #include <cerrno>
 #include <condition_variable>
 #include <deque>
@@ -16,6 +18,7 @@ struct Write {
   int fd;
   std::string bytes;
   std::function<void(int)> done;
+  std::string path;  // Instead of `fd`, unless empty.
 };
 
 struct Queue {
@@ -28,13 +31,19 @@ struct Queue {
 // Never destroyed: its thread may be stuck in a write when the process exits.
 Queue& queue = *new Queue;
 
+int perform(const Write& write) {
+  if (write.path.empty()) return write_all(write.fd, write.bytes) ? 0 : errno;
+  const Fd file(::open(write.path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+  return file && write_all(file.get(), write.bytes) ? 0 : errno;
+}
+
 [[noreturn]] void drain() {
   std::unique_lock lock(queue.mutex);
   for (;;) {
     queue.changed.wait(lock, [] { return !queue.writes.empty(); });
     const Write& next = queue.writes.front();
     lock.unlock();
-    const int error = write_all(next.fd, next.bytes) ? 0 : errno;
+    const int error = perform(next);
     if (next.done) next.done(error);
     lock.lock();
     queue.writes.pop_front();
@@ -42,14 +51,22 @@ Queue& queue = *new Queue;
   }
 }
 
-}  // namespace
-
-void write(int fd, std::string bytes, std::function<void(int)> done) {
+void enqueue(Write write) {
   const std::lock_guard lock(queue.mutex);
   if (!queue.has_thread) std::thread(drain).detach();
   queue.has_thread = true;
-  queue.writes.push_back({fd, std::move(bytes), std::move(done)});
+  queue.writes.push_back(std::move(write));
   queue.changed.notify_all();
+}
+
+}  // namespace
+
+void write(int fd, std::string bytes, std::function<void(int)> done) {
+  enqueue({fd, std::move(bytes), std::move(done)});
+}
+
+void append(std::string path, std::string bytes, std::function<void(int)> done) {
+  enqueue({-1, std::move(bytes), std::move(done), std::move(path)});
 }
 
 void flush(std::optional<std::chrono::seconds> limit) {

@@ -12,6 +12,9 @@ namespace hvd::console {
 // `done` runs on that thread, with 0 or the errno of a failed write.
 void write(int fd, std::string bytes, std::function<void(int error)> done = {});
 
+// The same for a file that is open only for this one write.
+void append(std::string path, std::string bytes, std::function<void(int error)> done);
+
 // Waits until everything is written, or for `limit`.
 void flush(std::optional<std::chrono::seconds> limit);
 

@@ -9,6 +9,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+// From the latest answer, because thousands of them take longer than this to read.
 constexpr Seconds kTimeToAnswer{3};
 constexpr Seconds kRateInterval{1};
 // From this wait on, the status has the report. Healthy workers are not signalled for stacks.
@@ -55,6 +56,7 @@ void Examiner::observed(int host, const pb::Observed& answer) {
   for (const pb::Observation& seen : answer.workers()) {
     round->second.sightings.at(seen.worker()).latest = seen;
   }
+  round->second.deadline.start(kTimeToAnswer, [this, number = round->first] { end_round(number); });
   settle(answer.round(), host);
 }
 

@@ -51,17 +51,18 @@ Outcome show_status(const Arguments& arguments) {
     const auto answer = ControlClient(record.id).ask(
         arguments.has("--json") ? request::kStatusJson : request::kStatus, kTimeToAnswer);
     if (answer) return print(*answer);
-    record = load_record(folder);
+    record = load_record(folder, Ranks::skip);
     if (is_active(record)) log_notice("this is only the record: " + silent(record));
   }
-  return print(status_text(record, std::nullopt, arguments.has("--json")));
+  return print(
+      status_text(load_record(folder, Ranks::read), std::nullopt, arguments.has("--json")));
 }
 
 Outcome show_logs(const Arguments& arguments) {
   std::vector<int> ranks;
   arguments.with("--rank", [&](const std::string& text) { ranks = parse_ranks(text); });
   const StoredJob job = find_job(arguments.operand);
-  const size_t size = job.record.ranks.size();
+  const size_t size = job.record.size;
   for (const size_t rank : ranks) {
     if (size == 0 || rank < size) continue;
     reject("--rank: job ", job.record.id, " has ", counted(size, "rank"), ", so no rank ", rank);
@@ -79,11 +80,12 @@ Outcome stop(const Arguments& arguments) {
         client.ask(arguments.has("--force") ? request::kKill : request::kStop, kTimeToAnswer)
             .has_value();
     if (heard) client.await_end();
-    record = load_record(folder);
+    record = load_record(folder, Ranks::skip);
     if (!heard && is_active(record)) fail(ErrorKind::system, silent(record));
   }
-  return print(arguments.has("--json") ? status_text(record, std::nullopt, true)
-                                       : cat(record.id, ' ', record.state, '\n'));
+  return print(arguments.has("--json")
+                   ? status_text(load_record(folder, Ranks::read), std::nullopt, true)
+                   : cat(record.id, ' ', record.state, '\n'));
 }
 
 }  // namespace

@@ -59,7 +59,8 @@ void read_logs(const std::string& folder, const std::set<int>& ranks, bool follo
   int piece = -1;
   for (int polls = 0;;) {
     // Both are looked at before the piece is read, so that nothing can be added to it afterwards.
-    const bool ended = !follow || (polls % kPollsPerRecord == 0 && !is_active(load_record(folder)));
+    const bool ended =
+        !follow || (polls % kPollsPerRecord == 0 && !is_active(load_record(folder, Ranks::skip)));
     const std::vector<int> pieces = output_pieces(folder);
     while (file) {
       const std::string bytes = read_some(file.get()).value_or("");

@@ -3,9 +3,11 @@
 #include <fcntl.h>
 
 #include <filesystem>
+#include <utility>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/open_files.h"
 #include "common/strings.h"
 #include "launcher/console.h"
 #include "launcher/log.h"
@@ -50,7 +52,10 @@ void Output::open_files(int ranks) {
     std::filesystem::create_directories(folder, error);
     if (error) fail(ErrorKind::system, "cannot create ", folder, ": ", error.message());
     const auto open = [&](const char* name) {
-      return std::make_shared<Fd>(open_file(folder + name, O_WRONLY | O_CREAT | O_TRUNC));
+      Fd file = open_file(folder + name, O_WRONLY | O_CREAT | O_TRUNC);
+      // A descriptor gets the lowest free number, so this leaves half of them to the hosts.
+      if (std::cmp_greater_equal(file.get(), most_open_files() / 2)) file.reset();
+      return std::make_shared<LogFile>(LogFile{folder + name, std::move(file)});
     };
     files_.push_back({open("/stdout"), open("/stderr")});
   }
@@ -62,11 +67,8 @@ void Output::write(Source source, int rank_now, std::string_view bytes, Callback
   const std::string prefix = plain_prefix(source, options_.timestamps);
   const std::string lines = bytes.empty() ? stream.finish(prefix) : stream.feed(bytes, prefix);
   if (bytes.empty()) streams_.erase(source);
-  if (source.rank < std::ssize(files_)) {
-    const std::shared_ptr<Fd>& file = files_[source.rank][source.is_stderr ? 1 : 0];
-    console::write(file->get(), lines, [this, &loop = loop_, file](int error) {
-      if (error != 0) loop.post([this, error] { note_error(error, options_.directory); });
-    });
+  if (source.rank < std::ssize(files_) && !lines.empty()) {
+    write_log(files_[source.rank][source.is_stderr ? 1 : 0], lines);
   }
   // The console writes in order, so this also waits for the log file.
   auto after = [this, &loop = loop_, done = std::move(done)](int error) {
@@ -83,6 +85,14 @@ void Output::write(Source source, int rank_now, std::string_view bytes, Callback
   if (!screen_) return archive_.append(lines, after_log_file);
   if (!lines.empty()) archive_.append(lines);
   screen_->shows(rank_now) ? screen_->write(source, bytes, std::move(after)) : after_log_file();
+}
+
+void Output::write_log(const std::shared_ptr<LogFile>& file, const std::string& lines) {
+  const auto after = [this, &loop = loop_, file](int error) {
+    if (error != 0) loop.post([this, error] { note_error(error, options_.directory); });
+  };
+  file->held ? console::write(file->held.get(), lines, after)
+             : console::append(file->path, lines, after);
 }
 
 std::vector<std::string> Output::last_errors(int worker) const {

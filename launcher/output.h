@@ -29,8 +29,16 @@ class Output {
   void write(Source source, int rank_now, std::string_view bytes, Callback done);
   // The last lines of the worker's standard error in this attempt, whether they were shown or not.
   [[nodiscard]] std::vector<std::string> last_errors(int worker) const;
+  // Nobody will ask for those any more.
+  void forget(int worker) { error_ends_.erase(worker); }
 
  private:
+  struct LogFile {
+    std::string path;
+    Fd held;  // Unless descriptors are scarce.
+  };
+
+  void write_log(const std::shared_ptr<LogFile>& file, const std::string& lines);
   void note_error(int error, const std::string& where);
 
   EventLoop& loop_;
@@ -40,7 +48,7 @@ class Output {
   Callback on_closed_;
   std::map<Source, LineCutter> streams_;
   // By rank, then by Source::is_stderr. They are shared with the writes that are still queued.
-  std::vector<std::array<std::shared_ptr<Fd>, 2>> files_;
+  std::vector<std::array<std::shared_ptr<LogFile>, 2>> files_;
   size_t digits_ = 0;  // In the names of their folders.
   std::map<int, std::string> error_ends_;
   bool warned_ = false;

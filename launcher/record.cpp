@@ -1,5 +1,6 @@
 #include "launcher/record.h"
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <cmath>
@@ -53,6 +54,21 @@ JobRecord::Rank parse_rank(const Object& object) {
   return rank;
 }
 
+// Takes the ranks' lines out of a record that is laid out as we write it. As one document, those
+// of a large job would be over the YAML reader's limits.
+std::string cut_ranks(std::string& text) {
+  constexpr std::string_view kStart = "\n  \"ranks\": [\n";
+  const size_t start = text.find(kStart);
+  const size_t end = text.find("}\n  ],\n", start);
+  if (end == std::string::npos) return "";
+  const size_t first = start + kStart.size();
+  std::string lines = text.substr(first, end + 1 - first);
+  const auto is_rank = [](const std::string& line) { return line.starts_with("    {\""); };
+  if (!std::ranges::all_of(split(lines, '\n'), is_rank)) return "";
+  text.erase(first, lines.size());
+  return lines;
+}
+
 json::Fields rank_fields(const JobRecord::Rank& rank) {
   const bool killed = rank.exit && rank.exit->signal != 0;
   return {{"rank", cat(rank.rank)},
@@ -82,7 +98,7 @@ json::Fields summary_fields(const JobRecord& record) {
           {"pid", cat(record.pid)},
           {"detached", record.detached ? "true" : "false"},
           {"attempt", cat(record.attempt)},
-          {"size", cat(record.ranks.size())},
+          {"size", cat(record.size)},
           {"started", cat(record.started)},
           {"updated", cat(record.updated)},
           {"ended", json::number_or_null(record.ended)},
@@ -110,7 +126,8 @@ json::Fields record_fields(const JobRecord& record, const std::vector<json::Fiel
   return fields;
 }
 
-JobRecord parse_record(const std::string& text, const std::string& source) {
+JobRecord parse_record(std::string text, const std::string& source, Ranks ranks) {
+  const std::string rank_lines = cut_ranks(text);
   const Yaml::Ptr root = parse_yaml(text, source);
   const Object object(*root);
   if (object.integer("version") != kRecordVersion) {
@@ -135,6 +152,15 @@ JobRecord parse_record(const std::string& text, const std::string& source) {
     record.command.push_back(word->expect(Yaml::Kind::scalar, "text").text);
   }
   for (const auto& rank : object.list("ranks")) record.ranks.push_back(parse_rank(Object(*rank)));
+  record.size = static_cast<int>(record.ranks.size());
+  for (std::string line : split(rank_lines, '\n')) {
+    if (line.empty()) continue;
+    ++record.size;
+    if (ranks == Ranks::skip) continue;
+    if (line.ends_with(',')) line.pop_back();
+    const Yaml::Ptr rank = parse_yaml(line, cat(source, ", entry ", record.size, " of ranks"));
+    record.ranks.push_back(parse_rank(Object(*rank)));
+  }
   for (const auto& item : object.list("events")) {
     const Object event(*item);
     record.events.push_back({event.time("time"), event.text("kind"), event.text("text")});

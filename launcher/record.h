@@ -39,6 +39,7 @@ struct JobRecord {
   int pid = 0;
   bool detached = false;
   int attempt = 1;
+  int size = 0;
   double started = 0;
   double updated = 0;
   std::optional<double> ended;
@@ -55,7 +56,11 @@ double wall_time();
 json::Fields summary_fields(const JobRecord& record);
 // `more` is empty, or has further fields for each rank.
 json::Fields record_fields(const JobRecord& record, const std::vector<json::Fields>& more = {});
+
+// The ranks are nearly all of a large job's record, and few readers need them.
+enum class Ranks { skip, read };
+
 // `source` names the text in errors.
-JobRecord parse_record(const std::string& text, const std::string& source);
+JobRecord parse_record(std::string text, const std::string& source, Ranks ranks = Ranks::read);
 
 }  // namespace hvd

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "common/address.h"
 #include "common/error.h"
 #include "common/strings.h"
@@ -13,6 +15,7 @@ namespace {
 using std::chrono::seconds;
 
 constexpr size_t kMostEvents = 500;
+constexpr double kRanksPerSecondOfPause = 4096;
 // A detached job's output is nowhere else, so more of it is kept, and it is waited for longer.
 constexpr size_t kAttachedPiece = size_t{4} << 20;
 constexpr size_t kDetachedPiece = size_t{64} << 20;
@@ -72,6 +75,7 @@ void Recorder::started(const Placement& placement) {
 }
 
 void Recorder::seat(const Placement& placement) {
+  record_.size = placement.size();
   record_.ranks.clear();
   for (const Seat& seat : placement.seats) {
     record_.ranks.push_back({static_cast<int>(record_.ranks.size()),
@@ -122,9 +126,12 @@ void Recorder::save() {
   timer_.start(std::chrono::duration<double>(kRecordPulse), [this] { save(); });
 }
 
-// A thousand ranks that exit together cost one write.
+// A thousand ranks that exit together cost one write. It takes time for each rank, so the pause
+// grows with the job.
 void Recorder::save_soon() {
-  if (!std::exchange(due_soon_, true)) timer_.start(seconds(1), [this] { save(); });
+  if (std::exchange(due_soon_, true)) return;
+  const double pause = std::clamp(record_.size / kRanksPerSecondOfPause, 1.0, kRecordPulse);
+  timer_.start(std::chrono::duration<double>(pause), [this] { save(); });
 }
 
 }  // namespace hvd

@@ -16,8 +16,12 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::seconds kRestartPause{1};
-// A host that is cut off notices when we do, and then takes 2 s to end its workers.
-constexpr std::chrono::seconds kRestartPauseAfterLoss{4};
+
+// A host that is cut off notices within two heartbeats of us, and takes 2 s to end its workers.
+std::chrono::duration<double> pause_after_loss(const JobSpec& spec) {
+  return std::chrono::duration<double>(2 +
+                                       2 * std::max(1.0, heartbeat_period(spec.failure_timeout)));
+}
 
 bool is_ignored(int signal) {
   struct sigaction current{};
@@ -65,7 +69,7 @@ class Launch {
       recorder_.restarting(outcome.report);
       bool rested = false;
       Timer pause(loop_);
-      pause.start(outcome.host_lost ? kRestartPauseAfterLoss : kRestartPause,
+      pause.start(outcome.host_lost ? pause_after_loss(spec_) : kRestartPause,
                   [&rested] { rested = true; });
       loop_.run_until([&rested] { return rested; });
     }

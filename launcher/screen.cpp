@@ -67,6 +67,7 @@ void Screen::write(Source source, std::string_view bytes, std::function<void(int
     close_open_line();
   }
   console::write(descriptor_of(source), std::move(lines), std::move(done));
+  if (bytes.empty()) streams_.erase(source);
   // The timer is not put off, or a bar that is redrawn often would always be a step behind.
   if (!is_worth_showing(source) || std::exchange(next_tail_, source)) return;
   rest_.start(kRest, [this] { show_tail(std::exchange(next_tail_, std::nullopt).value()); });
@@ -81,7 +82,9 @@ std::string Screen::prefix(Source source) const {
 }
 
 bool Screen::is_worth_showing(Source source) const {
-  const Stream& stream = streams_.at(source);
+  const auto found = streams_.find(source);
+  if (found == streams_.end()) return false;
+  const Stream& stream = found->second;
   const std::string_view tail = stream.lines.tail();
   if (tail.empty() || tail.size() > kLongestTail) return false;
   const bool may_ask = source.worker == 0 && rank_0_has_input_;

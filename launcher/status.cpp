@@ -95,7 +95,7 @@ std::string jobs_text(const std::vector<JobRecord>& records, bool as_json) {
   Rows rows{{"JOB", "NAME", "STATE", "RANKS", "STARTED", "TIME", "LAUNCHER", "COMMAND"}};
   for (const JobRecord& record : records) {
     rows.push_back({record.id, record.name.empty() ? "-" : one_line(record.name, 24),
-                    state_of(record), cat(record.ranks.size()), clock_text(record.started),
+                    state_of(record), cat(record.size), clock_text(record.started),
                     run_time(record), record.host, one_line(shell_join(record.command), 40)});
   }
   return format_table(rows);

@@ -54,10 +54,10 @@ std::vector<fs::path> job_folders(const std::string& directory) {
   return folders;
 }
 
-JobRecord read_record(const std::string& folder) {
+JobRecord read_record(const std::string& folder, Ranks ranks) {
   const std::string path = record_path(folder);
   const Fd file = open_file(path, O_RDONLY);
-  return parse_record(normalise_text(read_up_to(file.get(), kMostRecordBytes)), path);
+  return parse_record(normalise_text(read_up_to(file.get(), kMostRecordBytes)), path, ranks);
 }
 
 struct Usage {
@@ -81,7 +81,7 @@ Usage usage_of(const fs::path& folder) {
 bool is_finished_job(const fs::path& folder) {
   try {
     std::error_code ignored;
-    return !fs::is_symlink(folder, ignored) && !is_active(load_record(folder));
+    return !fs::is_symlink(folder, ignored) && !is_active(load_record(folder, Ranks::skip));
   } catch (const Error&) {
     return false;
   }
@@ -166,13 +166,13 @@ std::vector<int> output_pieces(const std::string& folder) {
   return pieces;
 }
 
-JobRecord load_record(const std::string& folder) {
-  JobRecord record = read_record(folder);
+JobRecord load_record(const std::string& folder, Ranks ranks) {
+  JobRecord record = read_record(folder, ranks);
   if (record.ended) return record;
   const bool alive = record.host == host_name() ? launcher_listens(record.id)
                                                 : wall_time() - record.updated < kSilenceOfTheDead;
   if (alive) return record;
-  record = read_record(folder);  // It may have finished in the meantime.
+  record = read_record(folder, ranks);  // It may have finished in the meantime.
   if (record.ended) return record;
   record.state = "lost";
   record.report = "its launcher was killed or its machine went down, which ends the workers";
@@ -191,7 +191,7 @@ std::vector<StoredJob> list_jobs(std::vector<std::string>& problems) {
   for (const std::string& directory : store_directories()) {
     for (const fs::path& folder : job_folders(directory)) {
       try {
-        jobs.push_back({folder, load_record(folder)});
+        jobs.push_back({folder, load_record(folder, Ranks::skip)});
       } catch (const Error& error) {
         // Without a record, the folder is just being made or removed.
         if (::access(record_path(folder).c_str(), F_OK) == 0) problems.emplace_back(error.what());
@@ -205,7 +205,7 @@ std::vector<StoredJob> list_jobs(std::vector<std::string>& problems) {
 StoredJob find_job(const std::string& wanted) {
   for (const std::string& directory : store_directories()) {
     for (const fs::path& folder : job_folders(directory)) {
-      if (folder.filename() == wanted) return {folder, load_record(folder)};
+      if (folder.filename() == wanted) return {folder, load_record(folder, Ranks::skip)};
     }
   }
   std::vector<StoredJob> named;

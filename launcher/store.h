@@ -11,7 +11,7 @@ namespace hvd {
 
 struct StoredJob {
   std::string folder;
-  JobRecord record;
+  JobRecord record;  // Its ranks may be skipped.
 };
 
 std::string new_job_id();
@@ -27,7 +27,7 @@ std::string output_path(const std::string& folder, int piece);
 std::vector<int> output_pieces(const std::string& folder);
 
 // A job whose launcher has died without a word gets the state "lost".
-JobRecord load_record(const std::string& folder);
+JobRecord load_record(const std::string& folder, Ranks ranks);
 bool is_active(const JobRecord& record);
 // Oldest first. A record that cannot be read is named in `problems`.
 std::vector<StoredJob> list_jobs(std::vector<std::string>& problems);

@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "launcher/log.h"
 #include "launcher/worker_environment.h"
+#include "proto/packing.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -74,7 +75,7 @@ void Supervisor::finish_host(int host) {
   if (stage == Stage::closed || std::exchange(stage, Stage::finishing) == Stage::finishing) return;
   pb::Command command;
   command.mutable_finish();
-  cluster_.send(host, std::move(command));
+  cluster_.send(host, command);
 }
 
 void Supervisor::close_host(int host) {
@@ -86,6 +87,8 @@ void Supervisor::close_host(int host) {
 
 void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers) {
   ranks_ = std::move(workers);
+  // A job that goes on without them will not blame them.
+  for (const int worker : std::exchange(ended_, {})) output_.forget(worker);
   started_.resize(std::max<size_t>(started_.size(), std::ranges::max(ranks_) + 1));
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) started_[ranks_[rank]].rank = rank;
   if (examiner_) examiner_->close();
@@ -105,7 +108,8 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
   for (const int rank : ranks) {
     const int id = workers[rank];
     if (id >= std::ssize(started_)) started_.resize(id + 1);
-    started_[id] = {.host = host, .label = rank, .rank = rank, .writing = true};
+    started_[id] = {.host = host, .label = rank, .rank = rank};
+    hosts_[host].writers.insert(id);
     pb::Start::Worker& worker = *start.add_workers();
     worker.set_id(id);
     worker.set_local_rank(placement.seats[rank].local_rank);
@@ -128,7 +132,7 @@ void Supervisor::send_start(int host) {
   start.set_bind(spec_.bind);
   add_variables(state.defaults, *start.mutable_defaults());
   const bool reads = start.workers(0).takes_input();
-  cluster_.send(host, std::move(command));
+  cluster_.send(host, command);
   if (reads) pass_input();
 }
 
@@ -138,7 +142,7 @@ void Supervisor::pass_input() {
   input_.read([this](const std::string& bytes) {
     pb::Command command;
     command.set_input(bytes);
-    cluster_.send(started_[kReadingWorker].host, std::move(command));
+    cluster_.send(started_[kReadingWorker].host, command);
   });
 }
 
@@ -153,7 +157,7 @@ void Supervisor::on_sent(int host) {
     return send_start(host);
   }
   state.request_sent += command.call_request().size();
-  cluster_.send(host, std::move(command));
+  cluster_.send(host, command);
 }
 
 void Supervisor::signal_worker(int worker, int signal) {
@@ -169,7 +173,7 @@ void Supervisor::signal_worker(int worker, int signal) {
   pb::Command command;
   command.mutable_signal()->set_worker(worker);
   command.mutable_signal()->set_number(signal);
-  cluster_.send(host, std::move(command));
+  cluster_.send(host, command);
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
@@ -192,7 +196,15 @@ void Supervisor::note_exit(int worker, ExitStatus status, bool after_oom_kill) {
         cat("rank ", *rank, " on ", recorder_.record().ranks.at(*rank).host, ' ', status.text()));
     recorder_.exited(*rank, status);
   }
+  note_end(worker);
   on_exit(worker, status, after_oom_kill);
+}
+
+void Supervisor::note_end(int worker) {
+  Started& started = started_.at(worker);
+  if (--started.open_ends == 0 && hosts_[started.host].writers.erase(worker) > 0) {
+    ended_.push_back(worker);
+  }
 }
 
 // Agents know workers, and the examiner knows ranks.
@@ -222,12 +234,14 @@ void Supervisor::on_output(int host, const pb::Output& output) {
   const Started& worker = started_.at(output.worker());
   output_.write({output.worker(), worker.label, output.kind() == pb::Output::STDERR}, worker.rank,
                 output.data(), read_more);
+  if (output.data().empty()) note_end(output.worker());
 }
 
 void Supervisor::on_lost(int host, const std::string& /*why*/) {
-  for (int id = 0; id < std::ssize(started_); ++id) {
-    Started& worker = started_[id];
-    if (worker.host != host || !std::exchange(worker.writing, false)) continue;
+  if (host >= std::ssize(hosts_)) return;
+  for (const int id : hosts_[host].writers) {
+    const Started& worker = started_[id];
+    ended_.push_back(id);
     for (const bool is_stderr : {false, true}) {
       output_.write({id, worker.label, is_stderr}, worker.rank, "", [] {});
     }
@@ -254,19 +268,21 @@ frames::Assignment Supervisor::assignment(const Placement& placement, uint64_t g
 
 void Supervisor::deliver(int host, uint64_t connection, const frames::Frame& frame) {
   pb::Command command;
-  command.mutable_deliver()->set_frame(frames::encode(frame));
+  command.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
   command.mutable_deliver()->add_recipients()->set_connection(connection);
-  cluster_.send(host, std::move(command));
+  cluster_.send(host, command);
 }
 
 void Supervisor::deliver_to_all(const Placement& placement,
                                 const std::vector<uint64_t>& connections,
                                 const frames::Frame& frame) {
-  const std::string bytes = frames::encode(frame);
+  // The frame grows with the job, so a copy for each host would grow with its square.
+  pb::Command common;
+  common.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
+  const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
   for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
     if (placement.ranks_on[host].empty()) continue;
     pb::Command command;
-    command.mutable_deliver()->set_frame(bytes);
     for (const int rank : placement.ranks_on[host]) {
       const Seat& seat = placement.seats[rank];
       pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
@@ -276,7 +292,7 @@ void Supervisor::deliver_to_all(const Placement& placement,
       recipient.set_cross_rank(seat.cross_rank);
       recipient.set_cross_size(seat.cross_size);
     }
-    cluster_.send(host, std::move(command));
+    cluster_.send(host, command, shared);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -96,13 +97,14 @@ class Supervisor : protected Cluster::Listener {
     Stage stage = Stage::closed;
     Environment defaults;
     size_t request_sent = 0;
-    pb::Start waiting;  // For the call's request to arrive.
+    pb::Start waiting;      // For the call's request to arrive.
+    std::set<int> writers;  // Its workers that run, or whose output has not ended.
   };
   struct Started {
     int host = 0;
-    int label = 0;  // Its rank when it started, which marks its output for life.
-    int rank = 0;   // Its latest.
-    bool writing = false;
+    int label = 0;      // Its rank when it started, which marks its output for life.
+    int rank = 0;       // Its latest.
+    int open_ends = 3;  // Of its process and its two streams.
   };
 
   void on_output(int host, const pb::Output& output) override;
@@ -111,6 +113,7 @@ class Supervisor : protected Cluster::Listener {
   void pass_input();
   void note_exit(int worker, ExitStatus status, bool after_oom_kill);
   void note_observed(int host, const pb::Observed& answer);
+  void note_end(int worker);
   void close_host(int host);
   [[nodiscard]] std::optional<int> rank_of(int worker) const;
 
@@ -118,6 +121,7 @@ class Supervisor : protected Cluster::Listener {
   std::vector<HostState> hosts_;
   std::vector<Started> started_;  // By worker.
   std::vector<int> ranks_;        // Their workers.
+  std::vector<int> ended_;        // The workers of which nothing has been left since set_ranks().
   std::optional<Examiner> examiner_;
   Timer impatience_;
   std::string secret_;

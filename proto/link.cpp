@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <grpcpp/create_channel_posix.h>
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/server_posix.h>
 #include <sys/socket.h>
@@ -36,6 +37,13 @@ void pass_completions(grpc::CompletionQueue& queue, EventLoop& loop) {
   }).detach();
 }
 
+// gRPC refers to it for as long as a call lasts.
+const std::string& control_method() {
+  static const auto* const name =
+      new std::string(cat('/', pb::Agent::service_full_name(), "/Control"));
+  return *name;
+}
+
 // One queue serves all of a launcher's links, for as long as the process lives.
 grpc::CompletionQueue& client_queue(EventLoop& loop) {
   static grpc::CompletionQueue* const queue = [&] {
@@ -44,6 +52,17 @@ grpc::CompletionQueue& client_queue(EventLoop& loop) {
     return created;
   }();
   return *queue;
+}
+
+// Protobuf reads two messages in a row as one with the fields of both.
+grpc::ByteBuffer serialise(const pb::Command& command, const SharedCommand& shared = nullptr) {
+  std::vector<grpc::Slice> slices{grpc::Slice(command.SerializeAsString())};
+  if (shared) {
+    slices.emplace_back(
+        const_cast<char*>(shared->data()), shared->size(),
+        [](void* owner) { delete static_cast<SharedCommand*>(owner); }, new SharedCommand(shared));
+  }
+  return {slices.data(), slices.size()};
 }
 
 // gRPC allows one write at a time on a stream, and none before the stream is open.
@@ -84,7 +103,7 @@ class Pulse {
   explicit Pulse(EventLoop& loop) : timer_(loop) {}
 
   void start(double timeout, const Callback& beat, const Callback& on_silence) {
-    const double tick = std::min(1.0, timeout / 10);
+    const double tick = heartbeat_period(timeout);
     timer_.start(std::chrono::duration<double>(tick), [=, this] {
       silence_ += tick;
       if (silence_ >= timeout) return on_silence();
@@ -101,6 +120,10 @@ class Pulse {
 };
 
 }  // namespace
+
+double heartbeat_period(double timeout_seconds) {
+  return std::clamp(1.0, timeout_seconds / 30, timeout_seconds / 10);
+}
 
 struct AgentLink::State : std::enable_shared_from_this<State> {
   State(EventLoop& loop, Handlers given) : handlers(std::move(given)), pulse(loop) {}
@@ -143,11 +166,14 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
     }));
   }
 
-  void open_streams(grpc::CompletionQueue& queue) {
-    control = stub->PrepareAsyncControl(&control_context, &queue);
+  void open_streams(const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue) {
+    stub = pb::Agent::NewStub(channel);
+    // The generated stub would serialise a copy of a shared command for each link.
+    control = grpc::TemplatedGenericStub<grpc::ByteBuffer, pb::Event>(channel).PrepareCall(
+        &control_context, control_method(), &queue);
     control->StartCall(while_open([this](bool ok) {
       if (!ok) return lose("the connection closed");
-      const auto write = [this](const pb::Command& command, Completion done) {
+      const auto write = [this](const grpc::ByteBuffer& command, Completion done) {
         control->Write(command, while_open(std::move(done)));
       };
       commands.open(write, handlers.on_sent);
@@ -166,9 +192,9 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
   std::unique_ptr<pb::Agent::Stub> stub;
   grpc::ClientContext control_context;
   grpc::ClientContext output_context;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<pb::Command, pb::Event>> control;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, pb::Event>> control;
   std::unique_ptr<grpc::ClientAsyncReader<pb::Output>> outputs;
-  Outbox<pb::Command> commands;
+  Outbox<grpc::ByteBuffer> commands;
   pb::Event event;
   pb::Output output;
   bool output_open = false;
@@ -187,11 +213,10 @@ AgentLink::AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handler
   // A fixed window bounds the output that waits in our memory, and in front of a heartbeat.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 256 << 10);
-  state.stub = pb::Agent::NewStub(
-      grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments));
-  state.open_streams(queue);
+  state.open_streams(grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments),
+                     queue);
   state.pulse.start(
-      timeout_seconds, [&state] { state.commands.push({}); },
+      timeout_seconds, [&state] { state.commands.push(serialise({})); },
       [&state, timeout_seconds] { state.lose(cat("it was silent for ", timeout_seconds, " s")); });
 }
 
@@ -199,8 +224,8 @@ AgentLink::~AgentLink() {
   state_->close();
 }
 
-void AgentLink::send(pb::Command command) {
-  if (!state_->closed) state_->commands.push(std::move(command));
+void AgentLink::send(const pb::Command& command, const SharedCommand& shared) {
+  if (!state_->closed) state_->commands.push(serialise(command, shared));
 }
 
 void AgentLink::read_output() {

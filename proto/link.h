@@ -12,6 +12,12 @@
 
 namespace hvd {
 
+// The seconds between heartbeats. A long timeout spares the launcher of a large job most of them.
+double heartbeat_period(double timeout_seconds);
+
+// A serialised command, of which any number of links send one and the same copy.
+using SharedCommand = std::shared_ptr<const std::string>;
+
 // The launcher's link to one agent.
 class AgentLink {
  public:
@@ -28,7 +34,8 @@ class AgentLink {
   // Hangs up, which ends the agent. No handler runs afterwards.
   ~AgentLink();
 
-  void send(pb::Command command);
+  // The agent gets one command, with the fields of both.
+  void send(const pb::Command& command, const SharedCommand& shared = nullptr);
   void read_output();
 
  private:

@@ -273,8 +273,9 @@ void Membership::form(const std::vector<Worker*>& chosen, Time now) {
   }
   for (int rank = 0; rank < std::ssize(chosen); ++rank) exchanges_->joined(rank, kOnlyConnection);
   if (!began) return;
+  const double milliseconds = std::max(1.0, std::round((now - *began).count() * 1000));
   effects_.tell("resized", cat("size ", old_size, " -> ", chosen.size(), " in ",
-                               std::round((now - *began).count() * 1000) / 1000, " s: ", why));
+                               milliseconds / 1000, " s: ", why));
 }
 
 void Membership::hire(const std::vector<Worker*>& staying, Alarm& alarm) {

@@ -15,10 +15,7 @@ Membership::Membership(const Rules& rules, Effects& effects, Time now)
       launched_(now) {}
 
 void Membership::host_lost(int host, const Roster::Problem& problem, Time now) {
-  std::vector<Worker*> lost;
-  for (auto& [id, worker] : workforce_.all()) {
-    if (worker.host == host) lost.push_back(&worker);
-  }
+  const std::vector<Worker*> lost = workforce_.on(host);
   const std::string report = cat("lost the host ", roster_.name(host), ": ", problem.text);
   if (!verdict_ && std::ranges::any_of(lost, [](const Worker* each) { return !each->retired; })) {
     // One that was on its way out has done no wrong.
@@ -168,7 +165,7 @@ void Membership::do_without(int host, Time now) {
 }
 
 void Membership::add_cause(const std::string& cause) {
-  if (std::ranges::count(transition_.causes, cause) == 0) transition_.causes.push_back(cause);
+  if (transition_.known_causes.insert(cause).second) transition_.causes.push_back(cause);
 }
 
 void Membership::abort_generation(const std::string& reason) {
@@ -248,12 +245,12 @@ void Membership::forward(int signal) {
 const Membership::Failure* Membership::root_failure() const {
   const std::vector<Failure>& failures = transition_.failures;
   if (failures.empty()) return nullptr;
+  std::map<std::optional<int>, const Failure*> of_rank;
+  for (const Failure& failure : failures) of_rank.try_emplace(failure.outcome.rank, &failure);
   const Failure* root = failures.data();
   for (std::set<int> seen; root->outcome.rank && seen.insert(root->worker).second;) {
     const std::optional<int> blamed = exchanges_->blamed_by(*root->outcome.rank);
-    const auto next =
-        std::ranges::find(failures, blamed, [](const Failure& each) { return each.outcome.rank; });
-    if (blamed && next != failures.end()) root = &*next;
+    if (blamed && of_rank.contains(blamed)) root = of_rank[blamed];
   }
   return root;
 }

@@ -9,6 +9,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -116,6 +117,7 @@ class Membership : Rendezvous::Effects {
     std::optional<Time> began;
     std::vector<Failure> failures;
     std::vector<std::string> causes;
+    std::set<std::string> known_causes;
     int announced = 0;  // The changes of frames::Notice.
     Time stall_deadline = kNever;
     Time short_since = kNever;  // Of workers.

@@ -14,6 +14,15 @@
 namespace hvd::elastic {
 namespace {
 
+// A pass of decisions looks at every worker and host. A rest in proportion to them keeps the
+// passes a small share of the launcher's time, however many events come.
+constexpr Time kRestForEach{20e-6};
+
+JobSpec without_hosts(JobSpec spec) {
+  spec.hosts = std::vector<Host>();
+  return spec;
+}
+
 std::optional<Time> stall_shutdown_time(const JobSpec& spec) {
   Environment variables = job_variables(spec, {});
   variables.merge(current_environment());
@@ -41,6 +50,7 @@ Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, std::option
     : hvd::Supervisor(around, cluster, std::move(call)),
       on_start_(std::move(on_start)),
       expected_(read_expectations(spec_)),
+      without_hosts_(without_hosts(spec_)),
       membership_(rules_of(spec_), *this, now()),
       timer_(loop_) {}
 
@@ -89,9 +99,11 @@ void Supervisor::decide_soon() {
 
 void Supervisor::decide_at(Time when) {
   if (when == kNever) return timer_.cancel();
-  timer_.start(when - now(), [this] {
+  timer_.start(std::max(when, rested_) - now(), [this] {
     deciding_soon_ = false;
     const Time next = membership_.tick(now());
+    rested_ =
+        now() + kRestForEach * (std::ssize(membership_.workers()) + membership_.roster().size());
     if (!deciding_soon_) decide_at(next);
   });
 }
@@ -173,7 +185,7 @@ void Supervisor::reach(int host, const Host& address) {
   pb::Prepare extras;
   extras.set_list_packages(expected_.has_value());
   try {
-    cluster_.recruit(host, resolve_recruit(spec_, address, current_environment()), extras);
+    cluster_.recruit(host, resolve_recruit(without_hosts_, address, current_environment()), extras);
   } catch (const Error& error) {
     // Bad credentials should stop a launch. Ones that expire should not stop a job that runs.
     if (on_start_) throw;

@@ -50,9 +50,11 @@ class Supervisor final : public hvd::Supervisor, Membership::Effects {
 
   std::function<void(const Placement&)> on_start_;  // Until it has run.
   std::optional<Requirements> expected_;
+  JobSpec without_hosts_;  // Each recruit gets a copy.
   Membership membership_;
   std::optional<Discovery> discovery_;
   Timer timer_;
+  Time rested_{};  // No pass of decisions comes before this.
   bool deciding_soon_ = false;
 };
 

@@ -1,6 +1,5 @@
 #include "launcher/elastic/workforce.h"
 
-#include <set>
 #include <tuple>
 
 #include "common/text.h"
@@ -10,13 +9,11 @@ namespace hvd::elastic {
 std::vector<Worker*> Workforce::hire(int most, Alarm& alarm) {
   std::vector<Worker*> hired;
   if (most <= 0) return hired;
-  std::set<std::pair<int, int>> taken;
-  for (const auto& [id, worker] : workers_) taken.emplace(worker.host, worker.local_rank);
   for (int host = 0; host < roster_.size(); ++host) {
     for (int slot = 0; slot < roster_.slots(host) && std::ssize(hired) < most; ++slot) {
-      if (taken.contains({host, slot}) || !alarm.is_due(roster_.next_start(host))) continue;
+      if (in_slot_.contains({host, slot}) || !alarm.is_due(roster_.next_start(host))) continue;
       const Worker worker{.id = next_id_++, .host = host, .local_rank = slot, .since = alarm.now};
-      hired.push_back(&(workers_[worker.id] = worker));
+      hired.push_back(in_slot_[{host, slot}] = &(workers_[worker.id] = worker));
     }
   }
   return hired;
@@ -37,6 +34,12 @@ Workforce::Selection Workforce::select(int most) {
     (stays ? selection.staying : selection.leaving).push_back(worker);
   }
   return selection;
+}
+
+void Workforce::erase(int id) {
+  if (const auto gone = workers_.extract(id)) {
+    in_slot_.erase({gone.mapped().host, gone.mapped().local_rank});
+  }
 }
 
 void Workforce::end(Worker& worker, int signal, Time when) {
@@ -66,6 +69,15 @@ void Workforce::escalate(Alarm& alarm) {
 Worker* Workforce::find(int id) {
   const auto found = workers_.find(id);
   return found == workers_.end() ? nullptr : &found->second;
+}
+
+std::vector<Worker*> Workforce::on(int host) {
+  std::vector<Worker*> there;
+  const auto end = in_slot_.lower_bound({host + 1, 0});
+  for (auto slot = in_slot_.lower_bound({host, 0}); slot != end; ++slot) {
+    there.push_back(slot->second);
+  }
+  return there;
 }
 
 std::vector<int> Workforce::count_by_host() const {

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launcher/elastic/alarm.h"
@@ -59,7 +60,7 @@ class Workforce {
   // Adds up to `most` workers in the free slots. They are still to be started.
   std::vector<Worker*> hire(int most, Alarm& alarm);
   Selection select(int most);
-  void erase(int id) { workers_.erase(id); }
+  void erase(int id);
 
   // Sends `signal` at `when`, and SIGKILL a grace period after that. Never puts off an earlier end.
   static void end(Worker& worker, int signal, Time when);
@@ -67,6 +68,8 @@ class Workforce {
 
   // Null once it is gone.
   Worker* find(int id);
+  // By slot.
+  std::vector<Worker*> on(int host);
   std::map<int, Worker>& all() { return workers_; }
   [[nodiscard]] const std::map<int, Worker>& all() const { return workers_; }
   [[nodiscard]] std::vector<int> count_by_host() const;
@@ -78,6 +81,7 @@ class Workforce {
   Time grace_period_;
   Effects& effects_;
   std::map<int, Worker> workers_;
+  std::map<std::pair<int, int>, Worker*> in_slot_;  // By host and local rank.
   int next_id_ = 0;
 };
 

@@ -126,7 +126,7 @@ TEST_CASE("the straggler is the rank that the others wait for") {
 TEST_CASE("an agent reads what a worker records, and an old pending operation is never lost") {
   Observer observer;
   CHECK(observer.observe().phase() == Observation::BEFORE_INIT);
-  const Fd file = open_file(observer.variables().at(ring::kRingVariable), O_RDWR);
+  const Fd file = open_file(path_for_others(observer.files().at(ring::kRingVariable)), O_RDWR);
   void* memory =
       ::mmap(nullptr, sizeof(ring::Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   REQUIRE(memory != MAP_FAILED);
