@@ -85,19 +85,20 @@ need_python_packages() {
   cp "$list" "$packages/$1.installed"
 }
 
-forget_deleted_checkouts() {
+# Makes $state, with a link to its checkout, and removes those whose checkouts are gone.
+claim_state() {
   local link
   for link in "$cache"/checkouts/*/source; do
     if [ -L "$link" ] && [ ! -e "$link" ]; then rm -rf "$(dirname "$link")"; fi
   done
+  mkdir -p "$state"
+  ln -sfn "$root" "$state/source"
 }
 
 # install_project [PIP_OPTION...] builds the wheel, installs it in $venv and puts that on PATH.
 install_project() {
-  forget_deleted_checkouts
-  mkdir -p "$state"
-  # Building through a link gives every checkout the same relative paths, so ccache serves them all.
-  ln -sfn "$root" "$state/source"
+  claim_state
+  # Building through the link gives every checkout the same relative paths, so ccache serves all.
   export CCACHE_BASEDIR=$state
   if [ ! -x "$venv/bin/python" ]; then
     local site='import sysconfig; print(sysconfig.get_path("purelib"))'

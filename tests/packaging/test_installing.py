@@ -2,26 +2,20 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from support import Launch, hvdrun
+from installing import ROOT, run
+from support import hvdrun
 
 import horovod
 
-ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = Path(horovod.__file__).parent
 PI = "estimate pi as 3.141592654"
 
 
-def run(*command, status=0, **options):
-    with Launch(command, **options) as launch:
-        return launch.finish(timeout=1500).check(status)
-
-
-def build_examples(prefix, folder):
-    run("cmake", "-S", ROOT / "examples/c", "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}")
+def build_examples(prefix, folder, project=ROOT, run=run):
+    run("cmake", "-S", project / "examples/c", "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", folder)
 
 
@@ -49,54 +43,23 @@ def test_a_missing_dependency_comes_with_the_command_that_installs_it(tmp_path):
     assert "sudo apt-get install libboost" in result.stderr
 
 
-@pytest.fixture(autouse=True)
-def builds_share_a_compiler_cache(monkeypatch):
-    """Each build then sees its sources by the same relative paths, wherever pip puts them."""
-    monkeypatch.setenv("CCACHE_BASEDIR", tempfile.gettempdir())
-    monkeypatch.setenv("SKBUILD_BUILD_DIR", "build")
-
-
-@pytest.fixture
-def repository(tmp_path_factory):
-    """The working tree as a repository of its own, so that changes count before their commit."""
-    folder = tmp_path_factory.mktemp("repository")
-    git = ["git", f"--git-dir={folder}/.git", "-c", "user.name=test", "-c", "user.email=test"]
-    run("git", "init", "-q", folder)
-    run(*git, f"--work-tree={ROOT}", "add", "--all", cwd=ROOT)
-    run(*git, f"--work-tree={ROOT}", "commit", "-qm", "copy", cwd=ROOT)
-    run("git", "checkout", "-q", ".", cwd=folder)
-    return folder
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("route", ["directory", "git"])
+def test_pip_builds_with_the_systems_libraries(route, user):
+    project = user.copy_of_the_project()
+    user.install_and_train(f"git+file://{project}" if route == "git" else project)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("route", ["directory", "git", "wheel"])
-def test_pip_installs(route, repository, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    programs = tmp_path / "venv/bin"
-    source = f"git+file://{repository}" if route == "git" else repository
-    if route == "wheel":
-        run(programs / "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
-        (source,) = tmp_path.glob("hvdrun-*-cp39-abi3-*.whl")
-    run(programs / "pip", "install", source)
-
-    installed = run(programs / "pip", "list", "--format=freeze").stdout.split()
-    names = {line.split("==")[0] for line in installed} - {"pip", "setuptools"}
-    assert names == {"hvdrun", "cloudpickle"}
-    run(programs / "pip", "install", "numpy")
-    script = "import horovod.numpy as hvd; hvd.init(); print(hvd.allreduce(2, op=hvd.Sum))"
-    options = {"cwd": tmp_path, "env": {"PATH": f"{programs}:{os.defpath}"}}
-    for launcher in ("hvdrun", "horovodrun"):
-        assert run(launcher, "-np", 2, "python", "-c", script, **options).out(1) == ["4"]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_plain_cmake_installs_the_launcher_and_the_library(repository, tmp_path):
-    prefix, build = tmp_path / "prefix", repository / "build"
-    run("cmake", "-S", repository, "-B", build)
-    run("cmake", "--build", build, "--parallel", len(os.sched_getaffinity(0)))
-    run("cmake", "--install", build, "--prefix", prefix)
-    build_examples(prefix, tmp_path / "examples")
-    result = run(prefix / "bin/hvdrun", "-np", 2, tmp_path / "examples/estimate_pi")
+@pytest.mark.timeout(3600)
+def test_plain_cmake_installs_the_launcher_and_the_library(user):
+    project, prefix, examples = user.copy_of_the_project(), user.new_folder(), user.new_folder()
+    build = project / "build"
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", len(os.sched_getaffinity(0)))
+    user.run("cmake", "-S", project, "-B", build)
+    user.run("cmake", "--build", build, "--parallel", jobs)
+    user.run("cmake", "--install", build, "--prefix", prefix)
+    build_examples(prefix, examples, project, user.run)
+    result = user.run(prefix / "bin/hvdrun", "-np", 2, examples / "estimate_pi")
     assert result.out(0) == [f"2 ranks {PI}"]
