@@ -95,7 +95,8 @@ void init(const hvd_init_options& options) {
   std::shared_ptr<Runtime> started;
   while (!started) {
     try {
-      started = std::make_shared<Runtime>(settings, find_rendezvous(courier, holding), interrupt);
+      started = std::make_shared<Runtime>(
+          settings, find_rendezvous(courier, holding, settings.start_timeout), interrupt);
     } catch (const GenerationLost& error) {
       // The launcher ends a job whose generations keep failing, and then refuses to let us join.
       log(LogLevel::info, cat("joining again, because ", error.what()));

@@ -29,7 +29,8 @@ void derive_local_ranks(frames::Assignment& assignment) {
 
 class CourierRendezvous final : public Rendezvous {
  public:
-  explicit CourierRendezvous(Courier courier) : courier_(std::move(courier)) {
+  CourierRendezvous(Courier courier, Duration patience)
+      : courier_(std::move(courier)), patience_(patience) {
     if (courier_.rank < 0 || courier_.rank >= courier_.size) {
       fail(ErrorKind::invalid_argument, "there is no rank ", courier_.rank, " in a job of ",
            courier_.size);
@@ -67,17 +68,16 @@ class CourierRendezvous final : public Rendezvous {
   std::vector<std::string> exchange(const std::string& mine,
                                     const Checkpoint& checkpoint) override {
     // Nobody here would tell us of a rank that exited without calling init.
-    const Duration patience = Settings::from_environment().start_timeout;
     const Time start = Clock::now();
     Duration warn_after = std::chrono::seconds(30);
     return courier_.exchange(mine, [&] {
       checkpoint();
       const Duration waited = Clock::now() - start;
-      if (waited < std::min(patience, warn_after)) return;
+      if (waited < std::min(patience_, warn_after)) return;
       const std::string text =
           cat("rank ", courier_.rank, " has waited ", whole_seconds(waited), " s for all ",
               courier_.size, " ranks (as counted by ", courier_.origin, ") to call init()");
-      if (waited >= patience) fail(ErrorKind::aborted, text, ", which is HOROVOD_START_TIMEOUT");
+      if (waited >= patience_) fail(ErrorKind::aborted, text, ", which is HOROVOD_START_TIMEOUT");
       log(LogLevel::warning, text);
       warn_after *= 4;
     });
@@ -85,12 +85,13 @@ class CourierRendezvous final : public Rendezvous {
 
  private:
   Courier courier_;
+  Duration patience_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> courier_rendezvous(Courier courier) {
-  return std::make_unique<CourierRendezvous>(std::move(courier));
+std::unique_ptr<Rendezvous> courier_rendezvous(Courier courier, Duration patience) {
+  return std::make_unique<CourierRendezvous>(std::move(courier), patience);
 }
 
 int required_number(const char* variable) {

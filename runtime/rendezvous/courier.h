@@ -16,7 +16,8 @@ struct Courier {
   Exchange exchange;  // As Rendezvous::exchange.
 };
 
-std::unique_ptr<Rendezvous> courier_rendezvous(Courier courier);
+// `patience` limits each exchange.
+std::unique_ptr<Rendezvous> courier_rendezvous(Courier courier, Duration patience);
 
 // Each of these is for a process that has the variables named, and throws if it cannot work.
 

@@ -47,13 +47,14 @@ Courier find_courier() {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding) {
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
+                                            Duration start_timeout) {
   const std::string agent = environment_text(frames::kAgentVariable);
   if (!agent.empty()) {
     return agent_rendezvous(
         agent, {.worker = environment_text(frames::kWorkerVariable), .holding = holding});
   }
-  return courier_rendezvous(callers != nullptr ? *callers : find_courier());
+  return courier_rendezvous(callers != nullptr ? *callers : find_courier(), start_timeout);
 }
 
 }  // namespace hvd

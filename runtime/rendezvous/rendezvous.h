@@ -7,6 +7,7 @@
 
 #include "proto/frames.h"
 #include "runtime/base/checkpoint.h"
+#include "runtime/base/clock.h"
 #include "runtime/transport/reactor.h"
 
 namespace hvd {
@@ -45,6 +46,7 @@ struct Courier;
 
 // hvdrun's agent if there is one; else the caller's courier, unless null; else whatever other
 // launcher the environment shows; else a job of one.
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding);
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
+                                            Duration start_timeout);
 
 }  // namespace hvd
