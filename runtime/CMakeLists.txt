@@ -28,8 +28,9 @@ target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames ${CMAKE_DL_
 
 add_library(hvd_algorithms STATIC
   algorithms/adasum.cpp algorithms/allreduce.cpp algorithms/alltoall.cpp algorithms/board.cpp
-  algorithms/gather.cpp algorithms/in_place.cpp algorithms/lane.cpp algorithms/network_reduction.cpp
-  algorithms/node_tree.cpp algorithms/peer_memory.cpp algorithms/window_reduction.cpp)
+  algorithms/gather.cpp algorithms/in_place.cpp algorithms/lane.cpp algorithms/message_runs.cpp
+  algorithms/network_reduction.cpp algorithms/node_tree.cpp algorithms/peer_memory.cpp
+  algorithms/window_reduction.cpp)
 target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC

@@ -6,15 +6,22 @@
 
 namespace hvd {
 
-Board::Board(Team& team) : team_(team), layout_(team.layout()), segment_(team.segment()) {
+Board::Board(Team& team)
+    : team_(team), layout_(team.layout()), segment_(team.segment()), digest_(segment_.digest()) {
+  const auto members_of = [&](int first, int nodes) {
+    size_t count = 0;
+    for (int i = 0; i < nodes; ++i) count += layout_.members[layout_.node_at(first + i)].size();
+    return count;
+  };
   for (int distance = 1; layout_.i_lead() && distance < layout_.nodes(); distance *= 2) {
-    hops_.push_back({distance, std::min(distance, layout_.nodes() - distance), {}});
+    const int nodes = std::min(distance, layout_.nodes() - distance);
+    hops_.push_back({distance, members_of(0, nodes), members_of(distance, nodes), {}});
   }
 }
 
 bool Board::begun() {
-  if (std::ranges::any_of(layout_.local(), [&](int member) { return has_posted(member); })) {
-    return true;
+  for (int place = 0; place < layout_.local_size(); ++place) {
+    if (has_posted(place)) return true;
   }
   sockets_.clear();
   for (const Hop& hop : hops_) {
@@ -26,7 +33,7 @@ bool Board::begun() {
 }
 
 void Board::post(size_t length) {
-  Cell& cell = segment_.cell(layout_.me, round_);
+  Cell& cell = cell_at(layout_.my_place);
   cell.length = length;
   cell.round.store(round_, std::memory_order_release);
   posted_ = true;
@@ -34,11 +41,10 @@ void Board::post(size_t length) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
 
   // The member whose fence is the last finds the node complete.
-  const std::vector<int>& local = layout_.local();
   if (!local_complete()) {
     // Those that sleep with unmatched operations must hear that a round has begun.
     for (int place = local_seen_; place < layout_.local_size(); ++place) {
-      if (!has_posted(local[place])) team_.wake(place);
+      if (!has_posted(place)) team_.wake(place);
     }
   } else if (layout_.nodes() > 1) {
     team_.wake(0);
@@ -48,8 +54,7 @@ void Board::post(size_t length) {
 }
 
 bool Board::local_complete() {
-  const std::vector<int>& local = layout_.local();
-  while (local_seen_ < layout_.local_size() && has_posted(local[local_seen_])) ++local_seen_;
+  while (local_seen_ < layout_.local_size() && has_posted(local_seen_)) ++local_seen_;
   return local_seen_ == layout_.local_size();
 }
 
@@ -66,13 +71,13 @@ bool Board::complete() {
 }
 
 bool Board::relay() {
-  if (ends_.empty()) {
-    for (const int member : layout_.local()) WireWriter(gathered_).bytes(message(member));
-    ends_.push_back(gathered_.size());
+  if (gathered_.runs().empty()) {
+    for (int place = 0; place < layout_.local_size(); ++place) gathered_.append(message_at(place));
   }
   for (; hop_ < hops_.size(); ++hop_) {
     if (!advance_hop(hops_[hop_])) return false;
   }
+  write_digest();
   return true;
 }
 
@@ -80,7 +85,7 @@ bool Board::advance_hop(Hop& hop) {
   const int to = layout_.node_at(-hop.distance);
   const int from = layout_.node_at(hop.distance);
   if (outbox_.empty()) {
-    append_with_length(outbox_, [&] { outbox_.append(gathered_, 0, ends_[hop.nodes - 1]); });
+    append_with_length(outbox_, [&] { gathered_.encode(hop.sent, outbox_); });
   }
   if (sent_ < outbox_.size()) {
     const Moved moved =
@@ -99,26 +104,27 @@ bool Board::advance_hop(Hop& hop) {
     }
   }
   if (sent_ < outbox_.size()) return false;
-  absorb(*bundle, hop);
+  gathered_.append_encoded(*bundle, hop.received, segment_.cell_capacity());
   hop.inbox.erase(0, kLengthBytes + bundle->size());
   outbox_.clear();
   sent_ = 0;
   return true;
 }
 
-void Board::absorb(std::string_view bundle, const Hop& hop) {
-  gathered_ += bundle;
-  WireReader in(bundle);
-  for (int i = 0; i < hop.nodes; ++i) {
-    for (const int member : layout_.members[layout_.node_at(hop.distance + i)]) {
-      const std::string_view text = in.bytes();
-      if (text.size() > segment_.cell_capacity()) {
-        fail(ErrorKind::system, "received an oversized message from ", team_.describe(member));
-      }
-      Cell& cell = segment_.cell(member, round_);
-      cell.length = text.copy(cell.data(), text.size());
+void Board::write_digest() {
+  *digest_.all_alike = gathered_.runs().size() == 1;
+  if (*digest_.all_alike) return;
+  gathered_.texts().copy(digest_.texts, gathered_.texts().size());
+  auto run = gathered_.runs().begin();
+  size_t used = 0;
+  for (int i = 0; i < layout_.nodes(); ++i) {
+    for (const int member : layout_.members[layout_.node_at(i)]) {
+      digest_.by_member[member] = {static_cast<uint32_t>(run->begin),
+                                   static_cast<uint32_t>(run->length)};
+      if (++used < run->count) continue;
+      ++run;
+      used = 0;
     }
-    ends_.push_back(gathered_.size() - in.rest().size());
   }
 }
 
@@ -128,8 +134,8 @@ void Board::check(const Moved& moved, int node) {
 
 std::vector<int> Board::awaited() const {
   std::vector<int> members;
-  for (const int member : layout_.local()) {
-    if (!has_posted(member)) members.push_back(member);
+  for (int place = 0; place < layout_.local_size(); ++place) {
+    if (!has_posted(place)) members.push_back(layout_.local()[place]);
   }
   return members;
 }
@@ -140,7 +146,6 @@ void Board::next_round() {
   local_seen_ = 0;
   hop_ = 0;
   gathered_.clear();
-  ends_.clear();
 }
 
 }  // namespace hvd

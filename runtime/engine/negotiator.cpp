@@ -19,6 +19,9 @@ constexpr char kTurnRecord = 't';
 using Head = uint32_t;
 constexpr int kFlagBits = 8;
 
+// A payload makes each member's message differ, so that all copies of the requests have to travel.
+constexpr size_t kAllRequestsBytes = size_t{128} << 10;
+
 }  // namespace
 
 Negotiator::Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer)
@@ -46,7 +49,8 @@ void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uin
   const size_t room = draft.size() - sizeof(Head);
   const size_t piece = std::min(unsent_.size(), room);
   plain = plain && piece == unsent_.size();
-  const size_t payload = plain ? executor_.payload_bytes(posted_) : SIZE_MAX;
+  const bool may_differ = layout_.nodes() == 1 || piece * layout_.size() <= kAllRequestsBytes;
+  const size_t payload = plain && may_differ ? executor_.payload_bytes(posted_) : SIZE_MAX;
   const bool has_payload = payload <= room - piece;
 
   flags_ = (plain ? kPlain : 0) | (has_payload ? kHasPayload : 0);
@@ -64,6 +68,7 @@ void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uin
 
 bool Negotiator::is_unanimous() const {
   if ((flags_ & kPlain) == 0) return false;
+  if (board_.known_alike()) return true;
   const std::string_view mine = board_.message(layout_.me).substr(0, head_bytes_);
   for (int member = 0; member < layout_.size(); ++member) {
     if (member != layout_.me && !board_.message(member).starts_with(mine)) return false;

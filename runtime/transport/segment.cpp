@@ -10,8 +10,10 @@
 namespace hvd {
 namespace {
 
-// Cells shrink in large teams, to keep a round's messages within about this much.
+// Cells shrink in large teams, to keep a round's messages within about this much. But a
+// request that is cut across rounds has to be parsed once for each member, so a large group's fits.
 constexpr size_t kBoardBytes = size_t{4} << 20;
+constexpr size_t kLeastCellBytes = size_t{2} << 10;
 // Room in each of a reduction's slots for some elements for every lane and node. A gathering
 // needs some lines for every member besides.
 constexpr size_t kLeastRingBytesPerNode = size_t{16} << 10;
@@ -20,11 +22,16 @@ constexpr size_t kLeastRingBytesPerNode = size_t{16} << 10;
 
 Segment::Plan::Plan(const Layout& layout, const Settings& settings) {
   const auto members = static_cast<size_t>(layout.size());
-  const size_t wanted = std::min(settings.board_cell_bytes, kBoardBytes / members);
+  const size_t wanted =
+      std::min(settings.board_cell_bytes, std::max(kBoardBytes / members, kLeastCellBytes));
   cell_bytes = (wanted / kLineBytes + 2) * kLineBytes;
-  board = layout.local().size() * sizeof(Seat);
-  window = board + 2 * members * cell_bytes;
   const size_t places = layout.local().size();
+  board = places * sizeof(Seat);
+  digest = texts = window = board + 2 * places * cell_bytes;
+  if (layout.nodes() > 1) {
+    texts = digest + (members * sizeof(Digest::Place) / kLineBytes + 2) * kLineBytes;
+    window = texts + members * cell_bytes;
+  }
   ring = window + 2 * (places + 1) * std::max(settings.local_chunk_bytes, places * kLineBytes);
   total = ring;
   if (layout.nodes() > 1) {

@@ -47,9 +47,21 @@ struct Cell {
   char* data() { return reinterpret_cast<char*>(this + 1); }
 };
 
-// The memory that one node's members of a team share: their seats, the board with two cells for
-// every member of the team, and a window and a ring for data. Its size does not depend on any
-// tensor's. It is a memfd, which is outside /dev/shm's limit and leaves nothing behind.
+// All members' messages in a round, as a leader has gathered them from the other nodes. It is
+// written again only after every local member has posted the next round.
+struct Digest {
+  struct Place {
+    uint32_t begin, length;  // In `texts`.
+  };
+
+  bool* all_alike;  // If so, the rest is not written.
+  Place* by_member;
+  char* texts;
+};
+
+// The memory that one node's members of a team share: their seats, two cells each, a digest, and a
+// window and a ring for data. Its size does not depend on any tensor's. It is a memfd, which is
+// outside /dev/shm's limit, takes room only where it is written, and leaves nothing behind.
 class Segment {
  public:
   // The leader creates it, zeroed, and everyone maps it.
@@ -60,12 +72,18 @@ class Segment {
   ~Segment();
 
   [[nodiscard]] Seat& seat(int place) const { return reinterpret_cast<Seat*>(base_)[place]; }
-  [[nodiscard]] Cell& cell(int member, uint64_t round) const {
-    const size_t index = static_cast<size_t>(member) * 2 + round % 2;
+  [[nodiscard]] Cell& cell(int place, uint64_t round) const {
+    const size_t index = static_cast<size_t>(place) * 2 + round % 2;
     return *reinterpret_cast<Cell*>(base_ + plan_.board + index * plan_.cell_bytes);
   }
   // The same on every node.
   [[nodiscard]] size_t cell_capacity() const { return plan_.cell_bytes - sizeof(Cell); }
+  // Only where there are several nodes.
+  [[nodiscard]] Digest digest() const {
+    return {reinterpret_cast<bool*>(base_ + plan_.digest),
+            reinterpret_cast<Digest::Place*>(base_ + plan_.digest + kLineBytes),
+            reinterpret_cast<char*>(base_ + plan_.texts)};
+  }
   // Holds 2 * (local size + 1) local chunks.
   [[nodiscard]] std::byte* window() const { return base_ + plan_.window; }
   // For data that crosses the network; empty on one node. Claiming the window claims it too.
@@ -76,7 +94,7 @@ class Segment {
  private:
   struct Plan {
     Plan(const Layout& layout, const Settings& settings);
-    size_t cell_bytes, board, window, ring, total;
+    size_t cell_bytes, board, digest, texts, window, ring, total;
   };
 
   Plan plan_;
