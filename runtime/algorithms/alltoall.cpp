@@ -1,7 +1,8 @@
 // Local blocks go through trays in the window.
-// Remote blocks go straight from rank to rank: in turn k a member sends to the one k after it.
+// Remote blocks go straight from rank to rank, to ever more distant members.
 #include "runtime/algorithms/alltoall.h"
 
+#include "runtime/algorithms/gather.h"
 #include "runtime/algorithms/trays.h"
 #include "runtime/kernels/copy.h"
 #include "runtime/transport/conveyor.h"
@@ -18,6 +19,40 @@ std::vector<Share> blocks_of(int members, Size size) {
     blocks.push_back({end, end + size(static_cast<int>(blocks.size()))});
   }
   return blocks;
+}
+
+void wait_for_all(Team& team) {
+  std::byte token{};
+  std::vector<Pieces> by_member(team.layout().size());
+  std::vector<std::byte> tokens(team.layout().nodes());
+  for (size_t node = 0; node < tokens.size(); ++node) {
+    by_member[team.layout().members[node][0]].append(&token, &tokens[node], 1);
+  }
+  gather_to_all(team, by_member);
+}
+
+// Calls `swap` with every other member once as the receiver, and once as the sender.
+//
+// A team that is too large for a link to every member goes in waves, and closes each wave's links.
+// All wait between waves: a rank that ran ahead would call members who have no room for it yet.
+template <typename Swap>
+void take_turns(Team& team, Swap swap) {
+  const int size = team.layout().size();
+  const size_t most_links = team.directory().most_links;
+  const bool in_waves = team.layout().ranks.size() > most_links;
+  // Each distance takes two links. Half of the room is left for those that last.
+  const int wave = in_waves ? std::max(static_cast<int>(most_links / 4), 1) : size;
+  Conveyor conveyor(team, in_waves ? Team::Tenure::passing : Team::Tenure::lasting);
+  for (int distance = 1; distance <= size / 2; ++distance) {
+    const int after = (team.layout().me + distance) % size;
+    const int before = (team.layout().me - distance + size) % size;
+    swap(conveyor, after, before);
+    if (before != after) swap(conveyor, before, after);
+    if (in_waves && (distance % wave == 0 || distance == size / 2)) {
+      team.close_passing_links();
+      wait_for_all(team);
+    }
+  }
 }
 
 }  // namespace
@@ -50,16 +85,14 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
     }
   }
 
-  Conveyor conveyor(team);
-  for (int turn = 1; layout.nodes() > 1 && turn < layout.size(); ++turn) {
-    const int to = (me + turn) % layout.size();
-    const int from = (me - turn + layout.size()) % layout.size();
+  if (layout.nodes() == 1) return;
+  take_turns(team, [&](Conveyor& conveyor, int to, int from) {
     const auto crossing = [&](int member, Share block) {
       return layout.node_of[member] != layout.my_node ? block.size() : 0;
     };
     conveyor.swap(to, {input + outgoing[to].begin, crossing(to, outgoing[to])}, from,
                   {output + incoming[from].begin, crossing(from, incoming[from])});
-  }
+  });
 }
 
 }  // namespace hvd

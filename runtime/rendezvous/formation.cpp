@@ -1,13 +1,14 @@
 #include "runtime/rendezvous/formation.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <map>
-#include <set>
 
-#include "common/random.h"
 #include "common/tcp.h"
 #include "common/wire.h"
 #include "runtime/base/machine.h"
+#include "runtime/transport/siphash.h"
 
 namespace hvd {
 namespace {
@@ -48,18 +49,32 @@ Autotune read_autotune(WireReader& in) {
   return {in.number() != 0, in.number(), in.number(), in.number()};
 }
 
+// Nobody outside the job can guess it, and so take it first. Random names would do too, but would
+// be most of what is left of an exchange once it is compressed.
+std::string unix_name_of(const Directory& directory, size_t rank) {
+  std::string message(1, 'S');  // A handshake's proofs begin with other letters.
+  WireWriter(message).number(directory.generation).number(rank);
+  return "hvdrun-rank-" + to_hex(siphash128(directory.secret, message));
+}
+
+// The other half is left to the program, and to other process sets.
+size_t half_of_open_files_limit() {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) fail_errno("cannot read the limit on open files");
+  return files.rlim_cur / 2;
+}
+
 // The first exchange: who shares what with whom.
 void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous& rendezvous,
           Switchboard& switchboard, const Checkpoint& checkpoint) {
   const size_t size = assignment.host_of_rank.size();
   const std::string kernel = kernel_id();
   const std::string stack = network_stack_id();
-  const std::string unix_name = "hvdrun-rank-" + random_hex(12);
-  if (size > 1) switchboard.listen(listen_unix(unix_name), true);
+  if (size > 1) switchboard.listen(listen_unix(unix_name_of(directory, directory.rank)), true);
   std::string mine;
-  WireWriter(mine).bytes(kernel).bytes(stack).bytes(unix_name);
+  WireWriter(mine).bytes(kernel).bytes(stack);
   write_autotune(WireWriter(mine).number(directory.fusion_threshold), directory.autotune);
-  WireWriter(mine).bytes(usable_cpus());
+  WireWriter(mine).number(directory.most_links).bytes(usable_cpus());
 
   std::map<std::tuple<int, std::string_view, std::string_view>, int> nodes;
   std::vector<std::string_view> neighbours_cpus;
@@ -73,10 +88,11 @@ void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous
     contact.node =
         nodes.emplace(std::tuple(host, their_kernel, their_stack), nodes.size()).first->second;
     contact.host = assignment.host_names.at(host);
-    contact.unix_name = in.bytes();
     directory.fusion_threshold = std::min<size_t>(directory.fusion_threshold, in.number());
     if (const Autotune theirs = read_autotune(in); rank == 0) directory.autotune = theirs;
+    directory.most_links = std::min<size_t>(directory.most_links, in.number());
     contact.on_my_network_stack = their_kernel == kernel && their_stack == stack;
+    if (contact.on_my_network_stack) contact.unix_name = unix_name_of(directory, rank);
     if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
   }
   directory.crowded = neighbours_cpus.size() > cores_for(neighbours_cpus);
@@ -123,7 +139,9 @@ Directory form_directory(const frames::Assignment& assignment, const Settings& s
   Directory directory{assignment.rank, assignment.generation, assignment.secret};
   directory.fusion_threshold = settings.fusion_threshold;
   directory.autotune = settings.autotune;
+  directory.most_links = half_of_open_files_limit();
   meet(directory, assignment, rendezvous, switchboard, checkpoint);
+  switchboard.expect_callers(std::min(directory.contacts.size(), directory.most_links));
   if (std::ranges::any_of(directory.contacts, [](const Contact& c) { return c.node != 0; })) {
     publish_addresses(directory, assignment, rendezvous, switchboard, checkpoint);
   }

@@ -38,7 +38,7 @@ void Conveyor::open(std::span<const int> members) {
   std::ranges::sort(links_, {}, &Link::member);
   links_.erase(std::ranges::unique(links_, {}, &Link::member).begin(), links_.end());
   team_.set_on_network(true);
-  for (Link& link : links_) link.socket = &team_.data_link(link.member);
+  for (Link& link : links_) link.socket = &team_.data_link(link.member, tenure_);
   team_.set_on_network(false);
 }
 

@@ -13,7 +13,8 @@ namespace hvd {
 // two ends of a link must queue the same bytes in the same order and the same beats.
 class Conveyor {
  public:
-  explicit Conveyor(Team& team) : team_(team) {}
+  explicit Conveyor(Team& team, Team::Tenure tenure = Team::Tenure::lasting)
+      : team_(team), tenure_(tenure) {}
 
   // Names the members of the transfers that follow, and connects to them. They must do the same.
   void open(std::span<const int> members);
@@ -57,6 +58,7 @@ class Conveyor {
   void sleep(Time since);
 
   Team& team_;
+  Team::Tenure tenure_;
   std::vector<Link> links_;  // By ascending member.
 };
 

@@ -16,7 +16,7 @@ struct Contact {
   // namespace, which they need to pass each other a descriptor.
   int node = 0;
   std::string host;
-  std::string unix_name;
+  std::string unix_name;  // Only for ranks on my network stack.
   // Where the job has several nodes:
   bool on_my_network_stack = false;  // Reachable through loopback.
   uint16_t port = 0;
@@ -34,6 +34,8 @@ struct Directory {
   bool crowded = false;
   // The least of the ranks' settings: they must all cut their batches alike.
   size_t fusion_threshold = 0;
+  // The connections that an operation may need at once, by the lowest limit on open files.
+  size_t most_links = 0;
   Autotune autotune;  // Rank 0's.
 
   [[nodiscard]] std::string describe(int other) const {

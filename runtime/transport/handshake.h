@@ -19,7 +19,7 @@
 namespace hvd {
 
 struct LinkId {
-  enum class Purpose : uint32_t { notices, agreement, data };
+  enum class Purpose : uint32_t { notices, agreement, data, passing_data };
 
   uint64_t team = 0;
   Purpose purpose = Purpose::data;

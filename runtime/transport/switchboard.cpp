@@ -1,12 +1,8 @@
 #include "runtime/transport/switchboard.h"
 
+#include "runtime/base/log.h"
+
 namespace hvd {
-namespace {
-
-// Strangers that connect and stay silent can hold this many descriptors, and no more.
-constexpr size_t kMaxUnprovedCalls = 300;
-
-}  // namespace
 
 Switchboard::~Switchboard() {
   const auto guard = reactor_.lock();
@@ -20,14 +16,19 @@ void Switchboard::listen(Descriptor listener, bool is_unix) {
   reactor_.watch(fd, [this, fd, is_unix] { accept(fd, is_unix); });
 }
 
+void Switchboard::expect_callers(size_t count) {
+  const auto guard = reactor_.lock();
+  most_unproved_ = std::max(most_unproved_, count);
+}
+
 void Switchboard::accept(int listener, bool is_unix) {
   try {
     const int fd = ::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
     const bool exhausted = fd < 0 && (errno == EMFILE || errno == ENFILE);
     if (fd < 0 && !exhausted) return;
-    if (!calls_.empty() && (exhausted || calls_.size() >= kMaxUnprovedCalls)) {
+    if (!calls_.empty() && (exhausted || calls_.size() >= most_unproved_)) {
       hang_up(calls_.begin());
-      if (exhausted) return;
+      if (exhausted) return warn_of_exhaustion();
     }
     Descriptor socket(fd, "accept a connection (see ulimit -n)");
     if (is_unix && !peer_is_same_user(socket)) return;
@@ -40,6 +41,12 @@ void Switchboard::accept(int listener, bool is_unix) {
     broken_ = error;
     changed_.notify_all();
   }
+}
+
+// The call that had to make room may have been a rank's, which cannot know why it failed.
+void Switchboard::warn_of_exhaustion() {
+  if (std::exchange(has_warned_, true)) return;
+  log(LogLevel::warning, "hung up on a caller, because too many files are open (see ulimit -n)");
 }
 
 void Switchboard::hear(CallRef call) {

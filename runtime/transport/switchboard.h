@@ -23,6 +23,8 @@ class Switchboard {
   ~Switchboard();
 
   void listen(Descriptor listener, bool is_unix);
+  // That many ranks may call at the same moment.
+  void expect_callers(size_t count);
   Descriptor await(const LinkId& link, const Checkpoint& checkpoint);
 
  private:
@@ -35,6 +37,7 @@ class Switchboard {
   using CallRef = std::list<Call>::iterator;
 
   void accept(int listener, bool is_unix);
+  void warn_of_exhaustion();
   void hear(CallRef call);
   void hang_up(CallRef call);
 
@@ -43,6 +46,9 @@ class Switchboard {
   // Under the reactor's lock.
   std::vector<Descriptor> listeners_;
   std::list<Call> calls_;  // Not yet proved, oldest first.
+  // Strangers that connect and stay silent can hold this many descriptors, and no more.
+  size_t most_unproved_ = 300;
+  bool has_warned_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;

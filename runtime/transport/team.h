@@ -95,7 +95,10 @@ class Team {
   void window_is_free() { window_in_use_ = false; }
 
   // Made at first use, which both ends must come to. A later member dials, an earlier one waits.
-  const Descriptor& data_link(int member);
+  enum class Tenure { lasting, passing };
+  const Descriptor& data_link(int member, Tenure tenure);
+  // Both ends of each must have done this before either asks for it again.
+  void close_passing_links() { passing_links_.clear(); }
   void set_on_network(bool is) { my_seat().on_network.store(is, std::memory_order_relaxed); }
   // Returns whether `move_some()` soon became true. It is not tried where a caller is computing.
   template <typename Move>
@@ -160,6 +163,7 @@ class Team {
   Event leader_bell_;  // Wakes the leader when it sleeps in poll() instead of on its futex.
   std::map<int, Descriptor> agreement_links_;  // By node.
   std::map<int, Descriptor> data_links_;       // By member, made on demand.
+  std::map<int, Descriptor> passing_links_;    // The same.
   std::vector<std::pair<int, Descriptor>> unheard_neighbours_;
 
   Tuning tuning_;

@@ -3,6 +3,7 @@
 #include <netinet/tcp.h>
 
 #include <set>
+#include <thread>
 
 #include "runtime/transport/dialer.h"
 #include "runtime/transport/team.h"
@@ -12,13 +13,29 @@ namespace {
 
 using Purpose = LinkId::Purpose;
 
-std::vector<Descriptor> receive_from_leader(const Descriptor& socket, size_t count,
-                                            const Checkpoint& checkpoint) {
+// In a node's part of the notice tree. Were all members to hang on the leader, a few process sets
+// of a large host would use up its descriptors.
+constexpr int kLocalBranches = 16;
+
+void pass_memory(const Descriptor& socket, std::span<const int> shared, const std::string& receiver,
+                 const Checkpoint& checkpoint) {
+  while (!send_descriptors(socket, shared)) {
+    if (errno == EPIPE || errno == ECONNRESET) {
+      fail(ErrorKind::aborted, receiver, " left before it was given its host's shared memory");
+    }
+    // The limit on open files also holds for all that a user's processes have sent each other and
+    // not yet received.
+    if (errno != ETOOMANYREFS) fail_errno("cannot pass shared memory to ", receiver);
+    checkpoint();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+std::vector<Descriptor> receive_memory(const Descriptor& socket, size_t count,
+                                       const std::string& sender, const Checkpoint& checkpoint) {
   wait_for_socket(socket, POLLIN, checkpoint);
   auto received = receive_descriptors(socket, count);
-  if (!received) {
-    fail(ErrorKind::aborted, "the first rank of this host left before it shared its memory");
-  }
+  if (!received) fail(ErrorKind::aborted, sender, " left before it shared its host's memory");
   if (received->size() != count) {
     fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
   }
@@ -75,22 +92,22 @@ void Team::share_memory(const Checkpoint& checkpoint) {
   if (layout_.i_lead()) {
     memory = Segment::create(layout_, settings());
     if (local.size() > 1) hatch_ = Hatch::create();
-    const std::array shared{memory.get(), leader_bell_.get(), hatch_.entrance.get(),
-                            hatch_.exit.get()};
-    for (const int member : std::span(local).subspan(1)) {
-      Descriptor socket = connect(member, Purpose::notices, checkpoint);
-      if (!send_descriptors(socket, shared)) {
-        fail_errno("cannot pass shared memory to another rank");
-      }
-      unheard_neighbours_.emplace_back(member, std::move(socket));
-    }
   } else {
-    Descriptor socket = connect(local[0], Purpose::notices, checkpoint);
-    std::vector<Descriptor> received = receive_from_leader(socket, 4, checkpoint);
+    const int parent = local[(layout_.my_place - 1) / kLocalBranches];
+    Descriptor socket = connect(parent, Purpose::notices, checkpoint);
+    std::vector<Descriptor> received = receive_memory(socket, 4, describe(parent), checkpoint);
     hatch_ = {std::move(received[2]), std::move(received[3])};
     memory = std::move(received[0]);
     leader_bell_ = Event(std::move(received[1]));
-    unheard_neighbours_.emplace_back(local[0], std::move(socket));
+    unheard_neighbours_.emplace_back(parent, std::move(socket));
+  }
+  const std::array shared{memory.get(), leader_bell_.get(), hatch_.entrance.get(),
+                          hatch_.exit.get()};
+  const int first = kLocalBranches * layout_.my_place + 1;
+  for (int place = first; place < std::min(first + kLocalBranches, layout_.local_size()); ++place) {
+    Descriptor socket = connect(local[place], Purpose::notices, checkpoint);
+    pass_memory(socket, shared, describe(local[place]), checkpoint);
+    unheard_neighbours_.emplace_back(local[place], std::move(socket));
   }
   segment_ = std::make_unique<Segment>(memory, layout_, settings());
 }
@@ -99,12 +116,14 @@ const Descriptor& Team::agreement_link(int node) const {
   return agreement_links_.at(node);
 }
 
-const Descriptor& Team::data_link(int member) {
-  Descriptor& link = data_links_[member];
+const Descriptor& Team::data_link(int member, Tenure tenure) {
+  const bool lasts = tenure == Tenure::lasting;
+  Descriptor& link = (lasts ? data_links_ : passing_links_)[member];
   if (link) return link;
   const Time since = Clock::now();
   try {
-    link = connect(member, Purpose::data, [&] { wake_up_time(since); });
+    link = connect(member, lasts ? Purpose::data : Purpose::passing_data,
+                   [&] { wake_up_time(since); });
   } catch (const Error& error) {
     if (fatal_ || error.kind() != ErrorKind::aborted) throw;
     lost(member, error.what());
