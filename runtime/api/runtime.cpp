@@ -13,6 +13,7 @@ namespace hvd {
 namespace {
 
 constexpr const char* kShutDown = "this rank has shut the runtime down";
+constexpr const char* kChange = "process_set.change";
 
 }  // namespace
 
@@ -151,6 +152,7 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
     interrupt_();
     const std::lock_guard lock(mutex_);
     check_aborted();
+    if (departure_) fail(ErrorKind::aborted, departure_->reason);
   };
 
   auto set =
@@ -173,10 +175,10 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
   sets_[id] = set;
 }
 
-void Runtime::agree_on_change(std::vector<int64_t> change) {
+void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
   const auto op = std::make_shared<Operation>();
   op->request.kind = OpKind::change_sets;
-  op->request.name = "process_set.change";
+  op->request.name = name;
   op->request.numbers = std::move(change);
   submit(*global_, op, false, true);
   try {
@@ -209,7 +211,7 @@ int Runtime::add_process_set(std::vector<int> ranks) {
       fail(ErrorKind::invalid_argument, "ranks [", join(ranks), "] are already process set ", id);
     }
   }
-  agree_on_change({ranks.begin(), ranks.end()});
+  agree_on_change(kChange, {ranks.begin(), ranks.end()});
 
   if (free_ids_.empty()) free_ids_.push_back(++last_id_);
   const int id = free_ids_.front();
@@ -217,17 +219,31 @@ int Runtime::add_process_set(std::vector<int> ranks) {
   try {
     install_set(id, ++last_serial_, std::move(ranks));
   } catch (const Error& error) {
-    abort_job(cat("a process set could not be formed: ", error.what()));
-    throw;
+    abandon_forming(error);
   }
+  // No rank returns before all have the set. So one that leaves meanwhile has failed, and those who
+  // hear of it need not wait any longer for their connections.
+  agree_on_change("process_set.formed", {});
   return id;
+}
+
+// A member that cannot be reached may only have followed another out.
+void Runtime::abandon_forming(const Error& error) {
+  std::unique_lock lock(mutex_);
+  const auto departure = error.kind() == ErrorKind::aborted ? departure_ : std::nullopt;
+  lock.unlock();
+  if (departure) blame(departure->culprit);
+  const std::string reason =
+      cat("a process set could not be formed: ", departure ? departure->reason : error.what());
+  abort_job(reason);
+  throw Error(error.kind(), departure ? reason : error.what());
 }
 
 void Runtime::remove_process_set(int id) {
   if (id == 0) fail(ErrorKind::invalid_argument, "the global process set cannot be removed");
   const std::lock_guard changing(change_mutex_);
   const auto set = find_set(id);
-  agree_on_change({-id});
+  agree_on_change(kChange, {-id});
   if (set->engine) {
     const std::string reason = cat("process set ", id, " was removed");
     // A member that closed in mid-round would never deliver a GPU batch that already has its turn.
@@ -246,6 +262,7 @@ void Runtime::remove_process_set(int id) {
   }
   free_ids_.push_back(id);
   const std::lock_guard lock(mutex_);
+  my_serials_.erase(set->serial);
   sets_.erase(id);
 }
 
@@ -259,18 +276,18 @@ void Runtime::request_turn(uint64_t serial) {
 
 void Runtime::turn_granted(uint64_t serial) {
   std::unique_lock lock(mutex_);
-  if (!my_serials_.contains(serial)) return;
+  const bool is_member = my_serials_.contains(serial);
   lock.unlock();
-  device_->grant_turn(serial);
+  // A set's last turns may come after its removal.
+  if (is_member || device_->has_batches_of(serial)) device_->grant_turn(serial);
 }
 
 void Runtime::job_is_ending(const Ending& ending) {
   if (ending.culprit == directory_.rank) return;
-  if (ending.culprit < 0) {
-    abort_job(ending.reason);
-  } else if (!ending.orderly) {
-    device_->peer_died({ErrorKind::aborted, ending.reason});
-  }
+  if (ending.culprit < 0) return abort_job(ending.reason);
+  if (!ending.orderly) device_->peer_died({ErrorKind::aborted, ending.reason});
+  const std::lock_guard lock(mutex_);
+  if (!departure_) departure_ = ending;
 }
 
 void Runtime::blame(int rank) {

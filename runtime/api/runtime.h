@@ -70,7 +70,8 @@ class Runtime final : private EngineHost {
 
   void open();
   void install_set(int id, uint64_t serial, std::vector<int> ranks);
-  void agree_on_change(std::vector<int64_t> change);
+  void agree_on_change(const char* name, std::vector<int64_t> change);
+  [[noreturn]] void abandon_forming(const Error& error);
   [[nodiscard]] std::vector<std::shared_ptr<Engine>> engines() const;
 
   const Settings settings_;
@@ -97,6 +98,7 @@ class Runtime final : private EngineHost {
   std::map<int, std::shared_ptr<const ProcessSet>> sets_;
   std::set<uint64_t> my_serials_;
   std::optional<std::string> aborted_;
+  std::optional<Ending> departure_;  // The first that the global set heard of.
   bool closed_ = false;
 };
 

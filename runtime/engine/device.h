@@ -56,6 +56,8 @@ class DeviceBackend {
 
   // The set has been removed on all ranks; batches that it has delivered still run.
   virtual void forget_set(uint64_t serial) = 0;
+  // Whether any of those has yet to run, so that this rank must still be told of the set's turns.
+  [[nodiscard]] virtual bool has_batches_of(uint64_t serial) = 0;
 
   // This rank is about to shut down, and the engines still run. Waits briefly for accepted
   // operations to be issued: ranks that left in the middle of a round would not agree on whether it

@@ -57,6 +57,8 @@ class Backend final : public DeviceBackend {
     routes_.erase(serial);
   }
 
+  bool has_batches_of(uint64_t serial) override { return pipeline_->has_batches_of(serial); }
+
   void peer_died(const Error& error) override { pipeline_->fail_soon(error); }
   void abort(const Error& error) override { pipeline_->fail(error, false); }
 

@@ -75,6 +75,11 @@ void Pipeline::forget(uint64_t serial) {
   watcher_wake_.notify_all();
 }
 
+bool Pipeline::has_batches_of(uint64_t serial) {
+  const std::lock_guard lock(mutex_);
+  return queue_.has_batches_of(serial);
+}
+
 void Pipeline::drain(const Error& reason) {
   const std::lock_guard lock(mutex_);
   if (drain_reason_) return;

@@ -42,6 +42,7 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   void grant(uint64_t serial);
   [[nodiscard]] bool takes_turns();
   void forget(uint64_t serial);
+  [[nodiscard]] bool has_batches_of(uint64_t serial);
 
   // Finishes the batches that have a turn, fails the others with `reason`, and then closes the
   // communicators, for which a rank that is leaving waits.

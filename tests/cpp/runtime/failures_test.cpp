@@ -127,6 +127,30 @@ TEST_CASE("ranks that add different process sets are told so") {
   });
 }
 
+TEST_CASE("nobody waits for the connection of a rank that left while a set was being formed") {
+  for (const auto& placement : kPlacements) {
+    for (const int leaver : {0, 2}) {
+      check_job(placement, Settings(), [&](const Rank& me) {
+        if (me.rank == leaver) {
+          // It agrees to the set, and goes no further.
+          const auto op = std::make_shared<Operation>();
+          op->request = {
+              .kind = OpKind::change_sets, .name = "process_set.change", .numbers = {0, 2}};
+          const auto everyone = me.runtime.member_set(0);
+          me.runtime.submit(*everyone, op, false, true);
+          return Pending{op, everyone->engine}.finish();
+        }
+        try {
+          me.runtime.add_process_set({0, 2});
+          expect(false, "a failure");
+        } catch (const Error& error) {
+          expect_mention(error.what(), cat("rank ", leaver, " on host", placement[leaver]));
+        }
+      });
+    }
+  }
+}
+
 TEST_CASE("a peer is blamed only when an operation fails because of it") {
   check_job({0, 0, 1}, Settings(), [](const Rank& me) {
     for (int repeat = 0; repeat < 20; ++repeat) {
