@@ -48,7 +48,7 @@ std::string Pending::outcome() const {
 }
 
 void Pending::finish() const {
-  if (!outcome().empty()) throw Error(*op->error());
+  if (const std::string text = outcome(); !text.empty()) fail(op->error()->kind(), text);
 }
 
 Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
