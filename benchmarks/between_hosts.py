@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from contenders import HERE, Placement, bytes_in, output_of, ratios, row, take_turns
+from contenders import (
+    HERE,
+    Placement,
+    bytes_in,
+    limit_to_a_gigabit,
+    make_hosts,
+    output_of,
+    ratios,
+    row,
+    run_section,
+    take_turns,
+)
 from crew import figure, print_table
-from tests.support.hosts import Hosts, why_no_hosts
+from tests.support.hosts import Hosts
 
 
 def speed(scratch: Path) -> None:
     sizes = ["4 B", "4 KiB", "256 KiB", "4 MiB", "32 MiB"]
     cases = [f"allreduce:{bytes_in(size)}" for size in sizes]
-    with Hosts(2) as hosts:
+    with make_hosts(2) as hosts:
         for each in (1, 2):
             place = Placement(scratch, each, hosts)
             mpi, gloo = place.open_mpi(), place.gloo()
@@ -46,10 +55,8 @@ def stream_rate(hosts: Hosts, size: int) -> float:
 
 def slow_links(scratch: Path) -> None:
     size = bytes_in("32 MiB")
-    with Hosts(2) as hosts:
-        for name in hosts.names:
-            shape = "tbf rate 1gbit burst 256kb latency 50ms"
-            hosts.shell(f"tc qdisc add dev {hosts.interface(name)} root {shape}", on=name)
+    with make_hosts(2) as hosts:
+        limit_to_a_gigabit(hosts)
         stream = stream_rate(hosts, 8 * size)
         rates = {"A plain TCP stream, one way": stream}
         for each in (1, 2):
@@ -74,7 +81,7 @@ def report_of(hosts: Hosts, slots: list[str], worker: str, *arguments: object) -
 
 def traffic(_: Path) -> None:
     counts = [2, 3, 4, 7, 8, 16, 24, 32]
-    with Hosts(max(counts)) as hosts:
+    with make_hosts(max(counts)) as hosts:
         found = report_of(hosts, [f"{name}:1" for name in hosts.names], "count_traffic.py", *counts)
     titles = {
         "messages": "Messages, allreduce of 4 B",
@@ -91,7 +98,7 @@ def traffic(_: Path) -> None:
 
 def footprint(_: Path) -> None:
     layouts = {"2 ranks on 1 host": ["host1:2"], "2 hosts of 2": ["host1:2", "host2:2"]}
-    with Hosts(2) as hosts:
+    with make_hosts(2) as hosts:
         for name in hosts.names:
             hosts.shell("mount -n -t tmpfs -o size=64m shm /dev/shm", on=name)
         found = [report_of(hosts, slots, "footprint.py", 3, 256) for slots in layouts.values()]
@@ -116,13 +123,7 @@ def main() -> None:
         "traffic": traffic,
         "footprint": footprint,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", choices=sections)
-    section = sections[parser.parse_args().section]
-    if missing := why_no_hosts():
-        sys.exit(f"this benchmark needs {missing}")
-    with tempfile.TemporaryDirectory() as scratch:
-        section(Path(scratch))
+    run_section(__doc__, sections)
 
 
 if __name__ == "__main__":

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Callable
 
 from crew import figure
-from tests.support.hosts import Hosts
+from tests.support.hosts import Hosts, why_no_hosts
 
 import horovod
 
@@ -25,6 +28,27 @@ _UNITS = {"MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 def bytes_in(label: str) -> int:
     count, unit = label.split()
     return int(count) * _UNITS[unit]
+
+
+def run_section(description: str, sections: Mapping[str, Callable[[Path], None]]) -> None:
+    """Calls the one that the command line names, with a scratch folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("section", choices=sections)
+    section = sections[parser.parse_args().section]
+    with tempfile.TemporaryDirectory() as scratch:
+        section(Path(scratch))
+
+
+def make_hosts(count: int) -> Hosts:
+    if missing := why_no_hosts():
+        sys.exit(f"this benchmark needs {missing}")
+    return Hosts(count)
+
+
+def limit_to_a_gigabit(hosts: Hosts) -> None:
+    for name in hosts.names:
+        shape = "tbf rate 1gbit burst 256kb latency 50ms"
+        hosts.shell(f"tc qdisc add dev {hosts.interface(name)} root {shape}", on=name)
 
 
 def output_of(command: Sequence[object]) -> str:

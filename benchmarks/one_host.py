@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import random
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from contenders import Contender, Placement, bytes_in, ratios, row, take_turns
+from contenders import Contender, Placement, bytes_in, ratios, row, run_section, take_turns
 from crew import figure, print_table
 
 SEED = 1
@@ -102,11 +100,7 @@ def main() -> None:
         "random-sizes": random_sizes,
         "crowded": crowded,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", choices=sections)
-    section = sections[parser.parse_args().section]
-    with tempfile.TemporaryDirectory() as scratch:
-        section(Path(scratch))
+    run_section(__doc__, sections)
 
 
 if __name__ == "__main__":

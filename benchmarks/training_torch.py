@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from contenders import limit_to_a_gigabit, make_hosts
 from crew import Crew, figure, print_table
-from tests.support.hosts import Hosts, why_no_hosts
 
 WORKER = Path(__file__).resolve().with_name("training_torch_worker.py")
 MODELS = {
@@ -77,12 +77,8 @@ def on_one_host(ranks: int, options: argparse.Namespace) -> None:
 
 
 def on_slow_links(options: argparse.Namespace) -> None:
-    if missing := why_no_hosts():
-        sys.exit(f"the section on slow links needs {missing}")
-    with Hosts(2) as hosts:
-        for name in hosts.names:
-            shape = "tbf rate 1gbit burst 256kb latency 50ms"
-            hosts.shell(f"tc qdisc add dev {hosts.interface(name)} root {shape}", on=name)
+    with make_hosts(2) as hosts:
+        limit_to_a_gigabit(hosts)
         launcher = hosts.command(["hvdrun", "-H", "host1:1,host2:1"])
         rows = [
             [title, typical(ours), typical(ddp), figure(ratio(ours, ddp))]
