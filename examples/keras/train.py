@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
 def load_data() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     """Returns the training set, and the fifth of the images that is held out from it."""
     pixels, digits = load_digits(return_X_y=True)
-    images = pixels.astype("float32") / 8 - 1
+    images, digits = pixels.astype("float32") / 8 - 1, digits.astype("int32")
     order = np.random.default_rng(0).permutation(len(digits))
     held_out, training = order[: len(order) // 5], order[len(order) // 5 :]
     return (images[training], digits[training]), (images[held_out], digits[held_out])
