@@ -10,7 +10,6 @@
 #include "common/strings.h"
 #include "config/values.h"
 #include "launcher/spelling.h"
-#include "launcher/subcommand.h"
 
 namespace hvd {
 namespace {
@@ -31,10 +30,13 @@ fail, 2 for a usage error, or 125 if the launcher itself fails.)";
 
 // CLI11 shows every spelling but those such as -np, which it cannot hold.
 class HelpFormatter : public CLI::Formatter {
+ public:
+  explicit HelpFormatter(const std::vector<Subcommand>& subcommands) : subcommands_(subcommands) {}
+
+ private:
   std::string make_usage(const CLI::App*, std::string name) const override {
     std::string others;
-    for (const Subcommand& each : all_subcommands())
-      others += cat("  ", name, ' ', each.usage(), '\n');
+    for (const Subcommand& each : subcommands_) others += cat("  ", name, ' ', each.usage(), '\n');
     return cat("\nUsage:\n  ", name, " [OPTIONS] [--] COMMAND...\n  ", name,
                " JOB.yaml [OPTIONS]\n  ", name, " check [OPTIONS] [JOB.yaml | COMMAND...]\n  ",
                name, " bench [OPTIONS] [JOB.yaml] [-- --help | BENCHMARK OPTIONS]\n", others);
@@ -43,12 +45,15 @@ class HelpFormatter : public CLI::Formatter {
     return option->get_type_name();
   }
   std::string make_option_opts(const CLI::Option*) const override { return ""; }
+
+  const std::vector<Subcommand>& subcommands_;
 };
 
-void declare_options(CLI::App& app) {
+void declare_options(CLI::App& app, const std::function<bool(const Option&)>& wanted) {
   app.set_help_flag();
   std::multimap<std::string, CLI::Option*> exclusive;
   for (const Option& option : all_options()) {
+    if (!wanted(option)) continue;
     CLI::Option* declared = app.add_flag(option.names.back());
     declared->description(option.help)->group(option.group);
     declared->type_name(std::string(trim(cat(join(option.names), ' ', option.value))));
@@ -62,7 +67,9 @@ void declare_options(CLI::App& app) {
 // Values stay out of CLI11, which would take quotes off some and split others.
 void check_combination(const std::vector<Spelled>& options) {
   CLI::App app;
-  declare_options(app);
+  declare_options(app, [&](const Option& option) {
+    return std::ranges::count(options, &option, &Spelled::option) > 0;
+  });
   std::vector<std::string> names;
   names.reserve(options.size());
   for (const Spelled& spelled : options) names.push_back(spelled.option->names.back());
@@ -160,10 +167,10 @@ Invocation parse_command_line(std::vector<std::string> words) {
   return invocation;
 }
 
-std::string help_text(const std::string& program) {
+std::string help_text(const std::string& program, const std::vector<Subcommand>& subcommands) {
   CLI::App app("Starts a data-parallel training job on one machine or many.", program);
-  declare_options(app);
-  app.formatter(std::make_shared<HelpFormatter>())->footer(kExamples);
+  declare_options(app, [](const Option&) { return true; });
+  app.formatter(std::make_shared<HelpFormatter>(subcommands))->footer(kExamples);
   app.get_formatter()->column_width(34);
   return app.help();
 }

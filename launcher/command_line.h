@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "launcher/options.h"
+#include "launcher/subcommand.h"
 
 namespace hvd {
 
 // `words` leaves out the program's name. Reads the files that they name.
 Invocation parse_command_line(std::vector<std::string> words);
 
-std::string help_text(const std::string& program);
+std::string help_text(const std::string& program, const std::vector<Subcommand>& subcommands);
 
 }  // namespace hvd

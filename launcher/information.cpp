@@ -9,7 +9,7 @@
 #include "launcher/connector.h"
 #include "launcher/options.h"
 #include "launcher/placement.h"
-#include "launcher/subcommand.h"
+#include "launcher/subcommands.h"
 #include "launcher/worker_environment.h"
 
 namespace hvd {
@@ -21,6 +21,7 @@ Available Frameworks:
     [ ] TensorFlow
     [ ] PyTorch
     [ ] MXNet
+    [ ] JAX
 
 Available Controllers:
     [ ] MPI

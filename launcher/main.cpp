@@ -17,7 +17,7 @@
 #include "launcher/log.h"
 #include "launcher/resolve.h"
 #include "launcher/run.h"
-#include "launcher/subcommand.h"
+#include "launcher/subcommands.h"
 
 namespace hvd {
 namespace {
@@ -49,7 +49,7 @@ void take_snapshot(EventLoop& loop, JobSpec& spec, const Environment& environmen
 
 Outcome perform(const std::string& program, Invocation& invocation) {
   const Action action = invocation.action;
-  if (action == Action::help) return print(help_text(program));
+  if (action == Action::help) return print(help_text(program, all_subcommands()));
   if (action == Action::version) {
     return print(cat(program == "horovodrun" ? kApiLevel : HVDRUN_VERSION, '\n'));
   }

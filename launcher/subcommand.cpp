@@ -1,27 +1,11 @@
 #include "launcher/subcommand.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "common/strings.h"
-#include "launcher/agent_commands.h"
-#include "launcher/console.h"
-#include "launcher/job_commands.h"
 
 namespace hvd {
 namespace {
-
-std::string help_of(const Subcommand& subcommand) {
-  std::vector<std::vector<std::string>> rows;
-  rows.reserve(subcommand.flags.size() + 1);
-  for (const auto& [names, value, help] : subcommand.flags) {
-    rows.push_back({"", cat(join(names), ' ', value), help});
-  }
-  rows.push_back({"", "-h, --help", "Print this help"});
-  return cat(subcommand.summary, "\n\nUsage:\n  hvdrun ", subcommand.usage(), "\n\nOptions:\n",
-             format_table(rows));
-}
 
 const Subcommand::Flag& find_flag(const Subcommand& subcommand, const std::string& name) {
   std::vector<std::string> known;
@@ -38,27 +22,12 @@ std::string Subcommand::usage() const {
   return cat(name, " [OPTIONS]", operand.empty() ? "" : " ", operand);
 }
 
-const std::vector<Subcommand>& all_subcommands() {
-  static const std::vector<Subcommand> all{
-      jobs_subcommand(), status_subcommand(), logs_subcommand(),
-      stop_subcommand(), agent_subcommand(),  credentials_subcommand(),
-  };
-  return all;
-}
-
-const Subcommand* find_subcommand(const std::string& word) {
-  const auto found = std::ranges::find(all_subcommands(), word, &Subcommand::name);
-  return found == all_subcommands().end() ? nullptr : &*found;
-}
-
-Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::string>& words) {
+std::optional<Arguments> parse_arguments(const Subcommand& subcommand,
+                                         const std::vector<std::string>& words) {
   Arguments arguments;
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
-    if (word == "-h" || word == "--help") {
-      console::write(STDOUT_FILENO, help_of(subcommand));
-      return {};
-    }
+    if (word == "-h" || word == "--help") return std::nullopt;
     if (!word.starts_with('-')) {
       if (subcommand.operand.empty() || !arguments.operand.empty()) {
         reject("unexpected ", in_quotes(word), "; the usage is hvdrun ", subcommand.usage(),
@@ -84,7 +53,7 @@ Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::stri
   if (!subcommand.operand.empty() && subcommand.operand[0] != '[' && arguments.operand.empty()) {
     reject(subcommand.operand, " is missing; the usage is hvdrun ", subcommand.usage());
   }
-  return subcommand.run(arguments);
+  return arguments;
 }
 
 }  // namespace hvd

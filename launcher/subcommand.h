@@ -1,9 +1,9 @@
-// The subcommands that take none of a job's options, as one table that parsing, --help and
-// completion all read.
+// A subcommand that takes none of a job's options, and how its words are read.
 #pragma once
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,10 +40,8 @@ struct Subcommand {
   [[nodiscard]] std::string usage() const;
 };
 
-const std::vector<Subcommand>& all_subcommands();
-// Null if that word is no subcommand.
-const Subcommand* find_subcommand(const std::string& word);
-// `words` are those after its name.
-Outcome run_subcommand(const Subcommand& subcommand, const std::vector<std::string>& words);
+// `words` are those after its name. Nothing if they ask for its help.
+std::optional<Arguments> parse_arguments(const Subcommand& subcommand,
+                                         const std::vector<std::string>& words);
 
 }  // namespace hvd
