@@ -13,11 +13,10 @@ namespace hvd {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n\v\f";
-constexpr std::string_view kHex = "0123456789abcdef";
 
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   Number value{};
   const char* first = text.data();
   const char* last = first + text.size();
@@ -145,7 +144,7 @@ std::string in_quotes(std::string_view text) {
   constexpr size_t kLongest = 200;
   std::string result = "'";
   for (const unsigned char c : text.substr(0, kLongest)) {
-    result += c < ' ' ? cat("\\x", kHex[c >> 4], kHex[c & 15]) : std::string(1, c);
+    result += c < ' ' ? "\\x" + to_hex(std::string(1, c)) : std::string(1, c);
   }
   return result + (text.size() > kLongest ? "...'" : "'");
 }
@@ -155,7 +154,7 @@ std::string json_string(const std::string& text) {
   for (const unsigned char c : text) {
     if (c == '"' || c == '\\') result += '\\';
     const bool is_control = c < ' ' || c == 0x7f;
-    result += is_control ? cat("\\u00", kHex[c >> 4], kHex[c & 15]) : std::string(1, c);
+    result += is_control ? "\\u00" + to_hex(std::string(1, c)) : std::string(1, c);
   }
   return result + '"';
 }

@@ -37,9 +37,15 @@ bool counts_gpus_instead(const Environment& environment) {
 std::vector<Host> lsf_hosts(const std::string& text, std::optional<int> np) {
   const std::vector<std::string> words = split_words(text);
   if (words.empty() || words.size() % 2 != 0) reject("expected pairs of a host and its slots");
-  std::string lines;
-  for (size_t i = 0; i < words.size(); i += 2) lines += cat(words[i], ' ', words[i + 1], '\n');
-  std::vector<Host> hosts = parse_host_file(lines, "pair");
+  std::vector<Host> entries;
+  for (size_t i = 0; i < words.size(); i += 2) {
+    const int slots = explain("the slots of " + in_quotes(words[i]),
+                              [&] { return parse_count(words[i + 1], 0, kMostRanksPerHost); });
+    for (std::string& name : expand_names(words[i])) entries.push_back({std::move(name), slots});
+    if (entries.size() > kMostRanks) reject("more than the limit of ", kMostHosts, " hosts");
+  }
+  std::vector<Host> hosts = merge_hosts(entries);
+  if (hosts.empty()) reject("no host has a slot");
   int others = 0;
   for (size_t i = 1; i < hosts.size(); ++i) others += *hosts[i].slots;
   // A leading host with one slot is usually the launch node, which only runs the job's script.

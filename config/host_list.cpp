@@ -26,9 +26,12 @@ bool is_plain_name(const std::string& name, std::string_view extra = "") {
          std::ranges::all_of(name, allowed);
 }
 
+// A zone has no colon, so one after it starts the number of slots.
 bool is_ipv6(const std::string& text) {
-  return contains(text, ":") && is_plain_name(text, ":%") &&
-         IpAddress::parse(text.substr(0, text.find('%')));
+  const size_t zone = text.find('%');
+  return contains(text, ":") && text.size() <= kLongestName &&
+         is_plain_name(text.substr(0, zone), ":") && IpAddress::parse(text.substr(0, zone)) &&
+         (zone == std::string::npos || is_plain_name(text.substr(zone + 1)));
 }
 
 void check_count(size_t count, size_t most) {
@@ -59,7 +62,8 @@ std::vector<std::string> expand_numbers(std::string_view ranges) {
     const auto ends = split(range, '-');
     const auto first = parse_integer(ends.front());
     const auto last = parse_integer(ends.back());
-    if (ends.size() > 2 || !first || !last || *first > *last || range.size() > 31) {
+    if (ends.size() > 2 || !std::ranges::all_of(ends, all_digits) || !first || !last ||
+        *first > *last || range.size() > 31) {
       reject("expected a range such as [01-08,12], not ", in_quotes(cat('[', ranges, ']')));
     }
     check_count(numbers.size() + static_cast<size_t>(*last - *first) + 1, kMostHosts);

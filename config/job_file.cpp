@@ -132,8 +132,9 @@ class Reader {
       std::ranges::move(
           item->kind == Kind::map ? read_host(*item) : item->read("a host", parse_host_entries),
           std::back_inserter(entries));
-      if (entries.size() > kMostRanks)
+      if (entries.size() > kMostRanks) {
         reject(item->place, ": over the limit of ", kMostHosts, " hosts");
+      }
     }
     spec_.hosts = explain(node.place, [&] { return merge_hosts(entries); });
     if (spec_.hosts.empty()) reject(node.place, ": the list names no host with a slot");
@@ -151,6 +152,9 @@ class Reader {
               {"gpus", [&](Node n) { details.gpus = read_gpus(n); }}},
              "; NAME:SLOTS is written without a blank");
     if (hosts.empty()) reject(node.place, ": this host needs a 'name'");
+    // Each host of a range gets its own copy of the list.
+    gpus_ += hosts.size() * details.gpus.size();
+    if (gpus_ > kMostRanks) reject(node.place, ": over the limit of ", kMostRanks, " GPUs");
     for (Host& host : hosts) {
       if (details.slots) host.slots = details.slots;
       if (!details.user.empty()) host.user = details.user;
@@ -270,6 +274,7 @@ class Reader {
   bool is_job_file_;
   JobSpec& spec_;
   std::vector<std::string>& notices_;
+  size_t gpus_ = 0;
 };
 
 }  // namespace

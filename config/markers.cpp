@@ -49,11 +49,15 @@ class Evaluator {
     const std::string relation = take_run("=!<>~");
     const std::string right = operand();
     check(!negated && !relation.empty());
-    const bool is_version = all_digits(right.substr(0, 1));
-    if (!is_version && (relation == "==" || relation == "!=")) {
-      return (left == right) == (relation == "==");
+    // As in pip, what is not a version is compared as text.
+    if (all_digits(right.substr(0, 1)) && right.find_first_of(" =<>~,|") == std::string::npos) {
+      return satisfies(left, relation + right);
     }
-    return satisfies(left, relation + right);
+    const std::map<std::string, bool> results{
+        {"==", left == right}, {"===", left == right}, {"!=", left != right}, {"<", left < right},
+        {"<=", left <= right}, {">", left > right},    {">=", left >= right}};
+    check(results.contains(relation));
+    return results.at(relation);
   }
 
   std::string operand() {

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <filesystem>
-
 #include "common/io.h"
 #include "common/strings.h"
 #include "config/values.h"
@@ -29,7 +27,10 @@ std::string from_utf16(const std::string& bytes, bool big_endian) {
   std::string text;
   for (size_t at = 0; at < bytes.size(); at += 2) {
     uint32_t code = unit(at);
-    if (code >> 10 == 0xd800 >> 10 && at + 2 < bytes.size()) {
+    if (code >= 0xd800 && code < 0xe000) {
+      if (code >= 0xdc00 || at + 2 == bytes.size() || unit(at + 2) >> 10 != 0xdc00 >> 10) {
+        reject("it looks like UTF-16, but has half a character at byte ", at);
+      }
       at += 2;
       code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
     }
@@ -66,8 +67,12 @@ std::string normalise_text(std::string bytes) {
 std::string read_text_file(const std::string& path) {
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) reject("cannot read ", path, ": ", errno_text(errno));
-  if (std::filesystem::is_directory(path)) reject("cannot read ", path, ": it is a directory");
+  errno = 0;
   std::string bytes = read_up_to(file.get(), kMostFileBytes + 1);
+  // The part before a failed read could pass for the whole file.
+  if (const int error = errno; error != 0 && error != EINTR) {
+    reject("cannot read ", path, ": ", error == EISDIR ? "it is a directory" : errno_text(error));
+  }
   if (bytes.size() > kMostFileBytes) {
     reject(path, " is larger than the limit of ", kMostFileBytes >> 20, " MiB");
   }

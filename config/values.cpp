@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
-#include <set>
+#include <utility>
 
 #include "common/address.h"
 #include "common/strings.h"
@@ -84,7 +84,7 @@ PortRange parse_port_range(const std::string& text) {
 }
 
 std::vector<int> parse_ranks(const std::string& text) {
-  std::set<int> ranks;
+  std::vector<std::pair<int, int>> ranges;
   for (const std::string& item : split_list(text)) {
     const std::vector<std::string> ends = split(item, '-');
     const int64_t first = parse_integer(trim(ends.front())).value_or(-1);
@@ -92,10 +92,16 @@ std::vector<int> parse_ranks(const std::string& text) {
     if (ends.size() > 2 || first < 0 || last < first || last >= kMostRanks) {
       reject("expected ranks such as 0 or 0,4-7, not ", in_quotes(item));
     }
-    for (auto rank = static_cast<int>(first); rank <= last; ++rank) ranks.insert(rank);
+    ranges.emplace_back(first, last);
   }
-  if (ranks.empty()) reject("expected at least one rank, such as 0 or 0,4-7");
-  return {ranks.begin(), ranks.end()};
+  if (ranges.empty()) reject("expected at least one rank, such as 0 or 0,4-7");
+  std::ranges::sort(ranges);
+  std::vector<int> ranks;
+  int rank = 0;
+  for (const auto& [first, last] : ranges) {
+    for (rank = std::max(rank, first); rank <= last; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 std::vector<std::string> parse_interfaces(const std::string& text) {
@@ -129,7 +135,10 @@ std::string via_name(Via via) {
 }
 
 void check_gpu_name(const std::string& name) {
-  if (all_digits(name) || name.starts_with("GPU-") || name.starts_with("MIG-")) return;
+  constexpr size_t kLongest = 64;
+  const bool is_uuid = (name.starts_with("GPU-") || name.starts_with("MIG-")) &&
+                       name.find_first_of(", ") == std::string::npos;
+  if ((all_digits(name) || is_uuid) && name.size() <= kLongest) return;
   reject("expected a GPU's number or UUID, not ", in_quotes(name));
 }
 

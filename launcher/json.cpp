@@ -41,7 +41,7 @@ std::string text(const std::string& value) {
   std::string valid;
   for (std::string_view rest = value; !rest.empty();) {
     const size_t length = character_length(rest);
-    valid += length == 0 ? "\uFFFD" : rest.substr(0, length);
+    valid += length == 0 || rest[0] == 0 ? "\uFFFD" : rest.substr(0, length);
     rest.remove_prefix(std::max<size_t>(length, 1));
   }
   return json_string(valid);

@@ -12,7 +12,7 @@ namespace hvd::json {
 
 using Fields = std::vector<std::pair<std::string, std::string>>;
 
-// Bytes that are not UTF-8 become U+FFFD.
+// Bytes that are not UTF-8 become U+FFFD, and so does NUL, which parse_record would refuse.
 std::string text(const std::string& value);
 std::string text_or_null(const std::string& value);
 std::string texts(std::vector<std::string> values);

@@ -97,6 +97,11 @@ BROKEN = {
     "aliases": (BOMB, "aliases expanded"),
     "cycle": ("a: &a [*a]", "cannot hold itself"),
     "ranges": ("command: x\nhosts: n[1-9999999]", ":2:8: the list has more than 65536"),
+    "gpus of a range": (
+        f"command: x\nhosts: [{{name: 'n[1-60000]', gpus: {list(range(1000))}}}]",
+        ":2:9: over the limit of 1048576 GPUs",
+    ),
+    "two gpus in one": ("command: x\nhosts: [{name: a, gpus: ['GPU-a,GPU-b']}]", "number or UUID"),
     "huge value": ("command: x\nnp: " + "9" * 500, "...'"),
 }
 

@@ -4,6 +4,7 @@
 #include "config/allocation.h"
 #include "config/host_list.h"
 #include "config/text_file.h"
+#include "config/values.h"
 #include "tests/cpp/catch.h"
 
 namespace hvd {
@@ -82,6 +83,15 @@ TEST_CASE("a bad line of a host file is named, with the forms that work") {
   CHECK_THROWS_WITH(normalise_text(std::string("ELF\0\0\0", 6)), mentions("not text"));
 }
 
+TEST_CASE("a damaged host file is refused, not read in part") {
+  // Half of a surrogate pair, which must not swallow the line end after it.
+  const std::string half = utf16("x #", false) + std::string("\x3d\xd8", 2) + utf16("\ny", false);
+  CHECK_THROWS_WITH(normalise_text(half), mentions("half a character at byte 6"));
+  // It opens, and its first read fails.
+  CHECK_THROWS_WITH(read_host_file("/proc/self/mem"), mentions("cannot read /proc/self/mem: "));
+  CHECK_THROWS_WITH(read_host_file("/"), mentions("it is a directory"));
+}
+
 TEST_CASE("the value of -H") {
   CHECK(shown(parse_host_list("x:3,y:3")) == "x:3 y:3");
   CHECK(shown(parse_host_list("x:3, y:3,")) == "x:3 y:3");
@@ -89,12 +99,13 @@ TEST_CASE("the value of -H") {
   CHECK(shown(parse_host_list("x,y")) == "x:? y:?");
   CHECK(shown(parse_host_list("you@x:3,[fd12::7]:5,[fd12::8],fd12::9")) ==
         "you@x:3 fd12::7:5 fd12::8:? fd12::9:?");
+  CHECK(shown(parse_host_list("fe80::7%ib0:5,[fe80::8%ib0]:2")) == "fe80::7%ib0:5 fe80::8%ib0:2");
   CHECK(shown(parse_host_list("x:0,y:3")) == "y:3");
   CHECK(shown(parse_host_list("n[09-11]:4")) == "n09:4 n10:4 n11:4");
   CHECK(shown(parse_host_list("r[1-2]n[1,3]")) == "r1n1:? r1n3:? r2n1:? r2n3:?");
   CHECK_THROWS_WITH(parse_host_list("x:3 y:3"), mentions("commas"));
   for (const char* list : {"-oProxyCommand=x", "x y", "x;y", "$(x)", "`x`", "-me@x", "x:", ":3",
-                           "x[1-", "x[3-1]", "x[a]", "", "x:0"}) {
+                           "x[1-", "x[3-1]", "x[a]", "x[+1-2]", "", "x:0", "fe80::7%"}) {
     CAPTURE(list);
     CHECK_THROWS(parse_host_list(list));
   }
@@ -130,6 +141,21 @@ TEST_CASE("LSF's launch node is dropped when the job fits without it") {
   CHECK(allocated(job, 7) == "login:1 x:3 y:3");
   CHECK(allocated({{"LSB_MCPU_HOSTS", "x 1 y 1"}}) == "x:1 y:1");
   CHECK(allocated({{"LSB_MCPU_HOSTS", "x 1"}}) == "x:1");
+}
+
+TEST_CASE("each of LSF's hosts needs a number of slots") {
+  for (const char* pairs : {"x 1 y #", "x 1 y port=1", "x 1 y +-0"}) {
+    CHECK_THROWS_WITH(allocated({{"LSB_MCPU_HOSTS", pairs}}),
+                      mentions("LSB_MCPU_HOSTS: the slots of 'y': expected a whole number"));
+  }
+  CHECK_THROWS_WITH(allocated({{"LSB_MCPU_HOSTS", "x 1 y# 2"}}), mentions("not a host name"));
+  CHECK_THROWS_WITH(allocated({{"LSB_MCPU_HOSTS", "x 0"}}), mentions("no host has a slot"));
+}
+
+TEST_CASE("ranges of ranks may overlap, in any order") {
+  CHECK(parse_ranks("7, 2-4,0,3-5,3") == std::vector{0, 2, 3, 4, 5, 7});
+  const std::vector<std::string> everyone(10000, cat("0-", kMostRanks - 1));
+  CHECK(parse_ranks(join(everyone)).size() == kMostRanks);
 }
 
 TEST_CASE("schedulers' and Kubeflow's host files") {

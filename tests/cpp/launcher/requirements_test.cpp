@@ -69,6 +69,15 @@ TEST_CASE("environment markers") {
   CHECK_THROWS(marker_holds("os_name is nice", host));
 }
 
+TEST_CASE("a marker may have its variable on the right") {
+  Folder folder;
+  const std::string path = folder.add("r.txt", "x ; '3.9' <= python_version\n");
+  CHECK(differences(path, {.markers = {{"python_version", "3.10"}}}) == "x: not installed; ");
+  CHECK(differences(path, {.markers = {{"python_version", "3.8"}}}).empty());
+  CHECK(marker_holds("'5' != platform_release", {{"platform_release", "6.1 custom"}}));
+  CHECK_THROWS_WITH(marker_holds("os_name => 'nt'", {}), mentions("is not a marker"));
+}
+
 TEST_CASE("pip's requirements and constraints") {
   Folder folder;
   Installed host{.markers = {{"sys_platform", "linux"}}};
