@@ -24,6 +24,8 @@ from .launch import Launch, wait_until
 
 HEAD = "head"
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+# All namespaces share the kernel's neighbour table, which usually holds 1,024 learnt entries.
+_MOST_WITH_ARP = 16
 
 
 def why_no_hosts():
@@ -58,6 +60,8 @@ class Hosts:
             self._write_configuration()
             for name in [HEAD, *self.names]:
                 self._create(name)
+            for name in self._holders if ipv4 and count > _MOST_WITH_ARP else ():
+                self._introduce_neighbours(name)
             for name in self.names:
                 self.start_sshd(name)
         except BaseException:
@@ -158,6 +162,19 @@ class Hosts:
     def _number(self, name):
         return 0 if name == HEAD else self.names.index(name) + 1
 
+    def _hardware_address(self, name):
+        return "02:77:00:00:{:02x}:{:02x}".format(*divmod(self._number(name) + 1, 256))
+
+    def _introduce_neighbours(self, name):
+        """Permanent entries do not count against the table's limit."""
+        lines = [
+            f"neighbour replace {self.address(other)} lladdr {self._hardware_address(other)}"
+            f" dev {self.interface(name)} nud permanent\n"
+            for other in self._holders
+            if other != name
+        ]
+        self.shell(f"ip -batch - <<END\n{''.join(lines)}END", on=name)
+
     def _counters(self, name):
         for line in Path(f"/proc/{self._holders[name].pid}/net/dev").read_text().splitlines():
             interface, _, numbers = line.partition(":")
@@ -211,12 +228,14 @@ class Hosts:
             raise OSError(f"cannot make the namespaces of {name}")
         self._holders[name] = holder
         interface, port = self.interface(name), f"port{self._number(name)}"
+        address = self._hardware_address(name)
         if name == HEAD:
             # A bridge otherwise changes its hardware address as ports come and go.
-            self.shell(f"ip link add {interface} address 02:77:00:00:00:01 type bridge")
+            self.shell(f"ip link add {interface} address {address} type bridge")
         else:
             self.shell(
-                f"ip link add {port} type veth peer name {interface} netns {holder.pid}\n"
+                f"ip link add {port} type veth peer name {interface} address {address}"
+                f" netns {holder.pid}\n"
                 f"ip link set {port} master bridge0 up"
             )
         self.shell("\n".join(self._set_up_lines(name)), on=name)

@@ -1,0 +1,115 @@
+"""The jobs of scripts/scale at small sizes, and the limits that large jobs meet."""
+
+import fcntl
+import itertools
+import json
+import signal
+
+import plots
+import pytest
+import real_jobs
+from simulation import Simulation, built
+from support import Launch, hvdrun, wait_until
+
+FAN_OUT = 64
+
+
+def limited(soft, hard):
+    return ["prlimit", f"--nofile={soft}:{hard}"]
+
+
+def run(*words):
+    with Launch(words) as job:
+        return job.finish()
+
+
+@pytest.mark.parametrize("plot", plots.PLOTS)
+def test_a_whole_job_on_simulated_hosts(plot):
+    plot(16)
+
+
+def test_a_rendezvous_costs_each_host_a_few_bytes_for_each_rank():
+    """The tables go to every host, so their size is what grows with the square of the job."""
+    small, large = plots.success(16), plots.success(80)
+    assert large.commands == small.commands * 5
+    more_bytes = large.bytes_sent / 80 - small.bytes_sent / 16
+    assert more_bytes / ((80 - 16) * 8) < 12
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_only_so_many_logins_are_under_way_at_once(tmp_path, elastic):
+    log, gate = tmp_path / "log", tmp_path / "gate"
+    log.touch()
+    script = 'echo 1 >>"$0/log"; flock -s "$0/gate" true; echo -1 >>"$0/log"; exec "$@"'
+    login = ["sh", "-c", script, tmp_path]
+    with gate.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with Simulation(FAN_OUT + 8, "finish", *plots.QUIET, login=login, elastic=elastic) as job:
+            wait_until(lambda: len(log.read_text().split()) >= FAN_OUT, "the first logins")
+            # It answers only after it has started all that it means to.
+            wait_until(lambda: hvdrun("status", job.name).status == 0, "the job's record")
+            assert len(job.launcher.children()) == FAN_OUT
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            job.await_ready()
+            job.signal()
+            job.finish().check()
+    steps = list(map(int, log.read_text().split()))
+    assert steps.count(1) == FAN_OUT + 8 and max(itertools.accumulate(steps)) == FAN_OUT
+
+
+def test_the_launcher_raises_its_soft_limit():
+    assert plots.success(24, wrapper=limited(32, 1024)).descriptors > 3 * 24
+
+
+def test_log_files_leave_descriptors_for_the_hosts(tmp_path):
+    plots.success(16, "--output-filename", tmp_path, wrapper=limited(128, 128))
+    for rank in range(128):
+        lines = (tmp_path / f"rank.{rank:03}/stdout").read_text().splitlines()
+        assert len(lines) == 2 and lines[1] == f"[{rank}]<stdout>:done"
+
+
+def test_a_hard_limit_that_is_too_low_for_the_hosts_is_named():
+    with Simulation(40, "finish", wrapper=limited(128, 128)) as job:
+        (message,) = job.finish().check(125).messages
+    assert "152 open files on the launcher's machine for 40 hosts" in message
+    assert "hard limit (ulimit -Hn) is 128" in message and job.costs.commands == 0
+
+
+def test_an_elastic_job_runs_on_the_hosts_that_its_limit_allows():
+    with Simulation(40, "finish", wrapper=limited(128, 128), elastic=True, np=256) as job:
+        job.await_ready(size=32 * 8)
+        job.signal(signal.SIGUSR2)
+        assert "cannot use node0032 for now: hvdrun needs 131 open" in job.finish().check().stderr
+
+
+def test_as_many_workers_run_as_the_hard_limit_allows_and_one_more_is_refused():
+    worker = built("tests/runtime/workers/every_collective")
+    run(*limited(128, 128), "hvdrun", "-np", 32, worker, 10, "allreduce").check()
+    result = run(*limited(128, 128), "hvdrun", "-np", 33, "echo", "started").check(125)
+    assert "131 open files there for 33 workers, but the hard limit" in result.stderr
+    assert result.stdout == ""
+
+
+def test_a_record_of_more_ranks_than_one_yaml_document_holds(tmp_path, monkeypatch):
+    monkeypatch.setenv("HVDRUN_STATE_DIR", str(tmp_path))
+    hvdrun("-np", 2, "true").check()
+    (record,) = tmp_path.glob("jobs/*/record.json")
+    text = record.read_text()
+    line = next(line for line in text.splitlines(keepends=True) if '{"rank": 0' in line)
+    record.write_text(text.replace(line, line * 99_999))
+    assert json.loads(hvdrun("jobs", "--json").check().stdout)[0]["size"] == 100_000
+    assert hvdrun("stop", record.parent.name).check().stdout.endswith("succeeded\n")
+
+
+def test_hosts_under_the_usual_limit(make_hosts):
+    real_jobs.on_test_hosts(make_hosts(3))
+
+
+@pytest.mark.slow
+def test_256_ranks_under_the_usual_limit():
+    real_jobs.on_one_host(256)
+
+
+@pytest.mark.slow
+def test_memory_grows_no_faster_than_the_job():
+    assert plots.success(1024).peak_mib < 4 * plots.success(256).peak_mib
