@@ -26,6 +26,7 @@ std::atomic<uint64_t> epochs{1};
 // The child has none of the runtime's threads, and its locks may be held. It abandons all of that,
 // and keeps only the answers to rank queries, which data loaders' workers ask.
 void after_fork_in_child() {
+  state->mutex.unlock();
   state = new State{.topology = state->topology};
   ++forks;
   ++epochs;

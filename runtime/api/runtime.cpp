@@ -192,7 +192,8 @@ void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
         cat(directory_.describe(directory_.rank), " was interrupted while changing process sets"));
     throw;
   }
-  if (const Error* error = op->error()) throw Error(*error);
+  // Not a copy, which would share its text with the driver's thread unseen by ThreadSanitizer.
+  if (const Error* error = op->error()) fail(error->kind(), error->what());
 }
 
 int Runtime::add_process_set(std::vector<int> ranks) {
