@@ -26,3 +26,9 @@ if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   set_tests_properties(race_is_found PROPERTIES TIMEOUT 600
     PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
 endif()
+
+# Pages of 64 KiB, as on many Arm and POWER hosts. With those, QEMU cannot load shared libraries.
+if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES "^qemu")
+  target_link_options(runtime_process_tests PRIVATE -static)
+  set_tests_properties(runtime_process_tests PROPERTIES ENVIRONMENT QEMU_PAGESIZE=65536)
+endif()
