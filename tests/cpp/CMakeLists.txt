@@ -13,15 +13,15 @@ endif()
 # All that CTest runs, and nothing else.
 add_custom_target(cpp_tests)
 
-# hvdrun_test(<name> SOURCES <files...> LIBRARIES <targets...>)
+# hvdrun_test(<name> SOURCES <files...> LIBRARIES <targets...> [ARGUMENTS <words...>])
 function(hvdrun_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;LIBRARIES;ARGUMENTS")
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE hvd_catch ${ARG_LIBRARIES})
   # Tests spend their time in the code under test, and compile in half the time this way.
   target_compile_options(${name} PRIVATE -O0)
   add_dependencies(cpp_tests ${name})
-  add_test(NAME ${name} COMMAND ${name})
+  add_test(NAME ${name} COMMAND ${name} ${ARG_ARGUMENTS})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 

@@ -16,8 +16,12 @@ hvdrun_test(runtime_tests
   SOURCES kernels_test.cpp matcher_test.cpp message_runs_test.cpp thread_ranks_test.cpp
     transport_test.cpp
   LIBRARIES hvd_job_tests hvd_ranks hvd_thread_ranks)
+# An emulator translates the code again in each process, so there only a few of them are.
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  set(selection "large tensors*,a large broadcast*,one block*,ranks map*,whenever a rank is killed*")
+endif()
 hvdrun_test(runtime_process_tests SOURCES process_ranks_test.cpp
-  LIBRARIES hvd_job_tests hvd_ranks hvd_process_ranks)
+  LIBRARIES hvd_job_tests hvd_ranks hvd_process_ranks ARGUMENTS ${selection})
 hvdrun_test(c_api_tests SOURCES c_api_test.cpp c_api_ranks_test.cpp
   LIBRARIES hvd hvd_ranks hvd_process_ranks)
 
@@ -27,8 +31,8 @@ if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
     PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race")
 endif()
 
-# Pages of 64 KiB, as on many Arm and POWER hosts. With those, QEMU cannot load shared libraries.
 if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES "^qemu")
-  target_link_options(runtime_process_tests PRIVATE -static)
-  set_tests_properties(runtime_process_tests PROPERTIES ENVIRONMENT QEMU_PAGESIZE=65536)
+  # Pages of 64 KiB, as on many Arm and POWER hosts. With those, QEMU cannot load shared libraries.
+  target_link_options(runtime_tests PRIVATE -static)
+  set_tests_properties(runtime_tests PROPERTIES ENVIRONMENT QEMU_PAGESIZE=65536)
 endif()
