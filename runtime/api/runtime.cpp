@@ -71,17 +71,20 @@ void Runtime::open() {
 }
 
 void Runtime::close() {
+  std::string cause;
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
     if (!aborted_) aborted_ = kShutDown;
+    // In the sets that it did not strike, this farewell may be all that others hear of it.
+    if (harm_) cause = cat("; before that, ", *harm_);
   }
   if (device_) device_->linger();
   rendezvous_->stop_watching();
   for (const auto& engine : engines()) {
     engine->close(kShutDown,
                   {0, directory_.rank, true,
-                   cat(directory_.describe(directory_.rank), " has shut down or exited")});
+                   cat(directory_.describe(directory_.rank), " has shut down or exited", cause)});
   }
   // Destroyed outside the lock, which a submitter would otherwise wait on while the GPU drains.
   std::unique_lock lifetime(device_lifetime_);
@@ -233,7 +236,7 @@ void Runtime::abandon_forming(const Error& error) {
   std::unique_lock lock(mutex_);
   const auto departure = error.kind() == ErrorKind::aborted ? departure_ : std::nullopt;
   lock.unlock();
-  if (departure) blame(departure->culprit);
+  if (departure) blame(*departure);
   const std::string reason =
       cat("a process set could not be formed: ", departure ? departure->reason : error.what());
   abort_job(reason);
@@ -291,13 +294,16 @@ void Runtime::job_is_ending(const Ending& ending) {
   if (!departure_) departure_ = ending;
 }
 
-void Runtime::blame(int rank) {
-  if (rank != directory_.rank) rendezvous_->blame(rank);
+void Runtime::blame(const Ending& ending) {
+  if (ending.culprit == directory_.rank) return;
+  rendezvous_->blame(ending.culprit);
+  const std::lock_guard lock(mutex_);
+  if (!harm_) harm_ = ending.reason;
 }
 
 // An elastic job can go on without its host. In any other, our own error says most.
 void Runtime::cannot_reach(int rank) {
-  if (assignment_.elastic) blame(rank);
+  if (assignment_.elastic) rendezvous_->blame(rank);
 }
 
 void Runtime::abort_job(const std::string& reason) {

@@ -63,7 +63,7 @@ class Runtime final : private EngineHost {
   void request_turn(uint64_t serial) override;
   void turn_granted(uint64_t serial) override;
   void job_is_ending(const Ending& ending) override;
-  void blame(int rank) override;
+  void blame(const Ending& ending) override;
   void cannot_reach(int rank) override;
   void stalled(bool fatal) override { rendezvous_->report_stall(fatal); }
   void abort_job(const std::string& reason) override;
@@ -99,6 +99,7 @@ class Runtime final : private EngineHost {
   std::set<uint64_t> my_serials_;
   std::optional<std::string> aborted_;
   std::optional<Ending> departure_;  // The first that the global set heard of.
+  std::optional<std::string> harm_;  // The first loss of a peer that failed an operation here.
   bool closed_ = false;
 };
 

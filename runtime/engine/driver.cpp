@@ -207,7 +207,7 @@ void Driver::run_on_device(std::vector<OperationPtr> operations) {
 void Driver::give_up(const Error& error) {
   std::function<void()> blame;
   if (const std::optional<Ending>& ending = team_.fatal_ending()) {
-    if (ending->culprit >= 0) blame = [&host = host_, rank = ending->culprit] { host.blame(rank); };
+    if (ending->culprit >= 0) blame = [&host = host_, cause = *ending] { host.blame(cause); };
   } else {
     if (const auto* peer = dynamic_cast<const PeerUnreachable*>(&error)) {
       host_.cannot_reach(peer->rank);

@@ -22,8 +22,8 @@ class EngineHost {
   virtual void turn_granted(uint64_t serial) = 0;
   // News has reached the global set. Called holding the reactor's lock.
   virtual void job_is_ending(const Ending& ending) = 0;
-  // Operations are about to fail because this rank died or left.
-  virtual void blame(int rank) = 0;
+  // Operations are about to fail because this ending's culprit died or left.
+  virtual void blame(const Ending& ending) = 0;
   // As far as anyone knows, that rank lives.
   virtual void cannot_reach(int rank) = 0;
   // A stall has been reported.

@@ -164,13 +164,16 @@ class Stress:
 
 
 def run(hosts, seed, numbers):
+    """Prints each failure, and goes on."""
     stress = Stress(hosts)
     for number in numbers:
         plan = Round.draw(seed, number)
         try:
             stress.play(plan)
         except (AssertionError, TimeoutError) as error:
-            raise AssertionError(f"with --seed {seed} --first {number}, {plan}: {error}") from None
+            print(f"with --seed {seed} --first {number}, {plan}: {error}", flush=True)
+            stress.tally["failed"] += 1
+            stress.at_rest |= stress.inventory()
     return stress.tally
 
 
@@ -187,7 +190,8 @@ def main():
         tally = run(hosts, options.seed, range(options.first, options.first + options.rounds))
     for what, count in sorted(tally.items()):
         print(f"{count:6} {what}")
-    print(f"{options.rounds} kills in {time.monotonic() - start:.0f} s, and nothing went wrong")
+    print(f"{options.rounds} kills in {time.monotonic() - start:.0f} s, {tally['failed']} failed")
+    sys.exit(1 if tally["failed"] else 0)
 
 
 if __name__ == "__main__":

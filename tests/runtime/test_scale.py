@@ -62,4 +62,5 @@ def test_ever_new_names_leave_memory_flat(count):
 
 def test_a_few_rounds_of_the_kill_stress(make_hosts):
     tally = kill_stress.run(make_hosts(kill_stress.HOSTS), seed=0, numbers=range(8))
+    assert not tally["failed"]
     assert sum(count for what, count in tally.items() if what.startswith("in ")) == 8

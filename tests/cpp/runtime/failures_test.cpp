@@ -85,6 +85,17 @@ TEST_CASE("a set goes on after a rank outside it has left") {
   });
 }
 
+TEST_CASE("a rank that leaves because one set failed tells its other sets why") {
+  check_job({0, 1, 1}, Settings(), [](const Rank& me) {
+    const int first = me.runtime.add_process_set({0, 1});
+    const int second = me.runtime.add_process_set({1, 2});
+    if (me.rank == 0) return;
+    const std::string error = sum_outcome(me, "x", 1, me.rank == 1 ? first : second);
+    expect_mention(error, "rank 0 on host0 has shut");
+    if (me.rank == 2) expect_mention(error, "rank 1 on host1 has shut");
+  });
+}
+
 TEST_CASE("shutting down fails this rank's own pending operations") {
   const Shared<std::atomic<bool>> closed;
   check_job({0, 1}, Settings(), [&](const Rank& me) {
