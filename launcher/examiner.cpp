@@ -9,7 +9,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-// From the latest answer, because thousands of them take longer than this to read.
+// From the latest word of a host that owes an answer: it comes behind that host's other events, and
+// those of thousands of hosts take longer than this to read.
 constexpr Seconds kTimeToAnswer{3};
 constexpr Seconds kRateInterval{1};
 // From this wait on, the status has the report. Healthy workers are not signalled for stacks.
@@ -50,13 +51,19 @@ void Examiner::stalled() {
          });
 }
 
+void Examiner::heard(int host) {
+  for (auto& [number, round] : rounds_) {
+    if (!round.awaited.contains(host)) continue;
+    round.deadline.start(kTimeToAnswer, [this, late = number] { end_round(late); });
+  }
+}
+
 void Examiner::observed(int host, const pb::Observed& answer) {
   const auto round = rounds_.find(answer.round());
   if (round == rounds_.end()) return;
   for (const pb::Observation& seen : answer.workers()) {
     round->second.sightings.at(seen.worker()).latest = seen;
   }
-  round->second.deadline.start(kTimeToAnswer, [this, number = round->first] { end_round(number); });
   settle(answer.round(), host);
 }
 

@@ -27,6 +27,8 @@ class Examiner {
   void stalled();
   [[nodiscard]] bool is_reporting() const { return reporting_; }
 
+  // Any event has come from the host, so an answer that it owes may be next in line.
+  void heard(int host);
   void observed(int host, const pb::Observed& answer);
   void host_lost(int host);
   // Answers those who still wait.

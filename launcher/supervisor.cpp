@@ -177,6 +177,7 @@ void Supervisor::signal_worker(int worker, int signal) {
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
+  if (examiner_) examiner_->heard(host);
   if (event.has_rendezvous()) {
     if (event.rendezvous().has_stalled()) examiner_->stalled();
     on_rendezvous(event.rendezvous());

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <thread>
 
@@ -44,13 +45,14 @@ const std::string& control_method() {
   return *name;
 }
 
-// One queue serves all of a launcher's links, for as long as the process lives.
+// A queue serves many links, for as long as the process lives. Not all of them, because gRPC as
+// Debian builds it searches all of a queue's pending operations whenever one completes.
 grpc::CompletionQueue& client_queue(EventLoop& loop) {
-  static grpc::CompletionQueue* const queue = [&] {
-    auto* created = new grpc::CompletionQueue;
-    pass_completions(*created, loop);
-    return created;
-  }();
+  constexpr size_t kLinksInTurn = 512;
+  static std::array<grpc::CompletionQueue*, 32> queues{};
+  static size_t links = 0;
+  grpc::CompletionQueue*& queue = queues[links++ / kLinksInTurn % queues.size()];
+  if (queue == nullptr) pass_completions(*(queue = new grpc::CompletionQueue), loop);
   return *queue;
 }
 

@@ -43,9 +43,9 @@ def failure(hosts):
     return job.costs
 
 
-def stall(hosts):
+def stall(hosts, plot="stall"):
     """All ranks but one report a stall. The launcher collects their stacks, and is stopped."""
-    with Simulation(hosts, "stall", *QUIET) as job:
+    with Simulation(hosts, plot, *QUIET) as job:
         job.await_ready()
         job.signal()
         job.wait_for("Python stacks")

@@ -40,6 +40,7 @@ SimulatedHost::SimulatedHost(EventLoop& loop, Fd socket, Shared& shared)
     : link_(loop, std::move(socket),
             {[this](const pb::Command& command) { obey(command); }, [] {}, [] {}}),
       shared_(shared),
+      backlog_(loop),
       boot_id_(cat(random_hex(4), '-', random_hex(2), '-', random_hex(2), '-', random_hex(2), '-',
                    random_hex(6), '\n')) {}
 
@@ -51,7 +52,7 @@ void SimulatedHost::obey(const pb::Command& command) {
   for (const pb::Start::Worker& worker : command.start().workers()) join(worker.id(), false);
   if (command.has_deliver()) deliver(command.deliver());
   if (command.has_signal()) signal(command.signal().worker(), command.signal().number());
-  if (command.has_observe()) observe(command.observe());
+  if (command.has_observe()) observe_after(command.observe(), plot_ == "backlog" ? 8 : 0);
   while (command.has_abort() && !ranks_.empty()) lose_peer(ranks_.begin()->first, command.abort());
   if (command.has_finish()) print(0, pb::Output::END, "");
 }
@@ -75,6 +76,14 @@ void SimulatedHost::probe(const pb::Probe& request) {
     event.mutable_probed()->add_targets()->add_addresses(0);
   }
   link_.send(std::move(event));
+}
+
+void SimulatedHost::observe_after(const pb::Observe& request, int events) {
+  if (events == 0 || ranks_.empty()) return observe(request);
+  pb::Event event = step_of(ranks_.begin()->first);
+  event.mutable_rendezvous()->mutable_stalled();
+  link_.send(std::move(event));
+  backlog_.start(std::chrono::milliseconds(500), [=, this] { observe_after(request, events - 1); });
 }
 
 void SimulatedHost::observe(const pb::Observe& request) {
@@ -137,7 +146,7 @@ void SimulatedHost::follow_plot(int worker) {
   if (plot_ == "fail" && worker == victim_) {
     print(worker, pb::Output::STDERR, "the cause\n");
     end(worker, {.code = 3});
-  } else if (plot_ == "stall" && worker != victim_) {
+  } else if ((plot_ == "stall" || plot_ == "backlog") && worker != victim_) {
     ranks_.at(worker).stalled = true;
     pb::Event event = step_of(worker);
     event.mutable_rendezvous()->mutable_stalled();

@@ -7,6 +7,7 @@
 //   finish   Every rank prints a line and exits.
 //   fail     That worker exits with status 3, and the others fail for the lack of it.
 //   stall    The others wait for that worker in an allreduce.
+//   backlog  The same, but the agents answer the launcher only after 4 s of other events.
 //   outage   The agent of every second host fails.
 //
 // In an elastic job the others join again instead of failing. SIGUSR2 makes any rank finish.
@@ -54,6 +55,7 @@ class SimulatedHost {
   void obey(const pb::Command& command);
   void prepare(const pb::Prepare& request);
   void probe(const pb::Probe& request);
+  void observe_after(const pb::Observe& request, int events);
   void observe(const pb::Observe& request);
   void deliver(const pb::Deliver& delivery);
   const frames::Frame& decode(const std::string& packed);
@@ -70,6 +72,7 @@ class SimulatedHost {
 
   LauncherLink link_;
   Shared& shared_;
+  Timer backlog_;
   std::string plot_;
   int victim_ = 0;
   bool elastic_ = false;

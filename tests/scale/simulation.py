@@ -21,7 +21,7 @@ from support import Launch, wait_until
 
 RANKS_PER_HOST = 8
 SIMULATORS = 4
-PATIENCE = 900
+PATIENCE = 600
 
 
 def built(name):

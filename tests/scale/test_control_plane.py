@@ -106,6 +106,11 @@ def test_hosts_under_the_usual_limit(make_hosts):
 
 
 @pytest.mark.slow
+def test_a_stall_is_reported_when_the_answers_wait_behind_other_events():
+    plots.stall(4, "backlog")
+
+
+@pytest.mark.slow
 def test_256_ranks_under_the_usual_limit():
     real_jobs.on_one_host(256)
 
