@@ -69,11 +69,14 @@ std::string elastic_of(const JobSpec& spec) {
 void add_settings(const JobSpec& spec, Fields& fields) {
   for (const Setting& setting : all_settings()) {
     if (!spec.settings.contains(setting.path)) continue;
-    const std::string& value = spec.settings.at(setting.path);
+    std::string value = spec.settings.at(setting.path);
+    if (setting.type == Setting::Type::path && !value.empty()) {
+      // Workers open it from their directory, and a job file's paths start from the file's.
+      value = text(value == "DYNAMIC" ? value : resolve_path(value, spec.workdir));
+    }
     const auto parts = split(setting.path, '.');
     if (fields.back().first != parts[0]) fields.emplace_back(parts[0], "");
-    fields.back().second +=
-        section({{parts[1], setting.type == Setting::Type::path ? text(value) : value}});
+    fields.back().second += section({{parts[1], value}});
   }
 }
 

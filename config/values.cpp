@@ -170,7 +170,7 @@ std::string resolve_script(const std::string& text, const std::string& base) {
   std::string path = resolve_path(text, base);
   if (std::filesystem::is_regular_file(path, ignored)) return path;
   const bool is_relative = text.starts_with("./") || text.starts_with("../");
-  return is_relative && !base.empty() ? cat(shell_quote(base), '/', text) : text;
+  return is_relative ? cat(shell_quote(resolve_path(".", base)), '/', text) : text;
 }
 
 }  // namespace hvd

@@ -153,6 +153,9 @@ void check_brackets(const std::string& text, const std::string& source) {
 }
 
 std::string hint_for(const std::string& text, const YAML::ParserException& error) {
+  if (error.msg.starts_with("invalid unicode")) {
+    return "YAML lacks JSON's pairs of \\u escapes, so write the character itself";
+  }
   const auto lines = split(text, '\n');
   const std::string& line = lines[std::clamp<size_t>(error.mark.line, 0, lines.size() - 1)];
   if (contains(line.substr(0, line.find_first_not_of(" \t")), "\t")) {

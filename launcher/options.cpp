@@ -90,7 +90,9 @@ void set_discovery_script(Invocation& in, Text text) {
 
 void set_remote_command(Invocation& in, Text text) {
   in.spec.connect.via = Via::command;
-  in.spec.connect.command = shell_split(text);
+  std::vector<std::string>& command = in.spec.connect.command;
+  command = shell_split(text);
+  if (!command.empty()) command[0] = resolve_name_or_path(command[0]);
 }
 
 // clang-format off

@@ -1,9 +1,7 @@
 // What holds for a job, whether a file or the command line describes it.
 #pragma once
 
-#include "common/strings.h"
 #include "config/job_file.h"
-#include "config/settings.h"
 #include "config/values.h"
 #include "tests/fuzz/hosts.h"
 
@@ -16,17 +14,8 @@ inline void require_round_trip(JobSpec spec) {
   require_usable(spec.hosts);
   // Reading a job file settles these.
   if (spec.workdir.empty()) spec.workdir = resolve_path(".");
-  if (!spec.connect.command.empty()) {
-    spec.connect.command[0] = resolve_name_or_path(spec.connect.command[0]);
-    if (spec.connect.via == Via::unset) spec.connect.via = Via::command;
-  }
-  for (const Setting& setting : all_settings()) {
-    const std::string value = value_of(spec.settings, setting.path);
-    if (value.empty()) continue;
-    if (setting.path.starts_with("stall_check")) spec.settings.emplace("stall_check.enabled", "true");
-    if (setting.type == Setting::Type::path && value != "DYNAMIC") {
-      spec.settings[setting.path] = resolve_path(value);
-    }
+  for (const auto& [path, value] : std::map(spec.settings)) {
+    if (path.starts_with("stall_check")) spec.settings.emplace("stall_check.enabled", "true");
   }
 
   const std::string text = format_job_file(spec);

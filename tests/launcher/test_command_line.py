@@ -48,6 +48,14 @@ def test_horovods_abbreviations_keep_their_meaning(tmp_path):
     assert resolved(*interfaces, "true")["network"] == {"interfaces": ["a", "b", "10.0.0.1/32"]}
 
 
+def test_a_printed_job_names_the_same_files_from_any_directory(tmp_path):
+    options = ["--host-discovery-script=./find.sh -a", "--remote-command=bin/reach {host}"]
+    job = resolved(*options, "--workdir=run", "--timeline-filename=t.json", "true", cwd=tmp_path)
+    assert job["elastic"]["discovery_script"] == f"{tmp_path}/./find.sh -a"
+    assert job["connect"]["command"] == [f"{tmp_path}/bin/reach", "{host}"]
+    assert job["timeline"] == {"filename": f"{tmp_path}/run/t.json"}
+
+
 def test_the_command_starts_at_the_first_plain_word():
     assert resolved("-np", 1, "x", "-np", "--", "a.yaml")["command"] == ["x", "-np", "--", "a.yaml"]
     assert resolved("--", "a.yaml", "")["command"] == ["a.yaml", ""]

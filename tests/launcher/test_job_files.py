@@ -82,6 +82,7 @@ BROKEN = {
     "syntax": ("command: [x\nnp: 2", "check the indentation, quotes and brackets"),
     "tab": ("command: x\nenv:\n\tA: 1", ":3:1: YAML is indented with spaces"),
     "no-break space": ("name:\xa0x\ncommand: x", "no-break space"),
+    "surrogates": (json.dumps({"command": "echo 😀"}), "write the character itself"),
     "empty": ("", ":1:1: expected a mapping"),
     "no command": ("np: 2", "no command"),
     "documents": ("command: x\n---\ncommand: y", "second document"),
