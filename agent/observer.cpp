@@ -24,6 +24,11 @@ double seconds(int64_t nanoseconds) {
   return static_cast<double>(nanoseconds) / 1e9;
 }
 
+// Subtracts in floating point, because a worker's stray write can put any number in the ring.
+double age(int64_t now, int64_t then) {
+  return seconds(now) - seconds(then);
+}
+
 // The rest of the line that starts with `key` in a status file of /proc.
 std::string field(const std::string& status, std::string_view key) {
   const size_t line = status.find(cat('\n', key, ':'));
@@ -46,7 +51,7 @@ void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen)
     pb::Observation::Operation operation;
     operation.set_name(entry.name, ::strnlen(entry.name, sizeof entry.name));
     operation.set_set(entry.set);
-    operation.set_age(seconds(now - (ended_at != 0 ? ended_at : entry.submitted_at)));
+    operation.set_age(age(now, ended_at != 0 ? ended_at : entry.submitted_at));
     std::atomic_thread_fence(std::memory_order_acquire);
     if (entry.number.load() != number) continue;
     (ended_at == 0 ? pending[number] : ended[{ended_at, number}]) = std::move(operation);
@@ -100,14 +105,14 @@ pb::Observation Observer::observe() const {
   const int64_t now = ring::now();
   seen.set_clock(seconds(now));
   const ring::Phase phase = ring_->phase;
-  if (phase == ring::Phase::before_init) return seen;
+  if (phase == ring::Phase::before_init || phase > ring::Phase::shut_down) return seen;
   seen.set_phase(static_cast<pb::Observation::Phase>(phase));
   seen.set_pid(ring_->process);
-  seen.set_phase_age(seconds(now - ring_->phase_since));
+  seen.set_phase_age(age(now, ring_->phase_since));
   seen.set_operations(ring_->ended);
   const int64_t waited = ring_->waited;
   const int64_t since = ring_->waiting_since;
-  seen.set_waited(seconds(waited + (since != 0 ? now - since : 0)));
+  seen.set_waited(seconds(waited) + (since != 0 ? age(now, since) : 0));
   for (const uint64_t serial : ring_->sets) {
     if (serial != 0) seen.add_sets(serial);
   }

@@ -14,7 +14,9 @@ struct Difference {
 
 std::string set_change_text(const Request& request) {
   const auto& numbers = request.numbers;
-  if (numbers.size() == 1 && numbers[0] < 0) return cat("removing set ", -numbers[0]);
+  if (numbers.size() == 1 && numbers[0] < 0) {
+    return cat("removing set ", -static_cast<uint64_t>(numbers[0]));
+  }
   return cat("adding ranks ", shape_text(numbers));
 }
 

@@ -58,6 +58,10 @@ class CourierRendezvous final : public Rendezvous {
       assignment.host_of_rank.push_back(host->second);
       assignment.secret += in.bytes();
     }
+    if (std::ssize(assignment.host_of_rank) != courier_.size) {
+      fail(ErrorKind::system, "the rendezvous reached ", assignment.host_of_rank.size(),
+           " ranks instead of ", courier_.size);
+    }
     derive_local_ranks(assignment);
     if (std::string name = environment_text("HOROVOD_GLOO_IFACE"); !name.empty()) {
       assignment.interfaces.push_back(std::move(name));

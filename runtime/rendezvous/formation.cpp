@@ -132,8 +132,10 @@ void publish_addresses(Directory& directory, const frames::Assignment& assignmen
 Directory form_directory(const frames::Assignment& assignment, const Settings& settings,
                          Rendezvous& rendezvous, Switchboard& switchboard,
                          const Checkpoint& checkpoint) {
+  const auto is_named = [&](size_t host) { return host < assignment.host_names.size(); };
   if (assignment.secret.size() != frames::kSecretBytes ||
-      static_cast<size_t>(assignment.rank) >= assignment.host_of_rank.size()) {
+      static_cast<size_t>(assignment.rank) >= assignment.host_of_rank.size() ||
+      !std::ranges::all_of(assignment.host_of_rank, is_named)) {
     fail(ErrorKind::system, "the rendezvous gave a malformed assignment");
   }
   Directory directory{assignment.rank, assignment.generation, assignment.secret};

@@ -148,5 +148,12 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   CHECK(seen.recent(0).name() == "op1999");
   // This process is not Python, and the signal would end it.
   CHECK_FALSE(observer.request_stack());
+
+  // A stray write in the worker.
+  auto& damaged = *static_cast<ring::Ring*>(memory);
+  damaged.phase_since = INT64_MIN;
+  CHECK(observer.observe().phase_age() > 9e9);
+  damaged.phase = ring::Phase{77};
+  CHECK(observer.observe().phase() == Observation::BEFORE_INIT);
   ::munmap(memory, sizeof(ring::Ring));
 }

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "runtime/rendezvous/courier.h"
+#include "runtime/rendezvous/formation.h"
 #include "runtime/transport/dialer.h"
 #include "runtime/transport/fate.h"
 #include "runtime/transport/siphash.h"
@@ -107,4 +109,20 @@ TEST_CASE("a departure dooms later steps at once, and earlier ones only after a 
   CHECK(fate.judge(5, now).give_up_at == now + Fate::kUnknownStepGrace);
   CHECK(fate.hear({4, 4, false, "died"}, now));
   CHECK(fate.judge(5, now).ending->reason == "died");
+}
+
+TEST_CASE("a rendezvous that leaves out a rank or a host is refused") {
+  const auto only_mine = [](const std::string& mine, const Checkpoint&) {
+    return std::vector{mine};
+  };
+  CHECK_THROWS_WITH(courier_rendezvous({"the test", 1, 2, only_mine}, 1min)->join([] {}),
+                    mentions("reached 1 ranks instead of 2"));
+
+  const auto alone = courier_rendezvous({"the test", 0, 1, only_mine}, 1min);
+  frames::Assignment assignment = alone->join([] {});
+  assignment.host_names.clear();
+  Reactor reactor;
+  Switchboard switchboard(reactor, Handshake(assignment.secret, 0, 0));
+  CHECK_THROWS_WITH(form_directory(assignment, Settings(), *alone, switchboard, [] {}),
+                    mentions("malformed assignment"));
 }
