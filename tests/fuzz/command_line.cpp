@@ -2,6 +2,7 @@
 // Nothing is run or looked up: parsing ends in a description of the job.
 #include "launcher/command_line.h"
 
+#include "common/strings.h"
 #include "launcher/subcommand.h"
 #include "tests/fuzz/jobs.h"
 

@@ -37,9 +37,10 @@ const fs::path& scratch() {
 }
 
 std::atomic<bool> confined = false;
+std::string exception;
 
 bool may_open(const char* path) {
-  if (!confined) return true;
+  if (!confined || path == exception) return true;
   return (scratch() / path).lexically_normal().native().starts_with(scratch().native());
 }
 
@@ -75,6 +76,10 @@ std::string scratch_file(const std::string& name, const std::string& bytes) {
   require(write_all(file.get(), bytes) && ::ftruncate(file.get(), std::ssize(bytes)) == 0,
           "cannot write ", path);
   return path;
+}
+
+void let_open(const std::string& path) {
+  exception = path;
 }
 
 }  // namespace hvd::fuzz

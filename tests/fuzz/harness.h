@@ -40,6 +40,9 @@ auto surely(const std::string& what, const Step& step) {
 // home directory, and while a form runs, our code can open nothing outside it.
 std::string scratch_file(const std::string& name, const std::string& bytes);
 
+// Makes one exception to that, in place of the last.
+void let_open(const std::string& path);
+
 // As the kernel passes an argument or a variable.
 inline std::string up_to_nul(const std::string& text) {
   return text.substr(0, text.find('\0'));

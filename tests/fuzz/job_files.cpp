@@ -40,7 +40,10 @@ std::string stored(const JobRecord& record) {
 }
 
 void record(const std::string& text) {
-  const std::string once = stored(parse_record(text, "record"));
+  const JobRecord read = parse_record(text, "record");
+  require(surely("skipping", [&] { return parse_record(text, "", Ranks::skip); }).size == read.size,
+          "the job has another size when its ranks are skipped");
+  const std::string once = stored(read);
   require(stored(surely(once, [&] { return parse_record(once, "record"); })) == once,
           "this record changes when it is read and written:\n", once);
 }

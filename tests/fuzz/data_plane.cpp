@@ -1,0 +1,239 @@
+// What ranks read from each other and from whatever started them. All of it arrives on socket pairs
+// or from memory: no address in an input is ever dialled.
+#include <poll.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "common/io.h"
+#include "common/random.h"
+#include "common/strings.h"
+#include "common/wire.h"
+#include "runtime/algorithms/message_runs.h"
+#include "runtime/engine/matcher.h"
+#include "runtime/rendezvous/courier.h"
+#include "runtime/rendezvous/formation.h"
+#include "runtime/transport/notice_tree.h"
+#include "tests/fuzz/harness.h"
+
+namespace hvd::fuzz {
+namespace {
+
+const std::string kSecret(frames::kSecretBytes, 's');
+
+Reactor& reactor() {
+  static Reactor instance;
+  return instance;
+}
+
+std::vector<std::string> messages_in(std::string_view bytes) {
+  std::vector<std::string> messages;
+  for (WireReader in(bytes); !in.done();) messages.emplace_back(in.bytes());
+  return messages;
+}
+
+// The input is XORed into the three messages on their way. Any change must end the handshake.
+void handshake(const std::string& noise) {
+  size_t used = 0;
+  bool changed = false;
+  const auto carry = [&](std::string message) {
+    for (size_t i = 0; i < message.size() && used < noise.size(); ++i, ++used) {
+      message[i] = static_cast<char>(message[i] ^ noise[used]);
+      changed = changed || noise[used] != 0;
+    }
+    return message;
+  };
+  Handshake caller(kSecret, 7, 1);
+  Handshake answerer(kSecret, 7, 1);
+  const LinkId link{noise.size(), LinkId::Purpose::data, 0};
+  const auto claim = caller.claim(carry(answerer.answer(carry(caller.call()))), link);
+  const auto admitted = claim ? answerer.admit(carry(*claim)) : std::nullopt;
+  require(changed ? !admitted : admitted == link, changed ? "a forgery passes" : "a peer does not");
+}
+
+// Each message is a member's number and its request.
+void requests(const std::string& bytes) {
+  constexpr int kMembers = 3;
+  Matcher matcher(kMembers, [](int member) { return cat("rank ", member); });
+  std::vector<Match> matches;
+  for (WireReader in(bytes); !in.done();) {
+    const int member = in.index() % kMembers;
+    const std::string_view encoded = in.bytes();
+    std::string once;
+    std::string twice;
+    Request::decode(encoded).encode(once);
+    surely("a request cannot be read back", [&] { Request::decode(once).encode(twice); });
+    require(once == twice, "a request changes when it is read and written");
+    matcher.hear(member, encoded, Time(), matches);
+  }
+  for (const Match& match : matches) {
+    require(match.submitted.at(match.last_member), "a match lacks its last member");
+  }
+  for (const Unmatched& waiting : matcher.unmatched_before(Time())) {
+    require(!waiting.missing.empty(), "an operation waits for nobody");
+  }
+}
+
+// What five members say in a round of agreement.
+void round(const std::string& bytes) {
+  constexpr size_t kMembers = 5;
+  constexpr size_t kLongest = 16;
+  const auto each_of = [](const MessageRuns& runs) {
+    std::vector<std::string_view> messages;
+    for (const auto& [begin, length, count] : runs.runs()) {
+      require(count <= kMembers && length <= kLongest, "a run is over its limits");
+      messages.insert(messages.end(), count, runs.texts().substr(begin, length));
+    }
+    return messages;
+  };
+  MessageRuns runs;
+  runs.append_encoded(bytes, kMembers, kLongest);
+  require(each_of(runs).size() == kMembers, "the number of members has changed");
+  std::string encoded;
+  runs.encode(kMembers, encoded);
+  MessageRuns again;
+  surely("a round cannot be read back", [&] { again.append_encoded(encoded, kMembers, kLongest); });
+  require(each_of(again) == each_of(runs), "a round changes as it is passed on");
+}
+
+std::string read_to_end(const Fd& socket) {
+  std::string bytes;
+  for (;;) {
+    pollfd readable{socket.get(), POLLIN, 0};
+    const int ready = ::poll(&readable, 1, 20'000);
+    if (ready < 0) continue;  // libFuzzer's alarm.
+    require(ready == 1, "a link that has ended stays open");
+    const std::string more = read_some(socket.get()).value();
+    if (more.empty()) return bytes;
+    bytes += more;
+  }
+}
+
+struct Hearing {
+  std::vector<std::string> news;
+  std::string passed_on;
+  int error = 0;
+};
+
+// One neighbour sends `bytes` and hangs up, and another listens.
+Hearing hear(const std::string& bytes) {
+  Hearing hearing;
+  auto [source, from_source] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
+  auto [other, to_other] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
+  const auto note = [&](const auto&... parts) {
+    if (hearing.error == 0) hearing.news.push_back(cat(parts...));
+    return hearing.error == 0;
+  };
+  {
+    NoticeTree tree(reactor(), {[&](uint64_t round) { return note(round); },
+                                [&](const Ending& e) {
+                                  return note(e.last_good_step, ' ', e.culprit,
+                                              e.orderly ? " orderly " : " ", e.reason);
+                                },
+                                [&](int, int error) {
+                                  hearing.error = error;
+                                  return Ending();
+                                }});
+    tree.add_neighbour(1, Descriptor(to_other.release(), "link"));
+    tree.add_neighbour(2, Descriptor(from_source.release(), "link"));
+    write_all(source.get(), bytes);
+    ::shutdown(source.get(), SHUT_WR);
+    require(read_to_end(source).empty(), "news goes back to its source");
+  }
+  hearing.passed_on = read_to_end(other);
+  return hearing;
+}
+
+void notices(const std::string& bytes) {
+  // More notices than this could fill the listening neighbour's socket.
+  const Hearing first = hear(bytes.substr(0, 512));
+  require(hear(first.passed_on).news == first.news, "news changes as it is passed on");
+  if (first.error == EPROTO) fail(ErrorKind::system, "a notice is malformed");
+}
+
+std::unique_ptr<Rendezvous> rendezvous_by(int rank, int size, Courier::Exchange exchange) {
+  return courier_rendezvous({"the input", rank, size, std::move(exchange)}, std::chrono::hours(1));
+}
+
+// The messages are an assignment's frame, then each rank's part of one exchange after another.
+void directory(const std::string& bytes) {
+  const std::vector<std::string> messages = messages_in(bytes);
+  frames::Decoder decoder;
+  if (!messages.empty()) decoder.feed(with_length(messages[0]));
+  std::optional<frames::Frame> frame = decoder.next();
+  auto* assignment = frame ? std::get_if<frames::Assignment>(&*frame) : nullptr;
+  if (assignment == nullptr) fail(ErrorKind::system, "there is no assignment");
+  assignment->first_port = assignment->last_port = 0;
+  // Our socket's name comes from it, and another fuzzer may be running.
+  assignment->secret = random_bytes(assignment->secret.size());
+
+  size_t next = 1;
+  const auto exchange = [&](const std::string& mine, const Checkpoint&) {
+    // Every rank is on our kernel and network stack, so that we listen only on loopback.
+    std::string place;
+    if (WireReader in(mine); next == 1) WireWriter(place).bytes(in.bytes()).bytes(in.bytes());
+    std::vector<std::string> all;
+    while (all.size() < assignment->host_of_rank.size() && next < messages.size()) {
+      all.push_back(place + messages[next++]);
+    }
+    return all;
+  };
+  const int size = std::max<int>(1, std::ssize(assignment->host_of_rank));
+  Switchboard switchboard(reactor(), Handshake(kSecret, 0, 0));
+  const Directory formed = form_directory(*assignment, Settings(),
+                                          *rendezvous_by(0, size, exchange), switchboard, [] {});
+  require(std::ssize(formed.contacts) == size && formed.rank < size, "a rank has no contact");
+  for (const Contact& contact : formed.contacts) require(contact.node < size, "too many nodes");
+}
+
+// What the three ranks of another launcher's job say when they join.
+void courier(const std::string& bytes) {
+  const auto exchange = [&](const std::string&, const Checkpoint&) { return messages_in(bytes); };
+  const frames::Assignment mine = rendezvous_by(1, 3, exchange)->join([] {});
+  require(mine.host_of_rank.size() == 3, "the job's size has changed");
+  require(mine.local_rank < mine.local_size && mine.cross_rank < mine.cross_size, "a bad place");
+}
+
+// mpirun's end of a PMI-1 socket. It keeps lines apart, so all replies can wait there in advance.
+class Mpirun {
+ public:
+  Mpirun() {
+    std::tie(ours_, theirs_) = make_socket_pair(SOCK_SEQPACKET | SOCK_NONBLOCK);
+    ::setenv("PMI_FD", cat(theirs_.get()).c_str(), 1);
+    ::setenv("PMI_RANK", "0", 1);
+    ::setenv("PMI_SIZE", "2", 1);
+    // A process greets only once.
+    surely("greeting", [&] { exchange("\nvallen_max=64\nkvsname=k\n\n\nvalue=L\nvalue=L"); });
+  }
+
+  std::vector<std::string> exchange(const std::string& text) {
+    for (const Fd* end : {&ours_, &theirs_}) {
+      while (read_some(end->get())) {
+      }
+    }
+    // The empty replies after the input's end any exchange, and answer the process's farewell.
+    std::vector<std::string> replies = split(text, '\n');
+    replies.resize(std::min<size_t>(replies.size(), 32));
+    replies.resize(replies.size() + 4);
+    for (const std::string& reply : replies) write_all(ours_.get(), reply.substr(0, 1024) + '\n');
+    return pmi1_courier().exchange("mine", [] { found("it waits for more than it was sent"); });
+  }
+
+ private:
+  Fd ours_;
+  Fd theirs_;
+};
+
+void pmi(const std::string& text) {
+  static Mpirun mpirun;
+  require(mpirun.exchange(text).size() == 2, "a rank is missing");
+}
+
+}  // namespace
+
+Forms forms() {
+  return {{"handshake", handshake}, {"requests", requests}, {"round", round}, {"notices", notices},
+          {"directory", directory}, {"courier", courier},   {"pmi", pmi}};
+}
+
+}  // namespace hvd::fuzz

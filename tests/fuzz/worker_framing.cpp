@@ -1,0 +1,92 @@
+// What a worker can send its agent or write where the agent reads: frames, its ring, its output.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "agent/observer.h"
+#include "common/io.h"
+#include "common/wire.h"
+#include "launcher/lines.h"
+#include "proto/frames.h"
+#include "proto/packing.h"
+#include "tests/fuzz/harness.h"
+
+namespace hvd::fuzz {
+namespace {
+
+// Each whole frame, encoded again.
+std::vector<std::string> frames_in(std::string_view stream, size_t read_size) {
+  frames::Decoder decoder;
+  std::vector<std::string> all;
+  for (size_t at = 0; at < stream.size(); at += read_size) {
+    decoder.feed(stream.substr(at, read_size));
+    while (const auto frame = decoder.next()) all.push_back(frames::encode(*frame));
+  }
+  return all;
+}
+
+void stream(const std::string& bytes) {
+  const std::vector<std::string> all = frames_in(bytes, bytes.size());
+  if (all.empty()) fail(ErrorKind::system, "there is no whole frame");
+  require(surely("in small reads", [&] { return frames_in(bytes, 3); }) == all,
+          "the frames depend on how they arrive");
+  require(surely("encoded again", [&] { return frames_in(join(all, ""), 7); }) == all,
+          "the frames change when they are written and read");
+}
+
+void packed(const std::string& bytes) {
+  require(surely("unpacking", [&] { return unpack_frame(pack_frame(bytes)); }) == bytes,
+          "a frame changes when it is packed");
+  const std::string frame = unpack_frame(bytes);
+  require(frame.size() <= kLengthBytes + frames::kMaxFrameBytes, "a frame is over the limit");
+}
+
+// A stray write can put anything in a worker's memory. The input is the ring's first fields and
+// then its first entries, and is also what Python has written of its stack.
+void ring(const std::string& bytes) {
+  const Observer observer;
+  const auto put = [&](const char* variable, std::string_view part, size_t offset) {
+    require(::pwrite(observer.files().at(variable), part.data(), part.size(),
+                     static_cast<off_t>(offset)) == std::ssize(part),
+            "cannot write ", variable);
+  };
+  const size_t head = std::min(bytes.size(), offsetof(ring::Ring, sets) + sizeof(uint64_t));
+  put(ring::kRingVariable, bytes.substr(0, head), 0);
+  put(ring::kRingVariable, bytes.substr(head, sizeof(ring::Ring::entries)),
+      offsetof(ring::Ring, entries));
+  put(ring::kStackVariable, bytes, 0);
+  let_open(path_for_others(observer.files().at(ring::kStackVariable)));
+
+  const pb::Observation seen = surely("observing", [&] { return observer.observe(); });
+  require(pb::Observation::Phase_IsValid(seen.phase()), "the phase is ", int{seen.phase()});
+  require(std::isfinite(seen.phase_age()) && std::isfinite(seen.waited()), "a time is not finite");
+  for (const auto& operation : seen.pending()) {
+    require(operation.name().size() <= sizeof(ring::Entry::name), "a name overruns its entry");
+  }
+  require(pb::Observation().ParseFromString(seen.SerializeAsString()), "it cannot be sent");
+}
+
+std::string lines_of(std::string_view bytes, size_t read_size, std::string_view prefix) {
+  LineCutter cutter;
+  std::string lines;
+  for (size_t at = 0; at < bytes.size(); at += read_size) {
+    lines += cutter.feed(bytes.substr(at, read_size), prefix);
+  }
+  return lines + cutter.finish(prefix);
+}
+
+void output(const std::string& bytes) {
+  require(lines_of(bytes, bytes.size(), "[0]") == lines_of(bytes, 1, "[0]"),
+          "the lines depend on how they arrive");
+  const bool whole = bytes.empty() || bytes.ends_with('\n');
+  require(lines_of(bytes, 5, "") == (whole ? bytes : bytes + '\n'), "the output has changed");
+}
+
+}  // namespace
+
+Forms forms() {
+  return {{"frames", stream}, {"packed", packed}, {"ring", ring}, {"output", output}};
+}
+
+}  // namespace hvd::fuzz
