@@ -62,8 +62,9 @@ def bundle_libraries(wheel: Path, toolchain: Path) -> set[Path]:
         search_only(binary, [folder for folder in folders if folder.startswith("$ORIGIN")])
 
     # Installers put data/ at the prefix, so there one relative path holds in the wheel and out.
+    # Not lib/, which `pip install --target` leaves out.
     (data,) = wheel.glob("*.data")
-    programs, libraries = data / "data/bin", data / "data/lib/hvdrun"
+    programs, libraries = data / "data/bin", data / "data/libexec/hvdrun"
     libraries.mkdir(parents=True)
     (data / "scripts").rename(programs)
 

@@ -42,17 +42,19 @@ def toolchain(project, user):
 
 @pytest.fixture(scope="module")
 def old_system(project, toolchain, user):
-    """Starts a command in a root whose only libraries are those of glibc 2.28."""
+    """Starts a command in a root whose only system libraries are those of glibc 2.28."""
     tools = user.cache / "old-system"
     script = 'source "$0"/scripts/lib/environment.sh; need_conda_packages "$@"'
-    packages = ["bash", "bubblewrap", "coreutils", "python=3.9"]
+    # NumPy's wheel needs libstdc++, and finds it beside Python.
+    packages = ["bash", "bubblewrap", "coreutils", "sed", "libstdcxx", "python=3.9"]
     user.run("bash", "-c", script, project, tools, *packages, env={"CONDA_OVERRIDE_GLIBC": "2.28"})
     (sysroot,) = toolchain.glob("*-conda-linux-gnu/sysroot")
     command = [tools / "bin/bwrap", "--die-with-parent", "--dev", "/dev", "--tmpfs", "/tmp"]
     for name in ("/lib", "/lib64"):
         command += ["--ro-bind", sysroot / "lib64", name]
-    for name in ("/bin", "/usr/bin"):
-        command += ["--symlink", tools / "bin", name]
+    command += ["--symlink", tools / "bin", "/usr/bin"]
+    for name in ("/bin/sh", "/bin/bash"):
+        command += ["--symlink", tools / "bin/bash", name]
     for folder in ("/etc", "/proc", "/sys", user.home, user.folder):
         command += ["--bind", folder, folder]
     script = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
@@ -83,7 +85,7 @@ def test_the_sdist_builds_from_conda_forge_on_the_oldest_glibc(user, sdist, tool
 def test_the_executable_finds_its_own_libraries_before_a_modules(option, user, wheel, toolchain):
     prefix, module = user.new_folder(), user.new_folder()
     user.run(toolchain / "bin/pip", "install", "--no-deps", option, prefix, wheel)
-    for library in (prefix / "lib/hvdrun").iterdir():
+    for library in (prefix / "libexec/hvdrun").iterdir():
         for name in (library.name, library.name.replace("-hvdrun", "")):
             (module / name).write_text("not a library")
     (module / "hvdrun").symlink_to(prefix / "bin/hvdrun")
