@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WORKER = ["common/", "proto/frames.h", "proto/ring.h"]
 RUNTIME = ["base", "kernels", "transport", "rendezvous", "algorithms", "engine", "gpu", "api"]
 C_API = "runtime/include/"
+BINDING = [C_API, "python/submit.h"]
 MAY_INCLUDE = {
     "common/": [],
     "proto/": ["common/"],
@@ -22,9 +23,9 @@ MAY_INCLUDE = {
         + [C_API] * (layer == "api")
         for height, layer in enumerate(RUNTIME)
     },
-    "python/native/": [C_API],
-    "python/xla/": [C_API],
-    "python/tensorflow_bridge/": [C_API, "common/text.h", "runtime/base/thread.h"],
+    "python/native/": BINDING,
+    "python/xla/": BINDING,
+    "python/tensorflow_bridge/": [*BINDING, "common/text.h", "runtime/base/thread.h"],
 }
 
 # Each may import those of earlier rows, but not its neighbours.

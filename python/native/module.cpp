@@ -10,12 +10,11 @@
 #include "python/native/operation.h"
 #include "python/native/shared_memory.h"
 #include "python/native/shortcut.h"
+#include "python/submit.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::python {
 namespace {
-
-enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter, kAlltoall, kBarrier, kJoin };
 
 // The fields of the tuples that describe inputs and outputs.
 enum Field { kOwner, kPointer, kShape, kDtype, kDevice, kCapacity = kShape };
@@ -61,24 +60,7 @@ class Tensors {
     return true;
   }
 
-  hvd_status submit(int kind, const hvd_options& options, hvd_op** op) const {
-    switch (kind) {
-      case kAllreduce:
-        return hvd_allreduce(tensors_.data(), tensors_.size(), &options, op);
-      case kBroadcast:
-        return hvd_broadcast(tensors_.data(), tensors_.size(), &options, op);
-      case kAllgather:
-        return hvd_allgather(tensors_.data(), tensors_.size(), &options, op);
-      case kReducescatter:
-        return hvd_reducescatter(tensors_.data(), tensors_.size(), &options, op);
-      case kAlltoall:
-        return hvd_alltoall(tensors_.data(), &options, op);
-      case kBarrier:
-        return hvd_barrier(&options, op);
-      default:
-        return hvd_join(&options, op);
-    }
-  }
+  [[nodiscard]] std::span<const hvd_tensor> all() const { return tensors_; }
 
  private:
   void add(PyObject* input, PyObject* output, int32_t device) {
@@ -125,7 +107,7 @@ PyObject* submit(PyObject* /*module*/, PyObject* args) {
 
   reap_dropped_operations();
   hvd_op* op = nullptr;
-  const auto call = [&] { return tensors.submit(kind, options, &op); };
+  const auto call = [&] { return submit_kind(kind, tensors.all(), options, &op); };
   // On the CPU a submission is quicker than getting the GIL back from a busy thread.
   const hvd_status status = options.device == HVD_CPU ? call() : without_gil(call);
   return status == HVD_OK ? wrap_operation(op, args) : raise_status(status);

@@ -99,25 +99,7 @@ void Collective::submit(bool wait_follows) {
   // Queued kernels may still be writing the inputs, or using the memory that the outputs got.
   if (node_.on_gpu) gpu::synchronize(device_);
   hvd_op* op = nullptr;
-  switch (node_.type.kind) {
-    case Kind::allreduce:
-      check(hvd_allreduce(tensors.data(), tensors.size(), &options, &op));
-      break;
-    case Kind::broadcast:
-      check(hvd_broadcast(tensors.data(), tensors.size(), &options, &op));
-      break;
-    case Kind::allgather:
-      check(hvd_allgather(tensors.data(), tensors.size(), &options, &op));
-      break;
-    case Kind::reducescatter:
-      check(hvd_reducescatter(tensors.data(), tensors.size(), &options, &op));
-      break;
-    case Kind::alltoall:
-      check(hvd_alltoall(tensors.data(), &options, &op));
-      break;
-    default:
-      check(hvd_join(&options, &op));
-  }
+  check(submit_kind(static_cast<int>(node_.type.kind), tensors, options, &op));
   op_.reset(op);
 }
 

@@ -5,18 +5,19 @@
 #include <string>
 #include <vector>
 
+#include "python/submit.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::tf {
 
 enum class Kind {
   // Collectives.
-  allreduce,
-  broadcast,
-  allgather,
-  reducescatter,
-  alltoall,
-  join,
+  allreduce = kAllreduce,
+  broadcast = kBroadcast,
+  allgather = kAllgather,
+  reducescatter = kReducescatter,
+  alltoall = kAlltoall,
+  join = kJoin,
   // Queries.
   size,
   local_size,

@@ -11,14 +11,12 @@
 #include <string_view>
 #include <vector>
 
+#include "python/submit.h"
 #include "python/xla/ffi.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::xla {
 namespace {
-
-// As in horovod.common._operation.
-enum Kind { kAllreduce, kBroadcast, kAllgather, kReducescatter, kAlltoall };
 
 struct Failure : std::runtime_error {
   Failure(hvd_status cause, const std::string& message) : runtime_error(message), status(cause) {}
@@ -94,22 +92,6 @@ void check_job_is_unchanged(const CallFrame& frame, const std::string& name) {
                     " of " + std::to_string(now.size) + "; compile the function again");
 }
 
-hvd_status submit(int kind, const std::vector<hvd_tensor>& tensors, const hvd_options& options,
-                  hvd_op** op) {
-  switch (kind) {
-    case kAllreduce:
-      return hvd_allreduce(tensors.data(), tensors.size(), &options, op);
-    case kBroadcast:
-      return hvd_broadcast(tensors.data(), tensors.size(), &options, op);
-    case kAllgather:
-      return hvd_allgather(tensors.data(), tensors.size(), &options, op);
-    case kReducescatter:
-      return hvd_reducescatter(tensors.data(), tensors.size(), &options, op);
-    default:
-      return hvd_alltoall(tensors.data(), &options, op);
-  }
-}
-
 void check_rows(hvd_op* op, size_t index, const Buffer& output, const std::string& name) {
   hvd_result result = HVD_RESULT_INIT;
   check(hvd_get_result(op, index, &result));
@@ -142,7 +124,7 @@ void run(const CallFrame& frame, int32_t device, void* stream) {
   for (size_t i = 0; i < inputs.size(); ++i) tensors.push_back(describe(*inputs[i], *outputs[i]));
 
   hvd_op* submitted = nullptr;
-  check(submit(kind, tensors, options, &submitted));
+  check(submit_kind(kind, tensors, options, &submitted));
   const std::unique_ptr<hvd_op, void (*)(hvd_op*)> op(submitted, hvd_release);
   check(hvd_wait_on_stream(op.get(), stream, HVD_FOREVER));
   if (kind == kAllgather || kind == kAlltoall) {
