@@ -21,10 +21,6 @@ void check_against_memory(size_t bytes) {
   }
 }
 
-size_t page_bytes() {
-  return static_cast<size_t>(::sysconf(_SC_PAGESIZE));
-}
-
 }  // namespace
 
 struct SharedBlock::Registry {
@@ -90,7 +86,7 @@ SharedBlock::~SharedBlock() {
   // only those that it covers whole, so it reaches past the end.
   if (is_shared()) {
     ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                static_cast<off_t>(bytes_ + page_bytes()));
+                static_cast<off_t>(bytes_) + ::sysconf(_SC_PAGESIZE));
   }
 }
 
@@ -103,9 +99,10 @@ void SharedBlock::withdraw() noexcept {
   // Whoever comes second must not return before the first has finished.
   const std::lock_guard lock(registry().mutex);
   if (!map_privately()) return;
-  // A private page follows the file until it is first written to.
-  const size_t page = page_bytes();
-  for (size_t offset = 0; offset < bytes_; offset += page) {
+  // A private page follows the file until it is first written to. Linux has no smaller pages than
+  // these. An emulator may report larger ones than the kernel copies.
+  constexpr size_t kSmallestPage = 4096;
+  for (size_t offset = 0; offset < bytes_; offset += kSmallestPage) {
     auto* first = reinterpret_cast<volatile unsigned char*>(data_ + offset);
     for (unsigned char seen = *first; !__sync_bool_compare_and_swap(first, seen, seen);) {
       seen = *first;
