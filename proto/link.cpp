@@ -82,6 +82,11 @@ class Outbox {
     queue_.push_back(std::move(message));
     if (write_ && queue_.size() == 1) write_first();
   }
+  // Any message is a sign of life. Heartbeats that piled up behind others would give a process that
+  // is falling behind ever more to do.
+  void beat(Message empty) {
+    if (queue_.empty()) push(std::move(empty));
+  }
   [[nodiscard]] size_t size() const { return queue_.size(); }
 
  private:
@@ -218,7 +223,7 @@ AgentLink::AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handler
   state.open_streams(grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments),
                      queue);
   state.pulse.start(
-      timeout_seconds, [&state] { state.commands.push(serialise({})); },
+      timeout_seconds, [&state] { state.commands.beat(serialise({})); },
       [&state, timeout_seconds] { state.lose(cat("it was silent for ", timeout_seconds, " s")); });
 }
 
@@ -306,7 +311,12 @@ LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers)
 LauncherLink::~LauncherLink() = default;
 
 void LauncherLink::set_timeout(double seconds) {
-  state_->pulse.start(seconds, [this] { send(pb::Event()); }, [this] { state_->lose(); });
+  state_->pulse.start(
+      seconds,
+      [this] {
+        if (!state_->lost) state_->events.beat({});
+      },
+      [this] { state_->lose(); });
 }
 
 void LauncherLink::send(pb::Event event) {
