@@ -84,8 +84,8 @@ class Outbox {
   }
   // Any message is a sign of life. Heartbeats that piled up behind others would give a process that
   // is falling behind ever more to do.
-  void beat(Message empty) {
-    if (queue_.empty()) push(std::move(empty));
+  void beat(const Message& empty) {
+    if (queue_.empty()) push(empty);
   }
   [[nodiscard]] size_t size() const { return queue_.size(); }
 
