@@ -27,9 +27,10 @@ std::vector<Values> collect_slices(Team& team, const Formula& formula, const Pie
     std::memcpy(&flat[piece.position * width], piece.input, piece.count * width);
   });
   std::vector<std::byte> received(members * count * width);
-  const auto traffic = [&](int /*from*/, int to) {
-    return share_of(data.total(), members, to).size() * width;
-  };
+  const Traffic traffic{
+      .to = [&](int member) { return share_of(data.total(), members, member).size() * width; },
+      .from = [&](int /*member*/) { return count * width; },
+      .largest = divide_up(data.total(), members) * width};
   alltoall(team, traffic, flat.data(), received.data());
 
   std::vector<Values> slices(members, Values(count));

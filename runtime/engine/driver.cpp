@@ -109,15 +109,17 @@ void Driver::conclude() {
   for (Match& match : agreement.matches) {
     if (OperationPtr op = local_operation(match)) agreed.push_back(std::move(op));
   }
+  transferring_ = true;
   for (const OperationPtr& op : agreed) {
-    executor_.measure_results(*op);
     tracer_.agreed(op->request);
+    executor_.measure_results(*op);
   }
   if (agreement.already_reduced) {
     desk_.release(agreed, Stage::ended);
   } else {
     run(agreed);
   }
+  transferring_ = false;
   agreed.clear();
   for (const uint64_t serial : agreement.turns) host_.turn_granted(serial);
   in_round_ = false;
@@ -153,7 +155,6 @@ OperationPtr Driver::local_operation(Match& match) {
 }
 
 void Driver::run(std::vector<OperationPtr>& agreed) {
-  transferring_ = true;
   const auto on_host = [](const OperationPtr& op) { return !op->request.on_device; };
   if (!std::ranges::all_of(agreed, on_host)) {
     const auto rest = std::ranges::stable_partition(agreed, on_host);
@@ -179,7 +180,6 @@ void Driver::run(std::vector<OperationPtr>& agreed) {
     desk_.release(rest.first(batch_.size()), Stage::ended);
     rest = rest.subspan(batch_.size());
   }
-  transferring_ = false;
 }
 
 void Driver::run_on_device(std::vector<OperationPtr> operations) {

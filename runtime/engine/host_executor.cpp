@@ -57,6 +57,17 @@ void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
   }
 }
 
+// The round has told everything about members who split evenly. Any other costs an exchange.
+std::vector<int64_t> splits_for_me(Team& team, const Operation& op) {
+  std::vector<int64_t> splits;
+  splits.reserve(op.rows_by_member.size());
+  for (const std::vector<int64_t>& range : op.rows_by_member) {
+    if (range.at(0) != range.at(1)) return alltoall_numbers(team, op.request.numbers);
+    splits.push_back(range[0]);
+  }
+  return splits;
+}
+
 template <typename Visit>
 void for_each_tensor(const auto& operations, Visit visit) {
   for (const auto& op : operations) {
@@ -68,18 +79,18 @@ void for_each_tensor(const auto& operations, Visit visit) {
 
 }  // namespace
 
-void HostExecutor::measure_results(Operation& op) const {
+void HostExecutor::measure_results(Operation& op) {
   const Layout& layout = team_.layout();
+  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(team_, op);
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     const TensorSpec& tensor = op.request.tensors[i];
     int64_t rows = op.request.is_uneven() ? 0 : tensor.rows();
     if (op.request.kind == OpKind::reducescatter) {
       rows = static_cast<int64_t>(share_of(rows, layout.ranks.size(), layout.me).size());
     }
-    for (const std::vector<int64_t>& theirs : op.rows_by_member) {
-      const bool by_receiver = op.request.kind == OpKind::alltoall;
-      rows += theirs.at(by_receiver ? layout.me : i);
-      if (by_receiver) op.received_splits.push_back(theirs[layout.me]);
+    for (size_t member = 0; member < op.rows_by_member.size(); ++member) {
+      rows += op.request.kind == OpKind::alltoall ? op.received_splits[member]
+                                                  : op.rows_by_member[member].at(i);
     }
     op.buffers[i].result_rows = rows;
     op.buffers[i].result_bytes = static_cast<size_t>(rows) * tensor.row_bytes();
@@ -157,10 +168,13 @@ void HostExecutor::gather(std::span<Operation* const> operations) {
 
 void HostExecutor::run_alltoall(const Operation& op) {
   const size_t row_bytes = op.request.tensors[0].row_bytes();
-  alltoall(
-      team_, [&](int from, int to) { return op.rows_by_member[from][to] * row_bytes; },
-      static_cast<const std::byte*>(op.buffers[0].input),
-      static_cast<std::byte*>(op.buffers[0].output));
+  Traffic traffic{.to = [&](int member) { return op.request.numbers[member] * row_bytes; },
+                  .from = [&](int member) { return op.received_splits[member] * row_bytes; }};
+  for (const int member : team_.layout().local()) {
+    traffic.largest = std::max(traffic.largest, op.rows_by_member[member].at(1) * row_bytes);
+  }
+  alltoall(team_, traffic, static_cast<const std::byte*>(op.buffers[0].input),
+           static_cast<std::byte*>(op.buffers[0].output));
 }
 
 // Never fused with other operations: the slices would move, and with them the dot products' bits.

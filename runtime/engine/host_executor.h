@@ -20,8 +20,8 @@ class HostExecutor final : public SetInStep {
   std::vector<std::string> exchange(const std::string& mine) override;
   void run_on_host(std::span<Operation* const> operations) override;
 
-  // Sets the extents of the results, once rows_by_member is known.
-  void measure_results(Operation& op) const;
+  // Sets the extents of the results, once rows_by_member is known. Collective for an alltoall.
+  void measure_results(Operation& op);
 
   // Small allreduces travel with the round that agrees on them, as a payload in each message.
   // The bytes that these operations need there, or SIZE_MAX if they cannot travel so.

@@ -52,7 +52,8 @@ class Operation {
   void* stream = nullptr;
   std::unique_ptr<DeviceWork> device_work;
 
-  // Set on agreement, by member. allgather: the rows of each tensor. alltoall: its splits.
+  // Set on agreement, by member. allgather: the rows of each tensor. alltoall: the fewest and the
+  // most rows that it has for any member, and the rows that it has for this one.
   std::vector<std::vector<int64_t>> rows_by_member;
   std::vector<int64_t> received_splits;
   int last_joined_rank = -1;

@@ -1,5 +1,6 @@
 #include "runtime/engine/request.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/wire.h"
@@ -68,7 +69,11 @@ void Request::encode(std::string& out) const {
     writer.put(tensor.resident ? 1 : 0);
     writer.put(tensor.shape);
   }
-  writer.put(numbers);
+  if (kind == OpKind::alltoall) {
+    writer.put(own_rows());
+  } else {
+    writer.put(numbers);
+  }
   writer.flush();
   if (scaled) WireWriter(out).real(prescale).real(postscale);
 }
@@ -101,7 +106,10 @@ Request Request::decode(std::string_view bytes) {
 }
 
 std::vector<int64_t> Request::own_rows() const {
-  if (kind == OpKind::alltoall) return numbers;
+  if (kind == OpKind::alltoall && !numbers.empty()) {
+    const auto [fewest, most] = std::ranges::minmax(numbers);
+    return {fewest, most};
+  }
   std::vector<int64_t> rows;
   if (kind == OpKind::allgather) {
     for (const TensorSpec& tensor : tensors) rows.push_back(tensor.rows());

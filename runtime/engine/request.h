@@ -37,7 +37,9 @@ struct Request {
   double postscale = 1;
   int root_rank = 0;  // A rank of the job.
   std::vector<TensorSpec> tensors;
-  // alltoall: the rows for each member. change_sets: the ranks to add, or the negated id to remove.
+  // change_sets: the ranks to add, or the negated id to remove. alltoall: the rows for each member.
+  // Of those only the fewest and the most are encoded, or everyone would hear a number for each
+  // pair of members.
   std::vector<int64_t> numbers;
 
   [[nodiscard]] size_t bytes() const;

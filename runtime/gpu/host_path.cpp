@@ -86,6 +86,7 @@ void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
     twin.request = op->request;
     twin.buffers = op->buffers;
     twin.rows_by_member = op->rows_by_member;
+    twin.received_splits = op->received_splits;
     on_host.push_back(&twin);
     const Work* work = Work::of(*op);
     if (work == nullptr) continue;

@@ -306,15 +306,15 @@ void Planner::add_allgather(const Tensor& tensor) {
 
 // A group may have only one send and one receive for each peer, so these are never fused.
 void Planner::plan_alltoall(const Tensor& tensor) {
-  const auto& rows = tensor.op->rows_by_member;
-  const size_t row_bytes = spec_of(tensor).row_bytes();
-  const int me = route_.my_member;
-  const auto sent = end_to_end(members(), [&](size_t to) { return rows[me][to] * row_bytes; });
-  const auto got = end_to_end(members(), [&](size_t from) { return rows[from][me] * row_bytes; });
+  const auto blocks_of = [&](const std::vector<int64_t>& rows) {
+    return end_to_end(members(), [&](size_t i) { return rows[i] * spec_of(tensor).row_bytes(); });
+  };
+  const std::vector<Share> sent = blocks_of(tensor.op->request.numbers);
+  const std::vector<Share> got = blocks_of(tensor.op->received_splits);
   for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
     const std::byte* const input = tensor.input + sent[peer].begin;
     std::byte* const output = tensor.output + got[peer].begin;
-    if (peer == me) {
+    if (peer == route_.my_member) {
       step_.before.push_back({output, input, got[peer].size()});
     } else {
       call(Function::send, input, nullptr, sent[peer].size(), peer);

@@ -129,24 +129,34 @@ TEST_CASE("broadcasts from every root and uneven allgathers run fused") {
 }
 
 TEST_CASE("alltoall delivers uneven blocks") {
-  on_every_placement([](const Rank& me, const Placement&) {
-    const auto block = [](int from, int to) {
-      return counting(from * 100000 + to * 5000, (from + 2 * to) % 4 * 700);
-    };
-    std::vector<int32_t> sent, expected;
-    std::vector<int64_t> splits, expected_splits;
-    for (int other = 0; other < me.size; ++other) {
-      append(sent, block(me.rank, other));
-      splits.push_back(std::ssize(block(me.rank, other)));
-      append(expected, block(other, me.rank));
-      expected_splits.push_back(std::ssize(block(other, me.rank)));
+  using Rows = int (*)(int from, int to);
+  const std::vector<Rows> patterns{[](int from, int to) { return (from + 2 * to) % 4 * 700; },
+                                   [](int from, int to) { return 10 * from + to; },
+                                   // Each rank splits evenly, or all but one do.
+                                   [](int from, int) { return 300 * from; },
+                                   [](int from, int to) { return from == 1 ? to : 5; },
+                                   // All post the same request, though their splits differ.
+                                   [](int from, int to) { return from == to ? 900 : 1; }};
+  on_every_placement([&](const Rank& me, const Placement&) {
+    for (const Rows rows : patterns) {
+      const auto block = [&](int from, int to) {
+        return counting(from * 100000 + to * 5000, rows(from, to));
+      };
+      std::vector<int32_t> sent, expected;
+      std::vector<int64_t> splits, expected_splits;
+      for (int other = 0; other < me.size; ++other) {
+        append(sent, block(me.rank, other));
+        splits.push_back(rows(me.rank, other));
+        append(expected, block(other, me.rank));
+        expected_splits.push_back(rows(other, me.rank));
+      }
+      hvd_options split = options("shuffle");
+      split.splits = splits.data();
+      split.split_count = me.size;
+      const Pending pending = me.submit(OpKind::alltoall, {input_only(sent)}, split);
+      expect(pending.result<int32_t>() == expected, "the blocks for this rank");
+      expect(pending.op->received_splits == expected_splits, "their sizes");
     }
-    hvd_options split = options("shuffle");
-    split.splits = splits.data();
-    split.split_count = me.size;
-    const Pending pending = me.submit(OpKind::alltoall, {input_only(sent)}, split);
-    expect(pending.result<int32_t>() == expected, "the blocks for this rank");
-    expect(pending.op->received_splits == expected_splits, "their sizes");
   });
 }
 

@@ -75,6 +75,17 @@ TEST_CASE("allgather may differ in dimension 0 only") {
       mentions("after dimension 0"));
 }
 
+TEST_CASE("what all hear of an alltoall does not grow with its splits") {
+  Request few{.kind = OpKind::alltoall, .name = "t", .numbers = {9, 2}};
+  Request many = few;
+  many.numbers.resize(4096, 5);
+  std::string small, large;
+  few.encode(small);
+  many.encode(large);
+  CHECK(large == small);
+  CHECK(Request::decode(large).own_rows() == std::vector<int64_t>{2, 9});
+}
+
 TEST_CASE("a join completes what waited for that member, and then starts afresh") {
   Table table;
   for (const int member : {0, 1}) {
