@@ -61,7 +61,7 @@ double parse_duration(const std::string& text) {
 
 double parse_timeout(const std::string& text) {
   const double seconds = parse_duration(text);
-  if (seconds < 0.1) reject("a timeout must be 0.1 s or more");
+  if (seconds < kShortestTimeout) reject("a timeout must be ", kShortestTimeout, " s or more");
   return seconds;
 }
 

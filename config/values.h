@@ -32,7 +32,8 @@ int parse_port(const std::string& text);
 std::optional<int> parse_np(const std::string& text);
 // Seconds, from "90", "90s", "500ms", "5m" or "2h".
 double parse_duration(const std::string& text);
-// The same, but not zero.
+inline constexpr double kShortestTimeout = 0.1;
+// The same, but no less than that.
 double parse_timeout(const std::string& text);
 // Two durations, from 1 s to 1 h.
 JobSpec::Elastic::Cooldown parse_cooldown(const std::vector<std::string>& texts);

@@ -111,7 +111,7 @@ void take_timeout(const char* variable, double& timeout) {
   const char* text = std::getenv(variable);
   if (text == nullptr) return;
   const double seconds = explain(variable, [&] { return parse_duration(text); });
-  if (seconds > 0) timeout = seconds;
+  if (seconds > 0) timeout = std::max(seconds, kShortestTimeout);
 }
 
 bool take_word(std::vector<std::string>& words, const std::string& word) {

@@ -54,6 +54,12 @@ def test_examples_are_valid_and_so_is_what_they_resolve_to(example, dry_run):
     assert dry_run(resolved).check().stdout == resolved
 
 
+def test_a_job_with_tiny_timeouts_from_the_environment_resolves_to_a_valid_file(dry_run):
+    variables = {"HOROVOD_START_TIMEOUT": 0.01, "HOROVOD_ELASTIC_TIMEOUT": 0.01}
+    resolved = hvdrun("-np", 2, "--min-np", 1, "--dry-run", "true", env=variables).check().stdout
+    assert dry_run(resolved).check().stdout == resolved
+
+
 def test_a_file_means_the_same_however_it_is_saved(dry_run):
     text = "command: echo é😀\nnp: 2\nhosts:\n  - a:2\nenv:\n  A: |\n    one\n    two\n"
     expected = dry_run(text).check().stdout
