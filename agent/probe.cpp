@@ -40,6 +40,15 @@ Fd begin_connecting(const std::string& ip, int port) {
 
 }  // namespace
 
+std::vector<InterfaceAddress> offered_addresses(const pb::Prepare& request) {
+  const std::vector<std::string> patterns(request.interfaces().begin(), request.interfaces().end());
+  std::vector<InterfaceAddress> addresses = interface_addresses();
+  std::erase_if(addresses, [&](const InterfaceAddress& own) {
+    return own.address.is_loopback() || !is_allowed(patterns, own);
+  });
+  return addresses;
+}
+
 ProbeListener::ProbeListener(EventLoop& loop, const pb::Prepare& request, pb::Prepared& report)
     : token_(random_hex(8)) {
   const std::vector<std::string> patterns(request.interfaces().begin(), request.interfaces().end());
@@ -48,7 +57,8 @@ ProbeListener::ProbeListener(EventLoop& loop, const pb::Prepare& request, pb::Pr
   for (const InterfaceAddress& own : interface_addresses()) {
     report.add_all_interfaces(own.interface);
     all.push_back(cat(own.interface, ' ', own.address.text()));
-    if (own.address.is_loopback() || !is_allowed(patterns, own)) continue;
+  }
+  for (const InterfaceAddress& own : offered_addresses(request)) {
     pb::Address& address = *listener.add_addresses();
     address.set_interface(own.interface);
     address.set_ip(own.address.text());

@@ -3,11 +3,16 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
+#include "common/address.h"
 #include "common/event_loop.h"
 #include "proto/control.pb.h"
 
 namespace hvd {
+
+// This host's addresses that the job may use between hosts.
+std::vector<InterfaceAddress> offered_addresses(const pb::Prepare& request);
 
 class ProbeListener {
  public:

@@ -7,6 +7,7 @@
 #include "common/io.h"
 #include "common/open_files.h"
 #include "common/strings.h"
+#include "common/tcp.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -38,6 +39,8 @@ Session::Session(EventLoop& loop, Fd socket)
                  },
              .on_lost = [this] { lose_launcher(); }}),
       rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      relay_(loop, {.on_delivery = [this](const pb::Deliver& given) { rendezvous_.deliver(given); },
+                    .report = [this](pb::Event event) { link_.send(std::move(event)); }}),
       keepers_(loop),
       lookout_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
       oom_watch_(loop),
@@ -72,7 +75,7 @@ void Session::obey(const pb::Command& command) {
     case pb::Command::kStart:
       return start(command.start());
     case pb::Command::kDeliver:
-      return rendezvous_.deliver(command.deliver());
+      return relay_.deliver(command.deliver());
     case pb::Command::kAbort:
       return rendezvous_.abort(command.abort());
     case pb::Command::kSignal:
@@ -92,7 +95,9 @@ void Session::obey(const pb::Command& command) {
 }
 
 void Session::prepare(const pb::Prepare& request) {
+  request_ = request;
   link_.set_timeout(request.failure_timeout());
+  relay_.set_failure_timeout(request.failure_timeout());
   loop_.in_background([this, request]() -> Callback {
     return [this, request, preparation = prepare_host(request)] {
       prepared_ = preparation;
@@ -122,8 +127,11 @@ void Session::start(const pb::Start& request) {
   // An elastic job may go through any number of them.
   std::erase_if(workers_, [](const auto& entry) { return entry.second->done(); });
   const size_t count = workers_.size() + request.workers().size();
-  need_open_files(count * (kFilesPerWorker + (request.call() ? 1 : 0)),
-                  "there for " + counted(static_cast<int64_t>(count), "worker"));
+  const size_t files = count * (kFilesPerWorker + (request.call() ? 1 : 0));
+  need_open_files(files, "there for " + counted(static_cast<int64_t>(count), "worker"));
+  if (request.relay() && !relay_.listens() && open_files_fit(files + TableRelay::kOpenFiles)) {
+    open_relay();
+  }
   ProcessSpec common = prepared_.process;
   common.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
@@ -156,6 +164,19 @@ void Session::start(const pb::Start& request) {
         std::make_unique<Worker>(loop_, link_, keepers_, id, std::move(plan), std::move(handlers));
     observer.hand_over(worker->keeper());
     workers_.emplace(id, std::move(worker));
+  }
+}
+
+void Session::open_relay() {
+  std::vector<std::string> addresses;
+  for (const InterfaceAddress& own : offered_addresses(request_)) {
+    addresses.push_back(own.address.text());
+  }
+  if (addresses.empty()) return;
+  try {
+    relay_.listen(open_tcp_listener(false, request_.first_port(), request_.last_port()), addresses);
+  } catch (const Error&) {
+    return;  // Other hosts will relay instead, or the launcher.
   }
 }
 

@@ -10,6 +10,7 @@
 #include "agent/preparation.h"
 #include "agent/probe.h"
 #include "agent/rendezvous_server.h"
+#include "agent/table_relay.h"
 #include "agent/worker.h"
 #include "common/event_loop.h"
 #include "proto/link.h"
@@ -32,6 +33,7 @@ class Session {
   void probe(const pb::Probe& request);
   int call_request();
   void start(const pb::Start& request);
+  void open_relay();
   void feed(const std::string& bytes);
   void report_exit(int worker, ExitStatus status);
   void finish();
@@ -42,10 +44,12 @@ class Session {
   EventLoop& loop_;
   LauncherLink link_;
   RendezvousServer rendezvous_;
+  TableRelay relay_;
   Keepers keepers_;
   Lookout lookout_;
   OomWatch oom_watch_;
   std::optional<ProbeListener> probe_listener_;
+  pb::Prepare request_;
   Preparation prepared_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;

@@ -16,11 +16,16 @@ inline uint64_t most_open_files() {
   return files.rlim_cur;
 }
 
-// Throws unless `count` descriptors fit beside the few that any launcher or agent has.
+// The few descriptors that any launcher or agent has.
+inline constexpr uint64_t kOwnFiles = 32;
+
+inline bool open_files_fit(uint64_t count) {
+  return count + kOwnFiles <= most_open_files();
+}
+
 inline void need_open_files(uint64_t count, const std::string& purpose) {
-  constexpr uint64_t kOwn = 32;
-  if (count + kOwn <= most_open_files()) return;
-  fail(ErrorKind::system, "hvdrun needs ", count + kOwn, " open files ", purpose,
+  if (open_files_fit(count)) return;
+  fail(ErrorKind::system, "hvdrun needs ", count + kOwnFiles, " open files ", purpose,
        ", but the hard limit (ulimit -Hn) is ", most_open_files(),
        "; raise nofile in /etc/security/limits.conf, or LimitNOFILE for a service");
 }

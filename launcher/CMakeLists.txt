@@ -11,17 +11,22 @@ target_link_libraries(hvd_command_line PUBLIC hvd_config)
 add_library(hvd_record STATIC json.cpp record.cpp)
 target_link_libraries(hvd_record PUBLIC hvd_config)
 
+add_library(hvd_diagnosis STATIC diagnosis.cpp)
+target_link_libraries(hvd_diagnosis PUBLIC hvd_decisions hvd_observation)
+
+add_library(hvd_starter STATIC agent_starter.cpp remote_command.cpp)
+target_link_libraries(hvd_starter PUBLIC hvd_config hvd_control)
+
 add_executable(hvdrun
-  agent_commands.cpp agent_connector.cpp subcommands.cpp
-  agent_starter.cpp call.cpp check.cpp cluster.cpp connector.cpp console.cpp
-  expectations.cpp information.cpp log.cpp main.cpp output.cpp remote_command.cpp
-  resolve.cpp routes.cpp run.cpp srun_connector.cpp)
-target_sources(hvdrun PRIVATE
-  archive.cpp control_socket.cpp detach.cpp examiner.cpp input.cpp job_commands.cpp
-  logs.cpp recorder.cpp screen.cpp static_supervisor.cpp status.cpp store.cpp
-  supervisor.cpp elastic/discovery.cpp elastic/supervisor.cpp)
+  agent_commands.cpp agent_connector.cpp archive.cpp call.cpp check.cpp
+  cluster.cpp connector.cpp console.cpp control_socket.cpp deliverer.cpp detach.cpp examiner.cpp
+  expectations.cpp information.cpp input.cpp job_commands.cpp log.cpp logs.cpp main.cpp output.cpp
+  recorder.cpp resolve.cpp routes.cpp run.cpp screen.cpp srun_connector.cpp
+  static_supervisor.cpp status.cpp store.cpp subcommands.cpp supervisor.cpp
+  elastic/discovery.cpp elastic/supervisor.cpp)
 target_link_libraries(hvdrun PRIVATE
-  hvd_command_line hvd_record hvd_decisions hvd_agent hvd_daemon hvd_spdlog)
+  hvd_command_line hvd_record hvd_decisions hvd_diagnosis hvd_starter hvd_agent hvd_daemon
+  hvd_spdlog)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
 
 add_executable(horovodrun horovodrun.c)
@@ -31,11 +36,7 @@ target_link_libraries(horovodrun PRIVATE hvd_settings)
 set_target_properties(hvdrun PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS hvdrun horovodrun RUNTIME DESTINATION "${HVDRUN_BINDIR}")
 
-add_library(hvd_diagnosis STATIC diagnosis.cpp)
-target_link_libraries(hvd_diagnosis PUBLIC hvd_decisions hvd_observation)
-target_link_libraries(hvdrun PRIVATE hvd_diagnosis)
-
 # The launcher spends its time waiting. This halves the time to compile it.
-foreach(part hvdrun hvd_command_line hvd_record)
+foreach(part hvdrun hvd_command_line hvd_record hvd_starter)
   target_compile_options(${part} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()

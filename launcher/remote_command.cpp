@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "common/error.h"
 #include "common/strings.h"
 #include "common/text.h"
+#include "config/host_list.h"
 
 namespace hvd {
 namespace {
@@ -109,6 +111,24 @@ Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, E
   return {
       cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said),
       status.number() == 0 ? "it must pass its standard input on, as kubectl exec -i does" : ""};
+}
+
+// It says "srun: error: n[1-2]: tasks 0-1: Exited with exit code 127".
+std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors) {
+  std::vector<std::pair<std::string, ExitStatus>> exits;
+  for (const std::string& line : split(errors, '\n')) {
+    const auto words = split_words(line);
+    if (words.size() < 6 || words[1] != "error:" || !words[3].starts_with("task")) continue;
+    const ExitStatus status{static_cast<int>(parse_integer(words.back()).value_or(1))};
+    try {
+      for (std::string& name : expand_names(words[2].substr(0, words[2].size() - 1))) {
+        exits.emplace_back(std::move(name), status);
+      }
+    } catch (const Error&) {
+      continue;  // The nodes' prologs write here too.
+    }
+  }
+  return exits;
 }
 
 std::string installation_fix() {

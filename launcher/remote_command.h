@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/process.h"
@@ -26,6 +27,9 @@ std::string agent_script(const JobSpec::Connect& connect, const std::string& arg
 // `errors` is the end of what `program` wrote before it ended without an agent's greeting.
 Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
                   const std::string& errors);
+
+// The nodes on which srun says, in `errors`, that a task has ended.
+std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors);
 
 // What to do about a host without a matching hvdrun.
 std::string installation_fix();

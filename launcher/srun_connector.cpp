@@ -9,7 +9,6 @@
 #include "common/io.h"
 #include "common/strings.h"
 #include "common/tcp.h"
-#include "config/host_list.h"
 #include "launcher/agent_starter.h"
 #include "launcher/connector.h"
 #include "launcher/log.h"
@@ -110,17 +109,12 @@ class SrunConnector : public Connector {
     });
   }
 
-  // srun goes on while any task does. It says "srun: error: n[1-2]: tasks 0-1: Exited with ...".
+  // srun goes on while any task does.
   void watch_for_exits() {
     const std::string errors = srun_->errors();
-    for (const std::string& line : split(errors, '\n')) {
-      const auto words = split_words(line);
-      if (words.size() < 6 || words[1] != "error:" || !words[3].starts_with("task")) continue;
-      const ExitStatus status{static_cast<int>(parse_integer(words.back()).value_or(1))};
-      for (const std::string& name : expand_names(words[2].substr(0, words[2].size() - 1))) {
-        const auto host = take(name);
-        if (host) handlers_.on_failed(*host, diagnose(spec_.connect, "its task", status, errors));
-      }
+    for (const auto& [name, status] : srun_exits(errors)) {
+      const auto host = take(name);
+      if (host) handlers_.on_failed(*host, diagnose(spec_.connect, "its task", status, errors));
     }
     if (awaited_.empty()) return;
     watch_.start(std::chrono::milliseconds(200), [this] { watch_for_exits(); });

@@ -95,15 +95,16 @@ void StaticSupervisor::on_lost(int host, const std::string& why) {
 }
 
 void StaticSupervisor::assign_all(uint64_t generation) {
-  deliver_to_all(placement_, connections(), assignment(placement_, generation));
+  deliverer_.to_all(placement_, connections(), assignment(placement_, generation));
 }
 
 void StaticSupervisor::gather_all(std::vector<std::string> by_rank) {
-  deliver_to_all(placement_, connections(), frames::Gathered{std::move(by_rank)});
+  deliverer_.to_all(placement_, connections(), frames::Gathered{std::move(by_rank)});
 }
 
 void StaticSupervisor::refuse(int rank, const std::string& reason) {
-  deliver(placement_.seats[rank].host, job_.rendezvous().connection(rank), frames::Abort{reason});
+  deliverer_.to_one(placement_.seats[rank].host, job_.rendezvous().connection(rank),
+                    frames::Abort{reason});
 }
 
 void StaticSupervisor::abort_all(const std::string& reason) {

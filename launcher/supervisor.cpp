@@ -7,7 +7,6 @@
 #include "common/text.h"
 #include "launcher/log.h"
 #include "launcher/worker_environment.h"
-#include "proto/packing.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -15,6 +14,12 @@ namespace {
 
 // It gets the launcher's standard input. It is the first rank 0.
 constexpr int kReadingWorker = 0;
+
+// Each worker takes one of the range, and --torch-env another.
+bool has_spare_port(const JobSpec& spec, int workers) {
+  const auto& [first, last] = spec.network.ports;
+  return first == 0 || last - first + 1 > workers + 1;
+}
 
 }  // namespace
 
@@ -24,6 +29,7 @@ Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, std::option
       recorder_(around.recorder),
       output_(around.output),
       cluster_(cluster),
+      deliverer_(cluster),
       call_(std::move(call)),
       input_(around.input),
       impatience_(loop_),
@@ -82,6 +88,7 @@ void Supervisor::close_host(int host) {
   if (host >= std::ssize(hosts_) || hosts_[host].stage == Stage::closed) return;
   hosts_[host] = {};
   --open_hosts_;
+  deliverer_.forget(host);
   if (examiner_) examiner_->host_lost(host);
 }
 
@@ -105,6 +112,7 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
   const int host = placement.seats[ranks[0]].host;
   pb::Start& start = hosts_[host].waiting;
   start.set_sharers(sharers);
+  start.set_relay(open_hosts_ > Deliverer::kDirectHosts && has_spare_port(spec_, sharers));
   for (const int rank : ranks) {
     const int id = workers[rank];
     if (id >= std::ssize(started_)) started_.resize(id + 1);
@@ -178,6 +186,7 @@ void Supervisor::signal_worker(int worker, int signal) {
 
 void Supervisor::on_event(int host, const pb::Event& event) {
   if (examiner_) examiner_->heard(host);
+  deliverer_.on_event(host, event);
   if (event.has_rendezvous()) {
     if (event.rendezvous().has_stalled()) examiner_->stalled();
     on_rendezvous(event.rendezvous());
@@ -265,36 +274,6 @@ frames::Assignment Supervisor::assignment(const Placement& placement, uint64_t g
     assignment.host_of_rank.push_back(entry->second);
   }
   return assignment;
-}
-
-void Supervisor::deliver(int host, uint64_t connection, const frames::Frame& frame) {
-  pb::Command command;
-  command.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
-  command.mutable_deliver()->add_recipients()->set_connection(connection);
-  cluster_.send(host, command);
-}
-
-void Supervisor::deliver_to_all(const Placement& placement,
-                                const std::vector<uint64_t>& connections,
-                                const frames::Frame& frame) {
-  // The frame grows with the job, so a copy for each host would grow with its square.
-  pb::Command common;
-  common.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
-  const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
-  for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
-    if (placement.ranks_on[host].empty()) continue;
-    pb::Command command;
-    for (const int rank : placement.ranks_on[host]) {
-      const Seat& seat = placement.seats[rank];
-      pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
-      recipient.set_connection(connections[rank]);
-      recipient.set_rank(rank);
-      recipient.set_local_rank(seat.local_rank);
-      recipient.set_cross_rank(seat.cross_rank);
-      recipient.set_cross_size(seat.cross_size);
-    }
-    cluster_.send(host, command, shared);
-  }
 }
 
 void Supervisor::note_warning(const std::string& text) {

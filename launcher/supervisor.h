@@ -12,6 +12,7 @@
 
 #include "launcher/call.h"
 #include "launcher/cluster.h"
+#include "launcher/deliverer.h"
 #include "launcher/examiner.h"
 #include "launcher/input.h"
 #include "launcher/output.h"
@@ -70,10 +71,6 @@ class Supervisor : protected Cluster::Listener {
 
   [[nodiscard]] frames::Assignment assignment(const Placement& placement,
                                               uint64_t generation) const;
-  void deliver(int host, uint64_t connection, const frames::Frame& frame);
-  // `connections` is by rank.
-  void deliver_to_all(const Placement& placement, const std::vector<uint64_t>& connections,
-                      const frames::Frame& frame);
   void note_warning(const std::string& text);
 
   void await_workers();
@@ -89,6 +86,7 @@ class Supervisor : protected Cluster::Listener {
   Recorder& recorder_;
   Output& output_;
   Cluster& cluster_;
+  Deliverer deliverer_;
   std::optional<Call> call_;
 
  private:

@@ -70,18 +70,32 @@ std::string CallBackListener::ticket(const std::vector<std::string>& addresses) 
   return cat(state_->secret, ',', state_->port, ',', join(addresses, ","));
 }
 
+Ticket Ticket::parse(const std::string& word) {
+  const std::vector<std::string> fields = split(word, ',');
+  const int64_t port = fields.size() < 3 ? 0 : parse_integer(fields[1]).value_or(0);
+  if (port < 1 || port > UINT16_MAX) fail(ErrorKind::system, kCallBackVariable, " holds no ticket");
+  return {fields[0], static_cast<uint16_t>(port), {fields.begin() + 2, fields.end()}};
+}
+
+void call_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done) {
+  const auto [secret, port, addresses] = Ticket::parse(ticket);
+  tls_connect(addresses, port, keyed_by(secret),
+              [on_done = std::move(on_done), where = cat("port ", port)](const auto& call) {
+                const std::string failure =
+                    call->socket ? "" : cat(where, " (", call->failure.text, ')');
+                on_done(std::move(call->socket), failure);
+              });
+}
+
 Fd call_back(const std::string& ticket) {
-  const std::vector<std::string> fields = split(ticket, ',');
-  if (fields.size() < 3) fail(ErrorKind::system, kCallBackVariable, " holds no ticket");
-  const auto port = static_cast<uint16_t>(parse_integer(fields[1]).value_or(0));
-  const auto promise = std::make_shared<std::promise<std::shared_ptr<TlsConnection>>>();
+  const auto promise = std::make_shared<std::promise<std::pair<Fd, std::string>>>();
   auto future = promise->get_future();
-  tls_connect({fields.begin() + 2, fields.end()}, port, keyed_by(fields[0]),
-              [promise](auto call) { promise->set_value(std::move(call)); });
-  const auto call = future.get();
-  if (call->socket) return std::move(call->socket);
-  fail(ErrorKind::system, "cannot call the launcher back on port ", port, " (", call->failure.text,
-       ')');
+  call_back(ticket, [promise](Fd socket, std::string failure) {
+    promise->set_value({std::move(socket), std::move(failure)});
+  });
+  auto [socket, failure] = future.get();
+  if (!socket) fail(ErrorKind::system, "cannot call the launcher back on ", failure);
+  return std::move(socket);
 }
 
 }  // namespace hvd

@@ -1,8 +1,9 @@
-// For a starter that gives each agent no pipe of its own, such as one srun for all nodes: agents
-// connect to the launcher, over TLS 1.3 keyed by a secret that only they and it know. Each end
-// relays between TLS and a socket pair, so gRPC runs the same as on any other route.
+// Connections over TLS 1.3, keyed by a secret that a listener gives out in a ticket. Each end sees
+// a plain socket. Agents call the launcher back in this way where a starter gives each no pipe of
+// its own, such as one srun for all nodes, and they call each other for the tables of a rendezvous.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -31,7 +32,19 @@ class CallBackListener {
   std::shared_ptr<State> state_;
 };
 
-// Tries all of the ticket's addresses at once, and returns the first connection to the launcher.
+struct Ticket {
+  // Throws if `word` is not one.
+  static Ticket parse(const std::string& word);
+
+  std::string secret;
+  uint16_t port = 0;
+  std::vector<std::string> addresses;
+};
+
+// Tries all of the ticket's addresses at once. `on_done` runs on another thread, with the first
+// connection, or with none and the reason.
+void call_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done);
+// The same, but it waits, and throws the reason.
 Fd call_back(const std::string& ticket);
 
 }  // namespace hvd

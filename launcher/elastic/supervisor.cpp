@@ -218,18 +218,18 @@ void Supervisor::assign(const Generation& generation) {
   common.elastic = true;
   common.synchronise = generation.synchronise;
   common.commit = generation.commit;
-  deliver_to_all(generation.placement, connections(), common);
+  deliverer_.to_all(generation.placement, connections(), common);
   recorder_.seat(generation.placement);
   set_ranks(generation.placement, generation.workers);
 }
 
 void Supervisor::gather(std::vector<std::string> by_rank) {
-  deliver_to_all(membership_.generation().placement, connections(),
-                 frames::Gathered{std::move(by_rank)});
+  deliverer_.to_all(membership_.generation().placement, connections(),
+                    frames::Gathered{std::move(by_rank)});
 }
 
 void Supervisor::send(const Worker& worker, const frames::Frame& frame) {
-  deliver(worker.host, worker.connection, frame);
+  deliverer_.to_one(worker.host, worker.connection, frame);
 }
 
 void Supervisor::tell(const std::string& kind, const std::string& text) {

@@ -35,6 +35,7 @@ hvdrun_fuzzer(node_ranges LIBRARIES hvd_config)
 hvdrun_fuzzer(job_files LIBRARIES hvd_record)
 hvdrun_fuzzer(environment_files LIBRARIES hvd_config)
 hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
+hvdrun_fuzzer(control_plane LIBRARIES hvd_starter)
 hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_observation
   FROM hvd_agent hvd_decisions ONLY agent/observer.cpp launcher/lines.cpp proto/packing.cpp)
 hvdrun_fuzzer(data_plane LIBRARIES hvd_rendezvous

@@ -5,6 +5,7 @@
 
 #include "common/random.h"
 #include "common/strings.h"
+#include "common/tcp.h"
 #include "common/wire.h"
 #include "proto/packing.h"
 
@@ -39,6 +40,8 @@ std::string second_contribution(int host) {
 SimulatedHost::SimulatedHost(EventLoop& loop, Fd socket, Shared& shared)
     : link_(loop, std::move(socket),
             {[this](const pb::Command& command) { obey(command); }, [] {}, [] {}}),
+      relay_(loop, {[this](const pb::Deliver& delivery) { deliver(delivery); },
+                    [this](pb::Event event) { link_.send(std::move(event)); }}),
       shared_(shared),
       backlog_(loop),
       boot_id_(cat(random_hex(4), '-', random_hex(2), '-', random_hex(2), '-', random_hex(2), '-',
@@ -49,8 +52,11 @@ void SimulatedHost::obey(const pb::Command& command) {
   shared_.bytes += command.ByteSizeLong();
   if (command.has_prepare()) prepare(command.prepare());
   if (command.has_probe()) probe(command.probe());
+  if (command.start().relay() && !relay_.listens()) {
+    relay_.listen(open_tcp_listener(true, 0, 0), {"127.0.0.1"});
+  }
   for (const pb::Start::Worker& worker : command.start().workers()) join(worker.id(), false);
-  if (command.has_deliver()) deliver(command.deliver());
+  if (command.has_deliver()) relay_.deliver(command.deliver());
   if (command.has_signal()) signal(command.signal().worker(), command.signal().number());
   if (command.has_observe()) observe_after(command.observe(), plot_ == "backlog" ? 8 : 0);
   while (command.has_abort() && !ranks_.empty()) lose_peer(ranks_.begin()->first, command.abort());
@@ -59,6 +65,7 @@ void SimulatedHost::obey(const pb::Command& command) {
 
 void SimulatedHost::prepare(const pb::Prepare& request) {
   link_.set_timeout(request.failure_timeout());
+  relay_.set_failure_timeout(request.failure_timeout());
   plot_ = request.command().at(0);
   victim_ = static_cast<int>(parse_integer(request.command().at(1)).value());
   pb::Event event;

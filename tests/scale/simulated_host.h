@@ -1,4 +1,5 @@
-// An agent and its ranks as the launcher sees them: the real link, with no process behind it.
+// An agent and its ranks as the launcher sees them: the real link and relay, on loopback, with no
+// process behind them.
 //
 // The job's command is two words, a plot and the number of the worker that it is about. Each rank
 // goes through the rendezvous with contributions like the runtime's, checks the answers, prints
@@ -18,6 +19,7 @@
 #include <memory>
 #include <string>
 
+#include "agent/table_relay.h"
 #include "proto/frames.h"
 #include "proto/link.h"
 
@@ -71,6 +73,7 @@ class SimulatedHost {
   [[nodiscard]] pb::Event step_of(int worker) const;
 
   LauncherLink link_;
+  TableRelay relay_;
   Shared& shared_;
   Timer backlog_;
   std::string plot_;

@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import json
+import shlex
 import signal
 
 import plots
@@ -12,6 +13,7 @@ from simulation import Simulation, built
 from support import Launch, hvdrun, wait_until
 
 FAN_OUT = 64
+DIRECT_HOSTS = 64
 
 
 def limited(soft, hard):
@@ -28,12 +30,51 @@ def test_a_whole_job_on_simulated_hosts(plot):
     plot(16)
 
 
-def test_a_rendezvous_costs_each_host_a_few_bytes_for_each_rank():
-    """The tables go to every host, so their size is what grows with the square of the job."""
-    small, large = plots.success(16), plots.success(80)
-    assert large.commands == small.commands * 5
-    more_bytes = large.bytes_sent / 80 - small.bytes_sent / 16
-    assert more_bytes / ((80 - 16) * 8) < 12
+def test_a_table_takes_a_few_bytes_for_each_rank():
+    small, large = plots.success(16), plots.success(64)
+    assert large.commands == small.commands * 4
+    more_bytes = large.bytes_sent / 64 - small.bytes_sent / 16
+    assert more_bytes / ((64 - 16) * 8) < 12
+
+
+def test_the_launcher_sends_bytes_in_proportion_to_the_job():
+    """Were every host sent the tables, three times the hosts would take over six times as much."""
+    assert plots.success(240).bytes_sent < 3.2 * plots.success(80).bytes_sent
+
+
+def test_an_elastic_job_outlives_hosts_that_relay():
+    plots.outage(144)
+
+
+@pytest.mark.parametrize(("ports", "relayed"), [("20000-20008", False), ("20000-20009", True)])
+def test_a_relay_takes_no_port_that_ranks_may_need(ports, relayed):
+    with Simulation(
+        DIRECT_HOSTS + 1, "finish", *plots.QUIET, "--verbose", "--port-range", ports
+    ) as job:
+        job.await_ready()
+        job.signal()
+        assert ("1 of 65 hosts fetch table 1" in job.finish().check().stderr) == relayed
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_real_agents_fetch_tables_from_each_other_or_else_from_the_launcher(make_hosts, blocked):
+    """The last agent is the only one that relays, and the one before it calls it."""
+    hosts = make_hosts(2)
+    names = [f"node{number}" for number in range(DIRECT_HOSTS + 1)]
+    enter = [shlex.join(map(str, hosts.command(["sh"], on=name))) for name in hosts.names]
+    login = hosts.directory / "login"
+    login.write_text(f"case $1 in {names[-1]}) exec {enter[1]} ;; *) exec {enter[0]} ;; esac\n")
+    if blocked:
+        # A relay listens before its host's ranks, and so has the first port.
+        rule = "add rule inet t c tcp dport 20000 reject with tcp reset"
+        chain = "add chain inet t c { type filter hook input priority 0; }"
+        hosts.shell(f"nft 'add table inet t; {chain}; {rule}'", on="host2")
+    worker = [built("tests/runtime/workers/every_collective"), 10, "allreduce"]
+    options = ["-H", ",".join(f"{name}:1" for name in names), "--remote-command", f"sh {login}"]
+    options += ["--verbose", "--port-range=20000-20099", *real_jobs.PATIENT]
+    said = hosts.hvdrun(*options, *worker, timeout=600).check().stderr
+    assert said.count("1 of 65 hosts fetch table") == 3
+    assert said.count(f"{names[-2]} could not fetch table") == (3 if blocked else 0)
 
 
 @pytest.mark.parametrize("elastic", [False, True])

@@ -1,0 +1,80 @@
+// Every host needs the tables of a rendezvous, which have an entry for each rank. So that the
+// launcher's work does not grow with the square of the job, it sends them to a few hosts and tells
+// each of the others whom to fetch them from. This only saves time: whatever goes wrong here, the
+// host asks the launcher instead.
+//
+// On a connection of proto/call_back.h, the caller sends the table's number and gets the table,
+// each with its length in front. The answer waits until the source has that table itself.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/event_loop.h"
+#include "proto/call_back.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+class TableRelay {
+ public:
+  struct Handlers {
+    // Each delivery, in the launcher's order and with its frame.
+    std::function<void(const pb::Deliver&)> on_delivery;
+    std::function<void(pb::Event)> report;
+  };
+
+  // What listening and serving a host's share of callers may take.
+  static constexpr size_t kOpenFiles = 32;
+
+  TableRelay(EventLoop& loop, Handlers handlers);
+
+  void set_failure_timeout(double seconds);
+  // Serves other hosts from now on, and tells the launcher how they can call.
+  void listen(Fd socket, const std::vector<std::string>& addresses);
+  [[nodiscard]] bool listens() const { return listener_.has_value(); }
+  void deliver(const pb::Deliver& delivery);
+
+ private:
+  struct Fetch {
+    Watched socket;
+    std::string received;
+  };
+  struct Caller {
+    Watched socket;
+    std::string request;
+    uint64_t table = 0;
+    std::shared_ptr<const std::string> answer;
+    size_t sent = 0;
+  };
+  using CallerRef = std::list<Caller>::iterator;
+
+  void pass_on_deliveries();
+  void begin_fetch();
+  void read_table();
+  void end_fetch(const std::string& failure);
+
+  void read_request(CallerRef caller);
+  void answer(CallerRef caller);
+  void write_answer(CallerRef caller);
+
+  EventLoop& loop_;
+  Handlers handlers_;
+  std::deque<pb::Deliver> deliveries_;  // The first lacks its table, and the rest wait behind it.
+  std::shared_ptr<Fetch> fetch_;
+  Timer deadline_;
+  std::chrono::duration<double> patience_{5};
+
+  std::optional<CallBackListener> listener_;
+  std::list<Caller> callers_;
+  uint64_t latest_table_ = 0;
+  std::shared_ptr<const std::string> latest_answer_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+};
+
+}  // namespace hvd
