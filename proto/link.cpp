@@ -1,5 +1,6 @@
 #include "proto/link.h"
 
+#include <absl/synchronization/mutex.h>
 #include <fcntl.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -18,6 +19,12 @@
 
 namespace hvd {
 namespace {
+
+// Some distributions build Abseil for debugging. It then keeps a graph of all of gRPC's locks,
+// which slows down with every link, and aborts the process on orders of locking that gRPC is known
+// to use.
+[[maybe_unused]] const bool kLockOrderIsIgnored =
+    (absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore), true);
 
 using Completion = std::function<void(bool ok)>;
 

@@ -22,6 +22,8 @@ from support import Launch, wait_until
 RANKS_PER_HOST = 8
 SIMULATORS = 4
 PATIENCE = 600
+# One thread shakes hands for a thousand hosts, so it cannot afford a system's choice of slow curves.
+DEFAULT_TLS = {"OPENSSL_CONF": os.devnull}
 
 
 def built(name):
@@ -96,7 +98,7 @@ class Simulation:
         with contextlib.ExitStack() as stack:
             program = built("tests/scale/simulated_agents")
             self._simulators = [
-                stack.enter_context(Launch([program, name], stdin=subprocess.PIPE))
+                stack.enter_context(Launch([program, name], stdin=subprocess.PIPE, env=DEFAULT_TLS))
                 for name in sockets
             ]
             for simulator in self._simulators:
