@@ -175,7 +175,7 @@ void Session::open_relay() {
   if (addresses.empty()) return;
   try {
     relay_.listen(open_tcp_listener(false, request_.first_port(), request_.last_port()), addresses);
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     return;  // Other hosts will relay instead, or the launcher.
   }
 }

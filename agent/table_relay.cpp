@@ -2,6 +2,8 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
+
 #include "common/io.h"
 #include "common/wire.h"
 
@@ -9,6 +11,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kMostRequestBytes = 10;
+constexpr double kMostPatienceSeconds = 15;
 
 // For a socket that another thread is given: passes it to `take` on the loop, if `owner` still
 // lives.
@@ -25,9 +28,10 @@ auto to_loop(EventLoop& loop, std::weak_ptr<void> owner, auto take) {
 TableRelay::TableRelay(EventLoop& loop, Handlers handlers)
     : loop_(loop), handlers_(std::move(handlers)), deadline_(loop) {}
 
-// Long enough for a table to come down the tree, and short against what a lost host costs.
+// Long enough for a table to come down the tree. An elastic job's Abort may wait behind it, so it
+// must be short against whatever time the launcher gives workers to react.
 void TableRelay::set_failure_timeout(double seconds) {
-  patience_ = std::chrono::duration<double>(seconds / 6);
+  patience_ = std::chrono::duration<double>(std::min(seconds / 6, kMostPatienceSeconds));
 }
 
 void TableRelay::listen(Fd socket, const std::vector<std::string>& addresses) {
@@ -68,15 +72,19 @@ void TableRelay::pass_on_deliveries() {
 void TableRelay::begin_fetch() {
   fetch_ = std::make_shared<Fetch>();
   deadline_.start(patience_, [this] { end_fetch("no answer in time"); });
-  call_back(deliveries_.front().source(),
-            to_loop(loop_, fetch_, [this](Fd socket, const std::string& failure) {
-              if (!socket) return end_fetch(failure);
-              std::string request;
-              WireWriter(request).number(deliveries_.front().table());
-              write_all(socket.get(), with_length(request));
-              fetch_->socket = Watched(loop_, std::move(socket));
-              read_table();
-            }));
+  const auto ask = [this](Fd socket, const std::string& failure) {
+    if (!socket) return end_fetch(failure);
+    std::string request;
+    WireWriter(request).number(deliveries_.front().table());
+    write_all(socket.get(), with_length(request));
+    fetch_->socket = Watched(loop_, std::move(socket));
+    read_table();
+  };
+  try {
+    call_back(deliveries_.front().source(), to_loop(loop_, fetch_, ask));
+  } catch (const std::exception& error) {
+    end_fetch(error.what());
+  }
 }
 
 void TableRelay::read_table() {

@@ -29,8 +29,8 @@ class TableRelay {
     std::function<void(pb::Event)> report;
   };
 
-  // What listening and serving a host's share of callers may take.
-  static constexpr size_t kOpenFiles = 32;
+  // What serving a host's share of callers may take. Each tries all of its addresses at once.
+  static constexpr size_t kOpenFiles = 128;
 
   TableRelay(EventLoop& loop, Handlers handlers);
 

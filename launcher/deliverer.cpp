@@ -63,7 +63,7 @@ void Deliverer::to_all(const Placement& placement, const std::vector<uint64_t>& 
     }
     command.mutable_deliver()->set_table(table);
     command.mutable_deliver()->set_source(source->second);
-    unfetched_[host][table] = shared;
+    fetches_[host][table] = {source->first, shared};
     cluster_.send(host, command);
     ++relayed;
   }
@@ -74,16 +74,18 @@ void Deliverer::to_all(const Placement& placement, const std::vector<uint64_t>& 
 void Deliverer::on_event(int host, const pb::Event& event) {
   if (event.has_relay_ticket()) tickets_[host] = event.relay_ticket();
   if (!event.has_fetched()) return;
-  const auto table = unfetched_[host].extract(event.fetched().table());
-  if (!table || event.fetched().failure().empty()) return;
-  log_progress(cat(cluster_.address(host).name, " could not fetch table ", table.key(),
+  const auto fetch = fetches_[host].extract(event.fetched().table());
+  if (!fetch || event.fetched().failure().empty()) return;
+  const auto& [source, table] = fetch.mapped();
+  log_progress(cat(cluster_.address(host).name, " could not fetch table ", fetch.key(),
                    ", so the launcher sends it: ", event.fetched().failure()));
-  cluster_.send(host, {}, table.mapped());
+  tickets_.erase(source);
+  cluster_.send(host, {}, table);
 }
 
 void Deliverer::forget(int host) {
   tickets_.erase(host);
-  unfetched_.erase(host);
+  fetches_.erase(host);
 }
 
 }  // namespace hvd

@@ -29,10 +29,15 @@ class Deliverer {
   void forget(int host);
 
  private:
+  struct Fetch {
+    int source = 0;
+    SharedCommand table;
+  };
+
   Cluster& cluster_;
   uint64_t tables_ = 0;
-  std::map<int, std::string> tickets_;                          // Of the hosts that relay.
-  std::map<int, std::map<uint64_t, SharedCommand>> unfetched_;  // By host, then by table.
+  std::map<int, std::string> tickets_;  // Of the hosts that relay, and have never failed to.
+  std::map<int, std::map<uint64_t, Fetch>> fetches_;  // Under way: by host, then by table.
 };
 
 }  // namespace hvd

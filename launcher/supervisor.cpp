@@ -15,10 +15,11 @@ namespace {
 // It gets the launcher's standard input. It is the first rank 0.
 constexpr int kReadingWorker = 0;
 
-// Each worker takes one of the range, and --torch-env another.
-bool has_spare_port(const JobSpec& spec, int workers) {
-  const auto& [first, last] = spec.network.ports;
-  return first == 0 || last - first + 1 > workers + 1;
+// A narrow range may be just enough for the ranks, and we cannot know how many names, containers
+// or jobs share a machine's ports.
+bool has_spare_ports(const PortRange& ports) {
+  constexpr int kPlenty = 1000;
+  return ports.first == 0 || ports.last - ports.first + 1 >= kPlenty;
 }
 
 }  // namespace
@@ -112,7 +113,8 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
   const int host = placement.seats[ranks[0]].host;
   pb::Start& start = hosts_[host].waiting;
   start.set_sharers(sharers);
-  start.set_relay(open_hosts_ > Deliverer::kDirectHosts && has_spare_port(spec_, sharers));
+  // The hosts that opened while the job was still small never relay. The later ones are enough.
+  start.set_relay(open_hosts_ > Deliverer::kDirectHosts && has_spare_ports(spec_.network.ports));
   for (const int rank : ranks) {
     const int id = workers[rank];
     if (id >= std::ssize(started_)) started_.resize(id + 1);

@@ -202,6 +202,8 @@ struct Race {
 }  // namespace
 
 TlsContext make_tls_context() {
+  // The relaying thread may still be at work when the process exits.
+  OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
   SSL_CTX* context = SSL_CTX_new(TLS_method());
   if (context == nullptr) fail(ErrorKind::system, "OpenSSL cannot make a context for TLS");
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);

@@ -79,6 +79,27 @@ void swap_within_node(Team& team, size_t largest, const std::byte* input, Outgoi
   }
 }
 
+// `bound` may be due to a block that a member keeps, or sends to another node. Where it could cost
+// many empty beats, the members tell each other what they really have for the trays.
+size_t largest_for_trays(Team& team, const std::vector<Share>& outgoing, size_t bound) {
+  if (bound <= team.tuning().chunk_bytes) return bound;
+  const std::vector<int>& local = team.layout().local();
+  size_t mine = 0;
+  for (const int to : local) {
+    if (to != team.layout().me) mine = std::max(mine, outgoing[to].size());
+  }
+  std::vector<size_t> all(local.size(), mine);
+  const auto place_of = [&](int member) {
+    const size_t place = std::ranges::lower_bound(local, member) - local.begin();
+    return Share{place * sizeof mine, (place + 1) * sizeof mine};
+  };
+  swap_within_node(
+      team, sizeof mine, reinterpret_cast<const std::byte*>(&mine),
+      [](int /*to*/) { return Share{0, sizeof mine}; }, reinterpret_cast<std::byte*>(all.data()),
+      place_of);
+  return std::ranges::max(all);
+}
+
 // What the conveyor has to move of a block to or from `member`.
 size_t crossing(const Layout& layout, int member, size_t bytes) {
   return layout.node_of[member] != layout.my_node ? bytes : 0;
@@ -108,8 +129,8 @@ void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::b
   const auto incoming = blocks_of(layout.size(), traffic.from);
   copy_bytes(output + incoming[me].begin, input + outgoing[me].begin, outgoing[me].size());
   swap_within_node(
-      team, traffic.largest, input, [&](int to) { return outgoing[to]; }, output,
-      [&](int from) { return incoming[from]; });
+      team, largest_for_trays(team, outgoing, traffic.largest), input,
+      [&](int to) { return outgoing[to]; }, output, [&](int from) { return incoming[from]; });
 
   if (layout.nodes() == 1) return;
   take_turns(team, [&](Conveyor& conveyor, int to, int from) {

@@ -42,11 +42,18 @@ def test_the_launcher_sends_bytes_in_proportion_to_the_job():
     assert plots.success(240).bytes_sent < 3.2 * plots.success(80).bytes_sent
 
 
-def test_an_elastic_job_outlives_hosts_that_relay():
-    plots.outage(144)
+def test_an_elastic_job_chooses_new_relays_when_it_loses_hosts():
+    with Simulation(144, "outage", *plots.QUIET, "--verbose", elastic=True) as job:
+        job.await_ready()
+        job.signal()
+        job.await_ready(2, job.size // 2)
+        job.signal(signal.SIGUSR2)
+        said = job.finish().check().stderr
+    assert said.count("80 of 144 hosts fetch table") == 3
+    assert said.count("8 of 72 hosts fetch table") >= 3
 
 
-@pytest.mark.parametrize(("ports", "relayed"), [("20000-20008", False), ("20000-20009", True)])
+@pytest.mark.parametrize(("ports", "relayed"), [("20000-20998", False), ("20000-20999", True)])
 def test_a_relay_takes_no_port_that_ranks_may_need(ports, relayed):
     with Simulation(
         DIRECT_HOSTS + 1, "finish", *plots.QUIET, "--verbose", "--port-range", ports
@@ -71,10 +78,10 @@ def test_real_agents_fetch_tables_from_each_other_or_else_from_the_launcher(make
         hosts.shell(f"nft 'add table inet t; {chain}; {rule}'", on="host2")
     worker = [built("tests/runtime/workers/every_collective"), 10, "allreduce"]
     options = ["-H", ",".join(f"{name}:1" for name in names), "--remote-command", f"sh {login}"]
-    options += ["--verbose", "--port-range=20000-20099", *real_jobs.PATIENT]
+    options += ["--verbose", "--port-range=20000-20999", *real_jobs.PATIENT]
     said = hosts.hvdrun(*options, *worker, timeout=600).check().stderr
-    assert said.count("1 of 65 hosts fetch table") == 3
-    assert said.count(f"{names[-2]} could not fetch table") == (3 if blocked else 0)
+    assert said.count("1 of 65 hosts fetch table") == (1 if blocked else 3)
+    assert said.count(f"{names[-2]} could not fetch table") == (1 if blocked else 0)
 
 
 @pytest.mark.parametrize("elastic", [False, True])

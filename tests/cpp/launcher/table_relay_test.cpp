@@ -102,6 +102,11 @@ TEST_CASE("a host asks the launcher for a table that its source does not give") 
     caller.relay.deliver(delivery(1, "", source->ticket));
     CHECK(caller.fall_back(1) == "the connection closed");
   }
+  SECTION("because it cannot even call") {
+    Agent caller;
+    caller.relay.deliver(delivery(1, "", "nonsense"));
+    CHECK_THAT(caller.fall_back(1), mentions("no ticket"));
+  }
   SECTION("because the address leads to another host") {
     Agent caller;
     source->relay.deliver(delivery(1, "private"));
