@@ -16,7 +16,7 @@ constexpr double kMostPatienceSeconds = 15;
 // For a socket that another thread is given: passes it to `take` on the loop, if `owner` still
 // lives.
 auto to_loop(EventLoop& loop, std::weak_ptr<void> owner, auto take) {
-  return [&loop, owner = std::move(owner), take](Fd socket, auto... more) {
+  return [&loop, owner = std::move(owner), take](Fd socket, const auto&... more) {
     loop.post([=, held = std::make_shared<Fd>(std::move(socket))] {
       if (!owner.expired()) take(std::move(*held), more...);
     });
