@@ -1,7 +1,8 @@
 # The decisions, which touch no socket or process.
 add_library(hvd_decisions STATIC
   job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp
-  elastic/formation.cpp elastic/membership.cpp elastic/roster.cpp elastic/workforce.cpp)
+  elastic/formation.cpp elastic/membership.cpp elastic/review.cpp elastic/roster.cpp
+  elastic/workforce.cpp)
 target_link_libraries(hvd_decisions PUBLIC hvd_config)
 
 add_library(hvd_command_line STATIC command_line.cpp options.cpp spelling.cpp subcommand.cpp)

@@ -25,10 +25,6 @@ std::vector<Worker*> those(const std::vector<Worker*>& workers, Test test) {
   return some;
 }
 
-uint64_t commit_of(const Worker* worker) {
-  return worker->holding.commit;
-}
-
 Time first_to_join(const std::vector<Worker*>& workers) {
   Time first = kNever;
   for (const Worker* worker : those(workers, is_joining)) first = std::min(first, worker->since);
@@ -162,7 +158,11 @@ void Membership::regroup(const Selection& selection, Alarm& alarm) {
 
   // The first of the best is the most senior, and one that stays if any does. One that has to leave
   // stays for another generation, to hand the state over.
-  Worker* const source = *std::ranges::max_element(survivors, {}, commit_of);
+  // A host that is cut off cannot, and a commit that only it holds has returned on no rank.
+  Worker* const source = *std::ranges::max_element(survivors, {}, [&](const Worker* worker) {
+    const bool cut_off = worker->host == transition_.cut_off && roster_.slots(worker->host) == 0;
+    return std::pair(commit_of(worker) > 0 && !cut_off, commit_of(worker));
+  });
   for (Worker* worker : selection.leaving) {
     if (worker == source) continue;
     const bool has_slot = worker->local_rank < roster_.slots(worker->host);
@@ -175,56 +175,6 @@ void Membership::regroup(const Selection& selection, Alarm& alarm) {
   std::erase(chosen, source);
   chosen.insert(chosen.begin(), source);
   form(chosen, alarm.now);
-}
-
-// Whether the job may go on, now that all who remain of a generation have joined again.
-bool Membership::review(const std::vector<Worker*>& survivors, Time now) {
-  const uint64_t newest =
-      survivors.empty() ? 0 : commit_of(std::ranges::max(survivors, {}, commit_of));
-  if (survivors.empty() || (newest == 0 && generation_.commit > 0)) {
-    fail_for_failure("no worker with the job's state is left", now);
-    return false;
-  }
-  if (std::exchange(transition_.reviewed, true)) return true;
-  transition_.explained = false;
-  const bool in_step =
-      std::ranges::all_of(survivors, [](const Worker* worker) { return worker->holding.intact; });
-  // Synchronising counts as a commit, but it is no progress.
-  const bool progressed = newest > generation_.commit + 1;
-  if (progressed) lost_touch_ = false;
-  if (!in_step && transition_.failures.empty()) blame_a_host(now);
-  if (progressed) {
-    fruitless_ = 0;
-  } else if (!in_step && !transition_.excused && ++fruitless_ == kMostFruitless) {
-    fail_for_failure(cat("the job has failed ", fruitless_, " times without a commit"), now);
-  }
-  if (rules_.reset_limit && std::cmp_greater(generation_.number, *rules_.reset_limit)) {
-    fail_for_failure(cat("the limit of ", counted(*rules_.reset_limit, "reset"), " is used up"),
-                     now);
-  }
-  return !is_ending();
-}
-
-// Nobody has died, but ranks have lost each other, as when the network between two hosts is down.
-void Membership::blame_a_host(Time now) {
-  std::map<int, int> votes;
-  for (int rank = 0; rank < generation_.placement.size(); ++rank) {
-    if (const auto blamed = exchanges_->blamed_by(rank)) {
-      ++votes[generation_.placement.seats[*blamed].host];
-    }
-  }
-  if (votes.empty()) {
-    return add_cause(transition_.stall_deadline != kNever ? "the ranks stalled"
-                                                          : "the ranks initialised again");
-  }
-  // Of equals, the host that was listed last.
-  const auto by_votes = [](const auto& entry) { return std::pair(entry.second, entry.first); };
-  const int host = std::ranges::max_element(votes, {}, by_votes)->first;
-  add_cause("ranks lost touch with " + roster_.name(host));
-  // Each try costs the failure timeout, so the second in a row is the last.
-  if (roster_.strike(host, now) || lost_touch_) do_without(host, now);
-  lost_touch_ = roster_.slots(host) > 0;
-  transition_.excused = roster_.slots(host) == 0;
 }
 
 void Membership::await_workers(int present, Alarm& alarm) {

@@ -72,9 +72,11 @@ void Membership::contributed(int id, uint64_t connection, std::string data, Time
 
 void Membership::lost_peer(int id, uint64_t connection, int rank) {
   const Worker* const worker = speaker(id, connection);
-  if (worker != nullptr && worker->rank) {
-    exchanges_->lost_peer(*worker->rank, kOnlyConnection, rank);
-  }
+  if (worker == nullptr || !worker->rank || rank >= generation_.placement.size()) return;
+  exchanges_->lost_peer(*worker->rank, kOnlyConnection, rank);
+  // After an Abort, ranks lose each other merely because some have obeyed it sooner.
+  const int other = generation_.placement.seats[rank].host;
+  if (!transition_.aborted && other != worker->host) transition_.rifts.emplace(worker->host, other);
 }
 
 void Membership::withdrew(int id, uint64_t connection) {

@@ -120,11 +120,21 @@ class Membership : Rendezvous::Effects {
     std::set<std::string> known_causes;
     int announced = 0;  // The changes of frames::Notice.
     Time stall_deadline = kNever;
-    Time short_since = kNever;  // Of workers.
+    Time short_since = kNever;            // Of workers.
+    std::set<std::pair<int, int>> rifts;  // A host, and one that a rank of it has lost.
+    std::optional<int> cut_off;           // A host that is dropped for that.
     bool aborted = false;
     bool excused = false;  // A host is to blame, and it is gone.
     bool reviewed = false;
     bool explained = false;
+  };
+
+  // What is known of living ranks that have lost each other since the last commit.
+  struct Partition {
+    Time since = kNever;
+    std::map<int, std::set<int>> estranged;  // The hosts that each has had a rift with.
+    std::set<int> dropped;
+    bool retried = false;  // With the same hosts as in the generation before.
   };
 
   void assign_all(uint64_t generation) override;
@@ -151,8 +161,6 @@ class Membership : Rendezvous::Effects {
   void evict_stragglers(Alarm& alarm);
   void announce(const Selection& selection, Alarm& alarm);
   void regroup(const Selection& selection, Alarm& alarm);
-  bool review(const std::vector<Worker*>& survivors, Time now);
-  void blame_a_host(Time now);
   void await_workers(int present, Alarm& alarm);
   void form(const std::vector<Worker*>& chosen, Time now);
   void hire(const std::vector<Worker*>& staying, Alarm& alarm);
@@ -160,6 +168,10 @@ class Membership : Rendezvous::Effects {
   void fail_for_failure(const std::string& consequence, Time now);
   [[nodiscard]] Generation line_up(const std::vector<Worker*>& workers) const;
   [[nodiscard]] std::string causes() const;
+
+  // review.cpp.
+  bool review(const std::vector<Worker*>& survivors, Time now);
+  void blame_a_host(const std::vector<Worker*>& survivors, Time now);
 
   Rules rules_;
   Effects& effects_;
@@ -174,7 +186,7 @@ class Membership : Rendezvous::Effects {
   std::optional<Rendezvous> exchanges_;  // Within that generation.
   Transition transition_;
   int fruitless_ = 0;
-  bool lost_touch_ = false;              // Living ranks have, since the last commit.
+  Partition partition_;
   std::optional<std::string> finished_;  // A member has exited with status 0.
   std::optional<Failure> verdict_;
   bool interrupted_ = false;

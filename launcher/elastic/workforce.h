@@ -37,6 +37,10 @@ struct Worker {
   [[nodiscard]] bool is_member() const { return rank && !retired; }
 };
 
+inline uint64_t commit_of(const Worker* worker) {
+  return worker->holding.commit;
+}
+
 class Workforce {
  public:
   // After SIGKILL, until a worker that is stuck in the kernel is given up.

@@ -122,6 +122,25 @@ def test_two_hosts_lose_each_other_but_not_the_launcher(make_hosts, tmp_path):
         job.finish()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["host1", "host4"])
+def test_a_host_that_loses_all_the_others_is_dropped(make_hosts, tmp_path, victim):
+    hosts = make_hosts(4)
+    options = ("-np", 8, "--gloo-timeout-seconds=3")
+    with Training(tmp_path, *SIZES, *options, hosts=hosts, discover=hosts.names) as job:
+        workers = job.settle(8)
+        others = ", ".join(hosts.address(name) for name in hosts.names if name != victim)
+        others6 = ", ".join(hosts.address(name, 6) for name in hosts.names if name != victim)
+        chain = "add chain inet t c { type filter hook input priority 0; }"
+        rules = [f"ip saddr {{ {others} }}", f"ip6 saddr {{ {others6} }}"]
+        drops = "; ".join(f"add rule inet t c {rule} drop" for rule in rules)
+        hosts.shell(f"nft 'add table inet t; {chain}; {drops}'", on=victim)
+        wait_for_the_end_of(on(victim, workers))
+        job.advance()
+        assert job.events("commit")[-1].size >= 4
+        job.finish()
+
+
 def test_a_job_waits_below_its_minimum_until_a_host_appears(hosts, tmp_path):
     sizes = ("-np", 3, "--min-np", 3)
     with Training(tmp_path, *sizes, hosts=hosts, discover=["host1:2", "host2:1"]) as job:

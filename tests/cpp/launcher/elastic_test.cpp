@@ -1,3 +1,5 @@
+#include <array>
+
 #include "common/strings.h"
 #include "common/text.h"
 #include "tests/cpp/catch.h"
@@ -107,6 +109,38 @@ TEST_CASE("a host that cannot be reached keeps no spare one waiting, and is trie
   CHECK(std::ranges::count(world.lines, "cannot use h0 for now: no route") == 1);
 }
 
+TEST_CASE("a host that loses the others is dropped, with at most one that is innocent") {
+  const int hosts = GENERATE(2, 3, 6);
+  for (int seed = 0; seed < 60; ++seed) {
+    World world(rules(hosts, 1), seed, 30);
+    for (int host = 0; host < hosts; ++host) world.offer(host, 2);
+    world.at(15, [&] { world.isolated = {seed % hosts}; });
+    INFO(hosts << " hosts, seed " << seed);
+    REQUIRE(world.run().status == 0);
+    CHECK(world.generations.back().placement.size() >= 2 * (hosts - 2));
+    CHECK(world.generations.size() <= 5);
+  }
+}
+
+TEST_CASE("the only host with the state stays when newcomers cannot reach it") {
+  World world(rules(2, 1), 1, 60);
+  world.offer(0, 2);
+  world.isolated = {1};
+  world.at(10, [&] { world.offer(1, 2); });
+  CHECK(world.run().status == 0);
+  CHECK(sizes(world) == "2 4 4 2");
+  CHECK_THAT(said(world), mentions("h1 is blacklisted") && !mentions("h0 is blacklisted"));
+}
+
+TEST_CASE("a job fails if its state cannot be handed over") {
+  World world(rules(2, 2), 1, 60);
+  world.offer(0, 2);
+  world.isolated = {0};
+  world.at(10, [&] { world.offer(0, 0); });
+  world.at(20, [&] { world.offer(1, 2); });
+  CHECK_THAT(world.run().report, mentions("lost touch") && mentions("without a commit"));
+}
+
 TEST_CASE("a worker that hangs is evicted soon after the stall shutdown") {
   World world(rules(3, 2), 1, 30);
   world.offer(0, 3);
@@ -149,14 +183,15 @@ void add_faults(World& world, int hosts, bool gentle) {
     time += world.pick(3) == 0 ? world.pick(10) * 0.01 : world.pick(1000) * 0.01;
     world.at(time, [&world, hosts, gentle] {
       const int host = world.pick(hosts);
-      const int kind = world.pick(gentle ? 8 : 20);
+      const int kind = world.pick(gentle ? 8 : 21);
       if (kind < 7) return world.offer(host, world.pick(4));
       if (kind < 8) return world.drain(host);
       if (kind < 14) return world.kill(world.any_worker());
       if (kind < 16) return world.hang(world.any_worker());
       if (kind < 18) return world.lose(host);
       if (world.pick(20) == 0) return world.interrupt();
-      std::set<int>& afflicted = kind == 18 ? world.broken : world.unreachable;
+      std::set<int>& afflicted =
+          *std::array{&world.broken, &world.unreachable, &world.isolated}.at(kind - 18);
       if (afflicted.erase(host) == 0) afflicted.insert(host);
     });
   }
@@ -184,8 +219,9 @@ TEST_CASE("10,000 random histories keep every invariant") {
       if (gentle && outcome.status == 0 && world.rollbacks > 0) throw std::logic_error("rollback");
       const std::string story = cat(said(world), '\n', outcome.report);
       ++seen[outcome.status == 0 ? "success" : "failure"];
-      for (const char* words : {"evicted", "keeps failing", "lost the host", "state is left",
-                                "cannot get", "is used up", "told to stop", "joined on"}) {
+      for (const char* words :
+           {"evicted", "keeps failing", "lost the host", "state is left", "cannot get",
+            "is used up", "told to stop", "joined on", "lost touch"}) {
         seen[words] += contains(story, words) ? 1 : 0;
       }
     } catch (const std::logic_error& broken) {

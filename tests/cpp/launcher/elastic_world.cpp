@@ -312,6 +312,7 @@ void World::step(size_t number, Time stalled_since) {
   }
   if (waiting.empty()) return;
   if (waiting.size() == generation.workers.size()) {
+    if (meet_partition(generation)) return at(now() + 10, [this, number] { step(number, kNever); });
     commit(generation);
     stalled_since = kNever;
   } else if (gone || now_ >= stalled_since + kStallShutdown) {
@@ -327,6 +328,36 @@ void World::step(size_t number, Time stalled_since) {
     stalled_since = std::min(stalled_since, now_);
   }
   at(now() + 1, [this, number, stalled_since] { step(number, stalled_since); });
+}
+
+// One rank notices a broken link well before the others do.
+bool World::meet_partition(const Generation& generation) {
+  const auto host_of = [&](int rank) { return processes[generation.workers[rank]].host; };
+  std::vector<std::pair<int, int>> broken_links;  // The later rank, then the earlier.
+  for (int later = 0; later < generation.placement.size(); ++later) {
+    for (int earlier = 0; earlier < later; ++earlier) {
+      const int a = host_of(later);
+      const int b = host_of(earlier);
+      if (a != b && (isolated.contains(a) || isolated.contains(b))) {
+        broken_links.emplace_back(later, earlier);
+      }
+    }
+  }
+  if (broken_links.empty()) return false;
+  // While a generation forms, only the rank that dials can tell.
+  auto [accuser, accused] = broken_links[pick(static_cast<int>(broken_links.size()))];
+  if (processes[generation.workers[0]].doing == Doing::training) {
+    if (pick(2) == 0) std::swap(accuser, accused);
+    // One host has had the step's last bytes, and saved. Its commit() never returns.
+    const int ahead = host_of(pick(generation.placement.size()));
+    for (const int id : generation.workers) {
+      if (processes[id].host != ahead) continue;
+      ++processes[id].holding.commit;
+      ++processes[id].steps;
+    }
+  }
+  recover(generation.workers[accuser], accused);
+  return true;
 }
 
 void World::commit(const Generation& generation) {

@@ -55,6 +55,7 @@ class World : Membership::Effects {
   std::vector<Generation> generations;
   std::vector<std::string> lines;
   std::set<int> unreachable;
+  std::set<int> isolated;      // Hosts that reach the launcher, but no other host.
   std::set<int> broken;        // Hosts whose workers die before they join.
   int kills_in_commit = 0;     // Percent of commits in which a worker dies.
   int kills_in_recovery = 0;   // The same, of the phases of forming and synchronising.
@@ -91,6 +92,7 @@ class World : Membership::Effects {
   void recover(int worker, std::optional<int> blamed);
   void exit(int worker, ExitStatus status);
   void step(size_t number, Time stalled_since);
+  bool meet_partition(const Generation& generation);
   void commit(const Generation& generation);
 
   Membership::Rules rules_;
