@@ -22,7 +22,7 @@ from support import Launch, wait_until
 RANKS_PER_HOST = 8
 SIMULATORS = 4
 PATIENCE = 600
-# One thread shakes hands for a thousand hosts, so it cannot afford a system's choice of slow curves.
+# One thread shakes hands for a thousand hosts, so it cannot afford a system's slower curves.
 DEFAULT_TLS = {"OPENSSL_CONF": os.devnull}
 
 
