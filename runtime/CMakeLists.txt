@@ -9,9 +9,11 @@ target_compile_options(hvd_base PUBLIC -ffp-contract=off)
 add_library(hvd_kernels STATIC kernels/combine_portable.cpp kernels/reducer.cpp)
 target_link_libraries(hvd_kernels PUBLIC hvd_base)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(hvd_kernels PRIVATE kernels/combine_avx2.cpp)
+  target_sources(hvd_kernels PRIVATE kernels/combine_avx2.cpp kernels/combine_avx512.cpp)
   set_source_files_properties(kernels/combine_avx2.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mprfchw")
+  set_source_files_properties(kernels/combine_avx512.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mprfchw")
 endif()
 
 add_library(hvd_transport STATIC

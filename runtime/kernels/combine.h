@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "runtime/base/types.h"
 
@@ -24,12 +25,16 @@ using CombineKernel = void (*)(const CombineJob&);
 // For the integer and real floating types, with sum, min, max or product.
 CombineKernel portable_kernel(DType type, ReduceOp op);
 CombineKernel avx2_kernel(DType type, ReduceOp op);
+CombineKernel avx512_kernel(DType type, ReduceOp op);
+
+// Those of the above that this processor runs, with the best last.
+using KernelSet = CombineKernel (*)(DType, ReduceOp);
+std::span<const KernelSet> kernel_sets();
+
+CombineKernel best_kernel(DType type, ReduceOp op);
 
 // copy.h's functions, for whole blocks of kCopyBlockBytes.
 inline constexpr size_t kCopyBlockBytes = 64;
 void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also, bool takes);
-
-// The best of them that this processor runs.
-CombineKernel best_kernel(DType type, ReduceOp op);
 
 }  // namespace hvd

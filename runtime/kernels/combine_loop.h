@@ -2,7 +2,7 @@
 //
 // Everything here is a template over an `Isa` type that is private to the including file, and calls
 // nothing from the standard library. Otherwise the linker could pick an AVX2 copy of some inline
-// function for the whole program. An Isa has kVectorBytes and a Float16 format.
+// function for the whole program. An Isa has kVectorBytes, and for `select` a Float16 format.
 #pragma once
 
 #include <cstdint>

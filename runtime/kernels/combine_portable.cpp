@@ -75,11 +75,17 @@ CombineKernel portable_kernel(DType type, ReduceOp op) {
   return combine_loop::select<Portable>(type, op);
 }
 
-CombineKernel best_kernel(DType type, ReduceOp op) {
+std::span<const KernelSet> kernel_sets() {
 #if defined(__x86_64__)
-  if (runs_avx2()) return avx2_kernel(type, op);
+  static constexpr KernelSet kSets[] = {portable_kernel, avx2_kernel, avx512_kernel};
+  if (!runs_avx2()) return {kSets, 1};
+  if (!__builtin_cpu_supports("avx512f")) return {kSets, 2};
+#else
+  static constexpr KernelSet kSets[] = {portable_kernel};
 #endif
-  return portable_kernel(type, op);
+  return kSets;
 }
+
+CombineKernel best_kernel(DType type, ReduceOp op) { return kernel_sets().back()(type, op); }
 
 }  // namespace hvd

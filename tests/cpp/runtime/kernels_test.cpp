@@ -61,7 +61,7 @@ TEST_CASE("this processor's kernels and the portable ones give the same bits") {
   std::minstd_rand random(Catch::rngSeed() + 1);
   for (auto dtype = DType::int8; dtype <= DType::float64; dtype = DType(int(dtype) + 1)) {
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::min, ReduceOp::max, ReduceOp::product}) {
-      for (const size_t count : {1, 7, 33, 517}) {
+      for (const size_t count : {1, 7, 33, 517, 1573}) {
         std::vector<Bytes> inputs(3, Bytes(count * size_of(dtype) + 1));
         for (Bytes& input : inputs) {
           // No NaNs: which of two survives is the compiler's choice.
@@ -69,8 +69,14 @@ TEST_CASE("this processor's kernels and the portable ones give the same bits") {
         }
         INFO(name_of(dtype) << " " << name_of(op) << " " << count);
         const Bytes portable = run_kernel(portable_kernel(dtype, op), inputs, count, 0.3);
-        CHECK((portable == run_kernel(best_kernel(dtype, op), inputs, count, 0.3)));
         CHECK(portable.back() == std::byte{0x5a});
+        // Sums of two sources have a loop of their own.
+        const std::vector<Bytes> pair(inputs.begin(), inputs.begin() + 2);
+        const Bytes portable_pair = run_kernel(portable_kernel(dtype, op), pair, count, 0.3);
+        for (const KernelSet set : kernel_sets().subspan(1)) {
+          CHECK((portable == run_kernel(set(dtype, op), inputs, count, 0.3)));
+          CHECK((portable_pair == run_kernel(set(dtype, op), pair, count, 0.3)));
+        }
       }
     }
   }
@@ -84,14 +90,14 @@ TEST_CASE("every 16-bit value scales alike in scalar, portable and this processo
   }
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     for (const float scale : {1.0F, 0.5F, 1.0F / 3, 1.001F}) {
-      const Bytes best = run_kernel(best_kernel(dtype, ReduceOp::sum), {all}, 65536, scale);
-      CHECK((best == run_kernel(portable_kernel(dtype, ReduceOp::sum), {all}, 65536, scale)));
       std::vector<double> values(65536);
       widen_floats(values.data(), &all[1], values.size(), dtype);
       for (double& value : values) value = static_cast<float>(value) * scale;
-      Bytes scalar = best;
+      Bytes scalar(all.size() + 1, std::byte{0x5a});
       narrow_floats(&scalar[1], values.data(), values.size(), dtype);
-      CHECK((best == scalar));
+      for (const KernelSet set : kernel_sets()) {
+        CHECK((scalar == run_kernel(set(dtype, ReduceOp::sum), {all}, 65536, scale)));
+      }
     }
   }
 }
