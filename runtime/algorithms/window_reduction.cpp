@@ -42,20 +42,40 @@ void WindowReduction::run_as_pair() {
   const Share all{0, data_.total()};
   const size_t chunks = divide_up(all.size(), chunk_size_);
   for (size_t beat = 0; beat < chunks + 2; ++beat) {
-    if (beat >= 2) {
-      const Share chunk = chunk_of(all, chunk_size_, beat - 2);
-      const Share theirs = slice_of(chunk, places_, 1 - me_, wire_);
-      const std::byte* from = slot(me_, beat) + (theirs.begin - chunk.begin) * wire_;
-      data_.visit(theirs, [&](const Piece& piece) {
-        take_bytes(piece.output, from + piece.position * wire_, piece.count * wire_);
-      });
+    const Share next = chunk_of(all, chunk_size_, beat);
+    // Only whole chunks are sliced alike.
+    if (beat >= 2 && next.size() == chunk_size_ && reducer_.loads_verbatim()) {
+      take_and_pack(chunk_of(all, chunk_size_, beat - 2), next, beat);
+    } else {
+      if (beat >= 2) take(chunk_of(all, chunk_size_, beat - 2), beat);
+      if (beat < chunks) pack(next, beat);
     }
-    if (beat < chunks) pack(chunk_of(all, chunk_size_, beat), beat);
     if (beat >= 1 && beat <= chunks) {
       reduce(chunk_of(all, chunk_size_, beat - 1), beat - 1, slot(1 - me_, beat - 1), true);
     }
     if (beat <= chunks) team_.sync_local();
   }
+}
+
+void WindowReduction::take(Share chunk, size_t beat) const {
+  const Share theirs = slice_of(chunk, places_, 1 - me_, wire_);
+  const std::byte* from = slot(me_, beat) + (theirs.begin - chunk.begin) * wire_;
+  data_.visit(theirs, [&](const Piece& piece) {
+    take_bytes(piece.output, from + piece.position * wire_, piece.count * wire_);
+  });
+}
+
+void WindowReduction::take_and_pack(Share done, Share next, size_t beat) const {
+  const Share theirs = slice_of(done, places_, 1 - me_, wire_);
+  data_.visit(theirs, [&](const Piece& taken) {
+    // The two chunks may be cut into pieces at different places.
+    const size_t first = theirs.begin - done.begin + taken.position;
+    data_.visit({next.begin + first, next.begin + first + taken.count}, [&](const Piece& packed) {
+      refill_bytes(taken.output + packed.position * wire_,
+                   slot(me_, beat) + (first + packed.position) * wire_, packed.input,
+                   packed.count * wire_);
+    });
+  });
 }
 
 void WindowReduction::collect(Share range, std::byte* to) {

@@ -37,6 +37,8 @@ class WindowReduction {
   void around_my_slice(Share chunk, bool skip_mine, Act act) const;
 
   void run_as_pair();
+  void take(Share chunk, size_t beat) const;
+  void take_and_pack(Share done, Share next, size_t beat) const;
   void pack(Share chunk, size_t beat) const;
   void reduce(Share chunk, size_t beat, std::byte* results, bool to_output_too);
   void unpack(Share chunk, size_t beat, bool skip_mine) const;

@@ -36,5 +36,6 @@ CombineKernel best_kernel(DType type, ReduceOp op);
 // copy.h's functions, for whole blocks of kCopyBlockBytes.
 inline constexpr size_t kCopyBlockBytes = 64;
 void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also, bool takes);
+void avx2_refill(std::byte* to, std::byte* slot, const std::byte* from, size_t bytes);
 
 }  // namespace hvd

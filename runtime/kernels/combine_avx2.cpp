@@ -24,15 +24,16 @@ struct Avx2::Float16 : combine_loop::Plain<Avx2, float> {
   }
 };
 
+using Bytes = combine_loop::Plain<Avx2, uint8_t>;
+
 template <bool Twice, bool Takes>
 void copy_blocks(std::byte* to, const std::byte* from, size_t bytes, std::byte* also) {
-  using Bytes = combine_loop::Plain<Avx2, uint8_t>;
-  using combine_loop::kPrefetchBytes;
+  const size_t lead = combine_loop::prefetch_lead(bytes);
   for (size_t at = 0; at < bytes; at += kCopyBlockBytes) {
-    if (at + kPrefetchBytes < bytes) {
-      __builtin_prefetch(from + at + kPrefetchBytes, Takes ? 1 : 0);
-      __builtin_prefetch(to + at + kPrefetchBytes, 1);
-      if (Twice) __builtin_prefetch(also + at + kPrefetchBytes, 1);
+    if (at + lead < bytes) {
+      __builtin_prefetch(from + at + lead, Takes ? 1 : 0);
+      __builtin_prefetch(to + at + lead, 1);
+      if (Twice) __builtin_prefetch(also + at + lead, 1);
     }
     for (size_t part = at; part < at + kCopyBlockBytes; part += Avx2::kVectorBytes) {
       const Bytes::Vector value = Bytes::load(from + part);
@@ -47,6 +48,21 @@ void copy_blocks(std::byte* to, const std::byte* from, size_t bytes, std::byte* 
 void avx2_copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also, bool takes) {
   if (also != nullptr) return copy_blocks<true, false>(to, from, bytes, also);
   (takes ? copy_blocks<false, true> : copy_blocks<false, false>)(to, from, bytes, nullptr);
+}
+
+void avx2_refill(std::byte* to, std::byte* slot, const std::byte* from, size_t bytes) {
+  const size_t lead = combine_loop::prefetch_lead(bytes);
+  for (size_t at = 0; at < bytes; at += kCopyBlockBytes) {
+    if (at + lead < bytes) {
+      __builtin_prefetch(slot + at + lead, 1);
+      __builtin_prefetch(from + at + lead);
+      __builtin_prefetch(to + at + lead, 1);
+    }
+    for (size_t part = at; part < at + kCopyBlockBytes; part += Avx2::kVectorBytes) {
+      Bytes::store(to + part, Bytes::load(slot + part));
+      Bytes::store(slot + part, Bytes::load(from + part));
+    }
+  }
 }
 
 CombineKernel avx2_kernel(DType type, ReduceOp op) {

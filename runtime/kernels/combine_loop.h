@@ -1,8 +1,9 @@
 // The body of the kernels in combine.h, compiled once for each instruction set.
 //
-// Everything here is a template over an `Isa` type that is private to the including file, and calls
-// nothing from the standard library. Otherwise the linker could pick an AVX2 copy of some inline
-// function for the whole program. An Isa has kVectorBytes, and for `select` a Float16 format.
+// Everything here is static, or a template over an `Isa` type that is private to the including
+// file, and calls nothing from the standard library. Otherwise the linker could pick an AVX2 copy
+// of some inline function for the whole program. An Isa has kVectorBytes, and for `select` a
+// Float16 format.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,14 @@
 namespace hvd::combine_loop {
 
 constexpr size_t kCacheLineBytes = 64;
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kNearBytes = 1024;
+constexpr size_t kFarBytes = 4096;
+
+// How far ahead a loop over `bytes` prefetches. Main memory needs the longer lead, but a run's
+// first stretch of that length is not prefetched at all, which only a long run can afford.
+static constexpr size_t prefetch_lead(size_t bytes) {
+  return bytes >= 16 * kFarBytes ? kFarBytes : kNearBytes;
+}
 
 template <typename T, size_t Bytes>
 struct VectorOf {
@@ -128,9 +136,10 @@ struct Loop {
     const auto load = [](const std::byte* from) { return Format::load(from); };
     const auto store = [](std::byte* to, Vector value) { Format::store(to, value); };
     const size_t bytes = job.count * Format::kElementBytes;
+    const size_t lead = prefetch_lead(bytes);
     size_t offset = 0;
     for (; offset + kUnroll * kStride <= bytes; offset += kUnroll * kStride) {
-      if (offset + 2 * kPrefetchBytes < bytes) prefetch(job, offset + kPrefetchBytes);
+      if (offset + lead + kUnroll * kStride <= bytes) prefetch(job, offset + lead);
       block<kUnroll>(job, offset, load, store);
     }
     for (; offset + kStride <= bytes; offset += kStride) block<1>(job, offset, load, store);

@@ -45,16 +45,19 @@ bool runs_avx2() {
   static const bool answer = has_avx2_and_f16c();
   return answer;
 }
+
+// How much of a copy AVX2's loops do.
+size_t avx2_share(size_t bytes) {
+  return bytes > combine_loop::kNearBytes && runs_avx2() ? bytes - bytes % kCopyBlockBytes : 0;
+}
 #endif
 
 void copy(std::byte* to, const std::byte* from, size_t bytes, std::byte* also,
           [[maybe_unused]] bool takes) {
   size_t done = 0;
 #if defined(__x86_64__)
-  if (bytes > combine_loop::kPrefetchBytes && runs_avx2()) {
-    done = bytes - bytes % kCopyBlockBytes;
-    avx2_copy(to, from, done, also, takes);
-  }
+  done = avx2_share(bytes);
+  if (done > 0) avx2_copy(to, from, done, also, takes);
 #endif
   if (done == bytes) return;
   std::memcpy(to + done, from + done, bytes - done);
@@ -69,6 +72,17 @@ void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* a
 
 void take_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   copy(to, from, bytes, nullptr, true);
+}
+
+void refill_bytes(std::byte* to, std::byte* slot, const std::byte* from, size_t bytes) {
+  size_t done = 0;
+#if defined(__x86_64__)
+  done = avx2_share(bytes);
+  if (done > 0) avx2_refill(to, slot, from, done);
+#endif
+  if (done == bytes) return;
+  std::memcpy(to + done, slot + done, bytes - done);
+  std::memcpy(slot + done, from + done, bytes - done);
 }
 
 CombineKernel portable_kernel(DType type, ReduceOp op) {
@@ -86,6 +100,8 @@ std::span<const KernelSet> kernel_sets() {
   return kSets;
 }
 
-CombineKernel best_kernel(DType type, ReduceOp op) { return kernel_sets().back()(type, op); }
+CombineKernel best_kernel(DType type, ReduceOp op) {
+  return kernel_sets().back()(type, op);
+}
 
 }  // namespace hvd

@@ -11,4 +11,8 @@ void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, std::byte* a
 // The same for a source that this core will write to next. Its lines then change hands once.
 void take_bytes(std::byte* to, const std::byte* from, size_t bytes);
 
+// Empties `slot` into `to` and fills it from `from`. In one pass, the wait for another core's cache
+// overlaps the wait for main memory.
+void refill_bytes(std::byte* to, std::byte* slot, const std::byte* from, size_t bytes);
+
 }  // namespace hvd

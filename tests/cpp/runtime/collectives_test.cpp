@@ -43,6 +43,33 @@ TEST_CASE("every size sums in the one order that the placement fixes") {
   });
 }
 
+TEST_CASE("two ranks reduce a group of many chunks, wherever its tensors end") {
+  const Placement placement{0, 0};
+  const std::vector<size_t> counts{70'001, 3, 40'000, 300, 65'536, 1, 90'017, 130'000, 9'999};
+  for (const Settings& settings : {Settings(), tiny_settings()}) {
+    for (const float prescale : {1.0F, 0.5F}) {
+      check_job(placement, settings, [&](const Rank& me) {
+        std::vector<std::vector<float>> inputs(counts.size()), outputs(counts.size());
+        std::vector<Tensor> group;
+        for (size_t t = 0; t < counts.size(); ++t) {
+          inputs[t] = outputs[t] = noise(me.rank, counts[t]);
+          group.push_back(in_place(outputs[t]));
+          if (t % 2 == 0) group.back().input = inputs[t].data();
+        }
+        hvd_options scaled = options("group");
+        scaled.prescale = prescale;
+        me.submit(OpKind::allreduce, group, scaled).finish();
+        for (size_t t = 0; t < counts.size(); ++t) {
+          std::vector<float> expected = sum_in_order(placement, counts[t]);
+          for (float& value : expected) value *= prescale;
+          expect(outputs[t] == expected, "the sum of tensor ", t);
+          expect(inputs[t] == noise(me.rank, counts[t]), "the input as it was");
+        }
+      });
+    }
+  }
+}
+
 TEST_CASE("large tensors cross hosts in several lanes and blocks") {
   const Placement placement{0, 0, 1, 1, 1, 2, 2};
   const size_t count = 700'001;
