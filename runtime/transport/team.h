@@ -198,8 +198,11 @@ bool Team::spin_until(Ready& ready) {
   constexpr std::chrono::microseconds kSpinTime{100};
   constexpr int kLooksPerYield = 64;
   constexpr int kCrowdedYields = 4;
+  constexpr std::chrono::microseconds kCrowdedTime{30};
   if (fabric_.directory.crowded) {
-    for (int i = 0; i < kCrowdedYields; ++i) {
+    // Yields alone would be over at once on a core that nobody else wants.
+    const Time limit = Clock::now() + kCrowdedTime;
+    for (int i = 0; i < kCrowdedYields || Clock::now() < limit; ++i) {
       ::sched_yield();
       if (ready()) return true;
     }
