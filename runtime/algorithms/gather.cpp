@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 
+#include "runtime/algorithms/trays.h"
 #include "runtime/kernels/copy.h"
 #include "runtime/transport/conveyor.h"
 
@@ -164,6 +165,27 @@ class Gathering {
   std::vector<size_t> starts_;   // The same by node, then the total.
 };
 
+// With one reader for each byte, trays serve, whose lines cross between the cores half as often.
+void gather_as_pair(Team& team, std::span<const Pieces> by_member) {
+  const auto me = static_cast<size_t>(team.layout().me);
+  const size_t other = 1 - me;
+  const size_t largest = std::max(by_member[0].total(), by_member[1].total());
+  const Trays trays(team, largest);
+  for (size_t beat = 0; beat < divide_up(largest, trays.bytes()); ++beat) {
+    const auto each_piece = [&](size_t member, auto act) {
+      by_member[member].visit(chunk_of({0, by_member[member].total()}, trays.bytes(), beat), act);
+    };
+    each_piece(me, [&](const Piece& piece) {
+      copy_bytes(trays.at(me, other, beat) + piece.position, piece.input, piece.count,
+                 piece.output != piece.input ? piece.output : nullptr);
+    });
+    team.sync_local();
+    each_piece(other, [&](const Piece& piece) {
+      take_bytes(piece.output, trays.at(other, me, beat) + piece.position, piece.count);
+    });
+  }
+}
+
 }  // namespace
 
 void gather_to_all(Team& team, std::span<const Pieces> by_member) {
@@ -174,6 +196,9 @@ void gather_to_all(Team& team, std::span<const Pieces> by_member) {
     contributors += bytes.total() > 0 ? 1 : 0;
   }
   if (total == 0) return;
+  if (by_member.size() == 2 && contributors == 2 && team.layout().nodes() == 1) {
+    return gather_as_pair(team, by_member);
+  }
   std::byte* stages = team.claim_window();
   // Half a chunk each leaves room in the cache for the outputs, which are many times the input.
   size_t stage_bytes = contributors * (team.tuning().chunk_bytes / 2 + kLineBytes);
