@@ -2,6 +2,7 @@
 // node after node. The leaders complete that stage in ceil(log2(nodes)) hops, as on the board, and
 // then everyone unpacks it. Two stages alternate, so the next beat's packing overlaps this one's
 // unpacking. For a member that is alone on its node, the stage is its own outputs.
+// Two members of one node that both contribute use trays instead.
 #include "runtime/algorithms/gather.h"
 
 #include <array>
@@ -172,15 +173,12 @@ void gather_as_pair(Team& team, std::span<const Pieces> by_member) {
   const size_t largest = std::max(by_member[0].total(), by_member[1].total());
   const Trays trays(team, largest);
   for (size_t beat = 0; beat < divide_up(largest, trays.bytes()); ++beat) {
-    const auto each_piece = [&](size_t member, auto act) {
-      by_member[member].visit(chunk_of({0, by_member[member].total()}, trays.bytes(), beat), act);
-    };
-    each_piece(me, [&](const Piece& piece) {
+    by_member[me].visit_chunk(trays.bytes(), beat, [&](const Piece& piece) {
       copy_bytes(trays.at(me, other, beat) + piece.position, piece.input, piece.count,
                  piece.output != piece.input ? piece.output : nullptr);
     });
     team.sync_local();
-    each_piece(other, [&](const Piece& piece) {
+    by_member[other].visit_chunk(trays.bytes(), beat, [&](const Piece& piece) {
       take_bytes(piece.output, trays.at(other, me, beat) + piece.position, piece.count);
     });
   }

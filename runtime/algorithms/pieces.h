@@ -8,6 +8,22 @@
 
 namespace hvd {
 
+constexpr size_t divide_up(size_t total, size_t part) {
+  return (total + part - 1) / part;
+}
+
+// Chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
+constexpr Share chunk_of(Share range, size_t size, size_t index) {
+  const size_t begin = std::min(range.end, range.begin + index * size);
+  return {begin, std::min(range.end, begin + size)};
+}
+
+// Slice `index` of `range`, cut into `parts` on cache lines, so that no two ranks write to one.
+constexpr Share slice_of(Share range, size_t parts, size_t index, size_t element_bytes) {
+  const size_t line = kLineBytes / element_bytes;
+  return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
+}
+
 // Several tensors seen as one array, which is how operations fuse without a fusion buffer.
 class Pieces {
  public:
@@ -60,6 +76,12 @@ class Pieces {
     }
   }
 
+  // The same for chunk `index` of the whole array, cut into chunks of `size`.
+  template <typename Visit>
+  void visit_chunk(size_t size, size_t index, Visit act) const {
+    visit(chunk_of({0, total_}, size, index), act);
+  }
+
  private:
   [[nodiscard]] std::vector<Piece>::const_iterator piece_at(size_t position) const {
     return std::ranges::upper_bound(pieces_, position, {}, &Piece::position) - 1;
@@ -69,21 +91,5 @@ class Pieces {
   std::vector<Piece> pieces_;
   size_t total_ = 0;
 };
-
-constexpr size_t divide_up(size_t total, size_t part) {
-  return (total + part - 1) / part;
-}
-
-// Chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
-constexpr Share chunk_of(Share range, size_t size, size_t index) {
-  const size_t begin = std::min(range.end, range.begin + index * size);
-  return {begin, std::min(range.end, begin + size)};
-}
-
-// Slice `index` of `range`, cut into `parts` on cache lines, so that no two ranks write to one.
-constexpr Share slice_of(Share range, size_t parts, size_t index, size_t element_bytes) {
-  const size_t line = kLineBytes / element_bytes;
-  return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
-}
 
 }  // namespace hvd

@@ -145,20 +145,17 @@ void scatter_through_window(Team& team, const Reducer& reducer, std::span<const 
   const size_t tray_size = trays.bytes() / wire;
   std::vector<const std::byte*> sources(places);
   for (size_t beat = 0; beat < divide_up(largest, tray_size); ++beat) {
-    const auto each_piece = [&](size_t member, auto act) {
-      by_member[member].visit(chunk_of({0, by_member[member].total()}, tray_size, beat), act);
-    };
     const auto tray = [&](size_t from, size_t to, const Piece& piece) {
       return trays.at(from, to, beat) + piece.position * wire;
     };
     for (size_t to = 0; to < places; ++to) {
       if (to == me && reducer.loads_verbatim()) continue;
-      each_piece(to, [&](const Piece& piece) {
+      by_member[to].visit_chunk(tray_size, beat, [&](const Piece& piece) {
         reducer.load(tray(me, to, piece), piece.input, piece.count);
       });
     }
     team.sync_local();
-    each_piece(me, [&](const Piece& piece) {
+    by_member[me].visit_chunk(tray_size, beat, [&](const Piece& piece) {
       for (size_t from = 0; from < places; ++from) sources[from] = tray(from, me, piece);
       if (reducer.loads_verbatim()) sources[me] = piece.input;
       std::byte* total = reducer.stores_verbatim() ? piece.output : tray(me, me, piece);
