@@ -10,11 +10,14 @@ conda=$(command -v micromamba mamba conda | head -n 1) || true
 python_version=${conda:+3.14}
 # Third-party Python packages are large, so all checkouts share them. Each checkout has its own
 # build, and a thin environment that holds only its hvdrun.
-packages=$cache/venv$python_version
+# HVDRUN_LATEST asks for the newest releases instead of the locked ones, and keeps them apart.
+flavour=$python_version${HVDRUN_LATEST:+-latest}
+packages=$cache/venv$flavour
 state=$cache/checkouts/$(printf %s "$root" | sha256sum | cut -c1-12)
 build=$state/build
 wheels=$state/wheels
-venv=$state/venv$python_version
+venv=$state/venv$flavour
+requirements=$root/scripts/requirements
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -75,14 +78,26 @@ need_python() {
   [ -x "$packages/bin/pip" ] || "$python" -m venv "$packages"
 }
 
-# need_python_packages NAME installs scripts/requirements/NAME.txt.
+# need_python_packages NAME... installs scripts/requirements/NAME.txt, at the locked versions.
 need_python_packages() {
-  local list=$root/scripts/requirements/$1.txt
-  cmp -s "$list" "$packages/$1.installed" && return
+  local name list lock versions
   need_python
-  say "installing the Python packages of scripts/requirements/$1.txt"
-  "$packages/bin/pip" install --quiet -r "$list" >&2
-  cp "$list" "$packages/$1.installed"
+  lock=$requirements/locks/$(basename "$packages"/lib/python3.*).txt
+  if [ -n "${HVDRUN_LATEST:-}" ]; then
+    lock=/dev/null
+    versions=(--upgrade --upgrade-strategy eager)
+  else
+    [ -e "$lock" ] || die "there is no ${lock#"$root"/}; put micromamba on PATH, or set HVDRUN_LATEST=1"
+    versions=(--constraint "$lock")
+  fi
+  for name in "$@"; do
+    list=$requirements/$name.txt
+    [ -z "${HVDRUN_LATEST:-}" ] && cmp -s <(cat "$list" "$lock") "$packages/$name.installed" &&
+      continue
+    say "installing the Python packages of scripts/requirements/$name.txt"
+    "$packages/bin/pip" install --quiet "${versions[@]}" -r "$list" >&2
+    cat "$list" "$lock" >"$packages/$name.installed"
+  done
 }
 
 # Makes $state, with a link to its checkout, and removes those whose checkouts are gone.

@@ -4,21 +4,21 @@
 #   extras  the extras to install with the wheel
 #   tests   patterns for the test files to run, on one line or several
 
-old_environments() { basename -s .txt "$root"/scripts/requirements/old/*.txt; }
+old_environments() { basename -s .txt "$requirements"/old/*.txt; }
 
 # old_field NAME FIELD prints the field's words, one on each line.
-old_field() { sed -n "s/^# $2: //p" "$root/scripts/requirements/old/$1.txt" | tr ' ' '\n'; }
+old_field() { sed -n "s/^# $2: //p" "$requirements/old/$1.txt" | tr ' ' '\n'; }
 
 # need_old_packages NAME makes $cache/old/NAME, which all checkouts share and which has no hvdrun.
 need_old_packages() {
-  local list=$root/scripts/requirements/old/$1.txt prefix=$cache/old/$1 specs
+  local list=$requirements/old/$1.txt lock=$requirements/locks/$1.txt prefix=$cache/old/$1 specs
   [ -e "$list" ] || die "there is no environment $1; choose from $(old_environments | xargs)"
   mapfile -t specs < <(old_field "$1" conda)
   need_conda_packages "$prefix" "${specs[@]}" pip
-  cmp -s <(grep -v '^#' "$list") "$prefix/pins.installed" && return
+  cmp -s "$lock" "$prefix/pins.installed" && return
   say "installing the Python packages of scripts/requirements/old/$1.txt"
-  "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore -r "$list" >&2
-  grep -v '^#' "$list" >"$prefix/pins.installed"
+  "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore -r "$list" -c "$lock" >&2
+  cp "$lock" "$prefix/pins.installed"
 }
 
 # install_in_old NAME installs the wheel of install_project as a user would, with its dependencies
