@@ -24,7 +24,7 @@ add_executable(hvdrun
   expectations.cpp information.cpp input.cpp job_commands.cpp log.cpp logs.cpp main.cpp output.cpp
   recorder.cpp resolve.cpp routes.cpp run.cpp screen.cpp srun_connector.cpp
   static_supervisor.cpp status.cpp store.cpp subcommands.cpp supervisor.cpp
-  elastic/discovery.cpp elastic/supervisor.cpp)
+  elastic/discovery.cpp elastic/route_finder.cpp elastic/supervisor.cpp)
 target_link_libraries(hvdrun PRIVATE
   hvd_command_line hvd_record hvd_decisions hvd_diagnosis hvd_starter hvd_agent hvd_daemon
   hvd_spdlog)

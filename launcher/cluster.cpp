@@ -32,7 +32,9 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   request.set_failure_timeout(spec.failure_timeout);
   const auto& [interfaces, ports] = spec.network;
   request.mutable_interfaces()->Assign(interfaces.begin(), interfaces.end());
-  request.set_listen(spec.elastic.wanted() ? !interfaces.empty() : spec.hosts.size() > 1);
+  if (spec.hosts.size() > 1 || (spec.elastic.wanted() && !interfaces.empty())) {
+    request.set_listen(true);
+  }
   request.set_first_port(ports.first);
   request.set_last_port(ports.last);
   return request;
@@ -154,11 +156,7 @@ void Cluster::prepare(const pb::Prepare& extras) {
 std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targets) {
   for (int host = 0; host < size(); ++host) {
     if (!connected(host) || targets[host].empty()) continue;
-    pb::Command command;
-    for (const int target : targets[host]) {
-      *command.mutable_probe()->add_targets() = report(target).listener();
-    }
-    send(host, command);
+    begin_probe(host, targets[host]);
     expect(host);
   }
   await_all();
@@ -166,6 +164,14 @@ std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targ
   results.reserve(members_.size());
   for (Member& member : members_) results.push_back(std::exchange(member.probed, {}));
   return results;
+}
+
+void Cluster::begin_probe(int host, const std::vector<int>& targets) {
+  pb::Command command;
+  for (const int target : targets) {
+    *command.mutable_probe()->add_targets() = report(target).listener();
+  }
+  send(host, command);
 }
 
 std::vector<int> Cluster::gpus() const {

@@ -41,6 +41,8 @@ class Cluster {
   void recruit(int host, JobSpec spec, const pb::Prepare& extras);
   // Has each host try to connect to its `targets`.
   std::vector<pb::Probed> probe(const std::vector<std::vector<int>>& targets);
+  // The same for one host, without waiting: the listener hears of its Probed event or of its loss.
+  void begin_probe(int host, const std::vector<int>& targets);
 
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] const pb::Prepared& report(int host) const { return members_[host].report; }

@@ -9,35 +9,15 @@
 namespace hvd {
 namespace {
 
-// The addresses that the most neighbours reached: a link to only one of them is not enough.
-std::vector<pb::Address> best_addresses(const pb::Listener& listener,
-                                        const std::vector<int>& hits) {
-  std::vector<pb::Address> best;
-  for (int i = 0; i < listener.addresses_size(); ++i) {
-    if (hits[i] > 0 && hits[i] == std::ranges::max(hits)) best.push_back(listener.addresses(i));
-  }
-  return best;
-}
-
-// Each host is probed by its two neighbours in a ring, so the work grows with the job.
 std::vector<std::vector<pb::Address>> probe_ring(Cluster& cluster, const std::vector<int>& ring,
                                                  const std::vector<std::string>& names) {
-  std::vector<std::vector<int>> targets(cluster.size());
-  std::vector<std::vector<int>> hits(cluster.size());
-  for (size_t i = 0; i < ring.size(); ++i) {
-    targets[ring[i]] = {ring[(i + 1) % ring.size()], ring[(i + ring.size() - 1) % ring.size()]};
-    if (ring.size() == 2) targets[ring[i]].pop_back();
-    hits[ring[i]].resize(cluster.report(ring[i]).listener().addresses_size());
-  }
-  const std::vector<pb::Probed> results = cluster.probe(targets);
+  RingProbe probe(cluster, ring, {ring.begin(), ring.end()});
+  const std::vector<pb::Probed> results = cluster.probe(probe.targets());
   bool warned = false;
   for (const int host : ring) {
-    for (int i = 0; i < results[host].targets_size(); ++i) {
-      const int target = targets[host][i];
-      const auto& reached = results[host].targets(i).addresses();
-      for (const int address : reached) ++hits[target].at(address);
+    for (const int target : probe.take_answer(host, results[host])) {
       // Not an error: the command may need no network, and the runtime has a message of its own.
-      if (!reached.empty() || std::exchange(warned, true)) continue;
+      if (std::exchange(warned, true)) continue;
       const Obstacle obstacle =
           no_route(names[host], names[target], cluster.report(target).listener());
       log_warning(with_fix(obstacle.text, obstacle.fix));
@@ -45,7 +25,7 @@ std::vector<std::vector<pb::Address>> probe_ring(Cluster& cluster, const std::ve
   }
   std::vector<std::vector<pb::Address>> reachable(cluster.size());
   for (const int host : ring) {
-    reachable[host] = best_addresses(cluster.report(host).listener(), hits[host]);
+    reachable[host] = probe.reachable(host).value_or(std::vector<pb::Address>());
   }
   return reachable;
 }
@@ -66,19 +46,52 @@ std::string nccl_list(const std::vector<pb::Address>& addresses, const pb::Prepa
 
 }  // namespace
 
+RingProbe::RingProbe(const Cluster& cluster, const std::vector<int>& ring,
+                     const std::set<int>& listening)
+    : targets_(cluster.size()) {
+  for (const int host : listening) {
+    const pb::Listener& listener = cluster.report(host).listener();
+    listening_[host] = {listener, std::vector<int>(listener.addresses_size())};
+  }
+  for (size_t i = 0; i < ring.size(); ++i) {
+    std::vector<int>& targets = targets_[ring[i]];
+    targets = {ring[(i + 1) % ring.size()], ring[(i + ring.size() - 1) % ring.size()]};
+    targets.resize(std::min(targets.size(), ring.size() - 1));
+    std::erase_if(targets, [&](int target) { return !listening.contains(target); });
+  }
+}
+
+std::vector<int> RingProbe::take_answer(int host, const pb::Probed& answer) {
+  std::vector<int> unreached;
+  for (int i = 0; i < answer.targets_size(); ++i) {
+    Target& target = listening_.at(targets_[host].at(i));
+    target.tried = true;
+    for (const int address : answer.targets(i).addresses()) ++target.hits.at(address);
+    if (answer.targets(i).addresses().empty()) unreached.push_back(targets_[host][i]);
+  }
+  return unreached;
+}
+
+std::optional<std::vector<pb::Address>> RingProbe::reachable(int host) const {
+  const auto& [listener, hits, tried] = listening_.at(host);
+  if (!tried) return std::nullopt;
+  std::vector<pb::Address> best;
+  for (int i = 0; i < listener.addresses_size(); ++i) {
+    if (hits[i] > 0 && hits[i] == std::ranges::max(hits)) best.push_back(listener.addresses(i));
+  }
+  return best;
+}
+
 std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec,
                                            const Placement& placement) {
   std::vector<int> ring;
   for (int host = 0; host < cluster.size(); ++host) {
     if (!placement.ranks_on[host].empty()) ring.push_back(host);
   }
-  pb::Address loopback;
-  loopback.set_interface("lo");
-  loopback.set_ip("127.0.0.1");
   const bool one_machine = ring.size() == 1 || std::ranges::all_of(ring, [&](int host) {
                              return cluster.is_local(host);
                            });
-  const auto reachable = one_machine ? std::vector(cluster.size(), std::vector{loopback})
+  const auto reachable = one_machine ? std::vector(cluster.size(), std::vector{loopback_address()})
                                      : probe_ring(cluster, ring, placement.host_names);
   std::vector<Environment> variables(cluster.size());
   for (const int host : ring) {
@@ -89,16 +102,22 @@ std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec
       own["MASTER_PORT"] = cat(cluster.report(ring[0]).free_port());
     }
     if (reachable[host].empty()) continue;
-    own["NCCL_SOCKET_IFNAME"] = nccl_list(reachable[host], cluster.report(host));
+    own.merge(nccl_variables(reachable[host], cluster.report(host)));
     if (spec.torch_env) own["GLOO_SOCKET_IFNAME"] = reachable[host][0].interface();
   }
   return variables;
 }
 
-Environment unprobed_network_variables(const pb::Prepared& report) {
-  const auto& addresses = report.listener().addresses();
+pb::Address loopback_address() {
+  pb::Address loopback;
+  loopback.set_interface("lo");
+  loopback.set_ip("127.0.0.1");
+  return loopback;
+}
+
+Environment nccl_variables(const std::vector<pb::Address>& addresses, const pb::Prepared& report) {
   if (addresses.empty()) return {};
-  return {{"NCCL_SOCKET_IFNAME", nccl_list({addresses.begin(), addresses.end()}, report)}};
+  return {{kNcclInterfaces, nccl_list(addresses, report)}};
 }
 
 Obstacle no_route(const std::string& from, const std::string& to, const pb::Listener& listener) {

@@ -27,7 +27,8 @@ Outcome StaticSupervisor::run(std::vector<Environment> defaults) {
     const std::vector<int>& ranks = placement_.ranks_on[host];
     if (ranks.empty()) cluster_.hang_up(host);
     if (!cluster_.connected(host)) continue;
-    open_host(host, std::move(defaults[host]));
+    open_host(host);
+    set_defaults(host, std::move(defaults[host]));
     const auto sharers = cluster_.is_local(host) ? on_this_machine : std::ssize(ranks);
     start_workers(placement_, ranks, workers, static_cast<int>(sharers));
   }

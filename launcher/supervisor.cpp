@@ -67,14 +67,19 @@ void Supervisor::conclude(bool interrupted) {
   if (examiner_) examiner_->close();
 }
 
-void Supervisor::open_host(int host, Environment defaults) {
+void Supervisor::open_host(int host) {
   if (host >= std::ssize(hosts_)) hosts_.resize(host + 1);
-  // So that the runtime gives up on a peer's host when the launcher does.
-  defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(spec_.failure_timeout);
-  hosts_[host] = {.stage = Stage::receiving_call, .defaults = std::move(defaults)};
+  hosts_[host] = {.stage = Stage::receiving_call};
   ++open_hosts_;
   on_sent(host);
   cluster_.read_output(host);
+}
+
+void Supervisor::set_defaults(int host, Environment defaults) {
+  // So that the runtime gives up on a peer's host when the launcher does.
+  defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(spec_.failure_timeout);
+  hosts_[host].defaults = std::move(defaults);
+  send_start(host);
 }
 
 void Supervisor::finish_host(int host) {
@@ -135,12 +140,12 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
 
 void Supervisor::send_start(int host) {
   HostState& state = hosts_[host];
-  if (state.stage != Stage::open || state.waiting.workers().empty()) return;
+  if (state.stage != Stage::open || !state.defaults || state.waiting.workers().empty()) return;
   pb::Command command;
   pb::Start& start = *command.mutable_start() = std::exchange(state.waiting, {});
   start.set_call(call_.has_value());
   start.set_bind(spec_.bind);
-  add_variables(state.defaults, *start.mutable_defaults());
+  add_variables(*state.defaults, *start.mutable_defaults());
   const bool reads = start.workers(0).takes_input();
   cluster_.send(host, command);
   if (reads) pass_input();
@@ -172,7 +177,7 @@ void Supervisor::on_sent(int host) {
 
 void Supervisor::signal_worker(int worker, int signal) {
   const int host = started_[worker].host;
-  if (hosts_[host].stage == Stage::receiving_call) {
+  if (hosts_[host].stage == Stage::receiving_call || !hosts_[host].defaults) {
     auto& waiting = *hosts_[host].waiting.mutable_workers();
     const auto entry = std::ranges::find(waiting, worker, &pb::Start::Worker::id);
     if (entry == waiting.end() || signal == SIGUSR1 || signal == SIGUSR2) return;

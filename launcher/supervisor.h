@@ -58,8 +58,10 @@ class Supervisor : protected Cluster::Listener {
   void on_event(int host, const pb::Event& event) override;
   void on_lost(int host, const std::string& why) override;
 
-  // Takes a prepared host into the job. `defaults` are for workers that lack those variables.
-  void open_host(int host, Environment defaults);
+  // Takes a prepared host into the job. Its workers wait for set_defaults().
+  void open_host(int host);
+  // `defaults` are for the workers that start there from now on, and lack those variables.
+  void set_defaults(int host, Environment defaults);
   // Ends what is left of its workers, and hangs up once their output has come.
   void finish_host(int host);
   // Says who the ranks are from now on: `workers` is by rank. `placement` must outlive that.
@@ -93,9 +95,9 @@ class Supervisor : protected Cluster::Listener {
   enum class Stage { closed, receiving_call, open, finishing };
   struct HostState {
     Stage stage = Stage::closed;
-    Environment defaults;
+    std::optional<Environment> defaults;
     size_t request_sent = 0;
-    pb::Start waiting;      // For the call's request to arrive.
+    pb::Start waiting;      // For the defaults, and for the call's request to arrive.
     std::set<int> writers;  // Its workers that run, or whose output has not ended.
   };
   struct Started {

@@ -8,7 +8,6 @@
 #include "launcher/job.h"
 #include "launcher/log.h"
 #include "launcher/resolve.h"
-#include "launcher/routes.h"
 #include "launcher/worker_environment.h"
 
 namespace hvd::elastic {
@@ -52,6 +51,10 @@ Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, std::option
       expected_(read_expectations(spec_)),
       without_hosts_(without_hosts(spec_)),
       membership_(rules_of(spec_), *this, now()),
+      routes_(
+          loop_, spec_, cluster,
+          {.on_found = [this](int host, Environment own) { set_defaults(host, std::move(own)); },
+           .warn = [this](const std::string& text) { note_warning(text); }}),
       timer_(loop_) {}
 
 Outcome Supervisor::run() {
@@ -109,6 +112,7 @@ void Supervisor::decide_at(Time when) {
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
+  if (event.has_probed()) routes_.take_answer(host, event.probed());
   event.has_prepared() ? on_prepared(host) : hvd::Supervisor::on_event(host, event);
   decide_soon();
 }
@@ -123,7 +127,7 @@ void Supervisor::on_prepared(int host) {
   for (const pb::Problem& problem : report.problems()) {
     log_warning(cat(cluster_.address(host).name, ": ", with_fix(problem.text(), problem.fix())));
   }
-  open_host(host, unprobed_network_variables(report));
+  open_host(host);
   const int slots = std::max(report.gpus(), 1);
   // A standing agent has given the job only what it claimed.
   const int most = spec_.connect.via == Via::agent ? cluster_.address(host).slots.value_or(slots)
@@ -171,12 +175,14 @@ void Supervisor::on_agent_signalled(int host, int /*signal*/) {
 }
 
 void Supervisor::on_finished(int host) {
+  routes_.forget(host);
   membership_.roster().disconnected(host, {}, now());
   decide_soon();
 }
 
 void Supervisor::on_lost(int host, const std::string& why) {
   hvd::Supervisor::on_lost(host, why);
+  routes_.forget(host);
   if (!over()) membership_.host_lost(host, {why}, now());
   decide_soon();
 }
@@ -184,6 +190,7 @@ void Supervisor::on_lost(int host, const std::string& why) {
 void Supervisor::reach(int host, const Host& address) {
   pb::Prepare extras;
   extras.set_list_packages(expected_.has_value());
+  extras.set_listen(may_have_several_hosts(spec_));
   try {
     cluster_.recruit(host, resolve_recruit(without_hosts_, address, current_environment()), extras);
   } catch (const Error& error) {
@@ -203,6 +210,7 @@ void Supervisor::start(const Generation& forecast, int first) {
   } catch (const Error& error) {
     warn(cat(error.what(), "; the job goes on"));
   }
+  std::vector<int> starting;
   for (int host = 0; host < std::ssize(forecast.placement.ranks_on); ++host) {
     const std::vector<int>& ranks = forecast.placement.ranks_on[host];
     const std::span fresh(std::ranges::lower_bound(ranks, first), ranks.end());
@@ -210,7 +218,9 @@ void Supervisor::start(const Generation& forecast, int first) {
     const int sharers =
         std::min(membership_.roster().slots(host), spec_.elastic.max_np.value_or(kMostRanks));
     start_workers(forecast.placement, fresh, forecast.workers, sharers);
+    starting.push_back(host);
   }
+  routes_.find(starting);
 }
 
 void Supervisor::assign(const Generation& generation) {

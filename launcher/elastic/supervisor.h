@@ -6,6 +6,7 @@
 #include "config/requirements.h"
 #include "launcher/elastic/discovery.h"
 #include "launcher/elastic/membership.h"
+#include "launcher/elastic/route_finder.h"
 #include "launcher/supervisor.h"
 
 namespace hvd::elastic {
@@ -52,6 +53,7 @@ class Supervisor final : public hvd::Supervisor, Membership::Effects {
   std::optional<Requirements> expected_;
   JobSpec without_hosts_;  // Each recruit gets a copy.
   Membership membership_;
+  RouteFinder routes_;
   std::optional<Discovery> discovery_;
   Timer timer_;
   Time rested_{};  // No pass of decisions comes before this.
