@@ -1,7 +1,7 @@
 #include "runtime/gpu/mover.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
 #include "common/error.h"
 #include "runtime/kernels/reducer.h"
@@ -10,14 +10,45 @@ namespace hvd::gpu {
 namespace {
 
 constexpr unsigned kBlockThreads = 256;
-constexpr size_t kElementsPerBlock = 4 * size_t{kBlockThreads};
+constexpr size_t kAccessesPerBlock = 4 * size_t{kBlockThreads};
 constexpr size_t kMostBlocks = 65535;
 // Every row of a grid is as wide as its largest move. A launch has at most this many blocks with
 // nothing to do, which cost about as much as another launch.
 constexpr size_t kMostIdleBlocks = 2048;
 
-size_t blocks_for(size_t count) {
-  return std::min((count + kElementsPerBlock - 1) / kElementsPerBlock, kMostBlocks);
+size_t blocks_for(const Move& move, DType lane) {
+  const bool wide = (device_pointer(move.to) - device_pointer(move.from)) % kVectorBytes == 0;
+  const size_t block_bytes = kAccessesPerBlock * (wide ? kVectorBytes : size_of(lane));
+  return std::min((move.bytes + block_bytes - 1) / block_bytes, kMostBlocks);
+}
+
+// Inputs for a kernel, and what it should make of each.
+struct Sample {
+  Scale scale;
+  std::vector<std::byte> inputs;
+  std::vector<std::byte> results;
+};
+
+Sample sample_for(DType lane, size_t bytes) {
+  Sample sample{.inputs = std::vector<std::byte>(bytes)};
+  for (size_t i = 0; i < bytes; ++i) sample.inputs[i] = static_cast<std::byte>(i % 251);
+  sample.results = sample.inputs;
+  if (lane == DType::uint8) return sample;
+
+  sample.scale.factor = 0.75;
+  if (size_of(lane) == 2) sample.scale.limit = 128;
+  std::vector<double> values(bytes / size_of(lane));
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = i % 97 == 5 ? HUGE_VAL : 0.37 * static_cast<double>(i % 1103) - 200;
+  }
+  narrow_floats(sample.inputs.data(), values.data(), values.size(), lane);
+  widen_floats(values.data(), sample.inputs.data(), values.size(), lane);
+  const auto [factor, limit] = sample.scale;
+  for (double& value : values) {
+    if (std::isfinite(value)) value = std::clamp(value * factor, -limit, limit);
+  }
+  narrow_floats(sample.results.data(), values.data(), values.size(), lane);
+  return sample;
 }
 
 }  // namespace
@@ -48,56 +79,54 @@ Mover::Mover(MemoryPool& device_memory, Stream stream) {
 // The driver compiles the kernels, so no test of ours has run the result. This first launch also
 // completes the driver's lazy loading, which could otherwise wait for a running NCCL kernel.
 void Mover::try_kernel(DType lane, MemoryPool& device_memory, Stream stream) const {
-  constexpr size_t kCount = kElementsPerBlock + 77;
-  const double factor = lane == DType::uint8 ? 1 : 0.75;
-  const size_t bytes = kCount * size_of(lane);
-  std::vector<std::byte> data(bytes);
-  for (size_t i = 0; i < bytes; ++i) data[i] = static_cast<std::byte>(i % 251);
-  std::vector<std::byte> expected = data;
-  if (lane != DType::uint8) {
-    std::vector<double> values(kCount);
-    for (size_t i = 0; i < kCount; ++i) values[i] = 0.37 * static_cast<double>(i) - 200;
-    narrow_floats(data.data(), values.data(), kCount, lane);
-    widen_floats(values.data(), data.data(), kCount, lane);
-    for (double& value : values) value *= factor;
-    narrow_floats(expected.data(), values.data(), kCount, lane);
-  }
+  const size_t element = size_of(lane);
+  const size_t cut = (kAccessesPerBlock + 77) * kVectorBytes;
+  const size_t bytes = cut + 301 * element;
+  const Sample sample = sample_for(lane, bytes);
   const Block from = device_memory.take(bytes);
   const Block to = device_memory.take(bytes);
-  const size_t cut = bytes - 3 * size_of(lane);
-  copy_async(from.get(), data.data(), bytes, stream);
-  launch({{to.get(), from.get(), cut}, {to.get() + cut, from.get() + cut, bytes - cut}}, lane,
-         factor, stream);
-  copy_async(data.data(), to.get(), bytes, stream);
+  // The first has vectors between two ragged ends, and the second can have no vectors.
+  const std::vector<Move> moves{
+      {to.get() + element, from.get() + element, cut - 2 * element},
+      {to.get() + cut, from.get() + cut + element, bytes - cut - element}};
+  std::vector<std::byte> found(bytes, std::byte{0x5a});
+  std::vector<std::byte> expected = found;
+  for (const Move& one : moves) {
+    std::copy_n(sample.results.begin() + (one.from - from.get()), one.bytes,
+                expected.begin() + (one.to - to.get()));
+  }
+  copy_async(from.get(), sample.inputs.data(), bytes, stream);
+  copy_async(to.get(), found.data(), bytes, stream);
+  launch(moves, lane, sample.scale, stream);
+  copy_async(found.data(), to.get(), bytes, stream);
   cuda().cuStreamSynchronize(stream);
-  if (data != expected) fail(ErrorKind::system, kernel_name(lane), " gave a wrong result");
+  if (found != expected) fail(ErrorKind::system, kernel_name(lane), " gave a wrong result");
 }
 
-void Mover::move(std::vector<Move> moves, DType lane, double factor, Stream stream) const {
-  std::erase_if(moves, [&](const Move& one) {
-    return one.bytes == 0 || (one.to == one.from && factor == 1);
-  });
-  if (factor == 1 && (moves.size() <= 2 || !problem_.empty())) {
+void Mover::move(std::vector<Move> moves, DType lane, Scale scale, Stream stream) const {
+  const bool copies = scale.factor == 1;
+  std::erase_if(moves,
+                [&](const Move& one) { return one.bytes == 0 || (one.to == one.from && copies); });
+  if (copies && (moves.size() <= 2 || !problem_.empty())) {
     for (const Move& one : moves) copy_async(one.to, one.from, one.bytes, stream);
     return;
   }
-  std::ranges::sort(moves, std::greater(), &Move::bytes);
-  launch(moves, lane, factor, stream);
+  launch(std::move(moves), lane, scale, stream);
 }
 
-void Mover::launch(const std::vector<Move>& largest_first, DType lane, double factor,
-                   Stream stream) const {
-  for (auto next = largest_first.begin(); next != largest_first.end();) {
-    const size_t width = blocks_for(next->bytes / size_of(lane));
+void Mover::launch(std::vector<Move> moves, DType lane, Scale scale, Stream stream) const {
+  const auto blocks = [lane](const Move& one) { return blocks_for(one, lane); };
+  std::ranges::sort(moves, std::greater(), blocks);
+  for (auto next = moves.begin(); next != moves.end();) {
+    const size_t width = blocks(*next);
     MoveTable table;
     unsigned rows = 0;
-    for (size_t idle = 0; next != largest_first.end() && rows < table.size(); ++next) {
-      const size_t count = next->bytes / size_of(lane);
-      idle += width - blocks_for(count);
+    for (size_t idle = 0; next != moves.end() && rows < table.size(); ++next) {
+      idle += width - blocks(*next);
       if (idle > kMostIdleBlocks) break;
-      table[rows++] = {device_pointer(next->to), device_pointer(next->from), count};
+      table[rows++] = {device_pointer(next->to), device_pointer(next->from), next->bytes};
     }
-    std::array<void*, 2> parameters{&table, &factor};
+    std::array<void*, 3> parameters{&table, &scale.factor, &scale.limit};
     cuda().cuLaunchKernel(kernels_[static_cast<size_t>(lane)], static_cast<unsigned>(width), rows,
                           1, kBlockThreads, 1, 1, 0, stream, parameters.data(), nullptr);
   }

@@ -7,6 +7,7 @@
 
 #include "runtime/gpu/memory_pool.h"
 #include "runtime/gpu/ptx.h"
+#include "runtime/gpu/scaling.h"
 
 namespace hvd::gpu {
 
@@ -29,15 +30,15 @@ class Mover {
   // Why it cannot scale, or "".
   [[nodiscard]] const std::string& problem() const { return problem_; }
 
-  // Queues `to = factor * from` for each of the moves, in no particular order.
-  void move(std::vector<Move> moves, DType lane, double factor, Stream stream) const;
+  // Queues `to = scale.factor * from` for each of the moves, in no particular order. A factor of 1
+  // needs no limit, and may ignore it.
+  void move(std::vector<Move> moves, DType lane, Scale scale, Stream stream) const;
 
   // Fills the start of a block with the value that `op` ignores.
   static void fill_neutral(std::byte* block, size_t bytes, DType dtype, ReduceOp op, Stream stream);
 
  private:
-  void launch(const std::vector<Move>& largest_first, DType lane, double factor,
-              Stream stream) const;
+  void launch(std::vector<Move> moves, DType lane, Scale scale, Stream stream) const;
   void try_kernel(DType lane, MemoryPool& device_memory, Stream stream) const;
 
   std::array<CUfunc_st*, kDTypeNames.size()> kernels_{};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/gpu/scaling.h"
 #include "runtime/kernels/reducer.h"
 
 namespace hvd::gpu {
@@ -14,6 +15,14 @@ using Function = NcclCall::Function;
 constexpr size_t kLargeLanes = size_t{4} << 20;
 // Old releases refuse a group that needs more than 2048 slots on one channel.
 constexpr size_t kGroupCalls = 128;
+// What must be copied for its scaling goes in pieces of at least this size, even without fusion.
+constexpr size_t kLeastPieceBytes = size_t{4} << 20;
+
+// Each place in the workspace starts at a multiple of a vector, as frameworks' tensors do. What
+// pads them travels too, and is never read.
+size_t padded(size_t bytes) {
+  return (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
+}
 
 // Tensors with equal traits can share a call. Whatever is not reduced is only bytes.
 struct Traits {
@@ -62,6 +71,10 @@ std::vector<Share> end_to_end(size_t count, const auto& size_of_part) {
   return parts;
 }
 
+size_t longest(const std::vector<Share>& parts) {
+  return std::ranges::max(parts, {}, &Share::size).size();
+}
+
 bool are_equal(const std::vector<Share>& parts) {
   return std::ranges::all_of(parts, [&](Share part) { return part.size() == parts[0].size(); });
 }
@@ -88,7 +101,8 @@ class Planner {
 
   void plan_alone(std::span<const Tensor> tensors);
   void pack_whole(std::span<const Tensor> tensors);
-  void pack_by_member(std::span<const Tensor> tensors);
+  void pack_by_member(std::span<const Tensor> tensors, Share window = {0, SIZE_MAX});
+  void pack_in_pieces(const Tensor& tensor);
   void add_direct(const Tensor& tensor);
   void add_allreduce(const Tensor& tensor);
   void add_reducescatter(const Tensor& tensor);
@@ -101,12 +115,10 @@ class Planner {
   Step step_;
 };
 
-// ncclAvg is no use: it rounds 1/n to the element type, which biases bfloat16.
 Step Planner::blank_step() const {
   const Formula& formula = traits_.formula;
-  const size_t divisor = formula.op == ReduceOp::average ? members() : 1;
-  return {formula.dtype, formula.op, formula.prescale,
-          formula.postscale / static_cast<double>(divisor)};
+  const Scaling scaling = scaling_of(formula, members());
+  return {formula.dtype, formula.op, scaling.before, scaling.after};
 }
 
 // Each member's bytes: within an allgather's output, or a reducescatter's input. Other tensors are
@@ -129,7 +141,7 @@ std::vector<Share> Planner::parts_of(const Tensor& tensor) const {
 // At most this much, if each part is padded to the longest.
 size_t Planner::packed_bytes(const Tensor& tensor) const {
   const std::vector<Share> parts = parts_of(tensor);
-  return parts.size() * std::ranges::max(parts, {}, &Share::size).size();
+  return parts.size() * padded(longest(parts));
 }
 
 void Planner::call(Function function, const void* input, void* output, size_t bytes, int member) {
@@ -179,7 +191,9 @@ void Planner::plan(std::span<const Tensor> tensors) {
       pack_by_member(bucket);
     }
   }
-  for (const Tensor& tensor : direct) add_direct(tensor);
+  // A reducescatter's output has no room for its scaled input.
+  const bool copies = traits_.kind == OpKind::reducescatter && step_.prescale.factor != 1;
+  for (const Tensor& tensor : direct) copies ? pack_in_pieces(tensor) : add_direct(tensor);
   finish_step();
 }
 
@@ -195,7 +209,7 @@ void Planner::plan_alone(std::span<const Tensor> tensors) {
 
 void Planner::pack_whole(std::span<const Tensor> tensors) {
   const std::vector<Share> places =
-      end_to_end(tensors.size(), [&](size_t i) { return spec_of(tensors[i]).bytes(); });
+      end_to_end(tensors.size(), [&](size_t i) { return packed_bytes(tensors[i]); });
   const size_t total = places.back().end;
   std::byte* const packed = stepper_.workspace(total);
   const bool reduces = traits_.kind == OpKind::allreduce;
@@ -206,10 +220,11 @@ void Planner::pack_whole(std::span<const Tensor> tensors) {
       step_.neutral = {{packed, total}};
       continue;
     }
+    const size_t bytes = spec_of(tensor).bytes();
     const bool sends = reduces || root() == route_.my_member;
-    if (sends) step_.before.push_back({place, tensor.input, places[i].size()});
+    if (sends) step_.before.push_back({place, tensor.input, bytes});
     if (reduces || !sends || tensor.input != tensor.output) {
-      step_.after.push_back({tensor.output, place, places[i].size()});
+      step_.after.push_back({tensor.output, place, bytes});
     }
   }
   call(reduces ? Function::all_reduce : Function::broadcast, packed, packed, total,
@@ -218,16 +233,20 @@ void Planner::pack_whole(std::span<const Tensor> tensors) {
 }
 
 // The workspace has a segment for each member, all of one length, which holds that member's part of
-// every tensor. What pads the shorter ones is gathered or reduced too, and never read.
-void Planner::pack_by_member(std::span<const Tensor> tensors) {
+// every tensor. Of each part, only the bytes within `window` go.
+void Planner::pack_by_member(std::span<const Tensor> tensors, Share window) {
   std::vector<std::vector<Share>> parts;
   std::vector<size_t> used(members());
   for (const Tensor& tensor : tensors) {
     parts.push_back(parts_of(tensor));
-    for (size_t member = 0; member < members(); ++member)
-      used[member] += parts.back()[member].size();
+    for (size_t member = 0; member < members(); ++member) {
+      Share& part = parts.back()[member];
+      part = {part.begin + std::min(window.begin, part.size()),
+              part.begin + std::min(window.end, part.size())};
+      used[member] += padded(part.size());
+    }
   }
-  const size_t segment = (std::ranges::max(used) + 15) / 16 * 16;
+  const size_t segment = std::ranges::max(used);
   std::byte* const packed = stepper_.workspace(segment * members());
   const bool gathers = traits_.kind == OpKind::allgather;
   for (size_t member = 0; member < members(); ++member) {
@@ -236,11 +255,11 @@ void Planner::pack_by_member(std::span<const Tensor> tensors) {
     for (size_t i = 0; i < tensors.size(); ++i) {
       const Share part = parts[i][member];
       if (part.size() == 0) continue;
-      const std::byte* const input = tensors[i].input + (gathers ? 0 : part.begin);
-      std::byte* const output = tensors[i].output + (gathers ? part.begin : 0);
+      const std::byte* const input = tensors[i].input + (gathers ? window.begin : part.begin);
+      std::byte* const output = tensors[i].output + (gathers ? part.begin : window.begin);
       if (mine || !gathers) step_.before.push_back({place, input, part.size()});
       if (mine || gathers) step_.after.push_back({output, place, part.size()});
-      place += part.size();
+      place += padded(part.size());
     }
   }
   std::byte* const own = packed + route_.my_member * segment;
@@ -250,6 +269,13 @@ void Planner::pack_by_member(std::span<const Tensor> tensors) {
     call(Function::reduce_scatter, packed, own, segment);
   }
   finish_step();
+}
+
+void Planner::pack_in_pieces(const Tensor& tensor) {
+  const size_t room = std::max(route_.abilities.fusion_bytes, kLeastPieceBytes);
+  const size_t piece = std::max<size_t>(room / members() / kVectorBytes, 1) * kVectorBytes;
+  const size_t end = longest(parts_of(tensor));
+  for (size_t at = 0; at < end; at += piece) pack_by_member({&tensor, 1}, {at, at + piece});
 }
 
 void Planner::add_direct(const Tensor& tensor) {
@@ -267,7 +293,7 @@ void Planner::add_allreduce(const Tensor& tensor) {
     step_.neutral.emplace_back(stand_in, bytes);
     return call(Function::all_reduce, stand_in, stand_in, bytes);
   }
-  const bool prescales = step_.prescale != 1;
+  const bool prescales = step_.prescale.factor != 1;
   if (prescales) step_.before.push_back({tensor.output, tensor.input, bytes});
   call(Function::all_reduce, prescales ? tensor.output : tensor.input, tensor.output, bytes);
   step_.after.push_back({tensor.output, tensor.output, bytes});
@@ -275,17 +301,11 @@ void Planner::add_allreduce(const Tensor& tensor) {
 
 void Planner::add_reducescatter(const Tensor& tensor) {
   const std::vector<Share> parts = parts_of(tensor);
-  const std::byte* input = tensor.input;
-  if (step_.prescale != 1) {
-    std::byte* const scaled = stepper_.temporary(parts.back().end);
-    step_.before.push_back({scaled, input, parts.back().end});
-    input = scaled;
-  }
   if (are_equal(parts)) {
-    call(Function::reduce_scatter, input, tensor.output, parts[0].size());
+    call(Function::reduce_scatter, tensor.input, tensor.output, parts[0].size());
   } else {
     for (int member = 0; std::cmp_less(member, members()); ++member) {
-      call(Function::reduce, input + parts[member].begin,
+      call(Function::reduce, tensor.input + parts[member].begin,
            member == route_.my_member ? tensor.output : nullptr, parts[member].size(), member);
     }
   }

@@ -26,8 +26,8 @@ struct Tensor {
 struct Step {
   DType dtype = DType::uint8;
   ReduceOp op = ReduceOp::sum;
-  double prescale = 1;
-  double postscale = 1;
+  Scale prescale;
+  Scale postscale;
 
   std::vector<std::span<std::byte>> neutral;  // To be filled with what `op` ignores.
   std::vector<Move> before;                   // Multiplied by prescale.

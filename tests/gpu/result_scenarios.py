@@ -203,7 +203,10 @@ def awkward_numbers(me):
     assert allreduce([-1 - me.rank % 2], "int32", reduce_op=AVERAGE).tolist() == [-1]
     for dtype in ("float16", "bfloat16", "float32", "float64"):
         special = [np.nan, np.inf, -np.inf, 2**-24]
-        np.testing.assert_array_equal(allreduce(special, dtype, reduce_op=AVERAGE), special)
+        np.testing.assert_array_equal(allreduce(special, dtype, postscale=1 / me.size), special)
+        # An average divides the smallest float16 by 4 first, which leaves nothing of it.
+        expected = [*special[:3], 0] if dtype == "float16" else special
+        np.testing.assert_array_equal(allreduce(special, dtype, reduce_op=AVERAGE), expected)
 
     # Every bfloat16 and float16, scaled on the GPU, has the bits that the CPU gives it.
     bits = np.arange(65536, dtype=np.uint16)

@@ -174,9 +174,17 @@ def test_the_build_checks_declarations_only_where_there_are_headers(tmp_path, to
     assert " T " not in run(["nm", tmp_path / target]).upper()
 
 
-def test_nvidias_assembler_accepts_the_ptx_that_the_driver_gets(tmp_path):
+def test_nvidias_assembler_accepts_the_ptx_and_keeps_its_wide_accesses(tmp_path):
     ptx = tmp_path / "module.ptx"
     passes(run_scenario("life_scenarios.py", 1, "one_sum", STANDIN_PTX_FILE=ptx), 1)
     for architecture in ("sm_75", "sm_90", "sm_120"):
         command = [TRITON_TOOLKIT / "bin" / "ptxas", "--warning-as-error", "-arch", architecture]
         subprocess.run([*command, ptx, "-o", tmp_path / "module.cubin"], check=True, timeout=120)
+        command = [TRITON_TOOLKIT / "bin" / "nvdisasm", "--print-code", tmp_path / "module.cubin"]
+        code = subprocess.check_output(command, text=True, timeout=120)
+        kernels = re.split(r"\.section\s+\.text\.", code)[1:]
+        assert len(kernels) == 5
+        for kernel in kernels:
+            assert re.search(r"LDG\.E\.128", kernel) and re.search(r"STG\.E\.128", kernel)
+            # Indexing the table must not copy it to each thread's local memory.
+            assert not re.search(r"\b(LDL|STL)\b", kernel)

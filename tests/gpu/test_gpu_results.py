@@ -82,7 +82,12 @@ def test_ranks_may_differ_in_their_fusion_threshold():
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("no_jit", "PTX JIT compiler library not found"), ("idle_kernels", "gave a wrong result")],
+    [
+        ("no_jit", "PTX JIT compiler library not found"),
+        ("idle_kernels", "gave a wrong result"),
+        ("lost_wide_stores", "gave a wrong result"),
+        ("lost_narrow_stores", "gave a wrong result"),
+    ],
 )
 def test_scaling_goes_through_the_host_if_one_rank_cannot_run_the_kernel(fault, reason):
     integers, kernel = run_with("STANDIN_FAULTS", "", fault)

@@ -24,14 +24,20 @@ using Signature = std::tuple<NcclCall::Function, size_t, int, NcclType, NcclRedu
 
 struct Recorder final : Stepper {
   std::vector<std::vector<Signature>> groups;
+  std::vector<Move> moves;
   size_t largest_workspace = 0;
+  size_t temporaries = 0;
 
   std::byte* workspace(size_t bytes) override {
     largest_workspace = std::max(largest_workspace, bytes);
     return address(0);
   }
-  std::byte* temporary(size_t /*bytes*/) override { return address(1); }
+  std::byte* temporary(size_t /*bytes*/) override {
+    ++temporaries;
+    return address(1);
+  }
   void run(Step step) override {
+    moves.insert(moves.end(), step.before.begin(), step.before.end());
     for (const std::vector<NcclCall>& group : step.groups) {
       groups.emplace_back();
       for (const NcclCall& call : group) {
@@ -54,7 +60,9 @@ struct Round {
     op.request.kind = kind;
     op.request.tensors = {{dtype, {rows}}};
     op.buffers.resize(1);
-    std::byte* const memory = joined ? nullptr : address(operations.size() + 1);
+    // Members' tensors differ in their alignment.
+    std::byte* const memory =
+        joined ? nullptr : address(operations.size() + 1) + me * size_of(dtype);
     tensors.push_back({&op, 0, memory, memory});
     return op;
   }
@@ -69,7 +77,7 @@ struct Round {
   }
 };
 
-Recorder plan_random_round(unsigned seed, int members, int me, size_t fusion_bytes) {
+Recorder plan_random_round(unsigned seed, int members, int me, size_t fusion_bytes, bool averages) {
   std::mt19937 random(seed);
   const auto rows = [&] { return static_cast<int64_t>(random() % (1U << random() % 26)); };
   Round round{members, me};
@@ -78,6 +86,8 @@ Recorder plan_random_round(unsigned seed, int members, int me, size_t fusion_byt
     const DType dtype = std::array{DType::uint8, DType::float16, DType::complex64}[random() % 3];
     Operation& op = round.add(kind, dtype, rows(), kind == OpKind::allreduce && me % 3 == 1);
     if (kind == OpKind::broadcast) op.request.root_rank = static_cast<int>(random() % 2);
+    const bool reduces = kind == OpKind::allreduce || kind == OpKind::reducescatter;
+    if (reduces && dtype != DType::uint8 && averages) op.request.reduce_op = ReduceOp::average;
     if (kind != OpKind::allgather) continue;
     for (int member = 0; member < members; ++member) op.rows_by_member.push_back({rows() / 64});
     op.request.tensors[0].shape = op.rows_by_member[me];
@@ -92,15 +102,16 @@ BatchPtr batch_of(uint64_t serial) {
 }  // namespace
 
 TEST_CASE("all members plan the same groups of calls, within NCCL's and the workspace's limits") {
-  for (unsigned seed = 0; seed < 40; ++seed) {
+  for (unsigned seed = 0; seed < 64; ++seed) {
+    const bool averages = seed >= 40;
     const int members = std::array{2, 3, 8, 300}[seed % 4];
     const size_t fusion_bytes = std::array<size_t, 3>{0, 1 << 20, 64 << 20}[seed % 3];
-    const Recorder first = plan_random_round(seed, members, 0, fusion_bytes);
+    const Recorder first = plan_random_round(seed, members, 0, fusion_bytes, averages);
     REQUIRE(!first.groups.empty());
-    CHECK(first.largest_workspace <= fusion_bytes + 16 * members);
+    CHECK(first.largest_workspace <= std::max<size_t>(fusion_bytes, averages ? 4 << 20 : 0));
     for (const auto& group : first.groups) CHECK(group.size() <= 128);
     for (const int me : {1, members - 1}) {
-      CHECK((plan_random_round(seed, members, me, fusion_bytes).groups == first.groups));
+      CHECK((plan_random_round(seed, members, me, fusion_bytes, averages).groups == first.groups));
     }
   }
 }
@@ -117,6 +128,31 @@ TEST_CASE("counts are not cut to 32 bits, and large tensors need no workspace") 
   CHECK(std::get<size_t>(recorder.groups[1][0]) == kRows / 4);
   CHECK(std::get<size_t>(recorder.groups[2][0]) == 2 * kRows);
   CHECK(recorder.largest_workspace == 0);
+}
+
+TEST_CASE("every place in the workspace is aligned for vectors") {
+  for (const OpKind kind :
+       {OpKind::allreduce, OpKind::broadcast, OpKind::allgather, OpKind::reducescatter}) {
+    Round round{3, 0};
+    for (int64_t rows = 1; rows < 20; ++rows) {
+      round.add(kind, DType::float16, rows).rows_by_member = {{rows}, {1}, {rows + 2}};
+    }
+    const Recorder recorder = round.plan(1 << 20);
+    REQUIRE(recorder.moves.size() >= round.tensors.size());
+    for (const Move& move : recorder.moves) CHECK(device_pointer(move.to) % 16 == 0);
+  }
+}
+
+TEST_CASE("a reducescatter that is scaled first needs no more memory than the workspace") {
+  constexpr int64_t kRows = (int64_t{1} << 33) + 1;
+  Round round{3, 2};
+  round.add(OpKind::reducescatter, DType::float16, kRows).request.reduce_op = ReduceOp::average;
+  const Recorder recorder = round.plan(64 << 20);
+  CHECK(recorder.temporaries == 0);
+  CHECK(recorder.largest_workspace <= 64 << 20);
+  size_t scaled = 0;
+  for (const Move& move : recorder.moves) scaled += move.bytes;
+  CHECK(scaled == 2 * kRows);
 }
 
 TEST_CASE("batches run in the order of the turns, whichever comes first") {

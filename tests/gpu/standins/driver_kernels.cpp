@@ -1,5 +1,5 @@
 // Modules and launches. The fault "no_jit" refuses PTX, and "idle_kernels" launches nothing.
-// STANDIN_PTX_FILE receives a copy of the module's text.
+// ptx_interpreter.h has two more. STANDIN_PTX_FILE receives a copy of the module's text.
 #include <cstdlib>
 #include <fstream>
 
@@ -15,6 +15,9 @@ struct Function {
 };
 
 using Module = std::map<std::string, Function>;
+
+std::atomic<size_t> wide_accesses = 0;
+std::atomic<size_t> narrow_accesses = 0;
 
 }  // namespace
 
@@ -56,8 +59,21 @@ STANDIN_EXPORT int cuLaunchKernel(const Function* function, unsigned grid_x, uns
       launch.parameters.append(static_cast<const char*>(*parameters++), parameter.size);
     }
     if (has_fault("idle_kernels")) return;
-    enqueue(*stream, [=] { run_kernel(*function->context, function->kernel, launch); });
+    enqueue(*stream, [=] {
+      const Accesses accesses = run_kernel(*function->context, function->kernel, launch);
+      wide_accesses += accesses.wide;
+      narrow_accesses += accesses.narrow;
+    });
   });
+}
+
+// The loads and stores of all kernels that have finished.
+STANDIN_EXPORT size_t standin_wide_accesses() {
+  return wide_accesses;
+}
+
+STANDIN_EXPORT size_t standin_narrow_accesses() {
+  return narrow_accesses;
 }
 
 }  // extern "C"

@@ -16,6 +16,10 @@ struct Thread {
   std::vector<uint64_t> registers;
   size_t next = 0;
   std::array<Extent, 2> recent{};  // For loads and for stores.
+  Accesses accesses{};
+  bool loses_wide_stores = has_fault("lost_wide_stores");
+  bool loses_narrow_stores = has_fault("lost_narrow_stores");
+  std::array<char, 16> lost{};
 
   template <typename T>
   [[nodiscard]] T get(int index) const {
@@ -30,6 +34,9 @@ struct Thread {
   }
   char* global(uint64_t address, size_t size, bool store) {
     require(address % size == 0, kMisalignedAddress);
+    const bool wide = size == 16;
+    ++(wide ? accesses.wide : accesses.narrow);
+    if (store && (wide ? loses_wide_stores : loses_narrow_stores)) return lost.data();
     Extent& extent = recent[store ? 1 : 0];
     if (address < extent.address || address + size > extent.address + extent.size) {
       extent = find_extent(context, address, size);
@@ -70,29 +77,40 @@ void load_parameter(Thread& thread, const Instruction& in) {
   thread.set(in.operands[0], value);
 }
 
-template <typename T>
+// A vector is one access, so it must be aligned as a whole.
+template <typename T, size_t kCount = 1>
 void load(Thread& thread, const Instruction& in) {
-  T value;
-  const u64 address = thread.registers[in.operands[1]] + in.offset;
-  std::memcpy(&value, thread.global(address, sizeof value, false), sizeof value);
-  thread.set(in.operands[0], value);
+  std::array<T, kCount> values;
+  const u64 address = thread.registers[in.operands[kCount]] + in.offset;
+  std::memcpy(values.data(), thread.global(address, sizeof values, false), sizeof values);
+  for (size_t i = 0; i < kCount; ++i) thread.set(in.operands[i], values[i]);
+}
+
+template <typename T, size_t kCount = 1>
+void store(Thread& thread, const Instruction& in) {
+  std::array<T, kCount> values;
+  for (size_t i = 0; i < kCount; ++i) values[i] = thread.get<T>(in.operands[1 + i]);
+  const u64 address = thread.registers[in.operands[0]] + in.offset;
+  std::memcpy(thread.global(address, sizeof values, true), values.data(), sizeof values);
+}
+
+// mov.b32 {low, high}, word
+void unpack(Thread& thread, const Instruction& in) {
+  const u32 word = thread.get<u32>(in.operands[2]);
+  thread.set(in.operands[0], static_cast<u16>(word));
+  thread.set(in.operands[1], static_cast<u16>(word >> 16));
+}
+
+// setp.gt.and.f32 result, a, b, condition
+void greater_and(Thread& thread, const Instruction& in) {
+  thread.set(in.operands[0],
+             thread.get<float>(in.operands[1]) > thread.get<float>(in.operands[2]) &&
+                 thread.get<bool>(in.operands[3]));
 }
 
 template <typename T>
-void store(Thread& thread, const Instruction& in) {
-  const T value = thread.get<T>(in.operands[1]);
-  const u64 address = thread.registers[in.operands[0]] + in.offset;
-  std::memcpy(thread.global(address, sizeof value, true), &value, sizeof value);
-}
-
-void multiply_add(Thread& thread, const Instruction& in) {
-  auto& r = thread.registers;
-  r[in.operands[0]] = r[in.operands[1]] * r[in.operands[2]] + r[in.operands[3]];
-}
-
 void select(Thread& thread, const Instruction& in) {
-  thread.set(in.operands[0],
-             thread.get<u32>(in.operands[thread.get<bool>(in.operands[3]) ? 1 : 2]));
+  thread.set(in.operands[0], thread.get<T>(in.operands[thread.get<bool>(in.operands[3]) ? 1 : 2]));
 }
 
 void branch(Thread& thread, const Instruction& in) {
@@ -103,6 +121,7 @@ void finish(Thread& thread, const Instruction& /*in*/) {
   thread.next = SIZE_MAX;
 }
 
+// A name ends in "{}" if the first operand is a vector, and in ",{}" if the second is.
 const std::map<std::string_view, Step> kSteps{
     {"ld.param.u64", load_parameter<u64>},
     {"ld.param.f64", load_parameter<u64>},
@@ -110,10 +129,16 @@ const std::map<std::string_view, Step> kSteps{
     {"ld.global.b16", load<u16>},
     {"ld.global.f32", load<u32>},
     {"ld.global.f64", load<u64>},
+    {"ld.global.v4.b32{}", load<u32, 4>},
+    {"ld.global.v2.f64{}", load<u64, 2>},
     {"st.global.u8", store<u8>},
     {"st.global.b16", store<u16>},
     {"st.global.f32", store<u32>},
     {"st.global.f64", store<u64>},
+    {"st.global.v4.b32,{}", store<u32, 4>},
+    {"st.global.v2.f64,{}", store<u64, 2>},
+    {"mov.b32{}", unpack},
+    {"mov.b32,{}", binary<u16, [](u16 low, u16 high) { return u32{high} << 16 | low; }>},
     {"mov.u32", unary<u32, [](u32 a) { return a; }>},
     {"mov.b32", unary<u32, [](u32 a) { return a; }>},
     {"mov.b64", unary<u64, [](u64 a) { return a; }>},
@@ -126,6 +151,11 @@ const std::map<std::string_view, Step> kSteps{
     {"cvt.rn.f32.f64", unary<double, [](double a) { return static_cast<float>(a); }>},
     {"add.u32", binary<u32, [](u32 a, u32 b) { return a + b; }>},
     {"add.u64", binary<u64, [](u64 a, u64 b) { return a + b; }>},
+    {"sub.u64", binary<u64, [](u64 a, u64 b) { return a - b; }>},
+    {"mul.lo.u64", binary<u64, [](u64 a, u64 b) { return a * b; }>},
+    {"min.u64", binary<u64, [](u64 a, u64 b) { return u64{std::min(a, b)}; }>},
+    {"and.b64", binary<u64, [](u64 a, u64 b) { return a & b; }>},
+    {"xor.b64", binary<u64, [](u64 a, u64 b) { return a ^ b; }>},
     {"and.b32", binary<u32, [](u32 a, u32 b) { return a & b; }>},
     {"shl.b32", binary<u32, [](u32 a, u32 b) { return a << b; }>},
     {"shr.u32", binary<u32, [](u32 a, u32 b) { return u32{(a >> b)}; }>},
@@ -136,11 +166,17 @@ const std::map<std::string_view, Step> kSteps{
                             return std::isnan(a * b) ? std::bit_cast<float>(0x7fffffff) : a * b;
                           }>},
     {"mul.rn.f64", binary<double, [](double a, double b) { return a * b; }>},
+    {"abs.f32", unary<float, [](float a) { return std::fabs(a); }>},
+    // PTX takes the sign from the first operand, and C from the second.
+    {"copysign.f32", binary<float, [](float a, float b) { return std::copysign(b, a); }>},
+    {"testp.finite.f32", unary<float, [](float a) { return std::isfinite(a); }>},
+    {"setp.gt.and.f32", greater_and},
+    {"setp.eq.u64", binary<u64, [](u64 a, u64 b) { return a == b; }>},
     {"setp.ge.u64", binary<u64, [](u64 a, u64 b) { return a >= b; }>},
     {"setp.lt.u64", binary<u64, [](u64 a, u64 b) { return a < b; }>},
     {"setp.nan.f32", binary<float, [](float a, float b) { return std::isunordered(a, b); }>},
-    {"mad.lo.u64", multiply_add},
-    {"selp.b32", select},
+    {"selp.b32", select<u32>},
+    {"selp.b64", select<u64>},
     {"bra", branch},
     {"ret", finish},
 };
@@ -241,16 +277,18 @@ class Parser {
     }
     Instruction instruction;
     if (accept("@")) instruction.guard = operand();
-    const std::string word = take();
+    std::string word = take();
     if (accept(":")) return define(word, kernel_.code.size());
-    if (!kSteps.contains(word)) refuse("unknown instruction " + word);
-    instruction.step = kSteps.at(word);
     for (size_t i = 0; !accept(";"); ++i) {
+      if (accept("{")) word += i == 0 ? "{}" : ",{}";
       const bool address = accept("[");
       instruction.operands.at(i) = operand();
       if (address && accept("+")) instruction.offset = std::stoull(take());
       if (address) expect("]");
+      accept("}");
     }
+    if (!kSteps.contains(word)) refuse("unknown instruction " + word);
+    instruction.step = kSteps.at(word);
     kernel_.code.push_back(instruction);
   }
 
@@ -277,7 +315,7 @@ std::map<std::string, Kernel> parse_ptx(std::string_view text) {
 }
 
 // Blocks run last to first: their order is not promised.
-void run_kernel(const Context& context, const Kernel& kernel, const Launch& launch) {
+Accesses run_kernel(const Context& context, const Kernel& kernel, const Launch& launch) {
   Thread thread{context, launch.parameters};
   for (unsigned y = launch.grid_y; y-- > 0;) {
     for (unsigned x = launch.grid_x; x-- > 0;) {
@@ -292,6 +330,7 @@ void run_kernel(const Context& context, const Kernel& kernel, const Launch& laun
       }
     }
   }
+  return thread.accesses;
 }
 
 }  // namespace standin

@@ -20,7 +20,7 @@ using Step = void (*)(Thread&, const Instruction&);
 struct Instruction {
   Step step = nullptr;
   int guard = -1;                 // The predicate that must hold, if any.
-  std::array<int, 4> operands{};  // Registers; constants and labels have been put in registers.
+  std::array<int, 5> operands{};  // Registers; constants and labels have been put in registers.
   uint64_t offset = 0;            // Of the operand in brackets.
 };
 
@@ -44,6 +44,14 @@ struct Launch {
   std::string parameters;
 };
 
-void run_kernel(const Context& context, const Kernel& kernel, const Launch& launch);
+// Loads and stores of global memory. Wide ones have 16 bytes.
+struct Accesses {
+  size_t wide = 0;
+  size_t narrow = 0;
+};
+
+// Throws kMisalignedAddress for an access whose address is not a multiple of its size. The faults
+// "lost_wide_stores" and "lost_narrow_stores" drop those stores.
+Accesses run_kernel(const Context& context, const Kernel& kernel, const Launch& launch);
 
 }  // namespace standin
