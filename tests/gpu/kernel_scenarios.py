@@ -1,5 +1,6 @@
 """Workers that test the kernel that scales and packs. The argument names the function to run."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -58,6 +59,25 @@ def every_alignment(me):
             assert target.read(me.stream).tolist() == expected.tolist(), case
             vectors = max(count - -to % per_vector, 0) // per_vector if start == to else 0
             assert accesses == [2 * vectors, 2 * (count - vectors * per_vector)], case
+
+
+def misaligned_vector(_):
+    """The stand-in breaks the context, as a GPU does."""
+    text = """.version 6.0 .target sm_50 .address_size 64
+    .visible .entry load(.param .f64 address) {
+      .reg .b32 %a, %b, %c, %d;
+      .reg .b64 %source;
+      ld.param.u64 %source, [address];
+      ld.global.v4.b32 {%a, %b, %c, %d}, [%source];
+    }"""
+    cuda.use_device(1)
+    kernel = cuda.make("cuModuleGetFunction", cuda.make("cuModuleLoadData", text.encode()), b"load")
+    stream, memory = cuda.Stream(), cuda.allocate(64)
+    for offset, result in [(16, 0), (8, 716)]:
+        address = ctypes.c_uint64(memory + offset)
+        parameters = ctypes.pointer(ctypes.pointer(address))
+        cuda.cu("cuLaunchKernel", kernel, *[1] * 6, 0, stream.handle, parameters, 0)
+        assert cuda.driver.cuStreamSynchronize(ctypes.c_void_p(stream.handle)) == result
 
 
 def averages(me, mine, dtype, kinds, **scales):

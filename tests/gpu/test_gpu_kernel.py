@@ -5,7 +5,7 @@ from gpu_jobs import passes, run_scenario, warnings_of
 
 
 def run(ranks, *arguments, **env):
-    result = run_scenario("kernel_scenarios.py", ranks, *arguments, STANDIN_GPUS=ranks, **env)
+    result = run_scenario("kernel_scenarios.py", ranks, *arguments, STANDIN_GPUS=5, **env)
     assert warnings_of(passes(result, ranks)) == []
 
 
@@ -15,6 +15,10 @@ def test_packing_moves_16_bytes_at_a_time_whatever_the_sizes():
 
 def test_accesses_are_as_wide_as_the_addresses_allow():
     run(1, "every_alignment")
+
+
+def test_the_stand_in_faults_on_a_misaligned_vector():
+    run(1, "misaligned_vector")
 
 
 @pytest.mark.parametrize(("ranks", "joined"), [(2, 0), (3, 0), (5, 0), (4, 1)])
