@@ -52,6 +52,9 @@ void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen)
     operation.set_name(entry.name, ::strnlen(entry.name, sizeof entry.name));
     operation.set_set(entry.set);
     operation.set_age(age(now, ended_at != 0 ? ended_at : entry.submitted_at));
+    if (const ring::Wait wait = entry.waits_for; wait <= ring::Wait::nccl) {
+      operation.set_waits_for(static_cast<pb::Observation::Operation::Wait>(wait));
+    }
     std::atomic_thread_fence(std::memory_order_acquire);
     if (entry.number.load() != number) continue;
     (ended_at == 0 ? pending[number] : ended[{ended_at, number}]) = std::move(operation);

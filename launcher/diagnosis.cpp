@@ -102,6 +102,11 @@ struct Subject {
     if (name.empty()) return seen.phase() == Observation::IN_INIT;
     return std::ranges::any_of(seen.pending(), [this](auto& op) { return is(op); });
   }
+  // A loop may have queued the same name several times, and the oldest is the one that counts.
+  [[nodiscard]] bool waits_for(Operation::Wait what, const Observation& seen) const {
+    const auto oldest = std::ranges::find_if(seen.pending(), [this](auto& op) { return is(op); });
+    return oldest != seen.pending().end() && oldest->waits_for() == what;
+  }
   [[nodiscard]] bool needs(const Observation& seen) const {
     // A rank that has joined need not submit anything, but must still take part.
     if (set == 0) return name.empty() || !has_joined(seen) || seen.stopped();
@@ -138,7 +143,9 @@ struct Culprits {
 
     const Operation* pending = oldest_pending(seen);
     if (pending != nullptr && subject.awaited_by(seen)) {
-      groups.add(rank, doing + ", after submitting it");
+      const bool on_gpu = !seen.stopped() && subject.waits_for(Operation::OWN_GPU, seen);
+      groups.add(rank, on_gpu ? " has submitted it, but its GPU is still busy with earlier work"
+                              : doing + ", after submitting it");
     } else if (pending != nullptr) {
       other_names = other_names || (!seen.stopped() && pending->set() == subject.set);
       groups.add(rank,
@@ -215,13 +222,16 @@ std::string stall_report(std::span<const Sighting> ranks, const Placement& place
   const Subject subject = main_subject(ranks);
   std::vector<int> waiting;
   double waited = 0;
+  bool in_nccl = false;
   Culprits culprits;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const std::optional<Observation>& seen = ranks[rank].latest;
-    if (seen && subject.awaited_by(*seen) && !seen->stopped()) {
+    if (seen && subject.awaited_by(*seen) && !seen->stopped() &&
+        !subject.waits_for(Operation::OWN_GPU, *seen)) {
       waiting.push_back(rank);
+      in_nccl = in_nccl || subject.waits_for(Operation::NCCL, *seen);
       waited = std::max(waited, wait_of(ranks[rank]));
-    } else if (seen && subject.needs(*seen)) {
+    } else if (seen && (subject.needs(*seen) || subject.awaited_by(*seen))) {
       culprits.add(rank, ranks[rank], subject);
     }
   }
@@ -235,7 +245,9 @@ std::string stall_report(std::span<const Sighting> ranks, const Placement& place
   report += waiting.empty()
                 ? " waits"
                 : cat(" has waited ", whole(waited), " on ", describe(waiting, placement));
-  if (culprits.groups.empty()) {
+  if (culprits.groups.empty() && in_nccl) {
+    report += ". All its ranks' GPUs have reached it, so NCCL or its network is slow or broken.";
+  } else if (culprits.groups.empty()) {
     report += ". All its ranks have reached it, so the network between them is slow or broken.";
   } else {
     report += " for" + culprits.groups.lines(placement);

@@ -24,6 +24,13 @@ inline int64_t now() {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
+// What an operation in flight waits for.
+enum class Wait : uint32_t {
+  other_ranks,  // To submit it, or to move its data on the CPU.
+  own_gpu,      // To finish the work that comes before it.
+  nccl,
+};
+
 struct Entry {
   // Counts operations from 1, and is 0 while the rest is written. A reader that finds the same
   // number before and after its copy has a whole entry, given a release fence after the writer's 0
@@ -32,7 +39,8 @@ struct Entry {
   uint64_t set;  // The process set's serial.
   int64_t submitted_at;
   std::atomic<int64_t> ended_at;  // 0 while in flight.
-  char name[96];                  // Ends with a NUL.
+  std::atomic<Wait> waits_for;
+  char name[96];  // Ends with a NUL.
 };
 
 enum class Phase : uint32_t { before_init, in_init, running, shut_down };
@@ -43,9 +51,9 @@ struct Ring {
   std::atomic<int32_t> process;
   std::atomic<int32_t> thread;  // The one that called init.
   std::atomic<uint64_t> ended;
-  // The time with an operation in flight: in closed intervals, and since when in an open one, or 0.
-  // An interval leaves the second before it is released into the first. So a reader that takes them
-  // in this order may miss one, but never counts it twice.
+  // The time with an operation in flight, other than on a GPU: in closed intervals, and since when
+  // in an open one, or 0. An interval leaves the second before it is released into the first. So a
+  // reader that takes them in this order may miss one, but never counts it twice.
   std::atomic<int64_t> waited;
   std::atomic<int64_t> waiting_since;
   // The serials of the process sets that the worker is in, besides the global one. 0 is unused.

@@ -37,7 +37,8 @@ target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC
   engine/autotuner.cpp engine/desk.cpp engine/driver.cpp engine/engine.cpp engine/host_executor.cpp
-  engine/matcher.cpp engine/name_table.cpp engine/negotiator.cpp engine/operation.cpp
+  engine/launch_order.cpp engine/matcher.cpp engine/name_table.cpp engine/negotiator.cpp
+  engine/operation.cpp
   engine/recorder.cpp engine/request.cpp engine/stall.cpp engine/timeline.cpp
   engine/tuned_executor.cpp)
 target_link_libraries(hvd_engine PUBLIC hvd_algorithms)

@@ -29,9 +29,19 @@ def submit(
     postscale: float = 1.0,
     root_rank: int = 0,
     splits: tuple[int, ...] | None = None,
+    allocate: Callable[[int, int], int] | None = None,
     /,
 ) -> Operation:
-    """See `Input` and `Output` in horovod.common._operation. Without outputs it works in place."""
+    """See `Input` and `Output` in horovod.common._operation. Without outputs it works in place.
+
+    `allocate(index, rows)` gives the address for a GPU result that does not fit its output.
+    """
+
+def check_results() -> None:
+    """Waits for the GPU operations that streams wait for, and raises if one has failed."""
+
+def acknowledge_failure() -> None:
+    """Until the next init(), results that are lost no longer interrupt the main thread."""
 
 def allreduce_shortcut(
     exchange_api: object,
@@ -49,7 +59,7 @@ def allreduce_shortcut(
 def shared_memory(size: int, /) -> tuple[object, int]:
     """The owner and the address of a block from hvd_alloc_shared, which ends with its owner."""
 
-def init(peers: tuple[int, int, Callable[[bytes], bytes]] | None, /) -> None:
+def init(peers: tuple[int, int, Callable[[bytes], bytes]] | None, on_main_thread: bool, /) -> None:
     """See `Peers` in horovod.common._peers."""
 
 def shutdown() -> None: ...

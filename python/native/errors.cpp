@@ -1,5 +1,7 @@
 #include "python/native/errors.h"
 
+#include "python/native/lost_results.h"
+
 namespace hvd::python {
 namespace {
 
@@ -37,8 +39,13 @@ bool import_exceptions() {
 PyObject* raise_status(hvd_status status) {
   // The signal handler that interrupted the call has set its own exception.
   if (status == HVD_INTERRUPTED && PyErr_Occurred() != nullptr) return nullptr;
+  return raise_error(status, hvd_last_error());
+}
+
+PyObject* raise_error(hvd_status status, const char* message) {
+  note_failure(status, message);
   // Formatting replaces bytes that are not UTF-8, as a path in the message may hold.
-  return PyErr_Format(exception_for(status), "%s", hvd_last_error());
+  return PyErr_Format(exception_for(status), "%s", message);
 }
 
 PyObject* none_or_raise(hvd_status status) {

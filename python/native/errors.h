@@ -12,6 +12,7 @@ bool import_exceptions();
 
 // Sets the exception for a call of this thread that has just failed, and returns null.
 PyObject* raise_status(hvd_status status);
+PyObject* raise_error(hvd_status status, const char* message);
 
 // Returns None for HVD_OK, and raises otherwise.
 PyObject* none_or_raise(hvd_status status);
@@ -24,6 +25,18 @@ hvd_status without_gil(const Call& call) {
   const hvd_status status = call();
   PyEval_RestoreThread(thread);
   return status;
+}
+
+// Calls `wait(seconds)` until it is no longer pending, or until a signal handler has raised.
+template <typename Wait>
+hvd_status wait_in_slices(const Wait& wait) {
+  // Python runs signal handlers only between waits, so this bounds the delay of Ctrl-C.
+  constexpr double kSliceSeconds = 0.1;
+  for (;;) {
+    const hvd_status status = without_gil([&] { return wait(kSliceSeconds); });
+    if (status != HVD_PENDING) return status;
+    if (PyErr_CheckSignals() != 0) return HVD_INTERRUPTED;
+  }
 }
 
 }  // namespace hvd::python

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "python/native/errors.h"
+#include "python/native/lost_results.h"
 #include "python/native/membership.h"
 #include "python/native/operation.h"
 #include "python/native/shared_memory.h"
@@ -82,6 +83,19 @@ class Tensors {
   std::vector<int64_t> extents_;
 };
 
+// Runs on any thread. The operation's owner keeps the function alive.
+void* call_allocate(void* function, size_t index, int64_t rows, size_t /*bytes*/) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyObject* const address =
+      PyObject_CallFunction(static_cast<PyObject*>(function), "nL", static_cast<Py_ssize_t>(index),
+                            static_cast<long long>(rows));
+  void* const memory = address == nullptr ? nullptr : PyLong_AsVoidPtr(address);
+  Py_XDECREF(address);
+  if (failed()) PyErr_WriteUnraisable(static_cast<PyObject*>(function));
+  PyGILState_Release(gil);
+  return memory;
+}
+
 PyObject* submit(PyObject* /*module*/, PyObject* args) {
   hvd_options options = HVD_OPTIONS_INIT;
   int kind = 0;
@@ -89,11 +103,16 @@ PyObject* submit(PyObject* /*module*/, PyObject* args) {
   PyObject* inputs = nullptr;
   PyObject* outputs = nullptr;
   PyObject* splits = Py_None;
-  if (PyArg_ParseTuple(args, "iOOziIiK|iddiO:submit", &kind, &inputs, &outputs, &options.name,
+  PyObject* allocate = Py_None;
+  if (PyArg_ParseTuple(args, "iOOziIiK|iddiOO:submit", &kind, &inputs, &outputs, &options.name,
                        &options.process_set, &options.flags, &options.device, &stream,
                        &options.reduce_op, &options.prescale, &options.postscale,
-                       &options.root_rank, &splits) == 0) {
+                       &options.root_rank, &splits, &allocate) == 0) {
     return nullptr;
+  }
+  if (allocate != Py_None) {
+    options.allocate = call_allocate;
+    options.allocate_context = allocate;
   }
   options.stream = reinterpret_cast<void*>(stream);
   std::vector<int64_t> rows;
@@ -150,9 +169,14 @@ int call_allgather(void* context, const void* mine, size_t bytes, void* all) {
   return raised ? 1 : 0;
 }
 
-PyObject* init(PyObject* /*module*/, PyObject* peers) {
+PyObject* init(PyObject* /*module*/, PyObject* args) {
+  PyObject* peers = nullptr;
+  int on_main_thread = 0;
+  if (PyArg_ParseTuple(args, "Op", &peers, &on_main_thread) == 0) return nullptr;
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
   options.interrupted = run_signal_handlers;
+  if (on_main_thread != 0) options.results_lost = raise_in_main_thread;
+  forget_failures();
   Allgather allgather;
   if (peers != Py_None) {
     if (PyArg_ParseTuple(peers, "iiO", &options.rank, &allgather.ranks, &allgather.function) == 0) {
@@ -212,7 +236,9 @@ PyObject* stop_timeline(PyObject* /*module*/, PyObject* /*unused*/) {
 PyMethodDef functions[] = {{"submit", submit, METH_VARARGS},
                            {"allreduce_shortcut", make_allreduce_shortcut, METH_VARARGS},
                            {"shared_memory", make_shared_memory, METH_O},
-                           {"init", init, METH_O},
+                           {"check_results", check_results, METH_NOARGS},
+                           {"acknowledge_failure", acknowledge_failure, METH_NOARGS},
+                           {"init", init, METH_VARARGS},
                            {"shutdown", shutdown, METH_NOARGS},
                            {"topology", topology, METH_NOARGS},
                            {"add_process_set", add_process_set, METH_O},

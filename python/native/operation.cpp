@@ -8,9 +8,6 @@
 namespace hvd::python {
 namespace {
 
-// Python runs signal handlers only between waits, so this bounds the delay of Ctrl-C.
-constexpr double kWaitSliceSeconds = 0.1;
-
 struct Submitted {
   hvd_op* op;
   PyObject* owner;
@@ -51,28 +48,25 @@ void dealloc(PyObject* object) {
 }
 
 template <typename Wait>
-PyObject* wait_in_slices(PyObject* object, const Wait& wait_one_slice) {
+PyObject* wait_for(PyObject* object, const Wait& wait) {
   Operation& self = as_operation(object);
-  for (;;) {
-    const hvd_status status = without_gil([&] { return wait_one_slice(self.submitted.op); });
-    if (status != HVD_PENDING) {
-      // After a failure the stream may not have been made to wait, so dealloc looks again.
-      self.buffers_free = status == HVD_OK;
-      return none_or_raise(status);
-    }
-    if (PyErr_CheckSignals() != 0) return nullptr;
-  }
+  const hvd_status status =
+      wait_in_slices([&](double seconds) { return wait(self.submitted.op, seconds); });
+  // After a failure the stream may not have been made to wait, so dealloc looks again.
+  self.buffers_free = status == HVD_OK;
+  return none_or_raise(status);
 }
 
 PyObject* wait(PyObject* object, PyObject* /*unused*/) {
-  return wait_in_slices(object, [](hvd_op* op) { return hvd_wait(op, kWaitSliceSeconds); });
+  return wait_for(object, hvd_wait);
 }
 
 PyObject* wait_on_stream(PyObject* object, PyObject* handle) {
   void* const stream = PyLong_AsVoidPtr(handle);
   if (PyErr_Occurred() != nullptr) return nullptr;
-  return wait_in_slices(
-      object, [stream](hvd_op* op) { return hvd_wait_on_stream(op, stream, kWaitSliceSeconds); });
+  return wait_for(object, [stream](hvd_op* op, double seconds) {
+    return hvd_wait_on_stream(op, stream, seconds);
+  });
 }
 
 PyObject* poll(PyObject* object, PyObject* /*unused*/) {

@@ -156,6 +156,10 @@ bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, s
   op.device = options.device;
   op.stream = options.stream;
   request.on_device = has_data && options.device != HVD_CPU;
+  op.ordered = (options.flags & HVD_FLAG_ORDERED) != 0;
+  if (request.on_device && options.allocate != nullptr) {
+    op.allocate = std::bind_front(options.allocate, options.allocate_context);
+  }
   if (kind == OpKind::join && set.serial != 0) refuse(request, "only the global set can be joined");
   if (kind == OpKind::allreduce || kind == OpKind::reducescatter) read_reduction(request, options);
   if (kind == OpKind::broadcast) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "runtime/api/runtime.h"
@@ -9,18 +10,28 @@
 
 namespace hvd {
 
+// The size that a struct had in the first release.
+template <typename Struct>
+inline constexpr size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr size_t kFirstSize<hvd_options> = offsetof(hvd_options, allocate);
+template <>
+inline constexpr size_t kFirstSize<hvd_init_options> = offsetof(hvd_init_options, results_lost);
+
 // Fields that the caller's header did not have yet keep their defaults.
 template <typename Struct>
 Struct read_struct(const void* given, Struct defaults, const char* type_name) {
   if (given == nullptr) return defaults;
   size_t size = 0;
   std::memcpy(&size, given, sizeof size);
-  if (size < sizeof(Struct)) {
-    // No release has had a smaller one yet.
+  if (size >= sizeof(Struct)) {
+    std::memcpy(&defaults, given, sizeof(Struct));
+  } else if (size >= kFirstSize<Struct>) {
+    std::memcpy(&defaults, given, size);
+  } else {
     fail(ErrorKind::invalid_argument, type_name, ".struct_size is ", size,
          "; initialise the struct with its HVD_*_INIT macro");
   }
-  std::memcpy(&defaults, given, sizeof(Struct));
   return defaults;
 }
 

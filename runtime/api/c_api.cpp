@@ -23,6 +23,10 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
+Time deadline_in(double timeout_seconds) {
+  return timeout_seconds >= 0 ? Clock::now() + from_seconds(timeout_seconds) : kNever;
+}
+
 hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
   Operation& op = *handle.op;
   if (op.stage() < stage) {
@@ -34,9 +38,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
       if (const auto engine = handle.engine.lock()) engine->desk().nudge();
       return HVD_PENDING;
     }
-    const Time deadline =
-        timeout_seconds > 0 ? Clock::now() + from_seconds(timeout_seconds) : kNever;
-    if (!wait_for(op, handle.engine, stage, deadline)) return HVD_PENDING;
+    if (!wait_for(op, handle.engine, stage, deadline_in(timeout_seconds))) return HVD_PENDING;
   }
   const Error* error = op.error();
   return error != nullptr ? report(*error) : HVD_OK;
@@ -217,6 +219,13 @@ hvd_status hvd_wait_on_stream(hvd_op* op, void* stream, double timeout_seconds) 
     const hvd_status status = wait(required(op, "op"), Stage::issued, timeout_seconds);
     if (status == HVD_OK && op->op->device_work) op->op->device_work->order_before(stream);
     return status;
+  });
+}
+
+hvd_status hvd_check_results(double timeout_seconds) {
+  return guarded([&] {
+    const std::shared_ptr<Runtime> runtime = process::runtime_if_any();
+    return !runtime || runtime->check_results(deadline_in(timeout_seconds)) ? HVD_OK : HVD_PENDING;
   });
 }
 

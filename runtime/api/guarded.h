@@ -10,8 +10,7 @@
 
 namespace hvd {
 
-inline hvd_status report(const Error& error) {
-  Caller::current().last_error = error.what();
+inline hvd_status status_of(const Error& error) {
   // clang-format off
   switch (error.kind()) {
     case ErrorKind::invalid_argument: return HVD_INVALID_ARGUMENT;
@@ -23,6 +22,11 @@ inline hvd_status report(const Error& error) {
     default: return HVD_SYSTEM_ERROR;
   }
   // clang-format on
+}
+
+inline hvd_status report(const Error& error) {
+  Caller::current().last_error = error.what();
+  return status_of(error);
 }
 
 // Runs `body`, which returns a status or nothing. There is no catch-all: a thread's cancellation,

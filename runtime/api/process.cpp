@@ -3,7 +3,9 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "runtime/api/guarded.h"
 #include "runtime/base/log.h"
 #include "runtime/rendezvous/courier.h"
 
@@ -16,6 +18,7 @@ struct State {
   std::shared_ptr<Runtime> runtime;
   std::optional<hvd_topology> topology;  // Without a runtime, only in a forked child.
   frames::Holding holding;
+  std::optional<Error> lost_results;  // Since the latest init.
 };
 
 // Never destroyed: other threads may use it while the process exits.
@@ -69,6 +72,30 @@ std::vector<std::string> exchange_by_callback(const hvd_init_options& options, s
   return all;
 }
 
+// Whatever the program has written since it lost results may hold garbage, so it has not succeeded.
+void refuse_success(int status, void* /*unused*/) {
+  std::unique_lock lock(state->mutex);
+  const std::optional<Error> cause = state->lost_results;
+  lock.unlock();
+  if (status != 0 || !cause) return;
+  log(LogLevel::error, cat("exiting with status 1, because this process was given results of GPU "
+                           "operations that then failed: ",
+                           cause->what()));
+  // In a handler, glibc's exit() goes on with the remaining handlers, and keeps the new status.
+  std::exit(1);
+}
+
+void note_lost_results(const hvd_init_options& options, const Error& cause) {
+  {
+    const std::lock_guard lock(state->mutex);
+    state->lost_results = cause;
+  }
+  ::on_exit(refuse_success, nullptr);
+  if (options.results_lost != nullptr) {
+    options.results_lost(options.context, status_of(cause), cause.what());
+  }
+}
+
 [[noreturn]] void not_initialized() {
   fail(ErrorKind::not_initialized, "Horovod has not been initialized; call init() first");
 }
@@ -96,8 +123,9 @@ void init(const hvd_init_options& options) {
   std::shared_ptr<Runtime> started;
   while (!started) {
     try {
-      started = std::make_shared<Runtime>(
-          settings, find_rendezvous(courier, holding, settings.start_timeout), interrupt);
+      started = std::make_shared<Runtime>(settings,
+                                          find_rendezvous(courier, holding, settings.start_timeout),
+                                          interrupt, std::bind_front(note_lost_results, options));
     } catch (const GenerationLost& error) {
       // The launcher ends a job whose generations keep failing, and then refuses to let us join.
       log(LogLevel::info, cat("joining again, because ", error.what()));
@@ -107,6 +135,7 @@ void init(const hvd_init_options& options) {
   state->topology = topology_of(started->assignment());
   state->runtime = std::move(started);
   state->holding.intact = false;
+  state->lost_results.reset();
 }
 
 void prepare_to_rejoin(frames::Holding holding) {
@@ -157,6 +186,11 @@ std::shared_ptr<Runtime> runtime() {
   if (!state->runtime) {
     fail(ErrorKind::aborted, "a process forked after init() cannot take part in operations");
   }
+  return state->runtime;
+}
+
+std::shared_ptr<Runtime> runtime_if_any() {
+  const std::lock_guard lock(state->mutex);
   return state->runtime;
 }
 

@@ -18,6 +18,8 @@ bool is_initialized();
 hvd_topology topology();
 hvd_membership membership();
 std::shared_ptr<Runtime> runtime();
+// Null where runtime() would throw.
+std::shared_ptr<Runtime> runtime_if_any();
 
 // Changes, and is never 0, when runtime() stops giving the one that it gave.
 uint64_t epoch();

@@ -20,14 +20,20 @@ constexpr const char* kChange = "process_set.change";
 bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Stage stage,
               Time deadline) {
   if (op.stage() == Operation::Stage::submitted) {
+    if (op.request.on_device) op.note_waiter(Clock::now());
     if (const auto alive = engine.lock()) alive->help(op, deadline);
+  } else if (op.launched_ahead && op.stage() < stage && stage == Operation::Stage::ended) {
+    // It cannot end before it is agreed, for which the progress thread would otherwise linger.
+    if (const auto alive = engine.lock()) alive->desk().nudge();
   }
   return op.wait_for(stage, deadline);
 }
 
-Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt)
+Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt,
+                 std::function<void(const Error&)> results_lost)
     : settings_(std::move(settings)),
       interrupt_(std::move(interrupt)),
+      results_lost_(std::move(results_lost)),
       rendezvous_(std::move(rendezvous)) {
   try {
     open();
@@ -57,7 +63,8 @@ void Runtime::open() {
   directory_ = form_directory(assignment_, settings_, *rendezvous_, *switchboard_, interrupt_);
   device_ = make_gpu_backend(
       settings_, {[this](const Error& error) { abort_job(error.what()); },
-                  [this](const std::string& reason) { rendezvous_->ask_to_be_killed(reason); }});
+                  [this](const std::string& reason) { rendezvous_->ask_to_be_killed(reason); },
+                  [this](bool fatal) { stalled(fatal); }, results_lost_});
   rendezvous_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
 
   std::vector<int> everyone(directory_.contacts.size());
@@ -70,7 +77,20 @@ void Runtime::open() {
   }
 }
 
+// An operation that was launched ahead is on the stream, and the other ranks cannot tell whether
+// its kernel ran or was aborted. So it is either agreed before this rank leaves, or fails the job.
+void Runtime::finish_launches() {
+  Desk& desk = global_->engine->desk();
+  // A program that has been given a result would have waited for the others there.
+  desk.await_launches([](const Operation& op) { return op.result_taken.load(); }, kNever);
+  if (!desk.await_launches([](const Operation&) { return true; }, Clock::now() + kLinger)) {
+    abort_job(cat(directory_.describe(directory_.rank), " has shut down or exited before the ",
+                  "other ranks submitted '", desk.some_name(), "', which it had launched"));
+  }
+}
+
 void Runtime::close() {
+  if (global_) finish_launches();
   std::string cause;
   {
     const std::lock_guard lock(mutex_);
@@ -131,12 +151,26 @@ std::vector<std::shared_ptr<Engine>> Runtime::engines() const {
 
 void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbered,
                      bool wait_follows) {
-  if (op->request.on_device) {
-    const std::shared_lock lifetime(device_lifetime_);
-    if (!device_) fail(ErrorKind::aborted, kShutDown);
-    device_->accept(*op);
+  Desk& desk = set.engine->desk();
+  const Desk::Wait wait = wait_follows ? Desk::Wait::next : Desk::Wait::later;
+  if (!op->request.on_device) return void(desk.submit(op, numbered, wait));
+  const std::shared_lock lifetime(device_lifetime_);
+  if (!device_) fail(ErrorKind::aborted, kShutDown);
+  device_->accept(*op);
+  if (!op->ordered || op->request.is_uneven() || set.serial != 0 || !settings_.launch_ahead) {
+    return void(desk.submit(op, numbered, wait));
   }
-  set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
+  op->measure_results(set.ranks.size(), set.own_rank);
+  desk.submit(op, numbered, wait, device_.get());
+  if (op->launched_ahead) device_->help_to_launch(*op);
+}
+
+bool Runtime::check_results(Time deadline) {
+  const std::shared_lock lifetime(device_lifetime_);
+  if (!device_) return true;
+  if (device_->check_results(Clock::now())) return true;
+  global_->engine->desk().nudge();
+  return device_->check_results(deadline);
 }
 
 void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {

@@ -33,7 +33,10 @@ struct GenerationLost : Error {
 class Runtime final : private EngineHost {
  public:
   // Collective. `interrupt` is polled by this and by the changes of process sets.
-  Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt);
+  // `results_lost` is as in GpuAlarms.
+  Runtime(
+      Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt,
+      std::function<void(const Error&)> results_lost = [](const Error&) {});
   ~Runtime() override { close(); }
   // Other threads may be in any method meanwhile, and may call them afterwards.
   void close();
@@ -48,6 +51,8 @@ class Runtime final : private EngineHost {
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
   // `numbered` is as in Desk::submit.
   void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, bool wait_follows);
+  // As hvd_check_results. False at the deadline.
+  bool check_results(Time deadline);
 
   // Collective over the whole job.
   int add_process_set(std::vector<int> ranks);
@@ -69,6 +74,7 @@ class Runtime final : private EngineHost {
   void abort_job(const std::string& reason) override;
 
   void open();
+  void finish_launches();
   void install_set(int id, uint64_t serial, std::vector<int> ranks);
   void agree_on_change(const char* name, std::vector<int64_t> change);
   [[noreturn]] void abandon_forming(const Error& error);
@@ -76,6 +82,7 @@ class Runtime final : private EngineHost {
 
   const Settings settings_;
   const Checkpoint interrupt_;
+  const std::function<void(const Error&)> results_lost_;
   Recorder recorder_{Recorder::process_ring()};
   Reactor reactor_;
   std::unique_ptr<Rendezvous> rendezvous_;

@@ -7,10 +7,12 @@ namespace {
 // Operations that nobody waits for go out after this long, or once they have this many bytes.
 constexpr std::chrono::microseconds kLingerTime{500};
 constexpr size_t kLingerBytes = size_t{512} << 10;
+// A rank that is this far ahead of the others waits for them, which bounds what all must keep.
+constexpr size_t kMostLaunchesAhead = 256;
 
 }  // namespace
 
-bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait) {
+bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait, DeviceBackend* launcher) {
   Request& request = op->request;
   const std::lock_guard lock(mutex_);
   if (numbered) append_text(request.name, ++unnamed_[static_cast<size_t>(request.kind)]);
@@ -23,6 +25,12 @@ bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait) {
          "' is already in flight on this rank. Wait for it first, or use another name");
   }
   tracer_.submitted(*op);
+  if (launcher != nullptr && launch_ahead(op, *launcher)) {
+    wait = Wait::later;
+  } else if (request.on_device || request.kind == OpKind::join ||
+             request.kind == OpKind::change_sets) {
+    ++unplaced_;
+  }
   unposted_.push_back(op);
   if (wait == Wait::now && !driven_) {
     take_role();
@@ -38,9 +46,29 @@ bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait) {
   return false;
 }
 
+bool Desk::launch_ahead(const OperationPtr& op, DeviceBackend& launcher) {
+  if (unplaced_ > 0 || launched_.size() >= kMostLaunchesAhead || !predictor_.expects(op->request) ||
+      !launcher.launch_ahead(op)) {
+    return false;
+  }
+  predictor_.record(op->request);
+  in_flight_.remove(*op);
+  launched_.push_back(op);
+  return true;
+}
+
+bool Desk::await_launches(bool (*wanted)(const Operation&), Time deadline) {
+  const auto agreed = [&] {
+    return std::ranges::none_of(launched_, [&](const OperationPtr& op) { return wanted(*op); });
+  };
+  std::unique_lock lock(mutex_);
+  wait_until(callers_, lock, deadline, agreed);
+  return agreed();
+}
+
 void Desk::call_progress_thread(const Operation& op) {
-  unposted_bytes_ += op.request.bytes();
-  if (op.request.on_device || unposted_bytes_ >= kLingerBytes) {
+  if (!op.launched_ahead) unposted_bytes_ += op.request.bytes();
+  if ((op.request.on_device && !op.launched_ahead) || unposted_bytes_ >= kLingerBytes) {
     needed_ = true;
   } else if (linger_until_ == kNever) {
     linger_until_ = Clock::now() + kLingerTime;
@@ -116,7 +144,7 @@ bool Desk::take_role_when_needed() {
 void Desk::leave_role(bool unfinished, Time alarm) {
   const std::lock_guard lock(mutex_);
   driven_ = false;
-  needed_ = needed_ || unfinished || !in_flight_.empty() || !turns_.empty();
+  needed_ = needed_ || unfinished || has_operations() || !turns_.empty();
   // An alarm is only ever brought forward: one that proves needless costs a single wake-up.
   if (needed_ || failure_ || alarm < alarm_) progress_thread_.notify_one();
   alarm_ = std::min(alarm_, alarm);
@@ -125,7 +153,7 @@ void Desk::leave_role(bool unfinished, Time alarm) {
 
 bool Desk::is_empty() {
   const std::lock_guard lock(mutex_);
-  return in_flight_.empty() && turns_.empty();
+  return !has_operations() && turns_.empty();
 }
 
 void Desk::take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns) {
@@ -149,15 +177,42 @@ OperationPtr Desk::find(std::string_view name) {
 
 std::string Desk::some_name() {
   const std::lock_guard lock(mutex_);
+  if (!launched_.empty()) return launched_.front()->request.name;
   return in_flight_.empty() ? "a round of agreement" : in_flight_.all()[0]->request.name;
+}
+
+void Desk::release_launched() {
+  const std::lock_guard lock(mutex_);
+  const OperationPtr op = std::move(launched_.at(0));
+  launched_.pop_front();
+  tracer_.agreed(op->request);
+  tracer_.left_desk(*op);
+  callers_.notify_all();
+}
+
+OperationPtr Desk::awaited_on_device(Time limit) {
+  const std::lock_guard lock(mutex_);
+  for (const OperationPtr& op : in_flight_.all()) {
+    if (op->awaited_since() <= limit) return op;
+  }
+  return nullptr;
+}
+
+void Desk::note_launches(std::span<const OperationPtr> operations) {
+  const std::lock_guard lock(mutex_);
+  for (const OperationPtr& op : operations) {
+    predictor_.record(op->request);
+    if (op->device_work) --unplaced_;
+  }
 }
 
 void Desk::release(std::span<const OperationPtr> operations, Operation::Stage stage,
                    const Error* error) {
   const std::lock_guard lock(mutex_);
   for (const OperationPtr& op : operations) {
-    tracer_.ended(*op);
+    tracer_.left_desk(*op);
     in_flight_.remove(*op);
+    if (op->request.kind == OpKind::join || (op->device_work && error != nullptr)) --unplaced_;
     if (error != nullptr) {
       op->fail(*error);
     } else {
@@ -181,20 +236,22 @@ void Desk::forget_harm() {
   on_harm_ = nullptr;
 }
 
-void Desk::fail_all(const Error& error, std::function<void()> on_harm) {
+bool Desk::fail_all(const Error& error, std::function<void()> on_harm) {
   const std::lock_guard lock(mutex_);
   failure_ = error;
   on_harm_ = std::move(on_harm);
-  if (!in_flight_.empty()) note_harm();
+  if (has_operations()) note_harm();
   for (const OperationPtr& op : in_flight_.all()) {
     in_flight_.remove(*op);
-    tracer_.ended(*op);
+    tracer_.left_desk(*op);
     op->fail_because(error);
   }
+  for (const OperationPtr& op : launched_) tracer_.left_desk(*op);
   collected_.clear();
   unposted_.clear();
   turns_.clear();
   callers_.notify_all();
+  return !std::exchange(launched_, {}).empty();
 }
 
 }  // namespace hvd

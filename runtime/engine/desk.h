@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -10,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/engine/device.h"
+#include "runtime/engine/launch_order.h"
 #include "runtime/engine/name_table.h"
 #include "runtime/engine/tracer.h"
 
@@ -35,7 +38,11 @@ class Desk {
 
   // If the operation's name ends in "noname.", `numbered` appends its number among such names.
   // With Wait::now it takes the role if that is free, and returns whether it did.
-  bool submit(const OperationPtr& op, bool numbered, Wait wait);
+  // Given a `launcher`, it hands the operation over at once if launch_order.h allows that.
+  bool submit(const OperationPtr& op, bool numbered, Wait wait, DeviceBackend* launcher = nullptr);
+  // Waits until no operation that is `wanted` has been launched ahead but not agreed. False at the
+  // deadline.
+  bool await_launches(bool (*wanted)(const Operation&), Time deadline);
   void request_turn(uint64_t serial);
   // Has the progress thread look for work, such as a summons or a caller that never came.
   void nudge();
@@ -61,18 +68,27 @@ class Desk {
   void take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns);
   OperationPtr find(std::string_view name);
   [[nodiscard]] std::string some_name();
+  // Takes the oldest operation that was launched ahead off the desk, now that it is agreed.
+  void release_launched();
+  // A GPU operation that a caller has been waiting for since before `limit`, or null.
+  OperationPtr awaited_on_device(Time limit);
+  // The backend has been given these agreed operations, which extends the sequence of launches.
+  void note_launches(std::span<const OperationPtr> operations);
   // Frees the names, and moves the operations to `stage` or, given an error, fails them.
   void release(std::span<const OperationPtr> operations, Operation::Stage stage,
                const Error* error = nullptr);
   // Ranks that joined early have missed some numbers.
   void restart_numbering();
   // Fails everything in flight, and every later submission. `on_harm` is called just before the
-  // first operation that this costs, if there ever is one.
-  void fail_all(const Error& error, std::function<void()> on_harm);
+  // first operation that this costs, if there ever is one. Operations that were launched ahead are
+  // left for the backend to fail, and it returns whether there are any.
+  bool fail_all(const Error& error, std::function<void()> on_harm);
   // After that, and with no driver left: from now on the desk calls nothing outside itself.
   void forget_harm();
 
  private:
+  bool launch_ahead(const OperationPtr& op, DeviceBackend& launcher);
+  [[nodiscard]] bool has_operations() const { return !in_flight_.empty() || !launched_.empty(); }
   void call_progress_thread(const Operation& op);
   void take_role();
   void collect_news();
@@ -88,6 +104,11 @@ class Desk {
   std::condition_variable callers_;
   std::condition_variable progress_thread_;
   NameTable in_flight_;
+  std::deque<OperationPtr> launched_;  // Launched ahead, and not yet agreed. Their names are free.
+  LaunchPredictor predictor_;
+  // This rank's operations whose place in the sequence of launches is open. A join counts as one,
+  // and so does a change of process sets, for good: other sets' turns have no place in it.
+  size_t unplaced_ = 0;
   std::vector<OperationPtr> unposted_;
   size_t unposted_bytes_ = 0;  // Of those that the progress thread is to post.
   Time linger_until_ = kNever;

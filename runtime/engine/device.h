@@ -15,6 +15,9 @@
 
 namespace hvd {
 
+// How long a rank that shuts down waits for operations that its program has not waited for.
+inline constexpr std::chrono::milliseconds kLinger{250};
+
 // A process set at a moment when all its members are in the same DeviceBackend::run call. Its
 // collective methods must be called by all of them alike, and throw if a member is lost.
 class SetInStep {
@@ -49,6 +52,20 @@ class DeviceBackend {
   // device is the one given to join (maybe -1), and it contributes the neutral element.
   // Returns whether a batch now waits for a turn, which must be the same on all members.
   virtual bool run(SetInStep& set, std::vector<OperationPtr> operations) = 0;
+
+  // For the global set: takes over one operation that has not been agreed, as its next batch and
+  // with its turn. Sets launched_ahead, or returns false if the operation would need the other
+  // ranks' hosts. It does not block.
+  virtual bool launch_ahead(const OperationPtr& op) = 0;
+  // Launches it on this thread, unless the backend's own thread has earlier work to launch.
+  virtual void help_to_launch(const Operation& op) = 0;
+  // The oldest operation that was launched ahead has been agreed. Only now can it end well.
+  virtual void confirm_launch() = 0;
+  // No more operations will be agreed. Those that have been still finish, and then all fail.
+  virtual void fail_after_confirmed(const Error& error) = 0;
+
+  // As hvd_check_results. False at the deadline.
+  virtual bool check_results(Time deadline) = 0;
 
   // The next turn goes to this set's oldest waiting batch, which run() may be about to deliver on
   // another thread. Only members are told.

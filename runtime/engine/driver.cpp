@@ -10,8 +10,19 @@ namespace hvd {
 
 using Stage = Operation::Stage;
 
-// Before a stall shutdown, for the launcher to read the rings while they still show the stall.
-constexpr std::chrono::milliseconds kTimeToBeObserved{500};
+namespace {
+
+// Every member concludes this from the same round, so none has to be told.
+struct OrderBroken : Error {
+  explicit OrderBroken(const std::string& problem)
+      : Error(ErrorKind::mismatch,
+              cat(problem,
+                  ". The ranks had kept one order so far, so it was launched before they "
+                  "agreed on it, and this error lasts until shutdown. "
+                  "HVDRUN_LAUNCH_AHEAD=0 makes them agree first")) {}
+};
+
+}  // namespace
 
 Driver::Driver(Team& team, Desk& desk, EngineHost& host, const Tracer& tracer)
     : team_(team),
@@ -28,6 +39,9 @@ void Driver::drive(const Operation* awaited, Time deadline) {
   team_.set_in_background(awaited == nullptr);
   try {
     drive_rounds(awaited, deadline);
+  } catch (const OrderBroken& error) {
+    host_.device().fail_after_confirmed(error);
+    fail_operations(error, nullptr);
   } catch (const Error& error) {
     give_up(error);
   } catch (const std::exception& error) {
@@ -106,8 +120,15 @@ void Driver::conclude() {
   sending_turns_ = sending_turns_ && negotiator_.has_unsent();
 
   std::vector<OperationPtr>& agreed = agreement.unanimous;
+  std::string broken = std::move(agreement.refusal);
   for (Match& match : agreement.matches) {
-    if (OperationPtr op = local_operation(match)) agreed.push_back(std::move(op));
+    if (match.launch_place == 0) {
+      if (OperationPtr op = local_operation(match)) agreed.push_back(std::move(op));
+    } else if (match.problem.empty()) {
+      place_launched(match);
+    } else if (broken.empty()) {
+      broken = match.problem;
+    }
   }
   transferring_ = true;
   for (const OperationPtr& op : agreed) {
@@ -121,6 +142,7 @@ void Driver::conclude() {
   }
   transferring_ = false;
   agreed.clear();
+  if (!broken.empty()) throw OrderBroken(broken);
   for (const uint64_t serial : agreement.turns) host_.turn_granted(serial);
   in_round_ = false;
   if (someone_left_) host_.device().end_turns({ErrorKind::aborted, departure_});
@@ -154,14 +176,39 @@ OperationPtr Driver::local_operation(Match& match) {
   return op;
 }
 
+// An operation that this rank launched itself stays on the desk until its place comes up.
+void Driver::place_launched(Match& match) {
+  OperationPtr op;
+  if (!match.launched[team_.layout().me]) {
+    op = local_operation(match);
+    tracer_.agreed(op->request);
+    executor_.measure_results(*op);
+  }
+  sequencer_.add_launched(match.launch_place, std::move(op));
+}
+
+void Driver::launch_in_order() {
+  for (;;) {
+    std::vector<OperationPtr> batch = sequencer_.take_batch(negotiator_.matcher().launch_places());
+    if (batch.empty()) return;
+    if (batch.front()) {
+      run_on_device(std::move(batch));
+    } else {
+      host_.device().confirm_launch();
+      desk_.release_launched();
+      team_.finish_step();
+    }
+  }
+}
+
 void Driver::run(std::vector<OperationPtr>& agreed) {
   const auto on_host = [](const OperationPtr& op) { return !op->request.on_device; };
   if (!std::ranges::all_of(agreed, on_host)) {
     const auto rest = std::ranges::stable_partition(agreed, on_host);
-    std::vector<OperationPtr> operations(rest.begin(), rest.end());
+    for (OperationPtr& op : rest) sequencer_.add(std::move(op));
     agreed.erase(rest.begin(), rest.end());
-    run_on_device(std::move(operations));
   }
+  launch_in_order();
 
   // Batches must be cut alike on all members, so an operation's size is what they all agree on.
   const auto weight = [&](const Operation& op) {
@@ -196,6 +243,7 @@ void Driver::run_on_device(std::vector<OperationPtr> operations) {
     throw;
   }
   team_.finish_step();
+  if (team_.serial() == 0) desk_.note_launches(operations);
   if (!needs_turn) return;
   if (team_.serial() == 0) {
     host_.turn_granted(0);
@@ -215,11 +263,38 @@ void Driver::give_up(const Error& error) {
     // The fault is this rank's own, so nobody else knows yet.
     host_.abort_job(cat(team_.describe(team_.layout().me), " failed: ", error.what()));
   }
+  fail_operations(error, std::move(blame));
+}
+
+void Driver::fail_operations(const Error& error, std::function<void()> blame) {
   if (team_.serial() == 0) host_.device().end_turns(error);
-  desk_.fail_all(error, blame);
+  if (desk_.fail_all(error, std::move(blame))) host_.device().fail_after_confirmed(error);
+}
+
+Time Driver::next_look_at_order() const {
+  const auto missed = negotiator_.matcher().launch_missed_by(team_.layout().me);
+  if (!missed || stalls_.due(missed->since) == kNever) return kNever;
+  return std::max(missed->since + team_.settings().stall_warning,
+                  looked_at_order_ + stalls_.summon_after());
+}
+
+// This rank's GPU operations cannot start before it has submitted one that others have launched
+// ahead. Another thread might still do so, which is why it takes a stall to make this an error.
+void Driver::look_at_order(Time now) {
+  looked_at_order_ = now;
+  const auto missed = negotiator_.matcher().launch_missed_by(team_.layout().me);
+  const OperationPtr awaited = desk_.awaited_on_device(now - team_.settings().stall_warning);
+  if (!missed || !awaited) return;
+  negotiator_.refuse(cat("Mismatched order of operations: ", team_.describe(team_.layout().me),
+                         " waits for '", awaited->request.name, "', but ",
+                         team_.describe(missed->launcher), " went on with '", missed->name, "'"));
 }
 
 Time Driver::next_duty() const {
+  return std::min(next_report(), next_look_at_order());
+}
+
+Time Driver::next_report() const {
   const Time report =
       team_.layout().me == 0 ? stalls_.due(negotiator_.matcher().oldest_unmatched()) : kNever;
   if (!board_.posted() || stalls_.due(posted_at_) == kNever) return report;
@@ -228,7 +303,8 @@ Time Driver::next_duty() const {
 }
 
 void Driver::do_duties(Time now) {
-  if (now < next_duty()) return;
+  if (now >= next_look_at_order()) look_at_order(now);
+  if (now < next_report()) return;
   const Matcher& matcher = negotiator_.matcher();
   if (board_.posted() && !is_summoned()) {
     team_.summon(board_.round());

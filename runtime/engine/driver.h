@@ -36,11 +36,17 @@ class Driver {
   void conclude();
   OperationPtr local_operation(Match& match);
   void run(std::vector<OperationPtr>& agreed);
+  void place_launched(Match& match);
+  void launch_in_order();
   void run_on_device(std::vector<OperationPtr> operations);
   void give_up(const Error& error);
+  void fail_operations(const Error& error, std::function<void()> blame);
 
   [[nodiscard]] Time next_duty() const;
+  [[nodiscard]] Time next_report() const;
   void do_duties(Time now);
+  [[nodiscard]] Time next_look_at_order() const;
+  void look_at_order(Time now);
   void report_silence(const std::vector<int>& silent, Time since, Time now);
   void publish(const StallReport& report);
 
@@ -53,8 +59,10 @@ class Driver {
   TunedExecutor tuned_executor_;
   Negotiator negotiator_;
   StallInspector stalls_;
+  LaunchSequencer sequencer_;
 
   Time posted_at_{};
+  Time looked_at_order_{};
   bool sending_turns_ = false;
   bool transferring_ = false;
   int join_device_ = -1;

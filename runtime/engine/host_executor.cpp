@@ -82,19 +82,7 @@ void for_each_tensor(const auto& operations, Visit visit) {
 void HostExecutor::measure_results(Operation& op) {
   const Layout& layout = team_.layout();
   if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(team_, op);
-  for (size_t i = 0; i < op.buffers.size(); ++i) {
-    const TensorSpec& tensor = op.request.tensors[i];
-    int64_t rows = op.request.is_uneven() ? 0 : tensor.rows();
-    if (op.request.kind == OpKind::reducescatter) {
-      rows = static_cast<int64_t>(share_of(rows, layout.ranks.size(), layout.me).size());
-    }
-    for (size_t member = 0; member < op.rows_by_member.size(); ++member) {
-      rows += op.request.kind == OpKind::alltoall ? op.received_splits[member]
-                                                  : op.rows_by_member[member].at(i);
-    }
-    op.buffers[i].result_rows = rows;
-    op.buffers[i].result_bytes = static_cast<size_t>(rows) * tensor.row_bytes();
-  }
+  op.measure_results(layout.ranks.size(), layout.me);
 }
 
 void HostExecutor::run_on_host(std::span<Operation* const> operations) {

@@ -66,21 +66,46 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
 
 }  // namespace
 
-void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches) {
+Matcher::EntryRef Matcher::next_of_name(EntryRef entry) {
+  if (!entry->name_is_reused) return entries_.end();
+  return std::find_if(std::next(entry), entries_.end(), [&](const Entry& later) {
+    return later.match.request.name == entry->match.request.name;
+  });
+}
+
+// A member's requests of one name go to that name's entries in turn.
+Matcher::EntryRef Matcher::entry_for(int member, std::string_view encoded, Time now) {
+  const auto known = by_name_.find(Request::name_in(encoded));
+  for (auto entry = known != by_name_.end() ? known->second : entries_.end();
+       entry != entries_.end();) {
+    const Match& match = entry->match;
+    if (!match.submitted[member]) return entry;
+    if (match.launch_place == 0 || !match.launched[member]) {
+      fail(ErrorKind::system, describe_(member), " announced '", match.request.name, "' twice");
+    }
+    entry->name_is_reused = true;
+    entry = next_of_name(entry);
+  }
   const size_t members = joined_.size();
-  auto known = by_name_.find(Request::name_in(encoded));
-  if (known == by_name_.end()) {
-    Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
-    if (match.request.is_uneven()) match.rows_by_member.resize(members);
-    const auto added =
-        entries_.insert(entries_.end(), {std::move(match), std::string(encoded), member, 0, now});
-    known = by_name_.emplace(added->match.request.name, added).first;
-  }
-  const EntryRef entry = known->second;
+  Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
+  if (match.request.is_uneven()) match.rows_by_member.resize(members);
+  const auto added =
+      entries_.insert(entries_.end(), {std::move(match), std::string(encoded), member, 0, now});
+  by_name_.emplace(added->match.request.name, added);
+  return added;
+}
+
+void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches,
+                   bool launched) {
+  const size_t members = joined_.size();
+  const auto entry = entry_for(member, encoded, now);
   Match& match = entry->match;
-  if (match.submitted[member]) {
-    fail(ErrorKind::system, describe_(member), " announced '", match.request.name, "' twice");
+  if (launched && match.launch_place == 0) {
+    match.launch_place = ++launch_places_;
+    match.launched.resize(members);
+    ++unmatched_launches_;
   }
+  if (launched) match.launched[member] = true;
   match.submitted[member] = true;
   match.last_member = member;
   ++entry->heard;
@@ -136,7 +161,12 @@ Matcher::EntryRef Matcher::conclude(EntryRef entry, std::vector<Match>& matches)
   if (entry->heard < joined_.size()) {
     for (TensorSpec& tensor : match.request.tensors) tensor.resident = false;
   }
+  // Entries of one name are complete in their order, so this one is the first.
   by_name_.erase(match.request.name);
+  if (const auto next = next_of_name(entry); next != entries_.end()) {
+    by_name_.emplace(next->match.request.name, next);
+  }
+  if (match.launch_place != 0) --unmatched_launches_;
   matches.push_back(std::move(match));
   return entries_.erase(entry);
 }
@@ -155,6 +185,17 @@ std::vector<Unmatched> Matcher::unmatched_before(Time limit) const {
     }
   }
   return result;
+}
+
+std::optional<Matcher::MissedLaunch> Matcher::launch_missed_by(int member) const {
+  if (unmatched_launches_ == 0 || joined_[member]) return std::nullopt;
+  for (const Entry& entry : entries_) {
+    const Match& match = entry.match;
+    if (match.launch_place == 0 || match.submitted[member]) continue;
+    const auto launcher = std::ranges::find(match.launched, true) - match.launched.begin();
+    return MissedLaunch{match.request.name, entry.since, static_cast<int>(launcher)};
+  }
+  return std::nullopt;
 }
 
 Time Matcher::oldest_unmatched() const {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -19,6 +20,9 @@ struct Match {
   std::vector<std::vector<int64_t>> rows_by_member;
   std::vector<bool> submitted;  // By member.
   int last_member = 0;          // Whose request completed it.
+  // If any member launched it ahead: its place among such operations, from 1, and who did.
+  uint64_t launch_place = 0;
+  std::vector<bool> launched;
 };
 
 // An operation that some members have submitted and others have not.
@@ -37,7 +41,19 @@ class Matcher {
       : describe_(std::move(describe)), joined_(members) {}
 
   // Appends to `matches` whatever this encoded request completes.
-  void hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches);
+  // A member that has `launched` the operation ahead may use its name again before the match.
+  void hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches,
+            bool launched = false);
+
+  [[nodiscard]] uint64_t launch_places() const { return launch_places_; }
+  [[nodiscard]] bool has_unmatched_launches() const { return unmatched_launches_ > 0; }
+  // The first operation that others have launched ahead, and that `member` has yet to submit.
+  struct MissedLaunch {
+    std::string_view name;
+    Time since;
+    int launcher = 0;
+  };
+  [[nodiscard]] std::optional<MissedLaunch> launch_missed_by(int member) const;
 
   [[nodiscard]] bool anyone_joined() const { return joined_count_ > 0; }
   // Oldest first. A join is left out: it is meant to wait.
@@ -51,17 +67,23 @@ class Matcher {
     int first_member = 0;
     size_t heard = 0;
     Time since;
+    bool name_is_reused = false;  // A later entry has the same name.
   };
   using EntryRef = std::list<Entry>::iterator;
+
+  EntryRef entry_for(int member, std::string_view encoded, Time now);
+  EntryRef next_of_name(EntryRef entry);
 
   [[nodiscard]] bool is_complete(const Entry& entry) const;
   EntryRef conclude(EntryRef entry, std::vector<Match>& matches);
 
   std::function<std::string(int)> describe_;
-  std::list<Entry> entries_;  // In order of first mention.
-  std::unordered_map<std::string_view, EntryRef> by_name_;
+  std::list<Entry> entries_;                                // In order of first mention.
+  std::unordered_map<std::string_view, EntryRef> by_name_;  // The first entry of each name.
   std::vector<bool> joined_;
   size_t joined_count_ = 0;
+  uint64_t launch_places_ = 0;
+  size_t unmatched_launches_ = 0;
 };
 
 }  // namespace hvd

@@ -13,7 +13,9 @@ enum Flags : uint8_t {
 };
 
 constexpr char kRequestRecord = 'r';
+constexpr char kLaunchedRecord = 'l';
 constexpr char kTurnRecord = 't';
+constexpr char kRefusalRecord = 'x';
 
 // A message starts with the piece's length, and the flags below that.
 using Head = uint32_t;
@@ -36,10 +38,13 @@ Negotiator::Negotiator(Team& team, Board& board, HostExecutor& executor, const T
 void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns) {
   posted_.clear();
   posted_.swap(operations);
-  bool plain = unsent_.empty() && turns.empty() && !posted_.empty();
+  // While a launch is unmatched, one name may mean different operations on different members.
+  bool plain =
+      unsent_.empty() && turns.empty() && !posted_.empty() && !matcher_.has_unmatched_launches();
   for (const OperationPtr& op : posted_) {
-    append_with_length(unsent_, [&] { op->request.encode(unsent_ += kRequestRecord); });
-    plain = plain && op->request.kind != OpKind::join;
+    const char type = op->launched_ahead ? kLaunchedRecord : kRequestRecord;
+    append_with_length(unsent_, [&] { op->request.encode(unsent_ += type); });
+    plain = plain && op->request.kind != OpKind::join && !op->launched_ahead;
   }
   for (const uint64_t serial : turns) {
     append_with_length(unsent_, [&] { WireWriter(unsent_ += kTurnRecord).number(serial); });
@@ -64,6 +69,10 @@ void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uin
   std::memcpy(draft.data(), &head, sizeof head);
   board_.post(head_bytes_ + (has_payload ? payload : 0));
   unsent_.erase(0, piece);
+}
+
+void Negotiator::refuse(std::string_view reason) {
+  append_with_length(unsent_, [&] { (unsent_ += kRefusalRecord) += reason; });
 }
 
 bool Negotiator::is_unanimous() const {
@@ -113,9 +122,12 @@ void Negotiator::read_records(int member, Time now) {
   while (const auto record = first_with_length(stream)) {
     if (record->starts_with(kTurnRecord)) {
       agreement_.turns.push_back(WireReader(record->substr(1)).number());
+    } else if (record->starts_with(kRefusalRecord)) {
+      agreement_.refusal = record->substr(1);
     } else {
       tracer_.heard(record->substr(1), layout_.ranks[member]);
-      matcher_.hear(member, record->substr(1), now, agreement_.matches);
+      matcher_.hear(member, record->substr(1), now, agreement_.matches,
+                    record->starts_with(kLaunchedRecord));
     }
     stream.remove_prefix(kLengthBytes + record->size());
   }

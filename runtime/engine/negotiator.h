@@ -19,18 +19,22 @@ struct Agreement {
   // Otherwise:
   std::vector<Match> matches;
   std::vector<uint64_t> turns;  // The sets that get the next turns on the GPU.
+  std::string refusal;          // If not empty, why a rank cannot follow the others' launches.
 };
 
 // Writes this rank's message for each round, and reads the round's outcome from everyone's.
 //
 // A message is some flags, a piece of the rank's stream of records, and maybe a payload. A record
-// is a request or a claim to a turn. What does not fit a cell goes out in the following rounds.
+// is a request, which may have been launched ahead, a claim to a turn, or a refusal. What does not
+// fit a cell goes out in the following rounds.
 class Negotiator {
  public:
   Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer);
 
   // Takes what is in `operations`.
   void post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns);
+  // Goes out with the next message.
+  void refuse(std::string_view reason);
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
 
   // Call once the board is complete. The result lasts until the next call of either method.

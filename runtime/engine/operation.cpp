@@ -16,20 +16,51 @@ void Operation::reset() {
   stage_.store(Stage::submitted, std::memory_order_relaxed);
 }
 
+void Operation::measure_results(size_t members, size_t me) {
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const TensorSpec& tensor = request.tensors[i];
+    int64_t rows = request.is_uneven() ? 0 : tensor.rows();
+    if (request.kind == OpKind::reducescatter) {
+      rows = static_cast<int64_t>(share_of(rows, members, me).size());
+    }
+    for (size_t member = 0; member < rows_by_member.size(); ++member) {
+      rows +=
+          request.kind == OpKind::alltoall ? received_splits[member] : rows_by_member[member].at(i);
+    }
+    buffers[i].result_rows = rows;
+    buffers[i].result_bytes = static_cast<size_t>(rows) * tensor.row_bytes();
+  }
+}
+
+void Operation::record_wait(ring::Wait wait) {
+  const std::lock_guard lock(mutex_);
+  if (recorder != nullptr && stage() != Stage::ended) recorder->set_wait(ring_ticket, wait);
+}
+
+void Operation::note_waiter(Time now) {
+  Time never = kNever;
+  awaited_since_.compare_exchange_strong(never, now);
+}
+
+// The caller holds the mutex.
+void Operation::set_stage(Stage stage) {
+  if (recorder != nullptr && stage == Stage::ended) recorder->end_on_device(ring_ticket);
+  stage_.store(stage, std::memory_order_release);
+  advanced_.notify_all();
+}
+
 void Operation::advance(Stage stage) {
   // Only its driver moves a CPU operation.
   if (!request.on_device) return stage_.store(stage, std::memory_order_release);
   const std::lock_guard lock(mutex_);
-  if (stage > this->stage()) stage_.store(stage, std::memory_order_release);
-  advanced_.notify_all();
+  if (stage > this->stage()) set_stage(stage);
 }
 
 void Operation::fail(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (stage() == Stage::ended) return;
   error_ = error;
-  stage_.store(Stage::ended, std::memory_order_release);
-  advanced_.notify_all();
+  set_stage(Stage::ended);
 }
 
 bool Operation::wait_for(Stage stage, Time deadline) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "common/error.h"
 #include "runtime/base/clock.h"
+#include "runtime/engine/recorder.h"
 #include "runtime/engine/request.h"
 
 namespace hvd {
@@ -51,6 +53,11 @@ class Operation {
   int device = -1;
   void* stream = nullptr;
   std::unique_ptr<DeviceWork> device_work;
+  std::function<void*(size_t index, int64_t rows, size_t bytes)> allocate;  // See hvd_options.
+  bool ordered = false;                                                     // HVD_FLAG_ORDERED.
+  bool launched_ahead = false;  // It went to the device before it was agreed: see launch_order.h.
+  // A stream of the program's waits for it, and the program has been told that all is well.
+  std::atomic<bool> result_taken = false;
 
   // Set on agreement, by member. allgather: the rows of each tensor. alltoall: the fewest and the
   // most rows that it has for any member, and the rows that it has for this one.
@@ -58,7 +65,8 @@ class Operation {
   std::vector<int64_t> received_splits;
   int last_joined_rank = -1;
 
-  uint64_t ring_ticket = 0;  // From Recorder::begin, while it is in flight.
+  uint64_t ring_ticket = 0;      // From Recorder::begin, while it is in flight.
+  Recorder* recorder = nullptr;  // Set for a GPU operation, and valid until that has ended.
   // NameTable's.
   size_t name_hash = 0;
   std::shared_ptr<Operation> next_by_name;
@@ -66,6 +74,14 @@ class Operation {
   // Makes a CPU operation that nothing else refers to as good as new, but for the tensors of its
   // request, which the next one overwrites. It keeps the memory of its lists.
   void reset();
+
+  // Sets the results' extents for the member `me`. An uneven operation must have been agreed.
+  void measure_results(size_t members, size_t me);
+
+  // These three are for GPU operations, on any thread.
+  void record_wait(ring::Wait wait);
+  void note_waiter(Time now);
+  [[nodiscard]] Time awaited_since() const { return awaited_since_; }
 
   [[nodiscard]] Stage stage() const { return stage_.load(std::memory_order_acquire); }
   void advance(Stage stage);
@@ -85,6 +101,9 @@ class Operation {
   bool wait_for(Stage stage, Time deadline);
 
  private:
+  void set_stage(Stage stage);
+
+  std::atomic<Time> awaited_since_{kNever};
   std::atomic<Stage> stage_{Stage::submitted};
   std::optional<Error> error_;
   std::mutex mutex_;

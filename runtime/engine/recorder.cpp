@@ -90,7 +90,8 @@ uint64_t Recorder::begin(uint64_t set, std::string_view name) {
   if (ring_ == nullptr) return kNotInRing;
   const int64_t now = ring::now();
   const std::lock_guard lock(mutex_);
-  if (in_flight_++ == 0) ring_->waiting_since.store(now, kRelaxed);
+  ++in_flight_;
+  if (waiting_++ == 0) ring_->waiting_since.store(now, kRelaxed);
   // An operation in flight keeps its entry however many follow it: it is the one to report.
   for (size_t tries = 0; tries < ring_->entries.size() && in_flight_ <= ring_->entries.size();
        ++tries) {
@@ -101,6 +102,7 @@ uint64_t Recorder::begin(uint64_t set, std::string_view name) {
     entry.set = set;
     entry.submitted_at = now;
     entry.ended_at.store(0, kRelaxed);
+    entry.waits_for.store(ring::Wait::other_ranks, kRelaxed);
     write_name(entry, name);
     entry.number.store(last_number_, std::memory_order_release);
     return last_number_;
@@ -112,11 +114,37 @@ void Recorder::end(uint64_t ticket) {
   if (ring_ == nullptr) return;
   const int64_t now = ring::now();
   const std::lock_guard lock(mutex_);
+  close_entry(ticket, now);
+  close_wait(now);
+}
+
+void Recorder::stop_waiting() {
+  if (ring_ == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  close_wait(ring::now());
+}
+
+void Recorder::end_on_device(uint64_t ticket) {
+  if (ring_ == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  close_entry(ticket, ring::now());
+}
+
+void Recorder::set_wait(uint64_t ticket, ring::Wait wait) {
+  if (ticket == kNotInRing) return;
+  ring_->entries[ticket % ring_->entries.size()].waits_for.store(wait, kRelaxed);
+}
+
+void Recorder::close_entry(uint64_t ticket, int64_t now) {
   if (ticket != kNotInRing) {
     ring_->entries[ticket % ring_->entries.size()].ended_at.store(now, kRelaxed);
   }
   add<uint64_t>(ring_->ended, 1);
-  if (--in_flight_ > 0) return;
+  --in_flight_;
+}
+
+void Recorder::close_wait(int64_t now) {
+  if (--waiting_ > 0) return;
   const int64_t since = ring_->waiting_since.load(kRelaxed);
   ring_->waiting_since.store(0, kRelaxed);
   add(ring_->waited, now - since);

@@ -23,10 +23,20 @@ class Recorder {
   uint64_t begin(uint64_t set, std::string_view name);
   void end(uint64_t ticket);
 
+  // A GPU operation ends in two steps, in either order. Its time on the device does not count as
+  // waiting, or a rank with a slow GPU would seem to wait as much as those that it holds up.
+  void stop_waiting();
+  void end_on_device(uint64_t ticket);
+  void set_wait(uint64_t ticket, ring::Wait wait);
+
  private:
+  void close_entry(uint64_t ticket, int64_t now);
+  void close_wait(int64_t now);
+
   ring::Ring* ring_;
   std::mutex mutex_;
   size_t in_flight_ = 0;
+  size_t waiting_ = 0;
   uint64_t last_number_ = 0;
 };
 

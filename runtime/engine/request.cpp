@@ -56,8 +56,12 @@ size_t Request::bytes() const {
 }
 
 void Request::encode(std::string& out) const {
-  const bool scaled = prescale != 1 || postscale != 1;
   WireWriter(out).bytes(name);
+  encode_without_name(out);
+}
+
+void Request::encode_without_name(std::string& out) const {
+  const bool scaled = prescale != 1 || postscale != 1;
   NumberWriter writer(out);
   writer.put(static_cast<uint8_t>(kind));
   writer.put((on_device ? kOnDevice : 0) | (scaled ? kScaled : 0));

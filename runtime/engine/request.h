@@ -50,6 +50,7 @@ struct Request {
   [[nodiscard]] std::vector<int64_t> own_rows() const;
 
   void encode(std::string& out) const;
+  void encode_without_name(std::string& out) const;
   // These throw on malformed input.
   static Request decode(std::string_view bytes);
   static std::string_view name_in(std::string_view bytes);

@@ -9,6 +9,9 @@
 
 namespace hvd {
 
+// Before a stall shutdown, for the launcher to read the rings while they still show the stall.
+inline constexpr std::chrono::milliseconds kTimeToBeObserved{500};
+
 struct StallReport {
   std::string text;
   bool fatal = false;  // The shutdown time has passed.

@@ -27,6 +27,7 @@ class Tracer {
   void submitted(Operation& op) const {
     const Request& request = op.request;
     op.ring_ticket = recorder_.begin(serial_, request.name);
+    if (request.on_device) op.recorder = &recorder_;
     if (timeline_.active()) timeline_.begin(row(request.name), "NEGOTIATE_" + label(request));
   }
   void heard(std::string_view encoded, int rank) const {
@@ -39,8 +40,13 @@ class Tracer {
       timeline_.begin(row(request.name), runs ? label(request) : "ERROR");
     }
   }
-  void ended(Operation& op) const {
-    if (op.ring_ticket != 0) recorder_.end(std::exchange(op.ring_ticket, 0));
+  // A GPU operation keeps its entry in the ring, and closes that itself when it ends.
+  void left_desk(Operation& op) const {
+    if (op.recorder != nullptr) {
+      recorder_.stop_waiting();
+    } else if (op.ring_ticket != 0) {
+      recorder_.end(std::exchange(op.ring_ticket, 0));
+    }
     if (timeline_.active()) timeline_.end(row(op.request.name), describe_result(op));
   }
 

@@ -12,8 +12,6 @@
 namespace hvd::gpu {
 namespace {
 
-constexpr auto kLinger = std::chrono::milliseconds(250);
-
 // Once for each reason in the life of the process, however often an elastic job starts again.
 void warn_of_host_path(const Request& request, const std::string& reason) {
   struct Warned {
@@ -40,6 +38,12 @@ class Backend final : public DeviceBackend {
   }
 
   bool run(SetInStep& set, std::vector<OperationPtr> operations) override;
+
+  bool launch_ahead(const OperationPtr& op) override;
+  void help_to_launch(const Operation& op) override { pipeline_->help_to_launch(op); }
+  void confirm_launch() override { pipeline_->confirm_launch(); }
+  void fail_after_confirmed(const Error& error) override { pipeline_->fail_after_confirmed(error); }
+  bool check_results(Time deadline) override { return pipeline_->check_results(deadline); }
 
   void linger() override {
     const Time deadline = Clock::now() + kLinger;
@@ -87,12 +91,23 @@ std::shared_ptr<const Route> Backend::route_of(SetInStep& set,
   return routes_[set.serial()] = std::move(route);
 }
 
+bool Backend::launch_ahead(const OperationPtr& op) {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<const Route> route = routes_[0];
+  lock.unlock();
+  return route && route->abilities.obstacle(op->request).empty() &&
+         pipeline_->deliver_ahead(
+             std::make_shared<Batch>(Batch{.route = std::move(route), .operations = {op}}));
+}
+
 bool Backend::run(SetInStep& set, std::vector<OperationPtr> operations) {
   const auto batch = std::make_shared<Batch>(Batch{route_of(set, operations)});
   std::vector<OperationPtr> through_host;
   for (OperationPtr& op : operations) {
     const std::string obstacle = batch->route ? batch->route->abilities.obstacle(op->request) : "";
     if (!obstacle.empty() && set.my_member() == 0) warn_of_host_path(op->request, obstacle);
+    if (op->allocate) Work::provide_results(*op);
+    op->record_wait(ring::Wait::own_gpu);
     const bool stays = batch->route && obstacle.empty();
     (stays ? batch->operations : through_host).push_back(std::move(op));
   }

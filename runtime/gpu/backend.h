@@ -15,6 +15,10 @@ struct GpuAlarms {
   std::function<void(const Error&)> failed;
   // NCCL cannot be aborted, so the program may be stuck in CUDA until somebody kills it.
   std::function<void(const std::string&)> stuck;
+  // NCCL has made no progress for a stall's warning time or, if fatal, its shutdown time.
+  std::function<void(bool fatal)> stalled;
+  // A failure has spoilt results that the program has taken. Its streams have yet to be let go.
+  std::function<void(const Error&)> results_lost;
 };
 
 // Cheap: nothing is loaded and no thread starts before the first GPU operation.

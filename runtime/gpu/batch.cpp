@@ -19,6 +19,15 @@ bool Batch::inputs_are_ready() const {
   });
 }
 
+bool Batch::result_is_taken() const {
+  return std::ranges::any_of(operations,
+                             [](const OperationPtr& op) { return op->result_taken.load(); });
+}
+
+void Batch::record_wait(ring::Wait wait) const {
+  for (const OperationPtr& op : operations) op->record_wait(wait);
+}
+
 void Batch::end(const Error* error) const {
   for (const OperationPtr& op : operations) Work::end(*op, error);
 }

@@ -14,10 +14,13 @@ struct Batch {
   std::vector<OperationPtr> operations;
   std::vector<Block> scratch;          // Held until the stream has reached `done`.
   std::shared_ptr<const Marker> done;  // Null until everything is queued.
+  bool agreed = true;                  // False while it is only launched ahead.
 
   // "rank 1 on host2, in allreduce.loss and 3 more"
   [[nodiscard]] std::string describe() const;
   [[nodiscard]] bool inputs_are_ready() const;
+  [[nodiscard]] bool result_is_taken() const;
+  void record_wait(ring::Wait wait) const;
   // `error` may be null.
   void end(const Error* error) const;
 };

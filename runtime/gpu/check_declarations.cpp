@@ -58,6 +58,9 @@ static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(kCaptureStatusNone == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kPointerMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+static_assert(kPointerIsManaged == CU_POINTER_ATTRIBUTE_IS_MANAGED);
+static_assert(kPointerDeviceOrdinal == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+static_assert(kMemoryTypeDevice == CU_MEMORYTYPE_DEVICE);
 #endif
 
 #if defined(HVD_CHECK_NCCL) && NCCL_VERSION_CODE >= 2700
@@ -70,7 +73,7 @@ constexpr bool same(auto ours, auto theirs) {
   return static_cast<int>(ours) == static_cast<int>(theirs);
 }
 
-static_assert(same(kNcclSuccess, ncclSuccess));
+static_assert(same(kNcclSuccess, ncclSuccess) && same(kNcclSystemError, ncclSystemError));
 static_assert(same(NcclType::int8, ncclInt8) && same(NcclType::uint8, ncclUint8));
 static_assert(same(NcclType::int32, ncclInt32) && same(NcclType::uint32, ncclUint32));
 static_assert(same(NcclType::int64, ncclInt64) && same(NcclType::uint64, ncclUint64));
@@ -93,7 +96,7 @@ struct Plain<ncclConfig_t> {
 HVD_NCCL_OPTIONAL_FUNCTIONS(HVD_CHECK)
 
 constexpr ncclConfig_t kDefaults = NCCL_CONFIG_INITIALIZER;
-static_assert(same(kNcclInProgress, ncclInProgress));
+static_assert(same(kNcclInProgress, ncclInProgress) && same(kNcclRemoteError, ncclRemoteError));
 static_assert(NcclConfig().magic == kDefaults.magic);
 static_assert(NcclConfig().version == NCCL_VERSION(2, 14, 0));
 static_assert(offsetof(NcclConfig, magic) == offsetof(ncclConfig_t, magic));

@@ -32,6 +32,9 @@ inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kCaptureStatusNone = 0;
 inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kPointerMemoryType = 2;
+inline constexpr int kPointerIsManaged = 8;
+inline constexpr int kPointerDeviceOrdinal = 9;
+inline constexpr int kMemoryTypeDevice = 2;
 
 // X(name, parameters...). Each returns a CUresult.
 #define HVD_CUDA_FUNCTIONS(X)                                                               \

@@ -67,7 +67,7 @@ void download(const Operation& op, Operation& twin, bool reads_input, std::vecto
 void upload(Operation& op, const Operation& twin, Copies& copies) {
   Gpu& gpu = Work::of(op)->gpu();
   const Gpu::Scope scope(gpu);
-  Work::provide_results(op);
+  if (!op.allocate) Work::provide_results(op);
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     copies.add(gpu, op.buffers[i].output, twin.buffers[i].output, op.buffers[i].result_bytes);
   }
@@ -100,6 +100,7 @@ void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
     download(*op, twin, reads_input, pinned, copies);
   }
   copies.wait();
+  for (const OperationPtr& op : operations) op->record_wait(ring::Wait::other_ranks);
   set.run_on_host(on_host);
   for (size_t i = 0; i < operations.size(); ++i) {
     if (Work::of(*operations[i]) != nullptr) upload(*operations[i], twins[i], copies);

@@ -18,16 +18,18 @@ void copy_between(const Gpu& target, void* to, const Gpu& source, const void* fr
 }  // namespace
 
 void Issuer::connect(const Route& route) const {
+  const Gpu::Scope scope(gpu_);
   if (route.communicator) route.communicator->connect(checkpoint_);
 }
 
 std::shared_ptr<const Marker> Issuer::issue(Batch& batch) {
+  const Gpu::Scope scope(gpu_);
   batch_ = &batch;
   gpu_.device_memory().tidy();
   Stream const stream = gpu_.collective_stream();
   std::vector<Tensor> tensors;
   for (const OperationPtr& op : batch.operations) {
-    Work::provide_results(*op);
+    if (!op->allocate) Work::provide_results(*op);
     if (const Work* work = Work::of(*op)) work->inputs_ready().precede(stream);
     for (size_t i = 0; i < op->buffers.size(); ++i) tensors.push_back(bring_here(*op, i));
   }

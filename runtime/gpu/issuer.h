@@ -9,14 +9,13 @@
 
 namespace hvd::gpu {
 
-// Queues batches on a device's collective stream. It belongs to the one issuing thread.
+// Queues batches on a device's collective stream. One thread at a time may use it.
 //
 // A process communicates through one device, which keeps all of its NCCL work in one order. Tensors
 // on its other devices are copied there and back.
 class Issuer final : private Stepper {
  public:
-  Issuer(Gpu& gpu, Checkpoint checkpoint)
-      : gpu_(gpu), scope_(gpu), checkpoint_(std::move(checkpoint)) {}
+  Issuer(Gpu& gpu, Checkpoint checkpoint) : gpu_(gpu), checkpoint_(std::move(checkpoint)) {}
 
   void connect(const Route& route) const;
   // Returns the point at which the batch's results are in place.
@@ -31,7 +30,6 @@ class Issuer final : private Stepper {
   void run(Step step) override;
 
   Gpu& gpu_;
-  const Gpu::Scope scope_;
   const Checkpoint checkpoint_;
   Batch* batch_ = nullptr;
   // The stream runs one step after another, so they can all use the same workspace.

@@ -35,8 +35,10 @@ void Nccl::check(int result) const {
   if (result == kNcclSuccess || result == kNcclInProgress) return;
   const char* detail = ncclGetLastError != nullptr ? ncclGetLastError(nullptr) : nullptr;
   if (detail == nullptr || *detail == '\0') detail = "NCCL_DEBUG=WARN shows more";
-  fail(ErrorKind::system, "NCCL ", nccl_version_text(version), " reports ",
-       ncclGetErrorString(result), ": ", detail);
+  const std::string message = cat("NCCL ", nccl_version_text(version), " reports ",
+                                  ncclGetErrorString(result), ": ", detail);
+  if (result == kNcclSystemError || result == kNcclRemoteError) throw NcclNetworkError(message);
+  fail(ErrorKind::system, message);
 }
 
 std::string nccl_version_text(int version) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <type_traits>
 
+#include "common/error.h"
 #include "runtime/gpu/cuda_api.h"
 
 struct ncclComm;
@@ -16,6 +17,8 @@ namespace hvd::gpu {
 using UniqueId = std::array<char, 128>;
 
 inline constexpr int kNcclSuccess = 0;
+inline constexpr int kNcclSystemError = 2;
+inline constexpr int kNcclRemoteError = 6;
 inline constexpr int kNcclInProgress = 7;
 
 // clang-format off
@@ -27,6 +30,8 @@ enum class NcclReduction : int { sum, product, max, min };
 
 // Version codes. They have one more digit from 2.9 on, which keeps them in order.
 inline constexpr int kNcclWithBfloat16 = 21000;
+// From here on, a communicator that does not block starts a thread for every launch.
+inline constexpr int kNcclDefersEveryLaunch = 22300;
 
 // ncclConfig_t as 2.14 had it. Later releases read `size` bytes and use defaults for the rest.
 struct NcclConfig {
@@ -45,6 +50,7 @@ struct NcclConfig {
   X(ncclGetUniqueId, int, UniqueId*)                                                              \
   X(ncclCommInitRank, int, ncclComm**, int, UniqueId, int)                                        \
   X(ncclCommGetAsyncError, int, ncclComm*, int*)                                                  \
+  X(ncclCommCount, int, ncclComm*, int*)                                                          \
   X(ncclCommDestroy, int, ncclComm*)                                                              \
   X(ncclCommAbort, int, ncclComm*)                                                                \
   X(ncclGroupStart, int, void)                                                                    \
@@ -63,6 +69,11 @@ struct NcclConfig {
   X(ncclGetLastError, const char*, ncclComm*)                                 \
   X(ncclCommInitRankConfig, int, ncclComm**, int, UniqueId, int, NcclConfig*) \
   X(ncclCommFinalize, int, ncclComm*)
+
+// A failure of the kind that NCCL also reports when a peer's process has died.
+struct NcclNetworkError : Error {
+  explicit NcclNetworkError(const std::string& message) : Error(ErrorKind::system, message) {}
+};
 
 struct Nccl {
 #define HVD_DECLARE(name, Result, ...) std::add_pointer_t<Result(__VA_ARGS__)> name = nullptr;

@@ -4,7 +4,7 @@
 
 #include "runtime/base/log.h"
 #include "runtime/base/thread.h"
-#include "runtime/gpu/issuer.h"
+#include "runtime/engine/stall.h"
 #include "runtime/gpu/polling.h"
 
 namespace hvd::gpu {
@@ -13,6 +13,9 @@ namespace {
 // An aborted kernel stops waiting and passes on whatever it holds, which a peer may take for a
 // result. So the news of a failure gets this much of a start on the abort.
 constexpr auto kHeadStart = std::chrono::milliseconds(50);
+
+// A killed process's NCCL sockets close before ours, so its death notice may come this much later.
+constexpr auto kDeathNoticeTimeout = std::chrono::seconds(1);
 
 // Without HOROVOD_STALL_SHUTDOWN_TIME_SECONDS, a hang is an error after this many warning periods.
 constexpr int kStallPeriods = 10;
@@ -38,7 +41,8 @@ Gpu* Pipeline::home(int offered_ordinal) {
   const std::lock_guard lock(mutex_);
   if (gpu_ == nullptr && offered != nullptr) {
     gpu_ = offered;
-    issuer_ = start_thread("hvd-gpu-issue", [self = shared_from_this()] { self->issue(); });
+    issuer_.emplace(*gpu_, [this] { failure_->throw_if_set(); });
+    issuing_thread_ = start_thread("hvd-gpu-issue", [self = shared_from_this()] { self->issue(); });
     watcher_ = start_thread("hvd-gpu-watch", [self = shared_from_this()] { self->watch(); });
   }
   return gpu_;
@@ -55,6 +59,52 @@ void Pipeline::deliver(const BatchPtr& batch) {
     queue_.grant(route.serial);
   }
   if (queue_.next()) issuer_wake_.notify_all();
+}
+
+bool Pipeline::deliver_ahead(const BatchPtr& batch) {
+  const std::lock_guard lock(mutex_);
+  if (failure_->get() != nullptr || drain_reason_) return false;
+  Operation& op = *batch->operations.front();
+  op.launched_ahead = true;
+  op.advance(Operation::Stage::handed_to_device);
+  op.record_wait(ring::Wait::own_gpu);
+  batch->agreed = false;
+  unconfirmed_.push_back(batch);
+  queue_.deliver(batch);
+  queue_.grant(batch->route->serial);
+  return true;
+}
+
+void Pipeline::help_to_launch(const Operation& op) {
+  std::unique_lock lock(mutex_);
+  const BatchPtr next = queue_.next();
+  if (!issuer_is_taken_ && next && next->operations.front().get() == &op) issue_next(lock);
+  if (queue_.next() || drain_reason_ || failure_->get() != nullptr) issuer_wake_.notify_all();
+}
+
+void Pipeline::confirm_launch() {
+  const std::lock_guard lock(mutex_);
+  unconfirmed_.at(0)->agreed = true;
+  unconfirmed_.pop_front();
+}
+
+void Pipeline::fail_after_confirmed(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_after_confirmed_) failure_after_confirmed_ = error;
+  watcher_wake_.notify_all();
+}
+
+bool Pipeline::check_results(Time deadline) {
+  std::unique_lock lock(mutex_);
+  const auto taken = std::find_if(in_flight_.rbegin(), in_flight_.rend(),
+                                  [](const BatchPtr& batch) { return batch->result_is_taken(); });
+  const BatchPtr last = taken != in_flight_.rend() ? *taken : nullptr;
+  const auto is_known = [&] {
+    return results_are_lost_ || std::ranges::find(in_flight_, last) == in_flight_.end();
+  };
+  wait_until(callers_wake_, lock, deadline, is_known);
+  if (results_are_lost_) failure_->throw_if_set();
+  return is_known();
 }
 
 void Pipeline::grant(uint64_t serial) {
@@ -103,6 +153,7 @@ void Pipeline::fail(const Error& error, bool raise_alarm) {
     const std::lock_guard lock(mutex_);
     if (!failure_->set(error)) return;
     untouched = queue_.take_all();
+    callers_wake_.notify_all();
     issuer_wake_.notify_all();
     watcher_wake_.notify_all();
   }
@@ -114,6 +165,18 @@ void Pipeline::fail(const Error& error, bool raise_alarm) {
   for (const BatchPtr& batch : untouched) batch->end(&error);
 }
 
+void Pipeline::fail_in(const Batch* batch, const std::exception& cause) {
+  std::unique_lock lock(mutex_);
+  if (dynamic_cast<const NcclNetworkError*>(&cause) != nullptr) {
+    callers_wake_.wait_for(lock, kDeathNoticeTimeout,
+                           [&] { return peer_has_died_ || failure_->get() != nullptr; });
+  }
+  const bool is_news = !peer_has_died_;
+  const Error error = is_news ? during(batch, cause) : *coming_failure_;
+  lock.unlock();
+  fail(error, is_news);
+}
+
 void Pipeline::fail_soon(const Error& error) {
   std::unique_lock lock(mutex_);
   if (in_flight_.empty()) {
@@ -122,6 +185,7 @@ void Pipeline::fail_soon(const Error& error) {
   } else if (!std::exchange(peer_has_died_, true)) {
     coming_failure_ = error;
     failure_due_ = Clock::now() + kHeadStart / 2;
+    callers_wake_.notify_all();
   }
 }
 
@@ -135,31 +199,35 @@ void Pipeline::stop() {
   lock.unlock();
   watcher_.join();
   lock.lock();
-  const Duration patience = process_is_stuck ? Duration::zero() : settings_.failure_timeout;
+  const bool is_blocked =
+      process_is_stuck || std::ranges::any_of(communicators_, [](const auto& entry) {
+        return entry.second->is_left_behind();
+      });
+  const Duration patience = is_blocked ? Duration::zero() : settings_.failure_timeout;
   const bool ended = watcher_wake_.wait_for(lock, patience, [&] { return memory_is_freed_; });
   lock.unlock();
   if (ended) {
-    issuer_.join();
+    issuing_thread_.join();
   } else {
-    issuer_.detach();
+    issuing_thread_.detach();
   }
 }
 
 // ---- The issuing thread ----
 
 void Pipeline::issue() {
-  try {
-    Issuer issuer(*gpu_, [this] { failure_->throw_if_set(); });
-    while (issue_next(issuer)) {
-    }
-  } catch (const std::exception& error) {
-    fail(during(nullptr, error), true);
-  }
   std::unique_lock lock(mutex_);
-  issuer_is_done_ = true;
-  // A launch that NCCL has deferred points into this thread's storage until it has been aborted.
+  for (;;) {
+    issuer_wake_.wait(lock, [&] {
+      return !issuer_is_taken_ && (failure_->get() != nullptr || queue_.next() ||
+                                   (drain_reason_ && !queue_.has_turns()));
+    });
+    if (!queue_.next()) break;
+    issue_next(lock);
+  }
   issuer_wake_.wait(lock, [&] { return watcher_is_done_; });
   if (process_is_stuck) return;
+  issuer_.reset();
   lock.unlock();
   for (Gpu* gpu : Gpu::in_use()) gpu->free_spare_memory();
   lock.lock();
@@ -167,40 +235,37 @@ void Pipeline::issue() {
   watcher_wake_.notify_all();
 }
 
-bool Pipeline::issue_next(Issuer& issuer) {
-  std::unique_lock lock(mutex_);
-  issuer_wake_.wait(lock, [&] {
-    return failure_->get() != nullptr || queue_.next() || (drain_reason_ && !queue_.has_turns());
-  });
+// The queue has a next batch, and no other thread has taken the issuer.
+void Pipeline::issue_next(std::unique_lock<std::mutex>& lock) {
   const BatchPtr batch = queue_.next();
-  if (!batch) return false;
   const Route& route = *batch->route;
-  const bool is_new =
-      route.communicator && communicators_.emplace(route.serial, route.communicator).second;
+  issuer_is_taken_ = true;
   try {
-    // The batch stays in the queue meanwhile, where a failure can end it at once.
-    if (is_new) {
+    // The batch stays in the queue while NCCL connects, where a failure can end it at once.
+    if (route.communicator && communicators_.emplace(route.serial, route.communicator).second) {
       watcher_wake_.notify_all();
       lock.unlock();
-      issuer.connect(route);
+      issuer_->connect(route);
       lock.lock();
-      if (failure_->get() != nullptr) return false;
+      failure_->throw_if_set();
     }
     queue_.pop();
     in_flight_.push_back(batch);
     if (in_flight_.size() == 1) watcher_wake_.notify_all();
+    launching_ = true;
     lock.unlock();
-    const auto done = issuer.issue(*batch);
+    const auto done = issuer_->issue(*batch);
     lock.lock();
-    if (failure_->get() != nullptr) return false;
+    failure_->throw_if_set();
     batch->done = done;
     for (const OperationPtr& op : batch->operations) Work::mark_issued(*op, done);
-    return true;
   } catch (const std::exception& error) {
     if (lock) lock.unlock();
-    fail(during(batch.get(), error), true);
-    return false;
+    fail_in(batch.get(), error);
+    lock.lock();
   }
+  launching_ = false;
+  issuer_is_taken_ = false;
 }
 
 // ---- The watching thread ----
@@ -211,7 +276,7 @@ void Pipeline::watch() {
     scope.emplace(*gpu_);
     watch_batches();
   } catch (const std::exception& error) {
-    fail(during(nullptr, error), true);
+    fail_in(nullptr, error);
   }
   if (failure_->get() != nullptr) {
     abort();
@@ -236,6 +301,13 @@ void Pipeline::watch_batches() {
       lock.unlock();
       return fail(error, is_news);
     }
+    const BatchPtr oldest = in_flight_.empty() ? queue_.next() : in_flight_.front();
+    const bool agreed = oldest && oldest->agreed;
+    if (failure_after_confirmed_ && !agreed) {
+      const Error error = *failure_after_confirmed_;
+      lock.unlock();
+      return fail(error, false);
+    }
     close_forgotten_sets();
     if (in_flight_.empty() && !queue_.has_turns()) {
       if (drain_reason_) return;
@@ -243,8 +315,7 @@ void Pipeline::watch_batches() {
       stall = {last_progress = Clock::now()};
       continue;
     }
-    const BatchPtr oldest = in_flight_.empty() ? queue_.next() : in_flight_.front();
-    const bool issued = oldest && oldest->done;
+    const bool issued = agreed && oldest->done;
     lock.unlock();
     try {
       if (issued && retire(oldest)) {
@@ -254,10 +325,10 @@ void Pipeline::watch_batches() {
       }
       if (Clock::now() - last_check >= kCheckpointInterval) {
         last_check = Clock::now();
-        check_health(oldest.get(), stall);
+        check_health(oldest.get(), agreed, stall);
       }
     } catch (const Error& error) {
-      return fail(during(oldest.get(), error), true);
+      return fail_in(oldest.get(), error);
     }
     lock.lock();
     watcher_wake_.wait_for(lock, polling_pause(Clock::now() - last_progress));
@@ -272,6 +343,7 @@ bool Pipeline::retire(const BatchPtr& batch) {
     const std::lock_guard lock(mutex_);
     if (failure_->get() != nullptr) return false;
     in_flight_.pop_front();
+    callers_wake_.notify_all();
   }
   batch->scratch.clear();
   batch->end(nullptr);
@@ -279,11 +351,15 @@ bool Pipeline::retire(const BatchPtr& batch) {
 }
 
 // Another rank's GPU may be far behind for good reasons, so a long wait gets the patience of a
-// stall.
-void Pipeline::check_health(const Batch* oldest, Stall& stall) {
+// stall. Until all ranks have submitted an operation, its stall is the engine's to report.
+void Pipeline::check_health(const Batch* oldest, bool agreed, Stall& stall) {
   if (oldest != nullptr && oldest->route->communicator) oldest->route->communicator->check();
   const Time now = Clock::now();
-  if (oldest != nullptr && !oldest->inputs_are_ready()) stall = {now};
+  if (oldest != nullptr) {
+    const bool is_reached = oldest->inputs_are_ready();
+    if (is_reached) oldest->record_wait(agreed ? ring::Wait::nccl : ring::Wait::other_ranks);
+    if (!is_reached || !agreed) stall = {now};
+  }
   const Duration waited = now - stall.since;
   const auto exceeds = [&](Duration limit) { return limit != Duration::zero() && waited > limit; };
   const auto symptom = [&] {
@@ -294,11 +370,14 @@ void Pipeline::check_health(const Batch* oldest, Stall& stall) {
   if (exceeds(settings_.stall_shutdown != Duration::zero()
                   ? settings_.stall_shutdown
                   : kStallPeriods * settings_.stall_warning)) {
+    alarms_.stalled(true);
+    std::this_thread::sleep_for(kTimeToBeObserved);
     hvd::fail(ErrorKind::system, symptom());
   }
   if (exceeds(settings_.stall_warning) && oldest != nullptr &&
       !std::exchange(stall.reported, true)) {
     log(LogLevel::warning, cat(oldest->describe(), ": ", symptom()));
+    alarms_.stalled(false);
   }
 }
 
@@ -329,8 +408,17 @@ bool Pipeline::close_communicators(Time deadline) {
   return closed;
 }
 
+void Pipeline::report_lost_results() {
+  std::unique_lock lock(mutex_);
+  if (std::ranges::none_of(in_flight_, &Batch::result_is_taken)) return;
+  results_are_lost_ = true;
+  callers_wake_.notify_all();
+  lock.unlock();
+  alarms_.results_lost(*failure_->get());
+}
+
 bool Pipeline::device_is_quiet() const {
-  return issuer_is_done_ && cuda().cuStreamQuery.raw(gpu_->collective_stream()) != kCudaNotReady;
+  return !launching_ && cuda().cuStreamQuery.raw(gpu_->collective_stream()) != kCudaNotReady;
 }
 
 // Whoever sees an operation fail may reuse its buffers, so the stream must be done with them first.
@@ -338,6 +426,7 @@ bool Pipeline::device_is_quiet() const {
 void Pipeline::abort() {
   const Error& error = *failure_->get();
   const Time deadline = Clock::now() + settings_.failure_timeout / 2;
+  report_lost_results();
   if (cuda().cuStreamQuery.raw(gpu_->collective_stream()) == kCudaNotReady) {
     std::this_thread::sleep_for(kHeadStart);
   }
@@ -348,6 +437,7 @@ void Pipeline::abort() {
 
   std::unique_lock lock(mutex_);
   const auto batches = std::exchange(in_flight_, {});
+  callers_wake_.notify_all();
   lock.unlock();
   if (stuck) {
     const std::string text =

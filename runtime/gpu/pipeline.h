@@ -2,7 +2,8 @@
 //
 // The issuing thread queues them on the stream and may be held up inside CUDA or NCCL. The watching
 // thread never is: it polls for finished batches, for errors and for hangs, and at the end closes
-// or aborts the communicators. Neither runs while there is nothing to do.
+// or aborts the communicators. Neither runs while there is nothing to do. A batch that is launched
+// ahead is issued by its submitter, if no earlier one is in the way.
 #pragma once
 
 #include <atomic>
@@ -17,12 +18,11 @@
 #include <vector>
 
 #include "runtime/gpu/backend.h"
+#include "runtime/gpu/issuer.h"
 #include "runtime/gpu/turn_queue.h"
 #include "runtime/gpu/work.h"
 
 namespace hvd::gpu {
-
-class Issuer;
 
 // Its threads share it, because one that is stuck in NCCL has to be left behind.
 class Pipeline : public std::enable_shared_from_this<Pipeline> {
@@ -39,6 +39,13 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
 
   // A batch without a communicator needs no turn.
   void deliver(const BatchPtr& batch);
+  // These five are as in DeviceBackend.
+  bool deliver_ahead(const BatchPtr& batch);
+  void help_to_launch(const Operation& op);
+  void confirm_launch();
+  void fail_after_confirmed(const Error& error);
+  bool check_results(Time deadline);
+
   void grant(uint64_t serial);
   [[nodiscard]] bool takes_turns();
   void forget(uint64_t serial);
@@ -62,14 +69,16 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   };
 
   void issue();
-  bool issue_next(Issuer& issuer);
+  void issue_next(std::unique_lock<std::mutex>& lock);
+  void fail_in(const Batch* batch, const std::exception& cause);
   void watch();
   void watch_batches();
   bool retire(const BatchPtr& batch);
-  void check_health(const Batch* oldest, Stall& stall);
+  void check_health(const Batch* oldest, bool agreed, Stall& stall);
   void close_forgotten_sets();
   bool close_communicators(Time deadline);
   void abort();
+  void report_lost_results();
   [[nodiscard]] bool device_is_quiet() const;
 
   const Settings settings_;
@@ -79,8 +88,15 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::mutex mutex_;
   std::condition_variable issuer_wake_;
   std::condition_variable watcher_wake_;
+  std::condition_variable callers_wake_;
   Gpu* gpu_ = nullptr;
+  std::optional<Issuer> issuer_;
+  bool issuer_is_taken_ = false;
+  std::atomic<bool> launching_ = false;  // A thread may be putting work on the stream.
   TurnQueue queue_;
+  std::deque<BatchPtr> unconfirmed_;
+  std::optional<Error> failure_after_confirmed_;
+  bool results_are_lost_ = false;
   std::deque<BatchPtr> in_flight_;  // The last may still be with the issuing thread.
   std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;  // By serial.
   std::set<uint64_t> forgotten_;  // Sets whose communicators are to close when their work is done.
@@ -89,10 +105,9 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::optional<Error> coming_failure_;
   Time failure_due_ = kNever;
   bool peer_has_died_ = false;
-  std::atomic<bool> issuer_is_done_ = false;
   bool watcher_is_done_ = false;
   bool memory_is_freed_ = false;
-  std::thread issuer_;
+  std::thread issuing_thread_;
   std::thread watcher_;
 };
 

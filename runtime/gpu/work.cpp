@@ -9,12 +9,21 @@ namespace {
 void check_buffer(const Operation& op, const char* role, const void* address, size_t bytes,
                   DType dtype) {
   if (address == nullptr || bytes == 0) return;
-  unsigned type = 0;
-  const int result =
-      cuda().cuPointerGetAttribute.raw(&type, kPointerMemoryType, device_pointer(address));
-  if (result == kCudaInvalidValue) {
-    fail(ErrorKind::invalid_argument, "the ", role, " of ", op.request.name,
-         " is not GPU memory, although the operation is for GPU ", op.device);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    const int result = cuda().cuPointerGetAttribute.raw(&value, which, device_pointer(address));
+    if (result == kCudaInvalidValue) {
+      fail(ErrorKind::invalid_argument, "the ", role, " of ", op.request.name,
+           " is not GPU memory, although the operation is for GPU ", op.device);
+    }
+    return value;
+  };
+  // Every device can reach pinned and managed memory.
+  if (const int owner = attribute(kPointerDeviceOrdinal);
+      owner != op.device && attribute(kPointerMemoryType) == kMemoryTypeDevice &&
+      attribute(kPointerIsManaged) == 0) {
+    fail(ErrorKind::invalid_argument, "the ", role, " of ", op.request.name, " is on GPU ", owner,
+         ", although the operation is for GPU ", op.device);
   }
   const size_t alignment = is_complex(dtype) ? size_of(dtype) / 2 : size_of(dtype);
   if (device_pointer(address) % alignment != 0) {
@@ -33,7 +42,7 @@ bool FirstFailure::set(const Error& error) {
   return true;
 }
 
-Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
+Work::Work(Operation& op, std::shared_ptr<const FirstFailure> failure,
            std::shared_ptr<const void> ticket)
     : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)), ticket_(std::move(ticket)) {
   const Gpu::Scope scope(gpu_);
@@ -41,6 +50,7 @@ Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
     const TensorSpec& tensor = op.request.tensors[i];
     const Buffer& buffer = op.buffers[i];
     check_buffer(op, "input", buffer.input, tensor.bytes(), tensor.dtype);
+    if (buffer.output == buffer.input) continue;
     check_buffer(op, "output", buffer.output,
                  op.request.is_uneven() ? buffer.output_capacity : tensor.bytes(), tensor.dtype);
   }
@@ -57,13 +67,27 @@ Work::Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
 
 void Work::provide_results(Operation& op) {
   if (!op.request.is_uneven()) return;
-  for (Buffer& buffer : op.buffers) {
+  Work& work = *of(op);
+  const Gpu::Scope scope(work.gpu_);
+  bool from_caller = false;
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    Buffer& buffer = op.buffers[i];
     if (buffer.result_bytes <= buffer.output_capacity) continue;
-    Gpu& gpu = of(op)->gpu_;
-    const Gpu::Scope scope(gpu);
-    buffer.storage = gpu.device_memory().take(buffer.result_bytes);
-    buffer.output = buffer.storage.get();
+    if (op.allocate) {
+      buffer.output = op.allocate(i, buffer.result_rows, buffer.result_bytes);
+      buffer.output_capacity = buffer.result_bytes;
+      from_caller = true;
+    } else {
+      buffer.storage = work.gpu_.device_memory().take(buffer.result_bytes);
+      buffer.output = buffer.storage.get();
+    }
+    if (buffer.output == nullptr) {
+      fail(ErrorKind::system, "out of memory: the framework cannot allocate ", buffer.result_bytes,
+           " bytes of GPU memory for the result of ", op.request.name);
+    }
   }
+  // A caching allocator hands out memory that work on the caller's stream may still be using.
+  if (from_caller) work.inputs_ready_ = work.gpu_.mark(static_cast<Stream>(op.stream));
 }
 
 void Work::mark_issued(Operation& op, const std::shared_ptr<const Marker>& done) {
@@ -94,8 +118,13 @@ void Work::order_before(void* stream) {
   }
   const Gpu::Scope scope(gpu_);
   done_->precede(static_cast<Stream>(stream));
+  // Either this sees a failure, or whoever handles that failure sees the result as taken.
+  const bool was_taken = op_.result_taken.exchange(true);
   // The operation ends only when its kernels have stopped, but its result is lost already.
-  if (const Error* error = failure_->get()) throw op_.failure_from(*error);
+  if (const Error* error = failure_->get()) {
+    op_.result_taken = was_taken;
+    throw op_.failure_from(*error);
+  }
 }
 
 void Work::copy_result(const Buffer& result, void* destination, void* stream) {

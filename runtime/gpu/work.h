@@ -32,7 +32,7 @@ class Work final : public DeviceWork {
  public:
   // On the submitting thread. Throws invalid_argument if the GPU cannot work on the operation.
   // It holds `ticket` until the operation has been issued or has ended.
-  Work(const Operation& op, std::shared_ptr<const FirstFailure> failure,
+  Work(Operation& op, std::shared_ptr<const FirstFailure> failure,
        std::shared_ptr<const void> ticket);
 
   // Null for the stand-in of a rank that has joined.
@@ -41,7 +41,8 @@ class Work final : public DeviceWork {
   [[nodiscard]] Gpu& gpu() const { return gpu_; }
   [[nodiscard]] const Marker& inputs_ready() const { return *inputs_ready_; }
 
-  // Gives the results that do not fit the caller's buffers memory of their own.
+  // Gives the results that do not fit the caller's buffers memory of their own. It must not
+  // be called once the operation is in the pipeline, if the caller provides that memory.
   static void provide_results(Operation& op);
   // The results are in place once the stream has reached `done`.
   static void mark_issued(Operation& op, const std::shared_ptr<const Marker>& done);
@@ -52,7 +53,7 @@ class Work final : public DeviceWork {
   void copy_result(const Buffer& result, void* destination, void* stream) override;
 
  private:
-  const Operation& op_;
+  Operation& op_;
   Gpu& gpu_;
   std::shared_ptr<const FirstFailure> failure_;
   std::shared_ptr<const void> ticket_;

@@ -21,7 +21,7 @@ typedef enum hvd_status {
   HVD_PENDING = 1,          /* Not an error: the operation has not finished. */
   HVD_INVALID_ARGUMENT = 2, /* Nothing was submitted. */
   HVD_NOT_INITIALIZED = 3,
-  HVD_MISMATCH = 4,     /* Ranks disagree. All of them get this, and the runtime stays usable. */
+  HVD_MISMATCH = 4,     /* Ranks disagree. All get this. Not fatal, but see HVD_FLAG_ORDERED. */
   HVD_ABORTED = 5,      /* A peer died or left, or the job stalled. Shut down, then init again. */
   HVD_INTERRUPTED = 6,  /* hvd_init_options.interrupted asked to stop. */
   HVD_SYSTEM_ERROR = 7, /* The operating system, CUDA or NCCL failed. Treat it as HVD_ABORTED. */
@@ -47,9 +47,13 @@ typedef struct hvd_init_options {
    * and not under hvdrun, whose own ranks win. May be NULL. */
   int (*allgather)(void* context, const void* mine, size_t bytes, void* all);
   int32_t rank, size; /* Read with `allgather` only. */
+  /* Says that a failure has spoilt results for which hvd_wait_on_stream has returned HVD_OK. It is
+   * called at most once, on a thread of the runtime, before the waiting streams are let go. It must
+   * neither block nor call the runtime. May be NULL. */
+  void (*results_lost)(void* context, hvd_status status, const char* reason);
 } hvd_init_options;
 
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1, NULL}
 
 /* Returns when every rank has called it. The ranks are those of hvdrun, mpirun or srun; without a
  * launcher the job has one. Does nothing when already initialised. `options` may be NULL. */
@@ -174,6 +178,11 @@ typedef struct hvd_tensor {
 #define HVD_FLAG_WAIT_FOLLOWS 1u
 /* Names the operation "grouped_<kind>.<name>" instead of "<kind>.<name>". */
 #define HVD_FLAG_GROUPED 2u
+/* No member will wait for a later GPU operation before it has submitted this one, as is true if
+ * all wait for it at once. When a loop repeats its order, a GPU operation with this flag is then
+ * launched before the ranks have agreed on it, and hvd_wait_on_stream does not wait for them. If
+ * they turn out to disagree, every rank gets HVD_MISMATCH until it shuts down. */
+#define HVD_FLAG_ORDERED 4u
 
 typedef struct hvd_options {
   size_t struct_size;
@@ -182,7 +191,9 @@ typedef struct hvd_options {
   const char* name;
   int32_t process_set;
   int32_t device; /* HVD_CPU, or the CUDA ordinal of all the buffers. */
-  void* stream;   /* The CUstream that produces the inputs. */
+  /* The CUstream that produces the inputs. Here and below NULL is the legacy default stream, also
+   * in a program built for per-thread default streams, which must pass cudaStreamPerThread. */
+  void* stream;
   uint32_t flags;
   int32_t reduce_op;     /* hvd_reduce_op. Reducescatter takes Sum and Average. */
   double prescale;       /* The result is postscale * reduce(prescale * input). */
@@ -190,10 +201,29 @@ typedef struct hvd_options {
   int32_t root_rank;     /* For broadcast: a rank of the job, also within a process set. */
   int32_t split_count;   /* For alltoall: the length of `splits`, which is the set's size. */
   const int64_t* splits; /* Rows for each member. NULL divides the rows equally. */
+  /* For allgather and alltoall on a GPU: provides the memory for result `index` if that does not
+   * fit `output`. Work on `stream` may still be using it. It is called on any thread, before a wait
+   * for the operation returns, and must not call the runtime. Returning NULL fails the job. If this
+   * is NULL, the runtime provides the memory. */
+  void* (*allocate)(void* context, size_t index, int64_t rows, size_t bytes);
+  void* allocate_context;
 } hvd_options;
 
 #define HVD_OPTIONS_INIT \
-  {sizeof(hvd_options), NULL, HVD_GLOBAL_SET, HVD_CPU, NULL, 0, HVD_AVERAGE, 1.0, 1.0, 0, 0, NULL}
+  {sizeof(hvd_options),  \
+   NULL,                 \
+   HVD_GLOBAL_SET,       \
+   HVD_CPU,              \
+   NULL,                 \
+   0,                    \
+   HVD_AVERAGE,          \
+   1.0,                  \
+   1.0,                  \
+   0,                    \
+   0,                    \
+   NULL,                 \
+   NULL,                 \
+   NULL}
 
 /* An operation in flight, or its outcome. It stays valid until hvd_release, even after shutdown. */
 typedef struct hvd_op hvd_op;
@@ -233,6 +263,14 @@ HVD_API hvd_status hvd_wait(hvd_op* op, double timeout_seconds);
  * for it. After HVD_OK, work queued on `stream` may read the result and reuse the buffers. For CPU
  * operations it is hvd_wait. */
 HVD_API hvd_status hvd_wait_on_stream(hvd_op* op, void* stream, double timeout_seconds);
+
+/* Waits until all operations for which hvd_wait_on_stream has returned HVD_OK have ended. Returns
+ * HVD_PENDING, HVD_OK if their results are sound, or the error that spoilt one. Call it before
+ * saving them. Other ranks need not call it.
+ *
+ * A process whose results were spoilt exits with 1 in place of 0, unless it has initialised again.
+ */
+HVD_API hvd_status hvd_check_results(double timeout_seconds);
 
 typedef struct hvd_result {
   size_t struct_size;

@@ -16,7 +16,7 @@ standin(standin_nvtx nvtx nvToolsExt 1 standins/nvtx.cpp)
 
 add_library(standin_nccl_kernel OBJECT standins/nccl_kernel.cpp)
 target_link_libraries(standin_nccl_kernel PRIVATE hvd_settings)
-foreach(version 2803 21903 22809)
+foreach(version 2803 21803 21903 22501 22809)
   standin(standin_nccl_${version} nccl-${version} nccl 2 standins/nccl.cpp)
   target_compile_definitions(standin_nccl_${version} PRIVATE STANDIN_NCCL_VERSION=${version})
   target_link_libraries(standin_nccl_${version} PRIVATE standin_nccl_kernel standin_cuda)

@@ -6,18 +6,35 @@ as soon as the caching allocator would dare to.
 """
 
 import contextlib
+import functools
 import weakref
 
 import numpy as np
 import standin_cuda as cuda
 import torch
+from fused_batch_norm import KERNELS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from horovod.torch import _device
+from horovod.torch import _device, _slots
 
 # Operations that queue nothing on a GPU.
 ALLOCATIONS = ("empty", "new_empty")
 VIEWS = ("detach", "view", "alias", "lift_fresh")
+
+
+class Download:
+    def __init__(self, gpu, tensor):
+        self.stream, self.copy = gpu.stream, np.zeros(tensor.shape, np.int64)
+        self.tensor, self.has_arrived = tensor, lambda: self.arrived[0] == 1
+        self.arrived, self.one = np.zeros(1, np.int64), np.ones(1, np.int64)
+        self.stream.copy(self.copy.ctypes.data, tensor.data_ptr(), self.copy.nbytes)
+        self.stream.copy(self.arrived.ctypes.data, self.one.ctypes.data, 8)
+        gpu.memory += [self.copy, self.arrived, self.one]
+
+    def values(self):
+        if not self.has_arrived():
+            self.stream.synchronize()
+        return self.copy.tolist()
 
 
 class FakeCuda(TorchDispatchMode):
@@ -27,17 +44,25 @@ class FakeCuda(TorchDispatchMode):
         self.stream = cuda.Stream()
         self.users = {}  # By address: the streams that record_use has named.
         self.memory = []
+        self.kept_storages = set()
+        users = torch._C._storage_Use_Count
+        _slots._storage_users = lambda storage: users(storage) - (storage in self.kept_storages)
         _device.ordinal = lambda tensor: device
         _device.current_stream = lambda _: self.stream.handle
         _device.record_use = lambda t, _: self.users.get(t.data_ptr(), []).append(self.stream)
+        _device.keep_stream = lambda _: functools.partial(self.on, self.stream)
+        _device.Download = functools.partial(Download, self)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if not function.__name__.startswith(ALLOCATIONS + VIEWS):
             self.stream.synchronize()
-        result = function(*args, **(kwargs or {}))
+        result = KERNELS.get(function, function)(*args, **(kwargs or {}))
+        if function.__name__.startswith("_foreach") and function._schema.is_mutable:
+            torch.autograd.graph.increment_version(args[0])  # CUDA's kernels do that themselves.
         if isinstance(result, torch.Tensor) and not function.__name__.startswith(VIEWS):
             # The CPU's allocator knows nothing of streams, so it must not get its memory back.
             self.memory.append(result.untyped_storage())
+            self.kept_storages.add(torch._C._storage_address(result))
         return result
 
     @contextlib.contextmanager

@@ -11,7 +11,8 @@ HERE = Path(__file__).parent
 BUILD = Path(os.environ.get("HVDRUN_BUILD_DIR", "set HVDRUN_BUILD_DIR with scripts/setup"))
 STANDINS = BUILD / "tests" / "gpu"
 RUNTIME = BUILD / "runtime" / "libhvd.so"
-OLDEST, MIDDLE, NEWEST = VERSIONS = (2803, 21903, 22809)
+VERSIONS = (2803, 21803, 21903, 22501, 22809)
+OLDEST, MIDDLE, NEWEST = VERSIONS[::2]
 
 
 def nccl_library(version):

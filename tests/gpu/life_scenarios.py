@@ -220,6 +220,9 @@ def misuse(me):
     on_host = np.ones(3, np.float32)
     assert "allreduce.x is not GPU memory" in refusal(Tensor((3,), "float32", on_host.ctypes.data))
     assert "not aligned for float32" in refusal(Tensor((2,), "float32", good.address + 1))
+    assert f"is on GPU {me.device}, although the operation is for GPU 3" in refusal(
+        good, device=3, stream=None
+    )
     assert "there is no GPU 9; this process sees 4" in refusal(good, device=9)
     cuda.driver.standin_set_capturing(ctypes.c_void_p(me.stream.handle), 1)
     assert "CUDA graph" in refusal(good)
@@ -300,12 +303,15 @@ def dead_peer(me, when):
         me.check_sum()
     if me.rank == 1:
         me.stream.hold()
-        cuda.set_faults("init_hang")
+    if me.rank == 1 or when == "connecting":
+        cuda.set_faults("connect_hang" if when == "connecting" else "init_hang")
     operation = me.start_sum(name="doomed")
     if when == "running":
         operation.order_before(me.stream)
     me.barrier()
     if me.rank == 1:
+        time.sleep(0.2)
+        cuda.counter("close_sockets")
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     if when == "running":
@@ -313,6 +319,37 @@ def dead_peer(me, when):
         me.stream.synchronize()
         failure_of(lambda: operation.order_before(me.stream))
     print(failure_of(operation.wait), flush=True)
+
+
+def unaware(me):
+    """As a program does that reads its last result, saves it and leaves."""
+    me.check_sum()
+    call("check_results", ctypes.c_double(60))
+    release = me.stream.hold()
+    me.start_sum().order_before(me.stream)
+    me.barrier()
+    cuda.set_faults("network_error")
+    release()
+    me.stream.synchronize()
+    assert "NET/IB" in failure_of(lambda: call("check_results", ctypes.c_double(60)))
+
+
+def busy_gpu(me):
+    me.check_sum()
+    release = me.stream.hold() if me.rank == 1 else lambda: None
+    operation = me.start_sum(name="late").order_before(me.stream)
+    if me.rank == 1:
+        failure_of(lambda: me.join(me.device))
+    release()
+    failure_of(operation.wait)
+
+
+def launches_make_no_threads(me):
+    me.check_sum()
+    threads = cuda.counter("nccl_threads")
+    for _ in range(5):
+        me.check_sum()
+    assert cuda.counter("nccl_threads") == threads
 
 
 def stuck(me):

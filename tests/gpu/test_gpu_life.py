@@ -36,9 +36,19 @@ def test_a_result_outlives_its_handle_until_it_is_copied():
     run(2, "result_memory")
 
 
-def test_communicators_keep_one_order():
-    run(3, "two_communicators")
-    run(3, "threads")
+@pytest.mark.parametrize("nccl", [MIDDLE, 22501, NEWEST])
+def test_communicators_keep_one_order(nccl):
+    run(3, "two_communicators", nccl=nccl)
+    run(3, "threads", nccl=nccl)
+
+
+def test_two_communicators_whose_every_launch_is_deferred():
+    run(3, "threads", nccl=22501, NCCL_COMM_BLOCKING=0)
+
+
+@pytest.mark.parametrize("nccl", VERSIONS)
+def test_launches_make_no_threads(nccl):
+    run(2, "launches_make_no_threads", nccl=nccl)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +91,7 @@ def test_shutting_down_with_operations_pending():
 
 
 def test_shutdown_waits_for_a_slow_gpu_only_for_the_failure_timeout():
-    result = run(2, "leave_a_gpu_behind", HOROVOD_GLOO_TIMEOUT_SECONDS=2)
+    result = start(2, "leave_a_gpu_behind", HOROVOD_GLOO_TIMEOUT_SECONDS=2).check(1)
     assert "last operations did not finish within 2 s" in result.out(1)[0]
 
 
@@ -118,7 +128,7 @@ def test_an_error_reaches_all_ranks_with_its_reason_and_they_can_start_again(ncc
 
 
 def test_a_gpu_that_the_program_has_broken_is_named_on_all_ranks():
-    result = run(2, "broken_context")
+    result = start(2, "broken_context").check(1)
     for rank in range(2):
         assert re.search("rank 1 on .*an illegal memory access", result.out(rank)[0]), result
 
@@ -128,25 +138,42 @@ def test_a_silent_hang_is_reported_and_then_ended(fault):
     limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 3}
     result = run(3, "fault", fault, **limits)
     assert re.search(r"W .*rank \d on \S+, in allreduce.doomed: NCCL has made no", result.stderr)
+    assert "All its ranks' GPUs have reached it" in result.stderr
     assert all("NCCL has made no progress" in result.out(rank)[0] for rank in range(3))
 
 
 @pytest.mark.parametrize(
     ("nccl", "when"),
-    [*((version, "running") for version in VERSIONS), (NEWEST, "connecting")],
+    [
+        *((version, "running") for version in (OLDEST, MIDDLE, NEWEST)),
+        *((version, "starting") for version in (OLDEST, 21803, NEWEST)),
+        *((version, "connecting") for version in (21803, NEWEST)),
+    ],
 )
 def test_a_dead_peer_is_named(nccl, when):
     result = start(3, "dead_peer", when, nccl=nccl).check(137)
     for rank in (0, 2):
         reason, end = result.out(rank)
         assert "rank 1" in reason
+        assert "NCCL" not in reason
         assert end == "done"
 
 
 def test_an_old_nccl_that_is_stuck_connecting_to_a_dead_peer_gets_its_worker_killed():
     result = start(3, "dead_peer", "connecting", nccl=OLDEST, HOROVOD_GLOO_TIMEOUT_SECONDS=4)
-    assert "rank 1" in result.check(137).out(0)[0]
-    assert "NCCL could not be aborted" in result.stderr
+    assert re.search("NCCL could not be aborted.*rank 1", result.check(137).stderr), result
+
+
+def test_a_program_that_never_hears_of_its_spoilt_results_does_not_exit_with_0():
+    result = start(2, "unaware").check(1)
+    assert re.search("exiting with status 1, because .* NET/IB", result.stderr), result
+
+
+def test_a_hang_inside_nccl_names_the_rank_whose_gpu_is_behind():
+    limits = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
+    report = start(3, "busy_gpu", **limits).stderr
+    assert re.search(r"'allreduce.late' has waited \d s on ranks 0, 2", report), report
+    assert re.search(r"rank 1 on \S+ has submitted it, but its GPU is still busy", report), report
 
 
 def test_the_job_ends_when_no_rank_can_abort():

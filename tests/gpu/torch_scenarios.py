@@ -1,8 +1,11 @@
 """Workers that run horovod.torch on the stand-ins, with CPU tensors playing GPU tensors."""
 
 import copy
+import pathlib
+import tempfile
 import unittest.mock
 
+import pytest
 import standin_cuda as cuda
 import torch
 from fake_cuda import FakeCuda
@@ -56,6 +59,16 @@ def uneven_results(gpu):
     assert (matrix + 0).tolist() == [[0, 3, 6], [9, 12, 15]]
 
 
+def results_come_from_the_framework(gpu):
+    """The framework holds all the memory, so the driver has none. Rank 0 guesses too few rows."""
+    rows = (1, 1 << 22)[hvd.rank()]
+    tensor = torch.full((rows,), float(hvd.rank()))
+    cuda.set_faults("out_of_memory")
+    assert hvd.allgather(tensor).sum() == 1 << 22
+    assert len(hvd.alltoall(tensor, [rows, 0])[0]) == ((1 << 22) + 1, 0)[hvd.rank()]
+    cuda.set_faults()
+
+
 def training_matches_one_process(gpu):
     for compression, tolerance in ((hvd.Compression.none, 1e-6), (hvd.Compression.fp16, 1e-3)):
         torch.manual_seed(hvd.rank())
@@ -89,22 +102,38 @@ def join(gpu):
 
 
 def errors_and_recovery(gpu):
+    """The script is in CUDA when the operation fails, and must not get to use the result."""
     release = gpu.stream.hold()
-    hvd.allreduce(gpu.late_tensor([1]), name="doomed")
+    result = hvd.allreduce(gpu.late_tensor([1]), name="doomed")
     hvd.barrier()
     cuda.set_faults("network_error")
     release()
-    gpu.stream.synchronize()
-    try:
+    with pytest.raises(hvd.HorovodInternalError, match=r"allreduce\.doomed.*NET/IB"):
+        print("garbage", (result + 0).tolist())
+    with pytest.raises(hvd.HorovodInternalError, match=r"allreduce\.doomed.*NET/IB"):
         hvd.barrier()
-    except hvd.HorovodInternalError as error:
-        assert "allreduce.doomed" in str(error) and "NET/IB" in str(error), error
-    else:
-        raise AssertionError("an error that came after the wait was lost")
     cuda.set_faults()
     hvd.shutdown()
     hvd.init()
     assert (hvd.allreduce(gpu.late_tensor([hvd.rank()])) + 0).tolist() == [0.5]
+
+
+def a_failed_step_leaves_the_checkpoint_alone(gpu):
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "checkpoint")
+        torch.save(hvd.allreduce(gpu.late_tensor([1])), path)
+        good = path.read_bytes()
+        release = gpu.stream.hold()
+        result = hvd.allreduce(gpu.late_tensor([2]))
+        hvd.barrier()
+        cuda.set_faults("network_error")
+        release()
+        with pytest.raises(hvd.HorovodInternalError, match="NET/IB"):
+            torch.save(result, path)
+        assert path.read_bytes() == good
+    cuda.set_faults()
+    hvd.shutdown()
+    hvd.init()
 
 
 def main():
@@ -121,9 +150,11 @@ CHECKS = [
     the_host_runs_ahead,
     lifetimes,
     uneven_results,
+    results_come_from_the_framework,
     training_matches_one_process,
     join,
     errors_and_recovery,
+    a_failed_step_leaves_the_checkpoint_alone,
 ]
 
 if __name__ == "__main__":

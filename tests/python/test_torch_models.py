@@ -1,5 +1,6 @@
 """Models whose graphs, layouts or trainable parts are unusual, against one process."""
 
+import copy
 import warnings
 
 import pytest
@@ -15,9 +16,10 @@ from torch_reference import (
     mlp,
     sgd,
 )
-from torch_versions import VERSION, since
+from torch_versions import VERSION, assert_close, since
 
 import horovod.torch as hvd
+from horovod.torch import _exchange
 
 pytestmark = LOOP_MARKS
 
@@ -196,3 +198,34 @@ def test_compiled_model_with_a_collective_inside(backend):
         return model.parameters()
 
     compare(loop)
+
+
+@pytest.mark.ranks("2")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@since(2, 7, "a way to tell an export from a compilation")
+def test_a_compiled_model_sends_a_bucket_before_its_backward_pass_ends(backend, monkeypatch):
+    monkeypatch.setattr(_exchange, "_overlap_pays", lambda: True)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(4)))
+    twin = copy.deepcopy(model)
+    optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
+    compiled, batches = torch.compile(model, backend=backend), torch.randn(2, 3, 512)
+    for _ in range(2):
+        optimizer.zero_grad()
+        inputs, sent = batches[hvd.rank()].clone().requires_grad_(), []
+        loss = compiled(inputs).square().mean()
+        # The input's gradient comes from the last part of the pass that computes anything.
+        last_part = loss.grad_fn
+        while not any(getattr(n, "variable", None) is inputs for n, _ in last_part.next_functions):
+            last_part = next(
+                n for n, _ in last_part.next_functions if n and not hasattr(n, "variable")
+            )
+        exchange = optimizer._horovod.gradients._exchange
+        last_part.register_prehook(lambda _, s=sent, e=exchange: s.append(e.buckets_in_flight))
+        loss.backward()
+    assert sent[0] >= 2
+    twin(batches).square().mean().backward()
+    for ours, theirs in zip(model.parameters(), twin.parameters()):
+        assert_close(ours.grad, theirs.grad)
+    exported = torch.export.export(model, (batches[0],), strict=True)
+    assert_close(exported.module()(batches[0]), twin(batches[0]))

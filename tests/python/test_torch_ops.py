@@ -150,3 +150,10 @@ def test_only_the_blocking_copying_forms_are_differentiable():
     [slope] = torch.autograd.grad(hvd.allreduce(x, op=hvd.Sum).square(), x, create_graph=True)
     assert slope == 2 * N * N
     assert torch.autograd.grad(slope, x) == (2 * N * N,)
+
+
+@pytest.mark.ranks("2")
+def test_join_takes_the_number_of_a_gpu_that_is_not_there():
+    if hvd.rank() == 0:
+        assert hvd.allreduce(torch.ones(1)).tolist() == [0.5]
+    assert hvd.join(hvd.local_rank()) == 0

@@ -148,7 +148,7 @@ def _with_ranks(sets: list[ProcessSet]) -> list[ProcessSet]:
 def _join_job(communicator: Any) -> None:
     global _member_pid
     _stacks.offer()
-    _native.init(_peers.find(communicator))
+    _native.init(_peers.find(communicator), threading.current_thread() is threading.main_thread())
     if _member_pid is None:
         atexit.register(shutdown)
     _member_pid = os.getpid()

@@ -13,10 +13,10 @@ from horovod.common._compression import Compression
 from horovod.common._operation import (
     ALLREDUCE,
     BARRIER,
+    BLOCKING,
     CPU,
     GROUPED,
     JOIN,
-    WAIT_FOLLOWS,
     Average,
     Backend,
     Pending,
@@ -90,7 +90,7 @@ class Collectives(Generic[T]):
         op = choose_op(average, op)
         is_usual = process_set is global_process_set and compression is Compression.none
         if is_usual and not self._is_recorded(tensor):
-            how = False, name, 0, WAIT_FOLLOWS, op, prescale_factor, postscale_factor
+            how = False, name, 0, BLOCKING, op, prescale_factor, postscale_factor
             if started := self._backend.try_allreduce((tensor,), how):
                 started[0].wait()
                 result: T = started[1][0]
@@ -101,7 +101,7 @@ class Collectives(Generic[T]):
             (tensor,),
             name,
             process_set,
-            WAIT_FOLLOWS,
+            BLOCKING,
             op,
             prescale_factor,
             postscale_factor,
@@ -121,7 +121,7 @@ class Collectives(Generic[T]):
         backend, op = self._backend, choose_op(average, op)
         if process_set is global_process_set:
             # The usual case. For a small tensor, the general path's layers cost as much as this.
-            how = True, name, 0, WAIT_FOLLOWS, op, prescale_factor, postscale_factor
+            how = True, name, 0, BLOCKING, op, prescale_factor, postscale_factor
             if started := backend.try_allreduce((tensor,), how):
                 started[0].wait()
                 return tensor
@@ -129,12 +129,10 @@ class Collectives(Generic[T]):
         described = backend.describe(tensor, name, True)
         if described[4] == CPU and process_set is global_process_set:
             inputs = [described]
-            _native.submit(ALLREDUCE, inputs, None, name, 0, WAIT_FOLLOWS, CPU, 0, *options).wait()
+            _native.submit(ALLREDUCE, inputs, None, name, 0, BLOCKING, CPU, 0, *options).wait()
         else:
             dense = [described[0]]
-            _submit.allreduce(
-                backend, dense, True, name, process_set, WAIT_FOLLOWS, *options
-            ).wait()
+            _submit.allreduce(backend, dense, True, name, process_set, BLOCKING, *options).wait()
         if described[0] is not tensor:
             backend.write_back(tensor, described[0])
         return tensor
@@ -191,7 +189,7 @@ class Collectives(Generic[T]):
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Concatenates all members' tensors on dimension 0, which may differ between them."""
-        return self._allgather((tensor,), name, process_set, WAIT_FOLLOWS)[0]
+        return self._allgather((tensor,), name, process_set, BLOCKING)[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -218,7 +216,7 @@ class Collectives(Generic[T]):
             (tensor,),
             name,
             process_set,
-            WAIT_FOLLOWS,
+            BLOCKING,
             op,
             prescale_factor,
             postscale_factor,
@@ -257,7 +255,7 @@ class Collectives(Generic[T]):
             tensors,
             name,
             process_set,
-            WAIT_FOLLOWS | GROUPED,
+            BLOCKING | GROUPED,
             choose_op(average, op),
             prescale_factor,
             postscale_factor,
@@ -281,7 +279,7 @@ class Collectives(Generic[T]):
                 True,
                 name,
                 process_set,
-                WAIT_FOLLOWS | GROUPED,
+                BLOCKING | GROUPED,
                 choose_op(average, op),
                 prescale_factor,
                 postscale_factor,
@@ -343,7 +341,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """Gathers several tensors as one operation."""
-        return tuple(self._allgather(tensors, name, process_set, WAIT_FOLLOWS | GROUPED))
+        return tuple(self._allgather(tensors, name, process_set, BLOCKING | GROUPED))
 
     def grouped_allgather_async(
         self,
@@ -373,7 +371,7 @@ class Collectives(Generic[T]):
             tensors,
             name,
             process_set,
-            WAIT_FOLLOWS | GROUPED,
+            BLOCKING | GROUPED,
             op,
             prescale_factor,
             postscale_factor,
@@ -409,7 +407,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Returns the tensor of `root_rank`, which is a rank of the job even within a set."""
-        return self._broadcast((tensor,), name, process_set, WAIT_FOLLOWS, root_rank)[0]
+        return self._broadcast((tensor,), name, process_set, BLOCKING, root_rank)[0]
 
     def broadcast_(
         self,
@@ -420,7 +418,7 @@ class Collectives(Generic[T]):
     ) -> T:
         """broadcast() in place."""
         return _submit.broadcast(
-            self._backend, tensor, True, name, process_set, WAIT_FOLLOWS, root_rank
+            self._backend, tensor, True, name, process_set, BLOCKING, root_rank
         ).results()[0]
 
     def broadcast_async(
@@ -453,7 +451,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T | tuple[T, T]:
         """Sends `splits[j]` rows to member j. With `splits` it also returns the counts received."""
-        output, received_splits = self._alltoall((tensor,), splits, name, process_set, WAIT_FOLLOWS)
+        output, received_splits = self._alltoall((tensor,), splits, name, process_set, BLOCKING)
         return output if splits is None else (output, received_splits)
 
     def alltoall_async(
@@ -471,15 +469,15 @@ class Collectives(Generic[T]):
 
     def join(self, device: int = CPU) -> int:
         """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
-        stream = 0 if device == CPU else self._backend.current_stream(device)
-        operation = _native.submit(JOIN, [], None, None, 0, WAIT_FOLLOWS, device, stream)
+        # The device is touched only if another rank reduces GPU tensors, so it need not exist.
+        operation = _native.submit(JOIN, [], None, None, 0, BLOCKING, device, 0)
         operation.wait()
         _job.reunions += 1
         return operation.result(0)[2]
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:
         """Returns when all members have called it."""
-        _native.submit(BARRIER, [], None, None, set_id(process_set), WAIT_FOLLOWS, CPU, 0).wait()
+        _native.submit(BARRIER, [], None, None, set_id(process_set), BLOCKING, CPU, 0).wait()
 
 
 def _compressed(reduce: Any, compression: Any, tensors: Sequence[T], *arguments: Any) -> list[T]:

@@ -61,6 +61,11 @@ def membership() -> Membership:
     return Membership(*_native.membership())
 
 
+def launches_ahead() -> bool:
+    """Whether a loop that repeats itself on a GPU may go on before the other ranks confirm that."""
+    return float(os.environ.get("HVDRUN_LAUNCH_AHEAD") or 1) != 0
+
+
 def flag(variable: str) -> bool:
     """As in Horovod, a flag is on when it starts with a positive integer."""
     return re.match(r"\s*\+?0*[1-9]", os.environ.get(variable, "")) is not None

@@ -37,6 +37,7 @@ def _start(
     name: str,
     process_set: ProcessSet,
     *options: Any,
+    flags: int = WAIT_FOLLOWS,
 ) -> _native.Operation:
     inputs: list[Input] = [
         (values, values.buffer_info()[0], (len(values),), _DTYPES[values.typecode], CPU)
@@ -44,14 +45,14 @@ def _start(
     outputs = None
     if output is not None:
         outputs = [(output, output.buffer_info()[0], len(output) * output.itemsize)]
-    return _native.submit(
-        kind, inputs, outputs, name, set_id(process_set), WAIT_FOLLOWS, CPU, 0, *options
-    )
+    return _native.submit(kind, inputs, outputs, name, set_id(process_set), flags, CPU, 0, *options)
 
 
-def start_maximum(values: array[int], name: str, process_set: ProcessSet) -> _native.Operation:
-    """Replaces each value with its maximum over the members. The caller must wait for it next."""
-    return _start(ALLREDUCE, values, None, name, process_set, Max)
+def start_maximum(
+    values: array[int], name: str, process_set: ProcessSet, flags: int = WAIT_FOLLOWS
+) -> _native.Operation:
+    """Replaces each value with its maximum over the members."""
+    return _start(ALLREDUCE, values, None, name, process_set, Max, flags=flags)
 
 
 def _pickle(obj: object) -> tuple[array[int], int, Exception | None]:

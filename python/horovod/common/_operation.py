@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic, Optional, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Callable, Generic, Optional, TypeVar
 
 from horovod import _native
 from horovod.common import _job
@@ -16,7 +17,8 @@ T = TypeVar("T")
 # These follow hvd.h and the extension's `Kind`.
 Average, Sum, Adasum, Min, Max, Product = range(6)
 ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER, JOIN = range(7)
-WAIT_FOLLOWS, GROUPED = 1, 2
+WAIT_FOLLOWS, GROUPED, ORDERED = 1, 2, 4
+BLOCKING = WAIT_FOLLOWS | ORDERED
 CPU = -1
 DTYPE_CODES = {
     name: code
@@ -74,6 +76,14 @@ class Backend(ABC, Generic[T]):
         """Keeps the tensors' memory from reuse until the current stream is done with it."""
         raise NotImplementedError
 
+    def keep_stream(self, device: int) -> Callable[[], AbstractContextManager[Any]]:
+        """Gives contexts in which, on any thread, the stream that is current now is so again."""
+        raise NotImplementedError
+
+    def before_gpu_wait(self) -> None:
+        """The calling thread is about to wait for the launch of a GPU operation."""
+        return
+
 
 def set_id(process_set: ProcessSet) -> int:
     if process_set.process_set_id is None:
@@ -127,6 +137,7 @@ class Pending(Generic[T]):
         if self.device == CPU:
             self.operation.wait()
             return
+        self.backend.before_gpu_wait()
         stream = self.backend.current_stream(self.device)
         self.operation.wait_on_stream(stream)
         if stream != self.stream:
@@ -174,6 +185,22 @@ class Gathering(Pending[T]):
 
     __slots__ = ()
 
+    def __init__(
+        self,
+        backend: Backend[T],
+        kind: int,
+        inputs: list[Input],
+        outputs: list[Output],
+        name: str | None,
+        process_set: ProcessSet,
+        flags: int,
+        splits: tuple[int, ...] | None = None,
+    ) -> None:
+        on_gpu = inputs and inputs[0][4] != CPU
+        allocate = _allocator(backend, inputs, outputs) if on_gpu else None
+        options = Sum, 1.0, 1.0, 0, splits, allocate
+        super().__init__(backend, kind, inputs, outputs, name, process_set, flags, *options)
+
     def results(self) -> list[T]:
         results = super().results()
         for index, (tensor, _, shape, _, _) in enumerate(self.inputs):
@@ -183,3 +210,18 @@ class Gathering(Pending[T]):
                 stream = 0 if self.device == CPU else self.backend.current_stream(self.device)
                 self.operation.copy_result(index, address, stream)
         return results
+
+
+def _allocator(
+    backend: Backend[T], inputs: list[Input], outputs: list[Output]
+) -> Callable[[int, int], int]:
+    """Replaces an output that is too small from the framework, which holds a GPU's free memory."""
+    on_submitting_stream = backend.keep_stream(inputs[0][4])
+
+    def allocate(index: int, rows: int) -> int:
+        tensor, _, shape, _, _ = inputs[index]
+        with on_submitting_stream():
+            outputs[index] = backend.allocate(tensor, (rows, *shape[1:]))
+        return outputs[index][1]
+
+    return allocate

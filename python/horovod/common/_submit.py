@@ -31,7 +31,7 @@ from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet
 
 # An allgather's output is allocated as if all ranks sent as much as this one. Above this many
-# elements a wrong guess could exhaust a GPU, so the result is copied once its size is known.
+# elements a wrong guess could exhaust a GPU, so the result is allocated once its size is known.
 _LARGEST_GUESS = 1 << 28
 
 
@@ -156,5 +156,4 @@ def alltoall(
             f"1-D int32 tensor, not {splits!r}"
         ) from None
     outputs = [_allocate_rows(backend, described, described[2][0])]
-    options = (Sum, 1.0, 1.0, 0, rows)
-    return Gathering(backend, ALLTOALL, [described], outputs, name, process_set, flags, *options)
+    return Gathering(backend, ALLTOALL, [described], outputs, name, process_set, flags, rows)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Callable, TypeVar, cast
 
 import torch
 
 from horovod import _native
 from horovod.common._operation import CPU, DTYPE_CODES, Backend, How, Input, Output, Started
-from horovod.torch import _device
+from horovod.torch import _device, _saving
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +31,9 @@ if _exchange_api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):  #
 
 
 class TorchBackend(Backend[torch.Tensor]):
+    def __init__(self) -> None:
+        self.gpu_wait_hooks: list[Callable[[], None]] = []
+
     def describe(self, tensor: torch.Tensor, name: str | None, in_place: bool) -> Input:
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{name or 'the input'} is a {type(tensor).__name__}, not a tensor")
@@ -77,6 +81,14 @@ class TorchBackend(Backend[torch.Tensor]):
     def record_use(self, tensors: list[torch.Tensor], device: int) -> None:
         for tensor in tensors:
             _device.record_use(tensor, device)
+
+    def keep_stream(self, device: int) -> Callable[[], AbstractContextManager[Any]]:
+        return _device.keep_stream(device)
+
+    def before_gpu_wait(self) -> None:
+        _saving.guard_save()
+        for hook in self.gpu_wait_hooks:
+            hook()
 
 
 backend = TorchBackend()

@@ -6,6 +6,10 @@ host memory as a GPU's.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Callable
+
 import torch
 
 from horovod.common._operation import CPU
@@ -34,6 +38,26 @@ def current_stream(device: int) -> int:
 def record_use(tensor: torch.Tensor, device: int) -> None:
     """Tells the caching allocator that the device's current stream uses the tensor."""
     tensor.record_stream(torch.cuda.current_stream(device))
+
+
+def keep_stream(device: int) -> Callable[[], AbstractContextManager[Any]]:
+    return partial(torch.cuda.stream, torch.cuda.current_stream(device))
+
+
+class Download:
+    """A small tensor on its way to the host, which does not wait for it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._copy.copy_(tensor, non_blocking=True)
+        self._event: Any = torch.cuda.current_stream(tensor.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return bool(self._event.query())
+
+    def values(self) -> list[int]:
+        self._event.synchronize()
+        return self._copy.tolist()
 
 
 def wait_for_gpus() -> bool:

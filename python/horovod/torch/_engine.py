@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -60,9 +61,51 @@ def _queue(callback: Hook) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_in_pass() -> bool:
+    """Whether this thread runs a part of a backward pass. Before PyTorch 2.0 it cannot tell."""
+    return SEES_NESTED_PASSES and torch._C._current_autograd_node() is not None
+
+
+class _Call:
+    """One call of the engine, and what its thread is to do when the pass has ended."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.afterwards: list[Callable[[], None]] = []
+
+
+_calls: list[_Call] = []
+
+
+def end_passes_on_the_calling_thread() -> None:
+    """A pass on a GPU ends on a thread of the engine's, which is no place to wait for other ranks.
+
+    Signal handlers cannot run meanwhile, and before PyTorch 2.2 an exception loses its type there.
+    """
+    variable: Any = torch.autograd.Variable
+    base: Any = type(variable._execution_engine)
+    if base.__module__ == __name__:
+        return
+
+    @uncompiled
+    def run_backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        call = _Call()
+        _calls.append(call)
+        try:
+            result = base.run_backward(engine, *args, **kwargs)
+        finally:
+            _calls.remove(call)
+        for finish in call.afterwards:
+            finish()
+        return result
+
+    members = {"run_backward": run_backward, "__module__": __name__}
+    variable._execution_engine = type(base.__name__, (base,), members)()
+
+
 class _Ending(threading.local):
     def __init__(self) -> None:
-        self.watchers: list[Any] = []
+        self.passes: list[EndOfPass] = []
 
 
 _ending = _Ending()
@@ -71,7 +114,7 @@ _ending = _Ending()
 class EndOfPass:
     """Made during a backward pass, to call `finish([watcher, ...])` just before it returns.
 
-    One call covers all the watchers of that pass. Only the engine holds this object, so a weak
+    One call covers all the watchers of that pass. Only the pass holds this object, so a weak
     reference to it dies when the pass raises instead.
     """
 
@@ -89,7 +132,7 @@ class EndOfPass:
         if later:
             self._hooks = [node.register_hook(self._resumed_outer_pass) for node in later]
         else:
-            _ending.watchers.append(self._watcher)
+            _ending.passes.append(self)
             _queue(self._finish_all)  # Runs after the other watchers' callbacks, on this thread.
 
     @uncompiled
@@ -100,6 +143,15 @@ class EndOfPass:
 
     @uncompiled
     def _finish_all(self) -> None:
-        watchers, _ending.watchers = _ending.watchers, []
-        if watchers:
-            self._finish(watchers)
+        passes, _ending.passes = _ending.passes, []
+        if not passes:
+            return
+        # With several calls under way, nothing says which of them this pass belongs to.
+        calls = _calls.copy()
+        if len(calls) == 1 and calls[0].thread != threading.get_ident():
+            calls[0].afterwards.append(partial(self._finish_passes, passes))
+        else:
+            self._finish_passes(passes)
+
+    def _finish_passes(self, passes: list[EndOfPass]) -> None:
+        self._finish([each._watcher for each in passes])

@@ -12,6 +12,10 @@ All members run the same sequence of rounds, and after each they hold the same g
 
 The plan starts empty and depends on nothing but the censuses, so it is the same on all ranks
 whatever branches each takes, and whatever is frozen or sparse.
+
+On a GPU, once the plan has held for a few rounds, a rank whose own gradients fill it exactly has
+nothing to learn from the census but others' leftovers. It defers steps 2 to 4 until it next has to
+meet the others, so that backward() returns without waiting for them.
 """
 
 from __future__ import annotations
@@ -28,13 +32,13 @@ from torch import Tensor
 from horovod import _native
 from horovod.common import _job, _submit
 from horovod.common._objects import start_maximum
-from horovod.common._operation import CPU, GROUPED, WAIT_FOLLOWS, Pending, Sum, set_size
+from horovod.common._operation import CPU, GROUPED, ORDERED, WAIT_FOLLOWS, Pending, Sum, set_size
 from horovod.common._parameters import wait_for_all
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _device
 from horovod.torch._backend import backend
-from horovod.torch._slots import NO_BUCKET, Bucket, Slot, separate
+from horovod.torch._slots import NO_BUCKET, Bucket, Slot, separate, sharing_memory
 from horovod.torch.compression import Compression
 from horovod.torch.mpi_ops import _sparse_tensor, sparse_allreduce_async
 
@@ -43,6 +47,7 @@ from horovod.torch.mpi_ops import _sparse_tensor, sparse_allreduce_async
 _UNUSED, _IN_BUCKET, _SPARSE, _DENSE = 0, 1, 2, 255
 # A parameter leaves the plan when no rank has used it for this many rounds, or up to twice as many.
 _IDLE_ROUNDS = 32
+_STEADY_ROUNDS = 3
 # About eight buckets overlap well with the backward pass, within these limits in bytes.
 _BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 8, 1 << 20, 32 << 20
 
@@ -90,7 +95,13 @@ class Exchange:
         digest = zlib.crc32("\n".join(slot.name for slot in self.slots).encode())
         # With its complement, so that the maximum over the ranks differs from it if any rank does.
         self._digest = (digest << 32 | digest ^ 0xFFFFFFFF).to_bytes(8, "little")
+        self.on_gpu = False  # All the buckets are.
+        self.ordered = False  # The buckets may be launched ahead.
         self._rounds = 0
+        self._steady_rounds = 0  # The latest rounds that had no leftovers, and kept the plan.
+        self._had_late_arrivals = False
+        self._deferred_census: _native.Operation | None = None
+        self._own_entries = b""
         self._used_lately = 0  # The bytes of the recent censuses, or-ed together.
         self._census = array("B")
         self._census_operation: _native.Operation | None = None
@@ -111,11 +122,28 @@ class Exchange:
         for slot in bucket.slots:
             slot.param.grad = None
 
-    def _send(self, bucket: Bucket, flags: int) -> None:
+    def send_overdue(self, waits: int) -> None:
+        """Sends the buckets that had gone by this point of the last pass, full or not.
+
+        Other ranks may have launched them ahead, and no later operation can start before they do.
+        """
+        for bucket in self.buckets:
+            if bucket in self._sent or bucket.waits_before is None or bucket.waits_before > waits:
+                continue
+            if bucket.streams <= {_device.current_stream(bucket.device)}:
+                for slot in sharing_memory(bucket.slots):
+                    slot.param.grad = _dense(slot, slot.param.grad).clone()
+                self.send_early(bucket)
+            else:  # Its gradients cannot be read yet, and will be leftovers.
+                self._send(bucket, 0, [None] * len(bucket.slots))
+
+    def _send(self, bucket: Bucket, flags: int, taken: list[Tensor | None] | None = None) -> None:
         if self._options.op == Sum:
             for slot in bucket.slots:
                 slot.unsum()
-        taken = [slot.param.grad for slot in bucket.slots]
+        if self.ordered:
+            flags |= ORDERED
+        taken = taken or [slot.param.grad for slot in bucket.slots]
         with torch.no_grad():
             grads = [
                 grad if grad is not None and not grad.is_sparse else _dense(slot, grad)
@@ -133,6 +161,7 @@ class Exchange:
         uncovered = self._unplanned + [slot for bucket in self._sent for slot in bucket.slots]
         for bucket in self.buckets:
             if bucket not in self._sent:
+                bucket.waits_before = None
                 self._send(bucket, WAIT_FOLLOWS)
         entries = bytearray(len(self.slots))
         for bucket, (taken, _) in self._sent.items():
@@ -142,6 +171,7 @@ class Exchange:
         for slot in uncovered:
             if (grad := slot.param.grad) is not None:
                 entries[slot.place] = _leftover_entry(grad)
+        self._own_entries = bytes(entries)
         self._census = array("B", entries + self._digest)
         self._with_leftovers = {slot for slot in uncovered if entries[slot.place] > _IN_BUCKET}
         self._census_operation = self._start_maximum(self._census, "census")
@@ -150,12 +180,54 @@ class Exchange:
         """Completes a round. `arrivals` is the order in which this rank's gradients came."""
         try:
             self.open()
-            entries = self._await_census()
-            with torch.no_grad():
-                self._collect(entries)
+            entries = self._await_census(self._census_operation)
+            self._collect(entries, {})
         finally:
             self.forget_round()
         self._review_plan(entries, arrivals)
+
+    def can_defer(self) -> bool:
+        """For a round that is open."""
+        if not self.ordered or self._steady_rounds < _STEADY_ROUNDS or self._had_late_arrivals:
+            return False
+        planned = len(self.slots) - len(self._unplanned)
+        return (
+            self._own_entries.count(_IN_BUCKET) == planned
+            and not self._with_leftovers
+            and not any(slot.param.requires_grad for slot in self._unplanned)
+        )
+
+    def run_without_census(self) -> None:
+        """Gives the gradients their values. finish_deferred() must come before the next round."""
+        try:
+            self._deferred_census = self._census_operation
+            self._collect(self._own_entries, {})
+        finally:
+            self.forget_round()
+
+    def finish_deferred(self, arrivals: list[Slot]) -> None:
+        entries = self._await_census(self._deferred_census)
+        self._deferred_census = None
+        if entries != self._own_entries:
+            self._add_late_leftovers(entries)
+        self._review_plan(entries, arrivals)
+
+    def _add_late_leftovers(self, entries: bytes) -> None:
+        totals = {}
+        for slot in self.slots:
+            grad, stamp = slot.param.grad, slot.stamp
+            if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
+                late = next(s for s, entry in zip(self.slots, entries) if entry > _IN_BUCKET)
+                raise HorovodMismatchError(
+                    f"another rank left the order of its earlier passes with a gradient for "
+                    f"{late.name!r}, and rank {_job.require().rank} has changed its gradients "
+                    "without that one. With HVDRUN_LAUNCH_AHEAD=0 backward() waits for all ranks"
+                )
+            if grad is not None:
+                totals[slot] = grad
+        for slot in totals:
+            slot.stamp.terms = 1  # Only the leftovers are summed now.
+        self._collect(entries, totals)
 
     def forget_round(self) -> None:
         """Gives back the gradients of a round that has failed."""
@@ -169,10 +241,10 @@ class Exchange:
     def _start_maximum(self, values: array[int], what: str) -> _native.Operation:
         return start_maximum(values, f"{self.label}.{what}", self._options.process_set)
 
-    def _await_census(self) -> bytes:
-        assert self._census_operation is not None
+    def _await_census(self, operation: _native.Operation | None) -> bytes:
+        assert operation is not None
         try:
-            self._census_operation.wait()
+            operation.wait()
         except HorovodMismatchError as error:
             raise self._different_parameters() from error
         census = self._census.tobytes()
@@ -186,21 +258,9 @@ class Exchange:
             f"{len(self.slots)}, named from {self.slots[0].name!r} to {self.slots[-1].name!r}"
         )
 
-    def _collect(self, entries: bytes) -> None:
-        leftovers = {}
-        if max(entries) > _IN_BUCKET:
-            leftovers = {
-                slot: self._send_leftover(slot, entry)
-                for slot, entry in zip(self.slots, entries)
-                if entry > _IN_BUCKET
-            }
-        results = wait_for_all([*(t.results for _, t in self._sent.values()), *leftovers.values()])
-        totals: dict[Slot, Tensor] = {}
-        for bucket, grads in zip(self._sent, results):
-            totals.update(zip(bucket.slots, grads))
-        for slot, [grad] in zip(leftovers, results[len(self._sent) :]):
-            totals[slot] = totals[slot].add_(grad) if slot in totals else grad
-        self._sent.clear()
+    def _collect(self, entries: bytes, totals: dict[Slot, Tensor]) -> None:
+        with torch.no_grad():
+            self._add_up(entries, totals)
         process_set = self._options.process_set.process_set_id
         terms = set_size(self._options.process_set) if self._options.op == Sum else 1
         for slot, entry in zip(self.slots, entries):
@@ -214,6 +274,21 @@ class Exchange:
                     slot.param.grad = grad
                 stamp.version = grad._version
                 stamp.terms = terms
+
+    def _add_up(self, entries: bytes, totals: dict[Slot, Tensor]) -> None:
+        leftovers = {}
+        if max(entries) > _IN_BUCKET:
+            leftovers = {
+                slot: self._send_leftover(slot, entry)
+                for slot, entry in zip(self.slots, entries)
+                if entry > _IN_BUCKET
+            }
+        results = wait_for_all([*(t.results for _, t in self._sent.values()), *leftovers.values()])
+        for bucket, grads in zip(self._sent, results):
+            totals.update(zip(bucket.slots, grads))
+        for slot, [grad] in zip(leftovers, results[len(self._sent) :]):
+            totals[slot] = totals[slot].add_(grad) if slot in totals else grad
+        self._sent.clear()
 
     def _send_leftover(self, slot: Slot, entry: int) -> Callable[[], list[Tensor]]:
         slot.unsum()
@@ -233,6 +308,13 @@ class Exchange:
 
     def _review_plan(self, entries: bytes, arrivals: list[Slot]) -> None:
         self._rounds += 1
+        self._steady_rounds += 1
+        if max(entries) > _IN_BUCKET:
+            self._steady_rounds = 0
+            self._had_late_arrivals = self._had_late_arrivals or any(
+                entry > _IN_BUCKET and slot.bucket is not NO_BUCKET
+                for slot, entry in zip(self.slots, entries)
+            )
         self._used_lately |= int.from_bytes(entries, "little")
         clear_out = self._rounds % _IDLE_ROUNDS == 0
         if not clear_out and _DENSE not in entries:
@@ -265,6 +347,14 @@ class Exchange:
             for slot in members:
                 slot.bucket = self.buckets[-1]
         self._unplanned = [slot for slot in self.slots if slot.bucket is NO_BUCKET]
+        self._steady_rounds = 0
+        self.on_gpu = bool(self.buckets) and all(bucket.device != CPU for bucket in self.buckets)
+
+    def overlapping_bucket_bytes(self) -> int:
+        """The size of a bucket, or 0 if none would be sent before the end of a pass."""
+        params = [slot.param for slot in self.slots if slot.param.requires_grad]
+        on_gpu = any(_device.ordinal(param) != CPU for param in params)
+        return _bucket_bytes(params) if on_gpu or _overlap_pays() else 0
 
 
 def _overlap_pays() -> bool:
@@ -287,10 +377,15 @@ def _leftover_entry(grad: Tensor) -> int:
     return _SPARSE + (grad.sparse_dim() if grad._nnz() else 1)
 
 
+def _bucket_bytes(params: list[Tensor]) -> int:
+    total = sum(param.numel() * param.element_size() for param in params)
+    return min(max(total // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+
+
 def _partition(slots: list[Slot], groups: int | dict[int, int]) -> list[list[Slot]]:
     """Cuts `slots` into runs that each have one device and dtype."""
     sizes = [slot.param.numel() * slot.param.element_size() for slot in slots]
-    limit = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    limit = _bucket_bytes([slot.param for slot in slots])
     runs: dict[Any, list[Slot]] = {}
     automatic, filled = -1, 0
     for place, (slot, size) in enumerate(zip(slots, sizes)):

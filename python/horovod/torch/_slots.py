@@ -34,7 +34,7 @@ _stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
 class Bucket:
     """Parameters whose gradients travel as one grouped operation."""
 
-    __slots__ = ("device", "missing", "name", "overlaps", "slots", "streams")
+    __slots__ = ("device", "missing", "name", "overlaps", "slots", "streams", "waits_before")
 
     def __init__(self, name: str, slots: list[Slot], device: int, overlaps: bool) -> None:
         self.name = name
@@ -44,6 +44,8 @@ class Bucket:
         # Counts down to zero as gradients arrive. Negative when nothing waits for them.
         self.missing = -1
         self.streams: set[int] = set()  # On a GPU, those that produced the gradients.
+        # How many GPU operations the last pass had waited for when it sent the bucket, if it did.
+        self.waits_before: int | None = None
 
 
 NO_BUCKET = Bucket("", [], CPU, False)
@@ -116,28 +118,3 @@ def separate(slots: Collection[Slot]) -> None:
             param.grad = grad.clone()
         else:
             end = grad.data_ptr() + grad.numel() * grad.element_size()
-
-
-_SMALL = 1 << 14
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def checksum(gradients: Iterable[Tensor]) -> int:
-    """A non-negative number that is the same wherever the tensors have the same bits."""
-    parts: list[Tensor] = []
-    small: dict[Any, list[Tensor]] = {}
-    for grad in gradients:
-        values = grad._values() if grad.is_sparse else grad
-        if values.numel() > _SMALL:
-            parts.append(values)
-        else:
-            small.setdefault((values.device, values.dtype), []).append(values)
-    utilities: Any = torch._utils
-    parts += [utilities._flatten_dense_tensors(tensors) for tensors in small.values()]
-    sums: dict[torch.device, list[Tensor]] = {}
-    for part in parts:
-        real = torch.view_as_real(part.detach()) if part.is_complex() else part.detach()
-        integer = _INTEGERS[real.element_size()]
-        # Integer sums wrap, and so do not depend on the order of the terms.
-        sums.setdefault(part.device, []).append(real.view(integer).sum(dtype=integer).long())
-    return hash(tuple(tuple(torch.stack(same).tolist()) for same in sums.values())) % (1 << 62)

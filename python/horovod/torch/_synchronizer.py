@@ -9,17 +9,23 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from torch import Tensor
 
 from horovod.common import _job
 from horovod.common._operation import CPU, Sum
-from horovod.torch import _device, _engine, _homes
+from horovod.torch import _device, _engine, _graph_splitting, _homes
+from horovod.torch._backend import backend
+from horovod.torch._edits import Edits, checksum
 from horovod.torch._exchange import Exchange, Options
-from horovod.torch._slots import Bucket, Slot, checksum, separate, sharing_memory
+from horovod.torch._slots import Bucket, Slot, separate, sharing_memory
 from horovod.torch._teams import Member, Team, team_of
 from horovod.torch.compression import Compression
+
+# Stands for whatever a script does to its gradients between a GradScaler's look and the step.
+_AFTER_SCALER = -1
 
 
 def _no_pass() -> None:
@@ -46,6 +52,9 @@ class Synchronizer:
         self._reducing = False  # That pass is one that ends with a round.
         self._arrivals: list[Slot] = []
         self._unreduced = False  # A pass has added to the gradients since the last round.
+        self._launches_ahead = _job.launches_ahead()
+        self._gpu_waits = 0  # How many GPU operations the pass in progress has waited for.
+        self._scaler_has_voted = False  # Since the last pass.
         self._passes = 0
         self._counted_passes: list[list[Slot]] = []  # The arrivals of each.
         # A gradient as the last pass left it, which shows whether the script has cleared them.
@@ -55,12 +64,14 @@ class Synchronizer:
         self.label = self._exchange.label
         self.number = 0
         self._team.enrol(self)
+        _graph_splitting.split_for(self)
 
     def tracks(self, params: list[Tensor]) -> bool:
         return self._slots.keys() == set(map(id, params))
 
     def track(self, named: list[tuple[str, Tensor]]) -> None:
         """Sets the parameters, at the same point of the script on all ranks."""
+        self._team.finish_deferred()
         self._slots = {
             id(param): self._slots.get(id(param)) or Slot(param, name, self._team.name_for(name))
             for name, param in named
@@ -79,6 +90,10 @@ class Synchronizer:
     def is_superseded(self) -> bool:
         return not self._hooks
 
+    def overlapping_bucket_bytes(self) -> int:
+        is_active = self._hooks and self._takes_part and _job.current is not None
+        return self._exchange.overlapping_bucket_bytes() if is_active else 0
+
     def rename(self) -> None:
         for slot in self._slots.values():
             slot.name = self._team.name_for(slot.given_name)
@@ -91,8 +106,10 @@ class Synchronizer:
 
     def _start_afresh(self) -> None:
         self._exchange = Exchange(list(self._slots.values()), self._options)
+        self._edits = Edits(self._exchange.label, self.process_set)
         self._reunions = _job.reunions
-        self._reducing = False
+        self._reducing = self._scaler_has_voted = False
+        self._prepare_for_gpus()
         if self._inits != _job.inits:
             # A reset can come anywhere in a step, and newcomers know nothing of that step.
             self._inits = _job.inits
@@ -104,6 +121,10 @@ class Synchronizer:
             for slot in self._slots.values():
                 slot.home = None
 
+    def _prepare_for_gpus(self) -> None:
+        if any(slot.param.is_cuda for slot in self._slots.values()):
+            _engine.end_passes_on_the_calling_thread()
+
     def _build_homes(self) -> None:
         self._lacks_homes = False
         if self._takes_part and self._options.compression is Compression.none:
@@ -113,6 +134,7 @@ class Synchronizer:
 
     def _recover(self) -> None:
         """Deals with whatever has happened since the last round, outside any pass."""
+        self._team.finish_deferred()
         self._team.catch_up()
         if self._reunions != _job.reunions:
             self._start_afresh()
@@ -138,13 +160,21 @@ class Synchronizer:
             self._recover()
             if self._lacks_homes:
                 self._build_homes()
+                self._prepare_for_gpus()  # The model may have moved since it was wrapped.
             if self._gradients_were_touched(first):
                 self.reset_counts()
             self._passes += 1
             self._unreduced = True
             is_last = self._passes >= self.passes_per_step
             self._reducing = is_last and self._takes_part and _job.current is not None
-            for bucket in self._exchange.buckets:
+            self._scaler_has_voted = False
+            self._gpu_waits = 0
+            # With several optimizers, ranks may wait for the buckets of one and skip another's.
+            exchange, is_alone = self._exchange, len(self._team.members) == 1
+            exchange.ordered = exchange.on_gpu and is_alone and self._launches_ahead
+            if exchange.on_gpu:
+                _on_gpus.add(self)
+            for bucket in exchange.buckets:
                 bucket.missing = len(bucket.slots) if self._reducing and bucket.overlaps else -1
                 bucket.streams.clear()
             end = _engine.EndOfPass(self, _end_pass)
@@ -166,7 +196,14 @@ class Synchronizer:
         if _engine.has_other_hooks(last.param):
             return  # They would find the gradient gone.
         if not sharing_memory(bucket.slots):
+            bucket.waits_before = self._gpu_waits
             exchange.send_early(bucket)
+
+    def _before_gpu_wait(self) -> None:
+        if self._reducing and self._pass() is not None:
+            with self._lock:
+                self._exchange.send_overdue(self._gpu_waits)
+                self._gpu_waits += 1
 
     def _count_pass(self) -> None:
         self._witness = None
@@ -196,18 +233,31 @@ class Synchronizer:
         self._exchange.run(self._arrivals)
         self._unreduced = False
 
-    def settle(self, again: bool = False, only_passes: bool = False) -> None:
+    def can_defer(self) -> bool:
+        return self._exchange.can_defer()
+
+    def run_deferred_round(self) -> Callable[[], None]:
+        """Like run_round(), but returns the part that waits for the other ranks."""
+        self._reducing = False
+        self._exchange.run_without_census()
+        self._unreduced = False
+        return partial(self._exchange.finish_deferred, self._arrivals)
+
+    def settle(self, again: bool = False, only_passes: bool = False, scaler: bool = False) -> None:
         """Returns with the same gradients as all other members, who must also call it.
 
         `again` reduces them even if they are known to be the same. `only_passes` overlooks any
-        that did not come from a backward pass since the last step.
+        that did not come from a backward pass since the last step. `scaler` says that a
+        GradScaler is about to read them.
         """
         if self._pass() is not None:  # The script steps from a hook.
             _end_pass([self])
         self._recover()
         if not self._takes_part:
             return
-        unreduced, changed = again or self._unreduced, []
+        self._edits.check()
+        unreduced = again or self._unreduced
+        changed: dict[int, Tensor] = {}
         discarded = not only_passes  # As by zero_grad(), which may have run on some ranks only.
         for slot in () if only_passes else self._exchange.slots:
             grad, stamp = slot.param.grad, slot.stamp
@@ -216,9 +266,27 @@ class Synchronizer:
                 continue
             discarded = False
             if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
-                changed.append(slot.zeros() if grad is None else grad)
-        changes = checksum(changed) if changed and not unreduced else int(discarded)
-        self._team.settle(self, unreduced, changes)
+                changed[slot.place] = slot.zeros() if grad is None else grad
+        if unreduced or discarded:
+            self._team.settle(self, unreduced, int(discarded))
+        else:
+            self._settle_edits(changed, scaler)
+        self._scaler_has_voted = self._scaler_has_voted or scaler
+
+    def _settle_edits(self, changed: dict[int, Tensor], scaler: bool) -> None:
+        gradients, exchange = list(changed.values()), self._exchange
+        edit = _AFTER_SCALER if self._scaler_has_voted else hash(tuple(changed)) % (1 << 62)
+        is_edit = changed or self._scaler_has_voted
+        if not (is_edit and exchange.on_gpu and self._launches_ahead):
+            self._team.settle(self, False, checksum(gradients) if changed else 0)
+            return
+        if not self._edits.is_trusted(edit):
+            alike = self._team.settle(self, False, checksum(gradients) if changed else 0)
+            if alike is not None:
+                self._edits.note(edit, alike)
+        # The scaler's vote has shown that all ranks are about to step, so they need no other.
+        elif not scaler if self._scaler_has_voted else self._team.settle(self, False, edit):
+            self._edits.compare_on_gpu(gradients, exchange.buckets[0].slots[0].param)
 
     def reset_counts(self) -> None:
         self._passes = 0
@@ -227,7 +295,9 @@ class Synchronizer:
 
     def retire(self) -> None:
         """Called when a step or zero_grad() has used the gradients up."""
+        self._team.finish_deferred()
         self.reset_counts()
+        self._scaler_has_voted = False
         for slot in self._exchange.slots:
             stamp = slot.stamp
             stamp.current = False
@@ -235,6 +305,18 @@ class Synchronizer:
                 stamp.grad = None
             else:
                 stamp.version = stamp.grad._version
+
+
+_on_gpus: weakref.WeakSet[Synchronizer] = weakref.WeakSet()
+
+
+def _before_gpu_wait() -> None:
+    if _on_gpus and _engine.is_in_pass():
+        for synchronizer in list(_on_gpus):
+            synchronizer._before_gpu_wait()
+
+
+backend.gpu_wait_hooks.append(_before_gpu_wait)
 
 
 def _watch(owner: weakref.ref[Synchronizer], slot: Slot, sums: bool) -> list[Any]:

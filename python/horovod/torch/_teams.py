@@ -6,6 +6,8 @@ that team. A rank at the end of a pass votes for a round of an optimizer that it
 that is about to step takes part in the rounds that the others vote for, until a vote shows that
 all are about to step. That last vote also reveals gradients that are not the same everywhere,
 because an accumulation was cut short or the script changed them, and one more round mends that.
+
+In a team of one, the outcome of a vote at the end of a pass is known, so it can be read later.
 """
 
 from __future__ import annotations
@@ -15,8 +17,9 @@ import threading
 import weakref
 from array import array
 from collections import Counter
-from typing import Protocol
+from typing import Callable, Protocol
 
+from horovod import _native
 from horovod.common import _job
 from horovod.common._objects import start_maximum
 from horovod.common.exceptions import HorovodMismatchError
@@ -36,6 +39,8 @@ class Member(Protocol):
     process_set: ProcessSet
 
     def run_round(self) -> None: ...
+    def can_defer(self) -> bool: ...
+    def run_deferred_round(self) -> Callable[[], None]: ...
     def is_superseded(self) -> bool: ...
     def rename(self) -> None: ...
 
@@ -55,6 +60,8 @@ class Team:
         # In an elastic job, the init() that the numbers and names belong to.
         self._era = -1 if self._is_elastic else 0
         self._suffix = ""
+        # The reunion that a deferred round belongs to, its vote, and the rest of the round.
+        self._deferred: tuple[int, _native.Operation, Callable[[], None]] | None = None
 
     def name_for(self, given: str) -> str:
         """Two models of one class have the same names, and one pass may reach both."""
@@ -90,19 +97,40 @@ class Team:
             newest_first = list(self._oldest_first.values())[::-1]
             self.members.clear()
             self._count, self._era, self._suffix = 0, _job.inits, ""
+            self._voting = threading.Lock()  # A failure may have been raised at any line.
             for member in sorted(newest_first, key=lambda member: member.is_superseded()):
                 member.rename()
                 self._number(member)
             self._count, self._suffix = _MADE_SINCE_RESET, "#new"
 
     def finish_pass(self, reached: list[Member]) -> None:
+        if len(self.members) == 1 and reached[0].can_defer():
+            ballot = array("q", [reached[0].number, 0, 0, 0, 0, 0])
+            # Nobody waits for it, so it also takes the census to the progress thread.
+            vote = start_maximum(ballot, self.name, reached[0].process_set, flags=0)
+            self._deferred = _job.reunions, vote, reached[0].run_deferred_round()
+            return
         waiting = {member.number: member for member in reached}
         while waiting:
             wanted = self._vote(reached[0].process_set, max(waiting), 0, 0, 0, 0, 0)[0]
             self._member(wanted).run_round()
             waiting.pop(wanted, None)
 
-    def settle(self, member: Member, unreduced: bool, changes: int) -> None:
+    def finish_deferred(self) -> None:
+        """Must come before anything else that the team's members do together."""
+        if self._deferred is None:
+            return
+        reunions, vote, finish = self._deferred
+        is_current = reunions == _job.reunions and _job.current is not None
+        if is_current:
+            vote.wait()
+        self._deferred = None
+        if is_current:
+            finish()
+
+    def settle(self, member: Member, unreduced: bool, changes: int) -> bool | None:
+        """Returns whether all ranks had the same `changes`, or None if a round made that moot."""
+        is_moot = False
         while True:
             mine = member.number, -member.number, changes, -changes
             wanted, anywhere, *extremes = self._vote(member.process_set, _NOBODY, unreduced, *mine)
@@ -110,14 +138,16 @@ class Team:
                 break
             self._member(wanted).run_round()
             if wanted == member.number:
-                unreduced, changes = False, 0
+                unreduced, changes, is_moot = False, 0, True
         if extremes[0] != -extremes[1]:
             raise HorovodMismatchError(
                 f"rank {_job.require().rank} is about to step the optimizer of {member.label!r}, "
                 "but another rank a different one; all ranks must step optimizers in one order"
             )
-        if anywhere or extremes[2] != -extremes[3]:
+        are_alike = extremes[2] == -extremes[3]
+        if anywhere or not are_alike:
             member.run_round()
+        return None if is_moot or anywhere else are_alike
 
     def _vote(self, process_set: ProcessSet, *values: int) -> array[int]:
         if not self._voting.acquire(blocking=False):

@@ -193,7 +193,7 @@ def _param_groups(optimizer: _Distributed) -> Any:
         if optimizer._horovod.updates:
             optimizer._horovod.updates.share_overflow()
         elif not optimizer._horovod.synchronized:
-            optimizer._horovod_settle()
+            optimizer._horovod_settle(scaler=True)
     return vars(optimizer)["param_groups"]
 
 

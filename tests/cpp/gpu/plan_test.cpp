@@ -22,7 +22,7 @@ std::byte* address(size_t index) {
 // What every member must agree on, for each call of each group.
 using Signature = std::tuple<NcclCall::Function, size_t, int, NcclType, NcclReduction>;
 
-struct Recorder final : Stepper {
+struct CallLog final : Stepper {
   std::vector<std::vector<Signature>> groups;
   std::vector<Move> moves;
   size_t largest_workspace = 0;
@@ -67,17 +67,17 @@ struct Round {
     return op;
   }
 
-  [[nodiscard]] Recorder plan(size_t fusion_bytes) const {
+  [[nodiscard]] CallLog plan(size_t fusion_bytes) const {
     Route route{.ranks = std::vector<int>(members), .my_member = me};
     std::iota(route.ranks.begin(), route.ranks.end(), 0);
     route.abilities.fusion_bytes = fusion_bytes;
-    Recorder recorder;
-    run_plan(route, tensors, recorder);
-    return recorder;
+    CallLog log;
+    run_plan(route, tensors, log);
+    return log;
   }
 };
 
-Recorder plan_random_round(unsigned seed, int members, int me, size_t fusion_bytes, bool averages) {
+CallLog plan_random_round(unsigned seed, int members, int me, size_t fusion_bytes, bool averages) {
   std::mt19937 random(seed);
   const auto rows = [&] { return static_cast<int64_t>(random() % (1U << random() % 26)); };
   Round round{members, me};
@@ -106,7 +106,7 @@ TEST_CASE("all members plan the same groups of calls, within NCCL's and the work
     const bool averages = seed >= 40;
     const int members = std::array{2, 3, 8, 300}[seed % 4];
     const size_t fusion_bytes = std::array<size_t, 3>{0, 1 << 20, 64 << 20}[seed % 3];
-    const Recorder first = plan_random_round(seed, members, 0, fusion_bytes, averages);
+    const CallLog first = plan_random_round(seed, members, 0, fusion_bytes, averages);
     REQUIRE(!first.groups.empty());
     CHECK(first.largest_workspace <= std::max<size_t>(fusion_bytes, averages ? 4 << 20 : 0));
     for (const auto& group : first.groups) CHECK(group.size() <= 128);
@@ -122,12 +122,12 @@ TEST_CASE("counts are not cut to 32 bits, and large tensors need no workspace") 
   round.add(OpKind::allreduce, DType::complex64, kRows);
   round.add(OpKind::reducescatter, DType::float16, kRows);
   round.add(OpKind::broadcast, DType::int16, kRows);
-  const Recorder recorder = round.plan(64 << 20);
-  REQUIRE(recorder.groups.size() == 3);
-  CHECK(std::get<size_t>(recorder.groups[0][0]) == 2 * kRows);
-  CHECK(std::get<size_t>(recorder.groups[1][0]) == kRows / 4);
-  CHECK(std::get<size_t>(recorder.groups[2][0]) == 2 * kRows);
-  CHECK(recorder.largest_workspace == 0);
+  const CallLog log = round.plan(64 << 20);
+  REQUIRE(log.groups.size() == 3);
+  CHECK(std::get<size_t>(log.groups[0][0]) == 2 * kRows);
+  CHECK(std::get<size_t>(log.groups[1][0]) == kRows / 4);
+  CHECK(std::get<size_t>(log.groups[2][0]) == 2 * kRows);
+  CHECK(log.largest_workspace == 0);
 }
 
 TEST_CASE("every place in the workspace is aligned for vectors") {
@@ -137,9 +137,9 @@ TEST_CASE("every place in the workspace is aligned for vectors") {
     for (int64_t rows = 1; rows < 20; ++rows) {
       round.add(kind, DType::float16, rows).rows_by_member = {{rows}, {1}, {rows + 2}};
     }
-    const Recorder recorder = round.plan(1 << 20);
-    REQUIRE(recorder.moves.size() >= round.tensors.size());
-    for (const Move& move : recorder.moves) CHECK(device_pointer(move.to) % 16 == 0);
+    const CallLog log = round.plan(1 << 20);
+    REQUIRE(log.moves.size() >= round.tensors.size());
+    for (const Move& move : log.moves) CHECK(device_pointer(move.to) % 16 == 0);
   }
 }
 
@@ -147,11 +147,11 @@ TEST_CASE("a reducescatter that is scaled first needs no more memory than the wo
   constexpr int64_t kRows = (int64_t{1} << 33) + 1;
   Round round{3, 2};
   round.add(OpKind::reducescatter, DType::float16, kRows).request.reduce_op = ReduceOp::average;
-  const Recorder recorder = round.plan(64 << 20);
-  CHECK(recorder.temporaries == 0);
-  CHECK(recorder.largest_workspace <= 64 << 20);
+  const CallLog log = round.plan(64 << 20);
+  CHECK(log.temporaries == 0);
+  CHECK(log.largest_workspace <= 64 << 20);
   size_t scaled = 0;
-  for (const Move& move : recorder.moves) scaled += move.bytes;
+  for (const Move& move : log.moves) scaled += move.bytes;
   CHECK(scaled == 2 * kRows);
 }
 

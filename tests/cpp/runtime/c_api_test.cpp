@@ -111,6 +111,9 @@ TEST_CASE_METHOD(Job, "bad arguments are refused with their cause") {
   };
   CHECK(allreduce() == "not refused");
   CHECK_THAT(with(tensor.struct_size, 0), mentions("struct_size"));
+  // A program that was built against the first release's header passes this much.
+  CHECK(with(options.struct_size, offsetof(hvd_options, allocate)) == "not refused");
+  CHECK_THAT(with(options.struct_size, offsetof(hvd_options, splits)), mentions("struct_size"));
   CHECK_THAT(with(tensor.dtype, 99), mentions("unknown dtype 99"));
   CHECK_THAT(with(tensor.dtype, HVD_BOOL), mentions("Average is not defined for bool"));
   CHECK_THAT(with(tensor.input, nullptr), mentions("input is NULL"));

@@ -49,6 +49,7 @@ struct Stream;
 
 struct Context {
   int gpu = 0;  // Its index in the machine, whatever CUDA_VISIBLE_DEVICES says.
+  int ordinal = 0;
   std::atomic<Result> broken{kSuccess};
   std::shared_ptr<Stream> default_stream;
 };

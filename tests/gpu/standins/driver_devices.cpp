@@ -131,7 +131,9 @@ STANDIN_EXPORT int cuInit(unsigned flags) try {
   require(flags == 0, kInvalidValue);
   const std::lock_guard lock(machine.mutex);
   if (machine.initialized_in == 0) {
-    for (const int gpu : visible_gpus()) machine.contexts.emplace_back().gpu = gpu;
+    for (const int gpu : visible_gpus()) {
+      machine.contexts.emplace_back(gpu, static_cast<int>(machine.contexts.size()));
+    }
     require(!machine.contexts.empty(), kNoDevice);
     machine.initialized_in = getpid();
   }

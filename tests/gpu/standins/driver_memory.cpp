@@ -126,15 +126,22 @@ STANDIN_EXPORT int cuMemFreeHost(uint64_t address) {
 
 STANDIN_EXPORT int cuPointerGetAttribute(void* out, int attribute, uint64_t address) {
   return entry([&] {
+    const Context* const owner = look_up(address).context;
     if (attribute == 9) {  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-      const char* const ordinal = std::getenv("STANDIN_HOST_ORDINAL");
-      require(address != 0 && host_is_device() && ordinal != nullptr, kInvalidValue);
-      *static_cast<int*>(out) = static_cast<int>(std::strtol(ordinal, nullptr, 10));
+      require(address != 0 && !is_pageable(address), kInvalidValue);
+      const char* const played = host_is_device() ? std::getenv("STANDIN_HOST_ORDINAL") : nullptr;
+      *static_cast<int*>(out) = owner == nullptr && played != nullptr
+                                    ? static_cast<int>(std::strtol(played, nullptr, 10))
+                                    : (owner != nullptr ? *owner : current_context()).ordinal;
+      return;
+    }
+    if (attribute == 8) {  // CU_POINTER_ATTRIBUTE_IS_MANAGED
+      *static_cast<unsigned*>(out) = 0;
       return;
     }
     require(attribute == 2, kNotSupported);  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
     require(!is_pageable(address), kInvalidValue);
-    *static_cast<unsigned*>(out) = look_up(address).context != nullptr ? 2 : 1;
+    *static_cast<unsigned*>(out) = owner != nullptr ? 2 : 1;
   });
 }
 

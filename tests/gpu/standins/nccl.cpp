@@ -3,6 +3,7 @@
 //
 // Faults, which standin_set_faults can turn on at any time:
 //   init_error, init_hang   making a communicator fails, or never ends
+//   connect_hang            the first launch never gets its connections
 //   call_error              a launch is refused
 //   network_error           a kernel hangs and ncclCommGetAsyncError says why
 //   hang                    a kernel hangs and nothing says why
@@ -46,6 +47,7 @@ struct Communicator : std::enable_shared_from_this<Communicator> {
   std::atomic<int> callers{0};
   std::atomic<bool> aborted{false};
   std::thread job;
+  std::thread::id job_starter;
 };
 
 namespace {
@@ -74,6 +76,7 @@ struct Library {
   std::set<std::shared_ptr<Communicator>> live;
   std::deque<std::string> errors{""};
   std::atomic<size_t> calls{0};
+  std::atomic<size_t> threads{0};
 };
 
 struct Group {
@@ -84,6 +87,10 @@ struct Group {
 };
 
 thread_local Group group;
+// From 2.19 to 2.25 a deferred launch leaves the thread's group pointing at its communicator, until
+// a call other than ncclCommGetAsyncError finds that communicator ready.
+thread_local const Communicator* left_in_group = nullptr;
+thread_local size_t calls_of_this_thread = 0;
 
 [[noreturn]] void crash(const char* why) {
   std::fprintf(stderr, "stand-in NCCL: %s\n", why);
@@ -114,14 +121,14 @@ int guarded(Body&& body) try {
 // Marks a thread as being inside a call on the communicator.
 class Inside {
  public:
-  explicit Inside(Communicator* handle) {
+  explicit Inside(Communicator* handle, bool may_share = false) {
     auto& library = immortal<Library>();
     const std::lock_guard lock(library.mutex);
     for (const auto& live : library.live) {
       if (live.get() == handle) held_ = live;
     }
     if (!held_) crash("a communicator was used after it had been freed");
-    if (held_->callers++ > 0) crash("two threads used one communicator at once");
+    if (held_->callers++ > 0 && !may_share) crash("two threads used one communicator at once");
   }
   Inside(const Inside&) = delete;
   Inside& operator=(const Inside&) = delete;
@@ -130,6 +137,12 @@ class Inside {
  private:
   std::shared_ptr<Communicator> held_;
 };
+
+void ensure_ready(const Communicator& comm) {
+  insist(comm.state != kInProgress, kBadArgument,
+         "Attempt to use communicator before the previous operation returned ncclSuccess");
+  if (left_in_group == &comm) left_in_group = nullptr;
+}
 
 template <typename Condition>
 void await(const Communicator& comm, Condition&& condition) {
@@ -145,6 +158,8 @@ int start(Communicator& comm, bool defer, const Work& work) {
   if (comm.job.joinable()) comm.job.join();
   if (comm.blocking || !defer) return guarded(work);
   comm.state = kInProgress;
+  comm.job_starter = std::this_thread::get_id();
+  ++immortal<Library>().threads;
   comm.job = std::thread([&comm, work] {
     usleep(1500);
     int expected = kInProgress;
@@ -180,7 +195,8 @@ int create(Communicator** out, int size, const UniqueId& id, int rank, bool bloc
   comm->fabric.emplace(id.path);
   comm->rank = rank;
   comm->size = size;
-  comm->blocking = blocking;
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  comm->blocking = forced != nullptr && kVersion >= 21400 ? *forced == '1' : blocking;
   const char* host = std::getenv("NCCL_HOSTID");
   const size_t place = std::hash<std::string>()(host != nullptr ? host : "") + comm->context->gpu;
   const int result = start(*comm, true, [&made = *comm, path = std::string(id.path), place] {
@@ -195,17 +211,20 @@ int create(Communicator** out, int size, const UniqueId& id, int rank, bool bloc
   return result;
 }
 
+constexpr Code kNetworkError = kVersion < 21300 ? kSystemError : kRemoteError;
+
 // An aborted kernel leaves garbage behind, and the stream goes on as if all were well.
 void kernel(Communicator& comm, const std::vector<Call>& calls) {
   try {
     if (has_fault("network_error")) {
-      comm.state = report(kVersion < 21300 ? kSystemError : kRemoteError,
-                          "NET/IB: Got completion with error 12");
+      comm.state = report(kNetworkError, "NET/IB: Got completion with error 12");
     } else if (!has_fault("hang") && !comm.aborted) {
       return run_group({*comm.context, *comm.fabric, comm.rank, comm.size, comm.aborted}, calls);
     }
   } catch (const Disagreement& disagreement) {
     comm.state = report(kBadUsage, disagreement.what());
+  } catch (const PeerClosed&) {
+    comm.state = report(kNetworkError, "socketProgress: Connection closed by remote peer");
   } catch (const Aborted&) {
     comm.state = kInternalError;
   }
@@ -226,9 +245,13 @@ int launch() {
   const auto stream = find_stream(ended.stream);
   insist(stream->context == comm.context, kCudaError, "the stream belongs to another device");
   immortal<Library>().calls += ended.calls.size();
+  calls_of_this_thread += ended.calls.size();
   // Up to 2.22 only a launch that has to connect is deferred.
-  const bool defer = !std::exchange(comm.connected, true) || kVersion >= 22300;
-  return start(comm, defer, [&comm, stream, calls = ended.calls] {
+  const bool connects = !std::exchange(comm.connected, true);
+  const bool defer = connects || kVersion >= 22300;
+  if (defer && !comm.blocking && kVersion >= 21900 && kVersion < 22602) left_in_group = &comm;
+  return start(comm, defer, [&comm, stream, connects, calls = ended.calls] {
+    await(comm, [&] { return !connects || !has_fault("connect_hang"); });
     insist(!has_fault("call_error"), kSystemError, "Call to ibv_reg_mr failed");
     enqueue(*stream, [held = comm.shared_from_this(), calls] { kernel(*held, calls); });
     return kOk;
@@ -265,8 +288,8 @@ int submit(const Call& call, Communicator* comm, void* stream) {
   return guarded([&] {
     {
       const Inside inside(comm);
-      insist(comm->state != kInProgress, kBadArgument,
-             "Attempt to use communicator before the previous operation returned ncclSuccess");
+      ensure_ready(*comm);
+      if (left_in_group != nullptr) crash("the thread's group points at another communicator");
       if (comm->state != kOk) return comm->state.load();
       insist(call.type >= 0 && call.type < (kVersion < 21000 ? 9 : 10), kBadArgument,
              "invalid type");
@@ -286,10 +309,17 @@ int submit(const Call& call, Communicator* comm, void* stream) {
 // It frees device memory, and so waits for every kernel on the device, those of other
 // communicators too. Since 2.14 it also waits until the other ranks have closed or died.
 int release(Communicator* comm, bool abort) {
-  const Inside inside(comm);
+  // Since 2.14 a call that blocks watches the abort flag, which PyTorch's watchdog relies on.
+  const Inside inside(comm, abort && comm->blocking && kVersion >= 21400);
   while (abort && has_fault("abort_hangs")) usleep(100000);
+  if (kVersion < 21900 && comm->state == kInProgress &&
+      comm->job_starter != std::this_thread::get_id()) {
+    crash("freed under a job, which only the thread that started it can find");
+  }
   if (!abort && comm->state == kInProgress) crash("destroyed while an operation was in progress");
   comm->aborted = abort;
+  while (comm->callers > 1) usleep(200);
+  if (left_in_group == comm) left_in_group = nullptr;
   if (comm->job.joinable()) comm->job.join();
   synchronize(*comm->context);
   comm->fabric->member(comm->rank).closed = true;
@@ -309,6 +339,22 @@ extern "C" {
 
 STANDIN_EXPORT size_t standin_nccl_calls() {
   return immortal<Library>().calls;
+}
+
+STANDIN_EXPORT size_t standin_nccl_calls_of_this_thread() {
+  return calls_of_this_thread;
+}
+
+STANDIN_EXPORT size_t standin_nccl_threads() {
+  return immortal<Library>().threads;
+}
+
+// A process that is killed loses NCCL's sockets before the runtime's. This widens that gap.
+STANDIN_EXPORT size_t standin_close_sockets() {
+  auto& library = immortal<Library>();
+  const std::lock_guard lock(library.mutex);
+  for (const auto& comm : library.live) comm->fabric->member(comm->rank).closed = true;
+  return library.live.size();
 }
 
 STANDIN_EXPORT size_t standin_live_communicators() {
@@ -352,6 +398,15 @@ STANDIN_EXPORT int ncclCommGetAsyncError(Communicator* comm, int* state) {
   const Inside inside(comm);
   *state = comm->state;
   return kOk;
+}
+
+STANDIN_EXPORT int ncclCommCount(Communicator* comm, int* count) {
+  return guarded([&] {
+    const Inside inside(comm);
+    ensure_ready(*comm);
+    *count = comm->size;
+    return comm->state.load();
+  });
 }
 
 STANDIN_EXPORT int ncclCommDestroy(Communicator* comm) {

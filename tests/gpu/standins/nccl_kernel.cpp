@@ -1,6 +1,7 @@
 #include "tests/gpu/standins/nccl_kernel.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -76,9 +77,14 @@ struct Transfer {
       bool moved = false;
       bool pending = false;
       for (int peer = 0; peer < self.size; ++peer) {
-        moved |= self.fabric.write(self.rank, peer, to[peer]);
-        moved |= self.fabric.read(peer, self.rank, from[peer]);
-        pending |= !to[peer].empty() || !from[peer].empty();
+        const Fabric::Member& other = self.fabric.member(peer);
+        const bool gone = idle > 0 && (other.closed || kill(other.pid, 0) != 0);
+        const bool wrote = self.fabric.write(self.rank, peer, to[peer]);
+        const bool read = self.fabric.read(peer, self.rank, from[peer]);
+        const bool needed = !to[peer].empty() || !from[peer].empty();
+        if (gone && needed && !wrote && !read) throw PeerClosed{};
+        moved |= wrote || read;
+        pending |= needed;
       }
       if (self.aborted) throw Aborted{};
       if (!pending) return;

@@ -58,6 +58,7 @@ class Fabric {
 };
 
 struct Aborted : std::exception {};
+struct PeerClosed : std::exception {};
 
 // Ranks made different calls. Real NCCL would hang or compute nonsense.
 struct Disagreement : std::runtime_error {
@@ -72,8 +73,8 @@ struct Rank {
   const std::atomic<bool>& aborted;
 };
 
-// Runs the calls of one group. Like a real kernel it waits for ever for a dead peer, unless
-// aborted.
+// Runs the calls of one group. As over sockets, it notices at once that a peer which it needs has
+// closed or died.
 void run_group(const Rank& self, const std::vector<Call>& calls);
 
 }  // namespace standin

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 
+from horovod import _native
 from horovod.common import _job
 from horovod.common._objects import start_maximum
 from horovod.common.process_sets import global_process_set
@@ -39,7 +40,9 @@ def wait_for_gpus() -> bool:
     A GPU operation that fails leaves garbage, also on ranks that have yet to hear of the failure.
     A rank that has heard of it casts no vote.
     """
-    return any([wait() for wait in _job.gpu_waits])  # noqa: C419
+    uses_gpus = any([wait() for wait in _job.gpu_waits])  # noqa: C419
+    _native.check_results()
+    return uses_gpus
 
 
 def verify() -> None:

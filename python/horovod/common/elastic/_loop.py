@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any, Callable, TypeVar, cast
 
 from horovod import _native
@@ -53,12 +55,13 @@ def run_fn(
         needs_sync, is_survivor, failures = True, False, 0
         while True:
             try:
-                if is_survivor:
-                    state.on_reset()
-                process_sets._resume(_share_sets)
-                if needs_sync:
-                    _synchronise(state)
-                return func(state, *args, **kwargs)
+                with _heard_once(unwrap):
+                    if is_survivor:
+                        state.on_reset()
+                    process_sets._resume(_share_sets)
+                    if needs_sync:
+                        _synchronise(state)
+                    return func(state, *args, **kwargs)
             except Exception as error:
                 cause = unwrap(error)
                 if isinstance(cause, HorovodMismatchError):
@@ -80,6 +83,17 @@ def run_fn(
             needs_sync = needs_sync or (is_elastic and _job.membership().synchronise)
 
     return cast(F, run)
+
+
+@contextlib.contextmanager
+def _heard_once(unwrap: Callable[[Exception], Exception]) -> Iterator[None]:
+    """Keeps a GPU failure that a framework has reported from also interrupting the recovery."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(unwrap(error), HorovodInternalError):
+            _native.acknowledge_failure()
+        raise
 
 
 def _share_sets(sets: Any) -> Any:

@@ -5,14 +5,21 @@ from __future__ import annotations
 from horovod.common import _job
 from horovod.common.elastic._loop import F as _F
 from horovod.common.elastic._loop import run_fn as _run_fn
-from horovod.torch import _device
+from horovod.torch import _device, _edits
 from horovod.torch.elastic import sampler, state
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
 
 __all__ = ["ElasticSampler", "TorchState", "run", "sampler", "state"]
 
-_job.gpu_waits.append(lambda: _device.wait_for_gpus())
+
+def _wait_for_gpus() -> bool:
+    uses_gpus = _device.wait_for_gpus()
+    _edits.check_all()
+    return uses_gpus
+
+
+_job.gpu_waits.append(_wait_for_gpus)
 
 
 def run(func: _F) -> _F:

@@ -1,0 +1,117 @@
+"""Finds out whether a script has changed its gradients alike on all ranks, as clipping does.
+
+The ranks compare checksums in the vote before a step, and reduce again if those differ. Reading a
+checksum makes the host wait for its GPU. So once an edit has proved to be alike a few times, the
+GPUs compare the checksums, and the host learns of a difference a little later, as an error.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from horovod.common import _job, _submit
+from horovod.common._operation import BLOCKING, CPU, Max
+from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import _device, _saving
+from horovod.torch._backend import backend
+
+_PROOFS = 3
+# In elements. Smaller tensors are joined to save operations, which on a GPU cost more than copies.
+_SMALL_ON_CPU, _SMALL_ON_GPU, _JOINED = 1 << 14, 1 << 22, 1 << 23
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _joined(gradients: Iterable[Tensor]) -> Iterator[Tensor]:
+    flatten: Any = torch._utils._flatten_dense_tensors
+    small: dict[Any, list[Tensor]] = {}
+    sizes: Counter[Any] = Counter()
+    for grad in gradients:
+        values = grad._values() if grad.is_sparse else grad
+        device, size = _device.ordinal(values), values.numel()
+        if size > (_SMALL_ON_CPU if device == CPU else _SMALL_ON_GPU):
+            yield values
+            continue
+        kind = device, values.dtype
+        small.setdefault(kind, []).append(values)
+        sizes[kind] += size
+        if sizes[kind] >= _JOINED:
+            del sizes[kind]
+            yield flatten(small.pop(kind))
+    yield from map(flatten, small.values())
+
+
+def _sums(gradients: Iterable[Tensor]) -> list[Tensor]:
+    """For each device a vector, which is the same wherever the tensors have the same bits."""
+    sums: dict[torch.device, list[Tensor]] = {}
+    for part in _joined(gradients):
+        real = torch.view_as_real(part.detach()) if part.is_complex() else part.detach()
+        integer = _INTEGERS[real.element_size()]
+        # Integer sums wrap, and so do not depend on the order of the terms.
+        sums.setdefault(part.device, []).append(real.view(integer).sum(dtype=integer).long())
+    return [torch.stack(same) for same in sums.values()]
+
+
+def checksum(gradients: Iterable[Tensor]) -> int:
+    """A non-negative number that is the same wherever the tensors have the same bits."""
+    return hash(tuple(tuple(sums.tolist()) for sums in _sums(gradients))) % (1 << 62)
+
+
+class Edits:
+    """What one optimizer has learnt about its script's edits, since the ranks last met anew."""
+
+    def __init__(self, label: str, process_set: ProcessSet) -> None:
+        self._label, self._process_set = label, process_set
+        self._inits = _job.inits
+        self._proofs: Counter[Hashable] = Counter()
+        self._have_differed = False
+        self._unread: deque[_device.Download] = deque()
+        _all_edits.add(self)
+
+    def is_trusted(self, edit: Hashable) -> bool:
+        return not self._have_differed and self._proofs[edit] >= _PROOFS
+
+    def note(self, edit: Hashable, was_alike: bool) -> None:
+        self._have_differed = self._have_differed or not was_alike
+        self._proofs[edit] += 1
+
+    def compare_on_gpu(self, gradients: list[Tensor], like: Tensor) -> None:
+        """Collective. `like` is any tensor on a GPU."""
+        total = like.new_zeros((), dtype=torch.int64)
+        for sums in _sums(gradients):
+            total += sums.sum().to(total.device)
+        # With its complement, the maximum over the ranks tells whether all have the same.
+        extremes, name = torch.stack([total, ~total]), f"{self._label}.edits"
+        _submit.allreduce(backend, [extremes], True, name, self._process_set, BLOCKING, Max).wait()
+        self._unread.append(_device.Download(extremes))
+
+    def check(self, wait: bool = False) -> None:
+        """Raises if a comparison has found a difference."""
+        while self._unread and (wait or self._unread[0].has_arrived()):
+            highest, complement = self._unread[0].values()
+            if highest != ~complement:
+                raise HorovodMismatchError(
+                    f"the ranks changed the gradients of the optimizer of {self._label!r} in "
+                    "different ways before a recent step(), after many steps in which they had "
+                    "changed them alike, so their weights now differ. With HVDRUN_LAUNCH_AHEAD=0 "
+                    "every step compares first, and averages such gradients again"
+                )
+            self._unread.popleft()
+
+
+_all_edits: weakref.WeakSet[Edits] = weakref.WeakSet()
+
+
+def check_all() -> None:
+    for edits in _all_edits:
+        if _job.current is not None and edits._inits == _job.inits:
+            edits.check(wait=True)
+
+
+_saving.checks.append(check_all)
