@@ -143,3 +143,18 @@ def test_only_large_models_move_by_default(monkeypatch, megabytes, shared):
         optimizer.step()
     assert all(is_shared(param.grad.data_ptr()) == shared for param in params)
     assert all((param == -4).all() for param in params)
+
+
+@since(2, 1, "hooks after accumulation")
+def test_a_steady_step_fetches_no_pages_for_its_gradients():
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4)))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-3))
+    faults = []
+    for _ in range(16):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        optimizer.zero_grad()
+        model(torch.ones(2, 2048)).mean().backward()
+        optimizer.step()
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    # One weight's gradient has 4,096 pages.
+    assert sorted(faults[8:])[5] < 1000, faults

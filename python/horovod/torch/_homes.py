@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 from typing import Any
 
@@ -27,6 +28,10 @@ from horovod.torch import _engine
 _SMALLEST = 256 << 10
 # So does moving gradients that are so few that the allocator keeps the pages of them all.
 _SMALLEST_BLOCK = 32 << 20
+# From malloc.h, and the most that glibc accepts for the second.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_IN_HEAP = -1, -3, 32 << 20
+_MALLOC_VARIABLES = ("TRIM_THRESHOLD", "MMAP_THRESHOLD", "TOP_PAD", "MMAP_MAX")
+_kept_bytes = 0
 
 
 class Home:
@@ -71,7 +76,7 @@ def build(params: list[Tensor]) -> list[Home | None]:
     spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
     homes: list[Home | None] = [None] * len(params)
     if any(spans):
-        _keep_freed_pages()
+        _keep_freed_pages(sum(size for size in sizes if size < _LARGEST_IN_HEAP))
     if sum(spans) < _SMALLEST_BLOCK:
         return homes
     # Without the memory or a descriptor for it, gradients are reduced through copies.
@@ -84,13 +89,20 @@ def build(params: list[Tensor]) -> list[Home | None]:
     return homes
 
 
-def _keep_freed_pages() -> None:
+def _keep_freed_pages(gradient_bytes: int) -> None:
     """Keeps glibc from returning the pages of freed gradients, only to fetch them again.
 
-    It holds on to twice the largest block below 32 MiB that has ever been freed, unless the user
-    has set its limits. This block is never touched.
+    An aligned block often does not fit the hole that its predecessor left, so a pass may spread
+    over twice its gradients' size. By itself glibc keeps at most 64 MiB.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    global _kept_bytes
+    is_tuned = any(f"MALLOC_{name}_" in os.environ for name in _MALLOC_VARIABLES)
+    if is_tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    _kept_bytes = max(_kept_bytes, min(2 * gradient_bytes + (64 << 20), 1 << 30))
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, _kept_bytes)
 
 
 def _deserves_home(param: Tensor) -> bool:
