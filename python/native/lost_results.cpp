@@ -16,14 +16,14 @@ struct Loss {
 };
 
 std::atomic<unsigned> generation = 0;
-// The GIL guards these two. Most mismatches are not fatal, so only the same one counts as known.
+// The GIL guards these two. Other errors than an abort may be harmless, so only the same one counts.
 bool failure_is_known = false;
-std::string known_mismatch;
+std::string known_error;
 
 int raise_loss(void* argument) {
   const std::unique_ptr<const Loss> loss(static_cast<const Loss*>(argument));
   if (loss->generation != generation || failure_is_known ||
-      known_mismatch.ends_with(loss->reason)) {
+      known_error.ends_with(loss->reason)) {
     return 0;
   }
   raise_error(loss->status, ("the results of GPU operations are lost: " + loss->reason).c_str());
@@ -40,12 +40,12 @@ void raise_in_main_thread(void* /*context*/, hvd_status status, const char* reas
 void forget_failures() {
   ++generation;
   failure_is_known = false;
-  known_mismatch.clear();
+  known_error.clear();
 }
 
 void note_failure(hvd_status status, const char* message) {
-  if (status == HVD_MISMATCH) known_mismatch = message;
-  if (status == HVD_ABORTED || status == HVD_SYSTEM_ERROR) failure_is_known = true;
+  if (status == HVD_MISMATCH || status == HVD_SYSTEM_ERROR) known_error = message;
+  if (status == HVD_ABORTED) failure_is_known = true;
 }
 
 PyObject* acknowledge_failure(PyObject* /*module*/, PyObject* /*unused*/) {

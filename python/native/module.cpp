@@ -194,6 +194,7 @@ PyObject* shutdown(PyObject* /*module*/, PyObject* /*unused*/) {
   if (const hvd_status status = without_gil(hvd_shutdown); status != HVD_OK) {
     return raise_status(status);
   }
+  if (failed()) return nullptr;  // A signal handler has ended its wait for the other ranks.
   reap_dropped_operations();
   return Py_BuildValue("");
 }

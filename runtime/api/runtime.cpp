@@ -82,7 +82,12 @@ void Runtime::open() {
 void Runtime::finish_launches() {
   Desk& desk = global_->engine->desk();
   // A program that has been given a result would have waited for the others there.
-  desk.await_launches([](const Operation& op) { return op.result_taken.load(); }, kNever);
+  const auto is_taken = [](const Operation& op) { return op.result_taken.load(); };
+  try {
+    while (!desk.await_launches(is_taken, Clock::now() + kCheckpointInterval)) interrupt_();
+  } catch (const Error& error) {
+    log(LogLevel::debug, error.what());
+  }
   if (!desk.await_launches([](const Operation&) { return true; }, Clock::now() + kLinger)) {
     abort_job(cat(directory_.describe(directory_.rank), " has shut down or exited before the ",
                   "other ranks submitted '", desk.some_name(), "', which it had launched"));

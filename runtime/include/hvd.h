@@ -39,7 +39,8 @@ HVD_API const char* hvd_version(void);
 typedef struct hvd_init_options {
   size_t struct_size;
   /* Polled about ten times a second on a thread that waits for other ranks in hvd_init,
-   * hvd_add_process_set or hvd_remove_process_set. Non-zero ends that call. May be NULL. */
+   * hvd_add_process_set, hvd_remove_process_set or, after HVD_FLAG_ORDERED, hvd_shutdown. Non-zero
+   * ends that wait. May be NULL. */
   int (*interrupted)(void* context);
   void* context;
   /* Lets the caller say who the ranks are, as with an MPI communicator. It must copy each rank's

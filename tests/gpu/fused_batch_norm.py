@@ -38,6 +38,7 @@ def elemt(input, weight, bias, mean, invstd, eps):
 
 def backward_reduce(grad, input, mean, invstd, weight, input_g, weight_g, bias_g):
     wide, dims = _called("backward_reduce", grad, mean, invstd)
+    assert grad.is_contiguous() == input.is_contiguous()  # As old releases assume.
     sum_dy, sum_dy_xmu = wide.sum(dims), (wide * (input - _channels(input, mean)[0])).sum(dims)
     return sum_dy, sum_dy_xmu, sum_dy_xmu * invstd, sum_dy.clone()
 

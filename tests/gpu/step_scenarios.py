@@ -107,7 +107,7 @@ class Trainer:
         self.scaler = torch.amp.GradScaler("cpu", enabled=loop == "amp")
         self.clips = loop in ("clipping", "amp")
 
-    def step(self, costs=None, without_head=None, edit=None):
+    def step(self, costs=None, without_head=None, edit=None, before_unscale=lambda: None):
         costs = costs or Costs()
         optimizer, scaler = self.optimizer, self.scaler
         costs("zero_grad", optimizer.zero_grad)
@@ -118,6 +118,7 @@ class Trainer:
             costs("backward", scaler.scale(loss).backward)
             weights = torch.tensor([[rank != without_head] for rank in range(hvd.size())])
             self.twin(batch.flatten(0, 1), weights.repeat_interleave(5, 0)).backward()
+        before_unscale()
         costs("unscale", scaler.unscale_, optimizer)
         if self.clips:
             for net in (self.model, self.twin):
@@ -182,6 +183,27 @@ def branches():
         trainer.check()
         del trainer
         gc.collect()
+
+
+def one_rank_edits_before_the_scaler():
+    trainer = Trainer("amp").warm_up()
+    bias = trainer.model.heads[0].bias
+    for step in range(3):
+        edits = step == 0 and hvd.rank() == 0
+        trainer.step(before_unscale=lambda edits=edits: edits and bias.grad.nan_to_num_())
+    trainer.check()
+
+
+def no_batch():
+    """Rank 0's pass waits for its whole device, as cudaFree does, and rank 1 has no pass."""
+    trainer = Trainer("plain").warm_up()
+    trainer.optimizer.zero_grad()
+    if hvd.rank() == 0:
+        trainer.model.body[0].weight.register_hook(lambda _: cuda.cu("cuCtxSynchronize"))
+        trainer.model(torch.ones(5, 8).double(), 1).backward()
+    trainer.optimizer.step()
+    weights = hvd.allgather(trainer.model.body[0].weight.detach()[None])
+    assert torch.equal(weights[0], weights[1])
 
 
 def late_leftovers():

@@ -18,4 +18,5 @@ def test_without_launching_ahead_a_step_does_both():
 
 
 def test_a_rank_that_departs_gives_right_numbers_or_the_mismatch():
-    run("branches", "late_leftovers", "a_blocking_call_departs", "edits_that_differ")
+    run("branches", "no_batch", "one_rank_edits_before_the_scaler")
+    run("late_leftovers", "a_blocking_call_departs", "edits_that_differ")

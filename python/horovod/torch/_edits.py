@@ -8,13 +8,14 @@ GPUs compare the checksums, and the host learns of a difference a little later, 
 from __future__ import annotations
 
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from horovod import _native
 from horovod.common import _job, _submit
 from horovod.common._operation import BLOCKING, CPU, Max
 from horovod.common.exceptions import HorovodMismatchError
@@ -71,15 +72,17 @@ class Edits:
         self._inits = _job.inits
         self._proofs: Counter[Hashable] = Counter()
         self._have_differed = False
-        self._unread: deque[_device.Download] = deque()
+        self._unread: dict[_device.Download, None] = {}
         _all_edits.add(self)
 
     def is_trusted(self, edit: Hashable) -> bool:
         return not self._have_differed and self._proofs[edit] >= _PROOFS
 
-    def note(self, edit: Hashable, was_alike: bool) -> None:
-        self._have_differed = self._have_differed or not was_alike
+    def note_alike(self, edit: Hashable) -> None:
         self._proofs[edit] += 1
+
+    def distrust(self) -> None:
+        self._have_differed = True
 
     def compare_on_gpu(self, gradients: list[Tensor], like: Tensor) -> None:
         """Collective. `like` is any tensor on a GPU."""
@@ -89,27 +92,31 @@ class Edits:
         # With its complement, the maximum over the ranks tells whether all have the same.
         extremes, name = torch.stack([total, ~total]), f"{self._label}.edits"
         _submit.allreduce(backend, [extremes], True, name, self._process_set, BLOCKING, Max).wait()
-        self._unread.append(_device.Download(extremes))
+        self._unread[_device.Download(extremes)] = None
 
     def check(self, wait: bool = False) -> None:
         """Raises if a comparison has found a difference."""
-        while self._unread and (wait or self._unread[0].has_arrived()):
-            highest, complement = self._unread[0].values()
+        # A thread that saves a checkpoint may come here beside the one that trains.
+        for download in self._unread.copy():
+            if not (wait or download.has_arrived()):
+                return
+            highest, complement = download.values()
             if highest != ~complement:
+                _native.check_results()  # An operation that has failed leaves anything there.
                 raise HorovodMismatchError(
                     f"the ranks changed the gradients of the optimizer of {self._label!r} in "
                     "different ways before a recent step(), after many steps in which they had "
                     "changed them alike, so their weights now differ. With HVDRUN_LAUNCH_AHEAD=0 "
                     "every step compares first, and averages such gradients again"
                 )
-            self._unread.popleft()
+            self._unread.pop(download, None)
 
 
 _all_edits: weakref.WeakSet[Edits] = weakref.WeakSet()
 
 
 def check_all() -> None:
-    for edits in _all_edits:
+    for edits in list(_all_edits):
         if _job.current is not None and edits._inits == _job.inits:
             edits.check(wait=True)
 

@@ -122,6 +122,10 @@ class Exchange:
         for slot in bucket.slots:
             slot.param.grad = None
 
+    def may_launch_ahead(self) -> bool:
+        """After a late arrival, no rank can tell by when another has sent a bucket."""
+        return self.on_gpu and not self._had_late_arrivals
+
     def send_overdue(self, waits: int) -> None:
         """Sends the buckets that had gone by this point of the last pass, full or not.
 
@@ -174,7 +178,9 @@ class Exchange:
         self._own_entries = bytes(entries)
         self._census = array("B", entries + self._digest)
         self._with_leftovers = {slot for slot in uncovered if entries[slot.place] > _IN_BUCKET}
-        self._census_operation = self._start_maximum(self._census, "census")
+        # A round that may be deferred has nobody to wait for its census.
+        flags = 0 if self.ordered else WAIT_FOLLOWS
+        self._census_operation = self._start_maximum(self._census, "census", flags)
 
     def run(self, arrivals: list[Slot]) -> None:
         """Completes a round. `arrivals` is the order in which this rank's gradients came."""
@@ -188,7 +194,7 @@ class Exchange:
 
     def can_defer(self) -> bool:
         """For a round that is open."""
-        if not self.ordered or self._steady_rounds < _STEADY_ROUNDS or self._had_late_arrivals:
+        if not self.ordered or self._steady_rounds < _STEADY_ROUNDS:
             return False
         planned = len(self.slots) - len(self._unplanned)
         return (
@@ -238,8 +244,8 @@ class Exchange:
         self._sent.clear()
         self._census_operation = None
 
-    def _start_maximum(self, values: array[int], what: str) -> _native.Operation:
-        return start_maximum(values, f"{self.label}.{what}", self._options.process_set)
+    def _start_maximum(self, values: array[int], what: str, flags: int) -> _native.Operation:
+        return start_maximum(values, f"{self.label}.{what}", self._options.process_set, flags)
 
     def _await_census(self, operation: _native.Operation | None) -> bytes:
         assert operation is not None
@@ -335,7 +341,7 @@ class Exchange:
         """Fills buckets in the order in which the gradients arrive on the slowest rank."""
         places = {slot: place for place, slot in enumerate(arrivals)}
         order = array("q", [places.get(slot, -1) for slot in slots])
-        self._start_maximum(order, "order").wait()
+        self._start_maximum(order, "order", WAIT_FOLLOWS).wait()
         # Those that the latest pass did not reach go last, where they hold up no others.
         ranked = sorted(zip(order, slots), key=lambda pair: (pair[0] < 0, pair[0]))
         for slot in self.slots:

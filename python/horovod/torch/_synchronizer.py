@@ -171,8 +171,8 @@ class Synchronizer:
             self._gpu_waits = 0
             # With several optimizers, ranks may wait for the buckets of one and skip another's.
             exchange, is_alone = self._exchange, len(self._team.members) == 1
-            exchange.ordered = exchange.on_gpu and is_alone and self._launches_ahead
-            if exchange.on_gpu:
+            exchange.ordered = exchange.may_launch_ahead() and is_alone and self._launches_ahead
+            if exchange.ordered:
                 _on_gpus.add(self)
             for bucket in exchange.buckets:
                 bucket.missing = len(bucket.slots) if self._reducing and bucket.overlaps else -1
@@ -198,12 +198,19 @@ class Synchronizer:
         if not sharing_memory(bucket.slots):
             bucket.waits_before = self._gpu_waits
             exchange.send_early(bucket)
+            self._announce_round()
 
     def _before_gpu_wait(self) -> None:
-        if self._reducing and self._pass() is not None:
+        if self._reducing and self._exchange.ordered and self._pass() is not None:
             with self._lock:
                 self._exchange.send_overdue(self._gpu_waits)
                 self._gpu_waits += 1
+            self._announce_round()
+
+    def _announce_round(self) -> None:
+        if self._exchange.ordered and self._exchange.buckets_in_flight:
+            with self._lock:
+                self._team.vote_early(self)
 
     def _count_pass(self) -> None:
         self._witness = None
@@ -268,24 +275,29 @@ class Synchronizer:
             if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
                 changed[slot.place] = slot.zeros() if grad is None else grad
         if unreduced or discarded:
-            self._team.settle(self, unreduced, int(discarded))
+            self._vote(unreduced, int(discarded))
         else:
             self._settle_edits(changed, scaler)
         self._scaler_has_voted = self._scaler_has_voted or scaler
 
+    def _vote(self, unreduced: bool, changes: int) -> bool:
+        """Returns whether the gradients were alike on all ranks as they stood."""
+        were_alike = self._team.settle(self, unreduced, changes)
+        if were_alike is False:
+            self._edits.distrust()
+        return bool(were_alike)
+
     def _settle_edits(self, changed: dict[int, Tensor], scaler: bool) -> None:
         gradients, exchange = list(changed.values()), self._exchange
         edit = _AFTER_SCALER if self._scaler_has_voted else hash(tuple(changed)) % (1 << 62)
-        is_edit = changed or self._scaler_has_voted
-        if not (is_edit and exchange.on_gpu and self._launches_ahead):
-            self._team.settle(self, False, checksum(gradients) if changed else 0)
+        may_trust = (changed or self._scaler_has_voted) and exchange.on_gpu and self._launches_ahead
+        if not (may_trust and self._edits.is_trusted(edit)):
+            if self._vote(False, checksum(gradients) if changed else 0) and may_trust:
+                self._edits.note_alike(edit)
             return
-        if not self._edits.is_trusted(edit):
-            alike = self._team.settle(self, False, checksum(gradients) if changed else 0)
-            if alike is not None:
-                self._edits.note(edit, alike)
-        # The scaler's vote has shown that all ranks are about to step, so they need no other.
-        elif not scaler if self._scaler_has_voted else self._team.settle(self, False, edit):
+        # A scaler's vote has shown that all ranks are about to step, so they need no other.
+        are_in_step = not scaler if self._scaler_has_voted else self._vote(False, edit)
+        if are_in_step:
             self._edits.compare_on_gpu(gradients, exchange.buckets[0].slots[0].param)
 
     def reset_counts(self) -> None:

@@ -7,7 +7,8 @@ that is about to step takes part in the rounds that the others vote for, until a
 all are about to step. That last vote also reveals gradients that are not the same everywhere,
 because an accumulation was cut short or the script changed them, and one more round mends that.
 
-In a team of one, the outcome of a vote at the end of a pass is known, so it can be read later.
+In a team of one, a pass's vote and its outcome are known from the start. So the vote can be cast
+with the first bucket, and be read after the pass.
 """
 
 from __future__ import annotations
@@ -19,13 +20,14 @@ from array import array
 from collections import Counter
 from typing import Callable, Protocol
 
-from horovod import _native
 from horovod.common import _job
 from horovod.common._objects import start_maximum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 _NOBODY = 0
+# The rest of the ballot of a rank that is not about to step.
+_ABSTAINING = (0, 0, 0, 0, 0)
 # Above the number of any optimizer that was carried through a reset.
 _MADE_SINCE_RESET = 1_000_000
 
@@ -45,6 +47,22 @@ class Member(Protocol):
     def rename(self) -> None: ...
 
 
+class _Vote:
+    """A vote for a round of `member`, which goes on in the background."""
+
+    def __init__(self, name: str, member: Member) -> None:
+        self._reunions = _job.reunions
+        self._ballot = array("q", [member.number, *_ABSTAINING])
+        self._operation = start_maximum(self._ballot, name, member.process_set, flags=0)
+
+    def is_current(self) -> bool:
+        return self._reunions == _job.reunions and _job.current is not None
+
+    def wanted(self) -> int:
+        self._operation.wait()
+        return self._ballot[0]
+
+
 class Team:
     """The optimizers that one thread has made for one set of ranks, numbered from 1."""
 
@@ -60,8 +78,9 @@ class Team:
         # In an elastic job, the init() that the numbers and names belong to.
         self._era = -1 if self._is_elastic else 0
         self._suffix = ""
-        # The reunion that a deferred round belongs to, its vote, and the rest of the round.
-        self._deferred: tuple[int, _native.Operation, Callable[[], None]] | None = None
+        self._early_vote: _Vote | None = None
+        # The vote of a round that has been deferred, and the rest of that round.
+        self._deferred: tuple[_Vote, Callable[[], None]] | None = None
 
     def name_for(self, given: str) -> str:
         """Two models of one class have the same names, and one pass may reach both."""
@@ -103,16 +122,27 @@ class Team:
                 self._number(member)
             self._count, self._suffix = _MADE_SINCE_RESET, "#new"
 
+    def vote_early(self, member: Member) -> None:
+        """A bucket that is launched ahead keeps the GPU waiting for all ranks' buckets.
+
+        A rank that has no batch sends its own only when it has heard of the round.
+        """
+        if self._early_vote is None or not self._early_vote.is_current():
+            self._early_vote = _Vote(self.name, member)
+
     def finish_pass(self, reached: list[Member]) -> None:
+        early, self._early_vote = self._early_vote, None
+        early = early if early is not None and early.is_current() else None
         if len(self.members) == 1 and reached[0].can_defer():
-            ballot = array("q", [reached[0].number, 0, 0, 0, 0, 0])
-            # Nobody waits for it, so it also takes the census to the progress thread.
-            vote = start_maximum(ballot, self.name, reached[0].process_set, flags=0)
-            self._deferred = _job.reunions, vote, reached[0].run_deferred_round()
+            vote = early or _Vote(self.name, reached[0])
+            self._deferred = vote, reached[0].run_deferred_round()
             return
         waiting = {member.number: member for member in reached}
         while waiting:
-            wanted = self._vote(reached[0].process_set, max(waiting), 0, 0, 0, 0, 0)[0]
+            if early is not None:
+                wanted, early = early.wanted(), None
+            else:
+                wanted = self._vote(reached[0].process_set, max(waiting), *_ABSTAINING)[0]
             self._member(wanted).run_round()
             waiting.pop(wanted, None)
 
@@ -120,12 +150,11 @@ class Team:
         """Must come before anything else that the team's members do together."""
         if self._deferred is None:
             return
-        reunions, vote, finish = self._deferred
-        is_current = reunions == _job.reunions and _job.current is not None
-        if is_current:
-            vote.wait()
+        vote, finish = self._deferred
+        if vote.is_current():
+            self._member(vote.wanted())
         self._deferred = None
-        if is_current:
+        if vote.is_current():
             finish()
 
     def settle(self, member: Member, unreduced: bool, changes: int) -> bool | None:
@@ -147,7 +176,7 @@ class Team:
         are_alike = extremes[2] == -extremes[3]
         if anywhere or not are_alike:
             member.run_round()
-        return None if is_moot or anywhere else are_alike
+        return None if are_alike and (is_moot or anywhere) else are_alike
 
     def _vote(self, process_set: ProcessSet, *values: int) -> array[int]:
         if not self._voting.acquire(blocking=False):

@@ -35,11 +35,12 @@ def _is_fused(input: Tensor) -> bool:
     return _device.ordinal(input) != CPU and input.numel() > 0
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """In one of the layouts that those kernels take."""
-    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
-    is_dense = channels_last is not None and tensor.is_contiguous(memory_format=channels_last)
-    return tensor if is_dense else tensor.contiguous()
+def _layout(input: Tensor) -> torch.memory_format:
+    """Those kernels take dense tensors, and old releases assume that all have the same layout."""
+    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(input.dim())
+    if channels_last is not None and input.is_contiguous(memory_format=channels_last):
+        return channels_last
+    return torch.contiguous_format
 
 
 def _statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,7 +88,7 @@ class _FusedNormalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, count, mean, inverse_std = ctx.saved_tensors
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        common = _dense(grad), input, mean, inverse_std
+        common = grad.contiguous(memory_format=_layout(input)), input, mean, inverse_std
         total, centred, grad_weight, grad_bias = torch.batch_norm_backward_reduce(
             *common, weight, needs_input, needs_weight, needs_bias
         )
@@ -188,7 +189,7 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"expected {self.num_features} channels, got {input.shape[1]}")
         normalize: Any = _Normalize
         if _is_fused(input):
-            input, normalize = _dense(input), _FusedNormalize
+            input, normalize = input.contiguous(memory_format=_layout(input)), _FusedNormalize
         count, mean, variance = _statistics(input.detach(), self.eps)
         if self.training and self.track_running_stats:
             self._track(mean, variance * (count / (count - 1).clamp_(min=1)))
