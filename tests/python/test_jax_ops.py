@@ -242,7 +242,7 @@ def test_process_sets():
 def test_join_waits_for_dispatched_calls():
     step = jax.jit(lambda x: hvd.allreduce(x, op=hvd.Sum))
     results = [step(1) for _ in range(hvd.rank() + 1)]
-    assert hvd.join() == 2
+    assert hvd.join(hvd.local_rank()) == 2
     assert results == [3, 2, 1][: hvd.rank() + 1]
 
 

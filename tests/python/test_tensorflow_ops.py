@@ -311,6 +311,7 @@ def test_join(run):
 
     assert [step() for _ in range(hvd.rank())] == [2, 1][: hvd.rank()]
     assert run(hvd.join) == 2
+    assert run(lambda: hvd.join(hvd.local_rank())) in range(3)
 
 
 def test_join_keeps_its_place_in_a_function():

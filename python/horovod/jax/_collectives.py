@@ -210,7 +210,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     _host.barrier(process_set)
 
 
-def join() -> int:
-    """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
+def join(device: int = -1) -> int:
+    """Adds zeros to the others' allreduces until all ranks have joined; returns the last.
+
+    `device` has no effect: on GPUs the zeros are made on that of this rank's earlier calls.
+    """
     _errors.drain()
     return _host.join()

@@ -260,8 +260,11 @@ def grouped_reducescatter(
 
 
 @unconverted
-def join() -> Any:
-    """Takes part in the others' allreduces until all ranks have joined; returns the last."""
+def join(device: int = -1) -> Any:
+    """Takes part in the others' allreduces until all ranks have joined; returns the last.
+
+    `device` has no effect, since TensorFlow places the op.
+    """
     return _nodes.join()
 
 
