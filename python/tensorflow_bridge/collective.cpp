@@ -97,7 +97,7 @@ void Collective::submit(bool wait_follows) {
   options.splits = node_.has_splits ? splits_.data() : nullptr;
 
   // Queued kernels may still be writing the inputs, or using the memory that the outputs got.
-  if (node_.on_gpu) gpu::synchronize(device_);
+  if (node_.on_gpu) options.stream = gpu::stream_behind_queued_work(device_);
   hvd_op* op = nullptr;
   check(submit_kind(static_cast<int>(node_.type.kind), tensors, options, &op));
   op_.reset(op);
@@ -137,9 +137,9 @@ void Collective::finish_uneven(int index) {
 
   shape[0] = result.rows;
   const Tensor output = context_.allocate_output(index, shape);
-  if (node_.on_gpu) gpu::synchronize(device_);
-  check(hvd_copy_result(op_.get(), index, output.data(), nullptr));
-  if (node_.on_gpu) gpu::synchronize(device_);
+  void* const stream = node_.on_gpu ? gpu::stream_behind_queued_work(device_) : nullptr;
+  check(hvd_copy_result(op_.get(), index, output.data(), stream));
+  if (node_.on_gpu) gpu::wait_for_stream(device_);
 }
 
 void report(const Node& node, TF_OpKernelContext* context, const std::exception& error) {

@@ -1,5 +1,5 @@
-// TensorFlow's C API does not reveal the stream of a built-in GPU. So a kernel waits on the host,
-// for all of the device's work, before the runtime may touch a tensor. These throw Failure.
+// TensorFlow's C API does not reveal the stream of a built-in GPU. So the runtime waits for all the
+// work that is queued in that GPU's context, which includes that stream's. These throw Failure.
 #pragma once
 
 namespace hvd::tf::gpu {
@@ -7,7 +7,11 @@ namespace hvd::tf::gpu {
 // The CUDA ordinal of the GPU that has this memory, which may differ from TensorFlow's number.
 int ordinal_of(const void* address);
 
-// Returns when all that has been queued on that GPU is done.
-void synchronize(int ordinal);
+// Returns a CUstream whose later work runs after all that has been queued on that GPU. It is the
+// same stream in every call. Only with a driver before CUDA 12.5 does the host wait for that work.
+void* stream_behind_queued_work(int ordinal);
+
+// Returns when that stream has done its work.
+void wait_for_stream(int ordinal);
 
 }  // namespace hvd::tf::gpu

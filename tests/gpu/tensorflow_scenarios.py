@@ -5,6 +5,8 @@ covers what our kernels do, but not how TensorFlow places them or their inputs.
 """
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import standin_cuda as cuda
@@ -30,15 +32,67 @@ def own(rank, rows=4):
     return np.arange(rows, dtype=np.float32) + 10 * rank
 
 
+class ComputeStream(cuda.Stream):
+    """One that the stand-in's cuCtxRecordEvent captures."""
+
+    def __init__(self):
+        self.handle = cuda.make("cuStreamCreate", 1)
+
+
+def synchronizations():
+    return cuda.counter("context_synchronizations")
+
+
+def address_of(tensor):
+    return np.asarray(memoryview(tensor)).ctypes.data
+
+
 def inputs_may_be_late(rank):
     total = on_gpu(lambda x: hvd.allreduce(x, op=hvd.Sum))
-    tensor, stream = tf.constant(-own(rank)), cuda.Stream()
+    tensor, stream = tf.constant(-own(rank)), ComputeStream()
     total(tensor)
     calls = cuda.counter("nccl_calls")
     stream.delay(0.3)
-    stream.write(np.asarray(memoryview(tensor)).ctypes.data, own(rank))
+    stream.write(address_of(tensor), own(rank))
     assert_array_equal(total(tensor), own(0) + own(1))
     assert cuda.counter("nccl_calls") > calls
+
+
+def an_old_driver_makes_the_host_wait(rank):
+    before = synchronizations()
+    cuda.set_faults("no_context_events")
+    inputs_may_be_late(rank)
+    cuda.set_faults()
+    assert synchronizations() == before + 2
+
+
+def buckets_leave_while_the_gpu_is_busy(rank):
+    """The stream is held until NCCL has been called, which a wait on the host would prevent."""
+    weights = [tf.Variable(tf.zeros(5 << 18)) for _ in range(3)]
+
+    @on_gpu
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(each * x) for each in weights)
+        return hvd.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, weights)
+
+    x, stream = tf.constant(rank + 1.0), ComputeStream()
+    gradients(x)
+    nodes = [op.type for op in gradients.get_concrete_function(x).graph.get_operations()]
+    assert nodes.count("HorovodGroupedAllreduce") == 3
+    before, calls = synchronizations(), cuda.counter("nccl_calls")
+    release = stream.hold()
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(gradients, x)
+        deadline = time.monotonic() + 60
+        while cuda.counter("nccl_calls") == calls and time.monotonic() < deadline:
+            time.sleep(0.005)
+        was_launched, had_ended = cuda.counter("nccl_calls") > calls, step.done()
+        release()
+        assert was_launched and not had_ended
+        for gradient in step.result(60):
+            assert_array_equal(gradient, 3)
+    assert synchronizations() == before
 
 
 def every_collective(rank):
@@ -59,8 +113,10 @@ def every_collective(rank):
     total = own(0) + own(1)
     expected = [total, [*own(0), *own(1)], own(1, 3), own(1), np.split(total, 2)[rank]]
     expected += [[[0, 10], [1, 2, 3, 11, 12, 13]][rank], [1 + 2 * rank] * 2, []]
+    before = synchronizations()
     for got, wanted in zip(on_gpu(body)(tf.constant(own(rank))), expected):
         assert_array_equal(got, wanted)
+    assert synchronizations() == before
 
 
 def join(rank):
@@ -73,6 +129,12 @@ if __name__ == "__main__":
     os.environ["STANDIN_HOST_ORDINAL"] = os.environ["HOROVOD_RANK"]
     hvd.init()
     cuda.use_device(hvd.rank())
-    for check in (inputs_may_be_late, every_collective, join):
+    for check in (
+        inputs_may_be_late,
+        an_old_driver_makes_the_host_wait,
+        buckets_leave_while_the_gpu_is_busy,
+        every_collective,
+        join,
+    ):
         check(hvd.rank())
     print("done")

@@ -1,10 +1,12 @@
 // Initialisation, devices and contexts. STANDIN_GPUS is the number of GPUs (default 4).
+// The fault "no_context_events" makes cuCtxRecordEvent fail, as it does before CUDA 12.5.
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <vector>
 
 #include "tests/gpu/standins/driver.h"
@@ -24,7 +26,31 @@ struct Machine {
   }
 };
 
+// What cuCtxRecordEvent captures of a context besides its default stream: the streams that
+// cuStreamCreate has made. A real driver also captures those that have a priority.
+struct Activity {
+  std::vector<std::shared_ptr<Stream>> streams;
+  std::shared_ptr<Stream> follower;  // Waits for the others, so that one event stands for all.
+};
+
+struct Activities {
+  std::mutex mutex;
+  std::map<const Context*, Activity> by_context;
+};
+
+std::atomic<size_t> context_synchronizations{0};
+
 thread_local std::vector<Context*> context_stack;
+
+void follow(Stream& follower, const std::shared_ptr<Stream>& leader) {
+  std::unique_lock lock(leader->mutex);
+  const uint64_t position = leader->queued;
+  lock.unlock();
+  enqueue(follower, [leader, position] {
+    std::unique_lock waiting(leader->mutex);
+    leader->changed.wait(waiting, [&] { return leader->finished >= position; });
+  });
+}
 
 std::vector<std::string> split(const std::string& list) {
   std::vector<std::string> items;
@@ -208,10 +234,43 @@ STANDIN_EXPORT int cuCtxGetCurrent(Context** out) {
   return entry([&] { *out = context_stack.empty() ? nullptr : context_stack.back(); });
 }
 
+STANDIN_EXPORT size_t standin_context_synchronizations() {
+  return context_synchronizations;
+}
+
 STANDIN_EXPORT int cuCtxSynchronize() {
   return entry([] {
+    ++context_synchronizations;
     synchronize(current_context());
     current_context();
+  });
+}
+
+STANDIN_EXPORT int cuStreamCreateWithPriority(void** stream, unsigned flags, int priority);
+STANDIN_EXPORT int cuEventRecord(void* handle, void* stream);
+
+STANDIN_EXPORT int cuStreamCreate(void** stream, unsigned flags) {
+  return entry([&] {
+    const auto result = static_cast<Result>(cuStreamCreateWithPriority(stream, flags, 0));
+    require(result == kSuccess, result);
+    auto& activities = immortal<Activities>();
+    const std::lock_guard lock(activities.mutex);
+    activities.by_context[&current_context()].streams.push_back(find_stream(*stream));
+  });
+}
+
+STANDIN_EXPORT int cuCtxRecordEvent(Context* context, void* event) {
+  return entry([&] {
+    require(!has_fault("no_context_events"), kNotSupported);
+    require(context != nullptr, kInvalidContext);
+    auto& activities = immortal<Activities>();
+    const std::lock_guard lock(activities.mutex);
+    Activity& activity = activities.by_context[context];
+    if (!activity.follower) activity.follower = make_stream(*context);
+    follow(*activity.follower, context->default_stream);
+    for (const auto& stream : activity.streams) follow(*activity.follower, stream);
+    const auto result = static_cast<Result>(cuEventRecord(event, activity.follower.get()));
+    require(result == kSuccess, result);
   });
 }
 
