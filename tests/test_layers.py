@@ -30,7 +30,7 @@ MAY_INCLUDE = {
 
 # Each may import those of earlier rows, but not its neighbours.
 PYTHON = [
-    ["_counts"],
+    ["_buckets", "_counts"],
     ["_native", "data", "runner"],
     ["common", "_cluster"],
     ["numpy", "mxnet", "ray", "_check_build"],

@@ -3,7 +3,7 @@ if(NOT SKBUILD)
   return()
 endif()
 
-add_library(hvd_xla MODULE handler.cpp)
+add_library(hvd_xla MODULE buckets.cpp handler.cpp)
 target_link_libraries(hvd_xla PRIVATE hvd hvd_settings)
 target_link_options(hvd_xla PRIVATE ${HVDRUN_SELF_CONTAINED} LINKER:--exclude-libs,ALL)
 set_target_properties(hvd_xla PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -3,29 +3,27 @@
 // The first argument and the first result are the tokens that order the calls; the others pair up
 // as the tensors of one operation. The call blocks, which is safe because all ranks make their
 // calls in one order.
+//
+// An allreduce in buckets takes two calls for each. One starts it in place and returns at once. The
+// other waits, and copies it to new buffers. All starts come before the first wait, so their order
+// may differ between ranks.
 #include <exception>
-#include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "python/submit.h"
+#include "python/xla/buckets.h"
+#include "python/xla/failure.h"
 #include "python/xla/ffi.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::xla {
 namespace {
 
-struct Failure : std::runtime_error {
-  Failure(hvd_status cause, const std::string& message) : runtime_error(message), status(cause) {}
-  hvd_status status;
-};
-
-void check(hvd_status status) {
-  if (status != HVD_OK) throw Failure(status, hvd_last_error());
-}
+// As in horovod.jax._lowering.
+enum class Part : int32_t { whole, first_start, start, finish };
 
 const void* attribute(const CallFrame& frame, std::string_view name) {
   const Attributes& all = frame.attributes;
@@ -101,34 +99,77 @@ void check_rows(hvd_op* op, size_t index, const Buffer& output, const std::strin
                                   ": under a JAX transformation all ranks must send as many rows");
 }
 
-void run(const CallFrame& frame, int32_t device, void* stream) {
-  const auto kind = number<int32_t>(frame, "kind");
-  const std::string name = text(frame, "name");
-  check_job_is_unchanged(frame, name);
+std::span<Buffer* const> arrays(const Buffers& buffers) {
+  return std::span(buffers.items, buffers.count).subspan(1);
+}
 
+Operation submit(const CallFrame& frame, const std::string& name, uint32_t flags, int32_t device,
+                 void* stream) {
+  check_job_is_unchanged(frame, name);
   hvd_options options = HVD_OPTIONS_INIT;
   options.name = name.c_str();
   options.process_set = number<int32_t>(frame, "process_set");
   options.device = device;
   options.stream = stream;
-  options.flags = HVD_FLAG_WAIT_FOLLOWS;
+  options.flags = flags;
   options.reduce_op = number<int32_t>(frame, "op");
   options.prescale = number<double>(frame, "prescale");
   options.postscale = number<double>(frame, "postscale");
   options.root_rank = number<int32_t>(frame, "root_rank");
 
-  const auto inputs = std::span(frame.arguments.items, frame.arguments.count).subspan(1);
-  const auto outputs = std::span(frame.results.items, frame.results.count).subspan(1);
+  const auto inputs = arrays(frame.arguments);
+  const auto outputs = arrays(frame.results);
   std::vector<hvd_tensor> tensors;
   tensors.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) tensors.push_back(describe(*inputs[i], *outputs[i]));
 
   hvd_op* submitted = nullptr;
-  check(submit_kind(kind, tensors, options, &submitted));
-  const std::unique_ptr<hvd_op, void (*)(hvd_op*)> op(submitted, hvd_release);
+  check(submit_kind(number<int32_t>(frame, "kind"), tensors, options, &submitted));
+  return {submitted, hvd_release};
+}
+
+void run_whole(const CallFrame& frame, int32_t device, void* stream) {
+  const std::string name = text(frame, "name");
+  const Operation op = submit(frame, name, HVD_FLAG_WAIT_FOLLOWS, device, stream);
   check(hvd_wait_on_stream(op.get(), stream, HVD_FOREVER));
+  const auto kind = number<int32_t>(frame, "kind");
   if (kind == kAllgather || kind == kAlltoall) {
+    const auto outputs = arrays(frame.results);
     for (size_t i = 0; i < outputs.size(); ++i) check_rows(op.get(), i, *outputs[i], name);
+  }
+}
+
+// The arguments are the start's results, which keeps XLA from reusing their memory until now. They
+// cannot also be this call's results: XLA may copy an aliased argument first, at any earlier point.
+void finish_bucket(const CallFrame& frame, hvd_op* op, void* stream) {
+  check(hvd_wait_on_stream(op, stream, HVD_FOREVER));
+  const auto inputs = arrays(frame.arguments);
+  const auto outputs = arrays(frame.results);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    hvd_result result = HVD_RESULT_INIT;
+    check(hvd_get_result(op, i, &result));
+    if (result.bytes != 0 && result.data != inputs[i]->data) {
+      throw Failure(HVD_INVALID_ARGUMENT, "XLA has moved an array of '" + text(frame, "name") +
+                                              "' while it was being reduced");
+    }
+    check(hvd_copy_result(op, i, outputs[i]->data, stream));
+  }
+}
+
+void run_bucket(const CallFrame& frame, Part part, int32_t device, void* stream) {
+  StartedBuckets& started = StartedBuckets::instance();
+  const StartedBuckets::Key key{number<int32_t>(frame, "process_set"), text(frame, "name")};
+  const auto bucket = number<int32_t>(frame, "bucket");
+  // An earlier run has left buckets if something else failed between their two calls.
+  if (part == Part::first_start) started.abandon(key, stream);
+  try {
+    if (part == Part::finish) return finish_bucket(frame, started.take(key, bucket).get(), stream);
+    // Bucket 0 keeps the name, so a rank whose tree is too small for buckets gets a mismatch.
+    const std::string name = key.second + (bucket == 0 ? "" : ".bucket" + std::to_string(bucket));
+    started.add(key, bucket, submit(frame, name, 0, device, stream));
+  } catch (const std::exception&) {
+    started.abandon(key, stream);
+    throw;
   }
 }
 
@@ -172,7 +213,11 @@ Error* handle(const CallFrame& frame, bool on_gpu) {
       if (Error* error = api.get_stream(&stream)) return error;
       if (Error* error = api.get_device(&device)) return error;
     }
-    run(frame, device.value, stream.value);
+    if (const auto part = number<Part>(frame, "part"); part == Part::whole) {
+      run_whole(frame, device.value, stream.value);
+    } else {
+      run_bucket(frame, part, device.value, stream.value);
+    }
     return nullptr;
   } catch (const Failure& failure) {
     return to_xla(api, failure);

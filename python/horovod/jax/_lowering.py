@@ -10,6 +10,7 @@ import copy
 import ctypes
 import functools
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from jax._src import core, effects
 from jax.interpreters import mlir
 
 from horovod import _native
+from horovod._buckets import cut_into_buckets
 from horovod.common import _job
-from horovod.common._operation import ALLREDUCE, BROADCAST, set_id
+from horovod.common._operation import ALLREDUCE, BROADCAST, set_id, set_size
 from horovod.common.exceptions import HorovodMismatchError
+from horovod.jax import _schedule
 from horovod.jax._call import Call
 
 _TARGET = "horovod_collective"
@@ -29,6 +32,11 @@ _TARGET = "horovod_collective"
 _NATIVE = {"cpu": ("cpu", (0, 5)), "cuda": ("CUDA", (0, 7))}
 # Those for which the handler has been registered.
 native_platforms: set[str] = set()
+# Where a large allreduce travels in buckets. On the CPU, their copies and their reduction would
+# take cores from the backward pass.
+_OVERLAPPING = {"cuda"}
+# The part of an operation that one call of the handler does, as in python/xla/handler.cpp.
+_WHOLE, _FIRST_START, _START, _FINISH = range(4)
 
 
 class _Collective(effects.Effect):
@@ -75,14 +83,15 @@ def _has_handler(platform: str) -> bool:
     return True
 
 
-def _emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+def _call_handler(
+    ctx: Any, token: Any, operands: Sequence[Any], call: Call, part: int = _WHOLE, bucket: int = 0
+) -> tuple[Any, Any]:
     with_token = copy.copy(ctx)
     with_token.avals_in = [core.abstract_token, *ctx.avals_in]
     with_token.avals_out = [core.abstract_token, *ctx.avals_out]
-    in_place = range(1, len(operands) + 1) if call.kind in (ALLREDUCE, BROADCAST) else ()
-    rule = jax.ffi.ffi_lowering(
-        _TARGET, has_side_effect=True, operand_output_aliases={i: i for i in in_place}
-    )
+    is_in_place = call.kind in (ALLREDUCE, BROADCAST) and part != _FINISH
+    aliases = {i: i for i in range(1, len(operands) + 1) if is_in_place}
+    rule = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, operand_output_aliases=aliases)
     job = _job.require()
     token, *results = rule(
         with_token,
@@ -97,8 +106,35 @@ def _emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) ->
         root_rank=np.int32(call.root_rank),
         rank=np.int32(job.rank),
         size=np.int32(job.size),
+        part=np.int32(part),
+        bucket=np.int32(bucket),
     )
     return results, token
+
+
+def _emit_buckets(
+    ctx: Any, token: Any, operands: Sequence[Any], call: Call, buckets: list[range]
+) -> tuple[Any, Any]:
+    """A start depends only on its own arrays and the start before, so XLA can run it early."""
+    order = _schedule.earliest_first(buckets, operands)
+    steps = [(_FIRST_START if number == order[0] else _START, number) for number in order]
+    steps += [(_FINISH, number) for number in order]
+    values = list(operands)
+    for part, number in steps:
+        own = slice(buckets[number].start, buckets[number].stop)
+        narrowed = copy.copy(ctx)
+        narrowed.avals_in = narrowed.avals_out = ctx.avals_out[own]
+        values[own], token = _call_handler(narrowed, token, values[own], call, part, number)
+    return values, token
+
+
+def _emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+    overlaps = ctx.module_context.platforms[0] in _OVERLAPPING and set_size(call.process_set) > 1
+    if overlaps and call.kind == ALLREDUCE:
+        buckets = cut_into_buckets([aval.size * aval.dtype.itemsize for aval in ctx.avals_in])
+        if len(buckets) > 1:
+            return _emit_buckets(ctx, token, operands, call, buckets)
+    return _call_handler(ctx, token, operands, call)
 
 
 def check_rows(call: Call, results: list[Any], shapes: list[tuple[int, ...]]) -> None:

@@ -1,0 +1,23 @@
+"""Sorts gradients into buckets, each of which travels while the backward pass fills the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# About eight buckets overlap well with the backward pass, within these limits in bytes.
+_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 8, 1 << 20, 32 << 20
+
+
+def cut_into_buckets(sizes: Sequence[int]) -> list[range]:
+    """Runs of indices into `sizes`, which are in bytes. Equal sizes give all ranks equal runs.
+
+    The runs fill from the end, as a backward pass does, and are returned in that order.
+    """
+    limit = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    runs, end, filled = [], len(sizes), 0
+    for index in reversed(range(len(sizes))):
+        filled += sizes[index]
+        if filled >= limit or index == 0:
+            runs.append(range(index, end))
+            end, filled = index, 0
+    return runs
