@@ -89,10 +89,16 @@ class DenseReducer:
                 results[index] = results[index] / set_size(options.process_set)
         if not shared:
             return results
-        factor = options.gradient_predivide_factor
-        reduced = self._backend.allreduce_gradients(
-            [results[index] for index in shared],
-            [variables[index] for index in shared],
+        reduced = self._reduce_shared([results[i] for i in shared], [variables[i] for i in shared])
+        for index, gradient in zip(shared, reduced):
+            results[index] = gradient
+        return results
+
+    def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        options, factor = self._options, self._options.gradient_predivide_factor
+        return self._backend.allreduce_gradients(
+            gradients,
+            variables,
             name=f"{options.name}.gradients",
             compression=options.compression,
             op=options.op,
@@ -100,9 +106,6 @@ class DenseReducer:
             postscale_factor=factor,
             process_set=options.process_set,
         )
-        for index, gradient in zip(shared, reduced):
-            results[index] = gradient
-        return results
 
 
 def load(name: str) -> Backend:

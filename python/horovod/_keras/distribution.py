@@ -39,6 +39,8 @@ class Distribution:
         # For Keras 3: whether apply() has been reached, and whether variables are being saved.
         self.reached = False
         self.saving = False
+        # For Keras 3: whether the gradients were reduced before a LossScaleOptimizer got them.
+        self.is_reduced = False
         # For Keras 2: the graph that last computed reduced gradients, and the ids of the variables.
         self.computed: tuple[Any, set[int]] | None = None
 
@@ -58,7 +60,7 @@ class Distribution:
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
         results = list(gradients)
-        if is_newcomer():
+        if self.is_reduced or is_newcomer():
             return results
         self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]

@@ -128,6 +128,10 @@ def _extend_keras() -> None:
     _extend(scaler, "load_own_variables", _plain_variables)
     if _ON_TENSORFLOW:  # "auto" means XLA if there is a GPU, and XLA cannot compile a collective.
         _extend(keras.Model, "_resolve_auto_jit_compile", lambda model, resolve: False)
+    if keras.backend.backend() == "torch":
+        from horovod._keras import torch_fit
+
+        torch_fit.extend_keras()
 
 
 class Version(Keras):

@@ -2,13 +2,81 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
 import horovod.torch
-from horovod._keras.backends import Backend, F
+from horovod._buckets import cut_into_buckets
+from horovod._keras.backends import Backend, DenseReducer, F, Reducer
+from horovod._keras.options import Options
+from horovod._keras.torch_buckets import Buckets
+from horovod.common import _job
+from horovod.common._operation import CPU
 from horovod.common.elastic import run_fn
+from horovod.torch import _device
+
+
+def _overlap_pays(param: Any) -> bool:
+    """The same on all ranks. On one host's CPUs, a reduction would take a core from the pass."""
+    job = _job.require()
+    return _device.ordinal(param) != CPU or job.local_size < job.size
+
+
+class BucketReducer(DenseReducer):
+    """Reduces in buckets where they can overlap the backward pass."""
+
+    def __init__(self, backend: Backend, options: Options) -> None:
+        super().__init__(backend, options)
+        self._buckets: Buckets | None = None
+        # The model whose step is running, if that may send early, and that of the latest round.
+        self._model: int | None = None
+        self._latest_model: int | None = None
+
+    @contextlib.contextmanager
+    def overlapping(self, model: Any) -> Iterator[None]:
+        """Within this, each backward pass of the model must be followed by one reduce()."""
+        self._model = id(model)
+        try:
+            self._expect_pass()
+            yield
+        finally:
+            self._model = None
+            self._expect_pass()
+
+    def is_overlapping(self) -> bool:
+        return self._model is not None and self._buckets is not None and self._buckets.is_current()
+
+    def _expect_pass(self) -> None:
+        if self._buckets is None:
+            return
+        if self.is_overlapping() and self._model == self._latest_model:
+            self._buckets.send_early()
+        else:
+            self._buckets.sends_early = False
+
+    def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        params = [variable.value for variable in variables]
+        if self._buckets is None or not self._buckets.are_for(params):
+            self._replace_buckets(params)
+        if self._buckets is None:
+            return super()._reduce_shared(gradients, variables)
+        results = self._buckets.reduce(gradients)
+        self._latest_model = self._model
+        self._expect_pass()
+        return results
+
+    def _replace_buckets(self, params: list[Any]) -> None:
+        old, self._buckets = self._buckets, None
+        if old is not None and old.is_in_use():
+            old.sends_early = False
+            old.discard_round()
+        if _overlap_pays(params[0]):
+            runs = cut_into_buckets([param.numel() * param.element_size() for param in params])
+            if len(runs) > 1:
+                self._buckets = Buckets(params, runs, self._options)
 
 
 class _Torch(Backend):
@@ -17,6 +85,9 @@ class _Torch(Backend):
 
     def elastic_run(self, func: F) -> F:
         return run_fn(func)
+
+    def reducer(self, options: Options) -> Reducer:
+        return BucketReducer(self, options)
 
     def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
         return horovod.torch.grouped_allreduce([tensor.detach() for tensor in tensors], **options)
