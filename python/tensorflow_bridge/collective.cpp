@@ -8,8 +8,8 @@ namespace hvd::tf {
 namespace {
 
 constexpr size_t kSmallBytes = size_t{256} << 10;
-// An allgather's output is allocated as if all ranks sent as much as this one. Above this size a
-// wrong guess could exhaust a GPU, so the result is copied once its size is known.
+// On the CPU an allgather's output is allocated as if all ranks sent as much as this one. Above this
+// size a wrong guess could exhaust the memory, so the result is copied once its size is known.
 constexpr size_t kLargestGuess = size_t{1} << 30;
 
 }  // namespace
@@ -59,13 +59,30 @@ void Collective::add_member(int index) {
     Shape shape = with_rows(member, Code::invalid_argument);
     shape[0] = (shape[0] / set_.size) + (set_.place < shape[0] % set_.size ? 1 : 0);
     member.output = context_.allocate_output(index, shape);
-  } else if (kind == Kind::allgather) {
-    Shape guess = with_rows(member, Code::failed_precondition);
-    guess[0] *= member.input.bytes() * set_.size <= kLargestGuess ? set_.size : 0;
+  } else if (kind == Kind::allgather || kind == Kind::alltoall) {
+    const bool gathers = kind == Kind::allgather;
+    Shape guess = with_rows(member, gathers ? Code::failed_precondition : Code::invalid_argument);
+    if (gathers) guess[0] *= member.input.bytes() * set_.size <= kLargestGuess ? set_.size : 0;
+    // Without room the runtime calls allocate_result, so a GPU's result is never copied.
+    if (node_.on_gpu) guess[0] = 0;
     member.output = context_.allocate(member.input.type(), guess);
-  } else if (kind == Kind::alltoall) {
-    const Shape guess = with_rows(member, Code::invalid_argument);
-    member.output = context_.allocate(member.input.type(), guess);
+  }
+}
+
+void* Collective::allocate_result(void* collective, size_t index, int64_t rows,
+                                  size_t /*bytes*/) noexcept {
+  Collective& self = *static_cast<Collective*>(collective);
+  try {
+    Member& member = self.members_[index];
+    Shape shape = member.shape;
+    shape[0] = rows;
+    member.output = self.context_.allocate(member.input.type(), shape);
+    // Kernels that were queued since the submission may still be using that memory.
+    gpu::stream_behind_queued_work(self.device_);
+    return member.output.data();
+  } catch (const std::exception&) {
+    self.allocation_failure_ = std::current_exception();
+    return nullptr;
   }
 }
 
@@ -95,6 +112,8 @@ void Collective::submit(bool wait_follows) {
   options.root_rank = node_.root_rank;
   options.split_count = static_cast<int32_t>(splits_.size());
   options.splits = node_.has_splits ? splits_.data() : nullptr;
+  options.allocate = node_.on_gpu ? allocate_result : nullptr;
+  options.allocate_context = this;
 
   // Queued kernels may still be writing the inputs, or using the memory that the outputs got.
   if (node_.on_gpu) options.stream = gpu::stream_behind_queued_work(device_);
@@ -107,6 +126,7 @@ bool Collective::wait(double seconds) noexcept {
   const hvd_status status = hvd_wait(op_.get(), seconds);
   if (status == HVD_PENDING) return false;
   try {
+    if (allocation_failure_) std::rethrow_exception(allocation_failure_);
     check(status);
     finish();
   } catch (const std::exception& error) {
@@ -137,9 +157,8 @@ void Collective::finish_uneven(int index) {
 
   shape[0] = result.rows;
   const Tensor output = context_.allocate_output(index, shape);
-  void* const stream = node_.on_gpu ? gpu::stream_behind_queued_work(device_) : nullptr;
-  check(hvd_copy_result(op_.get(), index, output.data(), stream));
-  if (node_.on_gpu) gpu::wait_for_stream(device_);
+  // On a GPU only a result without bytes gets here.
+  check(hvd_copy_result(op_.get(), index, output.data(), nullptr));
 }
 
 void report(const Node& node, TF_OpKernelContext* context, const std::exception& error) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <vector>
 
@@ -28,6 +29,9 @@ class Collective {
     Tensor input, output;
   };
 
+  // The runtime's hvd_options.allocate.
+  static void* allocate_result(void* collective, size_t index, int64_t rows, size_t bytes) noexcept;
+
   void add_member(int index);
   void read_splits(const Tensor& tensor);
   [[nodiscard]] Shape with_rows(const Member& member, Code if_scalar) const;
@@ -42,6 +46,7 @@ class Collective {
   ProcessSet set_;
   std::vector<Member> members_;
   std::vector<int64_t> splits_;
+  std::exception_ptr allocation_failure_;
   std::unique_ptr<hvd_op, void (*)(hvd_op*)> op_{nullptr, hvd_release};
 };
 

@@ -95,10 +95,4 @@ void* stream_behind_queued_work(int ordinal) {
   return gpu.stream;
 }
 
-void wait_for_stream(int ordinal) {
-  const Handles gpu = handles_of(ordinal);
-  const CurrentContext current(gpu.context);
-  call("cuStreamSynchronize", gpu.stream);
-}
-
 }  // namespace hvd::tf::gpu

@@ -11,7 +11,4 @@ int ordinal_of(const void* address);
 // same stream in every call. Only with a driver before CUDA 12.5 does the host wait for that work.
 void* stream_behind_queued_work(int ordinal);
 
-// Returns when that stream has done its work.
-void wait_for_stream(int ordinal);
-
 }  // namespace hvd::tf::gpu

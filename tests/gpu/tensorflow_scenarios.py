@@ -6,7 +6,7 @@ covers what our kernels do, but not how TensorFlow places them or their inputs.
 
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import standin_cuda as cuda
@@ -14,6 +14,7 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 import horovod.tensorflow as hvd
+from horovod.numpy import barrier
 
 KINDS = ("Allreduce", "GroupedAllreduce", "Allgather", "Broadcast", "Reducescatter", "Alltoall")
 LABELS = {f"Horovod{kind}": "as_gpu" for kind in (*KINDS, "Join")}
@@ -41,6 +42,14 @@ class ComputeStream(cuda.Stream):
 
 def synchronizations():
     return cuda.counter("context_synchronizations")
+
+
+def exceeds(counter, value):
+    """Whether the counter gets above the value before a deadline."""
+    deadline = time.monotonic() + 60
+    while cuda.counter(counter) <= value and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return cuda.counter(counter) > value
 
 
 def address_of(tensor):
@@ -84,15 +93,33 @@ def buckets_leave_while_the_gpu_is_busy(rank):
     release = stream.hold()
     with ThreadPoolExecutor(1) as pool:
         step = pool.submit(gradients, x)
-        deadline = time.monotonic() + 60
-        while cuda.counter("nccl_calls") == calls and time.monotonic() < deadline:
-            time.sleep(0.005)
-        was_launched, had_ended = cuda.counter("nccl_calls") > calls, step.done()
+        was_launched, had_ended = exceeds("nccl_calls", calls), step.done()
         release()
         assert was_launched and not had_ended
         for gradient in step.result(60):
             assert_array_equal(gradient, 3)
     assert synchronizations() == before
+
+
+def a_result_waits_for_work_queued_before_its_allocation(rank):
+    """That work may be using the memory that TensorFlow's allocator hands out."""
+    gather, x, stream = on_gpu(hvd.allgather), tf.constant(own(rank, rank + 1)), ComputeStream()
+    gather(x)
+    if rank == 1:
+        barrier()
+        assert_array_equal(gather(x), [0, 10, 11])
+        return
+    events, calls = cuda.counter("context_events"), cuda.counter("nccl_calls")
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(gather, x)
+        assert exceeds("context_events", events)
+        release = stream.hold()
+        barrier()  # Only now does rank 1 submit, and the size become known.
+        was_launched = exceeds("nccl_calls", calls)
+        had_ended = bool(wait([step], 1).done)
+        release()
+        assert was_launched and not had_ended
+        assert_array_equal(step.result(60), [0, 10, 11])
 
 
 def every_collective(rank):
@@ -108,11 +135,12 @@ def every_collective(rank):
             hvd.reducescatter(x, op=hvd.Sum),
             *hvd.alltoall(x, [1, 3]),
             hvd.allreduce(x[:0]),
+            tf.shape(hvd.allgather(x[: rank + 1, None][:, :0])),
         ]
 
     total = own(0) + own(1)
     expected = [total, [*own(0), *own(1)], own(1, 3), own(1), np.split(total, 2)[rank]]
-    expected += [[[0, 10], [1, 2, 3, 11, 12, 13]][rank], [1 + 2 * rank] * 2, []]
+    expected += [[[0, 10], [1, 2, 3, 11, 12, 13]][rank], [1 + 2 * rank] * 2, [], [3, 0]]
     before = synchronizations()
     for got, wanted in zip(on_gpu(body)(tf.constant(own(rank))), expected):
         assert_array_equal(got, wanted)
@@ -133,6 +161,7 @@ if __name__ == "__main__":
         inputs_may_be_late,
         an_old_driver_makes_the_host_wait,
         buckets_leave_while_the_gpu_is_busy,
+        a_result_waits_for_work_queued_before_its_allocation,
         every_collective,
         join,
     ):

@@ -39,6 +39,7 @@ struct Activities {
 };
 
 std::atomic<size_t> context_synchronizations{0};
+std::atomic<size_t> context_events{0};
 
 thread_local std::vector<Context*> context_stack;
 
@@ -238,6 +239,10 @@ STANDIN_EXPORT size_t standin_context_synchronizations() {
   return context_synchronizations;
 }
 
+STANDIN_EXPORT size_t standin_context_events() {
+  return context_events;
+}
+
 STANDIN_EXPORT int cuCtxSynchronize() {
   return entry([] {
     ++context_synchronizations;
@@ -271,6 +276,7 @@ STANDIN_EXPORT int cuCtxRecordEvent(Context* context, void* event) {
     for (const auto& stream : activity.streams) follow(*activity.follower, stream);
     const auto result = static_cast<Result>(cuEventRecord(event, activity.follower.get()));
     require(result == kSuccess, result);
+    ++context_events;
   });
 }
 
