@@ -111,7 +111,8 @@ Operation submit(const CallFrame& frame, const std::string& name, uint32_t flags
   options.process_set = number<int32_t>(frame, "process_set");
   options.device = device;
   options.stream = stream;
-  options.flags = flags;
+  // No call waits before all earlier ones, and all buckets of its own allreduce, are submitted.
+  options.flags = flags | HVD_FLAG_ORDERED;
   options.reduce_op = number<int32_t>(frame, "op");
   options.prescale = number<double>(frame, "prescale");
   options.postscale = number<double>(frame, "postscale");

@@ -14,6 +14,7 @@ import horovod
         "results_are_ordered_on_xlas_stream",
         "a_bucket_is_reduced_while_xlas_stream_goes_on",
         "a_start_waits_for_no_other_rank",
+        "a_steady_step_waits_for_no_other_rank",
         "a_failure_leaves_no_bucket_in_flight",
         "a_run_that_xla_gave_up_does_not_disturb_the_next",
         "a_moved_array_is_an_error",

@@ -129,6 +129,30 @@ def a_start_waits_for_no_other_rank(me):
         assert finish(me, tensors[bucket], bucket).read(me.stream).tolist() == [1 + 2 * bucket]
 
 
+def a_steady_step_waits_for_no_other_rank(me):
+    def step(order):
+        tensors = [me.tensor([me.rank + bucket]) for bucket in range(3)]
+        for bucket, part in zip(order, (FIRST_START, START)):
+            start(me, tensors[bucket], bucket, part)
+        results = {bucket: finish(me, tensors[bucket], bucket) for bucket in order}
+        call(me, ALLREDUCE, tensors[2:], tensors[2:])
+        return [results[0], results[1], tensors[2]]
+
+    def check(results):
+        assert [result.read(me.stream).tolist() for result in results] == [[1], [3], [5]]
+
+    for _ in range(20):
+        check(step([0, 1]))
+    if me.rank == 1:
+        me.barrier()  # Rank 0 gets here only if none of its calls has waited for this rank.
+    results = step([0, 1])
+    if me.rank == 0:
+        me.barrier()
+    check(results)
+    for _ in range(20):
+        check(step([me.rank, 1 - me.rank]))
+
+
 def a_failure_leaves_no_bucket_in_flight(me):
     me.check_sum()
     uneven, sound = me.tensor([1] * (me.rank + 1)), me.tensor([1])
