@@ -8,8 +8,8 @@ namespace hvd::tf {
 namespace {
 
 constexpr size_t kSmallBytes = size_t{256} << 10;
-// On the CPU an allgather's output is allocated as if all ranks sent as much as this one. Above this
-// size a wrong guess could exhaust the memory, so the result is copied once its size is known.
+// On the CPU an allgather's output is allocated as if all ranks sent as much as this one. Above
+// this size a wrong guess could exhaust the memory, so the result is copied once its size is known.
 constexpr size_t kLargestGuess = size_t{1} << 30;
 
 }  // namespace

@@ -37,6 +37,8 @@ class _Transfer:
             *(self._compression.compress(_dense(*pair)) for pair in zip(gradients, params))
         )
         factor = options.gradient_predivide_factor
+        # It cannot be ORDERED: a rank that lacks a gradient sends it only after the pass, in which
+        # that rank may wait for other collectives.
         how = options.process_set, flags | GROUPED, options.op, 1 / factor, factor
         self._pending = _submit.allreduce(backend, tensors, False, name, *how)
 

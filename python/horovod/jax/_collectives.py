@@ -16,6 +16,7 @@ from horovod.common._operation import (
     ALLREDUCE,
     ALLTOALL,
     BROADCAST,
+    CPU,
     DTYPE_CODES,
     REDUCESCATTER,
     Adasum,
@@ -210,10 +211,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     _host.barrier(process_set)
 
 
-def join(device: int = -1) -> int:
-    """Adds zeros to the others' allreduces until all ranks have joined; returns the last.
-
-    `device` has no effect: on GPUs the zeros are made on that of this rank's earlier calls.
-    """
+def join(device: int = CPU) -> int:
+    """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
     _errors.drain()
-    return _host.join()
+    return _host.join(device)
