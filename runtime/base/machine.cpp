@@ -1,7 +1,9 @@
 #include "runtime/base/machine.h"
 
+#include <linux/magic.h>
 #include <sched.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 
 #include <algorithm>
 #include <bit>
@@ -35,9 +37,15 @@ std::string kernel_id() {
   return id.empty() ? host_name() : id;
 }
 
+// Only an inode of nsfs identifies a namespace. Some releases of gVisor make up a new inode of
+// procfs at each lookup, by which no two ranks would share a network stack.
 std::string network_stack_id() {
+  const char* const path = "/proc/thread-self/ns/net";
+  struct statfs file_system{};
   struct stat status{};
-  return ::stat("/proc/thread-self/ns/net", &status) == 0 ? cat(status.st_ino) : host_name();
+  const bool identifies = ::statfs(path, &file_system) == 0 && file_system.f_type == NSFS_MAGIC &&
+                          ::stat(path, &status) == 0;
+  return identifies ? cat(status.st_ino) : host_name();
 }
 
 std::string usable_cpus() {
