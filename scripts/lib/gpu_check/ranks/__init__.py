@@ -1,0 +1,1 @@
+"""What the ranks of a job run. The checks use hvdrun's public API only."""
