@@ -122,6 +122,23 @@ def test_bad_arguments_are_named(arguments):
         assert str(arguments[0]).replace("--logs", "/dev/null") in launch.finish().check(2).stderr
 
 
+def test_a_missing_or_unusable_hvdrun_is_named(python_with_only_pytorch, tmp_path):
+    command, env = [python_with_only_pytorch, GPU_CHECK], {"PATH": tmp_path}
+    with Launch(command, env=env) as launch:
+        assert "hvdrun is neither beside" in launch.finish().check(2).stderr
+    (tmp_path / "hvdrun").write_text("for another processor")
+    (tmp_path / "hvdrun").chmod(0o755)
+    checks = run(tmp_path / "logs", "example", command=command, env=env, status=1)
+    assert "cannot start hvdrun" in checks["example"]["reason"]
+
+
+def test_a_flood_of_output_does_not_make_a_log_too_large(tmp_path):
+    flood = "for _ in range(20_000): print('x' * 1000)"
+    (tmp_path / "sitecustomize.py").write_text(in_ranks(flood))
+    run(tmp_path / "logs", "--cpu", "machine", *AMPLE, env={"PYTHONPATH": tmp_path})
+    assert 1 << 20 < (tmp_path / "logs/output.log").stat().st_size < 16 << 20
+
+
 def test_checks_beyond_the_budget_do_not_count_as_passed(tmp_path):
     checks = run(tmp_path, "--cpu", "--budget", 1, status=3)
     assert {"not run"} == set(statuses(checks).values()) - {"skipped"}

@@ -43,10 +43,10 @@ _THREE = Job("three", 3, uses_every_gpu=True)
 # With one rank, only the optimizer of an elastic job does all its work.
 _ONE = Job("one", 1, variables=(("HOROVOD_ELASTIC", "1"),))
 _TRACED = Job("traced", 2, variables=(("HOROVOD_TIMELINE", "DYNAMIC"),))
-# JAX would take three quarters of the memory of a GPU that other ranks need.
-_JAX = Job(
-    "jax", 2, modules=("jax", "optax"), variables=(("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)
-)
+# JAX and TensorFlow would take most of the memory of a GPU that other ranks need.
+_SPARING = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"), ("TF_FORCE_GPU_ALLOW_GROWTH", "true"))
+_JAX = Job("jax", 2, modules=("jax", "optax"), variables=_SPARING)
+_TENSORFLOW = Job("tensorflow", 2, modules=("tensorflow",), variables=_SPARING)
 _AGREEING = Job("agreeing", 2, variables=(("HVDRUN_LAUNCH_AHEAD", "0"),))
 
 MACHINE = Check("machine", Job("machine", 1), 10, "machine.describe")
@@ -72,7 +72,7 @@ CHECKS = [
     Check("buckets-plain", _TRACED, 10, "overlap.time_buckets", ("plain",)),
     Check("buckets-compile", _TRACED, 40, "overlap.time_buckets", ("compile",)),
     Check("jax", _JAX, 40, "on_jax.train"),
-    Check("tensorflow", Job("tensorflow", 2, modules=("tensorflow",)), 40, "on_tensorflow.train"),
+    Check("tensorflow", _TENSORFLOW, 40, "on_tensorflow.train"),
     Check("host-path", Job("host", 2, may_use_host=True), 15, "operations.host_path"),
     *_speed("speed-3", _THREE),
     *_speed("agreed-2", _AGREEING),

@@ -16,8 +16,6 @@ def _choose_device(context: Context) -> None:
     gpus = tf.config.list_physical_devices("GPU") if context.on_gpu else []
     if context.on_gpu and not gpus:
         raise Skip("this TensorFlow has no support for GPUs")
-    for gpu in gpus:
-        tf.config.experimental.set_memory_growth(gpu, True)
     tf.config.set_visible_devices([gpus[hvd.local_rank() % len(gpus)]] if gpus else [], "GPU")
     tf.config.experimental.enable_tensor_float_32_execution(False)
 
