@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "runtime/gpu/work.h"
 
 namespace hvd::gpu {
 namespace {
+
+// A host that runs ahead submits several buckets in one round. Fused, all would wait for the last
+// one's inputs, and none would overlap with the backward pass.
+constexpr size_t kBucketBytes = size_t{1} << 20;
 
 void copy_between(const Gpu& target, void* to, const Gpu& source, const void* from, size_t bytes,
                   Stream stream) {
@@ -32,9 +37,11 @@ std::shared_ptr<const Marker> Issuer::issue(Batch& batch) {
     if (!op->allocate) Work::provide_results(*op);
     if (const Work* work = Work::of(*op)) work->inputs_ready().precede(stream);
     for (size_t i = 0; i < op->buffers.size(); ++i) tensors.push_back(bring_here(*op, i));
+    const bool is_bucket = !op->request.is_uneven() && op->request.bytes() >= kBucketBytes;
+    if (!is_bucket && op != batch.operations.back()) continue;
+    run_plan(*batch.route, tensors, *this);
+    for (const Tensor& tensor : std::exchange(tensors, {})) send_back(tensor);
   }
-  run_plan(*batch.route, tensors, *this);
-  for (const Tensor& tensor : tensors) send_back(tensor);
   return gpu_.mark(stream);
 }
 

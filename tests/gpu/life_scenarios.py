@@ -15,6 +15,7 @@ from gpu_api import (
     INVALID_ARGUMENT,
     MISMATCH,
     SYSTEM_ERROR,
+    WAIT_FOLLOWS,
     Failure,
     Tensor,
     call,
@@ -342,6 +343,30 @@ def busy_gpu(me):
         failure_of(lambda: me.join(me.device))
     release()
     failure_of(operation.wait)
+
+
+def buckets_overlap(me):
+    """The first of two buckets that are agreed together runs while the second's input is late."""
+    me.check_sum()
+    first, second = (me.tensor(np.ones(1 << 18)) for _ in range(2))
+    me.stream.synchronize()
+    late, reader = cuda.Stream(), cuda.Stream()
+    release = late.hold()
+    # Rank 1 posts both in one round, after rank 0 has.
+    streams = {"first": me.stream.handle, "second": late.handle}
+    inputs = {"first": [first], "second": [second]}
+    if me.rank == 1:
+        me.barrier()
+    operations = [
+        me.submit("allreduce", inputs[name], name=name, stream=streams[name], flags=WAIT_FOLLOWS)
+        for name in streams
+    ]
+    if me.rank == 0:
+        me.barrier()
+    operations[1].order_before(late)
+    wait_until(lambda: first.read(reader)[0] == me.size)
+    release()
+    operations[1].wait()
 
 
 def launches_make_no_threads(me):

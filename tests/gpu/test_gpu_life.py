@@ -32,6 +32,10 @@ def test_gradients_are_averaged_without_the_host_waiting_for_the_device(nccl):
     assert run(2, "streams", *dtypes, nccl=nccl).stderr == ""
 
 
+def test_a_bucket_does_not_wait_for_the_inputs_of_the_next():
+    run(2, "buckets_overlap")
+
+
 def test_a_result_outlives_its_handle_until_it_is_copied():
     run(2, "result_memory")
 
