@@ -8,12 +8,16 @@ from collections.abc import Sequence
 _BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 8, 1 << 20, 32 << 20
 
 
+def bucket_bytes(total: int) -> int:
+    return min(max(total // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+
+
 def cut_into_buckets(sizes: Sequence[int]) -> list[range]:
     """Runs of indices into `sizes`, which are in bytes. Equal sizes give all ranks equal runs.
 
     The runs fill from the end, as a backward pass does, and are returned in that order.
     """
-    limit = min(max(sum(sizes) // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    limit = bucket_bytes(sum(sizes))
     runs, end, filled = [], len(sizes), 0
     for index in reversed(range(len(sizes))):
         filled += sizes[index]

@@ -64,7 +64,7 @@ def layout(request):
 @pytest.fixture
 def small_models_pass_for_large(monkeypatch):
     """PyTorch: a bucket for every few parameters, and shared memory for all but the biases."""
-    monkeypatch.setattr("horovod.torch._exchange._SMALLEST_BUCKET", 1)
+    monkeypatch.setattr("horovod._buckets._SMALLEST_BUCKET", 1)
     monkeypatch.setattr("horovod.torch._homes._SMALLEST", 100)
     monkeypatch.setattr("horovod.torch._homes._SMALLEST_BLOCK", 1)
 

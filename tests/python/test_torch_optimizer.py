@@ -105,12 +105,8 @@ def test_only_the_last_pass_of_an_accumulation_communicates():
     assert everyone(model[0].bias.grad).std(0).min() > 0
     error(model, 1, hvd.rank()).backward()
     assert_identical_on_all_ranks(param.grad for param in model.parameters())
-    if VERSION < (2, 0):  # A further pass cannot be told from a checkpoint's, so it is reduced.
-        error(model, 2, hvd.rank()).backward()
-        assert_identical_on_all_ranks(param.grad for param in model.parameters())
-        return
-    with pytest.raises(AssertionError, match="backward_passes_per_step is 2"):
-        error(model, 2, hvd.rank()).backward()
+    error(model, 2, hvd.rank()).backward()
+    assert_identical_on_all_ranks(param.grad for param in model.parameters())
 
 
 def test_step_after_synchronize_warns_once_and_changes_nothing():

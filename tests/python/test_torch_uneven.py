@@ -109,7 +109,6 @@ def test_uneven_data_with_join():
                 optimizer.step()
             if together:
                 hvd.join()
-                hvd.broadcast_parameters(model.state_dict(), hvd.size() - 1)
         return model.parameters()
 
     compare(loop)

@@ -23,10 +23,13 @@ class UpdateCombiner:
         self._options = options
         self._slots: dict[int, Slot] = {}
         self.track(named)
-        self._label = min(slot.name for slot in self._slots.values())
+        self.label = min(slot.name for slot in self._slots.values())
         for _, param in named:
             if param.requires_grad:
                 param.grad = torch.zeros_like(param)
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        return {slot.name: slot.param for slot in self._slots.values()}
 
     def tracks(self, params: list[Tensor]) -> bool:
         return self._slots.keys() == set(map(id, params))
@@ -45,7 +48,7 @@ class UpdateCombiner:
 
     def _anywhere(self, flags: list[bool], what: str) -> array[int]:
         merged = array("B", flags)
-        start_maximum(merged, f"{self._label}.{what}", self._options.process_set).wait()
+        start_maximum(merged, f"{self.label}.{what}", self._options.process_set).wait()
         return merged
 
     def step(self, local_step: Callable[[], Any]) -> None:

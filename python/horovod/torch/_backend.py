@@ -48,6 +48,10 @@ class TorchBackend(Backend[torch.Tensor]):
         if not tensor.is_contiguous() or (
             _HAS_LAZY_VIEWS and (tensor.is_neg() or (code >= _FIRST_COMPLEX and tensor.is_conj()))
         ):
+            if in_place and any(
+                n > 1 and not step for n, step in zip(tensor.shape, tensor.stride())
+            ):
+                raise ValueError(f"{name or 'the tensor'} is expanded, and cannot change in place")
             tensor = tensor.new_empty(tensor.shape).copy_(tensor.detach())
         return tensor, tensor.data_ptr(), tensor.shape, code, _device.ordinal(tensor)
 

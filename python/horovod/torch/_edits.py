@@ -3,13 +3,18 @@
 The ranks compare checksums in the vote before a step, and reduce again if those differ. Reading a
 checksum makes the host wait for its GPU. So once an edit has proved to be alike a few times, the
 GPUs compare the checksums, and the host learns of a difference a little later, as an error.
+
+A change through `grad.data` leaves no trace. So the first votes compare all gradients,
+and later ones a sample of those on the CPU. Once any vote has differed, all are compared again.
 """
 
 from __future__ import annotations
 
+import ctypes
 import weakref
+import zlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +27,11 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _device, _saving
 from horovod.torch._backend import backend
+from horovod.torch._slots import Slot
 
 _PROOFS = 3
+_THOROUGH_VOTES = 6
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 8, 4096
 # In elements. Smaller tensors are joined to save operations, which on a GPU cost more than copies.
 _SMALL_ON_CPU, _SMALL_ON_GPU, _JOINED = 1 << 14, 1 << 22, 1 << 23
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -59,6 +67,14 @@ def _sums(gradients: Iterable[Tensor]) -> list[Tensor]:
     return [torch.stack(same) for same in sums.values()]
 
 
+def total_on_gpu(tensors: Iterable[Tensor], like: Tensor) -> Tensor:
+    """Like checksum(), but a scalar on the GPU of `like`, for which the host does not wait."""
+    total = like.new_zeros((), dtype=torch.int64)
+    for sums in _sums(tensors):
+        total += sums.sum().to(total.device)
+    return total
+
+
 def checksum(gradients: Iterable[Tensor]) -> int:
     """A non-negative number that is the same wherever the tensors have the same bits."""
     return hash(tuple(tuple(sums.tolist()) for sums in _sums(gradients))) % (1 << 62)
@@ -72,11 +88,29 @@ class Edits:
         self._inits = _job.inits
         self._proofs: Counter[Hashable] = Counter()
         self._have_differed = False
+        self.votes = 0
         self._unread: dict[_device.Download, None] = {}
         _all_edits.add(self)
 
+    def fingerprint(self, slots: Sequence[Slot], changed: Collection[Tensor]) -> int:
+        """What a rank votes, given the gradients that it knows to have changed."""
+        if self._is_thorough():
+            return checksum(grad for slot in slots if (grad := slot.param.grad) is not None)
+        value = checksum(changed) if changed else 0
+        first = self.votes * _SAMPLED_TENSORS
+        for place in range(first, first + min(len(slots), _SAMPLED_TENSORS)):
+            grad = slots[place % len(slots)].param.grad
+            is_dense = grad is not None and not grad.is_sparse and grad.is_contiguous()
+            if grad is not None and is_dense and grad.numel() and _device.ordinal(grad) == CPU:
+                size = min(grad.numel() * grad.element_size(), _SAMPLED_BYTES)
+                value ^= zlib.crc32(ctypes.string_at(grad.data_ptr(), size), place - first)
+        return value
+
+    def _is_thorough(self) -> bool:
+        return self._have_differed or self.votes < _THOROUGH_VOTES
+
     def is_trusted(self, edit: Hashable) -> bool:
-        return not self._have_differed and self._proofs[edit] >= _PROOFS
+        return not self._is_thorough() and self._proofs[edit] >= _PROOFS
 
     def note_alike(self, edit: Hashable) -> None:
         self._proofs[edit] += 1
@@ -86,9 +120,7 @@ class Edits:
 
     def compare_on_gpu(self, gradients: list[Tensor], like: Tensor) -> None:
         """Collective. `like` is any tensor on a GPU."""
-        total = like.new_zeros((), dtype=torch.int64)
-        for sums in _sums(gradients):
-            total += sums.sum().to(total.device)
+        total = total_on_gpu(gradients, like)
         # With its complement, the maximum over the ranks tells whether all have the same.
         extremes, name = torch.stack([total, ~total]), f"{self._label}.edits"
         _submit.allreduce(backend, [extremes], True, name, self._process_set, BLOCKING, Max).wait()

@@ -30,6 +30,7 @@ import torch
 from torch import Tensor
 
 from horovod import _native
+from horovod._buckets import bucket_bytes
 from horovod.common import _job, _submit
 from horovod.common._objects import start_maximum
 from horovod.common._operation import CPU, GROUPED, ORDERED, WAIT_FOLLOWS, Pending, Sum, set_size
@@ -48,8 +49,6 @@ _UNUSED, _IN_BUCKET, _SPARSE, _DENSE = 0, 1, 2, 255
 # A parameter leaves the plan when no rank has used it for this many rounds, or up to twice as many.
 _IDLE_ROUNDS = 32
 _STEADY_ROUNDS = 3
-# About eight buckets overlap well with the backward pass, within these limits in bytes.
-_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 8, 1 << 20, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -267,6 +266,9 @@ class Exchange:
     def _collect(self, entries: bytes, totals: dict[Slot, Tensor]) -> None:
         with torch.no_grad():
             self._add_up(entries, totals)
+        self._stamp(entries, totals)
+
+    def _stamp(self, entries: bytes, totals: dict[Slot, Tensor]) -> None:
         process_set = self._options.process_set.process_set_id
         terms = set_size(self._options.process_set) if self._options.op == Sum else 1
         for slot, entry in zip(self.slots, entries):
@@ -280,6 +282,12 @@ class Exchange:
                     slot.param.grad = grad
                 stamp.version = grad._version
                 stamp.terms = terms
+                slot.was_reduced = True
+
+    def take_as_reduced(self) -> None:
+        """All ranks have been given the same gradients by other means."""
+        grads = {slot: grad for slot in self.slots if (grad := slot.param.grad) is not None}
+        self._stamp(bytes(_IN_BUCKET if slot in grads else _UNUSED for slot in self.slots), grads)
 
     def _add_up(self, entries: bytes, totals: dict[Slot, Tensor]) -> None:
         leftovers = {}
@@ -384,8 +392,7 @@ def _leftover_entry(grad: Tensor) -> int:
 
 
 def _bucket_bytes(params: list[Tensor]) -> int:
-    total = sum(param.numel() * param.element_size() for param in params)
-    return min(max(total // _BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+    return bucket_bytes(sum(param.numel() * param.element_size() for param in params))
 
 
 def _partition(slots: list[Slot], groups: int | dict[int, int]) -> list[list[Slot]]:

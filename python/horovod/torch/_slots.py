@@ -54,7 +54,7 @@ NO_BUCKET = Bucket("", [], CPU, False)
 class Slot:
     """One parameter of one optimizer."""
 
-    __slots__ = ("bucket", "given_name", "home", "name", "param", "place", "stamp")
+    __slots__ = ("bucket", "given_name", "home", "name", "param", "place", "stamp", "was_reduced")
 
     def __init__(self, param: Tensor, given_name: str, name: str) -> None:
         self.param = param
@@ -63,6 +63,7 @@ class Slot:
         self.bucket = NO_BUCKET
         self.place = 0  # In the census.
         self.home: Home | None = None
+        self.was_reduced = False
         self.stamp = _stamps.setdefault(id(param), Stamp())
 
     def zeros(self) -> Tensor:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import Counter
 from functools import partial
 from typing import Any, Callable
 
@@ -16,9 +15,11 @@ from torch import Tensor
 
 from horovod.common import _job
 from horovod.common._operation import CPU, Sum
+from horovod.common.process_sets import global_process_set
 from horovod.torch import _device, _engine, _graph_splitting, _homes
 from horovod.torch._backend import backend
-from horovod.torch._edits import Edits, checksum
+from horovod.torch._drift import DriftCheck
+from horovod.torch._edits import Edits
 from horovod.torch._exchange import Exchange, Options
 from horovod.torch._slots import Bucket, Slot, separate, sharing_memory
 from horovod.torch._teams import Member, Team, team_of
@@ -26,6 +27,8 @@ from horovod.torch.compression import Compression
 
 # Stands for whatever a script does to its gradients between a GradScaler's look and the step.
 _AFTER_SCALER = -1
+# The vote of a rank that has no gradients to compare.
+_DISCARDED = 1
 
 
 def _no_pass() -> None:
@@ -56,7 +59,7 @@ class Synchronizer:
         self._gpu_waits = 0  # How many GPU operations the pass in progress has waited for.
         self._scaler_has_voted = False  # Since the last pass.
         self._passes = 0
-        self._counted_passes: list[list[Slot]] = []  # The arrivals of each.
+        self._resumed_passes = 0  # Those that an elastic state has carried through a reset.
         # A gradient as the last pass left it, which shows whether the script has cleared them.
         self._witness: tuple[Slot, Tensor, int] | None = None
 
@@ -65,6 +68,10 @@ class Synchronizer:
         self.number = 0
         self._team.enrol(self)
         _graph_splitting.split_for(self)
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        self._team.catch_up()
+        return {slot.name: slot.param for slot in self._slots.values()}
 
     def tracks(self, params: list[Tensor]) -> bool:
         return self._slots.keys() == set(map(id, params))
@@ -107,6 +114,7 @@ class Synchronizer:
     def _start_afresh(self) -> None:
         self._exchange = Exchange(list(self._slots.values()), self._options)
         self._edits = Edits(self._exchange.label, self.process_set)
+        self._drift = DriftCheck(self._exchange.slots, self._exchange.label)
         self._reunions = _job.reunions
         self._reducing = self._scaler_has_voted = False
         self._prepare_for_gpus()
@@ -116,6 +124,7 @@ class Synchronizer:
             self._takes_part = self.takes_part()
             self._unreduced = False
             self.reset_counts()
+            self._passes, self._resumed_passes = self._resumed_passes, 0
             # The runtime stops sharing memory that a lost rank may still write to.
             self._lacks_homes = True
             for slot in self._slots.values():
@@ -212,25 +221,13 @@ class Synchronizer:
             with self._lock:
                 self._team.vote_early(self)
 
-    def _count_pass(self) -> None:
+    def _note_witness(self) -> None:
         self._witness = None
         if not self._arrivals or not self._takes_part:
             return
         last = self._arrivals[-1]
         if (grad := last.param.grad) is not None:
             self._witness = last, grad, grad._version
-        # With several optimizers, the passes meant for one also reach the others.
-        if len(self._team.members) > 1 or not _engine.SEES_NESTED_PASSES:
-            return
-        self._counted_passes.append(self._arrivals)
-        if self._passes > self.passes_per_step:
-            counts = Counter(slot for arrivals in self._counted_passes for slot in set(arrivals))
-            [(slot, count)] = counts.most_common(1)
-            if count > self.passes_per_step:
-                raise AssertionError(
-                    f"{slot.name} has had {count} gradients without a step(), but "
-                    f"backward_passes_per_step is {self.passes_per_step}; raise it to accumulate"
-                )
 
     def run_round(self) -> None:
         """Every member calls this after the vote that asked for it."""
@@ -263,10 +260,24 @@ class Synchronizer:
         if not self._takes_part:
             return
         self._edits.check()
-        unreduced = again or self._unreduced
-        changed: dict[int, Tensor] = {}
-        discarded = not only_passes  # As by zero_grad(), which may have run on some ranks only.
-        for slot in () if only_passes else self._exchange.slots:
+        unreduced, changed = (False, None) if only_passes else self._find_changes()
+        unreduced = unreduced or again or self._unreduced
+        if only_passes:
+            self._vote(unreduced, 0, lambda: 0)
+        elif unreduced or changed is None:
+            self._vote(unreduced, _DISCARDED, self._fresh_fingerprint)
+        else:
+            self._settle_edits(changed, scaler)
+        self._scaler_has_voted = self._scaler_has_voted or scaler
+
+    def _find_changes(self) -> tuple[bool, dict[int, Tensor] | None]:
+        """Whether any gradient is not reduced, and by their places those that have changed since.
+
+        The second is None if all have been used up, as by zero_grad() on some ranks only.
+        """
+        unreduced, discarded = False, True
+        changed = {}
+        for slot in self._exchange.slots:
             grad, stamp = slot.param.grad, slot.stamp
             if not stamp.current or stamp.process_set != self.process_set.process_set_id:
                 unreduced = unreduced or grad is not None
@@ -274,17 +285,19 @@ class Synchronizer:
             discarded = False
             if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
                 changed[slot.place] = slot.zeros() if grad is None else grad
-        if unreduced or discarded:
-            self._vote(unreduced, int(discarded))
-        else:
-            self._settle_edits(changed, scaler)
-        self._scaler_has_voted = self._scaler_has_voted or scaler
+        return unreduced, None if discarded else changed
 
-    def _vote(self, unreduced: bool, changes: int) -> bool:
+    def _fresh_fingerprint(self) -> int:
+        return self._edits.fingerprint(self._exchange.slots, ())
+
+    def _vote(self, unreduced: bool, changes: int, after_round: Callable[[], int]) -> bool:
         """Returns whether the gradients were alike on all ranks as they stood."""
-        were_alike = self._team.settle(self, unreduced, changes)
+        were_alike = self._team.settle(self, unreduced, changes, after_round)
+        self._edits.votes += 1
         if were_alike is False:
             self._edits.distrust()
+        if self.process_set is global_process_set:
+            self._drift.before_step()
         return bool(were_alike)
 
     def _settle_edits(self, changed: dict[int, Tensor], scaler: bool) -> None:
@@ -292,24 +305,47 @@ class Synchronizer:
         edit = _AFTER_SCALER if self._scaler_has_voted else hash(tuple(changed)) % (1 << 62)
         may_trust = (changed or self._scaler_has_voted) and exchange.on_gpu and self._launches_ahead
         if not (may_trust and self._edits.is_trusted(edit)):
-            if self._vote(False, checksum(gradients) if changed else 0) and may_trust:
+            fingerprint = self._edits.fingerprint(exchange.slots, gradients)
+            if self._vote(False, fingerprint, self._fresh_fingerprint) and may_trust:
                 self._edits.note_alike(edit)
             return
         # A scaler's vote has shown that all ranks are about to step, so they need no other.
-        are_in_step = not scaler if self._scaler_has_voted else self._vote(False, edit)
-        if are_in_step:
+        if self._scaler_has_voted:
+            is_last_look = not scaler
+        else:
+            is_last_look = self._vote(False, edit, self._fresh_fingerprint)
+        if is_last_look:
             self._edits.compare_on_gpu(gradients, exchange.buckets[0].slots[0].param)
+
+    @property
+    def unused_passes(self) -> int:
+        """How many passes have added to gradients that no step has used yet."""
+        return self._passes or int(self._exchange.slots[0].stamp.current)
+
+    def combine_accumulation(self) -> None:
+        """Collective: reduces the passes so far, to which later ones then add as before."""
+        if self.passes_per_step > 1:
+            self.settle(only_passes=True)
+
+    def resume_accumulation(self, passes: int) -> None:
+        """The parameters have been given the reduced gradients of that many passes."""
+        self._passes = self._resumed_passes = passes
+        self._witness, self._unreduced = None, False
+        if passes and self.takes_part():
+            self._exchange.take_as_reduced()
+        else:
+            for slot in self._exchange.slots:
+                slot.stamp.current = False
 
     def reset_counts(self) -> None:
         self._passes = 0
-        self._counted_passes.clear()
         self._witness = None
 
     def retire(self) -> None:
         """Called when a step or zero_grad() has used the gradients up."""
         self._team.finish_deferred()
         self.reset_counts()
-        self._scaler_has_voted = False
+        self._scaler_has_voted, self._resumed_passes = False, 0
         for slot in self._exchange.slots:
             stamp = slot.stamp
             stamp.current = False
@@ -358,7 +394,7 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
         watcher._pass = _no_pass
     _finish_rounds([watcher for watcher in reached if watcher._reducing])
     for watcher in reached:
-        watcher._count_pass()
+        watcher._note_witness()
 
 
 def _finish_rounds(members: list[Synchronizer]) -> None:

@@ -157,8 +157,13 @@ class Team:
         if vote.is_current():
             finish()
 
-    def settle(self, member: Member, unreduced: bool, changes: int) -> bool | None:
-        """Returns whether all ranks had the same `changes`, or None if a round made that moot."""
+    def settle(
+        self, member: Member, unreduced: bool, changes: int, after_round: Callable[[], int]
+    ) -> bool | None:
+        """Returns whether all ranks had the same `changes`, or None if a round made that moot.
+
+        `after_round` gives them anew, for a rank that has first had to catch up.
+        """
         is_moot = False
         while True:
             mine = member.number, -member.number, changes, -changes
@@ -167,7 +172,7 @@ class Team:
                 break
             self._member(wanted).run_round()
             if wanted == member.number:
-                unreduced, changes, is_moot = False, 0, True
+                unreduced, changes, is_moot = False, after_round(), True
         if extremes[0] != -extremes[1]:
             raise HorovodMismatchError(
                 f"rank {_job.require().rank} is about to step the optimizer of {member.label!r}, "
@@ -176,7 +181,7 @@ class Team:
         are_alike = extremes[2] == -extremes[3]
         if anywhere or not are_alike:
             member.run_round()
-        return None if are_alike and (is_moot or anywhere) else are_alike
+        return None if anywhere or (are_alike and is_moot) else are_alike
 
     def _vote(self, process_set: ProcessSet, *values: int) -> array[int]:
         if not self._voting.acquire(blocking=False):

@@ -10,6 +10,7 @@ from horovod.common import _handles, _submit
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._operation import Average, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch import _joining
 from horovod.torch._autograd import DifferentiableCollectives
 from horovod.torch._backend import backend, uncompiled
 
@@ -36,10 +37,21 @@ reducescatter = uncompiled(_api.reducescatter)
 reducescatter_async = uncompiled(_api.reducescatter_async)
 grouped_reducescatter = uncompiled(_api.grouped_reducescatter)
 grouped_reducescatter_async = uncompiled(_api.grouped_reducescatter_async)
-join = uncompiled(_api.join)
 barrier = uncompiled(_api.barrier)
 poll = uncompiled(_handles.poll)
 synchronize = uncompiled(_handles.synchronize)
+
+
+@uncompiled
+def join(device: int = -1) -> int:
+    """Adds zeros to the others' allreduces until all ranks have joined, and returns the last.
+
+    What a DistributedOptimizer trains is then the same on all ranks again.
+    """
+    steps = _joining.steps_so_far()
+    last = _api.join(device)
+    _joining.catch_up(last, steps)
+    return last
 
 
 @uncompiled

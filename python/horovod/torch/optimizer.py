@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import numbers
 import sys
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from horovod.common import _job
 from horovod.common._arguments import check_adasum, check_predivide, choose_groups
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum, set_id
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch import _drift, _joining
 from horovod.torch._adasum import UpdateCombiner
 from horovod.torch._backend import uncompiled
 from horovod.torch._exchange import Options
@@ -43,6 +46,7 @@ class _State:
     updates: UpdateCombiner | None = None
     synchronized: bool = False
     skipping: bool = False
+    progress: _joining.Progress | None = None  # For the global set.
 
 
 class _Distributed(Optimizer):
@@ -111,6 +115,8 @@ class _Distributed(Optimizer):
         vars(state.original).update(_opt_called=True)
         if hasattr(state.original, "_step_count"):
             state.original._step_count += 1
+        if state.progress:
+            state.progress.steps += 1
         base_step = super().step
         if state.updates:
             return self._horovod_adasum_step(closure, lambda: base_step(*args, **kwargs))
@@ -166,6 +172,13 @@ class _Distributed(Optimizer):
         if self._horovod.gradients:
             self._horovod.gradients.retire()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain optimizer, as this one belongs to a job and to its own parameters."""
+        base = type(self._horovod.original)
+        plain = object.__new__(base)
+        vars(plain).update({k: v for k, v in vars(self).items() if k not in ("_horovod", "step")})
+        return copyreg._reconstructor, (base, object, None), plain.__getstate__()  # type: ignore[attr-defined]
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._horovod_track()
@@ -183,13 +196,20 @@ class _Distributed(Optimizer):
         return result
 
 
+def synchronizer_of(optimizer: Any) -> Synchronizer | None:
+    return optimizer._horovod.gradients if isinstance(optimizer, _Distributed) else None
+
+
 def _param_groups(optimizer: _Distributed) -> Any:
     """Reading `param_groups` is the only sign that a GradScaler is about to look for overflow.
 
     If it looked at local gradients, as after an accumulation that was cut short, some ranks would
     skip the step and shrink their scale while the others went on.
     """
-    if sys._getframe(1).f_code.co_name == "_unscale_grads_":
+    if (caller := sys._getframe(1)).f_code.co_name == "_unscale_grads_":
+        if optimizer._horovod.progress and "self" in caller.f_locals:
+            optimizer._horovod.progress.steps += 1  # The scaler changes even if it skips the step.
+            optimizer._horovod.progress.scaler = weakref.ref(caller.f_locals["self"])
         if optimizer._horovod.updates:
             optimizer._horovod.updates.share_overflow()
         elif not optimizer._horovod.synchronized:
@@ -295,4 +315,9 @@ def DistributedOptimizer(
         state.updates = UpdateCombiner(named, options)
     elif communicates:
         state.gradients = Synchronizer(named, options, passes)
+    reducer = state.gradients or state.updates
+    if process_set is not global_process_set:
+        _drift.exempt(param for _, param in named)
+    elif reducer is not None:
+        state.progress = _joining.Progress(wrapper, reducer, shares_state=op != Adasum)
     return wrapper

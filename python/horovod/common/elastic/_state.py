@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Callable
 
 from horovod.common import _basics, _job, _objects
-from horovod.common.elastic import _commits
-from horovod.common.exceptions import HostsUpdatedInterrupt
+from horovod.common.elastic import _commits, _in_place
+from horovod.common.exceptions import HorovodMismatchError, HostsUpdatedInterrupt
+
+# No keyword can have this name.
+_MARKS = "objects in place"
 
 
 class State:
@@ -44,6 +47,7 @@ class State:
 
     def commit(self) -> None:
         """Saves the state, and then lets hosts come and go. All ranks call this."""
+        self._combine_ranks()
         if _commits.wait_for_gpus():
             changes = self._agree_on_changes()
             self._save_whole()
@@ -57,6 +61,7 @@ class State:
 
     def check_host_updates(self) -> None:
         """Raises HostsUpdatedInterrupt on all ranks if hosts are waiting to come or go."""
+        self._combine_ranks()
         _interrupt_for(self._agree_on_changes())
 
     def save(self) -> None:
@@ -73,6 +78,9 @@ class State:
 
     def reset(self) -> None:
         """Adapts the state to a new rank and size."""
+
+    def _combine_ranks(self) -> None:
+        """Collective: makes what rightly differs between ranks, such as partial sums, the same."""
 
     def _agree_on_changes(self) -> int:
         changes = _job.membership().changes
@@ -108,7 +116,10 @@ def _interrupt_for(changes: int) -> None:
 
 
 class ObjectState(State):
-    """Makes an attribute of each keyword. The values must be able to be copied and pickled."""
+    """Makes an attribute of each keyword. The values must be able to be copied and pickled.
+
+    Models and the like, at any depth in them, are restored in place: see _in_place.py.
+    """
 
     def __init__(
         self,
@@ -117,6 +128,8 @@ class ObjectState(State):
         **kwargs: Any,
     ) -> None:
         super().__init__(bcast_object, get_rank)
+        self._nested: dict[str, _in_place.Handler] = {}  # As of the last save.
+        self._nested = self._find_nested(kwargs)
         self._saved_state = self._copies(kwargs)
         self._assign(kwargs)
 
@@ -126,20 +139,75 @@ class ObjectState(State):
         def __setattr__(self, name: str, value: Any) -> None: ...
 
     def save(self) -> None:
-        self._saved_state = self._copies(self._current())
+        values = self._current()
+        self._nested = self._find_nested(values)
+        self._saved_state = self._copies(values)
+        for handler in self._all_handlers().values():
+            handler.save()
 
     def restore(self) -> None:
+        for handler in self._all_handlers().values():
+            handler.restore()
         self._assign(self._copies(self._saved_state))
 
     def sync(self) -> None:
         """Assigns rank 0's saved values or, in a recovery, its current ones."""
         if self._in_recovery:
-            values = self._broadcast(self._current())
+            values = self._current()
+            values = self._sync(values, self._find_nested(values))
             if self._rank() != 0:
                 self._assign(values)
         else:
-            self._saved_state = self._broadcast(self._saved_state)
-            ObjectState.restore(self)
+            self._saved_state = self._sync(self._saved_state, self._nested)
+            self._assign(self._copies(self._saved_state))
+
+    def on_reset(self) -> None:
+        self._reset_handlers(self._all_handlers(self._find_nested(self._current())).values())
+        super().on_reset()
+
+    def _reset_handlers(self, handlers: Collection[_in_place.Handler]) -> None:
+        for handler in handlers:
+            handler._on_reset()
+
+    def _own_handlers(self) -> Mapping[str, _in_place.Handler]:
+        """Those of attributes that a subclass keeps out of `_saved_state`."""
+        return {}
+
+    def _find_nested(self, values: dict[str, Any]) -> dict[str, _in_place.Handler]:
+        known = {id(handler.value): handler for handler in self._all_handlers().values()}
+        return _in_place.find(values, known) if _in_place.finders else {}
+
+    def _all_handlers(
+        self, nested: dict[str, _in_place.Handler] | None = None
+    ) -> dict[str, _in_place.Handler]:
+        """Each handler once, by its first path."""
+        handlers = dict(self._own_handlers())
+        own = set(map(id, handlers.values()))
+        nested = self._nested if nested is None else nested
+        return handlers | {path: each for path, each in nested.items() if id(each) not in own}
+
+    def _sync(self, values: dict[str, Any], nested: dict[str, _in_place.Handler]) -> dict[str, Any]:
+        """Synchronises all handlers, and returns rank 0's values around this rank's objects."""
+        handlers = self._all_handlers(nested)
+        paths = sorted(handlers | nested)
+        if paths != (wanted := _objects.broadcast_object(paths, 0, "elastic.names")):
+            raise HorovodMismatchError(
+                f"the state of rank 0 restores {wanted} in place, but that of rank "
+                f"{_basics.rank()} {paths}; give every rank's state the same keywords"
+            )
+        for path in sorted(handlers):
+            handlers[path].sync()
+        if not nested:
+            return self._broadcast(values)
+        # Each object travels as a list of its path, which keeps its identity through pickling.
+        marks = {id(handler.value): [path] for path, handler in nested.items()}
+        values = {name: self._copy(value, dict(marks)) for name, value in values.items()}
+        values = self._broadcast({**values, _MARKS: list(marks.values())})
+        objects = {id(mark): nested[mark[0]].value for mark in values[_MARKS]}
+        return {k: self._copy(value, dict(objects)) for k, value in values.items() if k != _MARKS}
+
+    def _savers(self) -> list[object]:
+        return [self, *self._all_handlers().values()]
 
     def _current(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}
@@ -151,14 +219,16 @@ class ObjectState(State):
     def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
         return dict(self._bcast_object(values))
 
-    def _copy(self, value: Any) -> Any:
-        return copy.deepcopy(value)
+    def _copy(self, value: Any, replacements: dict[int, Any]) -> Any:
+        """A deep copy, but for the objects whose ids `replacements` has."""
+        return copy.deepcopy(value, replacements)
 
     def _copies(self, values: dict[str, Any]) -> dict[str, Any]:
+        kept = {id(handler.value): handler.value for handler in self._nested.values()}
         copies = {}
         for name, value in values.items():
             try:
-                copies[name] = self._copy(value)
+                copies[name] = self._copy(value, dict(kept))
             except TypeError as error:
                 raise TypeError(f"the state's {name!r} cannot be copied: {error}") from error
         return copies

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +14,13 @@ from horovod.torch.functions import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
+from horovod.torch.optimizer import synchronizer_of
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: Any, replacements: dict[int, Any] | None = None) -> Any:
     """A deep copy. It is quicker than deepcopy() alone, and takes tensors with a history too."""
-    clones: dict[int, Any] = {}
-    seen, waiting = set(), [value]
+    clones = replacements or {}
+    seen, waiting = set(clones), [value]
     while waiting:
         item = waiting.pop()
         if id(item) in seen:
@@ -122,14 +124,56 @@ class ModelStateHandler(StateDictHandler):
             param.grad = None
 
 
+class _Accumulation(NamedTuple):
+    """The backward passes since the last step, and their reduced gradients."""
+
+    passes: int = 0
+    gradients: Sequence[torch.Tensor | None] = ()
+
+
 class OptimizerStateHandler(StateDictHandler):
+    """Besides the state, it keeps the gradients that a DistributedOptimizer has yet to step on."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved_accumulation = _Accumulation()
+
+    def save(self) -> None:
+        super().save()
+        self._saved_accumulation = copy_of(self._accumulation())
+
+    def restore(self) -> None:
+        super().restore()
+        self._resume(copy_of(self._saved_accumulation))
+
     def sync(self) -> None:
+        passes, gradients = self._accumulation() if _basics.rank() == 0 else _Accumulation()
         broadcast_optimizer_state(self.value, 0)
+        on_host = [None if grad is None else grad.cpu() for grad in gradients]
+        self._resume(_Accumulation(*broadcast_object((passes, on_host), 0, "elastic.gradients")))
+
+    def _params(self) -> list[Any]:
+        return [param for group in self.value.param_groups for param in group["params"]]
+
+    def _combine_ranks(self) -> None:
+        if synchronizer := synchronizer_of(self.value):
+            synchronizer.combine_accumulation()
+
+    def _accumulation(self) -> _Accumulation:
+        synchronizer = synchronizer_of(self.value)
+        if synchronizer is None or not synchronizer.unused_passes:
+            return _Accumulation()
+        return _Accumulation(synchronizer.unused_passes, [param.grad for param in self._params()])
+
+    def _resume(self, accumulation: _Accumulation) -> None:
+        for param, grad in zip(self._params(), accumulation.gradients):
+            param.grad = None if grad is None else grad.to(param.device)
+        if synchronizer := synchronizer_of(self.value):
+            synchronizer.resume_accumulation(accumulation.passes)
 
     def _on_reset(self) -> None:
-        for group in self.value.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        for param in self._params():
+            param.grad = None
 
 
 class SamplerStateHandler(StateDictHandler):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Callable
 
 import torch
 
 from horovod.common import _basics
-from horovod.common.elastic import ObjectState
-from horovod.common.exceptions import HorovodMismatchError
+from horovod.common.elastic import ObjectState, _in_place
 from horovod.torch.elastic._handlers import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -58,17 +58,21 @@ def _registered(value: Any) -> StateHandler | None:
 def _handler(value: Any) -> StateHandler | None:
     if (handler := _registered(value)) is not None:
         return handler
-    if isinstance(value, torch.nn.Parameter):
+    is_trained = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+    if is_trained or isinstance(value, torch.nn.Parameter):
         return ParameterHandler(value)
     has_state = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
     return StateDictHandler(value) if has_state else None
+
+
+_in_place.finders.append(_handler)
 
 
 class TorchState(ObjectState):
     """Holds a model, an optimizer and any other values, each as the attribute of its keyword.
 
     Models, optimizers, samplers, parameters and anything else with state_dict() and
-    load_state_dict() are restored in place. Other values are replaced by their copies.
+    load_state_dict() are restored in place, also inside containers. All else is replaced by copies.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
@@ -86,38 +90,33 @@ class TorchState(ObjectState):
         if name in vars(self).get("_handlers", ()):
             self._handlers[name].set_value(value)
         elif name in vars(self).get("_saved_state", ()) and (handler := _registered(value)):
-            # A model that takes the place of None must not be replaced by its copy either.
+            # A model that takes the place of None is saved at once, like one that replaces another.
             self._handlers[name] = handler
             del self._saved_state[name]
         object.__setattr__(self, name, value)
 
-    def save(self) -> None:
-        super().save()
-        for handler in self._handlers.values():
-            handler.save()
-
-    def restore(self) -> None:
-        for handler in self._handlers.values():
-            handler.restore()
-        super().restore()
-
     def sync(self) -> None:
-        names = sorted(self._handlers)
-        if names != (wanted := broadcast_object(names, 0, "elastic.names")):
-            raise HorovodMismatchError(
-                f"the TorchState of rank 0 restores {wanted} in place, but that of rank "
-                f"{_basics.rank()} {names}; give every rank's TorchState the same keywords"
-            )
-        for name in names:
-            self._handlers[name].sync()
         super().sync()
         if not self._in_recovery:
             self._save_verified()
 
-    def on_reset(self) -> None:
-        for handler in self._handlers.values():
-            handler._on_reset()
-        super().on_reset()
+    def _own_handlers(self) -> dict[str, StateHandler]:
+        return self._handlers
+
+    def _combine_ranks(self) -> None:
+        for handler in self._all_handlers().values():
+            if isinstance(handler, OptimizerStateHandler):
+                handler._combine_ranks()
+
+    def _reset_handlers(self, handlers: Collection[_in_place.Handler]) -> None:
+        accumulations = [
+            (handler, handler._accumulation())
+            for handler in handlers
+            if isinstance(handler, OptimizerStateHandler)
+        ]
+        super()._reset_handlers(handlers)
+        for handler, accumulation in accumulations:
+            handler._resume(accumulation)
 
     def _broadcast(self, values: dict[str, Any]) -> dict[str, Any]:
         """A pickled tensor would arrive on the GPU that has the number of rank 0's."""
@@ -128,8 +127,5 @@ class TorchState(ObjectState):
         others, on_gpu = self._bcast_object((others, on_gpu))
         return {**others, **{name: tensor.cuda() for name, tensor in on_gpu.items()}}
 
-    def _copy(self, value: Any) -> Any:
-        return copy_of(value)
-
-    def _savers(self) -> list[object]:
-        return [self, *self._handlers.values()]
+    def _copy(self, value: Any, replacements: dict[int, Any]) -> Any:
+        return copy_of(value, replacements)
