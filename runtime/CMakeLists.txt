@@ -45,7 +45,7 @@ target_link_libraries(hvd_engine PUBLIC hvd_algorithms)
 
 add_subdirectory(gpu)
 
-add_library(hvd_runtime STATIC api/arguments.cpp api/runtime.cpp)
+add_library(hvd_runtime STATIC api/arguments.cpp api/overlap.cpp api/runtime.cpp)
 target_link_libraries(hvd_runtime PUBLIC hvd_gpu hvd_engine hvd_rendezvous)
 
 # The library that users link. It keeps one file name, because a wheel cannot hold links and the C

@@ -6,9 +6,15 @@
 
 namespace hvd {
 
+Stages Allreduce::stages_of(const Layout& layout) {
+  const NodeTree tree(layout.members.size());
+  const size_t most_local = std::ranges::max(layout.members, {}, &std::vector<int>::size).size();
+  return {layout.ranks.size(), most_local * (tree.pairs > 0 ? 2 : 1), std::countr_zero(tree.seats)};
+}
+
 void Allreduce::make_reducer(const Formula& formula) {
   const DefaultFloatMode float_mode;  // An average's factor is rounded here.
-  reducer_.emplace(formula, team_.layout().ranks.size(), team_.layout().nodes() == 1);
+  reducer_.emplace(formula, stages_);
 }
 
 void Allreduce::run(const Formula& formula, const Pieces& data) {

@@ -17,7 +17,8 @@ namespace hvd {
 // on which of the methods below ran.
 class Allreduce {
  public:
-  explicit Allreduce(Team& team) : team_(team), peer_memory_(team), network_(team) {}
+  explicit Allreduce(Team& team)
+      : team_(team), stages_(stages_of(team.layout())), peer_memory_(team), network_(team) {}
 
   // Valid until the next call of any method.
   const Reducer& reducer_for(const Formula& formula) {
@@ -38,10 +39,12 @@ class Allreduce {
                    std::byte* output, size_t count);
 
  private:
+  static Stages stages_of(const Layout& layout);
   void make_reducer(const Formula& formula);
   bool run_in_place(const Formula& formula, std::span<const Resident> tensors);
 
   Team& team_;
+  const Stages stages_;
   std::optional<Reducer> reducer_;  // The latest, which is nearly always the next too.
   PeerMemory peer_memory_;
   NetworkReduction network_;

@@ -52,6 +52,7 @@ void Lane::plan(Route route) {
       if (!earlier) std::swap(keep, give);
     }
     steps_[up] = {peer, give, keep, true, earlier, bit == 1 && !stands_in, 2 * bit == tree.seats};
+    steps_[up].level = std::countr_zero(bit);
     if (route == Route::halve_double) steps_[steps_.size() - 1 - up] = {peer, keep, give};
   }
 }
@@ -114,7 +115,7 @@ void Lane::merge(size_t step, size_t index) {
         now.is_first ? piece.input : piece.output,
         scratch(step, index).data() + piece.position * reducer_->wire_bytes()};
     if (!now.mine_first) std::swap(operands[0], operands[1]);
-    reducer_->combine(piece.output, nullptr, operands, piece.count);
+    reducer_->combine_pair(piece.output, operands, piece.count, now.level);
     if (stores) reducer_->store(piece.output, piece.output, piece.count);
   });
 }

@@ -50,6 +50,7 @@ class Lane {
     bool mine_first = false;
     bool is_first = false;  // It reads the inputs.
     bool completes = false;
+    int level = -1;  // In the tree of seats.
   };
 
   void plan(Route route);

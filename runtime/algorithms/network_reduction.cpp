@@ -100,7 +100,8 @@ void NetworkReduction::stream(const Reducer& reducer, const Plan& plan, const Pi
                               std::span<const Pieces> by_place) {
   const size_t wire = reducer.wire_bytes();
   const bool has_lane = static_cast<size_t>(team_.layout().my_place) < plan.lanes;
-  const bool from_input = team_.layout().local_size() == 1 && reducer.loads_verbatim();
+  const bool from_input = team_.layout().local_size() == 1 && reducer.loads_verbatim() &&
+                          reducer.combines_one_verbatim();
   const bool in_output = from_input && plan.route != Route::halve;
   const auto slot = [&](size_t block) {
     return team_.segment().ring().data() + block % plan.slots() * plan.slot_size * wire;

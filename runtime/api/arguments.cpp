@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "runtime/api/overlap.h"
 #include "runtime/base/shared_block.h"
 #include "runtime/kernels/reducer.h"
 
@@ -77,8 +78,8 @@ void read_spec(const Request& request, const hvd_tensor& tensor, TensorSpec& spe
   check_dtype(request, spec.dtype);
 }
 
-void check_buffers(const Request& request, const TensorSpec& spec, const hvd_tensor& tensor,
-                   const ProcessSet& set) {
+Extent check_buffers(const Request& request, const TensorSpec& spec, const hvd_tensor& tensor,
+                     const ProcessSet& set) {
   const int rank = set.own_rank;
   const bool reads = request.kind != OpKind::broadcast || request.root_rank == rank;
   size_t written = request.is_uneven() ? tensor.output_capacity : spec.bytes();
@@ -98,6 +99,7 @@ void check_buffers(const Request& request, const TensorSpec& spec, const hvd_ten
   if (overlap && !(works_in_place && input == output)) {
     refuse(request, "the output overlaps the input");
   }
+  return {input, reads ? spec.bytes() : 0, output, written};
 }
 
 void read_splits(Request& request, const hvd_options& options, int64_t members) {
@@ -178,10 +180,11 @@ bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, s
     const void* given = reinterpret_cast<const char*>(tensors) + i * tensors->struct_size;
     const auto tensor = read_struct<hvd_tensor>(given, HVD_TENSOR_INIT, "hvd_tensor");
     read_spec(request, tensor, request.tensors[i]);
-    check_buffers(request, request.tensors[i], tensor, set);
+    op.extents.push_back(check_buffers(request, request.tensors[i], tensor, set));
     op.buffers.push_back({tensor.input, tensor.output, tensor.output_capacity});
   }
   if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));
+  if (count > 1) separate_repeats(op);
   find_residents(op);
   return !named && kind != OpKind::join;
 }

@@ -13,6 +13,11 @@ struct hvd_op {
   OperationPtr op;
   std::weak_ptr<Engine> engine;
   unsigned fork_count = process::fork_count();
+  std::atomic<bool> uses_buffers = false;
+
+  void free_buffers() {
+    if (uses_buffers && uses_buffers.exchange(false)) process::buffers_in_use().remove(*op);
+  }
 };
 
 namespace {
@@ -40,6 +45,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
     }
     if (!wait_for(op, handle.engine, stage, deadline_in(timeout_seconds))) return HVD_PENDING;
   }
+  handle.free_buffers();
   const Error* error = op.error();
   return error != nullptr ? report(*error) : HVD_OK;
 }
@@ -70,6 +76,7 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     OperationPtr op = caller.new_operation();
     const bool numbered = describe_operation(*op, kind, tensors, count, options, set);
     const bool wait_follows = out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
+    process::buffers_in_use().check(*op);
     if (op->request.on_device) {
       process::runtime()->submit(set, op, numbered, wait_follows);
       if (out == nullptr) wait_for(*op, set.engine, Stage::ended, kNever);
@@ -79,7 +86,9 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
       set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
     }
     if (out != nullptr) {
-      *out = new hvd_op{std::move(op), set.engine};
+      // A caller that waits at once submits nothing meanwhile.
+      if (!wait_follows) process::buffers_in_use().add(*op);
+      *out = new hvd_op{.op = std::move(op), .engine = set.engine, .uses_buffers = !wait_follows};
       return HVD_OK;
     }
     const hvd_status status = outcome(*op);
@@ -253,6 +262,7 @@ hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, void* st
 void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
   if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
+  op->free_buffers();
   guarded([&] { Caller::current().recycle(std::move(op->op)); });
   delete op;
 }

@@ -19,6 +19,7 @@ struct State {
   std::optional<hvd_topology> topology;  // Without a runtime, only in a forked child.
   frames::Holding holding;
   std::optional<Error> lost_results;  // Since the latest init.
+  BuffersInUse buffers_in_use;
 };
 
 // Never destroyed: other threads may use it while the process exits.
@@ -156,6 +157,7 @@ void shutdown() {
   ++epochs;
   lock.unlock();
   if (stopped) stopped->close();
+  state->buffers_in_use.clear();
 }
 
 bool is_initialized() {
@@ -192,6 +194,10 @@ std::shared_ptr<Runtime> runtime() {
 std::shared_ptr<Runtime> runtime_if_any() {
   const std::lock_guard lock(state->mutex);
   return state->runtime;
+}
+
+BuffersInUse& buffers_in_use() {
+  return state->buffers_in_use;
 }
 
 uint64_t epoch() {

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "runtime/api/overlap.h"
 #include "runtime/api/runtime.h"
 #include "runtime/include/hvd.h"
 
@@ -20,6 +21,8 @@ hvd_membership membership();
 std::shared_ptr<Runtime> runtime();
 // Null where runtime() would throw.
 std::shared_ptr<Runtime> runtime_if_any();
+
+BuffersInUse& buffers_in_use();
 
 // Changes, and is never 0, when runtime() stops giving the one that it gave.
 uint64_t epoch();

@@ -1,7 +1,6 @@
 #include "runtime/engine/host_executor.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "runtime/algorithms/adasum.h"
 #include "runtime/algorithms/alltoall.h"
@@ -23,23 +22,15 @@ bool is_plain_reduction(const Request& request) {
          request.reduce_op != ReduceOp::adasum;
 }
 
-void give_storage(Buffer& buffer, size_t bytes) {
-  constexpr size_t kAlignment = 64;
-  void* memory = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
-  if (memory == nullptr) fail(ErrorKind::system, "cannot allocate ", bytes, " bytes for a result");
-  buffer.storage.reset(memory, std::free);
-  buffer.output = memory;
-}
-
 void provide_buffers(Operation& op) {
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     Buffer& buffer = op.buffers[i];
     const TensorSpec& tensor = op.request.tensors[i];
     if (op.request.is_uneven()) {
-      if (buffer.result_bytes > buffer.output_capacity) give_storage(buffer, buffer.result_bytes);
+      if (buffer.result_bytes > buffer.output_capacity) buffer.give_storage(buffer.result_bytes);
     } else if (op.request.kind == OpKind::allreduce && buffer.input == nullptr) {
       // The stand-in for a rank that has joined.
-      give_storage(buffer, tensor.bytes());
+      buffer.give_storage(tensor.bytes());
       fill_neutral(static_cast<std::byte*>(buffer.output), tensor.elements(), tensor.dtype,
                    op.request.reduce_op);
       buffer.input = buffer.output;

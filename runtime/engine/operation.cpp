@@ -1,6 +1,16 @@
 #include "runtime/engine/operation.h"
 
+#include <cstdlib>
+
 namespace hvd {
+
+void Buffer::give_storage(size_t bytes) {
+  constexpr size_t kAlignment = 64;
+  void* memory = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
+  if (memory == nullptr) fail(ErrorKind::system, "cannot allocate ", bytes, " bytes for a result");
+  storage.reset(memory, std::free);
+  output = memory;
+}
 
 void Operation::reset() {
   request.name.clear();
@@ -9,6 +19,7 @@ void Operation::reset() {
   request.prescale = request.postscale = 1;
   request.root_rank = 0;
   buffers.clear();
+  extents.clear();
   rows_by_member.clear();
   received_splits.clear();
   last_joined_rank = -1;

@@ -29,6 +29,21 @@ struct Buffer {
   std::shared_ptr<void> storage;
   // The block of a tensor that is resident.
   std::shared_ptr<SharedBlock> block;
+  // An earlier tensor of the group is the same, so this one works on a copy.
+  bool is_repeat = false;
+
+  // Points `output` at new host memory.
+  void give_storage(size_t bytes);
+};
+
+// The memory that the caller gave for one tensor, and how much of it this rank reads and writes.
+struct Extent {
+  uintptr_t input = 0;
+  size_t input_bytes = 0;
+  uintptr_t output = 0;
+  size_t output_bytes = 0;
+
+  bool operator==(const Extent&) const = default;
 };
 
 // What a device backend keeps for one operation. It may outlive the backend.
@@ -50,6 +65,7 @@ class Operation {
 
   Request request;
   std::vector<Buffer> buffers;  // One for each of request.tensors.
+  std::vector<Extent> extents;  // Likewise. They never change, so any thread may read them.
   int device = -1;
   void* stream = nullptr;
   std::unique_ptr<DeviceWork> device_work;

@@ -61,6 +61,15 @@ Work::Work(Operation& op, std::shared_ptr<const FirstFailure> failure,
     fail(ErrorKind::invalid_argument, op.request.name,
          " cannot be captured in a CUDA graph, because ranks agree on each operation as it comes");
   }
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    Buffer& buffer = op.buffers[i];
+    if (!buffer.is_repeat) continue;
+    const Block copy = gpu_.device_memory().take(op.extents[i].output_bytes);
+    copy_async(copy.get(), buffer.input, op.extents[i].input_bytes, stream);
+    gpu_.device_memory().hold_until(copy, gpu_.mark(stream));
+    buffer.storage = copy;
+    buffer.input = buffer.output = copy.get();
+  }
   range_.emplace(op.request.name);
   inputs_ready_ = gpu_.mark(stream);
 }

@@ -158,7 +158,8 @@ typedef enum hvd_reduce_op {
 } hvd_reduce_op;
 
 /* A contiguous, row-major tensor. The struct and `shape` are read during the call; the two buffers
- * belong to the runtime until the operation ends. */
+ * belong to the runtime until the operation ends. A group may have one tensor twice. Otherwise an
+ * output may overlap no other tensor, of the group or of an operation that no wait has seen end. */
 typedef struct hvd_tensor {
   size_t struct_size;
   const void* input;

@@ -1,6 +1,7 @@
 #include "runtime/kernels/reducer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -99,6 +100,18 @@ struct ComplexProduct {
   void scale(double by) { *this = {re * static_cast<Real>(by), im * static_cast<Real>(by)}; }
 };
 
+constexpr double kLargestFloat16 = 65504;
+
+void clamp_finite_float16(std::byte* to, const std::byte* from, size_t count, uint16_t largest) {
+  constexpr uint16_t kSign = 0x8000;
+  constexpr uint16_t kInfinity = 0x7c00;
+  for (size_t i = 0; i < count; ++i) {
+    const auto bits = get<uint16_t>(from, i);
+    const uint16_t size = bits & ~kSign;
+    put<uint16_t>(to, i, size > largest && size < kInfinity ? (bits & kSign) | largest : bits);
+  }
+}
+
 DType real_part(DType dtype) {
   if (!is_complex(dtype)) return dtype;
   return dtype == DType::complex64 ? DType::float32 : DType::float64;
@@ -110,8 +123,8 @@ bool is_or(ReduceOp op) {
 
 }  // namespace
 
-Reducer::Reducer(const Formula& formula, size_t members, bool combines_once)
-    : formula_(formula), members_(members), wire_bytes_(wire_bytes_of(formula)) {
+Reducer::Reducer(const Formula& formula, const Stages& stages)
+    : formula_(formula), members_(stages.members), wire_bytes_(wire_bytes_of(formula)) {
   const DType dtype = formula.dtype;
   const bool average = formula.op == ReduceOp::average;
   const ReduceOp op = average ? ReduceOp::sum : formula.op;
@@ -133,9 +146,29 @@ Reducer::Reducer(const Formula& formula, size_t members, bool combines_once)
       kernel_ = best_kernel(real_part(dtype), op);
       kernel_lanes_ = is_complex(dtype) ? 2 : 1;
     }
-    const double scale = formula.postscale / (average ? static_cast<double>(members) : 1);
-    (combines_once ? combine_scale_ : store_scale_) = scale;
+    const double scale = formula.postscale / (average ? static_cast<double>(members_) : 1);
+    (stages.pair_levels == 0 ? combine_scale_ : store_scale_) = scale;
+    if (dtype == DType::float16 && op == ReduceOp::sum) shrink_float16(stages);
     stores_verbatim_ = store_scale_ == 1;
+  }
+}
+
+void Reducer::shrink_float16(const Stages& stages) {
+  const double scale = std::abs(store_scale_);
+  if (scale >= 1 || scale == 0) return;
+  // One halving beyond the scale leaves room for sums that were rounded up.
+  const int wanted = static_cast<int>(std::ceil(-std::log2(scale))) + 1;
+  const int first =
+      std::min(wanted, static_cast<int>(std::bit_width(stages.most_before_pairs - 1)));
+  halving_levels_ = std::min(wanted - first, stages.pair_levels);
+  combine_scale_ = std::ldexp(1, -first);
+  store_scale_ = std::ldexp(store_scale_, first + halving_levels_);
+  // The exact result then fits whatever the finite inputs, so only rounding could make it infinite.
+  const double gain = scale * std::abs(formula_.prescale) * static_cast<double>(members_);
+  if (gain < 1 + 1e-9 && std::abs(store_scale_) > 1) {
+    const double limit = kLargestFloat16 / std::abs(store_scale_);
+    largest_total_ = float_to_float16(static_cast<float>(limit));
+    if (float16_to_float(largest_total_) > limit) --largest_total_;
   }
 }
 
@@ -160,6 +193,9 @@ void Reducer::load(std::byte* wire, const std::byte* input, size_t count) const 
 void Reducer::store(std::byte* output, const std::byte* wire, size_t count) const {
   if (stores_verbatim_) {
     copy_bytes(output, wire, count * wire_bytes_);
+  } else if (largest_total_ != 0) {
+    clamp_finite_float16(output, wire, count, largest_total_);
+    scale_floats(output, output, count, store_scale_);
   } else if (!is_integer(formula_.dtype)) {
     scale_floats(output, wire, count, store_scale_);
   } else {

@@ -17,14 +17,23 @@ struct Formula {
   bool operator==(const Formula&) const = default;
 };
 
+// The steps in which a reduction's operands are combined: within each node, and then in pairs.
+struct Stages {
+  size_t members = 1;
+  size_t most_before_pairs = 1;  // No first operand of a pair holds more members than this.
+  int pair_levels = 0;           // 0 if a single combine sees every member's input.
+};
+
 // A Formula in the three stages that algorithms arrange: each rank `load`s its input into the wire
 // type, wire values are `combine`d, and each rank `store`s the total in its output. The wire type
 // is the tensor's own, except that integer averages widen so that their sums are exact.
+//
+// A single combine scales floats before they are rounded, which leaves nothing for `store` to do.
+// Where there are several, float16 sums that are to be scaled down shrink by powers of two on the
+// way. They then stay near the size of an average, where they neither overflow nor vanish.
 class Reducer {
  public:
-  // With `combines_once`, a single combine sees every member's input. It then scales floats as
-  // well, before they are rounded, which leaves nothing for `store` to do.
-  Reducer(const Formula& formula, size_t members, bool combines_once);
+  Reducer(const Formula& formula, const Stages& stages);
 
   static size_t wire_bytes_of(const Formula& formula) {
     const size_t bytes = size_of(formula.dtype);
@@ -37,6 +46,8 @@ class Reducer {
   // Whether the stage is a plain copy, which an algorithm may then skip.
   [[nodiscard]] bool loads_verbatim() const { return loads_verbatim_; }
   [[nodiscard]] bool stores_verbatim() const { return stores_verbatim_; }
+  // Whether a node that has one member may skip combine().
+  [[nodiscard]] bool combines_one_verbatim() const { return combine_scale_ == 1; }
 
   void load(std::byte* wire, const std::byte* input, size_t count) const;
   // `copy`, unless null, receives the result too.
@@ -44,9 +55,16 @@ class Reducer {
                size_t count) const {
     kernel_({result, copy, sources.data(), sources.size(), count * kernel_lanes_, combine_scale_});
   }
+  // Of two nodes' partial results, at a level from 0. Below 0 are the pairs that Stages leaves out.
+  void combine_pair(std::byte* result, std::span<const std::byte* const, 2> sources, size_t count,
+                    int level) const {
+    const double scale = level >= 0 && level < halving_levels_ ? 0.5 : 1;
+    kernel_({result, nullptr, sources.data(), 2, count * kernel_lanes_, scale});
+  }
   void store(std::byte* output, const std::byte* wire, size_t count) const;
 
  private:
+  void shrink_float16(const Stages& stages);
   void scale_floats(std::byte* to, const std::byte* from, size_t count, double factor) const;
 
   Formula formula_;
@@ -55,7 +73,9 @@ class Reducer {
   CombineKernel kernel_ = nullptr;
   size_t kernel_lanes_ = 1;  // Complex sums run as twice as many real ones.
   double combine_scale_ = 1;
+  int halving_levels_ = 0;
   double store_scale_ = 1;
+  uint16_t largest_total_ = 0;  // If not 0, the bits of the largest float16 that `store` may scale.
   bool loads_verbatim_ = true;
   bool stores_verbatim_ = true;
 };

@@ -345,6 +345,13 @@ def busy_gpu(me):
     failure_of(operation.wait)
 
 
+def tied_tensors(me):
+    for length in (3, 5 << 20):
+        tied, other = me.tensor(np.full(length, me.rank + 1)), me.tensor([1])
+        me.submit("allreduce", [tied, other, tied]).order_before(me.stream)
+        assert (tied.read(me.stream) == 3).all()
+
+
 def buckets_overlap(me):
     """The first of two buckets that are agreed together runs while the second's input is late."""
     me.check_sum()

@@ -36,6 +36,10 @@ def test_a_bucket_does_not_wait_for_the_inputs_of_the_next():
     run(2, "buckets_overlap")
 
 
+def test_a_group_may_have_one_tensor_twice():
+    run(2, "tied_tensors")
+
+
 def test_a_result_outlives_its_handle_until_it_is_copied():
     run(2, "result_memory")
 

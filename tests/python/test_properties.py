@@ -265,3 +265,51 @@ def test_more_than_two_to_the_31_elements():
     check(hvd.allreduce_(array, op=hvd.Sum), 3, [3, 5, 7, 9, 11])
     received, _ = hvd.alltoall(array.reshape(1, -1), [rank, 1 - rank])
     check(received[0], 3, [3, 5, 7, 9, 11])
+
+
+@pytest.mark.parametrize("count", [1, 1000, 300_000])
+def test_a_float16_average_is_right_over_the_whole_range_on_every_route(count):
+    size = hvd.size()
+    for value in (65504, 60000, -65504, 1, 2.0**-14, 2.0**-21):
+        array = np.full(count * size, value, np.float16)
+        results = [
+            hvd.allreduce(array),
+            hvd.allreduce(array, op=hvd.Sum, postscale_factor=1 / size),
+            hvd.reducescatter(array),
+        ]
+        for result in results:
+            np.testing.assert_allclose(result, value, 2**-9, 2**-23)
+    # A loss scaler needs to see a true overflow.
+    assert hvd.allreduce(np.float16([np.inf if hvd.rank() == 0 else 1])) == np.inf
+    assert hvd.allreduce(np.float16([60000]), postscale_factor=1.5) == np.inf
+
+
+@pytest.mark.parametrize("count", [3, 300_000])
+@pytest.mark.parametrize("tied_on", ["all ranks", "rank 0"])
+def test_a_group_may_have_one_tensor_twice(count, tied_on):
+    for op, expected in ((hvd.Sum, sum(range(hvd.size()))), (hvd.Average, (hvd.size() - 1) / 2)):
+        first, other = np.full(count, float(hvd.rank())), np.full(333, float(hvd.rank()))
+        again = first if tied_on == "all ranks" or hvd.rank() == 0 else first.copy()
+        group = hvd.grouped_allreduce_([first, other, again, first[:]], op=op)
+        assert all(np.allclose(array, expected) for array in group)
+
+
+def test_other_overlaps_are_refused_before_anything_is_sent():
+    array = np.full(100, float(hvd.rank()))
+    with pytest.raises(ValueError, match=r"tensors 1 and 3 of .* overlap"):
+        hvd.grouped_allreduce_([array[:60], np.ones(3), array[50:]])
+    handle = hvd.allreduce_async_(array, name="first", op=hvd.Sum)
+    hvd.barrier()  # It may well have ended by now, which must make no difference.
+    for call in (hvd.allreduce_async_, hvd.allreduce, hvd.allgather_async):
+        with pytest.raises(ValueError, match=r"shares memory with 'allreduce\.first'"):
+            call(array[99:])
+    total = sum(range(hvd.size()))
+    assert (hvd.synchronize(handle) == total).all()
+
+    handles = [hvd.allreduce_async(array), hvd.allreduce_async(array[1:])]
+    with pytest.raises(ValueError, match="shares memory"):
+        hvd.allreduce_(array)
+    assert all(np.allclose(hvd.synchronize(handle), total) for handle in handles)
+    array = np.full(300_000, hvd.rank() + 1)
+    handles = [hvd.broadcast_async_(array, 0) for _ in range(2)]
+    assert all((hvd.synchronize(handle) == 1).all() for handle in handles)

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch_reference import (
     LOOP_MARKS,
     Together,
@@ -134,3 +135,27 @@ def test_a_copy_of_an_optimizer_is_a_plain_one_with_its_state():
         for ours, theirs in zip(optimizer.state.values(), twin.state.values()):
             assert torch.equal(ours["momentum_buffer"], theirs["momentum_buffer"])
         twin.step()
+
+
+@pytest.mark.parametrize("why", ["cut short", "no batch", "shared parameter"])
+@pytest.mark.parametrize("by", ["norm", "value"])
+def test_clipping_sees_reduced_gradients_where_backward_left_them_local(why, by):
+    def loop(run):
+        model = mlp()
+        passes = 2 if why == "cut short" else 1
+        optimizers = [run.wrap(sgd(model.parameters()), model, backward_passes_per_step=passes)]
+        if why == "shared parameter":
+            optimizers.append(run.wrap(sgd(model[2].parameters()), model))
+        for step in range(3):
+            model.zero_grad()
+            shards = [shard for shard in run.shards if why != "no batch" or shard != step % 2]
+            if shards:
+                (sum(error(model, step, shard) for shard in shards) / len(run.shards)).backward()
+            (clip_grad_norm_ if by == "norm" else nn.utils.clip_grad_value_)(
+                model.parameters(), 0.02
+            )
+            for optimizer in optimizers:
+                optimizer.step()
+        return model.parameters()
+
+    compare(loop)

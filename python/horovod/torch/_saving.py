@@ -13,6 +13,7 @@ from typing import Any, Callable
 import torch
 
 from horovod import _native
+from horovod.torch._wrapping import replace_everywhere
 
 # Each waits for the GPU work that it knows of, and raises unless that was sound.
 checks: list[Callable[[], None]] = [_native.check_results]
@@ -33,7 +34,4 @@ def guard_save() -> None:
                 check()
         return plain_save(*args, **kwargs)
 
-    # Pickling the function looks it up under the second name.
-    if torch.serialization.save is plain_save:
-        torch.serialization.save = save
-    torch.save = save
+    replace_everywhere(plain_save, save)

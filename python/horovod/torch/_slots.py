@@ -31,6 +31,11 @@ class Stamp:
 _stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
 
 
+def watchers_of(params: Iterable[Tensor]) -> set[Any]:
+    stamps = filter(None, map(_stamps.get, map(id, params)))
+    return {watcher() for watcher in {stamp.watcher for stamp in stamps} if watcher} - {None}
+
+
 class Bucket:
     """Parameters whose gradients travel as one grouped operation."""
 

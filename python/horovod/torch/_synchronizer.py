@@ -6,8 +6,10 @@ GradScaler) sees what one process would see on the combined batch, and all ranks
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable
 
@@ -16,12 +18,12 @@ from torch import Tensor
 from horovod.common import _job
 from horovod.common._operation import CPU, Sum
 from horovod.common.process_sets import global_process_set
-from horovod.torch import _device, _engine, _graph_splitting, _homes
+from horovod.torch import _clipping, _device, _engine, _graph_splitting, _homes
 from horovod.torch._backend import backend
 from horovod.torch._drift import DriftCheck
 from horovod.torch._edits import Edits
 from horovod.torch._exchange import Exchange, Options
-from horovod.torch._slots import Bucket, Slot, separate, sharing_memory
+from horovod.torch._slots import Bucket, Slot, separate, sharing_memory, watchers_of
 from horovod.torch._teams import Member, Team, team_of
 from horovod.torch.compression import Compression
 
@@ -58,6 +60,8 @@ class Synchronizer:
         self._launches_ahead = _job.launches_ahead()
         self._gpu_waits = 0  # How many GPU operations the pass in progress has waited for.
         self._scaler_has_voted = False  # Since the last pass.
+        self._is_known_alive = False
+        self._has_round = False  # There has been one since the last step.
         self._passes = 0
         self._resumed_passes = 0  # Those that an elastic state has carried through a reset.
         # A gradient as the last pass left it, which shows whether the script has cleared them.
@@ -68,6 +72,7 @@ class Synchronizer:
         self.number = 0
         self._team.enrol(self)
         _graph_splitting.split_for(self)
+        _clipping.reduce_before_clipping(_reduce_now)
 
     def named_parameters(self) -> dict[str, Tensor]:
         self._team.catch_up()
@@ -235,7 +240,7 @@ class Synchronizer:
             self._start_afresh()
         self._reducing = False
         self._exchange.run(self._arrivals)
-        self._unreduced = False
+        self._unreduced, self._has_round = False, True
 
     def can_defer(self) -> bool:
         return self._exchange.can_defer()
@@ -244,7 +249,7 @@ class Synchronizer:
         """Like run_round(), but returns the part that waits for the other ranks."""
         self._reducing = False
         self._exchange.run_without_census()
-        self._unreduced = False
+        self._unreduced, self._has_round = False, True
         return partial(self._exchange.finish_deferred, self._arrivals)
 
     def settle(self, again: bool = False, only_passes: bool = False, scaler: bool = False) -> None:
@@ -330,7 +335,7 @@ class Synchronizer:
     def resume_accumulation(self, passes: int) -> None:
         """The parameters have been given the reduced gradients of that many passes."""
         self._passes = self._resumed_passes = passes
-        self._witness, self._unreduced = None, False
+        self._witness, self._unreduced, self._has_round = None, False, passes > 0
         if passes and self.takes_part():
             self._exchange.take_as_reduced()
         else:
@@ -345,7 +350,7 @@ class Synchronizer:
         """Called when a step or zero_grad() has used the gradients up."""
         self._team.finish_deferred()
         self.reset_counts()
-        self._scaler_has_voted, self._resumed_passes = False, 0
+        self._scaler_has_voted, self._has_round, self._resumed_passes = False, False, 0
         for slot in self._exchange.slots:
             stamp = slot.stamp
             stamp.current = False
@@ -395,6 +400,25 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
     _finish_rounds([watcher for watcher in reached if watcher._reducing])
     for watcher in reached:
         watcher._note_witness()
+
+
+def _reduce_now(params: Sequence[Tensor]) -> None:
+    """Ends the passes so far with a round, as if the last of them had been the k-th."""
+
+    def lacking_a_round() -> list[Synchronizer]:
+        watchers = (each for each in watchers_of(params) if each._pass() is None)
+        return [each for each in watchers if each._unreduced or not each._has_round]
+
+    if _job.current is None or not (members := lacking_a_round()):
+        return
+    if any(member.is_superseded() and not member._is_known_alive for member in members):
+        members.clear()
+        gc.collect()  # All ranks must agree on whether an older optimizer still exists.
+        members = lacking_a_round()
+    for member in members:
+        member._is_known_alive = member.is_superseded()
+        member._recover()
+    _finish_rounds([member for member in members if member._takes_part])
 
 
 def _finish_rounds(members: list[Synchronizer]) -> None:

@@ -21,7 +21,7 @@ Bytes bytes_of(const std::vector<T>& values) {
 
 // The three stages, as one node runs them.
 Bytes reduce(const Formula& formula, const std::vector<Bytes>& inputs) {
-  const Reducer reducer(formula, inputs.size(), true);
+  const Reducer reducer(formula, {inputs.size()});
   const size_t count = inputs[0].size() / size_of(formula.dtype);
   std::vector<Bytes> wires(inputs.size(), Bytes(count * reducer.wire_bytes()));
   std::vector<const std::byte*> sources;
