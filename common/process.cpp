@@ -185,13 +185,14 @@ std::optional<std::string> find_program(const std::string& name, const Environme
     folders = split(path == environment.end() ? "/usr/local/bin:/usr/bin:/bin" : path->second, ':');
   }
   for (const std::string& folder : folders) {
-    const std::string file =
-        std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
+    std::string file = std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
     struct stat about{};
     if (::stat(file.c_str(), &about) == 0 && S_ISREG(about.st_mode) &&
         ::access(file.c_str(), X_OK) == 0) {
-      // A script sees this as its $0, which should be what the user typed.
-      return contains(name, "/") ? name : file;
+      if (!contains(name, "/")) return file;
+      // A script sees this as its $0, which should be what the user typed. But its interpreter
+      // would take a leading dash for an option.
+      return name.starts_with('-') ? "./" + name : name;
     }
   }
   return std::nullopt;

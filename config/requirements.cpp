@@ -48,6 +48,12 @@ Requirement parse_conda(std::string text) {
   return requirement;
 }
 
+// pip's -i and -f, whose URL or path may follow without a blank.
+bool is_location_option(const std::string& word) {
+  const bool is_known = word.starts_with("-i") || word.starts_with("-f");
+  return is_known && (word.size() == 2 || contains(word, "/"));
+}
+
 class Reader {
  public:
   Requirements result;
@@ -95,6 +101,14 @@ class Reader {
                 words.end());
     if (words.empty() || include(words, path, optional)) return;
     if (words[0] == "-e" || words[0] == "--editable") words.erase(words.begin());
+    if (!words.empty() && (words[0].starts_with("-e.") || words[0].starts_with("-e/"))) {
+      words[0].erase(0, 2);
+    }
+    // A stray dash, as of a YAML list, would hide the package after it.
+    if (!words.empty() && words[0][0] == '-' && !words[0].starts_with("--") &&
+        !is_location_option(words[0])) {
+      reject("expected a package or one of pip's options, not ", in_quotes(original));
+    }
     // Options, such as --hash and --index-url, say where a package comes from.
     words.erase(std::ranges::find_if(words, [](const auto& word) { return word[0] == '-'; }),
                 words.end());

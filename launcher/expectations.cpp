@@ -4,6 +4,7 @@
 
 #include "common/strings.h"
 #include "common/text.h"
+#include "config/values.h"
 #include "launcher/log.h"
 #include "launcher/outcome.h"
 #include "proto/variables.h"
@@ -13,6 +14,10 @@ namespace hvd {
 std::optional<Requirements> read_expectations(const JobSpec& spec) {
   if (spec.software.expect.empty()) return std::nullopt;
   Requirements requirements = read_requirements(spec.software.expect);
+  if (requirements.all.empty()) {
+    reject(spec.software.expect, " names no package, so there is nothing to expect; list the ",
+           "packages, as `pip freeze` does, or leave the file out");
+  }
   if (!requirements.unchecked.empty()) {
     log_notice("not checked, because they name no package: " + some_of(requirements.unchecked));
   }

@@ -70,6 +70,7 @@ std::vector<std::string> substitute_command(std::vector<std::string> words, cons
 }
 
 std::string quoted_path(const std::string& path) {
+  if (path.starts_with('-')) return shell_quote("./" + path);  // The shell's commands have options.
   return path.starts_with("~/") ? "~/" + shell_quote(path.substr(2)) : shell_quote(path);
 }
 

@@ -1,6 +1,7 @@
 #include "launcher/subcommand.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/strings.h"
 
@@ -13,7 +14,8 @@ const Subcommand::Flag& find_flag(const Subcommand& subcommand, const std::strin
     if (std::ranges::count(flag.names, name) > 0) return flag;
     known.push_back(flag.names.back());
   }
-  reject("hvdrun ", subcommand.name, " has no option ", in_quotes(name), suggestion(name, known));
+  reject("hvdrun ", subcommand.name, " has no option ", in_quotes(name), suggestion(name, known),
+         subcommand.operand.empty() ? "" : " (put -- before a name that starts with a dash)");
 }
 
 }  // namespace
@@ -25,10 +27,11 @@ std::string Subcommand::usage() const {
 std::optional<Arguments> parse_arguments(const Subcommand& subcommand,
                                          const std::vector<std::string>& words) {
   Arguments arguments;
+  bool options_ended = false;
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
-    if (word == "-h" || word == "--help") return std::nullopt;
-    if (!word.starts_with('-')) {
+    if (word == "--" && !std::exchange(options_ended, true)) continue;
+    if (options_ended || !word.starts_with('-')) {
       if (subcommand.operand.empty() || !arguments.operand.empty()) {
         reject("unexpected ", in_quotes(word), "; the usage is hvdrun ", subcommand.usage(),
                ", and hvdrun -- ", subcommand.name, " runs a program of that name");
@@ -36,6 +39,7 @@ std::optional<Arguments> parse_arguments(const Subcommand& subcommand,
       arguments.operand = word;
       continue;
     }
+    if (word == "-h" || word == "--help") return std::nullopt;
     const size_t equals = word.find('=');
     const Subcommand::Flag& flag = find_flag(subcommand, word.substr(0, equals));
     const std::string& name = flag.names.back();

@@ -25,7 +25,7 @@ constexpr size_t kLongestScript = 120'000;
 // Windows line ends. Kubernetes replaces the file as pods come and go, so this looks every time.
 std::vector<std::string> command_for(const std::string& script) {
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(script, ignored)) return {"/bin/sh", "-c", script};
+  if (!std::filesystem::is_regular_file(script, ignored)) return {"/bin/sh", "-c", "--", script};
   const std::string path = std::filesystem::absolute(script, ignored);
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text = file ? read_up_to(file.get(), kLongestScript) : "";

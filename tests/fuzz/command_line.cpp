@@ -32,10 +32,11 @@ void subcommand(const std::string& text) {
       "logs", "JOB", "", {{{"-f", "--follow"}}, {{"--ranks"}, "LIST"}, {{"-n", "--tail"}, "N"}}};
   const auto arguments = parse_arguments(logs, split(up_to_nul(text), '\n'));
   if (!arguments) return;
-  std::vector<std::string> plain{arguments->operand};
+  std::vector<std::string> plain;
   for (const auto& [flag, value] : arguments->given) {
     plain.push_back(flag == "--follow" ? flag : cat(flag, '=', value));
   }
+  plain.insert(plain.end(), {"--", arguments->operand});
   const auto again = surely(text, [&] { return parse_arguments(logs, plain); });
   require(again && again->given == arguments->given && again->operand == arguments->operand,
           "the arguments change when they are spelled out");

@@ -40,7 +40,7 @@ class HostDiscoveryScript(HostDiscovery):
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         run = subprocess.run(
-            ["/bin/sh", "-c", self._script],
+            ["/bin/sh", "-c", "--", self._script],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
