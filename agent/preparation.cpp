@@ -31,6 +31,28 @@ std::string choose_directory(const pb::Prepare& request, pb::Prepared& report) {
   return fallback;
 }
 
+// A worker would take the place that an outer launcher gave hvdrun for its own. Without these, the
+// runtime also knows that any which it does find come from a launcher that the worker has started.
+void erase_outer_launchers(Environment& environment) {
+  if (environment.contains("RANK") && environment.contains("WORLD_SIZE")) {
+    for (const char* name :
+         {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE",
+          "NODE_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) {
+      environment.erase(name);
+    }
+  }
+  if (environment.contains("HVDRUN_AGENT")) environment.erase("HOROVOD_ELASTIC");
+  for (const char* name :
+       {"PMI_FD", "PMI_PORT", "PMI_RANK", "PMI_SIZE", "PMIX_NAMESPACE", "PMIX_RANK",
+        "SLURM_STEP_NUM_TASKS", "HVDRUN_INNERMOST", "HVDRUN_PLACE"}) {
+    environment.erase(name);
+  }
+  std::erase_if(environment, [](const auto& variable) {
+    return variable.first.starts_with("TORCHELASTIC_") ||
+           variable.first.starts_with("OMPI_COMM_WORLD_");
+  });
+}
+
 Environment inherit(const pb::Prepare& request) {
   Environment environment = current_environment();
   for (const pb::Variable& variable : request.inherited()) {
@@ -39,6 +61,7 @@ Environment inherit(const pb::Prepare& request) {
     if (is_folder && ::access(variable.value().c_str(), W_OK) != 0) continue;
     environment[variable.name()] = variable.value();
   }
+  erase_outer_launchers(environment);
   return environment;
 }
 

@@ -20,6 +20,11 @@ std::string number(int value) {
   return value == 0 ? "" : cat(value);
 }
 
+std::string boolean(std::optional<bool> value) {
+  if (!value) return "";
+  return *value ? "true" : "false";
+}
+
 std::string list(std::vector<std::string> items) {
   std::ranges::transform(items, items.begin(), json_string);
   return items.empty() ? "" : cat('[', join(items), ']');
@@ -99,7 +104,7 @@ std::string format_job_file(const JobSpec& spec) {
       {"elastic", elastic_of(spec)},
       {"workdir", text(spec.workdir)},
       {"env", section(variables)},
-      {"torch_env", spec.torch_env ? "true" : ""},
+      {"torch_env", boolean(spec.torch_env)},
       {"software", section({{"conda", text(spec.software.conda)},
                             {"venv", text(spec.software.venv)},
                             {"expect", text(spec.software.expect)}})},

@@ -45,7 +45,7 @@ struct JobSpec {
   std::string workdir;
   bool workdir_required = false;  // Otherwise a host that lacks it gets a warning.
   Environment env;
-  bool torch_env = false;
+  std::optional<bool> torch_env;                // None: see sets_torch_env().
   std::map<std::string, std::string> settings;  // By Setting::path, as users write the values.
 
   struct Software {
@@ -97,6 +97,9 @@ struct JobSpec {
   double grace_period = 30;
   double failure_timeout = 30;
   int restarts = 0;
+
+  // torchrun's variables describe ranks that never change.
+  [[nodiscard]] bool sets_torch_env() const { return torch_env.value_or(!elastic.wanted()); }
 };
 
 }  // namespace hvd

@@ -19,7 +19,7 @@ add_library(hvd_starter STATIC agent_starter.cpp remote_command.cpp)
 target_link_libraries(hvd_starter PUBLIC hvd_config hvd_control)
 
 add_executable(hvdrun
-  agent_commands.cpp agent_connector.cpp archive.cpp call.cpp check.cpp
+  agent_commands.cpp agent_connector.cpp archive.cpp call.cpp check.cpp copies.cpp
   cluster.cpp connector.cpp console.cpp control_socket.cpp deliverer.cpp detach.cpp examiner.cpp
   expectations.cpp information.cpp input.cpp job_commands.cpp log.cpp logs.cpp main.cpp output.cpp
   recorder.cpp resolve.cpp routes.cpp run.cpp screen.cpp srun_connector.cpp

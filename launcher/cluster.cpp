@@ -68,8 +68,8 @@ std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
                                             const pb::Prepare& extras) {
   Connector::Handlers handlers;
   handlers.on_reached = [this, &spec, first, extras, overfull = may_be_overfull(spec),
-                         portable = portable_variables(current_environment())](int index, Fd socket,
-                                                                               bool local) {
+                         portable = forwarded_variables(current_environment(), spec.connect.via)](
+                            int index, Fd socket, bool local) {
     const Host& host = spec.hosts[index];
     pb::Prepare request = request_for(spec, host, extras);
     if (spec.bind || needs_gpu_count(host, overfull)) request.set_count_gpus(true);

@@ -12,6 +12,7 @@
 #include "launcher/check.h"
 #include "launcher/command_line.h"
 #include "launcher/console.h"
+#include "launcher/copies.h"
 #include "launcher/elastic/discovery.h"
 #include "launcher/information.h"
 #include "launcher/log.h"
@@ -67,6 +68,8 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   }
   // horovod.run's caller cannot stop its job if it is killed.
   if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (action != Action::dry_run) refuse_copies(invocation, environment);
+  if (program == "horovodrun" && !spec.torch_env) spec.torch_env = false;
   resolve_job(spec, environment);
   if (action == Action::dry_run) return print(dry_run_text(spec));
   if (action == Action::run) return run_job(invocation);

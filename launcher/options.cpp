@@ -168,8 +168,10 @@ std::vector<Option> environment_options() {
      }, "software"},
     {{"--expect"}, "FILE", "Refuse to start where packages differ from this conda or pip file",
      [](Invocation& in, Text v) { in.spec.software.expect = resolve_path(v); }},
-    {{"--torch-env"}, "", "Set RANK, WORLD_SIZE, MASTER_ADDR and the rest, as torchrun does",
-     [](Invocation& in, Text) { in.spec.torch_env = true; }},
+    {{"--torch-env"}, "", "Set RANK, WORLD_SIZE, MASTER_ADDR and the rest (hvdrun's default)",
+     [](Invocation& in, Text) { in.spec.torch_env = true; }, "torch-env"},
+    {{"--no-torch-env"}, "", "Do not set torchrun's variables (horovodrun's default)",
+     [](Invocation& in, Text) { in.spec.torch_env = false; }, "torch-env"},
   };
 }
 

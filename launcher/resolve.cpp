@@ -10,6 +10,7 @@
 #include "launcher/connector.h"
 #include "launcher/log.h"
 #include "launcher/placement.h"
+#include "launcher/worker_environment.h"
 
 namespace hvd {
 namespace {
@@ -85,8 +86,17 @@ void settle_elastic(JobSpec& spec) {
     reject("--max-np ", *elastic.max_np, " is less than the ", counted(*spec.np, "slot"),
            " that the job needs to start; raise it, or lower -np and --min-np");
   }
-  if (spec.torch_env) {
+  if (spec.sets_torch_env()) {
     reject("--torch-env describes ranks that never change, so an elastic job cannot use it");
+  }
+}
+
+// Each rank gets its own value of these, which would silently replace the user's.
+void check_torch_variables(const JobSpec& spec) {
+  for (const auto& [name, value] : torch_variables({}, {}, 0, 0)) {
+    if (!spec.env.contains(name)) continue;
+    reject("the job sets ", name, ", which hvdrun gives each rank as torchrun does; use another ",
+           "name, or add --no-torch-env");
   }
 }
 
@@ -94,7 +104,12 @@ void settle_elastic(JobSpec& spec) {
 
 void resolve_job(JobSpec& spec, const Environment& environment) {
   if (spec.workdir.empty()) spec.workdir = resolve_path(".");
+  if (spec.software.conda.starts_with('-')) {
+    reject("conda would take the environment's name ", in_quotes(spec.software.conda),
+           " for an option; give its path instead");
+  }
   if (spec.elastic.wanted()) settle_elastic(spec);
+  if (spec.sets_torch_env()) check_torch_variables(spec);
   if (!spec.elastic.discovery_script.empty()) {
     // Each host gets its route when it is found. This only refuses what none could use.
     JobSpec trial = spec;

@@ -96,14 +96,14 @@ std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec
   std::vector<Environment> variables(cluster.size());
   for (const int host : ring) {
     Environment& own = variables[host];
-    if (spec.torch_env) {
+    if (spec.sets_torch_env()) {
       const auto& master = reachable[ring[0]];
       own["MASTER_ADDR"] = master.empty() ? placement.host_names[ring[0]] : master[0].ip();
       own["MASTER_PORT"] = cat(cluster.report(ring[0]).free_port());
     }
     if (reachable[host].empty()) continue;
     own.merge(nccl_variables(reachable[host], cluster.report(host)));
-    if (spec.torch_env) own["GLOO_SOCKET_IFNAME"] = reachable[host][0].interface();
+    if (spec.sets_torch_env()) own["GLOO_SOCKET_IFNAME"] = reachable[host][0].interface();
   }
   return variables;
 }

@@ -96,7 +96,7 @@ class Launch {
     const std::optional<Requirements> expected = read_expectations(spec_);
     pb::Prepare extras;
     extras.set_list_packages(expected.has_value());
-    extras.set_find_port(spec_.torch_env);
+    extras.set_find_port(spec_.sets_torch_env());
     cluster.prepare(extras);
     if (expected) enforce_expectations(*expected, spec_, cluster);
     const Placement placement = place(spec_, cluster.gpus());

@@ -129,7 +129,7 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
     worker.set_id(id);
     worker.set_local_rank(placement.seats[rank].local_rank);
     worker.set_takes_input(id == kReadingWorker && input_.is_open());
-    Environment variables = rank_variables(placement, rank, spec_.torch_env);
+    Environment variables = rank_variables(placement, rank, spec_.sets_torch_env());
     variables["HVDRUN_JOB_ID"] = recorder_.record().id;
     variables["HVDRUN_ATTEMPT"] = cat(recorder_.record().attempt);
     add_variables(variables, *worker.mutable_variables());

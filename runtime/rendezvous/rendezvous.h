@@ -8,6 +8,7 @@
 #include "proto/frames.h"
 #include "runtime/base/checkpoint.h"
 #include "runtime/base/clock.h"
+#include "runtime/base/descriptor.h"
 #include "runtime/transport/reactor.h"
 
 namespace hvd {
@@ -40,12 +41,19 @@ class Rendezvous {
   [[nodiscard]] virtual int changes() const { return 0; }
   virtual void announce_return() {}
   virtual void fail_job(const std::string& /*reason*/) {}
+
+  // Holds the lock of common/rank_lock.h for as long as this generation lasts.
+  void keep(std::shared_ptr<Descriptor> rank_lock) { rank_lock_ = std::move(rank_lock); }
+
+ private:
+  std::shared_ptr<Descriptor> rank_lock_;
 };
 
 struct Courier;
 
-// hvdrun's agent if there is one; else the caller's courier, unless null; else whatever other
-// launcher the environment shows; else a job of one.
+// hvdrun's agent, unless its worker has started another launcher's job; else the caller's courier,
+// unless null; else whatever other launcher the environment shows; else a job of one. Throws if
+// another process has this one's rank. Only one thread may call it at a time.
 std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
                                             Duration start_timeout);
 

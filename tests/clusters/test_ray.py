@@ -322,7 +322,8 @@ def test_own_discovery_callbacks_executables_and_gpus_of_an_elastic_job(cluster,
         settings, reports = RayExecutor.create_settings(), []
         settings.discovery = FixedHosts({"host2": 2, "no-such-node": 2})
         executor = RayExecutor(settings, min_workers=2, use_gpu=True, override_discovery=False)
-        executor.start(str, ["built"], extra_env_vars={"EXTRA": 7})
+        # The nodes of a Ray cluster that srun has started have the second variable.
+        executor.start(str, ["built"], extra_env_vars={"EXTRA": 7, "SLURM_STEP_NUM_TASKS": 2})
         results = executor.execute(work, callbacks=[lambda _: 1 / 0, reports.append])
         executor.shutdown()
         return results, sorted(report["rank"] for report in reports)

@@ -57,6 +57,21 @@ def test_a_job_file_and_check_across_hosts(hosts, authority, tmp_path):
         assert "no agent answers on port 7430" in absent and "start hvdrun agent there" in absent
 
 
+@pytest.mark.parametrize("mode", [[], ["--min-np", 1]])
+def test_only_listed_and_named_variables_reach_a_standing_agent(agent, tmp_path, mode):
+    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    table = page.partition("| These go | |")[2].partition("\n\n")[0]
+    listed = [name.replace("*", "ANY") for name in re.findall(r"`([A-Z_*]+)`", table)]
+    assert {"PATH", "NCCL_ANY"} <= set(listed)
+    passed = dict.fromkeys([*listed, "NAMED"], str(tmp_path)) | {"PATH": os.environ["PATH"]}
+    secrets = ["HF_TOKEN", "DATABASE_URL", "HOROVOD_API_KEY", "NCCL_PLUGIN_TOKEN"]
+    (tmp_path / "job.yaml").write_text("env: {IN_FILE: set}")
+    options = [tmp_path / "job.yaml", "-np", 1, *mode, "-x", "NAMED"]
+    result = agent.hvdrun(*options, "env", env=passed | dict.fromkeys(secrets, "hunter2")).check()
+    assert {"IN_FILE=set", *map("=".join, passed.items())} <= set(result.out(0))
+    assert "hunter2" not in result.stdout
+
+
 def test_a_launcher_waits_for_an_agent_that_is_starting(hosts, authority):
     options = ["--credentials", authority.user(), "--verbose", "-H", "host1"]
     with hosts.start_hvdrun(*options, "true") as job:

@@ -60,6 +60,7 @@ class Training:
         threads = {"OMP_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
         self.launch = (hosts.start_hvdrun if hosts else start_hvdrun)(
             *options,
+            *("-x", "TRAINING_FOLDER"),
             *(sys.executable, HERE / worker),
             env={"TRAINING_FOLDER": folder, **threads, **(env or {})},
         )

@@ -158,7 +158,7 @@ def test_nccl_is_given_the_interfaces_that_reach_the_other_hosts(make_hosts, ipv
     assert "host2: no interface matches eth1,ib3" in refused and "ens2" in refused
 
 
-def test_a_plain_ddp_script_runs_with_torch_env(make_hosts):
+def test_a_plain_ddp_script_runs_across_hosts(make_hosts):
     source = """if True:
         import os, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -169,9 +169,9 @@ def test_a_plain_ddp_script_runs_with_torch_env(make_hosts):
     """
     hosts = make_hosts(2, decoys=True)
     options = ["-H", "host1:1,host2:1", "--port-range", "20000-20010"]
-    result = hosts.hvdrun(*options, "--torch-env", sys.executable, "-c", source, timeout=240)
+    result = hosts.hvdrun(*options, sys.executable, "-c", source, timeout=240)
     assert (result.check().out(0), result.out(1)) == (["3 0 0 20010"], ["3 0 1 20010"])
-    assert hosts.hvdrun(*options, "printenv", "RANK", "MASTER_ADDR").stdout == ""
+    assert hosts.hvdrun(*options, "--no-torch-env", "printenv", "RANK", "MASTER_ADDR").stdout == ""
 
 
 def test_slots_default_to_each_hosts_visible_gpus(make_hosts):

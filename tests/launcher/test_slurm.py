@@ -57,6 +57,52 @@ def test_init_under_a_bare_srun_forms_one_job(slurm, mpi, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("mpi", ["none", "pmix"])
+def test_hvdrun_on_each_node_is_refused(slurm, mpi):
+    hosts, env = slurm
+    result = hosts.run(["srun", f"--mpi={mpi}", "-N2", "hvdrun", "-np", 1, "hostname"], env=env)
+    assert result.check(2).stdout == ""
+    assert result.stderr.count("Leave out srun") == 2
+
+
+def test_hvdrun_runs_from_the_shell_of_an_interactive_step(slurm, tmp_path):
+    hosts, env = slurm
+    shell = f"[ ! -t 0 ] || hvdrun --no-prefix printenv SLURMD_NODENAME </dev/null >{tmp_path}/log"
+    ours, theirs = os.openpty()
+    terminal = {"stdin": theirs, "stdout": theirs}
+    hosts.run(["srun", "-N2", "--pty", "sh", "-c", shell], env=env, **terminal).check()
+    os.close(ours)
+    os.close(theirs)
+    assert sorted((tmp_path / "log").read_text().split()) == ["host1", "host2"]
+
+
+@pytest.mark.parametrize(
+    "launchers",
+    [
+        ["hvdrun", "-np", 1, "-H", "localhost", "srun"],
+        ["srun", "-N1", "-n1", "--mpi=pmix", "hvdrun", "-H", "host1:1,host2:1"],
+    ],
+)
+def test_the_inner_of_srun_and_hvdrun_forms_the_job(slurm, launchers):
+    member = Path(__file__).parents[1] / "runtime/member.py"
+    with salloc(slurm, *launchers, sys.executable, member) as job:
+        seen = json.loads(re.search(r"members (.*)", job.finish().check().stdout)[1])
+    assert seen == [["host1", 0, 1, 0, 2, 3], ["host2", 0, 1, 1, 2, 3]]
+
+
+def test_the_child_of_a_task_is_told_that_its_rank_is_taken(slurm):
+    hosts, env = slurm
+    source = """if True:
+        import subprocess, sys, horovod.numpy as hvd
+        hvd.init()
+        if hvd.rank() == 1:
+            subprocess.run([sys.executable, "-c", "import horovod.numpy as hvd; hvd.init()"])
+        hvd.barrier()
+    """
+    result = hosts.run(["srun", "--mpi=none", "-N2", sys.executable, "-c", source], env=env)
+    assert "rank 1 is taken by process" in result.check().stderr
+
+
 def test_a_failure_and_a_flood_of_output_reach_the_login_node(slurm):
     script = "[ $HOROVOD_RANK = 1 ] && { seq 500000; exit 7; }; sleep 600"
     with salloc(slurm, "hvdrun", "sh", "-c", script) as job:

@@ -74,6 +74,19 @@ def test_under_hvdrun_a_communicator_of_one_does_not_split_the_job(hosts):
     hosts.hvdrun("-np", 2, sys.executable, "-c", script, env=variables_for("mpich", hosts)).check()
 
 
+def test_a_communicator_of_another_mpi_does_not_split_the_job(hosts):
+    script = """if True:
+        from mpi4py import MPI
+        import pytest, horovod.numpy as hvd
+        with pytest.warns(UserWarning, match="MPI does not know"):
+            hvd.init(comm=MPI.COMM_WORLD)
+        assert (MPI.COMM_WORLD.size, hvd.size()) == (1, 2)
+    """
+    require(shutil.which("mpirun.openmpi"), "mpirun.openmpi")
+    words = ["mpirun.openmpi", *OPTIONS["openmpi"], "host1:2", "-np", 2, sys.executable, "-c"]
+    hosts.run([*words, script], on="host1", env=variables_for("mpich", hosts)).check()
+
+
 def test_torchrun_forms_one_job_across_hosts(hosts):
     def node(number, workers):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
@@ -91,6 +104,7 @@ def test_torchrun_forms_one_job_across_hosts(hosts):
         ({"HOROVOD_SIZE": 4}, "HOROVOD_SIZE=4 says"),
         ({"OMPI_COMM_WORLD_SIZE": 2}, "OMPI_COMM_WORLD_SIZE=2 says"),
         ({"WORLD_SIZE": 2}, "WORLD_SIZE=2 says"),
+        ({"PET_NNODES": "1:4"}, "PET_NNODES=1:4 says"),
         ({"PMI_SIZE": 2, "PMI_RANK": 0, "PMI_FD": 99}, "PMI_FD=99 is not open"),
         ({"HVDRUN_AGENT": "an-agent-that-has-gone"}, "cannot reach hvdrun's agent"),
     ],

@@ -32,6 +32,8 @@ def stand_in(ticket: tunnel.Ticket) -> object:
         for name, value in os.environ.items()
         if name.startswith(("HOROVOD_", "HVDRUN_", "NCCL_SOCKET_IFNAME"))
     }
+    # The actor may also have the variables of whatever launcher started its node.
+    variables["HVDRUN_INNERMOST"] = "1"
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     watched = None
     with tunnel.call(ticket, variables=variables, gpus=gpus) as driver:

@@ -63,6 +63,8 @@ __all__ = [
 ]
 
 _NOT_AN_MPI_JOB = "MPI does not know this job's other ranks. To use MPI too, start with mpirun"
+# Holds this rank's topology while it is in a job, for the children that import its script.
+_PLACE = "HVDRUN_PLACE"
 
 # Reentrant, because a signal handler may call shutdown() while init() waits.
 _lifecycle = threading.RLock()
@@ -75,11 +77,11 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
 
     `process_sets` is a list of sets to register, the same on every rank, or "dynamic" to allow
     add_process_set() and remove_process_set(). An mpi4py communicator as `comm` makes the job
-    of its members, except under hvdrun.
+    of its members, if MPI knows the other ranks.
     """
     communicator = comm if _sets._is_communicator(comm) else None
     static_sets = _static_sets(process_sets)
-    if _job.flag("HOROVOD_ELASTIC") and _is_importing_parents_script():
+    if _PLACE in os.environ and _is_importing_parents_script():
         return _take_parents_place()
     with _lifecycle:
         try:
@@ -103,10 +105,9 @@ def _is_importing_parents_script() -> bool:
 
 
 def _take_parents_place() -> None:
-    """Only for rank() and the like. Joining would look like the worker asking for a reset."""
-    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
-    place: list[Any] = [int(os.environ[f"HOROVOD_{name}"]) for name in names]
-    _job.current = _job.Job._make([*place, place[1] == place[3] * place[5], False, False])
+    """Only for rank() and the like. The parent has the rank, so this process cannot join."""
+    *place, is_homogeneous = map(int, os.environ[_PLACE].split())
+    _job.current = _job.Job._make([*place, bool(is_homogeneous), False, False])
     global_process_set.ranks = list(range(size()))
 
 
@@ -160,6 +161,10 @@ def _join_job(communicator: Any) -> None:
         timeline_enabled=bool(os.environ.get("HOROVOD_TIMELINE")),
     )
     global_process_set.ranks = list(range(size()))
+    if size() > 1 or _job.membership().is_elastic:
+        os.environ[_PLACE] = " ".join(str(int(number)) for number in _native.topology())
+    else:
+        os.environ.pop(_PLACE, None)
     if _job.membership().is_elastic:
         _export_place(_job.current)
         if _some_rank_is_resetting():
@@ -202,6 +207,7 @@ def shutdown() -> None:
                 _disconnect()
             finally:
                 _job.current = None
+                os.environ.pop(_PLACE, None)
                 _handles.forget_all()
                 _sets._forget_all()
 

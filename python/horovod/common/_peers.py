@@ -1,14 +1,17 @@
 """Ways to reach the other ranks that only Python has: mpi4py, and torchrun's store.
 
-The runtime itself finds hvdrun, which wins over these, and mpirun and srun.
+The runtime itself finds hvdrun, mpirun and srun. It ignores these for a process that is hvdrun's
+worker, so nothing here may connect before the first allgather.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, Callable, NamedTuple
 
@@ -19,19 +22,54 @@ class Peers(NamedTuple):
     allgather: Callable[[bytes], bytes]  # Everyone's bytes, joined in rank order.
 
 
+_TORCH = ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
+_MPI = ("PMI_FD", "PMI_RANK", "PMIX_NAMESPACE", "PMIX_RANK")
+
+
 def find(communicator: Any) -> Peers | None:
     """None leaves the search to the runtime."""
-    if os.environ.get("HVDRUN_AGENT"):
-        return None
     if communicator is not None:
-        return _of_communicator(communicator)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return _of_torch_store()
-    if mpi_world_size() > 1:
-        return _of_communicator(sys.modules["mpi4py.MPI"].COMM_WORLD)
-    # Scripts and wrappers also set PyTorch's variables under launchers that need no such help.
-    other_launcher = any(name in os.environ for name in ("PMI_FD", "PMIX_NAMESPACE"))
-    return None if other_launcher else _of_torch_store()
+        chosen = _of_communicator(communicator)
+        # MPI sees a world of one under any launcher that it does not know, another MPI's included.
+        if mpi_world_size() != 1:
+            return chosen
+    world = _of_communicator(sys.modules["mpi4py.MPI"].COMM_WORLD) if mpi_world_size() > 1 else None
+    store = _of_torch_store()
+    if store is None:
+        return world
+    under_mpi = world is not None or "PMI_FD" in os.environ or "PMIX_NAMESPACE" in os.environ
+    return world if under_mpi and not _is_inside_mpi(store) else store
+
+
+def _is_inside_mpi(store: Peers) -> bool:
+    """Whether PyTorch's variables come from a launcher that an MPI launcher has started."""
+    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+    mpi_size = next((os.environ[name] for name in sizes if name in os.environ), None)
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if mpi_size == "1":
+        return True
+    # Scripts and wrappers repeat MPI's ranks in PyTorch's variables.
+    if mpi_size == str(store.size) and not under_torchrun:
+        return False
+    # The nearest ancestor that lacks some of our variables is the launcher that has set them.
+    for theirs in _ancestors_variables():
+        if any(theirs.get(name) != os.environ.get(name) for name in _MPI):
+            return False
+        if any(theirs.get(name) != os.environ.get(name) for name in _TORCH):
+            return True
+    return under_torchrun
+
+
+def _ancestors_variables() -> Iterator[dict[str, str]]:
+    """Those that each was started with, from the parent up, for as far as we may read them."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid:
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                entries = os.fsdecode(file.read()).split("\0")
+            yield dict(entry.partition("=")[::2] for entry in entries)
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
 
 
 def mpi_world_size() -> int:
@@ -57,22 +95,28 @@ _rounds = itertools.count()
 
 def _of_torch_store() -> Peers | None:
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if not all(os.environ.get(name) for name in names) or int(os.environ["WORLD_SIZE"]) < 2:
+    if not all(os.environ.get(name) for name in names):
         return None
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    place = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    workers_place = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
+    is_hvdruns = "HVDRUN_AGENT" in os.environ and place == workers_place
+    if is_hvdruns and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    rank, size = map(int, place)
+    if size < 2:
+        return None
     patience = float(os.environ.get("HOROVOD_START_TIMEOUT") or 0) or 1800
     # torchrun's store outlives a restart of the workers, and so do its keys.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
-    global _store
-    if _store is None:
-        from torch.distributed.rendezvous import rendezvous
-
-        # Kept for good: rank 0 may be serving it, and others may still be reading.
-        meeting = rendezvous("env://", timeout=timedelta(seconds=patience))
-        _store = next(meeting)[0]
-
     def allgather(mine: bytes) -> bytes:
+        global _store
+        if _store is None:
+            from torch.distributed.rendezvous import rendezvous
+
+            # Kept for good: rank 0 may be serving it, and others may still be reading.
+            meeting = rendezvous("env://", timeout=timedelta(seconds=patience))
+            _store = next(meeting)[0]
         prefix = f"hvdrun/{attempt}/{next(_rounds)}"
         keys = [f"{prefix}/{other}" for other in range(size)]
         _store.set(keys[rank], mine)

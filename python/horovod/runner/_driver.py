@@ -24,7 +24,8 @@ def call(
         folder = Path(name)
         (folder / "request").write_bytes(request)
         worker = [python, "-m", "horovod.runner._worker"]
-        status, last_errors = (launcher or Launcher()).run([*options, "--call-dir", name], worker)
+        options = [*options, "--no-torch-env", f"--call-dir={name}"]
+        status, last_errors = (launcher or Launcher()).run(options, worker)
         if status != 0:
             raise _failure(folder, status, last_errors)
         if (folder / "size").exists():  # An elastic job may end at any size.

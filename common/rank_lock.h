@@ -1,0 +1,24 @@
+// A worker's children inherit the variables that give it its rank. So the process that has the rank
+// holds a lock that is named after those variables: an abstract socket, which ends with it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+namespace hvd {
+
+// Whose variables give a process its rank.
+enum class RankSource { hvdrun, torch, pmi, pmix, slurm };
+
+// Empty if this process has no rank from that source.
+std::string rank_lock_name(RankSource source);
+
+// The process that holds that lock, if one of this user's does.
+std::optional<pid_t> rank_lock_holder(const std::string& name);
+
+// Whether this process is the child of a rank, and not a rank itself.
+bool is_rank_taken();
+
+}  // namespace hvd
