@@ -136,3 +136,28 @@ def test_a_commit_keeps_every_ranks_part_of_an_accumulation(compare_as_elastic, 
         return [*model.parameters(), *norms]
 
     compare_as_elastic(loop)
+
+
+def test_a_reset_keeps_what_a_process_set_without_rank_0_has_trained(monkeypatch):
+    monkeypatch.setenv("HOROVOD_DYNAMIC_PROCESS_SETS", "1")
+    reset()
+    model, run, others = mlp(), Together(), hvd.add_process_set([1])
+    optimizer = run.wrap(sgd(model.parameters()), model, process_set=others)
+    state = hvd.elastic.TorchState(model, optimizer)
+    run.train(model, optimizer, range(3 * hvd.rank()))
+    trained = hvd.broadcast(model[0].weight.detach(), 1)
+    state.commit()
+    recover(state, fails=True)
+    assert torch.equal(model[0].weight, trained)
+    assert len(optimizer.state) == 4
+
+
+def test_a_reset_leaves_each_rank_its_moments_under_adasum():
+    model, run = mlp(), Together()
+    optimizer = run.wrap(sgd(model.parameters()), model, op=hvd.Adasum)
+    state = hvd.elastic.TorchState(model, optimizer)
+    run.train(model, optimizer, range(2))
+    own = optimizer.state[model[0].weight]["momentum_buffer"].clone()
+    state.commit()
+    recover(state, fails=True)
+    assert torch.equal(optimizer.state[model[0].weight]["momentum_buffer"], own)

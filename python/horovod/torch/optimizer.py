@@ -196,6 +196,10 @@ class _Distributed(Optimizer):
         return result
 
 
+def options_of(optimizer: Any) -> Options | None:
+    return optimizer._horovod.options if isinstance(optimizer, _Distributed) else None
+
+
 def synchronizer_of(optimizer: Any) -> Synchronizer | None:
     return optimizer._horovod.gradients if isinstance(optimizer, _Distributed) else None
 

@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from horovod.common import _basics
+from horovod.common._operation import Adasum
+from horovod.common.elastic import _commits
+from horovod.common.process_sets import global_process_set
 from horovod.torch.functions import (
+    allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from horovod.torch.optimizer import synchronizer_of
+from horovod.torch.optimizer import options_of, synchronizer_of
 
 
 def copy_of(value: Any, replacements: dict[int, Any] | None = None) -> Any:
@@ -137,6 +141,7 @@ class OptimizerStateHandler(StateDictHandler):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved_accumulation = _Accumulation()
+        self._has_trained = False  # At its last commit, this rank was in the optimizer's set.
 
     def save(self) -> None:
         super().save()
@@ -148,14 +153,33 @@ class OptimizerStateHandler(StateDictHandler):
 
     def sync(self) -> None:
         passes, gradients = self._accumulation() if _basics.rank() == 0 else _Accumulation()
+        options = options_of(self.value)
+        # Under Adasum each rank's moments are its own, and only a newcomer has none.
+        is_own = options is not None and options.op == Adasum and self._has_trained
+        own = copy_of(list(self.value.state.values())) if is_own else []
+        params = list(self.value.state)
         broadcast_optimizer_state(self.value, 0)
+        self.value.state.update(zip(params, own))
         on_host = [None if grad is None else grad.cpu() for grad in gradients]
         self._resume(_Accumulation(*broadcast_object((passes, on_host), 0, "elastic.gradients")))
 
     def _params(self) -> list[Any]:
         return [param for group in self.value.param_groups for param in group["params"]]
 
+    def _fetch_from_members(self) -> None:
+        """Collective. Rank 0, which the state is sent from, may be outside the optimizer's set."""
+        options = options_of(self.value)
+        if options is None or options.process_set is global_process_set:
+            return
+        commits = allgather_object(_commits.newest if self._has_trained else -1, "elastic.members")
+        if root := commits.index(max(commits)):
+            params = [param.detach() for param in self._params()]
+            broadcast_parameters({f"elastic.{i}": param for i, param in enumerate(params)}, root)
+            broadcast_optimizer_state(self.value, root)
+
     def _combine_ranks(self) -> None:
+        options = options_of(self.value)
+        self._has_trained = options is not None and bool(options.process_set.included())
         if synchronizer := synchronizer_of(self.value):
             synchronizer.combine_accumulation()
 

@@ -96,6 +96,8 @@ class TorchState(ObjectState):
         object.__setattr__(self, name, value)
 
     def sync(self) -> None:
+        for handler in self._optimizers():
+            handler._fetch_from_members()
         super().sync()
         if not self._in_recovery:
             self._save_verified()
@@ -104,9 +106,12 @@ class TorchState(ObjectState):
         return self._handlers
 
     def _combine_ranks(self) -> None:
-        for handler in self._all_handlers().values():
-            if isinstance(handler, OptimizerStateHandler):
-                handler._combine_ranks()
+        for handler in self._optimizers():
+            handler._combine_ranks()
+
+    def _optimizers(self) -> list[OptimizerStateHandler]:
+        handlers = (handler for _, handler in sorted(self._all_handlers().items()))
+        return [handler for handler in handlers if isinstance(handler, OptimizerStateHandler)]
 
     def _reset_handlers(self, handlers: Collection[_in_place.Handler]) -> None:
         accumulations = [
