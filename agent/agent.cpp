@@ -6,7 +6,6 @@
 
 #include <csignal>
 #include <cstdlib>
-#include <thread>
 
 #include "agent/gpus.h"
 #include "agent/session.h"
@@ -14,6 +13,7 @@
 #include "common/error.h"
 #include "common/io.h"
 #include "common/local_socket.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "proto/call_back.h"
 #include "proto/greeting.h"
@@ -29,8 +29,8 @@ Fd relay_to_socket(Fd input, Fd output) {
     copy_until_closed(from, to);
     ::shutdown(socket, SHUT_RDWR);
   };
-  std::thread(relay, input.release(), socket).detach();
-  std::thread(relay, socket, output.release()).detach();
+  make_thread(std::bind_front(relay, input.release(), socket)).detach();
+  make_thread(std::bind_front(relay, socket, output.release())).detach();
   return std::move(theirs);
 }
 
@@ -50,16 +50,17 @@ Fd standard_streams() {
   return relay_to_socket(std::move(input), std::move(output));
 }
 
-[[noreturn]] void serve(Fd socket, const std::string& host) {
+[[noreturn]] void serve(Fd socket, const std::string& host, Session::Role role) {
   write_all(socket.get(),
             cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, ' ', host, '\n'));
-  EventLoop loop;
-  Session session(loop, std::move(socket));
+  EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  Session session(loop, std::move(socket), role);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, kDrainSignal}) {
     loop.on_signal(signal, [&session, signal] { session.report_signal(signal); });
   }
-  // Schedulers send these to every process of a job, and mean the workers.
-  for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
+  for (const int signal : {SIGUSR1, SIGUSR2}) {
+    loop.on_signal(signal, [&session, signal] { session.relay_signal(signal); });
+  }
   while (!session.over()) {
     try {
       loop.run_until([&] { return session.over(); });
@@ -85,12 +86,12 @@ void copy_until_closed(int from, int to) {
 void run_internal_command(std::string_view argument) {
   run_tunnel_command(argument);
   if (argument == kGpuArgument) std::_Exit(print_gpus());
-  if (argument == kAgentArgument) serve(standard_streams(), "");
+  if (argument == kAgentArgument) serve(standard_streams(), "", Session::Role::plain);
   if (argument != kCallBackArgument) return;
   std::vector<std::string> words = split_words(value_of(current_environment(), kCallBackVariable));
   ::unsetenv(kCallBackVariable);
   words.resize(2);
-  serve(call_back(words[0]), words[1]);
+  serve(call_back(words[0]), words[1], Session::Role::slurm_task);
 }
 
 }  // namespace hvd

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -14,8 +15,10 @@
 #include <optional>
 #include <utility>
 
+#include "agent/blocked_call.h"
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 
 namespace hvd {
@@ -27,8 +30,10 @@ constexpr std::chrono::milliseconds kLinger{1000};
 // The same after a failure, which has to end the job within 2 s.
 constexpr std::chrono::milliseconds kShortLinger{300};
 
-// An order is the signal SIGRTMIN plus the number of a signal to pass on, or plus this.
+// An order is the signal SIGRTMIN plus the number of a signal to pass on, or plus one of these.
 constexpr int kRelease = SIGTERM + 1;
+constexpr int kRelayUsr1 = kRelease + 1;
+constexpr int kRelayUsr2 = kRelease + 2;
 
 // One packet on the channel.
 struct Report {
@@ -81,11 +86,21 @@ std::vector<pid_t> own_children() {
   return children;
 }
 
+// While a process is in sigwait, the kernel shows the signals that it waits for as not blocked.
+uint64_t awaited_signals(pid_t pid) {
+  const std::string process = cat("/proc/", pid);
+  const BlockedCall call = blocked_call(process).value_or(BlockedCall{});
+  if (call.number != SYS_rt_sigtimedwait) return 0;
+  const auto set = read_argument<uint64_t>(process, call.first, 1);
+  return set.empty() ? 0 : set[0];
+}
+
 // Only to those that expect it. It would end a wrapping shell, or a script that is still importing.
 void offer_signal(pid_t group, int signal) {
   for (const pid_t pid : numbered_entries("/proc")) {
     if (::getpgid(pid) != group) continue;
-    const int64_t expected = stat_field(pid, kCaught) | stat_field(pid, kBlocked);
+    const uint64_t expected =
+        stat_field(pid, kCaught) | stat_field(pid, kBlocked) | awaited_signals(pid);
     if ((expected >> (signal - 1) & 1) != 0) ::kill(pid, signal);
   }
 }
@@ -108,12 +123,14 @@ class Tree {
         channel_(channel),
         worker_(worker),
         child_ended_(watch_signals(SIGCHLD, SIGCHLD)),
-        orders_(watch_signals(SIGRTMIN + 1, SIGRTMIN + kRelease)) {}
+        orders_(watch_signals(SIGRTMIN + 1, SIGRTMIN + kRelayUsr2)) {}
 
   // Returns when no process is left.
   void keep() {
     while (reap()) {
-      const int signal = await_order();
+      int signal = await_order();
+      if (signal == kRelayUsr1) signal = got_too(SIGUSR1) ? 0 : SIGUSR1;
+      if (signal == kRelayUsr2) signal = got_too(SIGUSR2) ? 0 : SIGUSR2;
       if (signal == 0) continue;
       if (signal == kRelease) {
         if (reported_) linger();
@@ -146,14 +163,14 @@ class Tree {
     ::kill(-worker_, SIGCONT);  // A stopped worker would sit out the grace period.
   }
 
-  // A scheduler signals every process of a job, in any order, long before the launcher's own word
-  // comes round. The keeper blocks SIGTERM, so its copy waits here.
-  static bool got_sigterm_too() {
-    sigset_t term;
-    sigemptyset(&term);
-    sigaddset(&term, SIGTERM);
+  // A scheduler may signal every process of a job, in any order, long before the launcher's own
+  // word comes round. The keeper blocks all signals, so its copy waits here.
+  static bool got_too(int signal) {
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, signal);
     const timespec patience{0, 200'000'000};
-    return ::sigtimedwait(&term, nullptr, &patience) == SIGTERM;
+    return ::sigtimedwait(&wanted, nullptr, &patience) == signal;
   }
 
   // Whether any process is left.
@@ -164,7 +181,7 @@ class Tree {
     while ((pid = ::waitpid(-1, &status, WNOHANG)) > 0) {
       if (pid != worker_) continue;
       status_ = ExitStatus::from_wait(status);
-      terminating_ = terminating_ || (status_->signal == SIGTERM && got_sigterm_too());
+      terminating_ = terminating_ || (status_->signal == SIGTERM && got_too(SIGTERM));
     }
     // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
@@ -225,7 +242,7 @@ class Tree {
   }
   worker.signal_when_orphaned = SIGKILL;
   try {
-    const pid_t pid = spawn(worker);
+    const pid_t pid = retry_at_limit([&worker] { return spawn(worker); });
     for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
     Tree(agent, channel, pid).keep();
   } catch (const Error& error) {
@@ -258,8 +275,9 @@ pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers han
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const pid_t pid = ::fork();
   if (pid == 0) run_keeper(agent, their_end_.get(), worker, files);
+  const int error = errno;
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (pid < 0) fail_errno("cannot start a process");
+  if (pid < 0) fail_to_fork(error);
   handlers_[pid] = std::move(handlers);
   loop_.on_child_exit(pid, [this, pid](ExitStatus status) {
     read_reports();  // Its worker's exit comes first.
@@ -270,6 +288,10 @@ pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers han
 
 void Keepers::signal(pid_t keeper, int number) {
   if (number > 0 && number < kRelease) ::kill(keeper, SIGRTMIN + number);
+}
+
+void Keepers::relay(pid_t keeper, int number) {
+  ::kill(keeper, SIGRTMIN + (number == SIGUSR1 ? kRelayUsr1 : kRelayUsr2));
 }
 
 void Keepers::release(pid_t keeper) {

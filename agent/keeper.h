@@ -30,10 +30,13 @@ class Keepers {
 
   explicit Keepers(EventLoop& loop);
 
-  // Forks a keeper, which starts `worker`.
+  // Forks a keeper, which starts `worker`. It throws LimitReached if a later try may succeed.
   pid_t start(const ProcessSpec& worker, const Files& files, Handlers handlers);
   // For the worker's process group, or SIGKILL for its whole tree. At most SIGTERM's number.
   static void signal(pid_t keeper, int number);
+  // For a SIGUSR1 or SIGUSR2 that Slurm has sent the agent. It is dropped if Slurm has sent it to
+  // the keeper too, and so to every process.
+  static void relay(pid_t keeper, int number);
   // Has it end whatever is left of the tree.
   static void release(pid_t keeper);
 

@@ -12,6 +12,7 @@
 #include "common/error.h"
 #include "common/io.h"
 #include "common/random.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 
 namespace hvd {
@@ -76,7 +77,10 @@ Observer::Observer()
   if (::ftruncate(ring_file_.get(), sizeof(ring::Ring)) == 0) {
     memory = ::mmap(nullptr, sizeof(ring::Ring), PROT_READ, MAP_SHARED, ring_file_.get(), 0);
   }
-  if (memory == MAP_FAILED) fail_errno("cannot make a worker's ring of operations");
+  if (memory == MAP_FAILED) {
+    fail(ErrorKind::system, "cannot make a worker's ring of operations: ",
+         errno == ENOMEM ? memory_limit_text() : write_error_text(errno));
+  }
   ring_ = static_cast<const ring::Ring*>(memory);
 }
 

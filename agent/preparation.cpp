@@ -101,6 +101,7 @@ Preparation prepare_host(const pb::Prepare& request) {
   auto& [process, report, processors, near_gpu] = result;
   try {
     process.arguments.assign(request.command().begin(), request.command().end());
+    process.ignored_signals = request.ignored_signals();
     process.directory = choose_directory(request, report);
     report.set_directory(process.directory);
     process.environment = inherit(request);

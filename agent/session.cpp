@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <csignal>
 
+#include "agent/agent.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/open_files.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
 #include "proto/variables.h"
@@ -19,10 +21,21 @@ constexpr std::chrono::seconds kPatience{10};
 // Two pipes, and its connection for the rendezvous.
 constexpr size_t kFilesPerWorker = 3;
 
+// The signals that have handlers keep them, and Session::report_signal passes over those.
+void ignore_unhandled(uint32_t signals) {
+  for (int signal = 1; signal_bit(signal) != 0; ++signal) {
+    struct sigaction action{};
+    if ((signals & signal_bit(signal)) == 0 || signal == SIGCHLD) continue;
+    ::sigaction(signal, nullptr, &action);
+    if (action.sa_handler == SIG_DFL) std::signal(signal, SIG_IGN);
+  }
+}
+
 }  // namespace
 
-Session::Session(EventLoop& loop, Fd socket)
+Session::Session(EventLoop& loop, Fd socket, Role role)
     : loop_(loop),
+      role_(role),
       link_(loop, std::move(socket),
             {.on_command =
                  [this](const pb::Command& command) {
@@ -47,11 +60,19 @@ Session::Session(EventLoop& loop, Fd socket)
       deadline_(loop) {}
 
 bool Session::over() const {
-  const auto gone = [](const auto& entry) { return entry.second->tree_gone(); };
+  const auto gone = [](const auto& entry) { return entry.second->done(); };
   return launcher_lost_ && (out_of_patience_ || std::ranges::all_of(workers_, gone));
 }
 
+void Session::relay_signal(int signal) {
+  // Elsewhere it comes from a scheduler that signals every process, the workers included.
+  if (role_ != Role::slurm_task) return;
+  for (auto& [id, worker] : workers_) worker->relay(signal);
+}
+
 void Session::report_signal(int signal) {
+  cancelled_ = cancelled_ || (role_ == Role::slurm_task && signal == SIGTERM);
+  if (signal != kDrainSignal && (request_.ignored_signals() & signal_bit(signal)) != 0) return;
   pb::Event event;
   event.set_signalled(signal);
   link_.send(std::move(event));
@@ -70,8 +91,8 @@ void Session::obey(const pb::Command& command) {
     case pb::Command::kProbe:
       return probe(command.probe());
     case pb::Command::kCallRequest:
-      if (!write_all(call_request(), command.call_request())) fail_errno("cannot store the call");
-      return;
+      if (write_all(call_request(), command.call_request())) return;
+      fail(ErrorKind::system, "cannot store the call: ", write_error_text(errno));
     case pb::Command::kStart:
       return start(command.start());
     case pb::Command::kDeliver:
@@ -84,7 +105,11 @@ void Session::obey(const pb::Command& command) {
       }
       return;
     case pb::Command::kInput:
-      return feed(command.input());
+      for (auto& [id, worker] : workers_) worker->feed(command.input());
+      return;
+    case pb::Command::kOfferInput:
+      for (auto& [id, worker] : workers_) worker->offer_input();
+      return;
     case pb::Command::kObserve:
       return lookout_.observe(command.observe());
     case pb::Command::kFinish:
@@ -96,6 +121,7 @@ void Session::obey(const pb::Command& command) {
 
 void Session::prepare(const pb::Prepare& request) {
   request_ = request;
+  ignore_unhandled(request.ignored_signals());
   link_.set_timeout(request.failure_timeout());
   relay_.set_failure_timeout(request.failure_timeout());
   loop_.in_background([this, request]() -> Callback {
@@ -132,6 +158,10 @@ void Session::start(const pb::Start& request) {
   if (request.relay() && !relay_.listens() && open_files_fit(files + TableRelay::kOpenFiles)) {
     open_relay();
   }
+  // No heartbeat is sent while we wait for a limit to pass.
+  const auto end_of_patience =
+      std::chrono::steady_clock::now() +
+      std::min(kTimeForLimitToPass, std::chrono::duration<double>(request_.failure_timeout() / 3));
   ProcessSpec common = prepared_.process;
   common.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
@@ -153,17 +183,19 @@ void Session::start(const pb::Start& request) {
       own["HVDRUN_CALL_REQUEST"] = path_for_others(call_request());
       own["HVDRUN_CALL_RESULT"] = path_for_others(call_result.get());
     }
+    const auto rank = static_cast<int>(parse_integer(value_of(own, "HOROVOD_RANK")).value_or(id));
     own.merge(process.environment);
     process.environment = std::move(own);
     Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
-                              .on_done = [this] { end_output_when_done(); }};
+                              .on_done = [this] { end_output_when_done(); },
+                              .on_output = std::bind_front(&Session::send_output, this, rank)};
     Observer& observer = lookout_.watch(id);
     Worker::Plan plan{std::move(process), observer.files(), std::move(call_result),
-                      entry.takes_input()};
+                      entry.takes_input(), end_of_patience - std::chrono::steady_clock::now()};
     auto worker =
         std::make_unique<Worker>(loop_, link_, keepers_, id, std::move(plan), std::move(handlers));
     observer.hand_over(worker->keeper());
-    workers_.emplace(id, std::move(worker));
+    workers_.emplace(id, std::move(worker)).first->second->follow();
   }
 }
 
@@ -180,14 +212,8 @@ void Session::open_relay() {
   }
 }
 
-void Session::feed(const std::string& bytes) {
-  for (auto& [id, worker] : workers_) {
-    worker->feed(bytes, [this] {
-      pb::Event event;
-      event.mutable_input_taken();
-      link_.send(std::move(event));
-    });
-  }
+void Session::send_output(int rank, pb::Output output) {
+  batch_log_ ? batch_log_->write(rank, output) : link_.send(std::move(output));
 }
 
 void Session::report_exit(int worker, ExitStatus status) {
@@ -199,6 +225,7 @@ void Session::report_exit(int worker, ExitStatus status) {
   event.mutable_exited()->set_signal(status.signal);
   event.mutable_exited()->set_after_oom_kill(status.number() != 0 && oom_watch_.struck_lately());
   link_.send(std::move(event));
+  release_finished_orphans();
 }
 
 void Session::finish() {
@@ -220,9 +247,31 @@ void Session::end_output_when_done() {
 
 void Session::lose_launcher() {
   launcher_lost_ = true;
-  rendezvous_.abort("the launcher is gone, or this host cannot reach it");
-  for (auto& [id, worker] : workers_) worker->signal(SIGTERM);
-  deadline_.start(kOrphanGrace, [this] { release_workers(); });
+  if (request_.has_batch_log()) batch_log_.emplace(request_.batch_log());
+  // Slurm may have killed the launcher to cancel the job. The ranks may then need each other to
+  // save a checkpoint, and the agent's own SIGTERM may be yet to come.
+  if (role_ != Role::slurm_task) {
+    rendezvous_.abort("the launcher is gone, or this host cannot reach it");
+  }
+  for (auto& [id, worker] : workers_) {
+    if (!worker->was_told_to_end()) worker->signal(SIGTERM);
+    worker->resume_output();
+  }
+  release_finished_orphans();
+  deadline_.start(kOrphanGrace, [this] { await_orphans(); });
+}
+
+// What the last worker leaves behind should not use up the grace period.
+void Session::release_finished_orphans() {
+  const auto exited = [](const auto& entry) { return entry.second->exited(); };
+  if (!launcher_lost_ || !std::ranges::all_of(workers_, exited)) return;
+  for (auto& [id, worker] : workers_) worker->release();
+}
+
+void Session::await_orphans() {
+  if (!cancelled_) return release_workers();
+  deadline_.start(std::chrono::duration<double>(request_.grace_period()) - kOrphanGrace,
+                  [this] { release_workers(); });
 }
 
 void Session::release_workers() {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "agent/batch_log.h"
 #include "agent/lookout.h"
 #include "agent/oom_watch.h"
 #include "agent/preparation.h"
@@ -19,12 +20,17 @@ namespace hvd {
 
 class Session {
  public:
-  Session(EventLoop& loop, Fd socket);
+  // Slurm's signals for a job may reach its tasks alone: not the launcher, and not the workers.
+  enum class Role { plain, slurm_task };
+
+  Session(EventLoop& loop, Fd socket, Role role);
 
   // The launcher is gone, and so are the workers.
   [[nodiscard]] bool over() const;
   // The agent was told to stop. The launcher decides what that means for the job.
   void report_signal(int signal);
+  // The agent got a SIGUSR1 or SIGUSR2.
+  void relay_signal(int signal);
   void report_failure(const std::string& text);
 
  private:
@@ -34,14 +40,17 @@ class Session {
   int call_request();
   void start(const pb::Start& request);
   void open_relay();
-  void feed(const std::string& bytes);
+  void send_output(int rank, pb::Output output);
   void report_exit(int worker, ExitStatus status);
   void finish();
   void end_output_when_done();
   void lose_launcher();
+  void release_finished_orphans();
+  void await_orphans();
   void release_workers();
 
   EventLoop& loop_;
+  Role role_;
   LauncherLink link_;
   RendezvousServer rendezvous_;
   TableRelay relay_;
@@ -53,7 +62,9 @@ class Session {
   Preparation prepared_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;
+  std::optional<BatchLog> batch_log_;  // Once the launcher is gone.
   Timer deadline_;
+  bool cancelled_ = false;  // By Slurm.
   bool finishing_ = false;
   bool launcher_lost_ = false;
   bool out_of_patience_ = false;  // Processes that SIGKILL does not end are left to their keepers.

@@ -4,13 +4,13 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <thread>
 
 #include "agent/agent.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/local_socket.h"
 #include "common/process.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
 #include "proto/call_back.h"
@@ -63,7 +63,7 @@ Fd take_over(int driver) {
 
 // At the end of the input, the relay sends what it holds and hangs up, which ends the output too.
 [[noreturn]] void join_standard_streams(const Fd& call) {
-  std::thread([socket = call.get()] {
+  make_thread([socket = call.get()] {
     copy_until_closed(STDIN_FILENO, socket);
     ::shutdown(socket, SHUT_WR);
   }).detach();
@@ -73,7 +73,13 @@ Fd take_over(int driver) {
 
 [[noreturn]] void listen(const std::string& scope) {
   // Not on the relay's thread, which a driver that is slow to take its calls would hold up.
-  const auto on_call = [](Fd call) { std::thread(hand_over, std::move(call)).detach(); };
+  const auto on_call = [](Fd call) {
+    try {
+      make_thread([call = std::move(call)]() mutable { hand_over(std::move(call)); }).detach();
+    } catch (const LimitReached& error) {
+      write_all(STDERR_FILENO, cat(error.what(), '\n'));  // Only this caller is turned away.
+    }
+  };
   const CallBackListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_call);
   write_all(STDIN_FILENO, listener.ticket({}));
   await(STDIN_FILENO, POLLIN);
@@ -82,7 +88,7 @@ Fd take_over(int driver) {
 
 [[noreturn]] void call(const std::string& ticket) {
   // However the task or actor ends, the launcher has to lose the agent that it started.
-  std::thread([] {
+  make_thread([] {
     await(STDERR_FILENO, 0);
     std::_Exit(1);
   }).detach();

@@ -1,12 +1,15 @@
 #include "agent/worker.h"
 
+#include <csignal>
+
 #include "common/io.h"
-#include "common/sender.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace {
 
 constexpr size_t kMostBacklog = 8;
+constexpr ExitStatus kCannotRun{.code = 126};
 
 }  // namespace
 
@@ -23,25 +26,54 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Pl
   process.errors = errors_end.get();
   auto [input_end, input] = plan.takes_input ? make_pipe() : std::pair<Fd, Fd>();
   process.input = input_end.get();
-  if (input) input_ = Watched(loop, std::move(input));
+  if (input) {
+    input_.emplace(loop, std::move(input), [this](size_t bytes) {
+      pb::Event event;
+      event.set_input_taken(bytes);
+      link_.send(std::move(event));
+    });
+  }
   pipes_[pb::Output::STDOUT].fd = Watched(loop, std::move(output));
   pipes_[pb::Output::STDERR].fd = Watched(loop, std::move(errors));
   const auto on_worker_exit = [this](ExitStatus status) {
     report_exit(status);
     resume_output();
   };
-  keeper_ = keepers.start(process, plan.files,
-                          {on_worker_exit, [this](ExitStatus status) { lose_keeper(status); }});
-  resume_output();
+  const Keepers::Handlers events{on_worker_exit,
+                                 [this](ExitStatus status) { lose_keeper(status); }};
+  try {
+    keeper_ =
+        retry_at_limit([&] { return keepers.start(process, plan.files, events); }, plan.patience);
+  } catch (const LimitReached& error) {
+    // Only this worker fails: an elastic job has others here that should go on.
+    write_all(errors_end.get(), cat("hvdrun: ", error.what(), '\n'));
+  }
+}
+
+void Worker::follow() {
+  tree_gone() ? lose_keeper(kCannotRun) : resume_output();
 }
 
 void Worker::signal(int number) {
+  told_to_end_ = told_to_end_ || number == SIGTERM;
   if (!tree_gone()) Keepers::signal(keeper_, number);
 }
 
-void Worker::feed(const std::string& bytes, Callback done) {
-  if (bytes.empty()) input_.close();
-  if (input_) send_all(input_, bytes, std::move(done));
+void Worker::relay(int number) {
+  if (!tree_gone()) Keepers::relay(keeper_, number);
+}
+
+void Worker::feed(const std::string& bytes) {
+  if (input_) input_->feed(bytes);
+}
+
+void Worker::offer_input() {
+  if (!input_) return;
+  input_->when_awaited(keeper_, [this] {
+    pb::Event event;
+    event.mutable_input_wanted();
+    link_.send(std::move(event));
+  });
 }
 
 void Worker::release() {
@@ -67,6 +99,7 @@ void Worker::lose_keeper(ExitStatus status) {
 }
 
 void Worker::report_exit(ExitStatus status) {
+  if (input_) input_->close();
   if (!std::exchange(exited_, true)) handlers_.on_exit(status);
 }
 
@@ -105,7 +138,7 @@ void Worker::send(pb::Output::Kind kind, std::string data) {
   output.set_worker(id_);
   output.set_kind(kind);
   output.set_data(std::move(data));
-  link_.send(std::move(output));
+  handlers_.on_output(std::move(output));
 }
 
 }  // namespace hvd

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 
+#include "agent/input_pipe.h"
 #include "agent/keeper.h"
 #include "common/event_loop.h"
 #include "common/process.h"
@@ -16,6 +18,7 @@ class Worker {
   struct Handlers {
     std::function<void(ExitStatus)> on_exit;
     Callback on_done;  // done() has come to hold.
+    std::function<void(pb::Output)> on_output;
   };
 
   struct Plan {
@@ -23,21 +26,29 @@ class Worker {
     Keepers::Files files;
     Fd call_result;            // A file to send once it has exited, if there is one.
     bool takes_input = false;  // Otherwise its standard input is /dev/null.
+    std::chrono::duration<double> patience{};  // With a limit on processes.
   };
 
-  // Starts the process. This must live until the tree is gone.
+  // Starts the process, or fails as that would. This must live until the tree is gone.
   Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Plan plan,
          Handlers handlers);
 
+  // No handler runs before this.
+  void follow();
   void signal(int number);
-  // Empty `bytes` end the input. `done` does not run if the worker has closed it.
-  void feed(const std::string& bytes, Callback done);
+  // As Keepers::relay.
+  void relay(int number);
+  // These two do nothing unless it takes input. Empty `bytes` end that.
+  void feed(const std::string& bytes);
+  void offer_input();
   // Has the keeper end whatever is left of the worker's tree.
   void release();
   // Reading stops while the link has a backlog, which blocks the worker's writes. This resumes it.
   void resume_output();
 
   [[nodiscard]] pid_t keeper() const { return keeper_; }
+  [[nodiscard]] bool was_told_to_end() const { return told_to_end_; }
+  [[nodiscard]] bool exited() const { return exited_; }
   [[nodiscard]] bool tree_gone() const { return keeper_ == 0; }
   // The tree is gone, and all that it wrote is with the link.
   [[nodiscard]] bool done() const;
@@ -58,9 +69,10 @@ class Worker {
   int id_;
   Handlers handlers_;
   pid_t keeper_ = 0;
-  Watched input_;
+  std::optional<InputPipe> input_;
   std::array<Pipe, 2> pipes_;  // Indexed by pb::Output::Kind.
   Fd call_result_;
+  bool told_to_end_ = false;  // With SIGTERM.
   bool exited_ = false;
 };
 

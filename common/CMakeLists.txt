@@ -1,4 +1,5 @@
-add_library(hvd_common STATIC address.cpp io.cpp local_socket.cpp random.cpp strings.cpp tcp.cpp)
+add_library(hvd_common STATIC
+  address.cpp io.cpp lines.cpp local_socket.cpp random.cpp strings.cpp tcp.cpp)
 target_link_libraries(hvd_common PUBLIC hvd_settings)
 
 # What only the executable needs stays out of the runtime library.

@@ -4,7 +4,6 @@
 
 #include <csignal>
 #include <map>
-#include <thread>
 #include <utility>
 
 #include <boost/asio/executor_work_guard.hpp>
@@ -15,6 +14,7 @@
 #include <boost/asio/steady_timer.hpp>
 
 #include "common/io.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace asio = boost::asio;
@@ -67,7 +67,12 @@ void EventLoop::run_until(const std::function<bool()>& done) {
 }
 
 void EventLoop::in_background(std::function<Callback()> work) {
-  std::thread([this, work = std::move(work)] { post(work()); }).detach();
+  const auto task = [this, work = std::move(work)] { post(work()); };
+  try {
+    make_thread(task, std::chrono::seconds(0)).detach();
+  } catch (const LimitReached&) {
+    post(task);
+  }
 }
 
 void EventLoop::on_signal(int signal, Callback callback) {

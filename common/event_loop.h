@@ -29,6 +29,7 @@ class EventLoop {
   void run_until(const std::function<bool()>& done);
 
   // Runs blocking `work` on a thread of its own, then on the loop the callback that it returns.
+  // If a limit allows no more threads, `work` runs on the loop too, so it must end by itself.
   void in_background(std::function<Callback()> work);
   // Replaces the signal's handler.
   void on_signal(int signal, Callback callback);

@@ -12,8 +12,11 @@
 #include <cstring>
 #include <filesystem>
 
+#include <malloc.h>
+#include <new>
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 
 namespace hvd {
@@ -28,6 +31,22 @@ const rlimit& original_file_limit() {
   return limit;
 }
 
+// A thread's stack is otherwise as large as ulimit -s, and each thread's arena reserves 64 MiB.
+void spare_address_space() {
+  pthread_attr_t attributes;
+  ::pthread_attr_init(&attributes);
+  ::pthread_attr_setstacksize(&attributes, size_t{2} << 20);
+  ::pthread_setattr_default_np(&attributes);
+  ::pthread_attr_destroy(&attributes);
+  if (ulimit_text(RLIMIT_AS, 'v', 1).empty()) return;
+  ::mallopt(M_ARENA_MAX, 1);
+  static const std::string message = memory_limit_text();
+  struct OutOfAddressSpace : std::bad_alloc {
+    [[nodiscard]] const char* what() const noexcept override { return message.c_str(); }
+  };
+  std::set_new_handler([] { throw OutOfAddressSpace(); });
+}
+
 std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -39,7 +58,9 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 // Runs after vfork, so it may only make system calls. It returns only on failure.
 void become(const ProcessSpec& spec, const char* program, char** arguments, char** variables,
             const rlimit& files) {
-  for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
+  for (int signal = 1; signal < NSIG; ++signal) {
+    std::signal(signal, (spec.ignored_signals & signal_bit(signal)) != 0 ? SIG_IGN : SIG_DFL);
+  }
   ::setsid();
   if (spec.signal_when_orphaned != 0) ::prctl(PR_SET_PDEATHSIG, spec.signal_when_orphaned);
   int target = 0;
@@ -127,10 +148,18 @@ pid_t spawn(const ProcessSpec& spec) {
   if (pid < 0) error = errno;
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (error == 0) return pid;
-  if (pid > 0) wait_for_exit(pid);
+  if (pid < 0) fail_to_fork(error);
+  wait_for_exit(pid);
   fail(ErrorKind::system, "cannot run ", in_quotes(name), ": ",
        error == ENOENT ? "the interpreter on its #! line is missing, or that line ends in CRLF"
                        : errno_text(error));
+}
+
+void fail_to_fork(int error) {
+  const std::string what = "cannot start a process: ";
+  if (error == EAGAIN) throw LimitReached(what + process_limit_text());
+  if (error == ENOMEM) throw LimitReached(what + memory_limit_text());
+  fail(ErrorKind::system, what, errno_text(error));
 }
 
 ExitStatus wait_for_exit(pid_t pid) {
@@ -147,7 +176,7 @@ Captured run_captured(ProcessSpec spec, std::chrono::seconds limit) {
   spec.output = output_end.get();
   spec.errors = errors_end.get();
   spec.signal_when_orphaned = SIGKILL;
-  const pid_t pid = spawn(spec);
+  const pid_t pid = retry_at_limit([&spec] { return spawn(spec); });
   output_end.reset();
   errors_end.reset();
 
@@ -205,11 +234,32 @@ void become_supervisor() {
   rlimit files = original_file_limit();
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
-  std::signal(SIGPIPE, SIG_IGN);
+  spare_address_space();
+  signals_ignored_at_start();
+  // Both should fail a write, and not end the job.
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);
   for (int fd = 0; fd <= 2; ++fd) {
     if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
   }
+}
+
+uint32_t signals_ignored_at_start() {
+  static const uint32_t ignored = [] {
+    uint32_t found = 0;
+    for (int signal = 1; signal_bit(signal) != 0; ++signal) {
+      struct sigaction action{};
+      if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) {
+        found |= signal_bit(signal);
+      }
+    }
+    return found;
+  }();
+  return ignored;
+}
+
+bool was_ignored_at_start(int signal) {
+  return (signals_ignored_at_start() & signal_bit(signal)) != 0;
 }
 
 uint64_t open_file_limit() {

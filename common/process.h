@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -31,9 +32,13 @@ struct ExitStatus {
 };
 
 std::string signal_name(int signal);
+// Zero for a real-time signal.
+constexpr uint32_t signal_bit(int signal) {
+  return signal < 32 ? uint32_t{1} << signal : 0;
+}
 
 // A process to start. It gets a session of its own, which keeps the terminal's signals from it,
-// default signal handling, and the limit on open files that this process started with.
+// default handling of signals, and the limit on open files that this process started with.
 struct ProcessSpec {
   std::vector<std::string> arguments;
   Environment environment;
@@ -43,9 +48,10 @@ struct ProcessSpec {
   int output = -1;
   int errors = -1;
   int signal_when_orphaned = 0;  // Sent when the calling thread ends.
+  uint32_t ignored_signals = 0;  // The exceptions to default handling, as signal_bit() marks them.
 };
 
-// Throws if the program cannot be started.
+// Throws if the program cannot be started: LimitReached, if a later try may succeed.
 pid_t spawn(const ProcessSpec& spec);
 ExitStatus wait_for_exit(pid_t pid);
 
@@ -63,9 +69,14 @@ std::optional<std::string> find_program(const std::string& name, const Environme
                                         const std::string& directory = "");
 std::string own_executable();
 
-// For a process that supervises many: allows all the open files it may have, ignores SIGPIPE,
-// and fills any of the descriptors 0 to 2 that its parent left closed.
+// For a process that supervises many: allows all the open files it may have, ignores SIGPIPE and
+// SIGXFSZ, spares its address space, and fills any of the descriptors 0 to 2 that are closed.
 void become_supervisor();
+// The signals that were ignored before become_supervisor(), as signal_bit() marks them.
+uint32_t signals_ignored_at_start();
+bool was_ignored_at_start(int signal);
+// Throws for a fork that has failed with `error`.
+[[noreturn]] void fail_to_fork(int error);
 // The limit on open files that spawned processes get.
 uint64_t open_file_limit();
 

@@ -65,7 +65,9 @@ class Daemon {
     ledger_ = open_ledger(spec_);
     Fd socket = listen_at(*spec_.listen);
     const std::string address = address_of(socket);
-    for (const int signal : {SIGTERM, SIGINT}) loop_.on_signal(signal, [this] { wind_down(); });
+    for (const int signal : {SIGTERM, SIGINT}) {
+      if (!was_ignored_at_start(signal)) loop_.on_signal(signal, [this] { wind_down(); });
+    }
     loop_.on_signal(SIGHUP, [this] { reload(); });
     listener_.emplace(std::move(socket), tls_context_of(credentials),
                       [this](const auto& call) { loop_.post([this, call] { answer(*call); }); });

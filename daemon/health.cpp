@@ -7,10 +7,10 @@
 #include <poll.h>
 
 #include <cstdlib>
-#include <thread>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 
@@ -21,7 +21,7 @@ void serve_health() {
   const auto server = builder.BuildAndStart();
   if (!server) fail(ErrorKind::system, "cannot start gRPC's health service");
   // Nothing comes out of the queue, but waiting on it is what reads the connection.
-  std::thread([&queue] {
+  make_thread([&queue] {
     void* tag = nullptr;
     bool ok = false;
     while (queue->Next(&tag, &ok)) {

@@ -1,6 +1,6 @@
 # The decisions, which touch no socket or process.
 add_library(hvd_decisions STATIC
-  job.cpp lines.cpp placement.cpp rendezvous.cpp worker_environment.cpp
+  job.cpp placement.cpp rendezvous.cpp worker_environment.cpp
   elastic/formation.cpp elastic/membership.cpp elastic/review.cpp elastic/roster.cpp
   elastic/workforce.cpp)
 target_link_libraries(hvd_decisions PUBLIC hvd_config)
@@ -21,9 +21,9 @@ target_link_libraries(hvd_starter PUBLIC hvd_config hvd_control)
 add_executable(hvdrun
   agent_commands.cpp agent_connector.cpp archive.cpp call.cpp check.cpp
   cluster.cpp connector.cpp console.cpp control_socket.cpp deliverer.cpp detach.cpp examiner.cpp
-  expectations.cpp information.cpp input.cpp job_commands.cpp log.cpp logs.cpp main.cpp output.cpp
-  recorder.cpp resolve.cpp routes.cpp run.cpp screen.cpp srun_connector.cpp
-  static_supervisor.cpp status.cpp store.cpp subcommands.cpp supervisor.cpp
+  expectations.cpp information.cpp input.cpp job_commands.cpp log.cpp log_files.cpp logs.cpp
+  main.cpp output.cpp recorder.cpp resolve.cpp routes.cpp run.cpp screen.cpp spool.cpp
+  srun_connector.cpp static_supervisor.cpp status.cpp store.cpp subcommands.cpp supervisor.cpp
   elastic/discovery.cpp elastic/route_finder.cpp elastic/supervisor.cpp)
 target_link_libraries(hvdrun PRIVATE
   hvd_command_line hvd_record hvd_decisions hvd_diagnosis hvd_starter hvd_agent hvd_daemon

@@ -29,6 +29,7 @@ AgentSpec spec_from(const Arguments& arguments) {
 }
 
 Outcome serve(const Arguments& arguments) {
+  console::start();
   run_daemon([arguments] { return spec_from(arguments); }, log_notice);
   return {};
 }

@@ -5,196 +5,219 @@
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
-#include <thread>
+#include <optional>
 
-#include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
+#include "common/strings.h"
 #include "launcher/store.h"
 
 namespace hvd {
 namespace {
 
-constexpr size_t kMostWaitingBytes = size_t{4} << 20;
 // Less output than this cannot take the store far over its limit.
 constexpr size_t kNegligibleBytes = size_t{1} << 20;
+// What the last record may have beyond twice the one before: its report, and the last events.
+constexpr size_t kSpareBytes = 8192;
+constexpr std::chrono::milliseconds kRetryPause{500};
 
-constexpr size_t kBlockBytes = 4096;
+struct Place {
+  std::string directory;
+  std::string folder;  // Empty until it is made.
+};
 
-// The job's files. Only the writer's thread touches them.
-class Folder {
+// Only the records' thread touches it.
+class RecordFile {
  public:
-  Folder(std::string id, size_t piece_bytes) : id_(std::move(id)), piece_bytes_(piece_bytes) {}
+  explicit RecordFile(std::string id) : id_(std::move(id)) {}
 
-  void save(const std::string& record) {
-    record_bytes_ = record.size();
-    if (!path_.empty()) {
-      if (has_reserve_) ::unlink(reserve_path().c_str());
-      replace_record(record);
-      if (has_reserve_) reserve_room();
-      return;
+  [[nodiscard]] const Place& place() const { return place_; }
+
+  void save(const std::string& record, bool is_last) {
+    if (place_.folder.empty()) {
+      begin(record);
+    } else if (!is_last || reserved_ == 0) {
+      replace(record, ".new");
+    } else {
+      reserved_ = 0;
+      return replace(record, ".reserve");
     }
+    if (!is_last) reserve(2 * record.size() + kSpareBytes);
+  }
+
+ private:
+  void begin(const std::string& record) {
     std::vector<std::string> reasons;
     for (const std::string& directory : store_directories()) {
       try {
-        path_ = make_job_folder(directory, id_);
-        replace_record(record);
-        directory_ = directory;
-        return prune_store(directory_, false);
+        place_ = {directory, make_job_folder(directory, id_)};
+        replace(record, ".new");
+        return prune_store(directory, false);
       } catch (const Error& error) {
         reasons.emplace_back(error.what());
-        ::rmdir(std::exchange(path_, "").c_str());
+        ::rmdir(std::exchange(place_, {}).folder.c_str());
       }
     }
     fail(ErrorKind::system, join(reasons, "; "));
   }
 
-  void append(const std::string& lines) {
-    if (path_.empty()) return;
-    if (!output_ || written_ >= piece_bytes_) begin_piece();
-    if (!has_reserve_ && written_ + lines.size() > kBlockBytes) reserve_room();
-    if (!write_all(output_.get(), lines)) fail_errno("cannot write ", output_path(path_, piece_));
-    const bool was_negligible = written_ < kNegligibleBytes;
-    written_ += lines.size();
-    if (was_negligible && written_ >= kNegligibleBytes) prune_store(directory_, true);
+  // The last record is written over these bytes, so it needs none of a disk that is full by then.
+  void reserve(size_t bytes) {
+    if (bytes <= reserved_) return;
+    const std::string path = record_path(place_.folder) + ".reserve";
+    const Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    if (!file) return;
+    reserved_ = std::max<size_t>(reserved_, 1);
+    if (write_all(file.get(), std::string(bytes + kSpareBytes, ' ')))
+      reserved_ = bytes + kSpareBytes;
   }
 
- private:
-  [[nodiscard]] std::string reserve_path() const { return record_path(path_) + ".reserve"; }
-
-  // For the next record, so that output that fills the disk cannot keep the job's end out of it.
-  void reserve_room() {
-    has_reserve_ = true;
-    const Fd file(::open(reserve_path().c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
-    if (file) write_all(file.get(), std::string(record_bytes_ + 2 * kBlockBytes, ' '));
-  }
-
-  // By renaming, so that no reader sees half of one.
-  void replace_record(const std::string& record) {
-    const std::string path = record_path(path_);
-    const std::string draft = path + ".new";
-    Fd file = open_file(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+  // By renaming a draft, so that no reader sees half of one.
+  void replace(const std::string& record, const char* suffix) const {
+    const std::string path = record_path(place_.folder);
+    const std::string draft = path + suffix;
+    Fd file = open_file(draft, O_WRONLY | O_CREAT, 0600);
     // NFS reports a full disk only on close.
-    if (write_all(file.get(), record) && ::close(file.release()) == 0 &&
-        std::rename(draft.c_str(), path.c_str()) == 0) {
+    if (write_all(file.get(), record) &&
+        ::ftruncate(file.get(), static_cast<off_t>(record.size())) == 0 &&
+        ::close(file.release()) == 0 && std::rename(draft.c_str(), path.c_str()) == 0) {
       return;
     }
     const int error = errno;
     ::unlink(draft.c_str());
-    fail(ErrorKind::system, "cannot write ", path, ": ", errno_text(error));
-  }
-
-  void begin_piece() {
-    output_ = open_file(output_path(path_, piece_ + 1), O_WRONLY | O_CREAT | O_APPEND, 0600);
-    written_ = 0;
-    if (++piece_ > 2) ::unlink(output_path(path_, piece_ - 2).c_str());
+    fail(ErrorKind::system, "cannot write ", path, ": ", write_error_text(error));
   }
 
   std::string id_;
-  size_t piece_bytes_;
-  std::string directory_;
-  std::string path_;
-  Fd output_;
-  int piece_ = -1;
-  size_t written_ = 0;
-  size_t record_bytes_ = 0;
-  bool has_reserve_ = false;
+  Place place_;
+  size_t reserved_ = 0;  // Not zero once there is a reserve, however small.
 };
 
-struct Batch {
-  std::string record;
-  std::string lines;
-  std::vector<Callback> done;
+// Only the spool's thread touches it.
+class OutputPieces {
+ public:
+  explicit OutputPieces(size_t piece_bytes) : piece_bytes_(piece_bytes) {}
 
-  [[nodiscard]] bool empty() const { return record.empty() && lines.empty() && done.empty(); }
+  size_t write(const Place& place, std::string_view bytes) {
+    if (!file_ || (written_ >= piece_bytes_ && at_line_end_)) begin_piece(place.folder);
+    const ssize_t size = ::write(file_.get(), bytes.data(), bytes.size());
+    if (size <= 0) {
+      const std::string why = write_error_text(errno);
+      fail(ErrorKind::system, "cannot write ", output_path(place.folder, piece_), ": ", why);
+    }
+    at_line_end_ = bytes[size - 1] == '\n' || bytes[size - 1] == '\r';
+    const bool was_negligible = written_ < kNegligibleBytes;
+    written_ += size;
+    if (was_negligible && written_ >= kNegligibleBytes) prune_store(place.directory, true);
+    return size;
+  }
+
+ private:
+  void begin_piece(const std::string& folder) {
+    file_ = open_file(output_path(folder, piece_ + 1), O_WRONLY | O_CREAT | O_APPEND, 0600);
+    written_ = 0;
+    if (++piece_ > 2) ::unlink(output_path(folder, piece_ - 2).c_str());
+  }
+
+  size_t piece_bytes_;
+  Fd file_;
+  int piece_ = -1;
+  size_t written_ = 0;
+  bool at_line_end_ = true;
 };
 
 }  // namespace
 
-class Archive::Writer {
+class Archive::Records {
  public:
-  Writer(EventLoop& loop, Folder folder) : loop_(loop), folder_(std::move(folder)) {}
+  Records(std::string id, std::function<void(const std::string&)> on_problem)
+      : file_(std::move(id)), on_problem_(std::move(on_problem)) {}
 
   [[noreturn]] void run() {
-    std::unique_lock lock(mutex);
+    std::unique_lock lock(mutex_);
     for (;;) {
-      changed.wait(lock, [this] { return !waiting.empty(); });
-      Batch batch = std::exchange(waiting, {});
-      busy = true;
-      lock.unlock();
-      // The first record makes the folder, and the last says that all the output is there.
-      const bool is_first = !batch.record.empty() && !std::exchange(begun_, true);
-      if (is_first) guard([&] { folder_.save(batch.record); });
-      if (!batch.lines.empty()) guard([&] { folder_.append(batch.lines); });
-      if (!is_first && !batch.record.empty()) guard([&] { folder_.save(batch.record); });
-      for (Callback& done : batch.done) loop_.post(std::move(done));
-      lock.lock();
-      busy = false;
-      changed.notify_all();
+      const auto is_new = [this] { return tried_ != wanted_; };
+      if (problem_.empty()) {
+        changed_.wait(lock, is_new);
+      } else {
+        changed_.wait_for(lock, kRetryPause, is_new);
+      }
+      attempt(lock);
+      changed_.notify_all();
     }
   }
 
-  std::mutex mutex;
-  std::condition_variable changed;
-  Batch waiting;
-  bool busy = false;
-  bool dropping = false;
-  std::string problem;
-  Callback on_problem;
+  void save(std::string record, bool is_last) {
+    const std::lock_guard lock(mutex_);
+    record_ = std::make_shared<const std::string>(std::move(record));
+    is_last_ = is_last;
+    ++wanted_;
+    changed_.notify_all();
+  }
+
+  std::string await(std::chrono::duration<double> limit) {
+    std::unique_lock lock(mutex_);
+    const bool tried = changed_.wait_for(lock, limit, [this] { return tried_ == wanted_; });
+    return tried ? problem_ : "its disk does not answer";
+  }
+
+  // Throws while the folder cannot be made.
+  Place place() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return tried_ > 0; });
+    if (place_.folder.empty()) fail(ErrorKind::system, problem_);
+    return place_;
+  }
 
  private:
-  template <typename Step>
-  void guard(const Step& step) {
+  void attempt(std::unique_lock<std::mutex>& lock) {
+    const auto [record, is_last, number] = std::tuple(record_, is_last_, wanted_);
+    std::string problem;
+    lock.unlock();
     try {
-      step();
+      file_.save(*record, is_last);
     } catch (const std::exception& error) {
-      const std::lock_guard lock(mutex);
-      if (!problem.empty()) return;
       problem = error.what();
-      if (on_problem) loop_.post(on_problem);
     }
+    lock.lock();
+    place_ = file_.place();
+    tried_ = number;
+    problem_ = problem;
+    if (!problem.empty() && on_problem_) std::exchange(on_problem_, nullptr)(problem);
   }
 
-  EventLoop& loop_;
-  Folder folder_;
-  bool begun_ = false;
+  RecordFile file_;
+  std::function<void(const std::string&)> on_problem_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::shared_ptr<const std::string> record_;
+  bool is_last_ = false;
+  uint64_t wanted_ = 0;  // Counts the records.
+  uint64_t tried_ = 0;
+  std::string problem_;  // With the latest attempt.
+  Place place_;
 };
 
-Archive::Archive(EventLoop& loop, std::string id, size_t piece_bytes)
-    : writer_(std::make_shared<Writer>(loop, Folder(std::move(id), piece_bytes))) {
-  std::thread([writer = writer_] { writer->run(); }).detach();
+Archive::Archive(EventLoop& loop, std::string id, size_t piece_bytes, Spool::Pace pace,
+                 const std::function<void(const std::string&)>& on_problem)
+    : records_(std::make_shared<Records>(std::move(id),
+                                         [&loop, on_problem](const std::string& problem) {
+                                           loop.post(std::bind_front(on_problem, problem));
+                                         })),
+      output_(loop, pace, on_problem) {
+  make_thread([records = records_] { records->run(); }).detach();
+  output_.add([records = records_,
+               pieces = std::make_shared<OutputPieces>(piece_bytes)](std::string_view bytes) {
+    return bytes.empty() ? 0 : pieces->write(records->place(), bytes);
+  });
 }
 
-void Archive::save(std::string record) {
-  const std::lock_guard lock(writer_->mutex);
-  writer_->waiting.record = std::move(record);
-  writer_->changed.notify_all();
+void Archive::save(std::string record, bool is_last) {
+  records_->save(std::move(record), is_last);
 }
 
-void Archive::append(std::string_view lines, Callback done) {
-  const std::lock_guard lock(writer_->mutex);
-  Batch& waiting = writer_->waiting;
-  const bool drop = !done && waiting.lines.size() >= kMostWaitingBytes;
-  const bool was_dropping = std::exchange(writer_->dropping, drop);
-  if (!drop) waiting.lines += lines;
-  if (drop && !was_dropping) waiting.lines += "hvdrun: lines are missing here: the disk was slow\n";
-  if (done) waiting.done.push_back(std::move(done));
-  writer_->changed.notify_all();
-}
-
-bool Archive::flush(std::chrono::seconds limit) {
-  std::unique_lock lock(writer_->mutex);
-  return writer_->changed.wait_for(lock, limit,
-                                   [this] { return !writer_->busy && writer_->waiting.empty(); });
-}
-
-std::string Archive::problem() const {
-  const std::lock_guard lock(writer_->mutex);
-  return writer_->problem;
-}
-
-void Archive::on_problem(Callback callback) {
-  const std::lock_guard lock(writer_->mutex);
-  writer_->on_problem = std::move(callback);
+std::string Archive::await_record(std::chrono::duration<double> limit) {
+  return records_->await(limit);
 }
 
 }  // namespace hvd

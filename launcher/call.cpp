@@ -6,13 +6,15 @@
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace {
 
 void write_file(const std::string& path, int how, std::string_view bytes) {
   const Fd file = open_file(path, O_WRONLY | O_CREAT | how, 0600);
-  if (!write_all(file.get(), bytes)) fail_errno("cannot write ", path);
+  if (write_all(file.get(), bytes)) return;
+  fail(ErrorKind::system, "cannot write ", path, ": ", write_error_text(errno));
 }
 
 }  // namespace
@@ -31,14 +33,16 @@ std::string Call::request_piece(size_t offset) const {
   return piece;
 }
 
-void Call::add_to_result(int worker, std::string_view piece) {
+std::function<void()> Call::result_writer(int worker, std::string piece) {
   const std::string partial = cat(directory_, "/partial.", worker);
-  const std::string whole = cat(directory_, elastic_ ? "/worker." : "/result.", worker);
   if (!piece.empty()) {
-    write_file(partial, begun_.insert(worker).second ? O_TRUNC : O_APPEND, piece);
-  } else if (begun_.contains(worker) && std::rename(partial.c_str(), whole.c_str()) != 0) {
-    fail_errno("cannot write ", whole);
+    const int how = begun_.insert(worker).second ? O_TRUNC : O_APPEND;
+    return [partial, how, piece = std::move(piece)] { write_file(partial, how, piece); };
   }
+  if (!begun_.contains(worker)) return [] {};
+  return [partial, whole = cat(directory_, elastic_ ? "/worker." : "/result.", worker)] {
+    if (std::rename(partial.c_str(), whole.c_str()) != 0) fail_errno("cannot write ", whole);
+  };
 }
 
 void Call::publish(const std::vector<int>& workers) const {

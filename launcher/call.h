@@ -3,9 +3,9 @@
 // elastic job also leaves `size`, which counts the ranks of its last generation.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "common/fd.h"
@@ -19,8 +19,9 @@ class Call {
 
   // The piece of the request that starts at `offset`. It is empty at the end.
   [[nodiscard]] std::string request_piece(size_t offset) const;
-  // An empty piece ends the result. Only then does its file appear, so none is ever cut short.
-  void add_to_result(int worker, std::string_view piece);
+  // Returns what writes the piece, on any thread. An empty piece ends the result. Only then does
+  // its file appear, so none is ever cut short.
+  std::function<void()> result_writer(int worker, std::string piece);
   // Only in the end is it known which rank an elastic job's worker is. `workers` is by rank.
   void publish(const std::vector<int>& workers) const;
 

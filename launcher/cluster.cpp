@@ -2,8 +2,10 @@
 
 #include <map>
 
+#include <filesystem>
 #include "agent/agent.h"
 #include "common/open_files.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/log.h"
@@ -22,6 +24,22 @@ constexpr seconds kTimeToPrepare{300};
 // After one host's problem, for the others to report theirs.
 constexpr std::chrono::milliseconds kTimeForOthers{300};
 
+// Empty unless the descriptor is a file's.
+std::string file_behind(int fd) {
+  std::error_code error;
+  const std::filesystem::path path =
+      std::filesystem::read_symlink(cat("/proc/self/fd/", fd), error);
+  return std::filesystem::is_regular_file(path, error) ? path : "";
+}
+
+void describe_batch_log(const JobSpec::Output& options, pb::BatchLog& log) {
+  static const std::pair files{file_behind(STDOUT_FILENO), file_behind(STDERR_FILENO)};
+  log.set_output(files.first);
+  log.set_errors(files.second);
+  log.set_prefix(options.prefix);
+  log.mutable_ranks()->Assign(options.ranks.begin(), options.ranks.end());
+}
+
 pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare request) {
   request.mutable_command()->Assign(spec.command.begin(), spec.command.end());
   request.set_directory(spec.workdir);
@@ -37,6 +55,11 @@ pb::Prepare request_for(const JobSpec& spec, const Host& host, pb::Prepare reque
   }
   request.set_first_port(ports.first);
   request.set_last_port(ports.last);
+  request.set_ignored_signals(signals_ignored_at_start());
+  request.set_grace_period(spec.grace_period);
+  if (spec.connect.via == Via::srun && in_batch_script()) {
+    describe_batch_log(spec.output, *request.mutable_batch_log());
+  }
   return request;
 }
 
@@ -74,7 +97,10 @@ std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
     pb::Prepare request = request_for(spec, host, extras);
     if (spec.bind || needs_gpu_count(host, overfull)) request.set_count_gpus(true);
     members_[first + index].local = local;
-    if (!local) {
+    if (spec.connect.via == Via::srun && is_batch_node_alone(spec)) {
+      // It is this machine, where even CUDA_VISIBLE_DEVICES means what it does to us.
+      add_variables(current_environment(), *request.mutable_inherited());
+    } else if (!local) {
       Environment variables = portable;
       if (!host.user.empty()) variables.erase("HOME");
       add_variables(variables, *request.mutable_inherited());
@@ -221,8 +247,12 @@ void Cluster::reached(int host, Fd socket, pb::Prepare request) {
             if (listener_ != nullptr) listener_->on_sent(host);
           },
       .on_lost = [this, host](const std::string& why) { lose(host, why); }};
-  members_[host].link = std::make_unique<AgentLink>(loop_, std::move(socket), spec_.failure_timeout,
-                                                    std::move(handlers));
+  try {
+    members_[host].link = std::make_unique<AgentLink>(loop_, std::move(socket),
+                                                      spec_.failure_timeout, std::move(handlers));
+  } catch (const LimitReached& error) {
+    return obstruct(host, {error.what(), "raise it on the launcher's machine"});
+  }
   ++members_[host].links;
   ++connected_;
   pb::Command command;

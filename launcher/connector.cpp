@@ -8,6 +8,7 @@
 #include "common/error.h"
 #include "common/io.h"
 #include "common/resolver.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "launcher/agent_starter.h"
 #include "launcher/log.h"
@@ -82,6 +83,9 @@ class EachConnector : public Connector {
     if (attempts_[host].settled) return;
     try {
       start_process(host, local);
+    } catch (const LimitReached& error) {
+      attempts_[host].obstacle = {error.what(), "raise it on the launcher's machine", true};
+      retry_or_give_up(host);
     } catch (const Error& error) {
       give_up(host, {error.what(), "it is needed on this machine, to reach the host"});
     }
@@ -121,6 +125,11 @@ class EachConnector : public Connector {
     Attempt& attempt = attempts_[host];
     if (attempt.settled) return;
     attempt.obstacle = diagnose(spec_.connect, program, status, attempt.starter->errors());
+    retry_or_give_up(host);
+  }
+
+  void retry_or_give_up(int host) {
+    Attempt& attempt = attempts_[host];
     // The pause also lets a greeting that came just before the exit be read.
     const std::chrono::milliseconds pause(attempt.obstacle.may_pass ? 200 : 20);
     attempt.pause.start(pause * std::min(++attempt.tries, 10), [this, host, &attempt] {
@@ -168,6 +177,14 @@ Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
   return {cat("not reached in ", connect.start_timeout, " s", trouble.empty() ? "" : ": ", trouble),
           cat(fix.empty() ? "check that the host is up and lets you in" : fix,
               "; --start-timeout allows more time")};
+}
+
+bool is_batch_node_alone(const JobSpec& spec) {
+  return spec.hosts.size() == 1 && is_own_name(spec.hosts[0]) && in_batch_script();
+}
+
+bool in_batch_script() {
+  return std::getenv("SLURMD_NODENAME") != nullptr && std::getenv("SLURM_STEP_ID") == nullptr;
 }
 
 bool is_own_name(const Host& host) {

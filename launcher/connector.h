@@ -51,6 +51,11 @@ std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const Job
 Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
                    const std::string& fix);
 
+// Whether we run in a Slurm batch script, outside any step.
+bool in_batch_script();
+// Whether we do, and the job has no other host than the script's node.
+bool is_batch_node_alone(const JobSpec& spec);
+
 // Whether the name is plainly this machine's, without asking a resolver.
 bool is_own_name(const Host& host);
 

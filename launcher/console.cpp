@@ -1,15 +1,12 @@
 #include "launcher/console.h"
 
-#include <fcntl.h>
-
 #include <cerrno>
 #include <condition_variable>
 #include <deque>
-#include <memory>
 #include <mutex>
-#include <thread>
 
 #include "common/io.h"
+#include "common/resource_limits.h"
 
 namespace hvd::console {
 namespace {
@@ -18,7 +15,6 @@ struct Write {
   int fd;
   std::string bytes;
   std::function<void(int)> done;
-  std::string path;  // Instead of `fd`, unless empty.
 };
 
 struct Queue {
@@ -31,10 +27,9 @@ struct Queue {
 // Never destroyed: its thread may be stuck in a write when the process exits.
 Queue& queue = *new Queue;
 
-int perform(const Write& write) {
-  if (write.path.empty()) return write_all(write.fd, write.bytes) ? 0 : errno;
-  const Fd file(::open(write.path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
-  return file && write_all(file.get(), write.bytes) ? 0 : errno;
+void perform(const Write& write) {
+  const int error = write_all(write.fd, write.bytes) ? 0 : errno;
+  if (write.done) write.done(error);
 }
 
 [[noreturn]] void drain() {
@@ -43,30 +38,27 @@ int perform(const Write& write) {
     queue.changed.wait(lock, [] { return !queue.writes.empty(); });
     const Write& next = queue.writes.front();
     lock.unlock();
-    const int error = perform(next);
-    if (next.done) next.done(error);
+    perform(next);
     lock.lock();
     queue.writes.pop_front();
     queue.changed.notify_all();
   }
 }
 
-void enqueue(Write write) {
-  const std::lock_guard lock(queue.mutex);
-  if (!queue.has_thread) std::thread(drain).detach();
-  queue.has_thread = true;
-  queue.writes.push_back(std::move(write));
-  queue.changed.notify_all();
-}
-
 }  // namespace
 
-void write(int fd, std::string bytes, std::function<void(int)> done) {
-  enqueue({fd, std::move(bytes), std::move(done)});
+void start() {
+  const std::lock_guard lock(queue.mutex);
+  if (!queue.has_thread) make_thread(drain).detach();
+  queue.has_thread = true;
 }
 
-void append(std::string path, std::string bytes, std::function<void(int)> done) {
-  enqueue({-1, std::move(bytes), std::move(done), std::move(path)});
+void write(int fd, std::string bytes, std::function<void(int)> done) {
+  Write next{fd, std::move(bytes), std::move(done)};
+  const std::lock_guard lock(queue.mutex);
+  if (!queue.has_thread) return perform(next);
+  queue.writes.push_back(std::move(next));
+  queue.changed.notify_all();
 }
 
 void flush(std::optional<std::chrono::seconds> limit) {
@@ -77,10 +69,6 @@ void flush(std::optional<std::chrono::seconds> limit) {
   } else {
     queue.changed.wait(lock, empty);
   }
-}
-
-void restart_after_fork() {
-  std::construct_at(&queue);
 }
 
 }  // namespace hvd::console

@@ -6,9 +6,9 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "common/error.h"
 #include "common/io.h"
 #include "common/process.h"
+#include "common/resource_limits.h"
 #include "launcher/console.h"
 
 namespace hvd {
@@ -21,17 +21,18 @@ void silence(int fd) {
 }  // namespace
 
 Detachment::Detachment() {
-  console::flush(std::nullopt);
   auto [from_child, to_parent] = make_pipe();
-  const pid_t child = ::fork();
-  if (child < 0) fail_errno("cannot detach");
+  const pid_t child = retry_at_limit([] {
+    const pid_t pid = ::fork();
+    if (pid < 0) fail_to_fork(errno);
+    return pid;
+  });
   if (child > 0) {
     to_parent.reset();
     const std::string text = read_up_to(from_child.get(), 4096);
     write_all(STDOUT_FILENO, text);
     std::_Exit(text.empty() ? wait_for_exit(child).number() : 0);
   }
-  console::restart_after_fork();
   to_parent_ = std::move(to_parent);
   ::setsid();
   // Until the job has started, Ctrl-C still cancels it.

@@ -1,5 +1,6 @@
 #include "launcher/job_commands.h"
 
+#include <algorithm>
 #include <csignal>
 
 #include "common/address.h"
@@ -20,7 +21,7 @@ constexpr const char* kAboutJob = " JOB is an id, its start, or a name.";
 const Subcommand::Flag kJson{{"--json"}, "", "Print JSON"};
 
 Outcome print(std::string_view text) {
-  std::signal(SIGPIPE, SIG_DFL);  // For `| head`.
+  if (!was_ignored_at_start(SIGPIPE)) std::signal(SIGPIPE, SIG_DFL);  // For `| head`.
   if (!write_all(STDOUT_FILENO, text)) fail_errno("cannot write the output");
   return {};
 }
@@ -63,8 +64,11 @@ Outcome show_logs(const Arguments& arguments) {
   arguments.with("--rank", [&](const std::string& text) { ranks = parse_ranks(text); });
   const StoredJob job = find_job(arguments.operand);
   const size_t size = job.record.size;
+  // Such a job may have had more ranks than it has now.
+  const bool resized =
+      std::ranges::count(job.record.events, "resized", &JobRecord::Event::kind) > 0;
   for (const size_t rank : ranks) {
-    if (size == 0 || rank < size) continue;
+    if (resized || size == 0 || rank < size) continue;
     reject("--rank: job ", job.record.id, " has ", counted(size, "rank"), ", so no rank ", rank);
   }
   read_logs(job.folder, {ranks.begin(), ranks.end()}, arguments.has("--follow"), print);

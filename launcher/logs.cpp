@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <thread>
 
+#include <sys/stat.h>
 #include "common/io.h"
 #include "common/strings.h"
 #include "launcher/log.h"
+#include "launcher/spool.h"
 #include "launcher/store.h"
 
 namespace hvd {
@@ -37,7 +39,9 @@ class RankFilter {
       line_ += c;
       if (c != '\n' && c != '\r') continue;
       // A line end by itself is the second half of "\r\n".
-      if (line_ != "\n") wanted_ = ranks_.contains(rank_of(line_).value_or(-1));
+      if (line_ != "\n") {
+        wanted_ = line_.starts_with(kGapMark) || ranks_.contains(rank_of(line_).value_or(-1));
+      }
       if (wanted_) selected += line_;
       line_.clear();
     }
@@ -50,18 +54,35 @@ class RankFilter {
   bool wanted_ = false;
 };
 
+void rewind_if_truncated(int file) {
+  struct stat about{};
+  if (::fstat(file, &about) != 0 || about.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
+  log_notice("output may be missing here, because its file was truncated");
+  ::lseek(file, 0, SEEK_SET);
+}
+
+void note_missing_end(const JobRecord& record) {
+  if (!record.output_error.empty()) {
+    log_notice("the end of the output is missing: " + record.output_error);
+  } else if (record.state == "lost") {
+    log_notice("the end of the output may be missing: " + record.report);
+  }
+}
+
 }  // namespace
 
 void read_logs(const std::string& folder, const std::set<int>& ranks, bool follow,
                const std::function<void(std::string_view)>& print) {
   RankFilter filter(ranks);
   Fd file;
+  JobRecord record;
   int piece = -1;
   for (int polls = 0;;) {
     // Both are looked at before the piece is read, so that nothing can be added to it afterwards.
-    const bool ended =
-        !follow || (polls % kPollsPerRecord == 0 && !is_active(load_record(folder, Ranks::skip)));
+    if (polls % kPollsPerRecord == 0) record = load_record(folder, Ranks::skip);
+    const bool ended = !follow || !is_active(record);
     const std::vector<int> pieces = output_pieces(folder);
+    if (file) rewind_if_truncated(file.get());
     while (file) {
       const std::string bytes = read_some(file.get()).value_or("");
       if (bytes.empty()) break;
@@ -76,7 +97,7 @@ void read_logs(const std::string& folder, const std::set<int>& ranks, bool follo
       piece = *next;
       continue;
     }
-    if (ended) return;
+    if (ended) return note_missing_end(record);
     std::this_thread::sleep_for(kPollPeriod);
     ++polls;
   }

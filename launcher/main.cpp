@@ -70,6 +70,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   resolve_job(spec, environment);
   if (action == Action::dry_run) return print(dry_run_text(spec));
   if (action == Action::run) return run_job(invocation);
+  console::start();
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
   if (spec.elastic.wanted()) take_snapshot(loop, spec, environment);
   const CheckResult result = check_job(loop, spec, invocation.json);
@@ -97,7 +98,9 @@ Outcome perform(const std::string& program, Invocation& invocation) {
     });
     if (recording.status != 0) log_error(recording.report);
   }
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  for (const int signal : {SIGINT, SIGTERM}) {
+    if (!was_ignored_at_start(signal)) std::signal(signal, SIG_DFL);
+  }
   console::flush(outcome.interrupted ? std::optional(std::chrono::seconds(1)) : std::nullopt);
   // gRPC's threads are still running, and taking them down in order would only add time.
   std::_Exit(outcome.status);

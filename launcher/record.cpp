@@ -104,7 +104,8 @@ json::Fields summary_fields(const JobRecord& record) {
           {"ended", json::number_or_null(record.ended)},
           {"status", json::number_or_null(record.status)},
           {"failed_rank", json::number_or_null(record.failed_rank)},
-          {"report", json::text_or_null(record.report)}};
+          {"report", json::text_or_null(record.report)},
+          {"output_error", json::text_or_null(record.output_error)}};
 }
 
 json::Fields record_fields(const JobRecord& record, const std::vector<json::Fields>& more) {
@@ -145,6 +146,7 @@ JobRecord parse_record(std::string text, const std::string& source, Ranks ranks)
                    .started = object.time("started"),
                    .updated = object.time("updated"),
                    .report = object.has("report") ? object.text("report") : ""};
+  if (object.has("output_error")) record.output_error = object.text("output_error");
   if (object.has("ended")) record.ended = object.time("ended");
   if (object.has("status")) record.status = object.integer("status");
   if (object.has("failed_rank")) record.failed_rank = object.integer("failed_rank");

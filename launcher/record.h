@@ -46,6 +46,7 @@ struct JobRecord {
   std::optional<int> status;
   std::optional<int> failed_rank;
   std::string report;
+  std::string output_error;  // Why the end of the output is not kept.
   std::vector<Rank> ranks;
   std::vector<Event> events;
 };

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "common/address.h"
 #include "common/error.h"
@@ -39,22 +40,26 @@ Recorder::Recorder(EventLoop& loop, const JobSpec& spec, const std::string& id, 
               .pid = ::getpid(),
               .detached = detached,
               .started = wall_time()},
-      archive_(loop, id, detached ? kDetachedPiece : kAttachedPiece),
+      archive_(loop, id, detached ? kDetachedPiece : kAttachedPiece,
+               detached ? Spool::Pace::disks : Spool::Pace::writers,
+               std::bind_front(&Recorder::note_problem, this)),
       timer_(loop) {
-  archive_.on_problem([this] {
-    // An attached job has not asked for a record, and loses nothing without one.
-    if (!record_.detached) return log_progress("the job's record: " + archive_.problem());
-    const std::string text = archive_.problem() + "; the job goes on, but output may be missing";
-    log_warning(text);
-    note("warning", text);
-  });
   save();
 }
 
+void Recorder::note_problem(const std::string& problem) {
+  if (std::exchange(had_problem_, true)) return;
+  // An attached job has not asked for a record, and loses nothing without one.
+  if (!record_.detached) return log_progress("the job's record: " + problem);
+  const std::string text = problem + "; the job goes on, but output may be missing";
+  log_warning(text);
+  note("warning", text);
+}
+
 void Recorder::insist() {
-  const std::string why =
-      archive_.flush(kDetachedPatience) ? archive_.problem() : "its disk does not answer";
-  if (why.empty()) return;
+  const std::string why = archive_.await_record(kDetachedPatience);
+  promised_ = why.empty();
+  if (promised_) return;
   fail(ErrorKind::system, "a detached job needs a record: ", why,
        "; set HVDRUN_STATE_DIR to a directory that you can write to");
 }
@@ -115,13 +120,25 @@ void Recorder::finish(const Outcome& outcome) {
   record_.report = outcome.report;
   note(record_.state, outcome.status == 0 ? "every rank exited with status 0" : outcome.report);
   record_.ended = wall_time();
+  // The last record tells readers that no more output will come.
+  record_.output_error =
+      archive_.output().flush(record_.detached ? Spool::kStall : kAttachedPatience);
   save();
-  archive_.flush(record_.detached ? kDetachedPatience : kAttachedPatience);
+  if (!promised_) {
+    archive_.await_record(kAttachedPatience);
+    return;
+  }
+  // Nothing else says how a detached job has ended, so it waits for a full disk to have room.
+  const auto deadline = std::chrono::steady_clock::now() + kDetachedPatience;
+  while (!archive_.await_record(seconds(1)).empty() &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
 }
 
 void Recorder::save() {
   record_.updated = wall_time();
-  archive_.save(json::tall_object(record_fields(record_)) + '\n');
+  archive_.save(json::tall_object(record_fields(record_)) + '\n', record_.ended.has_value());
   due_soon_ = false;
   timer_.start(std::chrono::duration<double>(kRecordPulse), [this] { save(); });
 }

@@ -19,6 +19,8 @@ class Recorder {
   Archive& archive() { return archive_; }
   // Waits until readers can see everything so far, and throws if they cannot.
   void insist();
+  // The same for no longer than `limit`, and a failure is no error.
+  void await_record(std::chrono::duration<double> limit) { archive_.await_record(limit); }
 
   // Adds to the job's history.
   void note(const std::string& kind, const std::string& text);
@@ -33,6 +35,7 @@ class Recorder {
   void finish(const Outcome& outcome);
 
  private:
+  void note_problem(const std::string& problem);
   void save();
   void save_soon();
 
@@ -40,6 +43,8 @@ class Recorder {
   Archive archive_;
   Timer timer_;
   bool due_soon_ = false;
+  bool promised_ = false;  // insist() has succeeded.
+  bool had_problem_ = false;
 };
 
 }  // namespace hvd

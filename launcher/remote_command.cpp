@@ -21,6 +21,7 @@ struct Symptom {
 };
 
 constexpr std::string_view kCheckHost = "check that the host is up and takes connections there";
+constexpr std::string_view kRaiseLimit = "check ulimit -u and ulimit -v there";
 constexpr Symptom kSymptoms[] = {
     {"Permission denied (", false,
      "ssh must work without a prompt: use ssh-copy-id, ssh-add, or -i KEY"},
@@ -34,6 +35,9 @@ constexpr Symptom kSymptoms[] = {
     {"timed out", true, kCheckHost},
     // An sshd that has more logins under way than its MaxStartups.
     {"exchange_identification", true, kCheckHost},
+    // An agent, a shell or ssh that has met a limit.
+    {"cannot start a thread", true, kRaiseLimit},
+    {"fork: ", true, kRaiseLimit},
     // A pod that is not running yet.
     {"container not found", true, "check that the pod is running"},
     {"does not have a host assigned", true, "check that the pod is running"},

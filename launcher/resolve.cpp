@@ -30,6 +30,8 @@ void find_hosts(JobSpec& spec, const Environment& environment) {
 
 bool is_for_srun(const JobSpec& spec, const Environment& environment) {
   const auto slurm = find_slurm_allocation(environment);
+  // Slurm's signals reach only steps, and it kills the rest of a batch script along with its shell.
+  if (slurm && is_batch_node_alone(spec)) return find_program("srun", environment).has_value();
   if (!slurm || std::ranges::all_of(spec.hosts, is_own_name)) return false;
   std::set<std::string> nodes;
   for (const Host& node : slurm->hosts) nodes.insert(node.name);

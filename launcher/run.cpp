@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "common/text.h"
+#include "launcher/console.h"
 #include "launcher/control_socket.h"
 #include "launcher/detach.h"
 #include "launcher/elastic/supervisor.h"
@@ -21,11 +22,6 @@ constexpr std::chrono::seconds kRestartPause{1};
 std::chrono::duration<double> pause_after_loss(const JobSpec& spec) {
   return std::chrono::duration<double>(2 +
                                        2 * std::max(1.0, heartbeat_period(spec.failure_timeout)));
-}
-
-bool is_ignored(int signal) {
-  struct sigaction current{};
-  return ::sigaction(signal, nullptr, &current) == 0 && current.sa_handler == SIG_IGN;
 }
 
 // A job through all its attempts: what it does about signals and requests, and when it runs again.
@@ -50,6 +46,7 @@ class Launch {
     copy_log_to([this](std::string_view line) { recorder_.archive().append(line); });
     log_progress("this is job " + id_);
     Outcome outcome = outcome_of([this] { return run_attempts(); });
+    output_.close();
     log_outcome(outcome);
     copy_log_to(nullptr);
     recorder_.finish(outcome);
@@ -59,6 +56,7 @@ class Launch {
  private:
   Outcome run_attempts() {
     if (detachment_) recorder_.insist();
+    output_.open();
     for (int attempt = 1;; ++attempt) {
       Outcome outcome = run_attempt();
       if (outcome.status == 0 || outcome.interrupted || told_to_stop_ || attempt > spec_.restarts) {
@@ -115,7 +113,8 @@ class Launch {
     output_.begin_attempt(placement.size());
     recorder_.started(placement);
     if (!detachment_) return;
-    recorder_.insist();
+    // The agents get no heartbeat meanwhile.
+    recorder_.await_record(std::chrono::duration<double>(spec_.failure_timeout / 4));
     detachment_->complete((invocation_.json ? json::object({{"id", json::text(id_)}}) : id_) +
                           '\n');
     detachment_.reset();
@@ -123,11 +122,14 @@ class Launch {
 
   void handle_signals() {
     for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
-      if (signal == SIGHUP && is_ignored(signal)) continue;  // As under nohup.
+      // horovod.run stops its launcher with SIGTERM, whatever the caller's own process ignores.
+      const bool is_needed = signal == SIGTERM && !invocation_.call_directory.empty();
+      if (was_ignored_at_start(signal) && !is_needed) continue;
       loop_.on_signal(signal,
                       [this, signal] { ask_to_stop(signal, "stopped by " + signal_name(signal)); });
     }
     for (const int signal : {SIGUSR1, SIGUSR2}) {
+      if (was_ignored_at_start(signal)) continue;
       loop_.on_signal(signal, [this, signal] {
         if (const auto supervisor = supervisor_.lock()) supervisor->forward(signal);
       });
@@ -180,10 +182,9 @@ class Launch {
 }  // namespace
 
 Outcome run_job(const Invocation& invocation) {
-  // A limit on the size of files should fail a write to a log, and not end the job.
-  std::signal(SIGXFSZ, SIG_IGN);
   std::optional<Detachment> detachment;
   if (invocation.detach) detachment.emplace();
+  console::start();
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
   return Launch(loop, invocation, std::move(detachment)).run();
 }

@@ -55,7 +55,15 @@ bool Screen::shows(int rank) const {
 }
 
 void Screen::write(Source source, std::string_view bytes, std::function<void(int)> done) {
+  if (!shows(source.rank)) {
+    const auto shown = streams_.find(source);
+    if (shown == streams_.end()) return console::write(descriptor_of(source), "", std::move(done));
+    // It had another rank, under which its last line is finished.
+    source.rank = shown->second.rank;
+    bytes = "";
+  }
   Stream& stream = streams_[source];
+  stream.rank = source.rank;
   const std::string start = prefix(source);
   std::string lines = bytes.empty() ? stream.lines.finish(start) : stream.lines.feed(bytes, start);
   if (!lines.empty()) {

@@ -7,20 +7,24 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "common/event_loop.h"
+#include "common/lines.h"
 #include "config/job_spec.h"
-#include "launcher/lines.h"
 
 namespace hvd {
 
 // One of a worker's two streams.
 struct Source {
   int worker = 0;
-  int rank = 0;  // That it was started as.
+  int rank = 0;  // That it has now. The stream stays the same when this changes.
   bool is_stderr = false;
 
-  auto operator<=>(const Source&) const = default;
+  auto operator<=>(const Source& other) const {
+    return std::pair(worker, is_stderr) <=> std::pair(other.worker, other.is_stderr);
+  }
+  bool operator==(const Source& other) const { return std::is_eq(*this <=> other); }
 };
 
 // As in "[3]<stdout>:".
@@ -32,13 +36,13 @@ class Screen {
  public:
   Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input);
 
-  [[nodiscard]] bool shows(int rank) const;
   // Empty `bytes` end the stream. `done` is that of console::write.
   void write(Source source, std::string_view bytes, std::function<void(int error)> done);
 
  private:
   struct Stream {
     LineCutter lines;
+    int rank = 0;          // Under which it was last shown.
     bool redraws = false;  // Its last line ended with "\r".
   };
   // The tail that the cursor is after.
@@ -47,6 +51,7 @@ class Screen {
     size_t shown = 0;
   };
 
+  [[nodiscard]] bool shows(int rank) const;
   [[nodiscard]] std::string prefix(Source source) const;
   [[nodiscard]] bool is_worth_showing(Source source) const;
   void show_tail(Source source);

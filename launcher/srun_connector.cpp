@@ -2,11 +2,13 @@
 // one pair of streams for them all, so they call back.
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <list>
 #include <map>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
 #include "launcher/agent_starter.h"
@@ -25,10 +27,15 @@ constexpr const char* kStepShapes[] = {"S*_CPUS_PER_TASK", "SLURM_*_PER_TASK", "
                                        "SLURM_C*U_BIND*",  "SLURM_GPU_BIND",   "SLURM_DISTRIBUTION",
                                        "SLURM_EXACT",      "SLURM_STD*MODE"};
 
+std::string node_name(const Host& host) {
+  const char* own = std::getenv("SLURMD_NODENAME");
+  return own != nullptr && is_own_name(host) ? own : host.name;
+}
+
 ProcessSpec srun_process(const JobSpec& spec) {
   std::vector<std::string> names;
   names.reserve(spec.hosts.size());
-  for (const Host& host : spec.hosts) names.push_back(host.name);
+  for (const Host& host : spec.hosts) names.push_back(node_name(host));
   ProcessSpec process{
       .arguments = {"srun", "--job-name=hvdrun", cat("--nodes=", names.size()),
                     cat("--ntasks=", names.size()), "--ntasks-per-node=1",
@@ -37,14 +44,22 @@ ProcessSpec srun_process(const JobSpec& spec) {
                     // The launcher decides what the loss of an agent or a node means.
                     "--kill-on-bad-exit=0", "--wait=0", "--no-kill", "/bin/sh"},
       .environment = portable_variables(current_environment()),
-      .signal_when_orphaned = SIGTERM};
+      // On SIGTERM, srun would kill the step even while Slurm gives it time to end.
+      .signal_when_orphaned = SIGKILL};
   erase_matching(process.environment, kStepShapes);
   // As variables, because a Slurm before 20.11 would refuse them as options.
   process.environment["SLURM_OVERLAP"] = process.environment["SLURM_WHOLE"] = "1";
+  // The step would otherwise get one task's GPUs, or be refused for having too few of the job's.
+  const std::string gpus = value_of(current_environment(), "SLURM_GPUS_ON_NODE");
+  if (is_batch_node_alone(spec) && parse_integer(gpus) > 0) {
+    process.environment.erase("SLURM_GPUS");
+    process.arguments.insert(process.arguments.end() - 1, "--gpus-per-node=" + gpus);
+  }
   return process;
 }
 
 std::vector<std::string> own_addresses(const JobSpec& spec) {
+  if (is_batch_node_alone(spec)) return {"127.0.0.1"};
   std::vector<std::string> allowed;
   std::vector<std::string> all;
   for (const InterfaceAddress& own : interface_addresses()) {
@@ -63,7 +78,7 @@ class SrunConnector : public Connector {
   SrunConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
       : loop_(loop), spec_(spec), handlers_(std::move(handlers)), deadline_(loop), watch_(loop) {
     for (int host = 0; host < std::ssize(spec.hosts); ++host)
-      awaited_[spec.hosts[host].name] = host;
+      awaited_[node_name(spec.hosts[host])] = host;
     if (awaited_.size() < spec.hosts.size()) {
       fail(ErrorKind::invalid_argument, "srun cannot tell hosts apart by user or port");
     }
@@ -73,8 +88,9 @@ class SrunConnector : public Connector {
       });
     };
     const PortRange& ports = spec.network.ports;
-    listener_.emplace(open_tcp_listener(false, ports.first, ports.last), on_call);
-    start_srun();
+    listener_.emplace(open_tcp_listener(is_batch_node_alone(spec), ports.first, ports.last),
+                      on_call);
+    retry_at_limit([this] { start_srun(); });
     deadline_.start(std::chrono::duration<double>(spec.connect.start_timeout), [this] {
       fail_all({cat("no agent called back in ", spec_.connect.start_timeout, " s: ", trouble(0)),
                 "check that the nodes can connect to this one, or raise --start-timeout"});

@@ -99,13 +99,35 @@ void Supervisor::close_host(int host) {
 }
 
 void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers) {
+  unranked_.insert(ranks_.begin(), ranks_.end());
   ranks_ = std::move(workers);
   // A job that goes on without them will not blame them.
   for (const int worker : std::exchange(ended_, {})) output_.forget(worker);
   started_.resize(std::max<size_t>(started_.size(), std::ranges::max(ranks_) + 1));
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) started_[ranks_[rank]].rank = rank;
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    started_[ranks_[rank]].label = started_[ranks_[rank]].rank = rank;
+  }
+  label_workers();
   if (examiner_) examiner_->close();
   examiner_.emplace(loop_, cluster_, placement, recorder_);
+}
+
+// A worker that is about to join or to leave keeps its number, unless one that runs has that too.
+void Supervisor::label_workers() {
+  std::erase_if(unranked_, [this](int id) { return !started_[id].running || rank_of(id); });
+  const int size = static_cast<int>(ranks_.size());
+  std::set<int> taken;
+  std::vector<int> clashing;
+  for (const int id : unranked_) {
+    const int label = started_[id].label;
+    const bool is_members = label < size && started_[ranks_[label]].running;
+    if (is_members || !taken.insert(label).second) clashing.push_back(id);
+  }
+  int next = size;
+  for (const int id : clashing) {
+    while (taken.contains(next)) ++next;
+    started_[id].label = next++;
+  }
 }
 
 std::optional<int> Supervisor::rank_of(int worker) const {
@@ -123,7 +145,8 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
   for (const int rank : ranks) {
     const int id = workers[rank];
     if (id >= std::ssize(started_)) started_.resize(id + 1);
-    started_[id] = {.host = host, .label = rank, .rank = rank};
+    started_[id] = {.host = host, .label = rank, .rank = rank, .running = true};
+    if (!rank_of(id)) unranked_.insert(id);
     hosts_[host].writers.insert(id);
     pb::Start::Worker& worker = *start.add_workers();
     worker.set_id(id);
@@ -135,6 +158,7 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
     add_variables(variables, *worker.mutable_variables());
     log_progress(cat("starting ", placement.describe(rank), ": ", shell_join(spec_.command)));
   }
+  label_workers();
   send_start(host);
 }
 
@@ -151,14 +175,25 @@ void Supervisor::send_start(int host) {
   if (reads) pass_input();
 }
 
+Input::Reader Supervisor::input_reader() {
+  const int host = started_[kReadingWorker].host;
+  return {.on_piece =
+              [this, host](const std::string& bytes) {
+                pb::Command command;
+                command.set_input(bytes);
+                cluster_.send(host, command);
+              },
+          .on_offer =
+              [this, host] {
+                pb::Command command;
+                command.mutable_offer_input();
+                cluster_.send(host, command);
+              }};
+}
+
 // One piece at a time, so that a rank that does not read holds up the writer and fills no memory.
 void Supervisor::pass_input() {
-  if (!input_.is_open() || over()) return;
-  input_.read([this](const std::string& bytes) {
-    pb::Command command;
-    command.set_input(bytes);
-    cluster_.send(started_[kReadingWorker].host, command);
-  });
+  if (input_.is_open() && !over()) input_.peek(input_reader());
 }
 
 // A call's request goes first, a piece at a time, so that its size costs no memory.
@@ -198,7 +233,8 @@ void Supervisor::on_event(int host, const pb::Event& event) {
     if (event.rendezvous().has_stalled()) examiner_->stalled();
     on_rendezvous(event.rendezvous());
   }
-  if (event.has_input_taken()) pass_input();
+  if (event.has_input_taken() && input_.consume(event.input_taken())) pass_input();
+  if (event.has_input_wanted() && !over()) input_.read(input_reader());
   if (event.has_observed()) note_observed(host, event.observed());
   if (event.has_signalled()) on_agent_signalled(host, event.signalled());
   if (event.has_exited()) {
@@ -213,6 +249,7 @@ void Supervisor::note_exit(int worker, ExitStatus status, bool after_oom_kill) {
         cat("rank ", *rank, " on ", recorder_.record().ranks.at(*rank).host, ' ', status.text()));
     recorder_.exited(*rank, status);
   }
+  started_.at(worker).running = false;
   note_end(worker);
   on_exit(worker, status, after_oom_kill);
 }
@@ -245,22 +282,31 @@ void Supervisor::on_output(int host, const pb::Output& output) {
     if (cluster_.link_number(host) == link) cluster_.read_output(host);
   });
   if (output.kind() == pb::Output::CALL_RESULT) {
-    call_.value().add_to_result(output.worker(), output.data());
-    return read_more();
+    // Its disk may be slow, and heartbeats must go on.
+    return loop_.in_background(
+        [write = call_.value().result_writer(output.worker(), output.data()), read_more] {
+          try {
+            write();
+            return Callback(read_more);
+          } catch (const Error& error) {
+            return Callback([error] { throw Error(error); });
+          }
+        });
   }
   const Started& worker = started_.at(output.worker());
-  output_.write({output.worker(), worker.label, output.kind() == pb::Output::STDERR}, worker.rank,
-                output.data(), read_more);
+  output_.write({output.worker(), worker.label, output.kind() == pb::Output::STDERR}, output.data(),
+                read_more);
   if (output.data().empty()) note_end(output.worker());
 }
 
 void Supervisor::on_lost(int host, const std::string& /*why*/) {
   if (host >= std::ssize(hosts_)) return;
   for (const int id : hosts_[host].writers) {
-    const Started& worker = started_[id];
+    Started& worker = started_[id];
+    worker.running = false;
     ended_.push_back(id);
     for (const bool is_stderr : {false, true}) {
-      output_.write({id, worker.label, is_stderr}, worker.rank, "", [] {});
+      output_.write({id, worker.label, is_stderr}, "", [] {});
     }
     if (const auto rank = rank_of(id)) recorder_.lost(*rank);
   }

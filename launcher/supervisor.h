@@ -102,15 +102,18 @@ class Supervisor : protected Cluster::Listener {
   };
   struct Started {
     int host = 0;
-    int label = 0;      // Its rank when it started, which marks its output for life.
-    int rank = 0;       // Its latest.
+    int label = 0;  // Marks its output: its rank, or while it has none a number of its own.
+    int rank = 0;   // Its latest.
+    bool running = false;
     int open_ends = 3;  // Of its process and its two streams.
   };
 
   void on_output(int host, const pb::Output& output) override;
   void on_sent(int host) override;
   void send_start(int host);
+  Input::Reader input_reader();
   void pass_input();
+  void label_workers();
   void note_exit(int worker, ExitStatus status, bool after_oom_kill);
   void note_observed(int host, const pb::Observed& answer);
   void note_end(int worker);
@@ -121,6 +124,7 @@ class Supervisor : protected Cluster::Listener {
   std::vector<HostState> hosts_;
   std::vector<Started> started_;  // By worker.
   std::vector<int> ranks_;        // Their workers.
+  std::set<int> unranked_;        // The workers that run, and are not among those.
   std::vector<int> ended_;        // The workers of which nothing has been left since set_ranks().
   std::optional<Examiner> examiner_;
   Timer impatience_;

@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-inline constexpr int kProtocolVersion = 5;
+inline constexpr int kProtocolVersion = 6;
 
 // The only argument of an agent whose launcher is at its standard input and output.
 inline constexpr const char* kAgentArgument = "--internal-agent";

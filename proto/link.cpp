@@ -11,11 +11,12 @@
 #include <algorithm>
 #include <array>
 #include <deque>
-#include <thread>
 
 #include "common/error.h"
 #include "common/io.h"
+#include "common/resource_limits.h"
 #include "proto/control.grpc.pb.h"
+#include "proto/grpc_threads.h"
 
 namespace hvd {
 namespace {
@@ -35,7 +36,7 @@ void* tag(Completion completion) {
 // gRPC's callback API would do without this thread, but its own sleep for 100 ms after each idle
 // second.
 void pass_completions(grpc::CompletionQueue& queue, EventLoop& loop) {
-  std::thread([&queue, &loop] {
+  make_thread([&queue, &loop] {
     void* next = nullptr;
     bool ok = false;
     while (queue.Next(&next, &ok)) {
@@ -59,7 +60,11 @@ grpc::CompletionQueue& client_queue(EventLoop& loop) {
   static std::array<grpc::CompletionQueue*, 32> queues{};
   static size_t links = 0;
   grpc::CompletionQueue*& queue = queues[links++ / kLinksInTurn % queues.size()];
-  if (queue == nullptr) pass_completions(*(queue = new grpc::CompletionQueue), loop);
+  if (queue != nullptr) return *queue;
+  grpc::CompletionQueue* made = nullptr;
+  with_grpc_threads([&made] { made = new grpc::CompletionQueue; });
+  pass_completions(*made, loop);
+  queue = made;
   return *queue;
 }
 
@@ -227,8 +232,19 @@ AgentLink::AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handler
   // A fixed window bounds the output that waits in our memory, and in front of a heartbeat.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 256 << 10);
-  state.open_streams(grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments),
-                     queue);
+  const auto open = [&] {
+    state.open_streams(
+        grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments), queue);
+  };
+  // The first channel starts the last of the threads that gRPC cannot do without.
+  static bool has_threads = false;
+  try {
+    has_threads ? open() : with_grpc_threads(open);
+    has_threads = true;
+  } catch (const LimitReached&) {
+    state.close();
+    throw;
+  }
   state.pulse.start(
       timeout_seconds, [&state] { state.commands.beat(serialise({})); },
       [&state, timeout_seconds] { state.lose(cat("it was silent for ", timeout_seconds, " s")); });
@@ -261,6 +277,21 @@ struct LauncherLink::State {
       if (command.kind_case() != pb::Command::KIND_NOT_SET) handlers.on_command(command);
       read_command();
     }));
+  }
+
+  void serve(EventLoop& loop, Fd socket) {
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&service);
+    builder.SetMaxReceiveMessageSize(-1);
+    queue = builder.AddCompletionQueue();
+    server = builder.BuildAndStart();
+    if (!server) fail(ErrorKind::system, "cannot start the agent's gRPC server");
+    accept_streams();
+    // gRPC says nothing of a launcher that leaves before it has opened a stream.
+    hang_up = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
+    hang_up.when_hung_up([this] { lose(); });
+    set_non_blocking(socket.get());
+    grpc::AddInsecureChannelFromFd(server.get(), socket.release());
   }
 
   void accept_streams() {
@@ -296,22 +327,17 @@ struct LauncherLink::State {
   bool lost = false;
 };
 
-LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers)
-    : state_(std::make_unique<State>(loop, std::move(handlers))) {
-  State& state = *state_;
-  grpc::ServerBuilder builder;
-  builder.RegisterService(&state.service);
-  builder.SetMaxReceiveMessageSize(-1);
-  state.queue = builder.AddCompletionQueue();
-  state.server = builder.BuildAndStart();
-  if (!state.server) fail(ErrorKind::system, "cannot start the agent's gRPC server");
-  state.accept_streams();
-  // gRPC says nothing of a launcher that leaves before it has opened a stream.
-  state.hang_up = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
-  state.hang_up.when_hung_up([&state] { state.lose(); });
-  set_non_blocking(socket.get());
-  grpc::AddInsecureChannelFromFd(state.server.get(), socket.release());
-  pass_completions(*state.queue, loop);
+LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers) {
+  try {
+    with_grpc_threads([&] {
+      state_ = std::make_unique<State>(loop, std::move(handlers));
+      state_->serve(loop, std::move(socket));
+    });
+    pass_completions(*state_->queue, loop);
+  } catch (const LimitReached&) {
+    std::ignore = state_.release();  // The server's destructor would wait for the missing threads.
+    throw;
+  }
   set_timeout(60);  // Until the launcher names its own.
 }
 

@@ -17,6 +17,7 @@
 
 #include "common/address.h"
 #include "common/error.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace {
@@ -34,7 +35,7 @@ constexpr size_t kMostHandshakes = 1024;
 asio::io_context& relay_context() {
   static asio::io_context* const io = [] {
     auto* created = new asio::io_context;
-    std::thread([created] {
+    make_thread([created] {
       const auto busy = asio::make_work_guard(*created);
       created->run();
     }).detach();

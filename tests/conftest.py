@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 from support import Hosts, require, why_no_hosts
@@ -10,6 +11,14 @@ def records_of_jobs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVDRUN_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_signals():
+    """Jobs inherit ignored signals, as after `nohup pytest &`, but they inherit no handlers."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

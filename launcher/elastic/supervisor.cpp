@@ -205,11 +205,7 @@ void Supervisor::start(const Generation& forecast, int first) {
     std::exchange(on_start_, nullptr)(forecast.placement);
     set_ranks(forecast.placement, forecast.workers);
   }
-  try {
-    output_.open_files(forecast.placement.size());
-  } catch (const Error& error) {
-    warn(cat(error.what(), "; the job goes on"));
-  }
+  output_.open_files(forecast.placement.size());
   std::vector<int> starting;
   for (int host = 0; host < std::ssize(forecast.placement.ranks_on); ++host) {
     const std::vector<int>& ranks = forecast.placement.ranks_on[host];

@@ -6,9 +6,12 @@
 #include <thread>
 #include <utility>
 
+#include "common/resource_limits.h"
+
 namespace hvd {
 
-// Starts a named thread that takes no signals: those are for the program's own threads.
+// Starts a named thread that takes no signals: those are for the program's own threads. If a limit
+// stays in its way, the error names that.
 template <typename Body>
 std::thread start_thread(const char* name, Body body) {
   struct SignalsBlocked {
@@ -22,7 +25,7 @@ std::thread start_thread(const char* name, Body body) {
     }
     ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &saved, nullptr); }
   } const while_starting;
-  return std::thread([name, run = std::move(body)]() mutable {
+  return make_thread([name, run = std::move(body)]() mutable {
     ::pthread_setname_np(::pthread_self(), name);
     run();
   });

@@ -247,6 +247,10 @@ def test_a_store_that_hangs_holds_up_no_job(store, tmp_path):
         os.mkfifo(store / listed["id"] / "output.0")  # Opening it blocks for ever.
         (tmp_path / "go").touch()
         assert len(job.finish().check().out(0)) == 50000
+    assert (status()["state"], status()["output_error"]) == (
+        "succeeded",
+        "the disk does not answer",
+    )
 
 
 def test_another_user_can_neither_see_nor_stop_a_job():

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pty
 import select
+import socket
 import subprocess
 import sys
 
@@ -117,10 +118,60 @@ def test_input_that_nobody_reads_is_left_with_its_writer(tmp_path):
     with open(tmp_path / "data", "w+b") as file:
         file.truncate(1 << 30)
         hvdrun("-np", 1, "sleep", 1, stdin=file).check()
-        assert 0 < os.lseek(file.fileno(), 0, os.SEEK_CUR) < 4 << 20
+        assert os.lseek(file.fileno(), 0, os.SEEK_CUR) == 0
     with start_hvdrun("-np", 1, "true", stdin=subprocess.PIPE) as job:
         job.finish().check()
         job.process.stdin.close()
+
+
+@pytest.mark.parametrize("kind", ["file", "pipe", "socket"])
+@pytest.mark.parametrize("count", [0, 5, 70_000])
+def test_the_next_reader_gets_exactly_what_rank_0_has_not_read(kind, count, tmp_path):
+    data = os.urandom(50_000).hex()
+    (tmp_path / "data").write_text(data)
+    reader = f"hvdrun -np 2 --no-prefix dd bs=1 count={count} status=none; echo; cat"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        if kind == "socket":
+            ours.sendall(data.encode())
+            ours.shutdown(socket.SHUT_WR)
+        script = {"file": "{ %s; } <data", "pipe": "cat data | { %s; }", "socket": "%s"}[kind]
+        with Launch(["sh", "-c", script % reader], stdin=theirs, cwd=tmp_path) as shell:
+            assert shell.finish().check().stdout.split() == f"{data[:count]} {data[count:]}".split()
+
+
+def test_a_sweep_runs_every_entry_on_another_host(hosts):
+    sweep = "printf 'a\\nb\\nc\\n' | while read name; do hvdrun -H host1:1 echo $name; done"
+    assert hosts.run(["sh", "-c", sweep]).check().out(0) == ["a", "b", "c"]
+
+
+def test_a_restarted_job_reads_on_where_the_last_attempt_stopped():
+    script = "read word; echo $word; [ $word = b ]"
+    command = ["sh", "-c", 'printf "a\\nb\\nc\\n" | hvdrun -np 1 --restarts 2 sh -c "$0"', script]
+    with Launch(command) as job:
+        assert job.finish().check().out(0) == ["a", "b"]
+
+
+def test_what_is_typed_ahead_stays_for_the_shell():
+    script = "read -r first; hvdrun -np 1 sleep 0.5; read -r next; echo the shell got $next"
+    with on_terminal("sh", "-c", script) as terminal:
+        terminal.type(b"one\ntwo\n")
+        terminal.wait_for(b"the shell got two")
+
+
+@pytest.mark.parametrize("selector", ["SelectSelector", "PollSelector", "EpollSelector"])
+def test_a_terminal_is_read_for_a_rank_that_waits_in_a_selector(selector):
+    source = f"""if True:
+        import selectors
+        selector = selectors.{selector}()
+        selector.register(0, selectors.EVENT_READ)
+        selector.select()
+        print("got", input())
+    """
+    wrapped = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-Sc", source]
+    with on_terminal("hvdrun", "-np", 1, *wrapped) as terminal:
+        terminal.type(b"this\n")
+        terminal.wait_for(b"got this")
 
 
 def test_a_job_in_the_background_of_a_terminal_is_not_suspended(tmp_path):

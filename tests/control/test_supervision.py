@@ -134,6 +134,25 @@ def test_user_signals_reach_handlers_and_end_nothing():
         assert status()["state"] == "running" and all(map(is_running, pids))
 
 
+@pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1"])
+def test_a_signal_that_was_ignored_at_the_start_stays_ignored_everywhere(name, hosts, tmp_path):
+    number = getattr(signal, "SIG" + name)
+    script = "echo pid $$; until [ -e go ]; do sleep 0.02; done; echo finished"
+    command = ["env", f"--ignore-signal={name}", "hvdrun", "-H", "head:1,host1:1", "sh", "-c"]
+    with hosts.start([*command, script], cwd=tmp_path) as job:
+        victims = [job.process.pid]
+        for pid in pids_by_rank(job.wait_for("pid", count=2)):
+            for _ in ("worker", "keeper", "agent"):
+                victims.append(pid)
+                pid = int(re.search(r"PPid:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+        for pid in victims:
+            os.kill(pid, number)
+        assert status(run=hosts.hvdrun)["state"] == "running"
+        (tmp_path / "go").touch()
+        result = job.finish().check()
+    assert result.stdout.count("finished") == 2 and result.messages == []
+
+
 def test_a_stopped_survivor_does_not_sit_out_the_grace_period():
     with start_hvdrun("-np", 2, "--grace-period=1h", *SLEEPER) as job:
         stopped, killed = pids_by_rank(job.wait_for("pid", count=2))

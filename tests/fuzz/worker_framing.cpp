@@ -6,8 +6,8 @@
 
 #include "agent/observer.h"
 #include "common/io.h"
+#include "common/lines.h"
 #include "common/wire.h"
-#include "launcher/lines.h"
 #include "proto/frames.h"
 #include "proto/packing.h"
 #include "tests/fuzz/harness.h"

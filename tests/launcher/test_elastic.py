@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -135,17 +136,19 @@ def test_changes_are_told_in_a_line_each_and_kept_in_the_history(tmp_path):
         launch.wait_for(" in 5 ")
         hvdrun("stop", "it", env=env).check()
         result = launch.finish().check(143)
-    # The survivor and the replacement were both started as rank 1.
-    assert sorted(line.split(maxsplit=2)[2] for line in result.out(1) if "pid" in line) == [
-        "slot 0 is 1/2 in 3 sync 1",
-        "slot 0 is 1/3 in 4 sync 1",
-        "slot 1 is 0/1 in 2 sync 1",
-        "slot 1 is 0/2 in 3 sync 1",
-        "slot 1 is 0/3 in 4 sync 1",
-        "slot 1 is 1/2 in 1 sync 1",
-    ]
-    assert result.out(2)[-1].endswith("is 0/1 in 5 sync 0")
-    assert "is 0/1 in 5" in (tmp_path / "logs/rank.2/stdout").read_text()
+    for rank, places in enumerate(
+        [
+            ["0/2 in 1", "0/1 in 2", "0/2 in 3", "0/3 in 4", "0/1 in 5"],
+            ["1/2 in 1", "1/2 in 3", "1/3 in 4"],
+            ["2/3 in 4"],
+        ]
+    ):
+        kept = hvdrun("logs", "it", "--rank", rank, env=env).check().stdout
+        filed = (tmp_path / f"logs/rank.{rank}/stdout").read_text()
+        for text in ("\n".join(result.out(rank)), kept, filed):
+            assert re.findall(r"is (\d/\d in \d)", text) == places
+    # The two that were dismissed ran beside the new rank 0, and beside each other.
+    assert sorted(re.findall(r"\[(\d)\]<stdout>:dismissed", result.stdout)) == ["1", "2"]
     changes = [line.removeprefix("hvdrun: ") for line in result.messages if ": size " in line]
     assert [(line.split(" in ")[0], line.split(" s: ")[1]) for line in changes] == [
         ("size 2 -> 1", "rank 0 on localhost was killed by SIGKILL"),

@@ -3,10 +3,10 @@
 #include <random>
 #include <utility>
 
+#include "common/lines.h"
 #include "common/text.h"
 #include "config/host_list.h"
 #include "launcher/job.h"
-#include "launcher/lines.h"
 #include "launcher/placement.h"
 #include "tests/cpp/catch.h"
 

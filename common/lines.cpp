@@ -1,4 +1,4 @@
-#include "launcher/lines.h"
+#include "common/lines.h"
 
 #include <algorithm>
 

@@ -1,0 +1,34 @@
+// The pipe that is a worker's standard input. It tells how much the worker has really read, so that
+// the launcher takes no more than that from its own input.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "common/event_loop.h"
+
+namespace hvd {
+
+class InputPipe {
+ public:
+  // `on_taken` gets the size of each piece once it is read, or at close() the part that was.
+  InputPipe(EventLoop& loop, Fd writing_end, std::function<void(size_t)> on_taken);
+
+  // One piece at a time. An empty one ends the input.
+  void feed(std::string piece);
+  // Calls back once a descendant of `ancestor` waits for input, or if there is no telling.
+  void when_awaited(pid_t ancestor, Callback callback);
+  void close();
+
+ private:
+  void write_more();
+  [[nodiscard]] size_t unread() const;
+
+  Watched pipe_;
+  Timer timer_;
+  std::function<void(size_t)> on_taken_;
+  std::string piece_;
+  size_t written_ = 0;  // Of the piece.
+};
+
+}  // namespace hvd

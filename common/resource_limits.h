@@ -1,0 +1,97 @@
+// What to do, and what to say, when a limit keeps a process or a thread from starting. It is all in
+// this header, because TensorFlow's bridge links none of our libraries.
+#pragma once
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "common/error.h"
+
+namespace hvd {
+
+// The same call may succeed once other processes or threads have ended.
+struct LimitReached : Error {
+  explicit LimitReached(const std::string& message) : Error(ErrorKind::system, message) {}
+};
+
+inline constexpr std::chrono::duration<double> kTimeForLimitToPass{3};
+inline constexpr std::chrono::milliseconds kPauseAtLimit{20};
+
+// "ulimit -v is 1000", or nothing if there is no such limit. `unit` is that of bash's option.
+inline std::string ulimit_text(int resource, char option, rlim_t unit) {
+  rlimit limit{};
+  if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return "";
+  return cat("ulimit -", option, " is ", limit.rlim_cur / unit);
+}
+
+inline std::string memory_limit_text() {
+  const std::string limit = ulimit_text(RLIMIT_AS, 'v', 1024);
+  return limit.empty() ? "memory has run out" : cat("the address space is used up (", limit, ')');
+}
+
+inline std::string process_limit_text() {
+  const std::string limit = ulimit_text(RLIMIT_NPROC, 'u', 1);
+  return cat("the limit on processes and threads is reached (", limit, limit.empty() ? "" : "; ",
+             "a container, service or job may have a lower one in its cgroup's pids.max)");
+}
+
+// pthread_create gives the same error for a stack that does not fit as for too many threads.
+inline std::string thread_limit_text() {
+  pthread_attr_t defaults;
+  size_t size = 0;
+  ::pthread_attr_init(&defaults);
+  ::pthread_attr_getstacksize(&defaults, &size);
+  ::pthread_attr_destroy(&defaults);
+  const size_t with_guard = size + (size_t{64} << 10);
+  void* stack =
+      ::mmap(nullptr, with_guard, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (stack == MAP_FAILED) {
+    return cat("its stack of ", size >> 10, " KiB does not fit: ", memory_limit_text());
+  }
+  ::munmap(stack, with_guard);
+  return process_limit_text();
+}
+
+// The text of an errno, with the limit behind it if that is the limit on the size of files.
+inline std::string write_error_text(int code) {
+  const std::string limit = code == EFBIG ? ulimit_text(RLIMIT_FSIZE, 'f', 1024) : "";
+  return limit.empty() ? errno_text(code) : cat(errno_text(code), " (", limit, ')');
+}
+
+// Repeats `attempt` while it throws LimitReached, which comes out of here after `patience`.
+template <typename Attempt>
+auto retry_at_limit(const Attempt& attempt,
+                    std::chrono::duration<double> patience = kTimeForLimitToPass) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  for (;; std::this_thread::sleep_for(kPauseAtLimit)) {
+    try {
+      return attempt();
+    } catch (const LimitReached&) {
+      if (std::chrono::steady_clock::now() >= deadline) throw;
+    }
+  }
+}
+
+// Throws LimitReached if the thread cannot start within `patience`.
+template <typename Body>
+std::thread make_thread(Body body, std::chrono::duration<double> patience = kTimeForLimitToPass) {
+  // A std::thread that fails to start has still consumed its function.
+  const auto shared = std::make_shared<Body>(std::move(body));
+  const auto attempt = [&shared] {
+    try {
+      return std::thread([shared] { (*shared)(); });
+    } catch (const std::system_error&) {
+      throw LimitReached("cannot start a thread: " + thread_limit_text());
+    }
+  };
+  return retry_at_limit(attempt, patience);
+}
+
+}  // namespace hvd
