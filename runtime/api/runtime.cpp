@@ -340,9 +340,11 @@ void Runtime::blame(const Ending& ending) {
   if (!harm_) harm_ = ending.reason;
 }
 
-// An elastic job can go on without its host. In any other, our own error says most.
+// An elastic job can go on without its host, and a rank of this host is out of reach only once it
+// has failed. Otherwise our own error says most.
 void Runtime::cannot_reach(int rank) {
-  if (assignment_.elastic) rendezvous_->blame(rank);
+  const auto& hosts = assignment_.host_of_rank;
+  if (assignment_.elastic || hosts.at(rank) == hosts.at(assignment_.rank)) rendezvous_->blame(rank);
 }
 
 void Runtime::abort_job(const std::string& reason) {

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "common/error.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace {
@@ -76,7 +77,10 @@ SharedBlock::SharedBlock(size_t bytes)
   if (file_ && ::ftruncate(file_.get(), static_cast<off_t>(bytes)) == 0) {
     memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   }
-  if (memory == MAP_FAILED) fail_errno("cannot allocate ", bytes, " bytes of shared memory");
+  if (memory == MAP_FAILED) {
+    fail(ErrorKind::system, "cannot allocate ", bytes,
+         " bytes of shared memory: ", write_error_text(errno));
+  }
   data_ = static_cast<std::byte*>(memory);
 }
 

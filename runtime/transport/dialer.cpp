@@ -97,10 +97,12 @@ std::vector<Route> routes_to(const Contact& peer, const Contact& me) {
   reports.reserve(attempts.size());
   for (const Attempt& attempt : attempts) reports.push_back(attempt.report());
   if (reports.empty()) reports.emplace_back("it has no address that this host does not have too");
+  const bool is_local = directory.contacts[peer].node == directory.contacts[directory.rank].node;
   throw PeerUnreachable(
       peer, cat(directory.describe(directory.rank), " cannot connect to ", directory.describe(peer),
                 " (", join(reports, "; "),
-                "). If that rank is running, check firewalls and --network-interfaces"));
+                is_local ? "). That rank has probably failed, and says why"
+                         : "). If that rank is running, check firewalls and --network-interfaces"));
 }
 
 }  // namespace

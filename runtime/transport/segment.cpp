@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "common/error.h"
+#include "common/resource_limits.h"
 
 namespace hvd {
 namespace {
@@ -43,7 +44,7 @@ Segment::Plan::Plan(const Layout& layout, const Settings& settings) {
 Descriptor Segment::create(const Layout& layout, const Settings& settings) {
   Descriptor memory(::memfd_create("hvdrun", MFD_CLOEXEC), "create shared memory");
   if (::ftruncate(memory.get(), static_cast<off_t>(Plan(layout, settings).total)) != 0) {
-    fail_errno("cannot size shared memory");
+    fail(ErrorKind::system, "cannot size shared memory: ", write_error_text(errno));
   }
   return memory;
 }

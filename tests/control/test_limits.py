@@ -126,3 +126,11 @@ def test_under_a_small_address_space_a_launch_works_or_names_the_limit():
 def test_a_limit_on_file_sizes_that_the_agent_meets_is_named():
     with under("-f 1", "hvdrun", "-np", 1, "true") as job:
         assert "ulimit -f is 1)" in job.finish().check(125).stdout
+
+
+def test_a_limit_on_file_sizes_that_shared_memory_meets_is_the_cause():
+    script = "import horovod.numpy as hvd; hvd.init()"
+    with under("-f 1000", "hvdrun", "-np", 3, sys.executable, "-c", script) as job:
+        output = job.finish().check(1).stdout
+    assert "ulimit -f is 1000)" in output.partition("hvdrun: the standard error of rank 0")[2]
+    assert "firewall" not in output
