@@ -34,11 +34,13 @@ class Rates(keras.callbacks.Callback):
 
 
 @each_family
-def test_the_broadcast_covers_weights_and_slots_but_not_local_ones(optimizers):
+@pytest.mark.parametrize("repeated", [True, False])
+def test_the_broadcast_covers_weights_and_slots_but_not_local_ones(optimizers, repeated):
     model = linear(hvd.DistributedOptimizer(optimizers.Adam(0.1 + hvd.rank())))
     model.set_weights([weight + hvd.rank() for weight in START])
     model.optimizer.register_local_var(model.weights[1])
-    fit(model, callbacks.BroadcastGlobalVariablesCallback(1, local_variables=model.weights[1]))
+    local = model.weights[1] if repeated else None
+    fit(model, callbacks.BroadcastGlobalVariablesCallback(1, local_variables=local), steps=1)
     variables = [*model.weights, *variables_of(model.optimizer), model.optimizer.learning_rate]
     arrays = values(variables)
     assert agreement(arrays) == [array.shape != (1,) for array in arrays]
@@ -78,6 +80,29 @@ def test_metrics_are_averaged_over_the_ranks_that_have_them():
     assert history.pop("ragged") == [[[1], [2, 3]]]
     loss = pytest.approx((first + second) / 2)
     assert history == {"loss": [loss], "note": ["text"], f"only{hvd.rank()}": [3]}
+
+
+def test_metrics_are_those_of_one_process_on_all_rows():
+    class OwnError(keras.metrics.MeanAbsoluteError):
+        def update_state(self, *args, **kwargs):
+            return super().update_state(*args, **kwargs)
+
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 0.5, (24, 3)).astype("float32")
+    y = (random.uniform(size=(24, 1)) < 0.5).astype("float32")
+
+    def history(train, validate, *more):
+        kinds = keras.metrics.RootMeanSquaredError, keras.metrics.AUC, OwnError
+        metrics = [kind(name=kind.__name__.lower()) for kind in kinds]
+        model = linear(keras.optimizers.SGD(0.0), metrics=metrics)
+        validation = x[validate], y[validate]
+        return fit(model, *more, batches=(x[train], y[train]), validation_data=validation).history
+
+    shares = [(slice(0, 3), slice(12, 22)), (slice(3, 12), slice(22, 24))][hvd.rank()]
+    combined = history(*shares, callbacks.MetricAverageCallback())
+    expected = history(slice(0, 12), slice(12, 24))
+    assert len(expected) == 8
+    assert combined == {key: pytest.approx(value, 1e-5) for key, value in expected.items()}
 
 
 @each_family

@@ -115,6 +115,19 @@ def test_the_callbacks_count_epochs_and_batches():
     assert state.epoch == 6
 
 
+def test_a_subclass_may_override_commit():
+    class Counting(elastic.CommitStateCallback):
+        def commit(self):
+            self.state.calls += 1
+            super().commit()
+
+    model = linear(hvd.DistributedOptimizer(keras.optimizers.SGD()))
+    state = elastic.KerasState(model, calls=0)
+    fit(model, Counting(state))
+    state.restore()
+    assert state.calls == 5
+
+
 def test_the_model_must_be_built():
     with pytest.raises(ValueError, match="must be built"):
         elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))

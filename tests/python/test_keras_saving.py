@@ -1,5 +1,6 @@
 """A saved model knows nothing of Horovod, and load_model() makes it distributed again."""
 
+import pickle
 import warnings
 import zipfile
 
@@ -67,17 +68,54 @@ def test_the_file_is_that_of_a_plain_model(scaled, tmp_path):
     assert_close(state, values(variables_of(again.optimizer))[: len(state)], 0)
 
 
-def test_custom_optimizers_are_wrapped_and_custom_objects_are_not(tmp_path):
+def test_custom_optimizers_are_wrapped_however_they_are_named(tmp_path):
     model = linear(hvd.DistributedOptimizer(Custom(0.1)))
     fit(model, steps=1)
     path = save(model, tmp_path / "model.keras")
-    loaded = hvd.load_model(path, custom_optimizers=[Custom], op=hvd.Sum)
-    assert isinstance(loaded.optimizer, Custom)
-    loaded.set_weights(linear().get_weights())
-    fit(loaded, steps=1)
-    assert_close(loaded.get_weights(), descend([0]))
-    with pytest.warns(UserWarning, match="pass its class in custom_optimizers"):
-        assert type(hvd.load_model(path, custom_objects={"Custom": Custom}).optimizer) is Custom
+    for naming in ({"custom_optimizers": [Custom]}, {"custom_objects": {"Custom": Custom}}):
+        loaded = hvd.load_model(path, op=hvd.Sum, **naming)
+        assert isinstance(loaded.optimizer, Custom)
+        loaded.set_weights(linear().get_weights())
+        fit(loaded, steps=1)
+        assert_close(loaded.get_weights(), descend([0]))
+
+
+@each_family
+@pytest.mark.parametrize("scaled", [False, True])
+def test_wrapping_keeps_the_moments_and_the_place_in_a_schedule(optimizers, scaled):
+    def train(wrap):
+        optimizer = optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5))
+        if scaled:
+            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer, dynamic_growth_steps=2)
+        model = linear(optimizer)
+        fit(model, batches=data(0, 3))
+        model.compile(wrap(optimizer), "mse")
+        fit(model, batches=data(1, 3))
+        scale = [getattr(model.optimizer, "dynamic_scale" if KERAS_3 else "loss_scale", 0.0)]
+        return values([*model.weights, *variables_of(model.optimizer), *scale * scaled])
+
+    assert_close(train(hvd.DistributedOptimizer), train(lambda optimizer: optimizer))
+
+
+@each_family
+def test_wrapping_keeps_what_the_config_omits(optimizers):
+    class Tuned(optimizers.SGD):
+        def __init__(self, *args, boost=1.0, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.boost = boost
+
+    plain = Tuned(boost=3.0)
+    plain.iterations.assign(7)
+    optimizer = hvd.DistributedOptimizer(plain)
+    assert (optimizer.boost, values([optimizer.iterations])) == (3.0, [7])
+
+
+@each_family
+def test_a_pickle_holds_the_plain_optimizer(optimizers):
+    plain = optimizers.Adam(0.25)
+    optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
+    loaded = pickle.loads(pickle.dumps(optimizer))
+    assert type(loaded) is type(plain) and loaded.get_config() == plain.get_config()
 
 
 def test_a_model_without_an_optimizer_loads(tmp_path):

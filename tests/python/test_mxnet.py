@@ -193,3 +193,20 @@ def test_a_rank_outside_the_process_set_trains_alone():
     expected = alone(DATA[:, :2] if pair.included() else DATA[:, 2])
     np.testing.assert_allclose(train(model, trainer, DATA[:, hvd.rank()]), expected, atol=1e-6)
     hvd.remove_process_set(pair)
+
+
+def test_the_setters_of_a_wrapped_subclass_are_called():
+    calls = []
+
+    class Own(mx.optimizer.SGD):
+        def set_learning_rate(self, value):
+            calls.append(value)
+
+        set_lr_mult = set_wd_mult = set_learning_rate
+
+    optimizer = hvd.DistributedOptimizer(Own())
+    calls.clear()
+    optimizer.set_learning_rate(0.5)
+    optimizer.set_lr_mult({0: 2})
+    optimizer.set_wd_mult({0: 3})
+    assert calls == [0.5, {0: 2}, {0: 3}]

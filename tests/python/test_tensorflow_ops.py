@@ -173,6 +173,26 @@ def test_indexed_slices(run):
 
 
 @each_mode
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64", "uint64", "half", "bfloat16"])
+def test_slices_equal_dense_tensors_in_narrow_types(run, dtype):
+    dtype, rank = tf.as_dtype(dtype), hvd.rank()
+    if dtype.is_integer:
+        row = [1, 7, dtype.max, dtype.min, rank // 2, dtype.min and -1 - rank // 2]
+    else:
+        row = [2.0**-24, 1 + rank / 128, 256.0 if rank == 0 else 1.0]
+
+    def body():
+        values = tf.constant(np.array([row], dtype.as_numpy_dtype))
+        slices = tf.IndexedSlices(values, tf.constant([0]), tf.constant([1, len(row)]))
+        ops = [hvd.Average] if dtype.is_integer else [hvd.Average, hvd.Sum]
+        sparse = [tf.convert_to_tensor(hvd.allreduce(slices, op=op)) for op in ops]
+        return sparse, [hvd.allreduce(values, op=op) for op in ops]
+
+    sparse, dense = run(body)
+    assert [each.tolist() for each in sparse] == [each.tolist() for each in dense]
+
+
+@each_mode
 def test_process_sets_and_queries(run, pair):
     rank, set_id = hvd.rank(), pair.process_set_id
 

@@ -243,10 +243,11 @@ def test_sparse_gradients_accumulate_only_as_dense_ones():
 
 
 @with_tapes
-def test_batch_normalisation_matches_one_process(run):
+@pytest.mark.parametrize("ends", [(0, 2, 4, 6), (0, 1, 2, 6), (0, 4, 4, 6)], ids=str)
+def test_batch_normalisation_matches_one_process(run, ends):
     images = np.random.default_rng(0).normal(size=(6, 2, 2, 3)).astype(np.float32)
     images += np.arange(6, dtype=np.float32).reshape(6, 1, 1, 1)
-    own = slice(2 * hvd.rank(), 2 * hvd.rank() + 2)
+    own = slice(*ends[hvd.rank() :][:2])
 
     def outcome(layer, images, wrap):
         x = tf.constant(images)
@@ -271,3 +272,11 @@ def test_batch_normalisation_matches_one_process(run):
     assert layer.name.startswith("sync_batch_normalization")
     copy = tf.keras.layers.deserialize(tf.keras.layers.serialize(layer))
     assert type(copy) is hvd.SyncBatchNormalization and copy.momentum == 0.5
+
+
+def test_batch_normalisation_counts_only_what_a_mask_leaves():
+    rows = np.arange(9, dtype=np.float32).reshape(3, 1, 3, 1) ** 2
+    masks = np.tri(3, dtype=bool)[:, None]
+    layer = hvd.SyncBatchNormalization(momentum=0.0)
+    layer(tf.constant(rows[hvd.rank()]), training=True, mask=tf.constant(masks[hvd.rank()]))
+    assert_allclose(layer.get_weights()[2:], [[rows[masks].mean()], [rows[masks].var()]], rtol=1e-5)

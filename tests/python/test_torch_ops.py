@@ -1,5 +1,7 @@
 """What the PyTorch adapter adds to the collectives: its tensors' forms, and gradients."""
 
+import fractions
+
 import pytest
 import torch
 from torch_versions import VERSION, assert_close
@@ -80,6 +82,27 @@ def test_sparse_allreduce(op):
     result = hvd.sparse_allreduce_async(dense[hvd.rank()].to_sparse(), "table", op)()
     assert result.is_sparse
     assert_close(result.to_dense(), sum(dense) / (N if op == hvd.Average else 1))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int64", "float16", "bfloat16"])
+def test_sparse_equals_dense_in_narrow_types(dtype):
+    dtype, rank = getattr(torch, dtype), hvd.rank()
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        row = [2.0**15, 2.0**-24, 1 + limits.eps * rank, 256 if rank == 0 else 1]
+    else:
+        limits = torch.iinfo(dtype)
+        row = [1, 7, limits.max, limits.min, rank // 2, limits.min and -1 - rank // 2]
+    values = torch.tensor([row], dtype=dtype)
+    sparse = hvd.mpi_ops._sparse_tensor(torch.tensor([[1]]), values, (2, len(row)))
+    result = hvd.sparse_allreduce_async(sparse, "narrow", hvd.Average)()
+    rows = hvd.allgather(values).tolist()
+    means = [sum(map(fractions.Fraction, column)) / N for column in zip(*rows)]
+    expected = list(map(float if dtype.is_floating_point else int, means))
+    assert result._indices().tolist() == [[1]] and result.dtype == dtype
+    assert result._values().tolist() == torch.tensor([expected], dtype=dtype).tolist()
+    with pytest.raises(ValueError, match="only op=Sum or op=Average"):
+        hvd.sparse_allreduce_async(sparse, "narrow", hvd.Max)
 
 
 def test_tensors_that_cannot_be_sent():

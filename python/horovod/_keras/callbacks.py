@@ -10,6 +10,7 @@ import numpy as np
 
 from horovod._keras import variables
 from horovod._keras.distribution import distributions
+from horovod._keras.metrics import Phase
 from horovod._keras.options import one_or_many
 from horovod._keras.versions import Keras, inner
 from horovod.common import _job
@@ -36,7 +37,8 @@ class Unbound:
 class BroadcastGlobalVariablesCallback(Unbound):
     """Gives all ranks the weights and optimizer state of `root_rank`, after the first batch.
 
-    Only then are all variables sure to exist. `local_variables` and their slots are left alone.
+    Only then are all variables sure to exist. `local_variables`, those that the optimizer treats as
+    local, and their slots are left alone.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -75,23 +77,39 @@ class BroadcastGlobalVariablesCallback(Unbound):
 
 
 class MetricAverageCallback(Unbound):
-    """Replaces an epoch's metrics by their averages over the ranks, for the later callbacks."""
+    """Replaces an epoch's metrics by those of all ranks' rows, for the later callbacks."""
+
+    _training: Phase | None = None
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
 
+    def on_test_begin(self, logs: Logs = None) -> None:
+        # Validation is about to reset the metrics.
+        self._training = self._phase()
+
+    def _phase(self) -> Phase:
+        backend = self._keras.backend
+        backend.drain()
+        # A v1 graph would grow with each result that is computed.
+        return Phase(self._keras, None if backend.builds_v1_graph() else self.model)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        own = {}
+        latest, training, self._training = self._phase(), self._training, None
+        has_validated = any(str(key).startswith("val_") for key in logs or {})
+        own, sources = {}, {}
         for key, value in (logs or {}).items():
             array = self._keras.read([value])[0] if _is_tensor(value) else _as_array(value)
             if array.dtype.kind in "biuf":
-                own[key] = array
+                is_validation = str(key).startswith("val_")
+                phase = training if training and has_validated and not is_validation else latest
+                name = str(key).removeprefix("val_")
+                own[key], sources[key] = phase.figure(name, array), (phase, name)
         # Ranks need not have the same keys: often only one of them validates.
-        self._keras.backend.drain()
         gathered = allgather_object(own, "metrics")
-        for key in own:
-            mean = np.mean([each[key] for each in gathered if key in each], 0, np.float64)
+        for key, (phase, name) in sources.items():
+            mean = phase.combine(name, [each[key] for each in gathered if key in each])
             logs[key] = float(mean) if mean.ndim == 0 else mean
 
 

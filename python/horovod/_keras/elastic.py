@@ -97,9 +97,13 @@ class CommitStateCallback(Unbound):
         self.batches_remaining -= 1
         if self.batches_remaining <= 0:
             self.batches_remaining = self.batches_per_commit
-            self.state.commit()
+            self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self.commit()
+
+    def commit(self) -> None:
+        """Makes every commit, so a subclass can add to it, for example by writing a checkpoint."""
         self.state.commit()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ from horovod._keras import variables as _variables
 from horovod._keras.distribution import distributions
 from horovod._keras.optimizer import distribute, distribute_in_place
 from horovod._keras.options import one_or_many
-from horovod._keras.versions import Keras, inner
+from horovod._keras.versions import Keras
 from horovod.common._collectives import choose_op
 from horovod.common._compression import Compression
 from horovod.common._operation import Average
@@ -113,22 +112,13 @@ class Functions:
     ) -> Any:
         """Loads a model, and makes its optimizer distributed with the state that was saved.
 
-        `options` are further keywords of DistributedOptimizer. An optimizer that `custom_objects`
-        supplies is left as it is. `legacy_opts` has no effect: the file names the optimizer.
+        `options` are further keywords of DistributedOptimizer. `legacy_opts` has no effect: the
+        file names the optimizer.
         """
         module, custom_objects = self._keras.module, dict(custom_objects or {})
         classes = {kind.__name__: kind for kind in custom_optimizers or ()}
         model = module.models.load_model(filepath, custom_objects={**classes, **custom_objects})
         optimizer = getattr(model, "optimizer", None)
-        if optimizer is None or distributions(optimizer):
-            return model
-        kind = type(inner(optimizer))
-        if kind in custom_objects.values() or kind.__name__ in custom_objects:
-            warnings.warn(
-                f"the optimizer {kind.__name__} comes from custom_objects, so it is not "
-                "distributed; pass its class in custom_optimizers instead",
-                stacklevel=2,
-            )
-        else:
+        if optimizer is not None and not distributions(optimizer):
             distribute_in_place(model, compression=compression, **options)
         return model

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,6 +46,11 @@ def _unzip(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[A
 
 
 class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle holds the plain optimizer, as a saved model does."""
+        state = {name: value for name, value in vars(self).items() if name != "_horovod"}
+        return object.__new__, (type(self).__bases__[1],), state
+
     def _reduce_computed(self, grads_and_vars: _Pairs) -> _Pairs:
         if self._horovod.accumulates:
             return grads_and_vars
@@ -115,6 +121,12 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
 
 
 class _DistributedNew(_Distributed):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Unlike a pickle, a copy stays distributed."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(deepcopy(vars(self), memo))
+        return twin
+
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> _Pairs:
         return self._reduce_computed(super().compute_gradients(loss, var_list, tape))
 
@@ -167,6 +179,21 @@ class Version(Keras):
 
     def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
         _build(inner(optimizer), variables)
+
+    def carry_state(self, optimizer: Any, copy: Any) -> None:
+        """Keras 2 does not know the variables that it was built for, so the two share the slots."""
+        old, new = inner(optimizer), inner(copy)
+        if _is_legacy(old):
+            has_state = old._iterations is not None or old._slots or old._deferred_slot_restorations
+        else:
+            has_state = getattr(old, "_built", False) or old._deferred_dependencies
+        if has_state:
+            vars(new).update({k: v for k, v in vars(old).items() if k != "_horovod"})
+        elif not _is_legacy(old) and tf.executing_eagerly():
+            new.iterations.assign(old.iterations)
+        if getattr(optimizer, "dynamic", False) and tf.executing_eagerly():
+            for name in ("current_loss_scale", "counter"):
+                getattr(copy._loss_scale, name).assign(getattr(optimizer._loss_scale, name))
 
     def trained_variables(self, optimizer: Any) -> list[Any]:
         return []

@@ -27,6 +27,13 @@ else:
 class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
     built: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the plain optimizer. Keras would name a method of this class in it."""
+        restore, *rest = super().__reduce__()
+        if getattr(restore, "__self__", None) is type(self):
+            restore = getattr(type(self).__bases__[1], restore.__name__)
+        return restore, *rest
+
     def build(self, *args: Any, **kwargs: Any) -> None:
         super().build(*args, **kwargs)  # Its parameter has different names in different optimizers.
         self._horovod.build(self, self._trainable_variables)
@@ -159,6 +166,20 @@ class Version(Keras):
     def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
         if not optimizer.built:
             optimizer.build(list(variables))
+
+    def carry_state(self, optimizer: Any, copy: Any) -> None:
+        for old, new in ((optimizer, copy), (inner(optimizer), inner(copy))):
+            if old.built and old._trainable_variables:
+                self.build(new, old._trainable_variables)
+        with _without_accumulation(optimizer):
+            state = list(optimizer.variables)
+        if [each.shape for each in state] != [each.shape for each in copy.variables]:
+            raise ValueError(
+                f"{type(optimizer).__name__} has variables that its build() does not make, so its "
+                "state cannot be kept; wrap it before its first step"
+            )
+        for old, new in zip(state, copy.variables):
+            self.write([new], self.read([old]))
 
     def trained_variables(self, optimizer: Any) -> list[Any]:
         return list(optimizer._trainable_variables)

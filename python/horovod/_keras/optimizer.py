@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import numbers
+import types
 import weakref
 from typing import Any
 
@@ -14,12 +16,13 @@ _instances: collections.Counter[type] = collections.Counter()
 
 
 def distribute(optimizer: Any, **options: Any) -> Any:
-    """Returns a distributed optimizer with the configuration of this one, and a fresh state.
+    """Returns a distributed optimizer with the configuration and the state of this one.
 
     `options` are the keywords of DistributedOptimizer.
     """
     keras = _keras_of_optimizer(optimizer)
     copy = _fresh_copy(keras, optimizer)
+    keras.carry_state(optimizer, copy)
     _convert(keras, copy, options)
     return copy
 
@@ -65,9 +68,17 @@ def _fresh_copy(keras: Keras, optimizer: Any) -> Any:
     if schedule is not None:
         keras.adopt_schedule(inner(copy), schedule)
     for name, value in vars(original).items():
-        if name.startswith("_exclude_from_weight_decay"):  # get_config() omits these.
-            setattr(inner(copy), name, value)
+        # get_config() omits these, and that of a subclass may omit any setting.
+        is_setting = not name.startswith("_") and name != "built" and _is_plain(value)
+        if is_setting or name.startswith("_exclude_from_weight_decay"):
+            object.__setattr__(inner(copy), name, value)
     return copy
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, (numbers.Number, str, types.FunctionType))
 
 
 def _convert(keras: Keras, optimizer: Any, arguments: dict[str, Any]) -> None:

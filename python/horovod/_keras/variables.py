@@ -29,6 +29,7 @@ def shared_variables(keras: Keras, model: Any, optimizer: Any, local: Iterable[A
     variables, private = list(weights), list(local)
     if isinstance(optimizer, keras.optimizer_types):
         variables += keras.state(optimizer, weights)
+        private += [each for part in distributions(optimizer) for each in part.local_variables()]
         private += [slot for variable in private for slot in keras.slots(optimizer, variable)]
         private += partial_sums(optimizer)
     excluded = set(map(keras.backend.identify, private))

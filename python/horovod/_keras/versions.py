@@ -35,6 +35,10 @@ class Keras(ABC):
         """Makes the variables that the optimizer would make in its first step."""
 
     @abstractmethod
+    def carry_state(self, optimizer: Any, copy: Any) -> None:
+        """Gives a plain optimizer, made from the config of another, the state of that one."""
+
+    @abstractmethod
     def trained_variables(self, optimizer: Any) -> list[Any]:
         """The variables that the optimizer was built for, if accumulation must know in advance."""
 

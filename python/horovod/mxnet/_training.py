@@ -126,6 +126,15 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
     def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
         return self._optimizer.create_state_multi_precision(index, weight)
 
+    def set_learning_rate(self, lr: float) -> None:
+        self._optimizer.set_learning_rate(lr)
+
+    def set_lr_mult(self, args_lr_mult: Any) -> None:
+        self._optimizer.set_lr_mult(args_lr_mult)
+
+    def set_wd_mult(self, args_wd_mult: Any) -> None:
+        self._optimizer.set_wd_mult(args_wd_mult)
+
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         self._average(index, grad)
         self._optimizer.update(index, weight, grad, state)

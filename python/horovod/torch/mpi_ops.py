@@ -8,11 +8,14 @@ import torch
 
 from horovod.common import _handles, _submit
 from horovod.common._basics import *  # noqa: F403
-from horovod.common._operation import Average, set_size
+from horovod.common._operation import Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _joining
 from horovod.torch._autograd import DifferentiableCollectives
 from horovod.torch._backend import backend, uncompiled
+
+# In other types, the ranks' shares would lose more than a dense reduction's one rounding.
+_WIDE = torch.float32, torch.float64, torch.complex64, torch.complex128
 
 _api = DifferentiableCollectives(backend)
 allreduce = uncompiled(_api.allreduce)
@@ -58,10 +61,15 @@ def join(device: int = -1) -> int:
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Starts to sum or average a sparse COO tensor. Call the result to get it, uncoalesced."""
+    """Starts to sum or average a sparse COO tensor. Call the result to get it."""
     if not tensor.is_sparse:
         raise ValueError(f"{name or 'the tensor'} is not a sparse COO tensor; use allreduce()")
-    shape, size = tensor.shape, set_size(process_set)
+    if op not in (Average, Sum):
+        raise ValueError(
+            f"{name or 'the tensor'} is sparse, so it takes only op=Sum or op=Average; make it "
+            "dense with to_dense(), or with sparse_as_dense=True"
+        )
+    shape, divisor = tensor.shape, set_size(process_set) if op == Average else 1
     indices, values = (
         _submit.allgather(backend, [part], name and f"{name}.{suffix}", process_set, 0)
         for part, suffix in ((tensor._indices().t(), "indices"), (tensor._values(), "values"))
@@ -70,11 +78,32 @@ def sparse_allreduce_async(
     @uncompiled
     def finish() -> torch.Tensor:
         [all_indices], [all_values] = indices.results(), values.results()
-        if op == Average:
-            all_values = all_values / size
-        return _sparse_tensor(all_indices.t(), all_values, shape)
+        if all_values.dtype not in _WIDE:
+            return _merged(all_indices.t(), all_values, shape, divisor)
+        shares = all_values if divisor == 1 else all_values / divisor
+        return _sparse_tensor(all_indices.t(), shares, shape)
 
     return finish
+
+
+def _merged(
+    indices: torch.Tensor, values: torch.Tensor, shape: torch.Size, divisor: int
+) -> torch.Tensor:
+    """Adds up the values of each index and divides them, in a wider type, as allreduce() does."""
+
+    def add_up(parts: torch.Tensor) -> torch.Tensor:
+        return _sparse_tensor(indices, parts, shape).coalesce()
+
+    if values.is_floating_point():
+        total = add_up(values.float())
+        merged = total._values() / divisor
+    else:
+        # The sum of the values may overflow, but not that of their quotients.
+        quotients = torch.div(values.long(), divisor, rounding_mode="floor")
+        total, rest = add_up(quotients), add_up(values.long() - quotients * divisor)._values()
+        merged = total._values() + torch.div(rest, divisor, rounding_mode="floor")
+        merged += (merged < 0) & (rest % divisor != 0)  # A dense average is rounded towards zero.
+    return _sparse_tensor(total._indices(), merged.to(values.dtype), shape)
 
 
 def _sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
