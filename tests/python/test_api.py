@@ -87,6 +87,7 @@ def test_torch_signatures(submodule):
             assert (name, signature(function)) == (name, expected)
             assert getattr(module, name) is function
             assert name in hvd.__all__
+            assert inspect.isfunction(function) or inspect.isclass(function), name
 
 
 def test_numpy_has_the_same_signatures():

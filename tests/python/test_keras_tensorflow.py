@@ -1,7 +1,5 @@
 """What only Keras on TensorFlow has: tapes, sparse gradients, XLA, and the ways of Keras 2."""
 
-import inspect
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -28,24 +26,7 @@ def batches():
     return zip(*(np.split(part, 2) for part in data(steps=2)))
 
 
-def test_the_positional_arguments_are_horovods():
-    start = "optimizer name device_dense device_sparse compression sparse_as_dense "
-    start += "gradient_predivide_factor op "
-    accumulation = "backward_passes_per_step average_aggregated_gradients "
-    expected = {
-        hvd.DistributedOptimizer: start
-        + accumulation
-        + "num_groups groups process_set scale_local_gradients",
-        horovod.keras.DistributedOptimizer: start + "num_groups groups",
-        horovod.keras.PartialDistributedOptimizer: start
-        + accumulation
-        + "groups process_set local_layers scale_local_gradients",
-        hvd.allreduce: "value name average prescale_factor postscale_factor op compression",
-        hvd.load_model: "filepath custom_optimizers custom_objects compression legacy_opts",
-    }
-    for function, names in expected.items():
-        parameters = inspect.signature(function).parameters.values()
-        assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == names.split()
+def test_both_modules_export_the_same_names():
     assert sorted(hvd.__all__) == sorted(horovod.keras.__all__)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Sequence
 from operator import itemgetter
@@ -34,10 +35,14 @@ def choose_op(average: bool | None, op: int | None) -> int:
         return Average if op is None else op
     if op is not None:
         raise ValueError("pass `op` alone: it replaces `average`")
+    # The warning names the caller's line, however many of our functions lie between.
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("horovod."):
+        level, frame = level + 1, frame.f_back
     warnings.warn(
         "`average` is deprecated; pass op=hvd.Average or op=hvd.Sum",
         DeprecationWarning,
-        stacklevel=3,
+        stacklevel=level,
     )
     return Average if average else Sum
 

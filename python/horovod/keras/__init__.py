@@ -9,6 +9,7 @@ from horovod._keras.functions import Functions as _Functions
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import Average, ProcessSet, global_process_set
 from horovod.common._basics import __all__ as _basic_names
+from horovod.common._exports import as_function as _as_function
 from horovod.common._objects import allgather_object, broadcast_object
 from horovod.keras import callbacks, elastic
 from horovod.keras._version import keras as _keras
@@ -34,14 +35,14 @@ __all__ += _basic_names
 Compression = _keras.backend.hvd.Compression
 
 _api = _Functions(_keras)
-PartialDistributedOptimizer = _api.PartialDistributedOptimizer
-allgather = _api.allgather
-allreduce = _api.allreduce
-broadcast = _api.broadcast
-broadcast_global_variables = _api.broadcast_global_variables
-broadcast_variables = _api.broadcast_variables
-load_model = _api.load_model
-reducescatter = _api.reducescatter
+PartialDistributedOptimizer = _as_function(_api.PartialDistributedOptimizer, __name__)
+allgather = _as_function(_api.allgather, __name__)
+allreduce = _as_function(_api.allreduce, __name__)
+broadcast = _as_function(_api.broadcast, __name__)
+broadcast_global_variables = _as_function(_api.broadcast_global_variables, __name__)
+broadcast_variables = _as_function(_api.broadcast_variables, __name__)
+load_model = _as_function(_api.load_model, __name__)
+reducescatter = _as_function(_api.reducescatter, __name__)
 
 
 def DistributedOptimizer(

@@ -8,6 +8,7 @@ import torch
 
 from horovod.common import _handles, _submit
 from horovod.common._basics import *  # noqa: F403
+from horovod.common._exports import F, as_function
 from horovod.common._operation import Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _joining
@@ -17,30 +18,35 @@ from horovod.torch._backend import backend, uncompiled
 # In other types, the ranks' shares would lose more than a dense reduction's one rounding.
 _WIDE = torch.float32, torch.float64, torch.complex64, torch.complex128
 
+
+def _export(method: F) -> F:
+    return uncompiled(as_function(method, __name__))
+
+
 _api = DifferentiableCollectives(backend)
-allreduce = uncompiled(_api.allreduce)
-allreduce_ = uncompiled(_api.allreduce_)
-allreduce_async = uncompiled(_api.allreduce_async)
-allreduce_async_ = uncompiled(_api.allreduce_async_)
-grouped_allreduce = uncompiled(_api.grouped_allreduce)
-grouped_allreduce_ = uncompiled(_api.grouped_allreduce_)
-grouped_allreduce_async = uncompiled(_api.grouped_allreduce_async)
-grouped_allreduce_async_ = uncompiled(_api.grouped_allreduce_async_)
-allgather = uncompiled(_api.allgather)
-allgather_async = uncompiled(_api.allgather_async)
-grouped_allgather = uncompiled(_api.grouped_allgather)
-grouped_allgather_async = uncompiled(_api.grouped_allgather_async)
-broadcast = uncompiled(_api.broadcast)
-broadcast_ = uncompiled(_api.broadcast_)
-broadcast_async = uncompiled(_api.broadcast_async)
-broadcast_async_ = uncompiled(_api.broadcast_async_)
-alltoall = uncompiled(_api.alltoall)
-alltoall_async = uncompiled(_api.alltoall_async)
-reducescatter = uncompiled(_api.reducescatter)
-reducescatter_async = uncompiled(_api.reducescatter_async)
-grouped_reducescatter = uncompiled(_api.grouped_reducescatter)
-grouped_reducescatter_async = uncompiled(_api.grouped_reducescatter_async)
-barrier = uncompiled(_api.barrier)
+allreduce = _export(_api.allreduce)
+allreduce_ = _export(_api.allreduce_)
+allreduce_async = _export(_api.allreduce_async)
+allreduce_async_ = _export(_api.allreduce_async_)
+grouped_allreduce = _export(_api.grouped_allreduce)
+grouped_allreduce_ = _export(_api.grouped_allreduce_)
+grouped_allreduce_async = _export(_api.grouped_allreduce_async)
+grouped_allreduce_async_ = _export(_api.grouped_allreduce_async_)
+allgather = _export(_api.allgather)
+allgather_async = _export(_api.allgather_async)
+grouped_allgather = _export(_api.grouped_allgather)
+grouped_allgather_async = _export(_api.grouped_allgather_async)
+broadcast = _export(_api.broadcast)
+broadcast_ = _export(_api.broadcast_)
+broadcast_async = _export(_api.broadcast_async)
+broadcast_async_ = _export(_api.broadcast_async_)
+alltoall = _export(_api.alltoall)
+alltoall_async = _export(_api.alltoall_async)
+reducescatter = _export(_api.reducescatter)
+reducescatter_async = _export(_api.reducescatter_async)
+grouped_reducescatter = _export(_api.grouped_reducescatter)
+grouped_reducescatter_async = _export(_api.grouped_reducescatter_async)
+barrier = _export(_api.barrier)
 poll = uncompiled(_handles.poll)
 synchronize = uncompiled(_handles.synchronize)
 

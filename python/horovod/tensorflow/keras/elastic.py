@@ -2,6 +2,7 @@
 
 from horovod._keras import elastic as _shared
 from horovod._keras.elastic import KerasState
+from horovod.common._exports import as_function as _as_function
 from horovod.tensorflow.keras._version import keras as _keras
 
 __all__ = [
@@ -12,7 +13,7 @@ __all__ = [
     "run",
 ]
 
-run = _keras.backend.elastic_run
+run = _as_function(_keras.backend.elastic_run, __name__, "run")
 CommitStateCallback = _shared.CommitStateCallback.bind(_keras, __name__)
 UpdateBatchStateCallback = _shared.UpdateBatchStateCallback.bind(_keras, __name__)
 UpdateEpochStateCallback = _shared.UpdateEpochStateCallback.bind(_keras, __name__)
