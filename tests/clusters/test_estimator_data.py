@@ -289,3 +289,22 @@ def test_loaders_over_a_petastorm_reader():
     first, second = column(shuffled), column(shuffled)
     shuffled.close_async_loader()
     assert sorted(first) == sorted(second) == list(range(100)) and first != second
+
+
+def test_a_fit_fails_if_another_application_has_replaced_its_files(tmp_path, monkeypatch):
+    from horovod.spark.common import _staging
+    from horovod.spark.common.store import Store
+
+    class Frame:
+        pass
+
+    def write(frame, store, folders, recipe):
+        write_parquet(folders[0], {"id": [1]})
+
+    monkeypatch.setattr(_staging, "_write", write)
+    frame, store = Frame(), Store.create(str(tmp_path))
+    recipe = _staging.Recipe(("id",), None, 0, None, False, False)
+    with _staging.staged(frame, store, recipe) as index:
+        [file] = Path(store.get_localized_path(store.get_train_data_path(index))).iterdir()
+    with pytest.raises(RuntimeError, match="its own store"), _staging.staged(frame, store, recipe):
+        file.rename(file.with_name("other.parquet"))

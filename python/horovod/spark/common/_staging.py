@@ -81,7 +81,14 @@ def staged(frame: Any, store: Store, recipe: Recipe) -> Iterator[int]:
             if slot.files != [_parquet.list_files(store.fs, folder) for folder in folders]:
                 _write(frame, store, folders, recipe)
                 slot.files = [_parquet.list_files(store.fs, folder) for folder in folders]
+            staged_files = slot.files
         yield index
+        # A write gives its files new names, so this finds one by another application.
+        if staged_files != [_parquet.list_files(store.fs, folder) for folder in folders]:
+            raise RuntimeError(
+                f"the files in {urls[0]} changed during the fit, so it may have trained on other "
+                "rows; give each application that runs at the same time its own store"
+            )
     finally:
         with _lock:
             slot.users -= 1
