@@ -1,5 +1,6 @@
 #include "python/tensorflow_bridge/kernels.h"
 
+#include "python/tensorflow_bridge/step_counts.h"
 #include "python/tensorflow_bridge/waiter.h"
 
 namespace hvd::tf {
@@ -80,12 +81,14 @@ Node read_node(const OpType& type, bool on_gpu, TF_OpKernelConstruction* constru
           .set_id = integer("process_set_id"),
           .reduce_op = integer("reduce_op"),
           .root_rank = integer("root_rank"),
+          .counter = integer("counter"),
           .prescale = factor("prescale_factor"),
           .postscale = factor("postscale_factor")};
 }
 
 int32_t answer(const Node& node) {
   const Kind kind = node.type.kind;
+  if (kind == Kind::count_step) return count_step(node.counter);
   if (kind == Kind::size || kind == Kind::included) {
     ProcessSet set;
     const hvd_status status = node.find_set(set);

@@ -24,6 +24,7 @@ enum class Kind {
   rank,
   local_rank,
   included,
+  count_step,
 };
 
 struct OpType {
@@ -55,6 +56,7 @@ struct Node {
   int32_t set_id = 0;
   int32_t reduce_op = 0;
   int32_t root_rank = 0;
+  int32_t counter = 0;
   float prescale = 1;
   float postscale = 1;
 

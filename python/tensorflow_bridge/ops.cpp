@@ -25,6 +25,7 @@ constexpr std::array kOpTypes = std::to_array<OpType>({
     {"HorovodRank", Kind::rank},
     {"HorovodLocalRank", Kind::local_rank},
     {"HorovodProcessSetIncluded", Kind::included},
+    {"HorovodCountStep", Kind::count_step},
 });
 
 constexpr const char* kDataTypes =
@@ -66,6 +67,7 @@ void define(const OpType& type) {
     attribute("postscale_factor: float = 1.0");
   }
   if (kind == Kind::broadcast) attribute("root_rank: int");
+  if (kind == Kind::count_step) attribute("counter: int");
 
   // Otherwise an op on constants would be folded, and one whose result is unused would be dropped.
   tf.OpDefinitionBuilderSetIsStateful(op, true);

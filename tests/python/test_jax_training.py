@@ -171,3 +171,34 @@ def test_a_failure_inside_jit_restores_the_last_commit(kind, commits):
     state = kind(total=jnp.int32(0))
     function(state)
     assert starts == [0, 3] and state.total == 9
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("fails", [True, False], ids=["reset", "second run"])
+def test_every_ranks_part_of_an_accumulation_is_kept(op, fails):
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1.0), op=op, backward_passes_per_step=2)
+    gradient = {f"w{op}": jnp.full(2, -hvd.rank(), "float32")}
+    state = hvd.elastic.JaxState(optimizer=optimizer.init(gradient), passes=0)
+
+    @hvd.elastic.run
+    def one_pass(state):
+        updates, state.optimizer = optimizer.update(gradient, state.optimizer)
+        state.passes += 1
+        if fails and state.passes == 1:
+            state.commit()
+            if hvd.rank() == 1:
+                raise hvd.HorovodInternalError("this rank leaves, and the others' call fails")
+            hvd.allreduce(1)
+        return updates
+
+    while state.passes < 2:
+        updates = one_pass(state)
+    assert updates[f"w{op}"].tolist() == [2 if op == hvd.Average else 6] * 2
+
+
+def test_a_commit_within_adasums_accumulation_is_refused():
+    optimizer = hvd.DistributedOptimizer(optax.sgd(1.0), op=hvd.Adasum, backward_passes_per_step=2)
+    gradient = {"adasum": jnp.ones(2)}
+    state = hvd.elastic.JaxState(optimizer=optimizer.update(gradient, optimizer.init(gradient))[1])
+    with pytest.raises(ValueError, match="commit after a pass that steps"):
+        state.commit()

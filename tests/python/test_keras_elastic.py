@@ -17,6 +17,7 @@ from keras_reference import (
 )
 
 import horovod.keras as hvd
+from horovod.common import _job
 from horovod.keras import elastic
 
 pytestmark = on()
@@ -75,9 +76,54 @@ def test_a_failure_between_two_passes_of_a_step_changes_nothing(optimizers):
             batches=[part[2 * starts[-1] :] for part in data(steps=8)],
         )
 
+    def forget():
+        """A worker that replaces rank 1 starts without its sums."""
+        for total in model.optimizer._horovod.sums.values() if hvd.rank() else ():
+            total.assign(total * 0)
+
+    state.register_reset_callbacks([forget])
     train(state)  # Rank 0 fails within its next step.
     assert starts == [0, 3]
     assert_close(model.get_weights(), descend([[0, 1], [2, 3], [4, 5], [6, 7]], momentum=0.9))
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_an_accumulation_keeps_its_worth_when_the_job_shrinks(op, monkeypatch):
+    plain = keras.optimizers.SGD(0.1)
+    model = linear(hvd.DistributedOptimizer(plain, op=op, backward_passes_per_step=2))
+    state = elastic.KerasState(model)
+    fit(model, steps=1)
+    state.sync()  # Without a reset, each rank keeps its own part.
+    with monkeypatch.context() as patch:  # The commit is that of a job with each rank twice.
+        patch.setattr(_job, "current", _job.current._replace(size=4))
+        state.commit()
+    state.restore()
+    state.on_reset()
+    state.sync()
+    fit(model, batches=[part[2:] for part in data(steps=2)])
+    expected = descend([[0, 0, 1]]) if op == hvd.Sum else descend([[0, 1]], scale=0.5)
+    assert_close(model.get_weights(), expected)
+
+
+def test_objects_in_containers_are_restored_in_place():
+    model, other = linear(keras.optimizers.SGD()), linear(keras.optimizers.Adam(0.1))
+    layer, optimizer = linear().layers[0], keras.optimizers.SGD(0.1, momentum=0.5)
+    parts = {"models": [other, model], "rest": (layer, optimizer)}
+    state = elastic.KerasState(model, parts=parts)
+    with pytest.raises(ValueError, match=r"call its build\(model.trainable_variables\)"):
+        state.sync()
+    optimizer.build(layer.trainable_variables)
+    watched = [*other.weights, *variables_of(other.optimizer), layer.bias, optimizer.iterations]
+    for each in watched:
+        each.assign(each * 0 + 1 + hvd.rank())
+    state.commit()
+    state.sync()
+    for each in watched:
+        each.assign(each * 7)
+    state.restore()
+    assert all((each == 1).all() for each in values(watched))
+    found = [*state.parts["models"], *state.parts["rest"]]
+    assert list(map(id, found)) == list(map(id, [other, model, layer, optimizer]))
 
 
 def test_a_reset_makes_the_broadcast_callback_act_again_as_a_newcomers_would():
@@ -131,5 +177,7 @@ def test_a_subclass_may_override_commit():
 def test_the_model_must_be_built():
     with pytest.raises(ValueError, match="must be built"):
         elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
+    with pytest.raises(ValueError, match=r"must be built|not yet been created"):
+        elastic.KerasState(linear(), more=[keras.Sequential([keras.layers.Dense(1)])]).sync()
     with pytest.raises(ValueError, match="expected a Keras model"):
         elastic.KerasState([])

@@ -106,16 +106,19 @@ def test_wrapping_keeps_what_the_config_omits(optimizers):
 
     plain = Tuned(boost=3.0)
     plain.iterations.assign(7)
+    plain.apply_gradients = lambda pairs: None
     optimizer = hvd.DistributedOptimizer(plain)
+    assert optimizer.apply_gradients is not plain.apply_gradients
     assert (optimizer.boost, values([optimizer.iterations])) == (3.0, [7])
 
 
-@each_family
-def test_a_pickle_holds_the_plain_optimizer(optimizers):
-    plain = optimizers.Adam(0.25)
-    optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
-    loaded = pickle.loads(pickle.dumps(optimizer))
-    assert type(loaded) is type(plain) and loaded.get_config() == plain.get_config()
+if KERAS_3:  # No optimizer of Keras 2 can be pickled.
+
+    def test_a_pickle_holds_the_plain_optimizer():
+        plain = keras.optimizers.Adam(0.25)
+        optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
+        loaded = pickle.loads(pickle.dumps(optimizer))
+        assert type(loaded) is type(plain) and loaded.get_config() == plain.get_config()
 
 
 def test_a_model_without_an_optimizer_loads(tmp_path):

@@ -210,3 +210,25 @@ def test_the_setters_of_a_wrapped_subclass_are_called():
     optimizer.set_lr_mult({0: 2})
     optimizer.set_wd_mult({0: 3})
     assert calls == [0.5, {0: 2}, {0: 3}]
+
+
+@pytest.mark.parametrize("wraps_optimizer", [False, True])
+def test_drift_fails_the_tenth_step_but_rounding_is_removed(wraps_optimizer):
+    def train(start):
+        weight = mx.gluon.Parameter("odd", shape=(2,), init=mx.init.Constant(start))
+        weight.initialize()
+        sgd = mx.optimizer.SGD(learning_rate=0.0)
+        if wraps_optimizer:
+            trainer = mx.gluon.Trainer([weight], hvd.DistributedOptimizer(sgd), kvstore=None)
+        else:
+            trainer = hvd.DistributedTrainer([weight], sgd)
+        for _ in range(10):
+            with mx.autograd.record():
+                loss = weight.data().sum()
+            loss.backward()
+            trainer.step(1)
+        return values(weight.data())
+
+    assert train(1 + hvd.rank() * 2.0**-23) == [1 + 2.0**-22] * 2
+    with pytest.raises(hvd.HorovodMismatchError, match="on rank 2 differs from that on ranks 0, 1"):
+        train(hvd.rank() // 2)

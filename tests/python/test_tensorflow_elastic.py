@@ -46,6 +46,75 @@ def test_a_finalised_graph_recovers_in_the_middle_of_an_accumulation():
     assert positions == [0, 2, 2] * 2
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_a_commit_keeps_every_ranks_part_of_an_accumulation(op):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.Variable(0.0)
+        sgd = v1.train.GradientDescentOptimizer(1.0)
+        optimizer = hvd.DistributedOptimizer(sgd, op=op, backward_passes_per_step=2)
+        step = optimizer.minimize(x * -hvd.rank())
+        session.run(v1.global_variables_initializer())
+        state, starts = hvd.elastic.TensorFlowState(passes=0), []
+        late = v1.Variable(hvd.rank())
+        session.run(late.initializer)
+
+        @hvd.elastic.run
+        def train(state):
+            starts.append(state.passes)
+            if state.passes == 0:
+                session.run(step)
+                state.passes = 1
+                state.commit()
+                if hvd.rank() == 0:
+                    raise hvd.HorovodInternalError("this rank leaves, and the others' step fails")
+            session.run(step)
+
+        train(state)
+        assert session.run([x, late]) == [2 if op == hvd.Average else 6, 0] and starts == [0, 1]
+
+
+def test_a_commit_within_adasums_passes_is_refused():
+    def distributed():
+        sgd = v1.train.GradientDescentOptimizer(1.0)
+        return hvd.DistributedOptimizer(sgd, op=hvd.Adasum, backward_passes_per_step=2)
+
+    def check(step, state):
+        step()
+        with pytest.raises(ValueError, match="commit after a pass that steps"):
+            state.commit()
+        step()
+        state.commit()
+
+    x, optimizer = tf.Variable(0.0), distributed()
+    check(lambda: optimizer.minimize(lambda: x * 2, var_list=[x]), hvd.elastic.TensorFlowState([x]))
+    with tf.Graph().as_default(), v1.Session() as session:
+        step = distributed().minimize(v1.Variable(0.0) * 2)
+        session.run(v1.global_variables_initializer())
+        check(lambda: session.run(step), hvd.elastic.TensorFlowState())
+
+
+def test_variables_and_modules_in_containers_are_restored_in_place():
+    module, x = tf.Module(), tf.Variable(float(hvd.rank()))
+    module.layer, module.y = tf.keras.layers.Dense(1), tf.Variable(float(hvd.rank()))
+    module.layer.build([None, 1])
+    module.layer.bias.assign([hvd.rank()])
+    variables = [x, module.y, module.layer.bias]
+    state = hvd.elastic.TensorFlowState([], parts={"all": [(module, x)]})
+    state.sync()
+    for each in variables:
+        each.assign(each + 5)
+    state.restore()
+    assert state.parts["all"][0][0] is module and state.parts["all"][0][1] is x
+    assert [each.numpy().sum() for each in variables] == [0, 0, 0]
+
+
+def test_a_sync_leaves_the_local_variables_of_a_tape():
+    x = tf.Variable(float(hvd.rank()))
+    hvd.DistributedGradientTape(tf.GradientTape()).register_local_source(x)
+    hvd.elastic.TensorFlowState([x]).sync()
+    assert x == hvd.rank()
+
+
 def test_only_failed_collectives_are_retried():
     def unrelated():
         raise tf.errors.UnknownError(None, None, "the disk is on fire")

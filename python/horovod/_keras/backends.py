@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, Protocol, TypeVar
 
 from horovod._keras.options import Options
+from horovod._variables import trained
 from horovod.common._operation import set_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,6 +48,25 @@ class Backend(ABC):
     ) -> Any:
         """Runs one of two functions, which may assign to the variables in `changing`."""
 
+    @abstractmethod
+    def group(self, variables: Sequence[Any]) -> trained.Trained:
+        """What counts the steps of these variables, and compares them between ranks."""
+
+    def count_step(self, variables: Sequence[Any]) -> list[Any]:
+        """Collective, and it can be traced. Returns the operations that a v1 graph has to run."""
+        return []
+
+    def stepping(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """The variables that count as trained by this step. All ranks find the same."""
+        return list(variables)
+
+    def native(self, variable: Any) -> Any:
+        """The object by which horovod._variables knows this variable."""
+        return variable
+
+    def is_local(self, variable: Any) -> bool:
+        return trained.is_local(self.native(variable))
+
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         """The gradient in a form that can be added to a variable."""
         return gradient
@@ -76,6 +96,7 @@ class DenseReducer:
 
     def register_local(self, variable: Any) -> None:
         self._local[id(variable)] = variable
+        trained.mark_local(variable)
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         options, results = self._options, list(gradients)

@@ -13,6 +13,7 @@ from horovod._keras.distribution import distributions
 from horovod._keras.metrics import Phase
 from horovod._keras.options import one_or_many
 from horovod._keras.versions import Keras, inner
+from horovod._variables import trained
 from horovod.common import _job
 from horovod.common._basics import rank, size
 from horovod.common._objects import allgather_object
@@ -47,21 +48,27 @@ class BroadcastGlobalVariablesCallback(Unbound):
         self.device = device
         self.broadcast_done = False
         self._inits = _job.inits
+        self._is_plain = False
         self._local: list[Any] = []
         self.register_local_var(local_variables)
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable of the model from the broadcast."""
         complaint = "a local variable must be a variable"
-        self._local += one_or_many(var, self._keras.variable_types, complaint)
+        for variable in one_or_many(var, self._keras.variable_types, complaint):
+            self._local.append(variable)
+            trained.mark_local(self._keras.backend.native(variable))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._inits != _job.inits:  # An elastic job may have a newcomer, which will broadcast.
             self._inits, self.broadcast_done = _job.inits, False
+        trained.awaits_broadcast = not self.broadcast_done
         model = self.model
         steps_itself = type(model).train_step is not self._keras.module.Model.train_step
         is_plain = isinstance(model.optimizer, self._keras.optimizer_types)
-        if size() > 1 and is_plain and not steps_itself and not distributions(model.optimizer):
+        is_plain = is_plain and not steps_itself and not distributions(model.optimizer)
+        self._is_plain = is_plain and size() > 1
+        if self._is_plain:
             warnings.warn(
                 "the model's optimizer is not distributed, so every rank trains a model of its "
                 "own; use hvd.DistributedOptimizer(), or hvd.load_model() for a saved model",
@@ -71,9 +78,13 @@ class BroadcastGlobalVariablesCallback(Unbound):
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             model = self.model
-            shared = variables.shared_variables(self._keras, model, model.optimizer, self._local)
-            variables.broadcast(self._keras, shared, self.root_rank)
-            self.broadcast_done = True
+            keras, weights = self._keras, model.weights
+            shared = variables.shared_variables(keras, weights, model.optimizer, self._local)
+            variables.broadcast(keras, shared, self.root_rank)
+            self.broadcast_done, trained.awaits_broadcast = True, False
+        if self._is_plain and not self._keras.backend.builds_v1_graph():
+            # Only the weights can tell whether the script keeps them equal by other means.
+            self._keras.backend.group(self.model.trainable_weights).count_step()
 
 
 class MetricAverageCallback(Unbound):

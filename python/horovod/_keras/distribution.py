@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
+import horovod.numpy as hvd
 from horovod._keras.options import Options, one_or_many
+from horovod._variables import partial_sums, trained
+from horovod.common import _job, _replicas
 from horovod.common._operation import Max, Min
 from horovod.common.elastic._commits import is_newcomer
+from horovod.common.process_sets import global_process_set
 
 if TYPE_CHECKING:
     from horovod._keras.versions import Keras
@@ -19,6 +25,12 @@ def overwrites(variable: Any) -> bool:
     Those follow the largest magnitude seen, so they combine by their maximum.
     """
     return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def take_values_from_fit(model: Any) -> None:
+    """On JAX, fit() keeps the values of the variables to itself until it is asked."""
+    for name in ("state_sync", "jax_state_sync"):
+        getattr(model, name, lambda: None)()
 
 
 class Distribution:
@@ -36,6 +48,12 @@ class Distribution:
         self.passes: Any = None
         self.sums: dict[Any, Any] = {}
         self._touched: set[Any] = set()
+        self._maxima: set[Any] = set()  # The keys of the sums that are maxima instead.
+        # The size of the job at the last commit, which made the sums the mean of its ranks'.
+        self.job_size: int | None = None
+        # What counts this optimizer's steps, and the same for the latest one of JAX's fit().
+        self.groups: weakref.WeakSet[trained.Trained] = weakref.WeakSet()
+        self._traced: trained.Trained | None = None
         # For Keras 3: whether apply() has been reached, and whether variables are being saved.
         self.reached = False
         self.saving = False
@@ -80,6 +98,28 @@ class Distribution:
             results[i] = result
         return results
 
+    def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+        """Collective. Returns a context for the operations that a v1 graph runs in this step."""
+        backend, operations = self._backend, []
+        stepping = backend.stepping(gradients, variables)
+        if self.options.process_set is not global_process_set:
+            trained.mark_in_process_set(map(backend.native, stepping))
+        elif stepping and self.options.communicates():
+            self.local_variables()
+            self._traced = backend.group(stepping)
+            self.groups.add(self._traced)
+            operations = backend.count_step(stepping)
+        if not operations:
+            return contextlib.nullcontext()
+        return backend.math.control_dependencies(operations)
+
+    def count_batch(self, model: Any) -> None:
+        """Collective: counts a step that JAX has compiled."""
+        if self._traced is not None and self.options.communicates():
+            if _replicas.is_due(self._traced.steps + 1):
+                take_values_from_fit(model)
+            self._traced.count_step()
+
     def everywhere(self, finite: Any) -> Any:
         """Whether the int32 scalar `finite` is 1 on all ranks, which can then branch together."""
         if self.options.communicates():
@@ -98,6 +138,8 @@ class Distribution:
             return
         if self.passes is None:
             self.passes = self._keras.add_zeros(optimizer, (), "int32", "backward_passes")
+            # A TensorFlowState is given the optimizer's variables, but not the optimizer.
+            self._backend.native(self.passes)._horovod_distribution = weakref.ref(self)
         for variable in variables:
             key = self._backend.identify(variable)
             if key not in self.sums:
@@ -105,6 +147,8 @@ class Distribution:
                 self.sums[key] = self._keras.add_zeros(
                     optimizer, variable.shape, variable.dtype, name
                 )
+                if overwrites(variable):
+                    self._maxima.add(key)
 
     def accumulate(
         self,
@@ -143,6 +187,41 @@ class Distribution:
 
         changing = [*variables, *optimizer.variables]
         return [*operations, backend.cond(is_last, update, wait, changing)]
+
+    def combine_sums(self) -> None:
+        """Collective: see horovod._variables.partial_sums."""
+        keras, process_set = self._keras, self.options.process_set
+        self.job_size = _job.require().size
+        if self.passes is None or not self.options.communicates():
+            return
+        if keras.read([self.passes])[0]:
+            sums, maxima = self._shared_sums()
+            keras.write(sums, partial_sums.mean(keras.read(sums), process_set))
+            for each, value in zip(maxima, keras.read(maxima)):
+                largest = hvd.allreduce(value, name="elastic.max", op=Max, process_set=process_set)
+                keras.write([each], [largest])
+
+    def follow_size(self) -> None:
+        """Adapts the sums to the size of the job after a reset."""
+        size = _job.require().size
+        old, self.job_size = self.job_size or size, size
+        factor = partial_sums.factor_after_reset(self.options.op, self.options.process_set, old)
+        if factor != 1:
+            sums, _ = self._shared_sums()
+            self._keras.write(sums, [each * factor for each in self._keras.read(sums)])
+
+    def sums_to_keep(self, was_reset: bool) -> list[Any]:
+        """Those that a sync leaves alone. Without a reset, the ranks have not combined theirs."""
+        self.job_size = _job.require().size
+        self.local_variables()
+        takes_shared = was_reset or is_newcomer()
+        return [each for key, each in self.sums.items() if key in self._local or not takes_shared]
+
+    def _shared_sums(self) -> tuple[list[Any], list[Any]]:
+        self.local_variables()
+        keys = [key for key in self.sums if key not in self._local]
+        sums = [self.sums[key] for key in keys if key not in self._maxima]
+        return sums, [self.sums[key] for key in keys if key in self._maxima]
 
     def _total(self, key: Any, gradient: Any, variable: Any) -> Any:
         so_far = self._keras.tensor(self.sums[key])

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from horovod._keras import variables
 from horovod._keras.callbacks import Logs, Unbound
-from horovod._keras.distribution import distributions
-from horovod._keras.versions import inner, keras_of
+from horovod._keras.handler import KerasHandler
+from horovod._keras.versions import keras_of
 from horovod.common.elastic import ObjectState
-from horovod.common.elastic._commits import is_newcomer
 
 
 class KerasState(ObjectState):
@@ -27,56 +25,23 @@ class KerasState(ObjectState):
             raise ValueError(f"expected a Keras model, not {model!r}")
         if not model.built:
             raise ValueError("the model must be built first: give it an Input, or call it once")
-        super().__init__(**kwargs)
-        self._keras = keras
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         if not isinstance(self.optimizer, (*keras.optimizer_types, type(None))):
             raise ValueError(f"expected a Keras optimizer, not {self.optimizer!r}")
-        self._save_variables()
-
-    def save(self) -> None:
-        self._save_variables()
-        super().save()
-
-    def restore(self) -> None:
-        # On JAX a failed step has consumed the metrics too, and some are younger than the commit.
-        self.model.reset_metrics()
-        self._keras.write(*self._saved_variables)
-        super().restore()
+        self._handler = KerasHandler(keras, model, self.optimizer)
+        super().__init__(**kwargs)
 
     def sync(self) -> None:
         """Broadcasts from rank 0, except the variables that the optimizer treats as local."""
-        optimizer = self._settle()
-        if is_newcomer():
-            self._keras.backend.forget_steps(self.model)  # They were traced without collectives.
-        local = [each for part in distributions(optimizer) for each in part.local_variables()]
-        shared = variables.shared_variables(self._keras, self.model, optimizer, local)
-        variables.broadcast(self._keras, shared, 0)
         super().sync()
         if not self._in_recovery:
             self._save_verified()
 
-    def _save_variables(self) -> None:
-        keras, optimizer = self._keras, self._settle()
-        listed = variables.assignable(self.model.variables)
-        if optimizer is not None:
-            listed += [*keras.state(optimizer, listed), *variables.partial_sums(optimizer)]
-        listed = list({id(each): each for each in listed}.values())
-        self._saved_variables = listed, keras.read(listed)
-
-    def _settle(self) -> Any:
-        """Makes all variables exist and hold their current values. Returns the whole optimizer."""
-        self._keras.backend.drain()
-        # On JAX, fit() keeps the values to itself until it is asked.
-        for name in ("state_sync", "jax_state_sync"):
-            getattr(self.model, name, lambda: None)()
-        compiled = getattr(self.model, "optimizer", None)
-        # compile() may have added a LossScaleOptimizer, which has variables of its own.
-        optimizer = compiled if inner(compiled) is self.optimizer else self.optimizer
-        if optimizer is not None:
-            self._keras.build(optimizer, self.model.trainable_variables)
-        return optimizer
+    def _own_handlers(self) -> dict[str, KerasHandler]:
+        # The script may have assigned others.
+        self._handler.value, self._handler.optimizer = self.model, self.optimizer
+        return {"model": self._handler}
 
 
 class CommitStateCallback(Unbound):

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import tensorflow as tf
@@ -46,11 +45,6 @@ def _unzip(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[A
 
 
 class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle holds the plain optimizer, as a saved model does."""
-        state = {name: value for name, value in vars(self).items() if name != "_horovod"}
-        return object.__new__, (type(self).__bases__[1],), state
-
     def _reduce_computed(self, grads_and_vars: _Pairs) -> _Pairs:
         if self._horovod.accumulates:
             return grads_and_vars
@@ -111,6 +105,12 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         def apply(reduced: list[Any]) -> Any:
             return apply_gradients(list(zip(reduced, variables)), *args, **kwargs)
 
+        with self._horovod.count_step(gradients, variables):
+            return self._reduce_and_apply(gradients, variables, apply)
+
+    def _reduce_and_apply(
+        self, gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], Any]
+    ) -> Any:
         if self._follows_computation(variables):
             return apply(gradients)
         if not (self._horovod.accumulates and variables):
@@ -121,12 +121,6 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
 
 
 class _DistributedNew(_Distributed):
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Unlike a pickle, a copy stays distributed."""
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(deepcopy(vars(self), memo))
-        return twin
-
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> _Pairs:
         return self._reduce_computed(super().compute_gradients(loss, var_list, tape))
 
@@ -179,6 +173,10 @@ class Version(Keras):
 
     def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
         _build(inner(optimizer), variables)
+
+    def is_built(self, optimizer: Any) -> bool:
+        base = inner(optimizer)
+        return bool(base._hypers_created if _is_legacy(base) else getattr(base, "_built", False))
 
     def carry_state(self, optimizer: Any, copy: Any) -> None:
         """Keras 2 does not know the variables that it was built for, so the two share the slots."""

@@ -46,6 +46,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         variables = list(
             self._trainable_variables if trainable_variables is None else trainable_variables
         )
+        distribution.count_step(grads, variables)
         if not distribution.accumulates:
             return apply(distribution.reduce(grads, variables), variables)
         if not self.built:
@@ -139,6 +140,10 @@ def _extend_keras() -> None:
         from horovod._keras import torch_fit
 
         torch_fit.extend_keras()
+    if keras.backend.backend() == "jax":
+        from horovod._keras import jax_fit
+
+        jax_fit.extend_keras()
 
 
 class Version(Keras):
@@ -166,6 +171,9 @@ class Version(Keras):
     def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
         if not optimizer.built:
             optimizer.build(list(variables))
+
+    def is_built(self, optimizer: Any) -> bool:
+        return bool(optimizer.built)
 
     def carry_state(self, optimizer: Any, copy: Any) -> None:
         for old, new in ((optimizer, copy), (inner(optimizer), inner(copy))):

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import jax
 import keras
 
 import horovod.jax
+from horovod._keras import replicas
 from horovod._keras.backends import Backend, F
+from horovod._variables.trained import Trained
 from horovod.jax import _errors, elastic
+
+
+@jax.jit
+def _add_up_bits(arrays: list[Any]) -> Any:
+    def bits(array: Any) -> Any:
+        real = jax.numpy.stack([array.real, array.imag]) if array.dtype.kind == "c" else array
+        return jax.lax.bitcast_convert_type(real, f"uint{8 * min(real.dtype.itemsize, 4)}")
+
+    return jax.numpy.array([bits(array).sum(dtype="uint32") for array in arrays], "uint32")
+
+
+class _Trained(Trained):
+    def checksums(self, variables: Sequence[Any]) -> list[int]:
+        _errors.drain()
+        return list(_add_up_bits([variable.value for variable in variables]).tolist())
+
+    def companions(self) -> dict[str, Any]:
+        return replicas.companions(self)
 
 
 class _Jax(Backend):
@@ -44,6 +65,9 @@ class _Jax(Backend):
         for variable, result in zip(changing, results):
             variable.assign(result)
         return None
+
+    def group(self, variables: Sequence[Any]) -> Trained:
+        return _Trained.of(variables)
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         return gradient.todense() if hasattr(gradient, "todense") else gradient

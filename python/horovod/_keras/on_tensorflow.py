@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -9,8 +10,11 @@ import tensorflow as tf
 import horovod.tensorflow
 from horovod._keras.backends import Backend, F, Reducer
 from horovod._keras.options import Options
-from horovod.tensorflow import elastic
+from horovod._variables.trained import Trained
+from horovod.common.process_sets import global_process_set
+from horovod.tensorflow import _replicas, elastic
 from horovod.tensorflow._reduction import GradientReducer
+from horovod.tensorflow.util import native
 
 
 class _TensorFlow(Backend):
@@ -47,6 +51,18 @@ class _TensorFlow(Backend):
                 return tf.identity(condition)
 
         return tf.cond(condition, lambda: run(then), lambda: run(other))
+
+    def group(self, variables: Sequence[Any]) -> Trained:
+        return _replicas.Trained.of(list(map(native, variables)))
+
+    def count_step(self, variables: Sequence[Any]) -> list[Any]:
+        return _replicas.count_step(variables, global_process_set)
+
+    def stepping(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        return [each for gradient, each in zip(gradients, variables) if gradient is not None]
+
+    def native(self, variable: Any) -> Any:
+        return native(variable)
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):

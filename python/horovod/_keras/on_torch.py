@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 import torch
 
 import horovod.torch
 from horovod._buckets import cut_into_buckets
+from horovod._keras import replicas
 from horovod._keras.backends import Backend, DenseReducer, F, Reducer
 from horovod._keras.options import Options
 from horovod._keras.torch_buckets import Buckets
+from horovod._variables.trained import Trained
 from horovod.common import _job
 from horovod.common._operation import CPU
 from horovod.common.elastic import run_fn
 from horovod.torch import _device
+from horovod.torch._backend import uncompiled
+from horovod.torch._edits import checksum
 
 
 def _overlap_pays(param: Any) -> bool:
@@ -79,6 +83,14 @@ class BucketReducer(DenseReducer):
                 self._buckets = Buckets(params, runs, self._options)
 
 
+class _Trained(Trained):
+    def checksums(self, variables: Sequence[Any]) -> list[int]:
+        return [checksum([variable.value.detach()]) for variable in variables]
+
+    def companions(self) -> dict[str, Any]:
+        return replicas.companions(self)
+
+
 class _Torch(Backend):
     hvd = horovod.torch
     math = torch
@@ -114,6 +126,14 @@ class _Torch(Backend):
         self, condition: Any, then: Callable[[], Any], other: Callable[[], Any], changing: list[Any]
     ) -> Any:
         return then() if condition else other()
+
+    def group(self, variables: Sequence[Any]) -> Trained:
+        return _Trained.of(variables)
+
+    @uncompiled
+    def count_step(self, variables: Sequence[Any]) -> list[Any]:
+        self.group(variables).count_step()
+        return []
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         # Keras's optimizers have no use for PyTorch's sparse tensors.

@@ -70,6 +70,8 @@ def _fresh_copy(keras: Keras, optimizer: Any) -> Any:
     for name, value in vars(original).items():
         # get_config() omits these, and that of a subclass may omit any setting.
         is_setting = not name.startswith("_") and name != "built" and _is_plain(value)
+        # A patched method would step the original, whose gradients are not reduced.
+        is_setting = is_setting and not callable(getattr(type(original), name, None))
         if is_setting or name.startswith("_exclude_from_weight_decay"):
             object.__setattr__(inner(copy), name, value)
     return copy

@@ -8,6 +8,7 @@ from typing import Any
 import horovod.numpy as hvd
 from horovod._keras.distribution import distributions
 from horovod._keras.versions import Keras
+from horovod._variables import trained
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 
@@ -20,12 +21,14 @@ def assignable(weights: Iterable[Any]) -> list[Any]:
     return [each for each in weights if hasattr(each, "assign")]
 
 
-def shared_variables(keras: Keras, model: Any, optimizer: Any, local: Iterable[Any]) -> list[Any]:
-    """The model's weights and the optimizer's state, but for what belongs to one rank.
+def shared_variables(
+    keras: Keras, weights: Iterable[Any], optimizer: Any, local: Iterable[Any]
+) -> list[Any]:
+    """A model's weights and the optimizer's state, but for what belongs to one rank.
 
     That is the local variables with their slots, partial sums of gradients, and random seeds.
     """
-    weights = assignable(model.weights)
+    weights = assignable(weights)
     variables, private = list(weights), list(local)
     if isinstance(optimizer, keras.optimizer_types):
         variables += keras.state(optimizer, weights)
@@ -55,6 +58,8 @@ def broadcast(
             f"rank {ranks[counts.argmax()]} has {counts.max()}. All ranks must have built the same "
             "model and optimizer"
         )
+    if process_set is global_process_set:
+        trained.mark_broadcast(map(keras.backend.native, variables))
     for start in range(0, len(variables), _BATCH):
         batch = variables[start : start + _BATCH]
         arrays = keras.read(batch)

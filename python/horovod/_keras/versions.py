@@ -35,6 +35,9 @@ class Keras(ABC):
         """Makes the variables that the optimizer would make in its first step."""
 
     @abstractmethod
+    def is_built(self, optimizer: Any) -> bool: ...
+
+    @abstractmethod
     def carry_state(self, optimizer: Any, copy: Any) -> None:
         """Gives a plain optimizer, made from the config of another, the state of that one."""
 

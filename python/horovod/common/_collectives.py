@@ -478,6 +478,8 @@ class Collectives(Generic[T]):
         operation = _native.submit(JOIN, [], None, None, 0, BLOCKING, device, 0)
         operation.wait()
         _job.reunions += 1
+        for catch_up in _job.after_join:
+            catch_up()
         return operation.result(0)[2]
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:

@@ -46,6 +46,12 @@ inits = 0
 # Called before the runtime stops, for adapters that have queued work. They may be called twice.
 before_shutdown: list[Callable[[], None]] = []
 
+# Called on all ranks when a join() has ended. They may be collective.
+after_join: list[Callable[[], None]] = []
+
+# Called when all ranks have received an elastic job's state.
+after_sync: list[Callable[[], None]] = []
+
 # Each waits for the work that its framework has queued on GPUs, and says whether it uses any.
 gpu_waits: list[Callable[[], bool]] = []
 

@@ -17,13 +17,13 @@ from horovod.common.process_sets import global_process_set
 
 # The first check comes after a broadcast that follows the first step. A checksum reads each weight
 # once and a step at least four times, so the period keeps the cost far below 0.5%.
-_FIRST_STEP, _PERIOD = 10, 200
+FIRST_STEP, PERIOD = 10, 200
 # Processors and libraries may round an update differently, which adds up between two checks.
 _ROUNDING_ULPS = 64
 
 
 def is_due(steps: int) -> bool:
-    return steps % _PERIOD == _FIRST_STEP and os.environ.get("HVDRUN_CHECK_REPLICAS") != "0"
+    return steps % PERIOD == FIRST_STEP and os.environ.get("HVDRUN_CHECK_REPLICAS") != "0"
 
 
 def differing(checksums: Sequence[int | None], label: str) -> list[int]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,11 @@ from horovod._counts import positive_integer
 from horovod.common._arguments import check_predivide
 from horovod.common._operation import Adasum, Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.jax._accumulation import AccumulationState, Reduction
 from horovod.jax._collectives import allreduce
 from horovod.jax.compression import Compression
 
 _tree_map = jax.tree_util.tree_map
-
-
-class AccumulationState(NamedTuple):
-    """The state with backward_passes_per_step > 1. Checkpoints hold these fields' names."""
-
-    passes: Any
-    gradients: Any
-    inner_state: Any
 
 
 def DistributedOptimizer(
@@ -76,10 +68,16 @@ def DistributedOptimizer(
 
     if passes == 1:
         return optax.GradientTransformationExtraArgs(inner.init, update)
-    return optax.GradientTransformationExtraArgs(
-        lambda params: AccumulationState(jnp.int32(0), _zeros(params), inner.init(params)),
-        functools.partial(_accumulate, update, passes, average_aggregated_gradients),
-    )
+    reduction = Reduction(op, process_set)
+
+    def accumulate(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        how = update, passes, average_aggregated_gradients
+        return _accumulate(*how, gradients, reduction.note(state), params, **extra)
+
+    def init(params: Any) -> Any:
+        return reduction.note(AccumulationState(jnp.int32(0), _zeros(params), inner.init(params)))
+
+    return optax.GradientTransformationExtraArgs(init, accumulate)
 
 
 def _zeros(tree: Any) -> Any:

@@ -11,8 +11,9 @@ import numpy as np
 from horovod.common import _basics, _objects
 from horovod.common._operation import BROADCAST, DTYPE_CODES
 from horovod.common.elastic import ObjectState, State, run_fn
+from horovod.common.elastic._commits import is_newcomer
 from horovod.common.process_sets import global_process_set
-from horovod.jax import _errors
+from horovod.jax import _accumulation, _errors
 from horovod.jax._call import Call
 from horovod.jax._primitive import placement
 
@@ -43,6 +44,10 @@ class JaxState(ObjectState):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(_broadcast_tree, _basics.rank, **kwargs)
+        self._was_reset = False
+        # The size of the job whose mean the partial sums of gradients are.
+        self._job_size: int | None = None
+        self._saved_job_size: int | None = None
 
     def save(self) -> None:
         # JAX returns arrays before they are computed. None that will fail may be committed.
@@ -50,6 +55,38 @@ class JaxState(ObjectState):
         with _errors.translated():
             super().save()
             jax.block_until_ready(self._saved_state)
+        self._saved_job_size = self._job_size
+
+    def restore(self) -> None:
+        super().restore()
+        self._job_size = self._saved_job_size
+
+    def on_reset(self) -> None:
+        old, self._job_size = self._job_size or _basics.size(), _basics.size()
+        self._was_reset = True
+        self._change_sums(lambda tree: _accumulation.resized(tree, old))
+        super().on_reset()
+
+    def sync(self) -> None:
+        # Without a reset, run() synchronises sums that no commit has combined.
+        is_unfinished = self._in_recovery and not self._was_reset and not is_newcomer()
+        is_unfinished = is_unfinished and _accumulation.is_unfinished(self._current())
+        if all(_objects.allgather_object(is_unfinished, "elastic.passes")):
+            self._combine_ranks()
+        super().sync()
+        self._was_reset, self._job_size = False, _basics.size()
+
+    def _combine_ranks(self) -> None:
+        super()._combine_ranks()
+        self._job_size = _basics.size()
+        self._change_sums(_accumulation.combined)
+
+    def _change_sums(self, change: Callable[[Any], Any]) -> None:
+        with _errors.translated():
+            for name, value in sorted(self._current().items()):
+                if _accumulation.is_unfinished(value):
+                    _errors.drain()
+                    setattr(self, name, change(value))
 
 
 class _Absent(NamedTuple):
@@ -63,9 +100,14 @@ def _is_plain_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and str(leaf.dtype) in DTYPE_CODES and not leaf.weak_type
 
 
+def _is_mark(node: Any) -> bool:
+    """Whether it may stand for an object that is restored in place, and so must stay one list."""
+    return type(node) is list and len(node) == 1 and type(node[0]) is str
+
+
 def _broadcast_tree(tree: Any) -> Any:
     """Returns rank 0's tree, whatever the structure of the others'."""
-    own, own_structure = jax.tree_util.tree_flatten(tree)
+    own, own_structure = jax.tree_util.tree_flatten(tree, _is_mark)
     outline = [_Absent(leaf.shape, leaf.dtype) if _is_plain_array(leaf) else leaf for leaf in own]
     leaves, structure = _objects.broadcast_object((outline, own_structure), 0, "elastic.state")
     is_root, is_alike = _basics.rank() == 0, len(leaves) == len(own)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import warnings
+import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
 
-from horovod.common import _basics, _parameters
+from horovod._variables import drift
+from horovod.common import _basics, _parameters, _replicas
 from horovod.common._arguments import check_predivide
 from horovod.common._operation import set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
@@ -61,6 +64,10 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     _broadcast(ready, root_rank)
 
 
+# The weights that these train differ between ranks on purpose.
+_of_process_sets: weakref.WeakSet[_Averager] = weakref.WeakSet()
+
+
 class _Averager:
     """Replaces gradients with their mean over a process set."""
 
@@ -69,6 +76,31 @@ class _Averager:
         self.predivide = predivide
         self.process_set = process_set
         self.compression = compression
+        self._steps: Counter[str] = Counter()
+        self._exempt: dict[int, Any] = {}  # By id.
+
+    @mxnet_errors()
+    def count_step(self, weights: Mapping[str, Sequence[Any]], name: str) -> None:
+        """Collective: now and then it compares the weights, each given by its copies."""
+        if self.process_set is not global_process_set:
+            self._exempt.update({id(copies[0]): copies[0] for copies in weights.values()})
+            _of_process_sets.add(self)
+            return
+        self._steps[name] += 1
+        if not _replicas.is_due(self._steps[name]) or _basics.size() == 1:
+            return
+        listed = list(weights.values())
+        exempt = {key for each in _of_process_sets for key in each._exempt}
+
+        def write(place: int, value: Any) -> None:
+            for each in listed[place]:
+                each[...] = value
+
+        sums = [
+            None if id(first) in exempt else drift.checksum_on_host(first.asnumpy())
+            for first, *_ in listed
+        ]
+        drift.compare(name, list(weights), sums, lambda place: listed[place][0].asnumpy(), write)
 
     def average(self, gradients: Sequence[Any], name: str) -> None:
         if not gradients or set_size(self.process_set) == 1 or not self.process_set.included():
@@ -136,18 +168,19 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         self._optimizer.set_wd_mult(args_wd_mult)
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        self._average(index, grad)
+        self._average(index, weight, grad)
         self._optimizer.update(index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        self._average(index, grad)
+        self._average(index, weight, grad)
         self._optimizer.update_multi_precision(index, weight, grad, state)
 
-    def _average(self, index: Any, grad: Any) -> None:
-        if isinstance(index, (list, tuple)):
-            self._averager.average(grad, ",".join(map(str, index)))
-        else:
-            self._averager.average([grad], str(index))
+    def _average(self, index: Any, weight: Any, grad: Any) -> None:
+        if not isinstance(index, (list, tuple)):
+            index, weight, grad = [index], [weight], [grad]
+        name, names = ",".join(map(str, index)), self._optimizer.idx2name
+        self._averager.count_step({names.get(i, str(i)): [w] for i, w in zip(index, weight)}, name)
+        self._averager.average(grad, name)
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -186,7 +219,10 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         super().__init__(params, _unwrapped(optimizer), optimizer_params, kvstore=None)
 
     def _allreduce_grads(self) -> None:
-        copies = [p.list_grad() for p in self._params if p.grad_req != "null"]
+        params = [p for p in self._params if p.grad_req != "null"]
+        weights = {f"{p.name} ({i})": p.list_data() for i, p in enumerate(params)}
+        self._averager.count_step(weights, self._operation_name)
+        copies = [p.list_grad() for p in params]
         # A rank's own devices are summed, as by a KVStore.
         for first, *others in copies:
             for other in others:

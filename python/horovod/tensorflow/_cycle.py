@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
-# A v1 graph outlives the optimizer that built it, so it keeps its counters' initialisers itself.
-_RESTARTS = "horovod_cycle_restarts"
+from horovod.tensorflow._reduction import GradientReducer
+
+# A v1 graph outlives the optimizer that built it, so it keeps its cycles in this attribute.
+_CYCLES = "_horovod_cycles"
 _eager_counters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -16,8 +18,8 @@ class Cycle:
     """Its variables are neither global nor local, and initialise themselves. So scripts need not
     know of them, and checkpoints are the same with and without accumulation."""
 
-    def __init__(self, passes: int) -> None:
-        self._passes = passes
+    def __init__(self, passes: int, reducer: GradientReducer) -> None:
+        self._passes, self.reducer = passes, reducer
         self._counter: Any = None
         # By the id of a model's variable, which the first of each pair keeps in use.
         self._kept: dict[int, tuple[Any, Any]] = {}
@@ -25,7 +27,7 @@ class Cycle:
     def advance(self) -> tuple[Any, Any]:
         """Counts a pass. Returns whether it is the first of its cycle, and whether the last."""
         if self._counter is None:
-            self._counter = _make_counter()
+            self._counter = _make_counter(self)
         counter = self._counter
         done = tf.cond(
             tf.raw_ops.VarIsInitializedOp(resource=counter.handle),
@@ -50,6 +52,11 @@ class Cycle:
             self._kept[id(variable)] = variable, like
         return self._kept[id(variable)][1]
 
+    def variables(self) -> list[Any]:
+        """The counter, and then the sums of the variables that the ranks share."""
+        kept = self._kept.values()
+        return [self._counter, *(like for each, like in kept if not self.reducer.is_local(each))]
+
 
 def _hidden_variable(shape: Any, dtype: Any, device: str) -> Any:
     with tf.init_scope(), tf.device(device):
@@ -58,19 +65,31 @@ def _hidden_variable(shape: Any, dtype: Any, device: str) -> Any:
         )
 
 
-def _make_counter() -> Any:
+def _make_counter(cycle: Cycle) -> Any:
     counter = _hidden_variable([], tf.int64, "")
     if tf.compat.v1.executing_eagerly_outside_functions():
         _eager_counters[id(counter)] = counter
     else:
-        counter.graph.add_to_collection(_RESTARTS, counter.initializer)
+        setattr(counter.graph, _CYCLES, [*cycles_of(counter.graph), cycle])
     return counter
 
 
-def restart_all(session: Any) -> None:
-    """Drops unfinished cycles: in an elastic job, all ranks must reduce on the same pass."""
-    if session is None:
-        for counter in list(_eager_counters.values()):
-            counter.assign(0)
-    elif restarts := session.graph.get_collection(_RESTARTS):
-        session.run(restarts)
+def cycles_of(graph: Any) -> list[Cycle]:
+    return list(getattr(graph, _CYCLES, ()))
+
+
+def refuse_commit() -> NoReturn:
+    raise ValueError(
+        "a commit cannot keep the unfinished passes of a v1 optimizer with op=Adasum or outside a "
+        "v1 graph; commit after a pass that steps"
+    )
+
+
+def has_unfinished_eager_cycle() -> bool:
+    return any(counter.numpy() for counter in list(_eager_counters.values()))
+
+
+def restart_eager_cycles() -> None:
+    """No state holds these, and in an elastic job all ranks must reduce on the same pass."""
+    for counter in list(_eager_counters.values()):
+        counter.assign(0)

@@ -20,3 +20,8 @@ if _problem := _library.hvd_tensorflow_problem():
 
 # If not, a collective holds one of TensorFlow's threads until it ends.
 ASYNCHRONOUS = bool(_library.hvd_tensorflow_is_asynchronous())
+
+# These read and set a counter of HorovodCountStep. A negative count removes it.
+steps = _library.hvd_tensorflow_steps
+set_steps = _library.hvd_tensorflow_set_steps
+set_steps.restype = None

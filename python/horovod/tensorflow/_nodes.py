@@ -63,8 +63,12 @@ def _default_name(op_type: str, tensors: Sequence[Any]) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", "_".join([op_type, *filter(None, names)]))
 
 
+def is_under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def _refuse_xla(op_type: str) -> None:
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if is_under_xla():
         raise ValueError(_NOT_UNDER_XLA.format(op_type))
 
 

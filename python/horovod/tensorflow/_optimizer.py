@@ -29,7 +29,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         self._track_trackable(optimizer, "optimizer")
         self._reducer = reducer
         self._passes = passes
-        self._cycle = Cycle(passes)
+        self._cycle = Cycle(passes, reducer)
 
     def register_local_var(self, var: Any) -> None:
         """Marks a variable as this rank's own, so that its gradient is not reduced."""
@@ -59,10 +59,10 @@ class _ReducingOptimizer(_Wrapper):
     @unconverted
     def _reduce(self, pairs: Pairs) -> Pairs:
         gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        if self._passes == 1:
-            return list(zip(self._reducer.reduce(gradients, variables), variables))
-        present = [pair for pair in pairs if pair[0] is not None]
-        results = iter(self._accumulate(present))
+        with self._reducer.count_step(gradients, variables):
+            if self._passes == 1:
+                return list(zip(self._reducer.reduce(gradients, variables), variables))
+            results = iter(self._accumulate([pair for pair in pairs if pair[0] is not None]))
         return [(None if gradient is None else next(results), each) for gradient, each in pairs]
 
     def _accumulate(self, pairs: Pairs) -> list[Any]:

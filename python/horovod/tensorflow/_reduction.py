@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
+from horovod._variables import trained
 from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._operation import Average, Max, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.tensorflow import _nodes, _sparse
+from horovod.tensorflow import _nodes, _replicas, _sparse
 from horovod.tensorflow.compression import Compression
 from horovod.tensorflow.mpi_ops import allreduce, grouped_allreduce
-from horovod.tensorflow.util import cut_by_size, may_resize, native, static_bytes, unconverted
+from horovod.tensorflow.util import (
+    REDUCED,
+    cut_by_size,
+    may_resize,
+    native,
+    static_bytes,
+    unconverted,
+)
 
 # A bucket travels while the backward pass works on the next one.
 _BUCKET_BYTES = 8 << 20
 
-# So that nothing is reduced twice, results get the first attribute, whose value is their set's
-# ranks. That is lost when a program clips or scales them, so the sources of a tape get the second.
-_REDUCED = "_horovod_reduced_over"
+# REDUCED is lost when a program clips or scales gradients, so the sources of a tape get this.
 _TAPED = "_horovod_taped"
 
 
@@ -57,16 +64,23 @@ class GradientReducer:
         self._device_dense, self._device_sparse = device_dense, device_sparse
         self._compression = compression
         self._sparse_as_dense = sparse_as_dense
-        self._op = op
+        self.op = op
         self._predivide = gradient_predivide_factor
         self._groups = _checked_groups(choose_groups(groups, num_groups, stacklevel=3))
-        self._process_set = process_set
+        self.process_set = process_set
         self._scale_local_gradients = scale_local_gradients
         # By id, since variables cannot be hashed. The values keep the ids in use.
         self._local: dict[int, Any] = {}
 
     def register_local(self, variable: Any) -> None:
         self._local[id(native(variable))] = native(variable)
+        trained.mark_local(native(variable))
+
+    def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+        """Collective. Returns a context for the operations that a v1 graph runs in this step."""
+        sources = [each for gradient, each in zip(gradients, variables) if gradient is not None]
+        operations = _replicas.count_step(sources, self.process_set)
+        return tf.control_dependencies(operations) if operations else contextlib.nullcontext()
 
     def is_local(self, variable: Any) -> bool:
         return id(native(variable)) in self._local
@@ -84,7 +98,7 @@ class GradientReducer:
             tf.convert_to_tensor(each) if self._sparse_as_dense and _is_sparse(each) else each
             for each in gradients
         ]
-        process_set = self._process_set
+        process_set = self.process_set
         if not may_resize() and (set_size(process_set) == 1 or not process_set.included()):
             return results
         ranks = _nodes.ranks_of(process_set)
@@ -93,7 +107,7 @@ class GradientReducer:
                 position, each if _is_sparse(each) else tf.convert_to_tensor(each), native(source)
             )
             for position, (each, source) in enumerate(zip(results, variables))
-            if each is not None and getattr(each, _REDUCED, None) != ranks
+            if each is not None and getattr(each, REDUCED, None) != ranks
         ]
         if not items:
             return results
@@ -112,7 +126,7 @@ class GradientReducer:
                 reduced = exchange()
         for item, gradient in zip(items, reduced):
             results[item.position] = gradient
-            setattr(gradient, _REDUCED, ranks)
+            setattr(gradient, REDUCED, ranks)
             if from_tape and isinstance(item.variable, tf.Variable):
                 setattr(item.variable, _TAPED, _Taped(ranks, self.is_local(item.variable)))
         return results
@@ -131,7 +145,7 @@ class GradientReducer:
                 witnesses.append(item.gradient)
         results = self._exchange(fresh)
         if witnesses:
-            differ = _differ_between_ranks(witnesses, self._process_set)
+            differ = _differ_between_ranks(witnesses, self.process_set)
             results += _if(differ, lambda: self._exchange(taped), taped)
         else:
             results += [item.gradient for item in taped]
@@ -146,7 +160,7 @@ class GradientReducer:
             if not self.is_local(item.variable):
                 (sparse if _is_sparse(item.gradient) else dense).append(item)
             elif self._scale_local_gradients:
-                ranks = _nodes.ranks_of(self._process_set)
+                ranks = _nodes.ranks_of(self.process_set)
                 results[item.position] = _sparse.divide_by_size(item.gradient, ranks)
         for bucket in filter(None, [*self._buckets(dense), sparse]):
             factor = 1.0 if bucket is sparse else self._predivide
@@ -156,10 +170,10 @@ class GradientReducer:
                 device_dense=self._device_dense,
                 device_sparse=self._device_sparse,
                 compression=self._compression,
-                op=self._op,
+                op=self.op,
                 prescale_factor=1 / factor,
                 postscale_factor=factor,
-                process_set=self._process_set,
+                process_set=self.process_set,
                 ignore_name_scope=use_generic_names,
                 name=_bucket_name(positions),
             )

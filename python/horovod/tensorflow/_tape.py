@@ -41,7 +41,8 @@ class _DistributedTape:
         local = self._local_tape.gradient(
             target, flat, output_gradients, unconnected_gradients=unconnected_gradients
         )
-        reduced = self._reducer.reduce(local, flat, use_generic_names, from_tape=True)
+        with self._reducer.count_step(local, flat):
+            reduced = self._reducer.reduce(local, flat, use_generic_names, from_tape=True)
         # As in Horovod, a flat sequence of any type gives a list.
         if isinstance(sources, (list, tuple)) and not any(map(tf.nest.is_nested, sources)):
             return reduced

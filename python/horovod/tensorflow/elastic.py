@@ -7,14 +7,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from horovod import numpy as _arrays
-from horovod.common.elastic import ObjectState, run_fn
+from horovod.common.elastic import ObjectState, _in_place, run_fn
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
-from horovod.tensorflow import _cycle
-from horovod.tensorflow.functions import broadcast_variables
+from horovod.tensorflow import _cycle, _handlers
 from horovod.tensorflow.util import F, native
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
@@ -53,50 +50,42 @@ class TensorFlowState(ObjectState):
         if session is None and not eager:
             raise ValueError("in a graph, TensorFlowState needs `session` or a default session")
         self.session: Any = session
-        if variables is None:
-            variables = self.session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
-        self.variables = [native(variable) for variable in variables]
+        self._are_global = variables is None
+        self.variables = [native(variable) for variable in (() if variables is None else variables)]
         for variable in self.variables:
             if not isinstance(variable, tf.Variable):
                 raise ValueError(f"`variables` must hold variables, not {type(variable).__name__}")
-        self._saved_values = self._read()
+        self._handler = (
+            _handlers.VariablesHandler(self, self._listed)
+            if session is None
+            else _handlers.SessionHandler(session, self._listed)
+        )
         super().__init__(**kwargs)
 
-    def save(self) -> None:
-        self._saved_values = self._read()
-        super().save()
-
     def restore(self) -> None:
-        self._write(self._saved_values)
-        _cycle.restart_all(self.session)
         super().restore()
+        _cycle.restart_eager_cycles()
 
     def sync(self) -> None:
-        if self.session is None:
-            broadcast_variables(self.variables, 0)
-        else:
-            values = [np.require(value, requirements=["C", "W"]) for value in self._read()]
-            _arrays.broadcast_parameters({f"state.{i}": each for i, each in enumerate(values)}, 0)
-            self._write(values)
-        _cycle.restart_all(self.session)
         super().sync()
+        _cycle.restart_eager_cycles()
         if not self._in_recovery:
             self._save_verified()
 
-    def _read(self) -> list[Any]:
-        """Copies to the host, whose memory is less scarce than a GPU's."""
-        if self.session is None:
-            return [variable.numpy() for variable in self.variables]
-        return list(self.session.run(self.variables)) if self.variables else []
+    def _combine_ranks(self) -> None:
+        if self.session is None and _cycle.has_unfinished_eager_cycle():
+            _cycle.refuse_commit()
+        super()._combine_ranks()
 
-    def _write(self, values: list[Any]) -> None:
-        for variable, value in zip(self.variables, values):
-            if self.session is None:
-                variable.assign(value)
-            else:
-                # One by one, since variables may share the tensor that initialises them.
-                assign = variable.initializer
-                self.session.run(assign, {assign.inputs[1]: value})
+    def _own_handlers(self) -> dict[str, _in_place.Handler]:
+        return {"variables": self._handler}
+
+    def _listed(self) -> list[Any]:
+        if self._are_global:  # The graph may have gained some.
+            self.variables = self.session.graph.get_collection(
+                tf.compat.v1.GraphKeys.GLOBAL_VARIABLES
+            )
+        return [native(variable) for variable in self.variables]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,15 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod._variables import trained
 from horovod.common._arguments import check_adasum
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import __all__ as _basic_names
 from horovod.common._collectives import choose_op
 from horovod.common._operation import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.tensorflow import _gradients, _nodes, _sparse
+from horovod.tensorflow import _gradients, _nodes, _replicas, _sparse
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import native, on_device, unconverted
+from horovod.tensorflow.util import REDUCED, native, on_device, unconverted
 
 __all__ = [
     "allgather",
@@ -81,6 +82,14 @@ def _reduce_slices(
         return _sparse.allreduce(slices, op, name, _nodes.ranks_of(process_set), ignore_name_scope)
 
 
+def _marked(results: list[Any], process_set: ProcessSet) -> list[Any]:
+    """An optimizer that is given these does not reduce them again."""
+    ranks = _nodes.ranks_of(process_set)
+    for result in results:
+        setattr(result, REDUCED, ranks)
+    return results
+
+
 @unconverted
 def allreduce(
     tensor: Any,
@@ -99,8 +108,10 @@ def allreduce(
     scale = prescale_factor, postscale_factor
     how = choose_op(average, op), scale, name, process_set, ignore_name_scope
     if isinstance(tensor, tf.IndexedSlices):
-        return _reduce_slices([tensor], device_sparse, *how)[0]
-    return _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)[0]
+        results = _reduce_slices([tensor], device_sparse, *how)
+    else:
+        results = _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)
+    return _marked(results, process_set)[0]
 
 
 @unconverted
@@ -127,7 +138,7 @@ def grouped_allreduce(
         slices = _reduce_slices(slices, device_sparse, *how)
     if dense:
         dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, *how)
-    results = iter(dense), iter(slices)
+    results = iter(_marked(dense, process_set)), iter(_marked(slices, process_set))
     return [next(results[isinstance(tensor, tf.IndexedSlices)]) for tensor in tensors]
 
 
@@ -186,6 +197,8 @@ def broadcast_(
             raise ValueError(f"only variables can be overwritten, not {type(variable).__name__}")
     if not variables:
         return []
+    if process_set is global_process_set:
+        trained.mark_broadcast(variables)
     values = _nodes.collective(
         "HorovodGroupedBroadcast",
         variables,
@@ -263,9 +276,10 @@ def grouped_reducescatter(
 def join(device: int = -1) -> Any:
     """Takes part in the others' allreduces until all ranks have joined; returns the last.
 
-    `device` has no effect, since TensorFlow places the op.
+    What a distributed tape or optimizer trains is then the same on all ranks again. `device` has no
+    effect, since TensorFlow places the op.
     """
-    return _nodes.join()
+    return _replicas.after_join(_nodes.join())
 
 
 def _query_set(op_type: str, process_set_id: int, name: str | None) -> Any:

@@ -14,6 +14,9 @@ __all__: list[str] = []
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# The results of a reduction have this attribute, whose value is their process set's ranks.
+REDUCED = "_horovod_reduced_over"
+
 
 def unconverted(function: F) -> F:
     """Keeps AutoGraph from rewriting the function and its callees, which is slow and needless."""

@@ -32,6 +32,8 @@ def adopt() -> None:
     """Counts the save that follows a sync."""
     global newest
     newest = max(newest, _job.membership().commit) + 1
+    for callback in _job.after_sync:
+        callback()
 
 
 def wait_for_gpus() -> bool:

@@ -44,7 +44,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, _NEVER_COPIED):
         yield from ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())
         for name in getattr(type(value), "__slots__", ()):
-            yield f".{name}", getattr(value, name, None)
+            if name != "__weakref__":  # Reading that of a JAX array raises.
+                yield f".{name}", getattr(value, name, None)
 
 
 def find(values: dict[str, Any], known: dict[int, Handler]) -> dict[str, Handler]:

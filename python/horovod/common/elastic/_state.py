@@ -165,6 +165,10 @@ class ObjectState(State):
         self._reset_handlers(self._all_handlers(self._find_nested(self._current())).values())
         super().on_reset()
 
+    def _combine_ranks(self) -> None:
+        for _, handler in sorted(self._all_handlers().items()):
+            getattr(handler, "_combine_ranks", lambda: None)()
+
     def _reset_handlers(self, handlers: Collection[_in_place.Handler]) -> None:
         for handler in handlers:
             handler._on_reset()

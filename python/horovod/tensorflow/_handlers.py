@@ -1,0 +1,187 @@
+"""Saves, restores and synchronises TensorFlow's objects in place, for the elastic states."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from horovod import numpy as _arrays
+from horovod._variables import partial_sums, trained
+from horovod.common import _basics
+from horovod.common._operation import Adasum
+from horovod.common.elastic import _in_place
+from horovod.common.elastic._commits import is_newcomer
+from horovod.tensorflow import _cycle
+from horovod.tensorflow.functions import broadcast_variables
+
+# The counter of a Keras 3 optimizer's passes has this attribute: a weak reference to its owner.
+DISTRIBUTION = "_horovod_distribution"
+
+
+class VariablesHandler:
+    """For the eager variables that a function lists."""
+
+    def __init__(self, value: Any, listed: Callable[[], list[Any]]) -> None:
+        self.value, self._listed = value, listed
+        self._was_reset = False
+        self.save()
+
+    def _distributions(self) -> list[Any]:
+        references = [getattr(each, DISTRIBUTION, None) for each in self._listed()]
+        return [found for reference in references if (found := reference and reference())]
+
+    def save(self) -> None:
+        # The copies are on the host, whose memory is less scarce than a GPU's.
+        self._saved = [(each, each.numpy()) for each in self._listed()]
+        self._sizes = [(each, each.job_size) for each in self._distributions()]
+
+    def restore(self) -> None:
+        for variable, value in self._saved:
+            variable.assign(value)
+        for distribution, size in self._sizes:
+            distribution.job_size = size
+
+    def sync(self) -> None:
+        # A newcomer may not know yet which variables are local, so all of them are sent.
+        variables = self._listed()
+        own = [each for each in variables if trained.is_local(each)]
+        for distribution in self._distributions():
+            own += distribution.sums_to_keep(self._was_reset)
+        kept = [(each, each.numpy()) for each in own]
+        broadcast_variables(variables, 0)
+        for variable, value in kept:
+            variable.assign(value)
+        self._was_reset = False
+
+    def _combine_ranks(self) -> None:
+        for distribution in self._distributions():
+            distribution.combine_sums()
+
+    def _on_reset(self) -> None:
+        self._was_reset = True
+        for distribution in self._distributions():
+            distribution.follow_size()
+
+
+class SessionHandler:
+    """For variables of a v1 graph, and its optimizers' unfinished passes. It adds no nodes."""
+
+    def __init__(self, session: Any, listed: Callable[[], list[Any]]) -> None:
+        self.value, self._listed = session, listed
+        self._was_reset = False
+        self._size: int | None = None  # That of the job whose mean the sums are.
+        self.save()
+
+    def _cycles(self) -> list[_cycle.Cycle]:
+        """Their variables have no value before the first pass, so this gives them one."""
+        cycles = _cycle.cycles_of(self.value.graph)
+        for cycle in cycles:
+            try:
+                self.value.run(cycle.variables()[0])
+            except tf.errors.FailedPreconditionError:
+                self.value.run([each.initializer for each in cycle.variables()])
+        return cycles
+
+    def _all(self) -> list[Any]:
+        return self._listed() + [each for cycle in self._cycles() for each in cycle.variables()]
+
+    def _write(self, variables: list[Any], values: list[Any]) -> None:
+        for variable, value in zip(variables, values):
+            # One by one, since variables may share the tensor that initialises them.
+            assign = variable.initializer
+            self.value.run(assign, {assign.inputs[1]: value})
+
+    def save(self) -> None:
+        variables = self._all()
+        self._saved = variables, self.value.run(variables), self._size
+
+    def restore(self) -> None:
+        variables, values, self._size = self._saved
+        self._write(variables, values)
+
+    def sync(self) -> None:
+        variables = self._all()
+        values = [np.require(each, requirements=["C", "W"]) for each in self.value.run(variables)]
+        _arrays.broadcast_parameters({f"state.{i}": each for i, each in enumerate(values)}, 0)
+        own = {id(each) for each in variables if trained.is_local(each) and not is_newcomer()}
+        if not (self._was_reset or is_newcomer()):
+            own.update(id(each) for cycle in self._cycles() for each in cycle.variables()[1:])
+        for variable, value in zip(variables, values):
+            if id(variable) not in own:
+                self._write([variable], [value])
+        self._was_reset, self._size = False, _basics.size()
+
+    def _combine_ranks(self) -> None:
+        self._size = _basics.size()
+        for cycle in self._cycles():
+            (counter, *sums), process_set = cycle.variables(), cycle.reducer.process_set
+            if process_set.included() and self.value.run(counter):
+                if cycle.reducer.op == Adasum:
+                    _cycle.refuse_commit()
+                self._write(sums, partial_sums.mean(self.value.run(sums), process_set))
+
+    def _on_reset(self) -> None:
+        old, self._size, self._was_reset = self._size or _basics.size(), _basics.size(), True
+        for cycle in self._cycles():
+            sums, reducer = cycle.variables()[1:], cycle.reducer
+            factor = partial_sums.factor_after_reset(reducer.op, reducer.process_set, old)
+            if factor != 1:
+                self._write(sums, [each * factor for each in self.value.run(sums)])
+
+
+class _ModuleHandler:
+    """For a tf.Module, which may hold Keras's objects besides variables."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+    def _find(self) -> list[Any]:
+        parts = self.value._flatten(predicate=lambda x: isinstance(x, tf.Variable) or _is_keras(x))
+        return [handler for part in parts if (handler := find(part)) is not None]
+
+    def save(self) -> None:
+        self._parts = self._find()
+
+    def restore(self) -> None:
+        for part in self._parts:
+            part.restore()
+
+    def _current_parts(self) -> list[Any]:
+        """A module may make its variables in its first call."""
+        known = {id(part.value): part for part in self._parts}
+        return [known.get(id(part.value), part) for part in self._find()]
+
+    def sync(self) -> None:
+        for part in self._current_parts():
+            part.sync()
+
+    def _combine_ranks(self) -> None:
+        for part in self._parts:
+            part._combine_ranks()
+
+    def _on_reset(self) -> None:
+        for part in self._parts:
+            part._on_reset()
+
+
+def _is_keras(value: Any) -> bool:
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return not {"keras", "tf_keras"}.isdisjoint(packages)
+
+
+def find(value: Any) -> _in_place.Handler | None:
+    if _is_keras(value):  # Keras is imported late, since that fixes its back end.
+        finder: _in_place.Finder = importlib.import_module("horovod._keras.handler").find
+        return finder(value)
+    if not tf.executing_eagerly():
+        return None
+    if isinstance(value, tf.Variable):
+        return VariablesHandler(value, lambda: [value])
+    return _ModuleHandler(value) if isinstance(value, tf.Module) else None
+
+
+_in_place.finders.append(find)

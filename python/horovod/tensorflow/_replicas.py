@@ -1,0 +1,179 @@
+"""Keeps the ranks' variables equal: it counts steps, checks now and then, and follows a join."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import secrets
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from horovod._variables import joining, trained
+from horovod.common import _job, _replicas
+from horovod.common._operation import Sum
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.tensorflow import _library, _nodes
+from horovod.tensorflow.util import may_resize, native, unconverted
+
+_INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int32, 16: tf.int32}
+
+
+class Trained(trained.Trained):
+    def __init__(self, variables: Sequence[Any]) -> None:
+        super().__init__(variables)
+        # It is random, so that a graph that another process has saved counts nothing here.
+        self.counter = secrets.randbits(31)
+        self.steps = 0
+        weakref.finalize(self, _library.set_steps, self.counter, -1)
+
+    @property
+    def steps(self) -> int:
+        return int(_library.steps(self.counter))
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        _library.set_steps(self.counter, steps)
+
+    def checksums(self, variables: Sequence[Any]) -> list[int]:
+        sums = []
+        for variable in variables:
+            with tf.device(variable.device):
+                bits = tf.bitcast(variable, _INTEGERS[variable.dtype.size])
+                # TensorFlow would move int32 from a GPU to the host before it adds them up.
+                sums.append(
+                    tf.reduce_sum(bits if "CPU" in variable.device else tf.cast(bits, tf.int64))
+                )
+        return [int(each) % (1 << 8 * min(v.dtype.size, 4)) for each, v in zip(sums, variables)]
+
+    def companions(self) -> dict[str, Any]:
+        found = joining.unique(_v1_optimizer_state(self.variables))
+        if "keras" in sys.modules or "tf_keras" in sys.modules:
+            found.update(importlib.import_module("horovod._keras.replicas").companions(self))
+        return found
+
+
+def _v1_optimizer_state(variables: list[Any]) -> Iterator[tuple[str, Any]]:
+    for each in gc.get_objects():
+        if issubclass(type(each), tf.compat.v1.train.Optimizer):
+            slots = [
+                (f"{place}.{name}", slot)
+                for name in each.get_slot_names()
+                for place, variable in enumerate(variables)
+                if (slot := each.get_slot(variable, name)) is not None
+                and not trained.is_exempt(variable)
+            ]
+            others = [(name, slot) for (name, _), slot in each._non_slot_dict.items() if slots]
+            yield from ((f"{each.get_name()}.{key}", slot) for key, slot in slots + others)
+
+
+@unconverted
+def count_step(sources: Sequence[Any], process_set: ProcessSet) -> list[Any]:
+    """Collective. Returns the operations that a v1 graph has to run in each step."""
+    variables = [each for each in map(native, sources) if isinstance(each, tf.Variable)]
+    if process_set is not global_process_set:
+        trained.mark_in_process_set(variables)
+        return []
+    if not variables or not (may_resize() or _job.require().size > 1) or _nodes.is_under_xla():
+        return []
+    group = Trained.of(variables)
+    if tf.executing_eagerly():
+        group.count_step()
+        return []
+    steps = _library.ops.horovod_count_step(counter=group.counter)
+    steps.set_shape([])
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return [steps]  # A v1 graph gives no moment at which the variables are sure to be at rest.
+
+    def check() -> Any:
+        # TensorFlow orders a branch that reads the variables between their assignments.
+        reads = [tf.raw_ops.VariableShape(input=each.handle) for each in group.variables]
+        with tf.control_dependencies(reads):
+            tf.py_function(unconverted(lambda: group.check_if_due()), [], [])
+        return tf.constant(True)
+
+    with tf.name_scope("check_replicas"):
+        is_due = tf.equal(steps % _replicas.PERIOD, _replicas.FIRST_STEP)
+        tf.cond(is_due, check, lambda: tf.constant(False))
+    return []
+
+
+def after_join(last: Any) -> Any:
+    """Returns the result of a join, once the ranks have caught up."""
+
+    @unconverted
+    def catch_up() -> None:
+        _job.reunions += 1
+        for callback in _job.after_join:
+            callback()
+
+    if tf.executing_eagerly():
+        catch_up()
+        return last
+    with tf.control_dependencies([last]):
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            done = tf.py_function(catch_up, [], [])
+        else:
+            done = _catch_up_in_session()
+    with tf.control_dependencies([done]):
+        return tf.identity(last)
+
+
+def _catch_up_in_session() -> Any:
+    """Only the graph can assign its variables, and only an allreduce can have a variable root."""
+    graph = tf.compat.v1.get_default_graph()
+    groups = [
+        each
+        for each in trained.everything()
+        if all(_graph_of(variable) is graph for variable in each.variables)
+    ]
+
+    def find_root() -> Any:
+        return np.int32(next((root for each, root in joining.leaders() if each in groups), -1))
+
+    root = tf.numpy_function(find_root, [], tf.int32)
+    root.set_shape([])
+    if not groups:
+        return root
+    variables = _shared_globals({id(v) for each in groups for v in each.variables})
+
+    def copy() -> Any:
+        is_root = tf.equal(_nodes.query("HorovodRank"), root)
+        values = [tf.convert_to_tensor(each) for each in variables]
+        parts = [tf.where(is_root, each, tf.zeros_like(each)) for each in values]
+        totals = _nodes.collective("HorovodGroupedAllreduce", parts, "join", (), reduce_op=Sum)
+        with tf.control_dependencies([v.assign(total) for v, total in zip(variables, totals)]):
+            return tf.identity(root)
+
+    # Only v1's branches can assign reference variables.
+    had_v2 = tf.compat.v1.control_flow_v2_enabled()
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        return tf.cond(root >= 0, copy, lambda: tf.identity(root)) if variables else root
+    finally:
+        if had_v2:
+            tf.compat.v1.enable_control_flow_v2()
+
+
+def _graph_of(variable: Any) -> Any:
+    is_in_graph = isinstance(variable, tf.Variable) and getattr(variable, "_in_graph_mode", True)
+    return variable.graph if is_in_graph else None
+
+
+def _shared_globals(reduced: set[int]) -> list[Any]:
+    """All but the variables that each rank trains alone, and their slots."""
+    own = tuple(
+        f"{each.op.name}/"
+        for each in tf.compat.v1.trainable_variables()
+        if id(each) not in reduced or trained.is_exempt(each)
+    )
+    return [
+        each
+        for each in tf.compat.v1.global_variables()
+        if not f"{each.op.name}/".startswith(own)
+        and (each.dtype.is_floating or each.dtype.is_integer or each.dtype.is_complex)
+    ]
