@@ -186,7 +186,10 @@ class Version(Keras):
         else:
             has_state = getattr(old, "_built", False) or old._deferred_dependencies
         if has_state:
-            vars(new).update({k: v for k, v in vars(old).items() if k != "_horovod"})
+            for name, value in vars(old).items():
+                # A patched method would step the original, whose gradients are not reduced.
+                if name != "_horovod" and not callable(getattr(type(old), name, None)):
+                    vars(new)[name] = value
         elif not _is_legacy(old) and tf.executing_eagerly():
             new.iterations.assign(old.iterations)
         if getattr(optimizer, "dynamic", False) and tf.executing_eagerly():
