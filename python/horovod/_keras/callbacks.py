@@ -10,8 +10,10 @@ import numpy as np
 
 from horovod._keras import variables
 from horovod._keras.distribution import distributions
+from horovod._keras.metrics import Phase
 from horovod._keras.options import one_or_many
 from horovod._keras.versions import Keras, inner
+from horovod._variables import trained
 from horovod.common import _job
 from horovod.common._basics import rank, size
 from horovod.common._objects import allgather_object
@@ -36,7 +38,8 @@ class Unbound:
 class BroadcastGlobalVariablesCallback(Unbound):
     """Gives all ranks the weights and optimizer state of `root_rank`, after the first batch.
 
-    Only then are all variables sure to exist. `local_variables` and their slots are left alone.
+    Only then are all variables sure to exist. `local_variables`, those that the optimizer treats as
+    local, and their slots are left alone.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -45,21 +48,27 @@ class BroadcastGlobalVariablesCallback(Unbound):
         self.device = device
         self.broadcast_done = False
         self._inits = _job.inits
+        self._is_plain = False
         self._local: list[Any] = []
         self.register_local_var(local_variables)
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable of the model from the broadcast."""
         complaint = "a local variable must be a variable"
-        self._local += one_or_many(var, self._keras.variable_types, complaint)
+        for variable in one_or_many(var, self._keras.variable_types, complaint):
+            self._local.append(variable)
+            trained.mark_local(self._keras.backend.native(variable))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._inits != _job.inits:  # An elastic job may have a newcomer, which will broadcast.
             self._inits, self.broadcast_done = _job.inits, False
+        trained.awaits_broadcast = not self.broadcast_done
         model = self.model
         steps_itself = type(model).train_step is not self._keras.module.Model.train_step
         is_plain = isinstance(model.optimizer, self._keras.optimizer_types)
-        if size() > 1 and is_plain and not steps_itself and not distributions(model.optimizer):
+        is_plain = is_plain and not steps_itself and not distributions(model.optimizer)
+        self._is_plain = is_plain and size() > 1
+        if self._is_plain:
             warnings.warn(
                 "the model's optimizer is not distributed, so every rank trains a model of its "
                 "own; use hvd.DistributedOptimizer(), or hvd.load_model() for a saved model",
@@ -69,29 +78,49 @@ class BroadcastGlobalVariablesCallback(Unbound):
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             model = self.model
-            shared = variables.shared_variables(self._keras, model, model.optimizer, self._local)
-            variables.broadcast(self._keras, shared, self.root_rank)
-            self.broadcast_done = True
+            keras, weights = self._keras, model.weights
+            shared = variables.shared_variables(keras, weights, model.optimizer, self._local)
+            variables.broadcast(keras, shared, self.root_rank)
+            self.broadcast_done, trained.awaits_broadcast = True, False
+        if self._is_plain and not self._keras.backend.builds_v1_graph():
+            # Only the weights can tell whether the script keeps them equal by other means.
+            self._keras.backend.group(self.model.trainable_weights).count_step()
 
 
 class MetricAverageCallback(Unbound):
-    """Replaces an epoch's metrics by their averages over the ranks, for the later callbacks."""
+    """Replaces an epoch's metrics by those of all ranks' rows, for the later callbacks."""
+
+    _training: Phase | None = None
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
 
+    def on_test_begin(self, logs: Logs = None) -> None:
+        # Validation is about to reset the metrics.
+        self._training = self._phase()
+
+    def _phase(self) -> Phase:
+        backend = self._keras.backend
+        backend.drain()
+        # A v1 graph would grow with each result that is computed.
+        return Phase(self._keras, None if backend.builds_v1_graph() else self.model)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        own = {}
+        latest, training, self._training = self._phase(), self._training, None
+        has_validated = any(str(key).startswith("val_") for key in logs or {})
+        own, sources = {}, {}
         for key, value in (logs or {}).items():
             array = self._keras.read([value])[0] if _is_tensor(value) else _as_array(value)
             if array.dtype.kind in "biuf":
-                own[key] = array
+                is_validation = str(key).startswith("val_")
+                phase = training if training and has_validated and not is_validation else latest
+                name = str(key).removeprefix("val_")
+                own[key], sources[key] = phase.figure(name, array), (phase, name)
         # Ranks need not have the same keys: often only one of them validates.
-        self._keras.backend.drain()
         gathered = allgather_object(own, "metrics")
-        for key in own:
-            mean = np.mean([each[key] for each in gathered if key in each], 0, np.float64)
+        for key, (phase, name) in sources.items():
+            mean = phase.combine(name, [each[key] for each in gathered if key in each])
             logs[key] = float(mean) if mean.ndim == 0 else mean
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import tensorflow as tf
@@ -105,6 +105,12 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         def apply(reduced: list[Any]) -> Any:
             return apply_gradients(list(zip(reduced, variables)), *args, **kwargs)
 
+        with self._horovod.count_step(gradients, variables):
+            return self._reduce_and_apply(gradients, variables, apply)
+
+    def _reduce_and_apply(
+        self, gradients: list[Any], variables: list[Any], apply: Callable[[list[Any]], Any]
+    ) -> Any:
         if self._follows_computation(variables):
             return apply(gradients)
         if not (self._horovod.accumulates and variables):
@@ -167,6 +173,28 @@ class Version(Keras):
 
     def build(self, optimizer: Any, variables: Sequence[Any]) -> None:
         _build(inner(optimizer), variables)
+
+    def is_built(self, optimizer: Any) -> bool:
+        base = inner(optimizer)
+        return bool(base._hypers_created if _is_legacy(base) else getattr(base, "_built", False))
+
+    def carry_state(self, optimizer: Any, copy: Any) -> None:
+        """Keras 2 does not know the variables that it was built for, so the two share the slots."""
+        old, new = inner(optimizer), inner(copy)
+        if _is_legacy(old):
+            has_state = old._iterations is not None or old._slots or old._deferred_slot_restorations
+        else:
+            has_state = getattr(old, "_built", False) or old._deferred_dependencies
+        if has_state:
+            for name, value in vars(old).items():
+                # A patched method would step the original, whose gradients are not reduced.
+                if name != "_horovod" and not callable(getattr(type(old), name, None)):
+                    vars(new)[name] = value
+        elif not _is_legacy(old) and tf.executing_eagerly():
+            new.iterations.assign(old.iterations)
+        if getattr(optimizer, "dynamic", False) and tf.executing_eagerly():
+            for name in ("current_loss_scale", "counter"):
+                getattr(copy._loss_scale, name).assign(getattr(optimizer._loss_scale, name))
 
     def trained_variables(self, optimizer: Any) -> list[Any]:
         return []
