@@ -50,7 +50,7 @@ target_link_libraries(hvd_runtime PUBLIC hvd_gpu hvd_engine hvd_rendezvous)
 
 # The library that users link. It keeps one file name, because a wheel cannot hold links and the C
 # API only ever grows. It is never unloaded: its fork handlers and threads would outlive it.
-add_library(hvd SHARED api/c_api.cpp api/caller.cpp api/process.cpp)
+add_library(hvd SHARED api/c_api.cpp api/caller.cpp api/interception.cpp api/process.cpp)
 add_library(hvd::hvd ALIAS hvd)
 target_include_directories(hvd INTERFACE
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"

@@ -1,6 +1,7 @@
 #include "python/native/membership.h"
 
 #include "python/native/errors.h"
+#include "python/native/interceptor.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::python {
@@ -32,6 +33,7 @@ PyObject* fail_job(PyObject* /*module*/, PyObject* args) {
 PyMethodDef functions[] = {{"membership", membership, METH_NOARGS},
                            {"prepare_to_rejoin", prepare_to_rejoin, METH_VARARGS},
                            {"fail_job", fail_job, METH_VARARGS},
+                           {"set_interceptor", set_interceptor, METH_O},
                            {}};
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "runtime/api/arguments.h"
 #include "runtime/api/caller.h"
 #include "runtime/api/guarded.h"
+#include "runtime/api/interception.h"
 #include "runtime/api/process.h"
 #include "runtime/base/shared_block.h"
 #include "runtime/gpu/support.h"
@@ -12,6 +13,7 @@ using Stage = Operation::Stage;
 struct hvd_op {
   OperationPtr op;
   std::weak_ptr<Engine> engine;
+  std::atomic<std::byte*> record = nullptr;  // See hvd_interception.
   unsigned fork_count = process::fork_count();
 };
 
@@ -40,6 +42,9 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
     }
     if (!wait_for(op, handle.engine, stage, deadline_in(timeout_seconds))) return HVD_PENDING;
   }
+  if (handle.record.load(std::memory_order_relaxed) != nullptr && op.error() == nullptr) {
+    if (std::byte* record = handle.record.exchange(nullptr)) interception::record(op, record);
+  }
   const Error* error = op.error();
   return error != nullptr ? report(*error) : HVD_OK;
 }
@@ -63,6 +68,10 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     if (out != nullptr) *out = nullptr;
     const auto options = read_struct<hvd_options>(given, HVD_OPTIONS_INIT, "hvd_options");
     Caller& caller = Caller::current();
+    const bool is_intercepted = interception::is_on.load(std::memory_order_relaxed);
+    if (is_intercepted && options.process_set != HVD_GLOBAL_SET) {
+      interception::intercept_in_set(kind, options);
+    }
     const auto subset = options.process_set == HVD_GLOBAL_SET
                             ? nullptr
                             : process::runtime()->member_set(options.process_set);
@@ -70,7 +79,10 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     OperationPtr op = caller.new_operation();
     const bool numbered = describe_operation(*op, kind, tensors, count, options, set);
     const bool wait_follows = out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
-    if (op->request.on_device) {
+    std::byte* const record = is_intercepted && !subset ? interception::intercept(*op) : nullptr;
+    if (op->stage() == Stage::ended) {
+      // The interceptor has supplied the result.
+    } else if (op->request.on_device) {
       process::runtime()->submit(set, op, numbered, wait_follows);
       if (out == nullptr) wait_for(*op, set.engine, Stage::ended, kNever);
     } else if (out == nullptr) {
@@ -79,10 +91,11 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
       set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
     }
     if (out != nullptr) {
-      *out = new hvd_op{std::move(op), set.engine};
+      *out = new hvd_op{std::move(op), set.engine, record};
       return HVD_OK;
     }
     const hvd_status status = outcome(*op);
+    if (record != nullptr && status == HVD_OK) interception::record(*op, record);
     caller.recycle(std::move(op));
     return status;
   });
@@ -148,6 +161,10 @@ hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact) {
 
 hvd_status hvd_fail_job(const char* reason) {
   return guarded([&] { process::runtime()->rendezvous().fail_job(&required(reason, "reason")); });
+}
+
+hvd_status hvd_set_interceptor(hvd_interceptor interceptor, void* context) {
+  return guarded([&] { interception::set(interceptor, context); });
 }
 
 hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, int32_t* id) {

@@ -112,6 +112,30 @@ HVD_API hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact);
 /* Ends an elastic job for an error that any generation would repeat. Does nothing in other jobs. */
 HVD_API hvd_status hvd_fail_job(const char* reason);
 
+/* An operation that is about to be submitted. An interceptor lets a new rank catch up: it records
+ * results on the first ranks, and replays them on one that makes the same calls later. */
+typedef struct hvd_interception {
+  size_t struct_size;
+  const char* name;    /* With its kind in front, and without the number of an unnamed one. */
+  int32_t process_set; /* In another than the global set, an operation can only be refused. */
+  /* Equal for operations that could match. It holds for one release of hvdrun. */
+  const char* signature;
+  size_t signature_bytes;
+  /* Of all outputs, end to end. -1 unless it is an allreduce, a broadcast or a barrier. */
+  int64_t result_bytes;
+  /* The interceptor may set one of these. The first two are host memory, and need result_bytes. */
+  const void* replay; /* The operation ends at once, with this result. */
+  void* record;       /* The first successful wait copies the result here, and then a byte 1. */
+  const char* error;  /* The text for a refusal. */
+} hvd_interception;
+
+/* Runs on the submitting thread, and may wait. Its own operations are not intercepted. It refuses
+ * the operation with HVD_MISMATCH or HVD_ABORTED. */
+typedef hvd_status (*hvd_interceptor)(void* context, hvd_interception* operation);
+
+/* Holds for the whole process, until it is called with NULL. */
+HVD_API hvd_status hvd_set_interceptor(hvd_interceptor interceptor, void* context);
+
 /* ---- Process sets ---- */
 
 #define HVD_GLOBAL_SET 0

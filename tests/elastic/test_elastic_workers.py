@@ -124,24 +124,6 @@ def test_process_sets_follow_the_size_and_reach_newcomers(tmp_path):
         assert "Traceback" not in job.stop().stderr
 
 
-def test_a_newcomers_collective_before_run_is_reported_as_a_stall(tmp_path):
-    script = tmp_path / "early.py"
-    script.write_text(
-        "import os, horovod.numpy as hvd\n"
-        "from horovod.common.elastic import ObjectState, run_fn\n"
-        "def train(state):\n"
-        "    while True:\n"
-        "        if os.getpid() == state.first: os._exit(1)\n"
-        "        state.commit()\n"
-        "hvd.init()\n"
-        "hvd.broadcast(0, 0, name='early')\n"
-        "run_fn(train)(ObjectState(first=os.getpid()))\n"
-    )
-    with local(tmp_path, 2, "--stall-check-warning-time-seconds=1", worker=script) as job:
-        job.launch.wait_for("elastic.all_ranks_enter_run")
-        job.launch.wait_for("broadcast.early")
-
-
 def test_horovod_run_returns_the_results_of_the_last_generation(tmp_path):
     @run_fn
     def count(state):

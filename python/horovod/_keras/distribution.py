@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from horovod._keras.options import Options, one_or_many
 from horovod.common._operation import Max, Min
-from horovod.common.elastic._commits import is_newcomer
 
 if TYPE_CHECKING:
     from horovod._keras.versions import Keras
@@ -60,7 +59,7 @@ class Distribution:
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
         results = list(gradients)
-        if self.is_reduced or is_newcomer():
+        if self.is_reduced or self.options.steps_alone():
             return results
         self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]

@@ -48,14 +48,31 @@ class KerasState(ObjectState):
     def sync(self) -> None:
         """Broadcasts from rank 0, except the variables that the optimizer treats as local."""
         optimizer = self._settle()
-        if is_newcomer():
-            self._keras.backend.forget_steps(self.model)  # They were traced without collectives.
-        local = [each for part in distributions(optimizer) for each in part.local_variables()]
-        shared = variables.shared_variables(self._keras, self.model, optimizer, local)
-        variables.broadcast(self._keras, shared, 0)
+        self._forget_early_steps()
+        variables.broadcast(self._keras, self._shared(optimizer), 0)
         super().sync()
         if not self._in_recovery:
             self._save_verified()
+
+    def _forget_early_steps(self) -> None:
+        """A newcomer may have traced them without collectives."""
+        if is_newcomer():
+            self._keras.backend.forget_steps(self.model)
+
+    def _shared(self, optimizer: Any) -> list[Any]:
+        local = [each for part in distributions(optimizer) for each in part.local_variables()]
+        return variables.shared_variables(self._keras, self.model, optimizer, local)
+
+    def _committed_arrays(self) -> list[Any]:
+        return self._saved_variables[1]
+
+    def _load_committed_arrays(self, arrays: list[Any]) -> None:
+        self._forget_early_steps()
+        self._save_variables()
+        identify = self._keras.backend.identify
+        shared = self._shared(self._settle())
+        by_variable = dict(zip(map(identify, self._saved_variables[0]), arrays))
+        self._keras.write(shared, [by_variable[identify(each)] for each in shared])
 
     def _save_variables(self) -> None:
         keras, optimizer = self._keras, self._settle()

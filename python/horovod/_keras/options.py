@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from horovod._counts import positive_integer
-from horovod.common import _job
+from horovod.common import _job, _prologue
 from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._compression import Compression
 from horovod.common._operation import Average, Sum, set_size
@@ -50,15 +52,27 @@ class Options:
             raise ValueError(f"process_set must be a ProcessSet, not {self.process_set!r}")
 
     def communicates(self) -> bool:
-        """Whether a step that is run or traced now needs its collectives.
-
-        Scripts for Horovod take a step before they make their state, so that the optimizer has its
-        variables. The other ranks are long past that step, so a newcomer takes it alone.
-        """
+        """Whether a step that is run or traced now needs its collectives."""
         size = set_size(self.process_set)
-        if not self.process_set.included() or is_newcomer():
+        if not self.process_set.included() or self.steps_alone():
             return False
         return size > 1 or _job.flag("HOROVOD_ELASTIC")
+
+    def steps_alone(self) -> bool:
+        """Whether this is a newcomer's step before elastic.run, whose results may not be kept.
+
+        Scripts take that step only so that the optimizer has its variables.
+        """
+        is_kept = _prologue.can_replay_all() and self.process_set is global_process_set
+        return _prologue.is_early() and is_newcomer() and not is_kept and not _in_own_trace()
+
+
+def _in_own_trace() -> bool:
+    """Whether the script is tracing a tf.function, which nothing could make it trace again."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not tf.inside_function():
+        return False
+    return all(frame.f_code.co_name != "fit" for frame, _ in traceback.walk_stack(None))
 
 
 def _is_count(value: Any) -> bool:

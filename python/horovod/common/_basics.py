@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import sys
 import threading
 import warnings
-from array import array
 from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _gpu_libraries, _handles, _job, _peers, _stacks
+from horovod.common import _gpu_libraries, _handles, _job, _peers, _prologue, _stacks
 from horovod.common import process_sets as _sets
-from horovod.common._objects import allgather_object, start_maximum
+from horovod.common._objects import allgather_object
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import (
@@ -152,8 +150,7 @@ def _join_job(communicator: Any) -> None:
     if _member_pid is None:
         atexit.register(shutdown)
     _member_pid = os.getpid()
-    _job.reunions += 1
-    _job.inits += 1
+    _job.start_afresh()
     _job.current = _job.Job(
         *_native.topology(),
         dynamic_process_sets=_job.flag("HOROVOD_DYNAMIC_PROCESS_SETS"),
@@ -162,8 +159,7 @@ def _join_job(communicator: Any) -> None:
     global_process_set.ranks = list(range(size()))
     if _job.membership().is_elastic:
         _export_place(_job.current)
-        if _some_rank_is_resetting():
-            _sets._postpone()
+        _prologue.begin()
 
 
 def _export_place(job: _job.Job) -> None:
@@ -172,23 +168,12 @@ def _export_place(job: _job.Job) -> None:
         os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(job, name))
 
 
-def _some_rank_is_resetting() -> bool:
-    """Whether any rank has come from elastic.run(), and so skips the script's own set-up."""
-    if _job.membership().commit:
-        return True
-    resetting = array("B", [_sets._postponing])
-    # If the generation has failed already, a reset follows as soon as this rank reaches run().
-    with contextlib.suppress(HorovodInternalError):
-        start_maximum(resetting, "elastic.resetting", global_process_set).wait()
-        return bool(resetting[0])
-    return True
-
-
 def _disconnect() -> None:
     """Ends all operations, so that none touches its buffers again. rank() and size() go on."""
     for drain in _job.before_shutdown:
         drain()
     _native.shutdown()
+    _prologue.end()
 
 
 def shutdown() -> None:

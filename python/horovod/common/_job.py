@@ -40,14 +40,25 @@ current: Job | None = None
 # and each finished join(). Whatever ranks agreed on before the latest one may not be common to all.
 reunions = 0
 
-# Counts the init() calls that have joined a job. Rank and size change only with this.
+# Counts the init() calls that have joined a job, and start_afresh(). Rank and size change only with
+# this.
 inits = 0
+
+# Whether a collective may be given an earlier result, in which this rank's input had no part.
+may_replay = False
 
 # Called before the runtime stops, for adapters that have queued work. They may be called twice.
 before_shutdown: list[Callable[[], None]] = []
 
 # Each waits for the work that its framework has queued on GPUs, and says whether it uses any.
 gpu_waits: list[Callable[[], bool]] = []
+
+
+def start_afresh() -> None:
+    """Makes the adapters forget what the ranks have agreed on so far."""
+    global reunions, inits
+    reunions += 1
+    inits += 1
 
 
 def require() -> Job:

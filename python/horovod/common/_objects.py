@@ -55,6 +55,11 @@ def start_maximum(
     return _start(ALLREDUCE, values, None, name, process_set, Max, flags=flags)
 
 
+def broadcast_in_place(values: array[int], name: str) -> None:
+    """Replaces the values with those of rank 0."""
+    _start(BROADCAST, values, None, name, global_process_set, Sum, 1.0, 1.0, 0).wait()
+
+
 def _pickle(obj: object) -> tuple[array[int], int, Exception | None]:
     try:
         data = array("B", cloudpickle.dumps(obj))
@@ -77,10 +82,13 @@ def broadcast_object(
     _start(BROADCAST, size, None, f"{name}.sz", process_set, Sum, 1.0, 1.0, root_rank).wait()
     if size[0] == _UNPICKLABLE:
         raise error or pickle.PicklingError(f"rank {root_rank} could not pickle {name!r}")
-    if not is_root:
+    own = data
+    if not is_root or size[0] != length:
         data = array("B", [0]) * size[0]
+    elif _job.may_replay:
+        data = own[:]
     _start(BROADCAST, data, None, f"{name}.t", process_set, Sum, 1.0, 1.0, root_rank).wait()
-    return obj if is_root else pickle.loads(data)
+    return obj if is_root and (data is own or data == own) else pickle.loads(data)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:

@@ -83,6 +83,12 @@ class TensorFlowState(ObjectState):
         if not self._in_recovery:
             self._save_verified()
 
+    def _committed_arrays(self) -> list[Any]:
+        return self._saved_values
+
+    def _load_committed_arrays(self, arrays: list[Any]) -> None:
+        self._write(arrays)
+
     def _read(self) -> list[Any]:
         """Copies to the host, whose memory is less scarce than a GPU's."""
         if self.session is None:

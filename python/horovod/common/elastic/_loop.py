@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, Callable, TypeVar, cast
 
 from horovod import _native
-from horovod.common import _basics, _job, _objects, process_sets
-from horovod.common.elastic import _commits
+from horovod.common import _basics, _job, _objects, _prologue, process_sets
+from horovod.common.elastic import _commits, _preview
 from horovod.common.elastic._state import State
 from horovod.common.exceptions import (
     HorovodInternalError,
@@ -56,8 +56,8 @@ def run_fn(
         while True:
             try:
                 with _heard_once(unwrap):
-                    if is_survivor:
-                        state.on_reset()
+                    show_state = functools.partial(_preview.show, state)
+                    _prologue.meet(state.on_reset, is_survivor, show_state)
                     process_sets._resume(_share_sets)
                     if needs_sync:
                         _synchronise(state)
@@ -97,8 +97,7 @@ def _heard_once(unwrap: Callable[[Exception], Exception]) -> Iterator[None]:
 
 
 def _share_sets(sets: Any) -> Any:
-    # A stall report shows this name when a newcomer is held up before run().
-    return _objects.broadcast_object(sets, 0, "elastic.all_ranks_enter_run")
+    return _objects.broadcast_object(sets, 0, "elastic.process_sets")
 
 
 def _report(cause: Exception) -> None:
@@ -128,11 +127,12 @@ def _synchronise(state: State) -> None:
 
 
 def _rejoin(reset: Callable[[], None], to_restore: State | None) -> None:
+    # A newcomer has nothing to go back to, and the next sync overwrites what this one left.
+    is_newcomer = _commits.is_newcomer()
+    _prologue.before_rejoining(is_newcomer)
     _native.prepare_to_rejoin(_commits.newest, to_restore is None)
     process_sets._postpone()
     if to_restore is not None:
-        # A newcomer has nothing to go back to, and the next sync overwrites what this one left.
-        is_newcomer = _commits.is_newcomer()
         _basics._disconnect()
         if not is_newcomer:
             to_restore.restore()
