@@ -78,7 +78,7 @@ class Distribution:
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
         results = list(gradients)
-        if self.is_reduced or is_newcomer():
+        if self.is_reduced or self.options.steps_alone():
             return results
         self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]

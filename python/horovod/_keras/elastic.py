@@ -43,6 +43,12 @@ class KerasState(ObjectState):
         self._handler.value, self._handler.optimizer = self.model, self.optimizer
         return {"model": self._handler}
 
+    def _committed_arrays(self) -> list[Any]:
+        return self._handler.saved_arrays()
+
+    def _load_committed_arrays(self, arrays: list[Any]) -> None:
+        self._own_handlers()["model"].load_arrays(arrays)
+
 
 class CommitStateCallback(Unbound):
     """Commits after every so many batches, and after each epoch. List it after the updates."""

@@ -65,6 +65,20 @@ class KerasHandler:
         keras.write(own, kept)
         self._was_reset = False
 
+    def saved_arrays(self) -> list[Any]:
+        return self._saved[1]
+
+    def load_arrays(self, arrays: list[Any]) -> None:
+        """For a newcomer: takes the shared variables' values from rank 0's saved_arrays()."""
+        keras = self._keras
+        keras.backend.forget_steps(self.value)  # They may have been traced without collectives.
+        self.save()
+        identify = keras.backend.identify
+        by_variable = dict(zip(map(identify, self._saved[0]), arrays))
+        shared = variables.shared_variables(keras, self._own("weights"), self._settle(), [])
+        shared = [each for each in shared if not keras.backend.is_local(each)]
+        keras.write(shared, [by_variable[identify(each)] for each in shared])
+
     def _combine_ranks(self) -> None:
         if any(each.accumulates for each in distributions(self._optimizer())):
             for distribution in distributions(self._settle()):

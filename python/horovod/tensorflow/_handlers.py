@@ -56,6 +56,13 @@ class VariablesHandler:
             variable.assign(value)
         self._was_reset = False
 
+    def saved_arrays(self) -> list[Any]:
+        return [value for _, value in self._saved]
+
+    def load_arrays(self, arrays: list[Any]) -> None:
+        for variable, value in zip(self._listed(), arrays):
+            variable.assign(value)
+
     def _combine_ranks(self) -> None:
         for distribution in self._distributions():
             distribution.combine_sums()
@@ -113,6 +120,12 @@ class SessionHandler:
             if id(variable) not in own:
                 self._write([variable], [value])
         self._was_reset, self._size = False, _basics.size()
+
+    def saved_arrays(self) -> list[Any]:
+        return list(self._saved[1])
+
+    def load_arrays(self, arrays: list[Any]) -> None:
+        self._write(self._all(), arrays)
 
     def _combine_ranks(self) -> None:
         self._size = _basics.size()

@@ -77,6 +77,12 @@ class TensorFlowState(ObjectState):
             _cycle.refuse_commit()
         super()._combine_ranks()
 
+    def _committed_arrays(self) -> list[Any]:
+        return self._handler.saved_arrays()
+
+    def _load_committed_arrays(self, arrays: list[Any]) -> None:
+        self._handler.load_arrays(arrays)
+
     def _own_handlers(self) -> dict[str, _in_place.Handler]:
         return {"variables": self._handler}
 
