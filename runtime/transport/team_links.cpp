@@ -31,11 +31,13 @@ void pass_memory(const Descriptor& socket, std::span<const int> shared, const st
   }
 }
 
-std::vector<Descriptor> receive_memory(const Descriptor& socket, size_t count,
+std::vector<Descriptor> receive_memory(const Descriptor& socket, size_t count, int sender_rank,
                                        const std::string& sender, const Checkpoint& checkpoint) {
   wait_for_socket(socket, POLLIN, checkpoint);
   auto received = receive_descriptors(socket, count);
-  if (!received) fail(ErrorKind::aborted, sender, " left before it shared its host's memory");
+  if (!received) {
+    throw PeerUnreachable(sender_rank, cat(sender, " left before it shared its host's memory"));
+  }
   if (received->size() != count) {
     fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
   }
@@ -95,7 +97,8 @@ void Team::share_memory(const Checkpoint& checkpoint) {
   } else {
     const int parent = local[(layout_.my_place - 1) / kLocalBranches];
     Descriptor socket = connect(parent, Purpose::notices, checkpoint);
-    std::vector<Descriptor> received = receive_memory(socket, 4, describe(parent), checkpoint);
+    std::vector<Descriptor> received =
+        receive_memory(socket, 4, layout_.ranks[parent], describe(parent), checkpoint);
     hatch_ = {std::move(received[2]), std::move(received[3])};
     memory = std::move(received[0]);
     leader_bell_ = Event(std::move(received[1]));

@@ -105,10 +105,6 @@ class TorchState(ObjectState):
     def _own_handlers(self) -> dict[str, StateHandler]:
         return self._handlers
 
-    def _combine_ranks(self) -> None:
-        for handler in self._optimizers():
-            handler._combine_ranks()
-
     def _optimizers(self) -> list[OptimizerStateHandler]:
         handlers = (handler for _, handler in sorted(self._all_handlers().items()))
         return [handler for handler in handlers if isinstance(handler, OptimizerStateHandler)]
