@@ -209,6 +209,7 @@ def no_batch():
 def late_leftovers():
     """Rank 1 alone unfreezes a parameter, which rank 0 learns of only in step()."""
     for op in (hvd.Average, hvd.Sum):
+        torch.manual_seed(0)
         model = nn.Linear(2, 1)
         model.bias.requires_grad_(False)
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0), op=op)
