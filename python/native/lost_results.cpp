@@ -16,14 +16,13 @@ struct Loss {
 };
 
 std::atomic<unsigned> generation = 0;
-// The GIL guards these two. Other errors than an abort may be harmless, so only the same one counts.
+// The GIL guards these two. An error other than an abort may be harmless, so only its like counts.
 bool failure_is_known = false;
 std::string known_error;
 
 int raise_loss(void* argument) {
   const std::unique_ptr<const Loss> loss(static_cast<const Loss*>(argument));
-  if (loss->generation != generation || failure_is_known ||
-      known_error.ends_with(loss->reason)) {
+  if (loss->generation != generation || failure_is_known || known_error.ends_with(loss->reason)) {
     return 0;
   }
   raise_error(loss->status, ("the results of GPU operations are lost: " + loss->reason).c_str());

@@ -24,7 +24,7 @@ bool launch(LaunchPredictor& predictor, const Request& next) {
 }  // namespace
 
 TEST_CASE("any loop with one operation that is unlike its others is learnt in five steps") {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int trial = 0; trial < 500; ++trial) {
     std::vector<int64_t> lengths(random() % 30);
     for (int64_t& length : lengths) length = static_cast<int64_t>(random() % 3);
