@@ -83,7 +83,9 @@ def use_gpu(ordinal):
         synchronize=gpu.wait,
         _sleep=gpu.sleep,
         set_sync_debug_mode=lambda mode: setattr(gpu, "warns", mode == "warn"),
-        max_memory_allocated=lambda: sum(storage.nbytes() for storage in gpu.memory),
+        max_memory_allocated=lambda: sum(
+            block.nbytes() for block in gpu.memory if isinstance(block, torch.UntypedStorage)
+        ),
     )
     _device.wait_for_gpus = gpu.wait
     atexit.register(lambda: print(f"NCCL calls: {cuda.counter('nccl_calls')}", file=sys.stderr))
