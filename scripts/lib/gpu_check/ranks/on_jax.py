@@ -11,6 +11,7 @@ import optax
 
 import horovod.jax as hvd
 from gpu_check.ranks.context import WARM_UP_STEPS, Context, Skip, note, require
+from gpu_check.ranks.expected import input_and_results
 from gpu_check.ranks.timing import describe, figures, time_in_turns
 
 
@@ -26,7 +27,7 @@ def _choose_device(context: Context) -> None:
 
 def _collectives(context: Context) -> None:
     rank, size = hvd.rank(), hvd.size()
-    every = np.arange(size * size * 3, dtype=np.float32).reshape(size, size, 3)
+    given, wanted = input_and_results(rank, size)
 
     def calls(own: Any) -> dict[str, Any]:
         return {
@@ -35,14 +36,7 @@ def _collectives(context: Context) -> None:
             "reducescatter": hvd.reducescatter(own, op=hvd.Sum),
         }
 
-    wanted = {
-        "allreduce": every.mean(0),
-        "broadcast": every[-1],
-        "reducescatter": every.sum(0)[rank : rank + 1],
-        "allgather": every.reshape(-1, 3),
-        "alltoall": every[:, rank],
-    }
-    own = jnp.asarray(every[rank])
+    own = jnp.asarray(given)
     # Eagerly, docs/jax.md has these two go through the host.
     compiled = jax.jit(
         lambda x: {**calls(x), "allgather": hvd.allgather(x), "alltoall": hvd.alltoall(x)}

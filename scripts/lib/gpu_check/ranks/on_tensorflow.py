@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import horovod.tensorflow as hvd
 from gpu_check.ranks.context import WARM_UP_STEPS, Context, Skip, note, require
+from gpu_check.ranks.expected import input_and_results
 from gpu_check.ranks.timing import describe, figures, time_in_turns
 
 
@@ -22,7 +23,7 @@ def _choose_device(context: Context) -> None:
 
 def _collectives(context: Context) -> None:
     rank, size = hvd.rank(), hvd.size()
-    every = np.arange(size * size * 3, dtype=np.float32).reshape(size, size, 3)
+    given, wanted = input_and_results(rank, size)
 
     def calls(own: Any) -> dict[str, Any]:
         return {
@@ -33,14 +34,7 @@ def _collectives(context: Context) -> None:
             "alltoall": hvd.alltoall(own),
         }
 
-    wanted = {
-        "allreduce": every.mean(0),
-        "broadcast": every[-1],
-        "reducescatter": every.sum(0)[rank : rank + 1],
-        "uneven allgather": np.concatenate([rows[sender:] for sender, rows in enumerate(every)]),
-        "alltoall": every[:, rank],
-    }
-    own = tf.identity(every[rank])
+    own = tf.identity(given)
     for how, results in (("eager", calls(own)), ("graph", tf.function(calls)(own))):
         for name, got in results.items():
             require(np.array_equal(got, wanted[name]), f"the {how} {name} is wrong")
