@@ -15,8 +15,8 @@
 #include "common/local_socket.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
-#include "proto/call_back.h"
 #include "proto/greeting.h"
+#include "rpc/reverse_connection.h"
 
 namespace hvd {
 namespace {

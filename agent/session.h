@@ -6,15 +6,15 @@
 #include <optional>
 
 #include "agent/batch_log.h"
-#include "agent/lookout.h"
 #include "agent/oom_watch.h"
 #include "agent/preparation.h"
 #include "agent/probe.h"
 #include "agent/rendezvous_server.h"
 #include "agent/table_relay.h"
 #include "agent/worker.h"
+#include "agent/worker_monitor.h"
 #include "common/event_loop.h"
-#include "proto/link.h"
+#include "rpc/link.h"
 
 namespace hvd {
 

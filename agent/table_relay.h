@@ -3,8 +3,8 @@
 // each of the others whom to fetch them from. This only saves time: whatever goes wrong here, the
 // host asks the launcher instead.
 //
-// On a connection of proto/call_back.h, the caller sends the table's number and gets the table,
-// each with its length in front. The answer waits until the source has that table itself.
+// On a connection of rpc/reverse_connection.h, the caller sends the table's number and gets the
+// table, each with its length in front. The answer waits until the source has that table itself.
 #pragma once
 
 #include <deque>
@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "common/event_loop.h"
-#include "proto/call_back.h"
 #include "proto/control.pb.h"
+#include "rpc/reverse_connection.h"
 
 namespace hvd {
 

@@ -13,7 +13,7 @@
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
-#include "proto/call_back.h"
+#include "rpc/reverse_connection.h"
 
 namespace hvd {
 namespace {

@@ -6,10 +6,10 @@
 #include <optional>
 
 #include "agent/input_pipe.h"
-#include "agent/keeper.h"
+#include "agent/subreaper.h"
 #include "common/event_loop.h"
 #include "common/process.h"
-#include "proto/link.h"
+#include "rpc/link.h"
 
 namespace hvd {
 

@@ -1,6 +1,9 @@
 add_library(hvd_config STATIC
-  agent_file.cpp allocation.cpp host_list.cpp job_file.cpp job_file_writer.cpp markers.cpp
-  requirements.cpp settings.cpp text_file.cpp values.cpp versions.cpp yaml.cpp yaml_values.cpp)
+  agent/agent_file.cpp
+  hosts/allocation.cpp hosts/host_list.cpp
+  job/job_file.cpp job/job_file_writer.cpp job/settings.cpp
+  requirements/markers.cpp requirements/requirements.cpp requirements/versions.cpp
+  text/text_file.cpp text/values.cpp text/yaml.cpp text/yaml_values.cpp)
 target_link_libraries(hvd_config PUBLIC hvd_system PRIVATE hvd_yaml_library)
 
 if(SKBUILD)

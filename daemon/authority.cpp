@@ -15,7 +15,7 @@
 #include "common/io.h"
 #include "common/random.h"
 #include "common/strings.h"
-#include "config/values.h"
+#include "config/text/values.h"
 #include "daemon/credentials.h"
 
 namespace hvd {

@@ -8,8 +8,8 @@
 
 #include "common/address.h"
 #include "common/strings.h"
-#include "config/text_file.h"
-#include "config/values.h"
+#include "config/text/text_file.h"
+#include "config/text/values.h"
 
 namespace hvd {
 namespace {

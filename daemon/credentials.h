@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/tls.h"
+#include "rpc/tls.h"
 
 namespace hvd {
 

@@ -12,7 +12,7 @@
 #include "common/io.h"
 #include "common/strings.h"
 #include "common/text.h"
-#include "config/values.h"
+#include "config/text/values.h"
 #include "daemon/credentials.h"
 #include "daemon/health.h"
 #include "daemon/host.h"

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "config/agent_file.h"
+#include "config/agent/agent_file.h"
 
 namespace hvd {
 

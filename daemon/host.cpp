@@ -6,7 +6,7 @@
 #include "common/resolver.h"
 #include "common/strings.h"
 #include "common/tcp.h"
-#include "config/values.h"
+#include "config/text/values.h"
 
 namespace hvd {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/fd.h"
-#include "config/agent_file.h"
-#include "daemon/ledger.h"
+#include "config/agent/agent_file.h"
+#include "daemon/resource_pool.h"
 
 namespace hvd {
 

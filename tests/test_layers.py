@@ -7,17 +7,30 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
-WORKER = ["common/", "proto/frames.h", "proto/ring.h"]
+WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]
 RUNTIME = ["base", "kernels", "transport", "rendezvous", "algorithms", "engine", "gpu", "api"]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
+CONFIG = ["text", "hosts", "requirements", "job", "agent"]
+LAUNCHER = ["policy", "output", "history", "hosts", "monitor", "job"]
+
+
+def layers(parent, names, below_all):
+    """Each of those folders may include the ones before it."""
+    folders = [f"{parent}{name}/" for name in names]
+    return {folder: below_all + folders[:height] for height, folder in enumerate(folders)}
+
+
 MAY_INCLUDE = {
     "common/": [],
     "proto/": ["common/"],
+    "rpc/": ["common/", "proto/"],
     "config/": ["common/"],
-    "agent/": ["common/", "proto/"],
-    "daemon/": ["common/", "proto/", "config/", "agent/"],
-    "launcher/": ["common/", "proto/", "config/", "agent/", "daemon/"],
+    **layers("config/", CONFIG, ["common/", "config/job_spec.h"]),
+    "agent/": ["common/", "proto/", "rpc/"],
+    "daemon/": ["common/", "proto/", "rpc/", "config/", "agent/"],
+    **layers("launcher/", LAUNCHER, ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/"]),
+    "cli/": ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/", "launcher/"],
     **{
         f"runtime/{layer}/": [*WORKER, *(f"runtime/{below}/" for below in RUNTIME[:height])]
         + [C_API] * (layer == "api")

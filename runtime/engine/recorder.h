@@ -3,11 +3,12 @@
 #include <mutex>
 #include <string_view>
 
-#include "proto/ring.h"
+#include "proto/flight_recorder.h"
 
 namespace hvd {
 
-// Writes this rank's ring (proto/ring.h). Any thread may call it. Without a ring it does nothing.
+// Writes this rank's ring (proto/flight_recorder.h). Any thread may call it. Without a ring it does
+// nothing.
 class Recorder {
  public:
   // The ring that this process's agent has provided, or null. It stays mapped for good.

@@ -32,12 +32,12 @@ endfunction()
 
 hvdrun_fuzzer(host_lists LIBRARIES hvd_config)
 hvdrun_fuzzer(node_ranges LIBRARIES hvd_config)
-hvdrun_fuzzer(job_files LIBRARIES hvd_record)
+hvdrun_fuzzer(job_files LIBRARIES hvd_history)
 hvdrun_fuzzer(environment_files LIBRARIES hvd_config)
 hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
-hvdrun_fuzzer(control_plane LIBRARIES hvd_starter)
+hvdrun_fuzzer(control_plane LIBRARIES hvd_hosts)
 hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_observation
-  FROM hvd_agent hvd_decisions ONLY agent/observer.cpp launcher/lines.cpp proto/packing.cpp)
+  FROM hvd_agent hvd_policy ONLY agent/worker_sampler.cpp common/lines.cpp proto/packing.cpp)
 hvdrun_fuzzer(data_plane LIBRARIES hvd_rendezvous
   FROM hvd_engine
   ONLY runtime/algorithms/message_runs.cpp runtime/engine/matcher.cpp runtime/engine/request.cpp)

@@ -1,9 +1,9 @@
 // The command line, with a word on each line of the input, and the shell's way of splitting words.
 // Nothing is run or looked up: parsing ends in a description of the job.
-#include "launcher/command_line.h"
+#include "cli/command_line.h"
 
+#include "cli/subcommand.h"
 #include "common/strings.h"
-#include "launcher/subcommand.h"
 #include "tests/fuzz/jobs.h"
 
 namespace hvd::fuzz {

@@ -5,9 +5,9 @@
 
 #include "common/io.h"
 #include "common/strings.h"
-#include "launcher/agent_starter.h"
-#include "proto/call_back.h"
+#include "launcher/hosts/agent_starter.h"
 #include "proto/greeting.h"
+#include "rpc/reverse_connection.h"
 #include "tests/fuzz/harness.h"
 
 namespace hvd::fuzz {

@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "common/strings.h"
-#include "config/markers.h"
-#include "config/requirements.h"
-#include "config/values.h"
-#include "config/versions.h"
+#include "config/requirements/markers.h"
+#include "config/requirements/requirements.h"
+#include "config/requirements/versions.h"
+#include "config/text/values.h"
 #include "tests/fuzz/harness.h"
 
 namespace hvd::fuzz {

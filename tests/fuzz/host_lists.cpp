@@ -2,10 +2,10 @@
 #include "common/address.h"
 #include "common/strings.h"
 #include "common/tcp.h"
-#include "config/agent_file.h"
-#include "config/host_list.h"
-#include "config/text_file.h"
-#include "config/values.h"
+#include "config/agent/agent_file.h"
+#include "config/hosts/host_list.h"
+#include "config/text/text_file.h"
+#include "config/text/values.h"
 #include "tests/fuzz/hosts.h"
 
 namespace hvd::fuzz {

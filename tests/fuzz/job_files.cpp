@@ -1,9 +1,9 @@
 // Job files, Horovod's configuration files, agents' files, job records, and their durations.
 #include "common/strings.h"
-#include "config/agent_file.h"
-#include "config/job_file.h"
-#include "config/values.h"
-#include "launcher/record.h"
+#include "config/agent/agent_file.h"
+#include "config/job/job_file.h"
+#include "config/text/values.h"
+#include "launcher/history/record.h"
 #include "tests/fuzz/hosts.h"
 #include "tests/fuzz/jobs.h"
 

@@ -1,8 +1,8 @@
 // What holds for a job, whether a file or the command line describes it.
 #pragma once
 
-#include "config/job_file.h"
-#include "config/values.h"
+#include "config/job/job_file.h"
+#include "config/text/values.h"
 #include "tests/fuzz/hosts.h"
 
 namespace hvd::fuzz {

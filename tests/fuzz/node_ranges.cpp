@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "common/strings.h"
-#include "config/allocation.h"
-#include "config/host_list.h"
-#include "config/values.h"
+#include "config/hosts/allocation.h"
+#include "config/hosts/host_list.h"
+#include "config/text/values.h"
 #include "tests/fuzz/hosts.h"
 
 namespace hvd::fuzz {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "agent/observer.h"
+#include "agent/worker_sampler.h"
 #include "common/io.h"
 #include "common/lines.h"
 #include "common/wire.h"

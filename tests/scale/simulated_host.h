@@ -21,7 +21,7 @@
 
 #include "agent/table_relay.h"
 #include "proto/frames.h"
-#include "proto/link.h"
+#include "rpc/link.h"
 
 namespace hvd {
 

@@ -7,7 +7,7 @@ import faulthandler
 import os
 import signal
 
-_SIGNAL = signal.SIGRTMIN + 9  # kStackSignal in proto/ring.h.
+_SIGNAL = signal.SIGRTMIN + 9  # kStackSignal in proto/flight_recorder.h.
 
 
 def offer() -> None:

@@ -1,9 +1,9 @@
-#include "launcher/diagnosis.h"
+#include "launcher/monitor/diagnosis.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include "agent/observer.h"
+#include "agent/worker_sampler.h"
 #include "common/io.h"
 #include "common/text.h"
 #include "runtime/engine/recorder.h"

@@ -5,9 +5,9 @@
 
 #include "common/lines.h"
 #include "common/text.h"
-#include "config/host_list.h"
-#include "launcher/job.h"
-#include "launcher/placement.h"
+#include "config/hosts/host_list.h"
+#include "launcher/policy/job.h"
+#include "launcher/policy/placement.h"
 #include "tests/cpp/catch.h"
 
 namespace hvd {

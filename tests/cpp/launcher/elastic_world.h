@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/elastic/membership.h"
+#include "launcher/policy/elastic/membership.h"
 
 namespace hvd::elastic {
 

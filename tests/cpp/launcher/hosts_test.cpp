@@ -1,10 +1,10 @@
 #include "common/io.h"
 #include "common/strings.h"
 #include "common/text.h"
-#include "config/allocation.h"
-#include "config/host_list.h"
-#include "config/text_file.h"
-#include "config/values.h"
+#include "config/hosts/allocation.h"
+#include "config/hosts/host_list.h"
+#include "config/text/text_file.h"
+#include "config/text/values.h"
 #include "tests/cpp/catch.h"
 
 namespace hvd {

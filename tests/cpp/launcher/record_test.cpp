@@ -1,4 +1,4 @@
-#include "launcher/record.h"
+#include "launcher/history/record.h"
 
 #include "tests/cpp/catch.h"
 

@@ -1,12 +1,12 @@
-#include "config/requirements.h"
+#include "config/requirements/requirements.h"
 
 #include <filesystem>
 #include <fstream>
 
 #include "common/random.h"
 #include "common/text.h"
-#include "config/markers.h"
-#include "config/versions.h"
+#include "config/requirements/markers.h"
+#include "config/requirements/versions.h"
 #include "tests/cpp/catch.h"
 
 namespace hvd {

@@ -1,0 +1,314 @@
+#include "agent/subreaper.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <utility>
+
+#include "agent/blocked_call.h"
+#include "common/error.h"
+#include "common/io.h"
+#include "common/resource_limits.h"
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+// How long what a finished worker left behind may take to end by itself: a `tee` that still has
+// output to write, or Python's resource tracker.
+constexpr std::chrono::milliseconds kLinger{1000};
+// The same after a failure, which has to end the job within 2 s.
+constexpr std::chrono::milliseconds kShortLinger{300};
+
+// An order is the signal SIGRTMIN plus the number of a signal to pass on, or plus one of these.
+constexpr int kRelease = SIGTERM + 1;
+constexpr int kRelayUsr1 = kRelease + 1;
+constexpr int kRelayUsr2 = kRelease + 2;
+
+// One packet on the channel.
+struct Report {
+  pid_t keeper = 0;
+  ExitStatus worker;
+};
+
+void report_exit(int channel, ExitStatus status) {
+  const Report report{::getpid(), status};
+  ::send(channel, &report, sizeof report, MSG_NOSIGNAL);
+}
+
+Fd watch_signals(int first, int last) {
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  for (int signal = first; signal <= last; ++signal) sigaddset(&wanted, signal);
+  return Fd(::signalfd(-1, &wanted, SFD_NONBLOCK));
+}
+
+std::vector<int> numbered_entries(const char* directory) {
+  std::vector<int> numbers;
+  for (const auto& entry : std::filesystem::directory_iterator(directory)) {
+    if (const auto number = parse_integer(entry.path().filename().native())) {
+      numbers.push_back(static_cast<int>(*number));
+    }
+  }
+  return numbers;
+}
+
+// Numbered as in proc_pid_stat(5).
+enum Field { kParent = 4, kBlocked = 32, kCaught = 34 };
+
+int64_t stat_field(pid_t pid, Field field) {
+  const std::string stat = text_if_readable(cat("/proc/", pid, "/stat"));
+  // The second field is the name, which may hold anything.
+  const auto rest = split_words(std::string_view(stat).substr(stat.rfind(')') + 1));
+  return std::ssize(rest) > field - 3 ? parse_integer(rest[field - 3]).value_or(0) : 0;
+}
+
+// The kernel's own list where it has one: a search by every keeper grows with their square.
+std::vector<pid_t> own_children() {
+  std::vector<pid_t> children;
+  const std::string list = text_if_readable(cat("/proc/self/task/", ::getpid(), "/children"));
+  for (const std::string& word : split_words(list)) {
+    if (const auto pid = parse_integer(word)) children.push_back(static_cast<pid_t>(*pid));
+  }
+  if (!children.empty()) return children;
+  children = numbered_entries("/proc");
+  std::erase_if(children, [](pid_t pid) { return stat_field(pid, kParent) != ::getpid(); });
+  return children;
+}
+
+// While a process is in sigwait, the kernel shows the signals that it waits for as not blocked.
+uint64_t awaited_signals(pid_t pid) {
+  const std::string process = cat("/proc/", pid);
+  const BlockedCall call = blocked_call(process).value_or(BlockedCall{});
+  if (call.number != SYS_rt_sigtimedwait) return 0;
+  const auto set = read_argument<uint64_t>(process, call.first, 1);
+  return set.empty() ? 0 : set[0];
+}
+
+// Only to those that expect it. It would end a wrapping shell, or a script that is still importing.
+void offer_signal(pid_t group, int signal) {
+  for (const pid_t pid : numbered_entries("/proc")) {
+    if (::getpgid(pid) != group) continue;
+    const uint64_t expected =
+        stat_field(pid, kCaught) | stat_field(pid, kBlocked) | awaited_signals(pid);
+    if ((expected >> (signal - 1) & 1) != 0) ::kill(pid, signal);
+  }
+}
+
+// Whoever kills every hvdrun by its name or command line must miss the keepers, which clean up.
+void take_own_name() {
+  constexpr std::string_view kName = "hvd-keeper";
+  ::prctl(PR_SET_NAME, std::string(kName).c_str());
+  const Fd command_line(::open("/proc/self/cmdline", O_RDONLY));
+  const size_t size = read_up_to(command_line.get(), 8192).size();
+  if (size <= kName.size()) return;
+  std::memset(program_invocation_name, 0, size);  // It points at the arguments themselves.
+  kName.copy(program_invocation_name, kName.size());
+}
+
+class Tree {
+ public:
+  Tree(pid_t agent, int channel, pid_t worker)
+      : agent_(agent),
+        channel_(channel),
+        worker_(worker),
+        child_ended_(watch_signals(SIGCHLD, SIGCHLD)),
+        orders_(watch_signals(SIGRTMIN + 1, SIGRTMIN + kRelayUsr2)) {}
+
+  // Returns when no process is left.
+  void keep() {
+    while (reap()) {
+      int signal = await_order();
+      if (signal == kRelayUsr1) signal = got_too(SIGUSR1) ? 0 : SIGUSR1;
+      if (signal == kRelayUsr2) signal = got_too(SIGUSR2) ? 0 : SIGUSR2;
+      if (signal == 0) continue;
+      if (signal == kRelease) {
+        if (reported_) linger();
+        return kill_all();
+      }
+      if (signal == SIGKILL) return kill_all();
+      terminating_ = terminating_ || signal == SIGTERM;
+      if (!reported_) pass_on(signal);
+    }
+  }
+
+ private:
+  // Zero if something else has happened. An agent that is gone has released us.
+  [[nodiscard]] int await_order() const {
+    pollfd events[3] = {
+        {channel_, POLLIN, 0}, {orders_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
+    ::poll(events, 3, -1);
+    signalfd_siginfo order{};
+    if (::read(orders_.get(), &order, sizeof order) < 0) {
+      return events[0].revents != 0 ? kRelease : 0;
+    }
+    // Beyond the limit on pending signals, the kernel forgets the sender.
+    const bool is_agents = order.ssi_pid == 0 || std::cmp_equal(order.ssi_pid, agent_);
+    return is_agents ? static_cast<int>(order.ssi_signo) - SIGRTMIN : 0;
+  }
+
+  void pass_on(int signal) const {
+    if (signal == SIGUSR1 || signal == SIGUSR2) return offer_signal(worker_, signal);
+    ::kill(-worker_, signal);
+    ::kill(-worker_, SIGCONT);  // A stopped worker would sit out the grace period.
+  }
+
+  // A scheduler may signal every process of a job, in any order, long before the launcher's own
+  // word comes round. The keeper blocks all signals, so its copy waits here.
+  static bool got_too(int signal) {
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, signal);
+    const timespec patience{0, 200'000'000};
+    return ::sigtimedwait(&wanted, nullptr, &patience) == signal;
+  }
+
+  // Whether any process is left.
+  bool reap() {
+    read_some(child_ended_.get());
+    int status = 0;
+    pid_t pid = 0;
+    while ((pid = ::waitpid(-1, &status, WNOHANG)) > 0) {
+      if (pid != worker_) continue;
+      status_ = ExitStatus::from_wait(status);
+      terminating_ = terminating_ || (status_->signal == SIGTERM && got_too(SIGTERM));
+    }
+    // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
+    if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
+      report_exit(channel_, *status_);
+      reported_ = true;
+      const bool succeeded = status_->number() == 0 && !terminating_;
+      linger_until_ = std::chrono::steady_clock::now() + (succeeded ? kLinger : kShortLinger);
+    }
+    return pid == 0;
+  }
+
+  void await_child(std::chrono::milliseconds most) {
+    pollfd event{child_ended_.get(), POLLIN, 0};
+    ::poll(&event, 1, static_cast<int>(most.count()));
+  }
+
+  void linger() {
+    while (reap() && std::chrono::steady_clock::now() < linger_until_) await_child(kLinger / 10);
+  }
+
+  // Only our own children are killed, whose ids cannot be reused before we reap them. Their
+  // children then become ours.
+  void kill_all() {
+    if (!status_) ::kill(-worker_, SIGKILL);
+    while (reap()) {
+      for (const pid_t pid : own_children()) ::kill(pid, SIGKILL);
+      await_child(std::chrono::seconds(1));
+    }
+  }
+
+  pid_t agent_;
+  int channel_;
+  pid_t worker_;
+  Fd child_ended_;
+  Fd orders_;
+  std::optional<ExitStatus> status_;
+  std::chrono::steady_clock::time_point linger_until_;
+  bool reported_ = false;
+  bool terminating_ = false;
+};
+
+// The keeper is a fork of the threaded agent with no exec, which makes it cheap. It may use the
+// allocator, which the C library keeps consistent across fork, but none of the agent's objects.
+[[noreturn]] void run_keeper(pid_t agent, int channel, ProcessSpec worker,
+                             const Keepers::Files& files) noexcept {
+  ::setsid();
+  take_own_name();
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  // The launcher takes the agent's streams closing to mean that it is gone.
+  for (const int fd : {0, 1, 2}) ::dup2(channel, fd);
+  std::vector<int> kept{0, 1, 2, channel, worker.input, worker.output, worker.errors};
+  for (const auto& [variable, fd] : files) {
+    kept.push_back(fd);
+    worker.environment[variable] = path_for_others(fd);
+  }
+  for (const int fd : numbered_entries("/proc/self/fd")) {
+    if (std::ranges::count(kept, fd) == 0) ::close(fd);
+  }
+  worker.signal_when_orphaned = SIGKILL;
+  try {
+    const pid_t pid = retry_at_limit([&worker] { return spawn(worker); });
+    for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
+    Tree(agent, channel, pid).keep();
+  } catch (const Error& error) {
+    write_all(worker.errors, cat("hvdrun: ", error.what(), '\n'));
+    report_exit(channel, {.code = 126});
+  }
+  ::_exit(0);
+}
+
+}  // namespace
+
+Keepers::Keepers(EventLoop& loop) : loop_(loop) {
+  auto [ours, theirs] = make_socket_pair(SOCK_SEQPACKET);
+  channel_ = Watched(loop, std::move(ours));
+  their_end_ = std::move(theirs);
+  await_reports();
+  // Whatever started the agent may have had it blocked.
+  sigset_t child;
+  sigemptyset(&child);
+  sigaddset(&child, SIGCHLD);
+  ::pthread_sigmask(SIG_UNBLOCK, &child, nullptr);
+}
+
+pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers handlers) {
+  const pid_t agent = ::getpid();
+  // The keeper keeps them all blocked: schedulers signal every process of a job.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  const pid_t pid = ::fork();
+  if (pid == 0) run_keeper(agent, their_end_.get(), worker, files);
+  const int error = errno;
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (pid < 0) fail_to_fork(error);
+  handlers_[pid] = std::move(handlers);
+  loop_.on_child_exit(pid, [this, pid](ExitStatus status) {
+    read_reports();  // Its worker's exit comes first.
+    handlers_.extract(pid).mapped().on_gone(status);
+  });
+  return pid;
+}
+
+void Keepers::signal(pid_t keeper, int number) {
+  if (number > 0 && number < kRelease) ::kill(keeper, SIGRTMIN + number);
+}
+
+void Keepers::relay(pid_t keeper, int number) {
+  ::kill(keeper, SIGRTMIN + (number == SIGUSR1 ? kRelayUsr1 : kRelayUsr2));
+}
+
+void Keepers::release(pid_t keeper) {
+  ::kill(keeper, SIGRTMIN + kRelease);
+}
+
+void Keepers::await_reports() {
+  channel_.when_readable([this] {
+    await_reports();
+    read_reports();
+  });
+}
+
+void Keepers::read_reports() {
+  for (Report report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
+    handlers_.at(report.keeper).on_worker_exit(report.worker);
+  }
+}
+
+}  // namespace hvd

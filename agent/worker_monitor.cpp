@@ -1,0 +1,53 @@
+#include "agent/worker_monitor.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::milliseconds kPollPeriod{50};
+constexpr int kMostPolls = 20;
+
+}  // namespace
+
+Lookout::Lookout(EventLoop& loop, std::function<void(pb::Event)> report)
+    : report_(std::move(report)), poll_(loop) {}
+
+// The rings are read at once, before a stall shutdown can empty them. Stacks are added later.
+void Lookout::observe(const pb::Observe& request) {
+  pb::Event event;
+  event.mutable_observed()->set_round(request.round());
+  for (const auto& [worker, observer] : observers_) {
+    pb::Observation& seen = *event.mutable_observed()->add_workers() = observer.observe();
+    seen.set_worker(worker);
+    seen.clear_stack();
+  }
+  if (!request.stacks()) return report_(std::move(event));
+  awaiting_stacks_.push_back(std::move(event));
+  if (awaiting_stacks_.size() > 1) return;
+  stacks_.clear();
+  for (auto& [worker, observer] : observers_) {
+    if (observer.request_stack()) stacks_[worker] = "";
+  }
+  await_stacks(kMostPolls);
+}
+
+// A stack is whole once it has stopped growing.
+void Lookout::await_stacks(int polls_left) {
+  bool whole = true;
+  for (auto& [worker, stack] : stacks_) {
+    const auto observer = observers_.find(worker);
+    if (observer == observers_.end()) continue;
+    const std::string before = std::exchange(stack, observer->second.observe().stack());
+    whole = whole && !stack.empty() && stack == before;
+  }
+  if (!whole && polls_left > 0) {
+    return poll_.start(kPollPeriod, [this, polls_left] { await_stacks(polls_left - 1); });
+  }
+  for (pb::Event& event : std::exchange(awaiting_stacks_, {})) {
+    for (pb::Observation& seen : *event.mutable_observed()->mutable_workers()) {
+      seen.set_stack(stacks_[seen.worker()]);
+    }
+    report_(std::move(event));
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,154 @@
+#include "agent/worker_sampler.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+#include <map>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/random.h"
+#include "common/resource_limits.h"
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+constexpr int kRecentOperations = 4;
+constexpr size_t kMostStackBytes = size_t{32} << 10;
+
+double seconds(int64_t nanoseconds) {
+  return static_cast<double>(nanoseconds) / 1e9;
+}
+
+// Subtracts in floating point, because a worker's stray write can put any number in the ring.
+double age(int64_t now, int64_t then) {
+  return seconds(now) - seconds(then);
+}
+
+// The rest of the line that starts with `key` in a status file of /proc.
+std::string field(const std::string& status, std::string_view key) {
+  const size_t line = status.find(cat('\n', key, ':'));
+  if (line == std::string::npos) return {};
+  const size_t begin = line + key.size() + 2;
+  return std::string(trim(status.substr(begin, status.find('\n', begin) - begin)));
+}
+
+bool is_stopped(const std::string& status) {
+  return lower_case(field(status, "State")).starts_with('t');
+}
+
+void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen) {
+  std::map<uint64_t, pb::Observation::Operation> pending;
+  std::map<std::pair<int64_t, uint64_t>, pb::Observation::Operation, std::greater<>> ended;
+  for (const ring::Entry& entry : ring.entries) {
+    const uint64_t number = entry.number.load(std::memory_order_acquire);
+    if (number == 0) continue;
+    const int64_t ended_at = entry.ended_at.load();
+    pb::Observation::Operation operation;
+    operation.set_name(entry.name, ::strnlen(entry.name, sizeof entry.name));
+    operation.set_set(entry.set);
+    operation.set_age(age(now, ended_at != 0 ? ended_at : entry.submitted_at));
+    if (const ring::Wait wait = entry.waits_for; wait <= ring::Wait::nccl) {
+      operation.set_waits_for(static_cast<pb::Observation::Operation::Wait>(wait));
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (entry.number.load() != number) continue;
+    (ended_at == 0 ? pending[number] : ended[{ended_at, number}]) = std::move(operation);
+  }
+  for (auto& [number, operation] : pending) *seen.add_pending() = std::move(operation);
+  for (auto& [when, operation] : ended) {
+    if (seen.recent_size() < kRecentOperations) *seen.add_recent() = std::move(operation);
+  }
+}
+
+}  // namespace
+
+Observer::Observer()
+    : label_("hvdrun-ring-" + random_hex(8)),
+      ring_file_(private_memory_file(label_.c_str())),
+      stack_file_(private_memory_file("hvdrun-stack")),
+      stack_path_(path_for_others(stack_file_.get())) {
+  void* memory = MAP_FAILED;
+  if (::ftruncate(ring_file_.get(), sizeof(ring::Ring)) == 0) {
+    memory = ::mmap(nullptr, sizeof(ring::Ring), PROT_READ, MAP_SHARED, ring_file_.get(), 0);
+  }
+  if (memory == MAP_FAILED) {
+    fail(ErrorKind::system, "cannot make a worker's ring of operations: ",
+         errno == ENOMEM ? memory_limit_text() : write_error_text(errno));
+  }
+  ring_ = static_cast<const ring::Ring*>(memory);
+}
+
+Observer::~Observer() {
+  ::munmap(const_cast<ring::Ring*>(ring_), sizeof(ring::Ring));
+}
+
+std::map<std::string, int> Observer::files() const {
+  return {{ring::kRingVariable, ring_file_.get()}, {ring::kStackVariable, stack_file_.get()}};
+}
+
+void Observer::hand_over(pid_t holder) {
+  stack_path_ = cat("/proc/", holder, "/fd/", stack_file_.get());
+  ring_file_.reset();
+  stack_file_.reset();
+}
+
+std::string Observer::thread_directory() const {
+  // The id may have been reused, or belong to another namespace. Only the worker maps this ring.
+  const std::string process = cat("/proc/", ring_->process.load());
+  if (!contains(text_if_readable(process + "/maps"), label_)) return {};
+  const std::string thread = cat(process, "/task/", ring_->thread.load());
+  return ::access(thread.c_str(), F_OK) == 0 ? thread
+                                             : cat(process, "/task/", ring_->process.load());
+}
+
+pb::Observation Observer::observe() const {
+  pb::Observation seen;
+  const int64_t now = ring::now();
+  seen.set_clock(seconds(now));
+  const ring::Phase phase = ring_->phase;
+  if (phase == ring::Phase::before_init || phase > ring::Phase::shut_down) return seen;
+  seen.set_phase(static_cast<pb::Observation::Phase>(phase));
+  seen.set_pid(ring_->process);
+  seen.set_phase_age(age(now, ring_->phase_since));
+  seen.set_operations(ring_->ended);
+  const int64_t waited = ring_->waited;
+  const int64_t since = ring_->waiting_since;
+  seen.set_waited(seconds(waited) + (since != 0 ? age(now, since) : 0));
+  for (const uint64_t serial : ring_->sets) {
+    if (serial != 0) seen.add_sets(serial);
+  }
+  read_operations(*ring_, now, seen);
+
+  if (const std::string thread = thread_directory(); !thread.empty()) {
+    const std::string status = text_if_readable(thread + "/status");
+    seen.set_stopped(is_stopped(status));
+    seen.set_uninterruptible(field(status, "State").starts_with('D'));
+  }
+  const Fd stack(::open(stack_path_.c_str(), O_RDONLY | O_CLOEXEC));
+  for (const std::string& line : split(read_up_to(stack.get(), kMostStackBytes), '\n')) {
+    if (trim(line).starts_with("File ")) *seen.mutable_stack() += cat(trim(line), '\n');
+  }
+  return seen;
+}
+
+bool Observer::request_stack() {
+  // Python writes one byte once it handles the signal, which would otherwise end the process.
+  const Fd stack(::open(stack_path_.c_str(), O_WRONLY | O_CLOEXEC));
+  if (::lseek(stack.get(), 0, SEEK_END) < 1 || ::ftruncate(stack.get(), 1) != 0) return false;
+  const std::string thread = thread_directory();
+  if (thread.empty()) return false;
+  const std::string status = text_if_readable(thread + "/status");
+  const int signal = SIGRTMIN + ring::kStackSignal;
+  const uint64_t caught = std::strtoull(field(status, "SigCgt").c_str(), nullptr, 16);
+  if (is_stopped(status) || (caught >> (signal - 1) & 1) == 0) return false;
+  const long id = parse_integer(field(status, "Pid")).value_or(-1);
+  return ::syscall(SYS_tgkill, ring_->process.load(), id, signal) == 0;
+}
+
+}  // namespace hvd

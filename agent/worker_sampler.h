@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+
+#include "common/fd.h"
+#include "proto/flight_recorder.h"
+#include "proto/observation.pb.h"
+
+namespace hvd {
+
+// Looks at one worker without needing its help.
+class Observer {
+ public:
+  Observer();
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  ~Observer();
+
+  // The descriptors that the worker needs, by the variable that is to hold the path of each.
+  [[nodiscard]] std::map<std::string, int> files() const;
+  // Closes them, now that `holder` has them under the same numbers.
+  void hand_over(pid_t holder);
+
+  // It holds whatever stack has been written since the last request.
+  [[nodiscard]] pb::Observation observe() const;
+  // Asks a Python worker for the stack of the thread that called init, which takes it a moment.
+  // False if it cannot be asked: it is not Python, has not called init, or is stopped.
+  bool request_stack();
+
+ private:
+  // The directory in /proc of that thread, or "" if it is gone.
+  [[nodiscard]] std::string thread_directory() const;
+
+  std::string label_;
+  Fd ring_file_;
+  Fd stack_file_;
+  std::string stack_path_;
+  const ring::Ring* ring_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,21 @@
+add_library(hvd_command_line STATIC command_line.cpp options.cpp spelling.cpp subcommand.cpp)
+target_include_directories(hvd_command_line SYSTEM PRIVATE "${CLI11_INCLUDE}")
+target_link_libraries(hvd_command_line PUBLIC hvd_config)
+
+add_executable(hvdrun
+  agent_commands.cpp check.cpp copies.cpp information.cpp job_commands.cpp main.cpp
+  subcommands.cpp)
+target_link_libraries(hvdrun PRIVATE hvd_command_line hvd_job)
+target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
+
+add_executable(horovodrun horovodrun.c)
+target_link_libraries(horovodrun PRIVATE hvd_settings)
+
+# Keeps the directories of shared libraries that are not the system's, such as conda's.
+set_target_properties(hvdrun PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS hvdrun horovodrun RUNTIME DESTINATION "${HVDRUN_BINDIR}")
+
+# These run once. This halves the time to compile them.
+foreach(part hvdrun hvd_command_line)
+  target_compile_options(${part} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()

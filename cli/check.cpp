@@ -1,0 +1,247 @@
+#include "cli/check.h"
+
+#include <algorithm>
+#include <map>
+
+#include "common/error.h"
+#include "common/strings.h"
+#include "launcher/history/json.h"
+#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/expectations.h"
+#include "launcher/hosts/routes.h"
+#include "launcher/policy/placement.h"
+#include "proto/variables.h"
+
+namespace hvd {
+namespace {
+
+// Beyond this many hosts, each probes only the ones that follow it.
+constexpr size_t kMostTargets = 32;
+
+// A host's facts: the key in JSON, and the label in the table.
+constexpr std::pair<const char*, const char*> kFacts[] = {{"hvdrun", "hvdrun"},
+                                                          {"program", "program"},
+                                                          {"directory", "directory"},
+                                                          {"python", "Python"},
+                                                          {"frameworks", "frameworks"},
+                                                          {"driver", "GPU driver"},
+                                                          {"nccl", "NCCL"},
+                                                          {"gpus", "GPUs"},
+                                                          {"ranks", "ranks"},
+                                                          {"cores", "cores"},
+                                                          {"memory", "memory"},
+                                                          {"shared_memory", "free in /dev/shm"},
+                                                          {"open_files", "open files"},
+                                                          {"locked_memory", "locked memory"}};
+
+struct Finding {
+  bool fatal;
+  std::string text;
+  std::string fix;
+  std::vector<std::string> hosts;
+};
+
+struct Route {
+  std::string from;
+  std::string to;
+  std::vector<std::string> addresses;
+};
+
+struct Report {
+  std::vector<std::string> names;
+  std::vector<Environment> facts;  // By host. Empty for one that was not reached.
+  std::vector<Route> routes;
+  std::vector<Finding> findings;
+  std::map<std::pair<std::string, std::string>, size_t> finding_with;  // By text and fix.
+
+  void add(bool fatal, const std::string& text, const std::string& fix, const std::string& host) {
+    const auto [entry, is_new] = finding_with.try_emplace({text, fix}, findings.size());
+    if (is_new) findings.push_back({fatal, text, fix});
+    if (!host.empty()) findings[entry->second].hosts.push_back(host);
+  }
+  [[nodiscard]] bool passed() const { return std::ranges::none_of(findings, &Finding::fatal); }
+};
+
+Environment facts_of(const pb::Prepared& prepared) {
+  Environment facts = with_variables(prepared.facts());
+  facts["program"] = prepared.program();
+  facts["directory"] = prepared.directory();
+  facts["gpus"] = cat(prepared.gpus());
+  const Installed installed = installed_on(prepared);
+  std::vector<std::string> frameworks;
+  for (const char* name : {"torch", "tensorflow", "tensorflow-cpu", "keras", "jax", "numpy"}) {
+    const auto found = installed.python.find(name);
+    if (found != installed.python.end())
+      frameworks.push_back(cat(name, ' ', found->second.version));
+  }
+  facts["frameworks"] = join(frameworks);
+  return facts;
+}
+
+void add_hosts(const Cluster& cluster, const JobSpec& spec,
+               const std::optional<Requirements>& expected, Report& report) {
+  for (int host = 0; host < cluster.size(); ++host) {
+    const pb::Prepared& prepared = cluster.report(host);
+    const std::string& name = report.names.emplace_back(spec.hosts[host].name);
+    report.facts.push_back(cluster.connected(host) ? facts_of(prepared) : Environment());
+    for (const pb::Problem& problem : prepared.problems()) {
+      report.add(problem.status() != 0, problem.text(), problem.fix(), name);
+    }
+    const Installed installed = installed_on(prepared);
+    if (installed.python.contains("horovod")) {
+      report.add(true, "Horovod is installed beside hvdrun, and they share files",
+                 "pip uninstall horovod hvdrun, then install hvdrun again", name);
+    }
+    if (!expected || prepared.facts().empty()) continue;
+    for (const auto& [package, wanted, found] : find_differences(*expected, installed)) {
+      report.add(true, cat(package, " is ", found, ", but ", wanted, " is expected"),
+                 "install that, or update " + spec.software.expect, name);
+    }
+  }
+}
+
+void add_placement(const Cluster& cluster, const JobSpec& spec, Report& report) {
+  const std::vector<int> gpus = cluster.gpus();
+  try {
+    const Placement placement = place(spec, gpus);
+    if (!placement.warning.empty())
+      report.add(false, placement.warning, "add slots, or lower -np", "");
+    for (int host = 0; host < cluster.size(); ++host) {
+      if (!cluster.connected(host)) continue;
+      const auto ranks = std::ssize(placement.ranks_on[host]);
+      report.facts[host]["ranks"] = cat(ranks);
+      if (gpus[host] == 0 || ranks <= gpus[host]) continue;
+      report.add(false, "there are more ranks than GPUs, and NCCL cannot share one",
+                 "give the host one slot for each GPU", report.names[host]);
+    }
+  } catch (const Error& error) {
+    report.add(true, error.what(), "change -np or the hosts", "");
+  }
+}
+
+void add_mismatches(Report& report) {
+  for (const std::string fact : {"python", "frameworks", "nccl"}) {
+    std::map<std::string, std::vector<std::string>> hosts_with;
+    for (size_t host = 0; host < report.names.size(); ++host) {
+      if (report.facts[host].empty()) continue;
+      hosts_with[value_of(report.facts[host], fact)].push_back(report.names[host]);
+    }
+    if (hosts_with.size() < 2) continue;
+    std::vector<std::string> kinds;
+    kinds.reserve(hosts_with.size());
+    for (const auto& [value, hosts] : hosts_with) {
+      kinds.push_back(cat(value.empty() ? "none" : value, " on ", some_of(hosts)));
+    }
+    report.add(false, cat("the hosts differ in ", fact, ": ", join(kinds, "; ")),
+               "install the same versions everywhere", "");
+  }
+}
+
+void add_routes(Cluster& cluster, Report& report) {
+  std::vector<int> listening;
+  for (int host = 0; host < cluster.size(); ++host) {
+    if (cluster.connected(host) && cluster.report(host).has_listener()) listening.push_back(host);
+  }
+  std::vector<std::vector<int>> targets(cluster.size());
+  for (size_t i = 0; i < listening.size(); ++i) {
+    for (size_t step = 1; step < listening.size() && step <= kMostTargets; ++step) {
+      const int target = listening[(i + step) % listening.size()];
+      if (cluster.is_local(listening[i]) && cluster.is_local(target)) continue;
+      targets[listening[i]].push_back(target);
+    }
+    std::ranges::sort(targets[listening[i]]);
+  }
+  const std::vector<pb::Probed> results = cluster.probe(targets);
+  for (const int host : listening) {
+    if (!cluster.connected(host)) {
+      report.add(true, "its agent was lost", "check that the host stays up", report.names[host]);
+    }
+    for (int i = 0; i < results[host].targets_size(); ++i) {
+      const pb::Listener& listener = cluster.report(targets[host][i]).listener();
+      Route route{report.names[host], report.names[targets[host][i]]};
+      for (const int address : results[host].targets(i).addresses()) {
+        route.addresses.push_back(listener.addresses(address).ip());
+      }
+      std::ranges::sort(route.addresses);
+      const Obstacle obstacle = no_route("it", route.to, listener);
+      if (route.addresses.empty()) report.add(true, obstacle.text, obstacle.fix, route.from);
+      report.routes.push_back(std::move(route));
+    }
+  }
+}
+
+std::string as_text(const Report& report) {
+  std::string text;
+  for (size_t host = 0; host < report.names.size(); ++host) {
+    const Environment& facts = report.facts[host];
+    std::vector<std::vector<std::string>> rows{{"", "reachable", facts.empty() ? "NO" : "yes"}};
+    for (const auto& [key, label] : kFacts) {
+      const std::string value = value_of(facts, key);
+      if (!facts.empty()) rows.push_back({"", label, value.empty() ? "-" : value});
+    }
+    text += cat(report.names[host], '\n', format_table(rows), '\n');
+  }
+  std::vector<std::vector<std::string>> rows;
+  rows.reserve(report.routes.size());
+  for (const auto& [from, to, addresses] : report.routes) {
+    rows.push_back({"", from, "->", to, addresses.empty() ? "NO" : join(addresses)});
+  }
+  if (!rows.empty()) text += cat("Connections\n", format_table(rows), '\n');
+  for (const auto& [fatal, what, fix, hosts] : report.findings) {
+    text +=
+        cat(fatal ? "error: " : "warning: ", some_of(hosts), hosts.empty() ? "" : ": ", what, '\n');
+    if (!fix.empty()) text += cat("  fix: ", fix, '\n');
+  }
+  return text + (report.passed() ? "The job can start.\n" : "The job cannot start.\n");
+}
+
+std::string as_json(const Report& report) {
+  std::vector<std::string> hosts;
+  for (size_t host = 0; host < report.names.size(); ++host) {
+    std::string fields = cat(R"("name": )", json_string(report.names[host]), R"(, "reachable": )",
+                             report.facts[host].empty() ? "false" : "true");
+    for (const auto& [key, label] : kFacts) {
+      const std::string value = value_of(report.facts[host], key);
+      fields += cat(", \"", key, "\": ",
+                    value.empty()       ? "null"
+                    : all_digits(value) ? value
+                                        : json_string(value));
+    }
+    hosts.push_back(cat("\n  {", fields, '}'));
+  }
+  std::vector<std::string> routes;
+  routes.reserve(report.routes.size());
+  for (const auto& [from, to, addresses] : report.routes) {
+    routes.push_back(cat("\n  {\"from\": ", json_string(from), R"(, "to": )", json_string(to),
+                         R"(, "addresses": )", json::texts(addresses), '}'));
+  }
+  std::vector<std::string> problems;
+  problems.reserve(report.findings.size());
+  for (const auto& [fatal, text, fix, names] : report.findings) {
+    problems.push_back(cat("\n  {\"severity\": ", fatal ? R"("error")" : R"("warning")",
+                           R"(, "hosts": )", json::texts(names), R"(, "text": )", json_string(text),
+                           R"(, "fix": )", json_string(fix), '}'));
+  }
+  return cat(R"({"version": 1, "ok": )", report.passed() ? "true" : "false", ",\n \"hosts\": [",
+             join(hosts, ","), "],\n \"connections\": [", join(routes, ","), "],\n \"problems\": [",
+             join(problems, ","), "]}\n");
+}
+
+}  // namespace
+
+CheckResult check_job(EventLoop& loop, const JobSpec& spec, bool json) {
+  const std::optional<Requirements> expected = read_expectations(spec);
+  Cluster cluster(loop, spec, Cluster::OnProblem::record);
+  pb::Prepare extras;
+  extras.set_inspect(true);
+  cluster.prepare(extras);
+  Report report;
+  add_hosts(cluster, spec, expected, report);
+  add_placement(cluster, spec, report);
+  add_mismatches(report);
+  add_routes(cluster, report);
+  cluster.close();
+  return {report.passed(), json ? as_json(report) : as_text(report)};
+}
+
+}  // namespace hvd

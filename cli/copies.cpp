@@ -1,0 +1,74 @@
+#include "cli/copies.h"
+
+#include <algorithm>
+
+#include "common/rank_lock.h"
+#include "common/strings.h"
+#include "config/text/values.h"
+
+namespace hvd {
+namespace {
+
+struct OuterLauncher {
+  const char* size;
+  const char* rank;
+  const char* proof;  // Batch scripts also set some sizes, for the programs that they start once.
+  const char* fix;
+  const char* runner;  // What goes before the command, in place of hvdrun.
+};
+
+constexpr const char* kOnlyOne = "Leave out hvdrun, or give it the hosts and leave out mpirun:";
+constexpr OuterLauncher kOuterLaunchers[] = {
+    {"HOROVOD_SIZE", "HOROVOD_RANK", "HVDRUN_AGENT", "Leave out the inner hvdrun:", "hvdrun "},
+    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_PROCID",
+     "Leave out srun, because hvdrun starts the ranks on all nodes itself:", "hvdrun "},
+    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", kOnlyOne,
+     "hvdrun -H HOSTS "},
+    {"PMI_SIZE", "PMI_RANK", "PMI_RANK", kOnlyOne, "hvdrun -H HOSTS "},
+    {"PET_NNODES", "PET_NODE_RANK", "PET_NNODES",
+     "Use torchrun, which reads these variables and under which hvd.init() forms one job:",
+     "torchrun --no-python "},
+    {"WORLD_SIZE", "RANK", "RANK",
+     "Run hvdrun only where RANK is 0, with all hosts in -H. Or leave it out, because hvd.init() "
+     "joins by RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT:",
+     ""},
+};
+
+// PET_NNODES may be MIN:MAX.
+bool counts_several(const std::string& text) {
+  return parse_integer(trim(split(text, ':').back())).value_or(0) > 1;
+}
+
+}  // namespace
+
+void refuse_copies(const Invocation& invocation, const Environment& environment) {
+  const JobSpec& spec = invocation.spec;
+  std::vector<OuterLauncher> found;
+  for (const OuterLauncher& outer : kOuterLaunchers) {
+    if (!environment.contains(outer.proof)) continue;
+    if (counts_several(value_of(environment, outer.size))) found.push_back(outer);
+  }
+  if (found.empty() || is_rank_taken()) return;
+
+  // The first may start the job for all: on hosts that it is given, or from the shell of
+  // `srun --pty`, which only the first task has. Any other copy is still refused.
+  const auto is_first = [&](const OuterLauncher& outer) {
+    return value_of(environment, outer.rank) == "0";
+  };
+  const bool leads = spec.hosts.size() > 1 || !spec.elastic.discovery_script.empty() ||
+                     environment.contains("SLURM_PTY_PORT");
+  if (leads && std::ranges::all_of(found, is_first)) return;
+
+  const OuterLauncher& outer = found.front();
+  const std::string command = spec.command.empty() ? "COMMAND" : shell_join(spec.command);
+  const std::string fix = invocation.call_directory.empty()
+                              ? cat(outer.fix, " `", outer.runner, command, '`')
+                              : "Call the function itself, and not through horovod.run";
+  std::string alone = "env";
+  for (const OuterLauncher& each : found) alone += cat(' ', each.size, "=1");
+  reject(outer.size, '=', value_of(environment, outer.size),
+         " says that this launcher is one of several, and each would run a job of its own. ", fix,
+         ". If you do want separate jobs, put `", alone, "` before each");
+}
+
+}  // namespace hvd

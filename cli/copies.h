@@ -1,0 +1,14 @@
+// Another launcher may start hvdrun once on each node. Each copy would run a job of its own, and
+// all of them would write the same checkpoints.
+#pragma once
+
+#include "cli/options.h"
+#include "common/process.h"
+
+namespace hvd {
+
+// Throws, with what to type instead, if this launcher is one of several such copies. The job must
+// still have the hosts that the user gave it.
+void refuse_copies(const Invocation& invocation, const Environment& environment);
+
+}  // namespace hvd

@@ -1,0 +1,126 @@
+#include "cli/job_commands.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/address.h"
+#include "common/io.h"
+#include "common/strings.h"
+#include "config/text/values.h"
+#include "launcher/history/control_socket.h"
+#include "launcher/history/log_reader.h"
+#include "launcher/history/store.h"
+#include "launcher/monitor/status_view.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::seconds kTimeToAnswer{15};
+constexpr const char* kAboutJob = " JOB is an id, its start, or a name.";
+const Subcommand::Flag kJson{{"--json"}, "", "Print JSON"};
+
+Outcome print(std::string_view text) {
+  if (!was_ignored_at_start(SIGPIPE)) std::signal(SIGPIPE, SIG_DFL);  // For `| head`.
+  if (!write_all(STDOUT_FILENO, text)) fail_errno("cannot write the output");
+  return {};
+}
+
+std::string elsewhere(const JobRecord& record, const std::string& command) {
+  return cat("the launcher of job ", record.id, " is on ", record.host, "; try ssh ", record.host,
+             " hvdrun ", command, ' ', record.id);
+}
+
+std::string silent(const JobRecord& record) {
+  return cat("the launcher of job ", record.id, " does not answer; its process, ", record.pid,
+             ", may be suspended");
+}
+
+Outcome show_jobs(const Arguments& arguments) {
+  std::vector<std::string> problems;
+  std::vector<JobRecord> records;
+  for (StoredJob& job : list_jobs(problems)) records.push_back(std::move(job.record));
+  for (const std::string& problem : problems) log_warning(problem);
+  return print(jobs_text(records, arguments.has("--json")));
+}
+
+Outcome show_status(const Arguments& arguments) {
+  auto [folder, record] = find_job(arguments.operand);
+  if (is_active(record) && record.host != host_name()) {
+    log_notice("this is only the record: " + elsewhere(record, "status"));
+  } else if (is_active(record)) {
+    const auto answer = ControlClient(record.id).ask(
+        arguments.has("--json") ? request::kStatusJson : request::kStatus, kTimeToAnswer);
+    if (answer) return print(*answer);
+    record = load_record(folder, Ranks::skip);
+    if (is_active(record)) log_notice("this is only the record: " + silent(record));
+  }
+  return print(
+      status_text(load_record(folder, Ranks::read), std::nullopt, arguments.has("--json")));
+}
+
+Outcome show_logs(const Arguments& arguments) {
+  std::vector<int> ranks;
+  arguments.with("--rank", [&](const std::string& text) { ranks = parse_ranks(text); });
+  const StoredJob job = find_job(arguments.operand);
+  const size_t size = job.record.size;
+  // Such a job may have had more ranks than it has now.
+  const bool resized =
+      std::ranges::count(job.record.events, "resized", &JobRecord::Event::kind) > 0;
+  for (const size_t rank : ranks) {
+    if (resized || size == 0 || rank < size) continue;
+    reject("--rank: job ", job.record.id, " has ", counted(size, "rank"), ", so no rank ", rank);
+  }
+  read_logs(job.folder, {ranks.begin(), ranks.end()}, arguments.has("--follow"), print);
+  return {};
+}
+
+Outcome stop(const Arguments& arguments) {
+  auto [folder, record] = find_job(arguments.operand);
+  if (is_active(record)) {
+    if (record.host != host_name()) fail(ErrorKind::system, elsewhere(record, "stop"));
+    ControlClient client(record.id);
+    const bool heard =
+        client.ask(arguments.has("--force") ? request::kKill : request::kStop, kTimeToAnswer)
+            .has_value();
+    if (heard) client.await_end();
+    record = load_record(folder, Ranks::skip);
+    if (!heard && is_active(record)) fail(ErrorKind::system, silent(record));
+  }
+  return print(arguments.has("--json")
+                   ? status_text(load_record(folder, Ranks::read), std::nullopt, true)
+                   : cat(record.id, ' ', record.state, '\n'));
+}
+
+}  // namespace
+
+Subcommand jobs_subcommand() {
+  return {"jobs", "", "Lists your running and finished jobs, oldest first.", {kJson}, show_jobs};
+}
+
+Subcommand status_subcommand() {
+  return {"status",
+          "[JOB]",
+          cat("Shows a job's ranks and history, and what it waits for.", kAboutJob),
+          {kJson},
+          show_status};
+}
+
+Subcommand logs_subcommand() {
+  return {"logs",
+          "[JOB]",
+          cat("Prints a job's output.", kAboutJob),
+          {{{"-f", "--follow"}, "", "Go on until the job ends"},
+           {{"--rank"}, "LIST", "Only these ranks' lines, as in 0 or 0,4-7"}},
+          show_logs};
+}
+
+Subcommand stop_subcommand() {
+  return {"stop",
+          "JOB",
+          cat("Stops a job as SIGTERM would, and waits for its end.", kAboutJob),
+          {{{"--force"}, "", "Kill the workers, with no grace period"}, kJson},
+          stop};
+}
+
+}  // namespace hvd

@@ -1,0 +1,13 @@
+// The subcommands that look at jobs, and stop them.
+#pragma once
+
+#include "cli/subcommand.h"
+
+namespace hvd {
+
+Subcommand jobs_subcommand();
+Subcommand status_subcommand();
+Subcommand logs_subcommand();
+Subcommand stop_subcommand();
+
+}  // namespace hvd

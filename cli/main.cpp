@@ -1,0 +1,117 @@
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+
+#include "agent/agent.h"
+#include "cli/check.h"
+#include "cli/command_line.h"
+#include "cli/copies.h"
+#include "cli/information.h"
+#include "cli/subcommands.h"
+#include "config/text/values.h"
+#include "daemon/health.h"
+#include "launcher/job/call.h"
+#include "launcher/job/discovery.h"
+#include "launcher/job/resolve.h"
+#include "launcher/job/run.h"
+#include "launcher/output/console.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+using Action = Invocation::Action;
+
+Outcome print(std::string text) {
+  console::write(STDOUT_FILENO, std::move(text));
+  return {};
+}
+
+void set_up_log(const Invocation& invocation, const Environment& environment) {
+  const std::string level = value_of(invocation.spec.settings, "logging.level");
+  set_log_level(invocation.verbose ? "info"
+                : level.empty()    ? value_of(environment, "HOROVOD_LOG_LEVEL")
+                                   : level);
+  for (const std::string& notice : invocation.notices) log_notice(notice);
+}
+
+// Makes an elastic job a static one on all the hosts that it could use now.
+void take_snapshot(EventLoop& loop, JobSpec& spec, const Environment& environment) {
+  const std::string script = std::exchange(spec.elastic, {}).discovery_script;
+  spec.np.reset();
+  if (script.empty()) return;
+  spec.hosts = elastic::discover_once(loop, script, elastic::Time(spec.connect.start_timeout));
+  if (spec.hosts.empty()) reject("the discovery script lists no host now, so none can be checked");
+  resolve_job(spec, environment);
+}
+
+Outcome perform(const std::string& program, Invocation& invocation) {
+  const Action action = invocation.action;
+  if (action == Action::help) return print(help_text(program, all_subcommands()));
+  if (action == Action::version) {
+    return print(cat(program == "horovodrun" ? kApiLevel : HVDRUN_VERSION, '\n'));
+  }
+  if (action == Action::check_build) return print(check_build_text());
+  if (action == Action::completion) return print(completion_script(invocation.shell));
+  if (invocation.json && action != Action::check && !invocation.detach) {
+    reject("--json is only for --detach and for check, jobs, status and stop");
+  }
+  const Environment environment = current_environment();
+  JobSpec& spec = invocation.spec;
+  set_up_log(invocation, environment);
+  if (spec.command.empty() && action != Action::check) {
+    reject("there is no command to run; try ", program, " -np 2 python train.py, or ", program,
+           " --help");
+  }
+  // horovod.run's caller cannot stop its job if it is killed.
+  if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (action != Action::dry_run) refuse_copies(invocation, environment);
+  if (program == "horovodrun" && !spec.torch_env) spec.torch_env = false;
+  resolve_job(spec, environment);
+  if (action == Action::dry_run) return print(dry_run_text(spec));
+  if (action == Action::run) return run_job(invocation);
+  console::start();
+  EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  if (spec.elastic.wanted()) take_snapshot(loop, spec, environment);
+  const CheckResult result = check_job(loop, spec, invocation.json);
+  print(result.text);
+  return {.status = result.passed ? 0 : 1};
+}
+
+[[noreturn]] void launch(int argc, char** argv) noexcept {
+  become_supervisor();
+  Invocation invocation;
+  Outcome outcome = outcome_of([&] {
+    if (argc == 2) run_internal_command(argv[1]);
+    if (argc == 2 && std::string_view(argv[1]) == kHealthArgument) serve_health();
+    if (const Subcommand* subcommand = argc > 1 ? find_subcommand(argv[1]) : nullptr) {
+      return run_subcommand(*subcommand, {argv + 2, argv + argc});
+    }
+    invocation = parse_command_line({argv + 1, argv + argc});
+    return perform(std::filesystem::path(argv[0]).filename(), invocation);
+  });
+  log_outcome(outcome);
+  if (outcome.status != 0 && !invocation.call_directory.empty()) {
+    const Outcome recording = outcome_of([&] {
+      Call::record_failure(invocation.call_directory, outcome);
+      return Outcome{};
+    });
+    if (recording.status != 0) log_error(recording.report);
+  }
+  for (const int signal : {SIGINT, SIGTERM}) {
+    if (!was_ignored_at_start(signal)) std::signal(signal, SIG_DFL);
+  }
+  console::flush(outcome.interrupted ? std::optional(std::chrono::seconds(1)) : std::nullopt);
+  // gRPC's threads are still running, and taking them down in order would only add time.
+  std::_Exit(outcome.status);
+}
+
+}  // namespace
+}  // namespace hvd
+
+int main(int argc, char** argv) {
+  hvd::launch(argc, argv);
+}

@@ -1,0 +1,105 @@
+#include "config/requirements/markers.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "common/strings.h"
+#include "config/requirements/versions.h"
+#include "config/text/values.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::string_view kNameLetters = "abcdefghijklmnopqrstuvwxyz_.";
+
+class Evaluator {
+ public:
+  Evaluator(const std::string& marker, const Environment& values)
+      : marker_(marker), rest_(marker), values_(values) {}
+
+  bool whole() {
+    check(std::ranges::count(marker_, '(') <= 32);
+    const bool result = either();
+    check(trim(rest_).empty());
+    return result;
+  }
+
+ private:
+  bool either() {
+    bool result = both();
+    while (take("or")) result |= both();
+    return result;
+  }
+
+  bool both() {
+    bool result = term();
+    while (take("and")) result &= term();
+    return result;
+  }
+
+  bool term() {
+    if (take("(")) {
+      const bool result = either();
+      check(take(")"));
+      return result;
+    }
+    const std::string left = operand();
+    const bool negated = take("not");
+    if (take("in")) return contains(operand(), left) != negated;
+    const std::string relation = take_run("=!<>~");
+    const std::string right = operand();
+    check(!negated && !relation.empty());
+    // As in pip, what is not a version is compared as text.
+    if (all_digits(right.substr(0, 1)) && right.find_first_of(" =<>~,|") == std::string::npos) {
+      return satisfies(left, relation + right);
+    }
+    const std::map<std::string, bool> results{
+        {"==", left == right}, {"===", left == right}, {"!=", left != right}, {"<", left < right},
+        {"<=", left <= right}, {">", left > right},    {">=", left >= right}};
+    check(results.contains(relation));
+    return results.at(relation);
+  }
+
+  std::string operand() {
+    for (const char* quote : {"'", "\""}) {
+      if (!take(quote)) continue;
+      const std::string text(rest_.substr(0, rest_.find(quote)));
+      rest_.remove_prefix(text.size());
+      check(take(quote));
+      return text;
+    }
+    const std::string name = take_run(kNameLetters);
+    check(!name.empty());
+    return value_of(values_, name);
+  }
+
+  bool take(std::string_view token) {
+    rest_ = trim(rest_);
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  std::string take_run(std::string_view letters) {
+    rest_ = trim(rest_);
+    std::string run(rest_.substr(0, rest_.find_first_not_of(letters)));
+    rest_.remove_prefix(run.size());
+    return run;
+  }
+
+  void check(bool good) const {
+    if (!good) reject(in_quotes(marker_), " is not a marker, such as python_version < \"3.11\"");
+  }
+
+  const std::string& marker_;
+  std::string_view rest_;
+  const Environment& values_;
+};
+
+}  // namespace
+
+bool marker_holds(const std::string& marker, const std::map<std::string, std::string>& values) {
+  return Evaluator(marker, values).whole();
+}
+
+}  // namespace hvd

@@ -1,0 +1,93 @@
+#include "launcher/history/control_socket.h"
+
+#include <poll.h>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/local_socket.h"
+#include "common/sender.h"
+
+namespace hvd {
+namespace {
+
+constexpr size_t kLongestRequest = 256;
+
+std::string socket_name(const std::string& id) {
+  return "hvdrun-job-" + id;
+}
+
+Fd connect_to_own(const std::string& id) {
+  Fd socket = connect_locally(socket_name(id));
+  return socket && peer_user(socket.get()) == ::geteuid() ? std::move(socket) : Fd();
+}
+
+// Empty at the end of the stream, or after the limit. A negative limit is none.
+std::string receive(int socket, std::chrono::milliseconds limit) {
+  pollfd readable{socket, POLLIN, 0};
+  ::poll(&readable, 1, static_cast<int>(limit.count()));
+  return read_some(socket).value_or("");
+}
+
+}  // namespace
+
+ControlServer::ControlServer(EventLoop& loop, const std::string& id, Handler handler)
+    : loop_(loop), handler_(std::move(handler)), pause_(loop) {
+  Fd socket = listen_locally(socket_name(id));
+  if (!socket) fail_errno("cannot listen for hvdrun status");
+  listener_ = Watched(loop, std::move(socket));
+  listener_.when_readable([this] { accept(); });
+}
+
+// One at a time, so that no flood of connections can keep the loop from the job.
+void ControlServer::accept() {
+  Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  if (!socket && errno == EAGAIN) return listener_.when_readable([this] { accept(); });
+  pause_.start(std::chrono::milliseconds(socket ? 0 : 100), [this] { accept(); });
+  if (!socket || peer_user(socket.get()) != ::geteuid()) return;
+  read(clients_.emplace_back(std::make_shared<Client>(Client{Watched(loop_, std::move(socket))})));
+}
+
+// The client hangs up first, so that a closed connection tells it that the launcher has ended.
+void ControlServer::read(const std::shared_ptr<Client>& client) {
+  const std::weak_ptr<Client> weak = client;
+  while (const auto bytes = read_some(client->socket.get())) {
+    client->request += *bytes;
+    if (bytes->empty() || client->request.size() > kLongestRequest) {
+      clients_.remove(weak.lock());
+      return;
+    }
+    if (!client->request.ends_with('\n')) continue;
+    client->request.pop_back();
+    handler_(std::exchange(client->request, ""), [weak](const std::string& text) {
+      if (const auto asker = weak.lock()) send_all(asker->socket, text + '\0', [] {});
+    });
+  }
+  client->socket.when_readable([this, weak] { read(weak.lock()); });
+}
+
+bool launcher_listens(const std::string& id) {
+  errno = 0;
+  // A full queue means a launcher that is suspended.
+  return connect_to_own(id) || errno == EAGAIN;
+}
+
+ControlClient::ControlClient(const std::string& id) : socket_(connect_to_own(id)) {}
+
+std::optional<std::string> ControlClient::ask(std::string_view request,
+                                              std::chrono::seconds limit) {
+  if (!socket_ || !write_all(socket_.get(), cat(request, '\n'))) return std::nullopt;
+  std::string answer;
+  while (!answer.ends_with('\0')) {
+    const std::string more = receive(socket_.get(), limit);
+    if (more.empty()) return std::nullopt;
+    answer += more;
+  }
+  answer.pop_back();
+  return answer;
+}
+
+void ControlClient::await_end() {
+  receive(socket_.get(), std::chrono::milliseconds(-1));
+}
+
+}  // namespace hvd

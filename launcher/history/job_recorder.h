@@ -1,0 +1,50 @@
+// Keeps a running job's record up to date, and a copy of its output for `hvdrun logs`.
+#pragma once
+
+#include <string>
+
+#include "config/job_spec.h"
+#include "launcher/history/history_writer.h"
+#include "launcher/history/record.h"
+#include "launcher/policy/outcome.h"
+#include "launcher/policy/placement.h"
+
+namespace hvd {
+
+class Recorder {
+ public:
+  Recorder(EventLoop& loop, const JobSpec& spec, const std::string& id, bool detached);
+
+  [[nodiscard]] const JobRecord& record() const { return record_; }
+  Archive& archive() { return archive_; }
+  // Waits until readers can see everything so far, and throws if they cannot.
+  void insist();
+  // The same for no longer than `limit`, and a failure is no error.
+  void await_record(std::chrono::duration<double> limit) { archive_.await_record(limit); }
+
+  // Adds to the job's history.
+  void note(const std::string& kind, const std::string& text);
+  void started(const Placement& placement);
+  // The ranks of a new generation.
+  void seat(const Placement& placement);
+  void exited(int rank, ExitStatus status);
+  void lost(int rank);
+  void stopping(const std::string& why);
+  void restarting(const std::string& why);
+  // Waits for the disk, but not for long.
+  void finish(const Outcome& outcome);
+
+ private:
+  void note_problem(const std::string& problem);
+  void save();
+  void save_soon();
+
+  JobRecord record_;
+  Archive archive_;
+  Timer timer_;
+  bool due_soon_ = false;
+  bool promised_ = false;  // insist() has succeeded.
+  bool had_problem_ = false;
+};
+
+}  // namespace hvd

@@ -1,0 +1,106 @@
+#include "launcher/history/log_reader.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <thread>
+
+#include <sys/stat.h>
+#include "common/io.h"
+#include "common/strings.h"
+#include "launcher/history/store.h"
+#include "launcher/output/line_writer.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+// Polling also sees what another machine writes to a shared directory.
+constexpr std::chrono::milliseconds kPollPeriod{100};
+constexpr int kPollsPerRecord = 5;
+
+// The R of "[R]<stdout>:", which only a timestamp may precede. The launcher's lines have none.
+std::optional<int64_t> rank_of(std::string_view line) {
+  if (line.starts_with("hvdrun:") || line.starts_with(' ')) return std::nullopt;
+  const size_t open = line.find('[');
+  const size_t close = line.find("]<std");
+  if (open > close || close == std::string_view::npos) return std::nullopt;
+  return parse_integer(line.substr(open + 1, close - open - 1));
+}
+
+class RankFilter {
+ public:
+  explicit RankFilter(const std::set<int>& ranks) : ranks_(ranks) {}
+
+  std::string feed(const std::string& bytes) {
+    if (ranks_.empty()) return bytes;
+    std::string selected;
+    for (const char c : bytes) {
+      line_ += c;
+      if (c != '\n' && c != '\r') continue;
+      // A line end by itself is the second half of "\r\n".
+      if (line_ != "\n") {
+        wanted_ = line_.starts_with(kGapMark) || ranks_.contains(rank_of(line_).value_or(-1));
+      }
+      if (wanted_) selected += line_;
+      line_.clear();
+    }
+    return selected;
+  }
+
+ private:
+  const std::set<int>& ranks_;
+  std::string line_;
+  bool wanted_ = false;
+};
+
+void rewind_if_truncated(int file) {
+  struct stat about{};
+  if (::fstat(file, &about) != 0 || about.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
+  log_notice("output may be missing here, because its file was truncated");
+  ::lseek(file, 0, SEEK_SET);
+}
+
+void note_missing_end(const JobRecord& record) {
+  if (!record.output_error.empty()) {
+    log_notice("the end of the output is missing: " + record.output_error);
+  } else if (record.state == "lost") {
+    log_notice("the end of the output may be missing: " + record.report);
+  }
+}
+
+}  // namespace
+
+void read_logs(const std::string& folder, const std::set<int>& ranks, bool follow,
+               const std::function<void(std::string_view)>& print) {
+  RankFilter filter(ranks);
+  Fd file;
+  JobRecord record;
+  int piece = -1;
+  for (int polls = 0;;) {
+    // Both are looked at before the piece is read, so that nothing can be added to it afterwards.
+    if (polls % kPollsPerRecord == 0) record = load_record(folder, Ranks::skip);
+    const bool ended = !follow || !is_active(record);
+    const std::vector<int> pieces = output_pieces(folder);
+    if (file) rewind_if_truncated(file.get());
+    while (file) {
+      const std::string bytes = read_some(file.get()).value_or("");
+      if (bytes.empty()) break;
+      print(filter.feed(bytes));
+    }
+    const auto next = std::ranges::upper_bound(pieces, piece);
+    if (next != pieces.end()) {
+      file.reset(::open(output_path(folder, *next).c_str(), O_RDONLY | O_CLOEXEC));
+      if (*next != piece + 1 || !file) {
+        log_notice("output is missing here, because only its start and its end are kept");
+      }
+      piece = *next;
+      continue;
+    }
+    if (ended) return note_missing_end(record);
+    std::this_thread::sleep_for(kPollPeriod);
+    ++polls;
+  }
+}
+
+}  // namespace hvd

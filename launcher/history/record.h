@@ -1,0 +1,67 @@
+// What is remembered of a job. docs/job-control.md describes its stored form.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/process.h"
+#include "launcher/history/json.h"
+
+namespace hvd {
+
+inline constexpr int kRecordVersion = 1;
+// A launcher saves its record this often, so that other machines can tell that it lives.
+inline constexpr double kRecordPulse = 60;
+
+// States and kinds are text, so that a reader passes on those that a later hvdrun adds.
+// Times are seconds since 1970.
+struct JobRecord {
+  struct Rank {
+    int rank = 0;
+    std::string host;
+    int local_rank = 0;
+    std::string state;  // running, exited or lost.
+    std::optional<ExitStatus> exit;
+  };
+  struct Event {
+    double time = 0;
+    std::string kind;
+    std::string text;
+  };
+
+  std::string id;
+  std::string name;
+  std::string state;  // starting, running or stopping; then succeeded, failed or stopped.
+  std::vector<std::string> command;
+  std::string workdir;
+  std::string host;  // The launcher's.
+  int pid = 0;
+  bool detached = false;
+  int attempt = 1;
+  int size = 0;
+  double started = 0;
+  double updated = 0;
+  std::optional<double> ended;
+  std::optional<int> status;
+  std::optional<int> failed_rank;
+  std::string report;
+  std::string output_error;  // Why the end of the output is not kept.
+  std::vector<Rank> ranks;
+  std::vector<Event> events;
+};
+
+double wall_time();
+
+// Everything but the ranks and the events.
+json::Fields summary_fields(const JobRecord& record);
+// `more` is empty, or has further fields for each rank.
+json::Fields record_fields(const JobRecord& record, const std::vector<json::Fields>& more = {});
+
+// The ranks are nearly all of a large job's record, and few readers need them.
+enum class Ranks { skip, read };
+
+// `source` names the text in errors.
+JobRecord parse_record(std::string text, const std::string& source, Ranks ranks = Ranks::read);
+
+}  // namespace hvd

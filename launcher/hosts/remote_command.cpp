@@ -1,0 +1,144 @@
+#include "launcher/hosts/remote_command.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "common/error.h"
+#include "common/strings.h"
+#include "common/text.h"
+#include "config/hosts/host_list.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::string_view kMissing = "hvdrun-is-missing";
+constexpr std::string_view kPlaceholder = "{host}";
+
+struct Symptom {
+  std::string_view text;
+  bool may_pass;
+  std::string_view fix;
+};
+
+constexpr std::string_view kCheckHost = "check that the host is up and takes connections there";
+constexpr std::string_view kRaiseLimit = "check ulimit -u and ulimit -v there";
+constexpr Symptom kSymptoms[] = {
+    {"Permission denied (", false,
+     "ssh must work without a prompt: use ssh-copy-id, ssh-add, or -i KEY"},
+    {"Host key verification failed", false,
+     "connect once by hand to check and accept its key, or set StrictHostKeyChecking in "
+     "~/.ssh/config"},
+    {"Could not resolve hostname", true, "check the name's spelling, or use an address"},
+    {"Connection refused", true, kCheckHost},
+    {"No route to host", true, kCheckHost},
+    {"Network is unreachable", true, kCheckHost},
+    {"timed out", true, kCheckHost},
+    // An sshd that has more logins under way than its MaxStartups.
+    {"exchange_identification", true, kCheckHost},
+    // An agent, a shell or ssh that has met a limit.
+    {"cannot start a thread", true, kRaiseLimit},
+    {"fork: ", true, kRaiseLimit},
+    // A pod that is not running yet.
+    {"container not found", true, "check that the pod is running"},
+    {"does not have a host assigned", true, "check that the pod is running"},
+    {"(NotFound)", true, "check the pod's name and namespace"},
+};
+
+std::vector<std::string> ssh_command(const JobSpec::Connect& connect, const Host& host) {
+  // ssh runs without a terminal, so a prompt could never be answered.
+  std::vector<std::string> words{"ssh", "-T", "-o", "BatchMode=yes"};
+  const int port = host.port != 0 ? host.port : connect.port;
+  if (port != 0) words.insert(words.end(), {"-p", cat(port)});
+  if (!connect.identity_file.empty()) words.insert(words.end(), {"-i", connect.identity_file});
+  if (!host.user.empty()) words.insert(words.end(), {"-l", host.user});
+  words.insert(words.end(), connect.ssh_arguments.begin(), connect.ssh_arguments.end());
+  words.push_back(host.name);
+  return words;
+}
+
+std::vector<std::string> substitute_command(std::vector<std::string> words, const Host& host) {
+  const std::string target = host.user.empty() ? host.name : cat(host.user, '@', host.name);
+  bool placed = false;
+  for (std::string& word : words) {
+    for (size_t at = 0; (at = word.find(kPlaceholder)) != std::string::npos; placed = true) {
+      word.replace(at, kPlaceholder.size(), target);
+    }
+  }
+  const auto separator = std::ranges::find(words, "--");
+  const std::string program = std::filesystem::path(words[0]).filename();
+  const bool is_kubectl = program == "kubectl" || program == "oc";
+  const bool lacks_separator = separator == words.end();
+  if (!placed) words.insert(is_kubectl ? separator : words.end(), target);
+  if (is_kubectl && lacks_separator) words.emplace_back("--");
+  return words;
+}
+
+std::string quoted_path(const std::string& path) {
+  if (path.starts_with('-')) return shell_quote("./" + path);  // The shell's commands have options.
+  return path.starts_with("~/") ? "~/" + shell_quote(path.substr(2)) : shell_quote(path);
+}
+
+}  // namespace
+
+std::vector<std::string> remote_shell(const JobSpec::Connect& connect, const Host& host) {
+  auto words = connect.via == Via::command ? substitute_command(connect.command, host)
+                                           : ssh_command(connect, host);
+  words.emplace_back("sh");
+  return words;
+}
+
+std::string agent_script(const JobSpec::Connect& connect, const std::string& argument) {
+  const std::string candidates = connect.remote_hvdrun.empty()
+                                     ? shell_quote(own_executable()) + " hvdrun"
+                                     : quoted_path(connect.remote_hvdrun);
+  return cat("for p in ", candidates, R"(; do command -v "$p" >/dev/null && exec "$p" )", argument,
+             "; done; echo ", kMissing, " >&2; exit 127");
+}
+
+Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
+                  const std::string& errors) {
+  if (contains(errors, kMissing)) {
+    return {connect.remote_hvdrun.empty() ? cat("hvdrun is not installed there, neither as ",
+                                                own_executable(), " nor on PATH")
+                                          : cat("there is no hvdrun at ", connect.remote_hvdrun),
+            installation_fix()};
+  }
+
+  // Several nodes may have said it, through one srun.
+  if (const size_t at = errors.rfind("cannot call the launcher back"); at != std::string::npos) {
+    return {split(errors.substr(at), '\n')[0],
+            "open a range of TCP ports to the launcher's machine, and give it as --port-range"};
+  }
+  const std::string said = last_lines(errors);
+  for (const Symptom& symptom : kSymptoms) {
+    if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.may_pass};
+  }
+  return {
+      cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said),
+      status.number() == 0 ? "it must pass its standard input on, as kubectl exec -i does" : ""};
+}
+
+// It says "srun: error: n[1-2]: tasks 0-1: Exited with exit code 127".
+std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors) {
+  std::vector<std::pair<std::string, ExitStatus>> exits;
+  for (const std::string& line : split(errors, '\n')) {
+    const auto words = split_words(line);
+    if (words.size() < 6 || words[1] != "error:" || !words[3].starts_with("task")) continue;
+    const ExitStatus status{static_cast<int>(parse_integer(words.back()).value_or(1))};
+    try {
+      for (std::string& name : expand_names(words[2].substr(0, words[2].size() - 1))) {
+        exits.emplace_back(std::move(name), status);
+      }
+    } catch (const Error&) {
+      continue;  // The nodes' prologs write here too.
+    }
+  }
+  return exits;
+}
+
+std::string installation_fix() {
+  return cat("install hvdrun ", HVDRUN_VERSION,
+             " there, or say where it is with --remote-hvdrun PATH");
+}
+
+}  // namespace hvd

@@ -1,0 +1,37 @@
+// The files through which horovod.run talks to its launcher, in the directory of --call-dir:
+// `request` goes to every worker, and `result.<rank>`, `failure` and `failed_rank` come back. An
+// elastic job also leaves `size`, which counts the ranks of its last generation.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/fd.h"
+#include "launcher/policy/outcome.h"
+
+namespace hvd {
+
+class Call {
+ public:
+  Call(std::string directory, bool elastic);
+
+  // The piece of the request that starts at `offset`. It is empty at the end.
+  [[nodiscard]] std::string request_piece(size_t offset) const;
+  // Returns what writes the piece, on any thread. An empty piece ends the result. Only then does
+  // its file appear, so none is ever cut short.
+  std::function<void()> result_writer(int worker, std::string piece);
+  // Only in the end is it known which rank an elastic job's worker is. `workers` is by rank.
+  void publish(const std::vector<int>& workers) const;
+
+  static void record_failure(const std::string& directory, const Outcome& outcome);
+
+ private:
+  std::string directory_;
+  bool elastic_;
+  Fd request_;
+  std::set<int> begun_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,91 @@
+#include "launcher/job/deliverer.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "launcher/output/log.h"
+#include "proto/packing.h"
+
+namespace hvd {
+namespace {
+
+// The callers of each relay. Two hops then reach 4,672 hosts, and three 37,440.
+constexpr int kBranches = 8;
+
+pb::Command addressed_to(int host, const Placement& placement,
+                         const std::vector<uint64_t>& connections) {
+  pb::Command command;
+  for (const int rank : placement.ranks_on[host]) {
+    const Seat& seat = placement.seats[rank];
+    pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
+    recipient.set_connection(connections[rank]);
+    recipient.set_rank(rank);
+    recipient.set_local_rank(seat.local_rank);
+    recipient.set_cross_rank(seat.cross_rank);
+    recipient.set_cross_size(seat.cross_size);
+  }
+  return command;
+}
+
+}  // namespace
+
+void Deliverer::to_one(int host, uint64_t connection, const frames::Frame& frame) {
+  pb::Command command;
+  command.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
+  command.mutable_deliver()->add_recipients()->set_connection(connection);
+  cluster_.send(host, command);
+}
+
+void Deliverer::to_all(const Placement& placement, const std::vector<uint64_t>& connections,
+                       const frames::Frame& frame) {
+  const uint64_t table = ++tables_;
+  pb::Command common;
+  common.mutable_deliver()->set_table(table);
+  common.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
+  const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
+
+  // The tree, level by level, with the hosts that relay nearest to its roots.
+  std::vector<int> hosts;
+  for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
+    if (!placement.ranks_on[host].empty() && cluster_.connected(host)) hosts.push_back(host);
+  }
+  std::ranges::stable_partition(hosts, [this](int host) { return tickets_.contains(host); });
+  int relayed = 0;
+  for (int place = 0; place < std::ssize(hosts); ++place) {
+    const int host = hosts[place];
+    pb::Command command = addressed_to(host, placement, connections);
+    const auto source = place < kDirectHosts
+                            ? tickets_.end()
+                            : tickets_.find(hosts[(place - kDirectHosts) / kBranches]);
+    if (source == tickets_.end()) {
+      cluster_.send(host, command, shared);
+      continue;
+    }
+    command.mutable_deliver()->set_table(table);
+    command.mutable_deliver()->set_source(source->second);
+    fetches_[host][table] = {source->first, shared};
+    cluster_.send(host, command);
+    ++relayed;
+  }
+  if (relayed == 0) return;
+  log_progress(cat(relayed, " of ", hosts.size(), " hosts fetch table ", table, " from others"));
+}
+
+void Deliverer::on_event(int host, const pb::Event& event) {
+  if (event.has_relay_ticket()) tickets_[host] = event.relay_ticket();
+  if (!event.has_fetched()) return;
+  const auto fetch = fetches_[host].extract(event.fetched().table());
+  if (!fetch || event.fetched().failure().empty()) return;
+  const auto& [source, table] = fetch.mapped();
+  log_progress(cat(cluster_.address(host).name, " could not fetch table ", fetch.key(),
+                   ", so the launcher sends it: ", event.fetched().failure()));
+  tickets_.erase(source);
+  cluster_.send(host, {}, table);
+}
+
+void Deliverer::forget(int host) {
+  tickets_.erase(host);
+  fetches_.erase(host);
+}
+
+}  // namespace hvd

@@ -1,0 +1,147 @@
+#include "launcher/job/discovery.h"
+
+#include <fcntl.h>
+
+#include <bit>
+#include <csignal>
+#include <filesystem>
+
+#include "common/io.h"
+#include "common/strings.h"
+#include "config/hosts/host_list.h"
+#include "config/text/text_file.h"
+#include "config/text/values.h"
+#include "launcher/output/log.h"
+
+namespace hvd::elastic {
+namespace {
+
+constexpr std::chrono::seconds kPause{1};
+constexpr size_t kMostOutput = size_t{16} << 20;
+// What one argument may hold.
+constexpr size_t kLongestScript = 120'000;
+
+// A script's path may have blanks, and its file may lack a #! line or the right to run, or have
+// Windows line ends. Kubernetes replaces the file as pods come and go, so this looks every time.
+std::vector<std::string> command_for(const std::string& script) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(script, ignored)) return {"/bin/sh", "-c", "--", script};
+  const std::string path = std::filesystem::absolute(script, ignored);
+  const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text = file ? read_up_to(file.get(), kLongestScript) : "";
+  const bool is_text = !text.empty() && text.find('\0') == std::string::npos;
+  const bool from_windows = is_text && contains(text, "\r\n") && text.size() < kLongestScript;
+  if (!is_text || (!from_windows && ::access(path.c_str(), X_OK) == 0)) {
+    return {"/bin/sh", "-c", shell_quote(path)};
+  }
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::vector<std::string> words;
+  if (text.starts_with("#!")) words = split_words(text.substr(2, text.find('\n') - 2));
+  if (words.empty()) words = {"/bin/sh"};
+  const auto is_shell = [](const std::string& word) { return word.ends_with("sh"); };
+  if (from_windows && std::ranges::any_of(words, is_shell)) {
+    std::erase(text, '\r');
+    words.insert(words.end(), {"-c", text});
+  }
+  words.push_back(path);
+  return words;
+}
+
+}  // namespace
+
+Discovery::Discovery(EventLoop& loop, std::string script, Time limit, Handlers handlers)
+    : loop_(loop),
+      script_(std::move(script)),
+      limit_(limit),
+      handlers_(std::move(handlers)),
+      timer_(loop) {
+  begin();
+}
+
+void Discovery::begin() {
+  process_.reset();
+  run_ = std::make_shared<bool>();
+  timer_.start(limit_, [this] {
+    end(cat("has not finished in ", limit_.count(), " s (--start-timeout allows more)"), false);
+  });
+  // The script's file system may hang.
+  loop_.in_background([this, run = std::weak_ptr(run_), script = script_]() -> Callback {
+    return [this, run, arguments = command_for(script)] {
+      if (!run.expired()) launch(arguments);
+    };
+  });
+}
+
+void Discovery::launch(std::vector<std::string> arguments) {
+  try {
+    auto [ours, theirs] = make_pipe();
+    const ProcessSpec process{.arguments = std::move(arguments),
+                              .environment = current_environment(),
+                              .output = theirs.get(),
+                              .signal_when_orphaned = SIGKILL};
+    process_ = std::make_unique<Starter>(
+        loop_, process,
+        [this, run = std::weak_ptr(run_)](ExitStatus status) {
+          if (!run.expired()) ended(status);
+        },
+        SIGKILL);
+    pipe_ = Watched(loop_, std::move(ours));
+  } catch (const Error& error) {
+    return end(cat("cannot run: ", error.what()), true);
+  }
+  read();
+}
+
+void Discovery::read() {
+  while (pipe_) {
+    const auto bytes = read_some(pipe_.get());
+    if (!bytes) return pipe_.when_readable([this] { read(); });
+    output_ += *bytes;
+    if (bytes->empty() || output_.size() > kMostOutput) pipe_.close();
+  }
+}
+
+// Its exit is the end, because a daemon that it has left behind may hold the pipe for ever.
+void Discovery::ended(ExitStatus status) {
+  read();
+  if (output_.size() > kMostOutput) return end("writes without end", true);
+  if (status.number() != 0) {
+    const std::string said = last_lines(process_->errors());
+    return end(cat(status.text(), said.empty() ? "" : ": ", said), true);
+  }
+  std::vector<Host> hosts;
+  try {
+    hosts = parse_discovery_output(normalise_text(output_));
+  } catch (const Error& error) {
+    return end(cat("wrote something other than hosts: ", error.what()), true);
+  }
+  has_answered_ = true;
+  if (std::exchange(failures_, 0) > 0) log_notice("the discovery script works again");
+  end("", false);
+  handlers_.on_hosts(std::move(hosts));
+}
+
+void Discovery::end(const std::string& problem, bool is_mistake) {
+  run_.reset();
+  pipe_.close();
+  output_.clear();
+  timer_.start(kPause, [this] { begin(); });
+  if (problem.empty()) return;
+  const std::string text = cat("the discovery script ", in_quotes(script_), ' ', problem);
+  if (is_mistake && !has_answered_) reject(text);
+  // Ever more rarely: at the 1st, 64th, 128th, 256th failure and so on.
+  const auto count = static_cast<unsigned>(++failures_);
+  if (count > 1 && (count < 64 || !std::has_single_bit(count))) return;
+  handlers_.warn(text + (has_answered_ ? "; keeping its last list of hosts" : ""));
+}
+
+std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Time limit) {
+  std::optional<std::vector<Host>> found;
+  const Discovery discovery(loop, script, limit,
+                            {[&](std::vector<Host> hosts) { found = std::move(hosts); },
+                             [](const std::string& text) { reject(text); }});
+  loop.run_until([&] { return found.has_value(); });
+  return found.value();
+}
+
+}  // namespace hvd::elastic

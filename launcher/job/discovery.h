@@ -1,0 +1,50 @@
+// Runs the user's discovery script again and again, without ever holding up the event loop.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/event_loop.h"
+#include "config/job_spec.h"
+#include "launcher/hosts/agent_starter.h"
+#include "launcher/policy/elastic/alarm.h"
+
+namespace hvd::elastic {
+
+class Discovery {
+ public:
+  struct Handlers {
+    std::function<void(std::vector<Host>)> on_hosts;
+    std::function<void(const std::string&)> warn;
+  };
+
+  // A run is killed after `limit`. If the first one fails otherwise, the loop throws.
+  Discovery(EventLoop& loop, std::string script, Time limit, Handlers handlers);
+
+ private:
+  void begin();
+  void launch(std::vector<std::string> arguments);
+  void read();
+  void ended(ExitStatus status);
+  void end(const std::string& problem, bool is_mistake);
+
+  EventLoop& loop_;
+  std::string script_;
+  Time limit_;
+  Handlers handlers_;
+  std::shared_ptr<bool> run_;  // Expires with the run that it stands for.
+  std::unique_ptr<Starter> process_;
+  Watched pipe_;
+  std::string output_;
+  Timer timer_;
+  int failures_ = 0;  // In a row.
+  bool has_answered_ = false;
+};
+
+// Throws if the script fails or hangs.
+std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Time limit);
+
+}  // namespace hvd::elastic

@@ -1,0 +1,25 @@
+// What a command line asks for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "config/job_spec.h"
+
+namespace hvd {
+
+struct Invocation {
+  enum class Action { run, dry_run, check, check_build, help, version, completion };
+
+  Action action = Action::run;
+  JobSpec spec;
+  bool verbose = false;
+  bool json = false;
+  bool detach = false;
+  bool interfaces_from_flags = false;
+  std::string shell;  // To print a completion script for.
+  std::string call_directory;
+  std::vector<std::string> notices;
+};
+
+}  // namespace hvd

@@ -1,0 +1,192 @@
+#include "launcher/job/run.h"
+
+#include <csignal>
+
+#include "common/text.h"
+#include "launcher/history/control_socket.h"
+#include "launcher/history/store.h"
+#include "launcher/hosts/expectations.h"
+#include "launcher/hosts/routes.h"
+#include "launcher/job/detach.h"
+#include "launcher/job/elastic_supervisor.h"
+#include "launcher/job/static_supervisor.h"
+#include "launcher/output/console.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::seconds kRestartPause{1};
+
+// A host that is cut off notices within two heartbeats of us, and takes 2 s to end its workers.
+std::chrono::duration<double> pause_after_loss(const JobSpec& spec) {
+  return std::chrono::duration<double>(2 +
+                                       2 * std::max(1.0, heartbeat_period(spec.failure_timeout)));
+}
+
+// A job through all its attempts: what it does about signals and requests, and when it runs again.
+class Launch {
+ public:
+  Launch(EventLoop& loop, const Invocation& invocation, std::optional<Detachment> detachment)
+      : loop_(loop),
+        invocation_(invocation),
+        spec_(invocation.spec),
+        detachment_(std::move(detachment)),
+        id_(new_job_id()),
+        server_(loop, id_, std::bind_front(&Launch::answer, this)),
+        recorder_(loop, spec_, id_, invocation.detach),
+        input_(loop),
+        output_(
+            loop, spec_.output, recorder_.archive(),
+            detachment_ ? nullptr : std::make_unique<Screen>(loop, spec_.output, input_.is_open()),
+            [this] { stop(SIGPIPE, "stopped, because nothing reads the output any more"); }) {}
+
+  Outcome run() {
+    handle_signals();
+    copy_log_to([this](std::string_view line) { recorder_.archive().append(line); });
+    log_progress("this is job " + id_);
+    Outcome outcome = outcome_of([this] { return run_attempts(); });
+    output_.close();
+    log_outcome(outcome);
+    copy_log_to(nullptr);
+    recorder_.finish(outcome);
+    return outcome;
+  }
+
+ private:
+  Outcome run_attempts() {
+    if (detachment_) recorder_.insist();
+    output_.open();
+    for (int attempt = 1;; ++attempt) {
+      Outcome outcome = run_attempt();
+      if (outcome.status == 0 || outcome.interrupted || told_to_stop_ || attempt > spec_.restarts) {
+        return outcome;
+      }
+      log_outcome(outcome);
+      log_notice(cat("restarting the job: attempt ", attempt + 1, " of ", spec_.restarts + 1));
+      recorder_.restarting(outcome.report);
+      bool rested = false;
+      Timer pause(loop_);
+      pause.start(outcome.host_lost ? pause_after_loss(spec_) : kRestartPause,
+                  [&rested] { rested = true; });
+      loop_.run_until([&rested] { return rested; });
+    }
+  }
+
+  Outcome run_attempt() {
+    std::optional<Call> call;
+    if (!invocation_.call_directory.empty()) {
+      call.emplace(invocation_.call_directory, spec_.elastic.wanted());
+    }
+    Cluster cluster(loop_, spec_, Cluster::OnProblem::refuse);
+    return spec_.elastic.wanted() ? run_elastic(cluster, std::move(call))
+                                  : run_static(cluster, std::move(call));
+  }
+
+  Outcome run_elastic(Cluster& cluster, std::optional<Call> call) {
+    const auto supervisor = std::make_shared<elastic::Supervisor>(
+        surroundings(), cluster, std::move(call), std::bind_front(&Launch::begin, this));
+    supervisor_ = supervisor;
+    return supervisor->run();
+  }
+
+  Outcome run_static(Cluster& cluster, std::optional<Call> call) {
+    const std::optional<Requirements> expected = read_expectations(spec_);
+    pb::Prepare extras;
+    extras.set_list_packages(expected.has_value());
+    extras.set_find_port(spec_.sets_torch_env());
+    cluster.prepare(extras);
+    if (expected) enforce_expectations(*expected, spec_, cluster);
+    const Placement placement = place(spec_, cluster.gpus());
+    if (!placement.warning.empty()) log_warning(placement.warning);
+    auto defaults = network_variables(cluster, spec_, placement);
+    begin(placement);
+    const auto supervisor =
+        std::make_shared<StaticSupervisor>(surroundings(), cluster, placement, std::move(call));
+    supervisor_ = supervisor;
+    return supervisor->run(std::move(defaults));
+  }
+
+  Surroundings surroundings() { return {loop_, spec_, recorder_, input_, output_}; }
+
+  void begin(const Placement& placement) {
+    output_.begin_attempt(placement.size());
+    recorder_.started(placement);
+    if (!detachment_) return;
+    // The agents get no heartbeat meanwhile.
+    recorder_.await_record(std::chrono::duration<double>(spec_.failure_timeout / 4));
+    detachment_->complete((invocation_.json ? json::object({{"id", json::text(id_)}}) : id_) +
+                          '\n');
+    detachment_.reset();
+  }
+
+  void handle_signals() {
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+      // horovod.run stops its launcher with SIGTERM, whatever the caller's own process ignores.
+      const bool is_needed = signal == SIGTERM && !invocation_.call_directory.empty();
+      if (was_ignored_at_start(signal) && !is_needed) continue;
+      loop_.on_signal(signal,
+                      [this, signal] { ask_to_stop(signal, "stopped by " + signal_name(signal)); });
+    }
+    for (const int signal : {SIGUSR1, SIGUSR2}) {
+      if (was_ignored_at_start(signal)) continue;
+      loop_.on_signal(signal, [this, signal] {
+        if (const auto supervisor = supervisor_.lock()) supervisor->forward(signal);
+      });
+    }
+  }
+
+  void ask_to_stop(int signal, const std::string& report) {
+    stop(signal, report);
+    const auto supervisor = supervisor_.lock();
+    if (supervisor->over()) return supervisor->stop_waiting_soon();
+    log_notice(cat("stopping the job; its workers have ", spec_.grace_period, " s",
+                   signal == SIGINT ? ", unless you press Ctrl-C again" : ""));
+  }
+
+  // With no workers to wait for, it throws, which ends whatever step is running the loop.
+  void stop(int signal, const std::string& report) {
+    told_to_stop_ = true;
+    if (const auto supervisor = supervisor_.lock()) return supervisor->interrupt(signal, report);
+    throw Refusal({.status = 128 + signal, .report = report, .interrupted = true});
+  }
+
+  void answer(const std::string& question, const ControlServer::Answer& reply) {
+    const auto supervisor = supervisor_.lock();
+    if (question == request::kStatus || question == request::kStatusJson) {
+      const auto show = [this, reply, as_json = question == request::kStatusJson](
+                            const std::optional<LiveView>& view) {
+        reply(status_text(recorder_.record(), view, as_json));
+      };
+      return supervisor ? supervisor->look(show) : show(std::nullopt);
+    }
+    if (question != request::kStop && question != request::kKill) return;
+    reply("");
+    ask_to_stop(SIGTERM, "stopped by hvdrun stop");
+    if (question == request::kKill) supervisor->kill();
+  }
+
+  EventLoop& loop_;
+  const Invocation& invocation_;
+  const JobSpec& spec_;
+  std::optional<Detachment> detachment_;  // Until the command has returned.
+  std::string id_;
+  ControlServer server_;  // Before the record exists, whose readers ask it whether we live.
+  Recorder recorder_;
+  Input input_;
+  Output output_;
+  std::weak_ptr<Supervisor> supervisor_;
+  bool told_to_stop_ = false;
+};
+
+}  // namespace
+
+Outcome run_job(const Invocation& invocation) {
+  std::optional<Detachment> detachment;
+  if (invocation.detach) detachment.emplace();
+  console::start();
+  EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  return Launch(loop, invocation, std::move(detachment)).run();
+}
+
+}  // namespace hvd

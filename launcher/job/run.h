@@ -1,0 +1,12 @@
+// Launches a job and sees it to its end.
+#pragma once
+
+#include "launcher/job/invocation.h"
+#include "launcher/policy/outcome.h"
+
+namespace hvd {
+
+// Its job has been resolved. With --detach this forks, and returns only in the background process.
+Outcome run_job(const Invocation& invocation);
+
+}  // namespace hvd

@@ -1,0 +1,98 @@
+#include "launcher/job/worker_output.h"
+
+#include <utility>
+
+#include "common/resource_limits.h"
+#include "common/strings.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+constexpr size_t kKeptErrorBytes = 4096;
+constexpr size_t kReportedLines = 15;
+
+void keep_end(std::string& end, std::string_view more) {
+  end += more.substr(more.size() - std::min(more.size(), kKeptErrorBytes));
+  if (end.size() > kKeptErrorBytes) end.erase(0, end.size() - kKeptErrorBytes);
+}
+
+// Runs `callback` when it is itself called for the second time.
+Callback after_two(Callback callback) {
+  return [callback = std::move(callback), calls = std::make_shared<int>(0)] {
+    if (++*calls == 2) callback();
+  };
+}
+
+}  // namespace
+
+Output::Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive,
+               std::unique_ptr<Screen> screen, Callback on_closed)
+    : loop_(loop),
+      options_(options),
+      archive_(archive),
+      screen_(std::move(screen)),
+      on_closed_(std::move(on_closed)) {}
+
+void Output::begin_attempt(int ranks) {
+  error_ends_.clear();
+  open_files(ranks);
+  if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
+    log_warning(cat("no output will show: the job has no rank ", options_.ranks.front()));
+  }
+}
+
+void Output::open() {
+  if (!options_.directory.empty()) files_.emplace(loop_, options_.directory);
+}
+
+void Output::open_files(int ranks) {
+  if (files_) files_->open(ranks);
+}
+
+void Output::close() {
+  if (files_) files_->close();
+}
+
+void Output::write(Source source, std::string_view bytes, Callback done) {
+  LineCutter& stream = streams_[source];
+  if (source.is_stderr && !bytes.empty()) keep_end(error_ends_[source.worker], bytes);
+  const std::string prefix = plain_prefix(source, options_.timestamps);
+  const std::string lines = bytes.empty() ? stream.finish(prefix) : stream.feed(bytes, prefix);
+  if (bytes.empty()) streams_.erase(source);
+  if (files_) {
+    done = after_two(std::move(done));
+    files_->append(source.rank, source.is_stderr, lines, done);
+  }
+  archive_.append(lines);
+  if (!screen_) return archive_.output().when_room(std::move(done));
+  screen_->write(source, bytes, [this, &loop = loop_, done = std::move(done)](int error) {
+    loop.post([this, done, error] {
+      if (error != 0) note_error(error);
+      done();
+    });
+  });
+}
+
+std::vector<std::string> Output::last_errors(int worker) const {
+  const auto found = error_ends_.find(worker);
+  if (found == error_ends_.end()) return {};
+  std::vector<std::string> lines;
+  for (std::string line : split(found->second, '\n')) {
+    // Of a progress bar, only what a terminal would show.
+    line.erase(line.find_last_not_of('\r') + 1);
+    line.erase(0, line.rfind('\r') + 1);
+    if (!trim(line).empty()) lines.push_back(std::move(line));
+  }
+  if (lines.size() > kReportedLines) lines.erase(lines.begin(), lines.end() - kReportedLines);
+  return lines;
+}
+
+void Output::note_error(int error) {
+  if (error == EPIPE) return on_closed_();
+  if (std::exchange(warned_, true)) return;
+  log_warning(
+      cat("cannot write to the launcher's output: ", write_error_text(error), "; the job goes on"));
+}
+
+}  // namespace hvd

@@ -1,0 +1,69 @@
+// Gathers the agents' observations of their workers, for `hvdrun status` and when a job stalls.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/history/job_recorder.h"
+#include "launcher/hosts/cluster.h"
+#include "launcher/monitor/diagnosis.h"
+#include "launcher/monitor/status_view.h"
+
+namespace hvd {
+
+class Examiner {
+ public:
+  // Without a view if the workers ended first.
+  using Asker = std::function<void(const std::optional<LiveView>&)>;
+
+  Examiner(EventLoop& loop, Cluster& cluster, const Placement& placement, Recorder& recorder);
+
+  // Answers after about a second, which it takes to measure rates.
+  void look(Asker asker);
+  // A worker says that something has waited too long. Each stall is reported once.
+  void stalled();
+  [[nodiscard]] bool is_reporting() const { return reporting_; }
+
+  // Any event has come from the host, so an answer that it owes may be next in line.
+  void heard(int host);
+  void observed(int host, const pb::Observed& answer);
+  void host_lost(int host);
+  // Answers those who still wait.
+  void close();
+
+ private:
+  using Moment = std::chrono::steady_clock::time_point;
+  using Sightings = std::vector<Sighting>;
+  struct Round {
+    explicit Round(EventLoop& loop) : deadline(loop) {}
+
+    Timer deadline;
+    Sightings sightings;
+    std::set<int> awaited;
+    std::function<void(Sightings)> done;
+  };
+
+  // What `sightings` hold as the latest becomes the earlier.
+  void gather(Sightings sightings, bool with_stacks, std::function<void(Sightings)> done);
+  void settle(uint64_t number, int host);
+  void end_round(uint64_t number);
+  [[nodiscard]] bool is_reported(const Sightings& sightings, Moment asked) const;
+  [[nodiscard]] LiveView view_of(const Sightings& sightings, bool with_report) const;
+  void answer_all(const std::optional<LiveView>& view);
+
+  EventLoop& loop_;
+  Cluster& cluster_;
+  const Placement& placement_;
+  Recorder& recorder_;
+  std::map<uint64_t, Round> rounds_;
+  uint64_t last_round_ = 0;
+  std::vector<Asker> askers_;
+  Timer interval_;
+  std::optional<Moment> last_report_;  // When its observations were asked for.
+  bool reporting_ = false;
+};
+
+}  // namespace hvd

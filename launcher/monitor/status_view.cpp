@@ -1,0 +1,131 @@
+#include "launcher/monitor/status_view.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ctime>
+
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string clock_text(double time) {
+  const auto whole = static_cast<std::time_t>(time);
+  std::tm local{};
+  char text[32];
+  return {text, std::strftime(text, sizeof text, "%F %T", ::localtime_r(&whole, &local))};
+}
+
+std::string run_time(const JobRecord& record) {
+  const double end = record.ended.value_or(record.state == "lost" ? record.updated : wall_time());
+  const auto total = static_cast<int64_t>(std::max(0.0, end - record.started));
+  if (total < 60) return cat(total, 's');
+  if (total < 3600) return cat(total / 60, 'm', total % 60, 's');
+  if (total < 86400) return cat(total / 3600, 'h', total % 3600 / 60, 'm');
+  return cat(total / 86400, 'd', total % 86400 / 3600, 'h');
+}
+
+std::string one_line(const std::string& text, size_t most = std::string::npos) {
+  std::string line = join(split_words(text), " ");
+  if (line.size() <= most) return line;
+  while (most > 0 && (line[most] & 0xc0) == 0x80) --most;  // Not inside a character.
+  return line.substr(0, most) + "...";
+}
+
+std::string state_of(const JobRecord& record) {
+  return record.state == "failed" && record.status ? cat("failed (", *record.status, ')')
+                                                   : record.state;
+}
+
+double rounded(double value, double scale) {
+  return std::round(value * scale) / scale;
+}
+
+std::string rank_table(const JobRecord& record, const std::optional<LiveView>& live) {
+  Rows rows{{"RANK", "HOST", "STATE"}};
+  if (live) rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "OPERATION"});
+  for (size_t i = 0; i < record.ranks.size(); ++i) {
+    const JobRecord::Rank& rank = record.ranks[i];
+    auto& row = rows.emplace_back(
+        std::vector{cat(rank.rank), rank.host, rank.exit ? rank.exit->text() : rank.state});
+    if (live) {
+      const LiveView::Rank& seen = live->ranks.at(i);
+      row.back() = seen.activity;
+      row.push_back(seen.pid ? cat(*seen.pid) : "-");
+      row.push_back(seen.operations ? cat(*seen.operations) : "-");
+      row.push_back(seen.rate ? cat(rounded(*seen.rate, 10)) : "-");
+      row.push_back(seen.waiting ? cat(std::lround(*seen.waiting * 100), '%') : "-");
+      row.push_back(seen.operation.empty() ? "-" : one_line(seen.operation, 60));
+    }
+  }
+  return format_table(rows);
+}
+
+std::string status_json(const JobRecord& record, const std::optional<LiveView>& live) {
+  LiveView view = live.value_or(LiveView{});
+  view.ranks.resize(record.ranks.size());
+  std::vector<json::Fields> more;
+  more.reserve(view.ranks.size());
+  for (const LiveView::Rank& rank : view.ranks) {
+    more.push_back({{"activity", json::text_or_null(rank.activity)},
+                    {"operation", json::text_or_null(rank.operation)},
+                    {"pid", json::number_or_null(rank.pid)},
+                    {"operations", json::number_or_null(rank.operations)},
+                    {"rate", rank.rate ? cat(rounded(*rank.rate, 100)) : "null"},
+                    {"waiting", rank.waiting ? cat(rounded(*rank.waiting, 1000)) : "null"}});
+  }
+  json::Fields fields = record_fields(record, more);
+  fields.emplace_back("live", live ? "true" : "false");
+  fields.emplace_back("straggler", json::number_or_null(view.straggler));
+  fields.emplace_back("stall", json::text_or_null(view.stall));
+  return json::tall_object(fields) + '\n';
+}
+
+}  // namespace
+
+std::string jobs_text(const std::vector<JobRecord>& records, bool as_json) {
+  if (as_json) {
+    std::vector<std::string> items;
+    items.reserve(records.size());
+    for (const JobRecord& record : records) items.push_back(json::object(summary_fields(record)));
+    return json::tall_list(items) + '\n';
+  }
+  Rows rows{{"JOB", "NAME", "STATE", "RANKS", "STARTED", "TIME", "LAUNCHER", "COMMAND"}};
+  for (const JobRecord& record : records) {
+    rows.push_back({record.id, record.name.empty() ? "-" : one_line(record.name, 24),
+                    state_of(record), cat(record.size), clock_text(record.started),
+                    run_time(record), record.host, one_line(shell_join(record.command), 40)});
+  }
+  return format_table(rows);
+}
+
+std::string status_text(const JobRecord& record, const std::optional<LiveView>& live,
+                        bool as_json) {
+  if (as_json) return status_json(record, live);
+  Rows facts{
+      {"Job", record.name.empty() ? record.id : cat(record.id, " (", one_line(record.name), ')')},
+      {"State", cat(state_of(record), record.attempt > 1 ? cat(", attempt ", record.attempt) : "")},
+      {"Command", one_line(shell_join(record.command), 200)},
+      {"Directory", record.workdir},
+      {"Launcher",
+       cat("process ", record.pid, " on ", record.host, record.detached ? ", detached" : "")},
+      {"Started", cat(clock_text(record.started), ", for ", run_time(record))}};
+  if (!record.report.empty()) facts.push_back({"Cause", one_line(record.report)});
+  std::vector<std::string> parts{format_table(facts)};
+  if (!record.ranks.empty()) parts.push_back(rank_table(record, live));
+  Rows history;
+  for (const auto& [time, kind, text] : record.events) {
+    history.push_back({clock_text(time), kind, one_line(text, 200)});
+  }
+  if (!history.empty()) parts.push_back(format_table(history));
+  if (live && live->straggler) {
+    parts.push_back(cat("Straggler: the others wait for rank ", *live->straggler, " on ",
+                        record.ranks.at(*live->straggler).host, ".\n"));
+  }
+  if (live && !live->stall.empty()) parts.push_back(cat(trim(live->stall), '\n'));
+  return join(parts, "\n");
+}
+
+}  // namespace hvd

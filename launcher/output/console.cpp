@@ -1,0 +1,74 @@
+#include "launcher/output/console.h"
+
+#include <cerrno>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "common/io.h"
+#include "common/resource_limits.h"
+
+namespace hvd::console {
+namespace {
+
+struct Write {
+  int fd;
+  std::string bytes;
+  std::function<void(int)> done;
+};
+
+struct Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Write> writes;  // The first stays while it is being written.
+  bool has_thread = false;
+};
+
+// Never destroyed: its thread may be stuck in a write when the process exits.
+Queue& queue = *new Queue;
+
+void perform(const Write& write) {
+  const int error = write_all(write.fd, write.bytes) ? 0 : errno;
+  if (write.done) write.done(error);
+}
+
+[[noreturn]] void drain() {
+  std::unique_lock lock(queue.mutex);
+  for (;;) {
+    queue.changed.wait(lock, [] { return !queue.writes.empty(); });
+    const Write& next = queue.writes.front();
+    lock.unlock();
+    perform(next);
+    lock.lock();
+    queue.writes.pop_front();
+    queue.changed.notify_all();
+  }
+}
+
+}  // namespace
+
+void start() {
+  const std::lock_guard lock(queue.mutex);
+  if (!queue.has_thread) make_thread(drain).detach();
+  queue.has_thread = true;
+}
+
+void write(int fd, std::string bytes, std::function<void(int)> done) {
+  Write next{fd, std::move(bytes), std::move(done)};
+  const std::lock_guard lock(queue.mutex);
+  if (!queue.has_thread) return perform(next);
+  queue.writes.push_back(std::move(next));
+  queue.changed.notify_all();
+}
+
+void flush(std::optional<std::chrono::seconds> limit) {
+  std::unique_lock lock(queue.mutex);
+  const auto empty = [] { return queue.writes.empty(); };
+  if (limit) {
+    queue.changed.wait_for(lock, *limit, empty);
+  } else {
+    queue.changed.wait(lock, empty);
+  }
+}
+
+}  // namespace hvd::console

@@ -1,0 +1,217 @@
+#include "launcher/output/line_writer.h"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "common/resource_limits.h"
+
+namespace hvd {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kRoomyBytes = size_t{1} << 20;
+// For the files that take their lines, and as much again for those that refuse them.
+constexpr size_t kMostBytes = size_t{4} << 20;
+// Small enough that a slow disk is not taken for one that has stalled.
+constexpr size_t kWriteBytes = size_t{256} << 10;
+constexpr std::chrono::milliseconds kRetryPause{200};
+constexpr const char* kNoAnswer = "the disk does not answer";
+
+// It ends with a line if it can, because a sink may then begin another file.
+std::string_view next_write(std::string_view bytes) {
+  if (bytes.size() <= kWriteBytes) return bytes;
+  const size_t end = bytes.substr(0, kWriteBytes).find_last_of("\r\n");
+  return bytes.substr(0, end == std::string_view::npos ? kWriteBytes : end + 1);
+}
+
+}  // namespace
+
+class Spool::Writer {
+ public:
+  struct File {
+    Sink sink;
+    std::string lines;     // Those that the thread has not taken.
+    size_t unwritten = 0;  // Also counts those that it has.
+    std::string failure;   // Of the latest attempt.
+    bool scheduled = false;
+    bool dropping = false;
+  };
+
+  explicit Writer(Pace pace) : pace_(pace) {}
+
+  [[noreturn]] void run() {
+    std::unique_lock lock(mutex);
+    for (;;) {
+      if (!refused_.empty() && Clock::now() >= next_retry_) retry();
+      if (!ready_.empty()) {
+        File& file = *ready_.front();
+        ready_.pop_front();
+        write(file, lock);
+      } else if (refused_.empty()) {
+        changed.wait(lock);
+      } else {
+        changed.wait_until(lock, next_retry_);
+      }
+    }
+  }
+
+  // The callers of the members below hold the mutex.
+
+  void schedule(File& file) {
+    if (!std::exchange(file.scheduled, true)) ready_.push_back(&file);
+    changed.notify_all();
+  }
+
+  void append(File& file, std::string_view lines) {
+    const bool refuses = !file.failure.empty();
+    const bool drop =
+        total_of(file) >= kMostBytes && (refuses || pace_ == Pace::writers || has_stalled(kStall));
+    if (std::exchange(file.dropping, drop) && drop) return;
+    const std::string mark =
+        drop ? cat(kGapMark, refuses ? file.failure : "the disk was slow", '\n') : "";
+    if (drop) lines = mark;
+    file.lines += lines;
+    file.unwritten += lines.size();
+    total_of(file) += lines.size();
+    schedule(file);
+  }
+
+  void retry() {
+    ready_.insert(ready_.end(), refused_.begin(), refused_.end());
+    refused_.clear();
+    next_retry_ = Clock::now() + kRetryPause;
+    changed.notify_all();
+  }
+
+  // The next retry is then the caller's own.
+  void stop_retrying() { next_retry_ = Clock::now() + std::chrono::hours(1); }
+
+  void report(const std::string& problem) {
+    if (on_problem) std::exchange(on_problem, nullptr)(problem);
+  }
+
+  [[nodiscard]] bool has_room() const { return accepted_bytes_ < kRoomyBytes; }
+  [[nodiscard]] bool is_idle() const { return ready_.empty() && !call_began_; }
+  [[nodiscard]] bool has_stalled(std::chrono::seconds limit) const {
+    return call_began_ && Clock::now() - *call_began_ >= limit;
+  }
+  [[nodiscard]] std::string refusal() const { return refused_.empty() ? "" : refused_[0]->failure; }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<File> files;
+  std::function<void(const std::string&)> on_problem;
+  Callback on_room;  // Runs once, on the thread.
+
+ private:
+  size_t& total_of(const File& file) {
+    return file.failure.empty() ? accepted_bytes_ : refused_bytes_;
+  }
+
+  void write(File& file, std::unique_lock<std::mutex>& lock) {
+    const std::string taken = std::exchange(file.lines, {});
+    std::string_view rest = taken;
+    do {
+      rest.remove_prefix(call_sink(file, next_write(rest), lock));
+      if (on_room && has_room()) std::exchange(on_room, nullptr)();
+    } while (!rest.empty() && file.failure.empty());
+    file.lines.insert(0, rest);
+    if (!file.failure.empty()) {
+      refused_.push_back(&file);
+      report(file.failure);
+    } else if (!file.lines.empty()) {
+      ready_.push_back(&file);
+    } else {
+      file.scheduled = false;
+    }
+    changed.notify_all();
+  }
+
+  size_t call_sink(File& file, std::string_view bytes, std::unique_lock<std::mutex>& lock) {
+    size_t written = 0;
+    std::string failure;
+    call_began_ = Clock::now();
+    lock.unlock();
+    try {
+      written = file.sink(bytes);
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+    lock.lock();
+    call_began_.reset();
+    total_of(file) -= file.unwritten;
+    file.unwritten -= written;
+    file.failure = std::move(failure);
+    total_of(file) += file.unwritten;
+    return written;
+  }
+
+  Pace pace_;
+  std::deque<File*> ready_;
+  std::vector<File*> refused_;
+  size_t accepted_bytes_ = 0;
+  size_t refused_bytes_ = 0;
+  Clock::time_point next_retry_;
+  std::optional<Clock::time_point> call_began_;
+};
+
+Spool::Spool(EventLoop& loop, Pace pace, std::function<void(const std::string&)> on_problem)
+    : loop_(loop), writer_(std::make_shared<Writer>(pace)), stall_(loop) {
+  writer_->on_problem = [&loop, alive = std::weak_ptr(alive_),
+                         on_problem = std::move(on_problem)](const std::string& problem) {
+    loop.post([alive, on_problem, problem] {
+      if (!alive.expired()) on_problem(problem);
+    });
+  };
+  make_thread([writer = writer_] { writer->run(); }).detach();
+}
+
+size_t Spool::add(Sink sink) {
+  const std::lock_guard lock(writer_->mutex);
+  writer_->schedule(writer_->files.emplace_back(Writer::File{std::move(sink)}));
+  return writer_->files.size() - 1;
+}
+
+void Spool::append(size_t file, std::string_view lines) {
+  if (lines.empty()) return;
+  const std::lock_guard lock(writer_->mutex);
+  writer_->append(writer_->files.at(file), lines);
+}
+
+void Spool::when_room(Callback callback) {
+  waiters_.push_back(std::move(callback));
+  release_waiters();
+}
+
+void Spool::release_waiters() {
+  const std::lock_guard lock(writer_->mutex);
+  const bool stalled = writer_->has_stalled(kStall);
+  if (stalled) writer_->report(kNoAnswer);
+  if (stalled || writer_->has_room()) {
+    stall_.cancel();
+    for (Callback& waiter : std::exchange(waiters_, {})) loop_.post(std::move(waiter));
+    return;
+  }
+  stall_.start(std::chrono::seconds(1), [this] { release_waiters(); });
+  writer_->on_room = [this, &loop = loop_, alive = std::weak_ptr(alive_)] {
+    loop.post([this, alive] {
+      if (!alive.expired()) release_waiters();
+    });
+  };
+}
+
+std::string Spool::flush(std::chrono::seconds patience) {
+  std::unique_lock lock(writer_->mutex);
+  writer_->retry();
+  writer_->stop_retrying();
+  while (!writer_->is_idle()) {
+    if (writer_->has_stalled(patience)) return kNoAnswer;
+    writer_->changed.wait_for(lock, kRetryPause);
+  }
+  return writer_->refusal();
+}
+
+}  // namespace hvd

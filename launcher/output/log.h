@@ -1,0 +1,26 @@
+// The launcher's own messages, on its standard error.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "launcher/policy/outcome.h"
+
+namespace hvd {
+
+// One of Horovod's level names, in any case. Below WARNING, progress shows; above it, warnings
+// do not.
+void set_log_level(const std::string& level);
+
+void log_progress(const std::string& text);
+void log_notice(const std::string& text);
+void log_warning(const std::string& text);
+// Always shown.
+void log_error(const std::string& text);
+// Shows its report, if it has one that has not been shown.
+void log_outcome(Outcome& outcome);
+
+// `copy` also gets each line that is shown, until it is replaced.
+void copy_log_to(std::function<void(std::string_view)> copy);
+
+}  // namespace hvd

@@ -1,0 +1,113 @@
+#include "launcher/output/log_files.h"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <filesystem>
+#include <optional>
+#include <utility>
+
+#include "common/io.h"
+#include "common/open_files.h"
+#include "common/resource_limits.h"
+#include "launcher/output/log.h"
+
+namespace hvd {
+namespace {
+
+constexpr int kMillisecondsForPipe = 1000;
+
+void make_directory(const std::string& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) fail(ErrorKind::system, "cannot create ", path, ": ", error.message());
+}
+
+// Only the spool's thread touches it.
+class LogFile {
+ public:
+  explicit LogFile(std::string path) : path_(std::move(path)) {}
+
+  size_t write(std::string_view bytes) {
+    if (!file_) open();
+    ssize_t written = ::write(file_.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno == EAGAIN && !std::exchange(is_full_pipe_, true)) {
+      pollfd writable{file_.get(), POLLOUT, 0};
+      ::poll(&writable, 1, kMillisecondsForPipe);
+      written = ::write(file_.get(), bytes.data(), bytes.size());
+    }
+    const int error = errno;
+    // A descriptor gets the lowest free number, so this leaves half of them to the hosts.
+    if (std::cmp_greater_equal(file_.get(), most_open_files() / 2)) file_.reset();
+    if (written < 0) {
+      fail(ErrorKind::system, "cannot write ", path_, ": ",
+           error == EAGAIN ? "nothing reads it" : write_error_text(error));
+    }
+    is_full_pipe_ = false;
+    return written;
+  }
+
+ private:
+  // Appending lets the file be rotated by truncation. A named pipe that nobody reads must fail,
+  // because the other files wait for this thread.
+  void open() {
+    if (!begun_) make_directory(std::filesystem::path(path_).parent_path());
+    file_ = open_file(path_, O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | (begun_ ? 0 : O_TRUNC));
+    begun_ = true;
+  }
+
+  std::string path_;
+  Fd file_;
+  bool begun_ = false;
+  bool is_full_pipe_ = false;
+};
+
+}  // namespace
+
+LogFiles::LogFiles(EventLoop& loop, std::string directory)
+    : directory_(std::move(directory)),
+      spool_(loop, Spool::Pace::disks, [this](const std::string& problem) { warn(problem); }) {
+  const auto problem = std::make_shared<std::optional<std::string>>();
+  loop.in_background([path = directory_, problem]() -> Callback {
+    const Outcome outcome = outcome_of([&path] {
+      make_directory(path);
+      if (::access(path.c_str(), W_OK) != 0) fail_errno("cannot write to ", path);
+      return Outcome{};
+    });
+    return [problem, report = outcome.report] { *problem = report; };
+  });
+  Timer stall(loop);
+  stall.start(Spool::kStall, [problem] { problem->emplace(); });
+  loop.run_until([&problem] { return problem->has_value(); });
+  const std::string report = problem->value_or("");
+  if (!report.empty()) fail(ErrorKind::system, report);
+}
+
+void LogFiles::open(int ranks) {
+  if (ranks_ == 0) digits_ = cat(ranks - 1).size();
+  for (; ranks_ < ranks; ++ranks_) {
+    const std::string number = cat(ranks_);
+    const std::string padding(digits_ - std::min(digits_, number.size()), '0');
+    for (const char* name : {"/stdout", "/stderr"}) {
+      const auto file = std::make_shared<LogFile>(cat(directory_, "/rank.", padding, number, name));
+      spool_.add([file](std::string_view bytes) { return file->write(bytes); });
+    }
+  }
+}
+
+void LogFiles::append(int rank, bool is_stderr, std::string_view lines, Callback done) {
+  open(rank + 1);
+  spool_.append(2 * rank + (is_stderr ? 1 : 0), lines);
+  spool_.when_room(std::move(done));
+}
+
+void LogFiles::close() {
+  if (const std::string problem = spool_.flush(Spool::kStall); !problem.empty()) warn(problem);
+}
+
+void LogFiles::warn(const std::string& problem) {
+  if (std::exchange(warned_, true)) return;
+  log_warning(cat("the log files in ", directory_, " may lack lines: ", problem));
+}
+
+}  // namespace hvd

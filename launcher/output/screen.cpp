@@ -1,0 +1,120 @@
+#include "launcher/output/screen.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+
+#include "common/strings.h"
+#include "common/text.h"
+#include "launcher/output/console.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::milliseconds kRest{100};
+constexpr size_t kLongestTail = 4096;
+
+std::string timestamp_text() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  char text[64];
+  return {text, std::strftime(text, sizeof text, "%a %b %e %T %Y", ::localtime_r(&now, &local))};
+}
+
+int descriptor_of(Source source) {
+  return source.is_stderr ? STDERR_FILENO : STDOUT_FILENO;
+}
+
+bool colour_is_wanted() {
+  const Environment environment = current_environment();
+  return value_of(environment, "NO_COLOR").empty() && value_of(environment, "TERM") != "dumb";
+}
+
+bool looks_like_prompt(std::string_view tail) {
+  return tail.size() >= 2 && tail.ends_with(' ') &&
+         contains(")>?:]", tail.substr(tail.size() - 2, 1));
+}
+
+}  // namespace
+
+std::string plain_prefix(Source source, bool timestamp) {
+  return cat(timestamp ? timestamp_text() : "", '[', source.rank,
+             source.is_stderr ? "]<stderr>:" : "]<stdout>:");
+}
+
+Screen::Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input)
+    : options_(options),
+      rank_0_has_input_(rank_0_has_input),
+      is_terminal_{::isatty(STDOUT_FILENO) != 0, ::isatty(STDERR_FILENO) != 0},
+      wants_colour_(colour_is_wanted()),
+      rest_(loop) {}
+
+bool Screen::shows(int rank) const {
+  return options_.ranks.empty() || std::ranges::binary_search(options_.ranks, rank);
+}
+
+void Screen::write(Source source, std::string_view bytes, std::function<void(int)> done) {
+  if (!shows(source.rank)) {
+    const auto shown = streams_.find(source);
+    if (shown == streams_.end()) return console::write(descriptor_of(source), "", std::move(done));
+    // It had another rank, under which its last line is finished.
+    source.rank = shown->second.rank;
+    bytes = "";
+  }
+  Stream& stream = streams_[source];
+  stream.rank = source.rank;
+  const std::string start = prefix(source);
+  std::string lines = bytes.empty() ? stream.lines.finish(start) : stream.lines.feed(bytes, start);
+  if (!lines.empty()) {
+    stream.redraws = lines.ends_with('\r');
+    if (open_ && open_->source == source) {
+      lines.erase(0, start.size() + open_->shown);
+      open_.reset();
+    }
+    close_open_line();
+  }
+  console::write(descriptor_of(source), std::move(lines), std::move(done));
+  if (bytes.empty()) streams_.erase(source);
+  // The timer is not put off, or a bar that is redrawn often would always be a step behind.
+  if (!is_worth_showing(source) || std::exchange(next_tail_, source)) return;
+  rest_.start(kRest, [this] { show_tail(std::exchange(next_tail_, std::nullopt).value()); });
+}
+
+std::string Screen::prefix(Source source) const {
+  if (!options_.prefix) return options_.timestamps ? timestamp_text() + ' ' : "";
+  std::string plain = plain_prefix(source, options_.timestamps);
+  if (!wants_colour_ || !is_terminal_[source.is_stderr ? 1 : 0]) return plain;
+  // Green to cyan: red would read as an error.
+  return cat("\033[", 32 + source.rank % 5, 'm', plain, "\033[0m");
+}
+
+bool Screen::is_worth_showing(Source source) const {
+  const auto found = streams_.find(source);
+  if (found == streams_.end()) return false;
+  const Stream& stream = found->second;
+  const std::string_view tail = stream.lines.tail();
+  if (tail.empty() || tail.size() > kLongestTail) return false;
+  const bool may_ask = source.worker == 0 && rank_0_has_input_;
+  if (is_terminal_[source.is_stderr ? 1 : 0]) return may_ask || stream.redraws;
+  return may_ask && looks_like_prompt(tail);
+}
+
+void Screen::show_tail(Source source) {
+  if (!is_worth_showing(source)) return;
+  const std::string_view tail = streams_.at(source).lines.tail();
+  const bool continues = open_ && open_->source == source;
+  if (!continues) close_open_line();
+  console::write(descriptor_of(source),
+                 continues ? cat(tail.substr(open_->shown)) : cat(prefix(source), tail));
+  open_ = {source, tail.size()};
+}
+
+void Screen::close_open_line() {
+  if (!open_) return;
+  const Source source = std::exchange(open_, std::nullopt)->source;
+  const bool erases = streams_.at(source).redraws && is_terminal_[source.is_stderr ? 1 : 0];
+  console::write(descriptor_of(source), erases ? "\r\033[K" : "\n");
+}
+
+}  // namespace hvd

@@ -1,0 +1,119 @@
+// The hosts of an elastic job: which are on offer, which are reached, and which are kept out. It is
+// a pure state machine. A host keeps its index for the whole job.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "config/job_spec.h"
+#include "launcher/policy/elastic/alarm.h"
+
+namespace hvd::elastic {
+
+class Roster {
+ public:
+  // A host keeps failing when it has this many failures within this time.
+  static constexpr size_t kMostStrikes = 3;
+  static constexpr Time kStrikeMemory{600};
+  // Pauses before trying again double from a second up to this.
+  static constexpr Time kLongestPause{60};
+
+  struct Effects {
+    virtual ~Effects() = default;
+    // Answered by ready() or disconnected().
+    virtual void reach(int host, const Host& address) = 0;
+    // Answered by disconnected().
+    virtual void release(int host) = 0;
+    virtual void warn(const std::string& text) = 0;
+  };
+
+  struct Rules {
+    bool fixed = false;  // The list never changes.
+    std::optional<JobSpec::Elastic::Cooldown> cooldown;
+    uint64_t seed = 0;
+  };
+
+  struct Problem {
+    std::string text;
+    int status = 0;  // Not zero if its agent says that the job cannot run there.
+  };
+
+  Roster(const Rules& rules, Effects& effects);
+
+  // All the hosts that are on offer now.
+  void list(const std::vector<Host>& hosts);
+  // `slots` serves if the list gives no count. `most` limits one that it gives, now or later.
+  void ready(int host, int slots, int most);
+  // Without a problem if it was released.
+  void disconnected(int host, const Problem& problem, Time now);
+  // Its agent was told to stop. It may return once it has left the list, or after a cooldown.
+  void drain(int host, Time now);
+  // Returns the words that say so.
+  std::string blacklist(int host, Time now);
+  // Notes a failure there, and says whether the host keeps failing.
+  bool strike(int host, Time now);
+  // A worker there has ended before it joined, or has joined.
+  void false_start(int host, Time now);
+  void good_start(int host) { entries_[host].false_starts = 0; }
+
+  // Ends cooldowns. Reaches hosts until `wanted` slots are in sight, and releases those that have
+  // no use and no worker. `workers` is by host.
+  void tend(Alarm& alarm, int wanted, const std::vector<int>& workers);
+
+  [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
+  [[nodiscard]] const std::string& name(int host) const { return entries_[host].address.name; }
+  // Those that may be used now.
+  [[nodiscard]] int slots(int host) const;
+  [[nodiscard]] int total_slots() const;
+  [[nodiscard]] Time next_start(int host) const { return entries_[host].next_start; }
+  [[nodiscard]] bool is_reaching() const;
+  // Why a worker's slot there may not be used.
+  [[nodiscard]] std::string reason_to_leave(int host) const;
+
+  // Whether waiting cannot bring `needed` slots. Before the job has started, a host's first problem
+  // counts as lasting if it would stop a static job from being tried again.
+  [[nodiscard]] bool is_hopeless(int needed, bool started) const;
+  // What is wrong with the hosts that give no slot, and the status for it, if one is known.
+  [[nodiscard]] Problem obstacles() const;
+
+ private:
+  enum class Link { none, reaching, ready, released };
+  enum class Standing { good, draining, blacklisted };
+  struct Entry {
+    Host address;
+    bool listed = false;
+    Link link = Link::none;
+    int default_slots = 1;
+    int most_slots = kMostRanksPerHost;
+    Standing standing = Standing::good;
+    Time pardon = kNever;
+    int cooldowns = 0;
+    std::deque<Time> strikes;
+    Problem problem;  // Of the latest try to reach it.
+    int failed_tries = 0;
+    Time next_try{};
+    int false_starts = 0;
+    Time next_start{};
+
+    [[nodiscard]] bool is_welcome() const { return listed && standing == Standing::good; }
+    [[nodiscard]] int capacity() const {
+      return std::min(address.slots.value_or(default_slots), most_slots);
+    }
+  };
+
+  void keep_out(Entry& entry, Standing standing, Time now);
+
+  Rules rules_;
+  Effects& effects_;
+  std::mt19937_64 random_;
+  std::vector<Entry> entries_;
+  std::map<std::tuple<std::string, std::string, int>, int> index_of_;
+};
+
+}  // namespace hvd::elastic

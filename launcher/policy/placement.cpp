@@ -1,0 +1,148 @@
+#include "launcher/policy/placement.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "common/strings.h"
+#include "config/text/values.h"
+
+namespace hvd {
+namespace {
+
+int sum(const std::vector<int>& counts) {
+  return std::accumulate(counts.begin(), counts.end(), 0);
+}
+
+int known_slots(const JobSpec& spec) {
+  int slots = 0;
+  for (const Host& host : spec.hosts) slots += host.slots.value_or(0);
+  return slots;
+}
+
+void check_fit(const JobSpec& spec, int slots) {
+  if (spec.oversubscribe || spec.np <= slots) return;
+  reject(counted(*spec.np, "rank"), " do not fit in ", counted(slots, "slot"),
+         "; add slots, lower -np, or leave out --no-oversubscribe");
+}
+
+std::vector<int> count_slots(const JobSpec& spec, const std::vector<int>& gpus) {
+  std::vector<int> slots;
+  std::vector<size_t> open;
+  for (size_t i = 0; i < spec.hosts.size(); ++i) {
+    slots.push_back(spec.hosts[i].slots.value_or(gpus[i]));
+    if (slots[i] == 0) open.push_back(i);
+  }
+  const int sharers = static_cast<int>(open.size());
+  const int left = spec.np ? std::max(0, *spec.np - sum(slots)) : sharers;
+  for (int i = 0; i < sharers; ++i) slots[open[i]] = left / sharers + (i < left % sharers ? 1 : 0);
+  return slots;
+}
+
+std::vector<int> fill_in_order(const std::vector<int>& slots, int ranks) {
+  std::vector<int> counts;
+  for (const int room : slots) {
+    counts.push_back(std::min(room, ranks));
+    ranks -= counts.back();
+  }
+  return counts;
+}
+
+// In proportion to the slots. The largest remainders round up, and earlier hosts win ties.
+std::vector<int> spread(const std::vector<int>& slots, int64_t ranks) {
+  const int total = sum(slots);
+  std::vector<int> counts;
+  counts.reserve(slots.size());
+  for (const int room : slots) counts.push_back(static_cast<int>(ranks * room / total));
+  std::vector<size_t> order(slots.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t i) { return ranks * slots[i] % total; });
+  for (int64_t i = 0, left = ranks - sum(counts); i < left; ++i) ++counts[order[i]];
+  return counts;
+}
+
+std::string overfull_warning(const JobSpec& spec, const std::vector<int>& counts, int slots,
+                             const std::vector<int>& gpus) {
+  std::vector<std::string> shares;
+  std::vector<std::string> short_of_gpus;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    const Host& host = spec.hosts[i];
+    const int own = host.gpus.empty() ? gpus[i] : static_cast<int>(host.gpus.size());
+    shares.push_back(cat(counts[i], " on ", host.name));
+    if (own > 0 && counts[i] > own) {
+      short_of_gpus.push_back(cat(host.name, " (", counted(own, "GPU"), ')'));
+    }
+  }
+  return cat("oversubscribed: ", counted(sum(counts), "rank"), " for ", counted(slots, "slot"),
+             ", so ", some_of(shares),
+             short_of_gpus.empty() ? "" : "; more ranks than GPUs on " + some_of(short_of_gpus));
+}
+
+}  // namespace
+
+std::string Placement::describe(int rank) const {
+  return cat("rank ", rank, " on ", host_names[seats[rank].host]);
+}
+
+Placement seat_ranks(std::vector<std::string> host_names, std::vector<Seat> seats) {
+  Placement placement{.host_names = std::move(host_names), .seats = std::move(seats)};
+  placement.ranks_on.resize(placement.host_names.size());
+  std::map<int, int> hosts_with;  // By local rank.
+  for (int rank = 0; rank < placement.size(); ++rank) {
+    Seat& seat = placement.seats[rank];
+    placement.ranks_on[seat.host].push_back(rank);
+    seat.cross_rank = hosts_with[seat.local_rank]++;
+  }
+  for (Seat& seat : placement.seats) {
+    seat.local_size = static_cast<int>(placement.ranks_on[seat.host].size());
+    seat.cross_size = hosts_with[seat.local_rank];
+  }
+  return placement;
+}
+
+void settle_hosts(JobSpec& spec) {
+  for (Host& host : spec.hosts) {
+    if (!host.slots && !host.gpus.empty()) host.slots = static_cast<int>(host.gpus.size());
+    if (!host.slots) host.slots = spec.slots_per_host;
+  }
+  if (spec.elastic.wanted()) return;
+  int slots = 0;
+  for (size_t i = 0; spec.np && i < spec.hosts.size() && spec.hosts[i].slots; ++i) {
+    slots += *spec.hosts[i].slots;
+    if (slots >= *spec.np) spec.hosts.resize(i + 1);
+    if (i + 1 == spec.hosts.size()) check_fit(spec, slots);
+  }
+}
+
+bool needs_gpu_count(const Host& host, bool overfull) {
+  return !host.slots || (overfull && host.gpus.empty());
+}
+
+bool may_be_overfull(const JobSpec& spec) {
+  return spec.np > known_slots(spec);
+}
+
+Placement place(const JobSpec& spec, const std::vector<int>& gpus) {
+  const std::vector<int> slots = count_slots(spec, gpus);
+  const int ranks = spec.np.value_or(sum(slots));
+  if (ranks > kMostRanks) reject(ranks, " ranks are more than the limit of ", kMostRanks);
+  check_fit(spec, sum(slots));
+  const bool overfull = ranks > sum(slots);
+  const std::vector<int> counts = overfull ? spread(slots, ranks) : fill_in_order(slots, ranks);
+  std::vector<std::string> names;
+  std::vector<Seat> seats;
+  for (int host = 0; host < std::ssize(counts); ++host) {
+    names.push_back(spec.hosts[host].name);
+    if (counts[host] > kMostRanksPerHost) {
+      reject(counts[host], " ranks on ", names.back(), " are more than the limit of ",
+             kMostRanksPerHost, " for one host");
+    }
+    for (int local = 0; local < counts[host]; ++local) seats.push_back({host, local});
+  }
+  Placement placement = seat_ranks(std::move(names), std::move(seats));
+  if (overfull) placement.warning = overfull_warning(spec, counts, sum(slots), gpus);
+  return placement;
+}
+
+}  // namespace hvd

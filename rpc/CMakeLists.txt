@@ -1,0 +1,2 @@
+add_library(hvd_rpc STATIC grpc_threads.cpp link.cpp reverse_connection.cpp tls.cpp)
+target_link_libraries(hvd_rpc PUBLIC hvd_control PRIVATE Boost::headers ${CMAKE_DL_LIBS})

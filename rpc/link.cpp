@@ -1,0 +1,367 @@
+#include "rpc/link.h"
+
+#include <absl/synchronization/mutex.h>
+#include <fcntl.h>
+#include <grpcpp/create_channel_posix.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/server_posix.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+
+#include "common/error.h"
+#include "common/io.h"
+#include "common/resource_limits.h"
+#include "proto/control.grpc.pb.h"
+#include "rpc/grpc_threads.h"
+
+namespace hvd {
+namespace {
+
+// Some distributions build Abseil for debugging. It then keeps a graph of all of gRPC's locks,
+// which slows down with every link, and aborts the process on orders of locking that gRPC is known
+// to use.
+[[maybe_unused]] const bool kLockOrderIsIgnored =
+    (absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore), true);
+
+using Completion = std::function<void(bool ok)>;
+
+void* tag(Completion completion) {
+  return new Completion(std::move(completion));
+}
+
+// gRPC's callback API would do without this thread, but its own sleep for 100 ms after each idle
+// second.
+void pass_completions(grpc::CompletionQueue& queue, EventLoop& loop) {
+  make_thread([&queue, &loop] {
+    void* next = nullptr;
+    bool ok = false;
+    while (queue.Next(&next, &ok)) {
+      const std::unique_ptr<Completion> completion(static_cast<Completion*>(next));
+      loop.post([run = std::move(*completion), ok] { run(ok); });
+    }
+  }).detach();
+}
+
+// gRPC refers to it for as long as a call lasts.
+const std::string& control_method() {
+  static const auto* const name =
+      new std::string(cat('/', pb::Agent::service_full_name(), "/Control"));
+  return *name;
+}
+
+// A queue serves many links, for as long as the process lives. Not all of them, because gRPC as
+// Debian builds it searches all of a queue's pending operations whenever one completes.
+grpc::CompletionQueue& client_queue(EventLoop& loop) {
+  constexpr size_t kLinksInTurn = 512;
+  static std::array<grpc::CompletionQueue*, 32> queues{};
+  static size_t links = 0;
+  grpc::CompletionQueue*& queue = queues[links++ / kLinksInTurn % queues.size()];
+  if (queue != nullptr) return *queue;
+  grpc::CompletionQueue* made = nullptr;
+  with_grpc_threads([&made] { made = new grpc::CompletionQueue; });
+  pass_completions(*made, loop);
+  queue = made;
+  return *queue;
+}
+
+// Protobuf reads two messages in a row as one with the fields of both.
+grpc::ByteBuffer serialise(const pb::Command& command, const SharedCommand& shared = nullptr) {
+  std::vector<grpc::Slice> slices{grpc::Slice(command.SerializeAsString())};
+  if (shared) {
+    slices.emplace_back(
+        const_cast<char*>(shared->data()), shared->size(),
+        [](void* owner) { delete static_cast<SharedCommand*>(owner); }, new SharedCommand(shared));
+  }
+  return {slices.data(), slices.size()};
+}
+
+// gRPC allows one write at a time on a stream, and none before the stream is open.
+template <typename Message>
+class Outbox {
+ public:
+  using Write = std::function<void(const Message&, Completion)>;
+
+  void open(Write write, Callback on_empty) {
+    write_ = std::move(write);
+    on_empty_ = std::move(on_empty);
+    if (!queue_.empty()) write_first();
+  }
+  void push(Message message) {
+    queue_.push_back(std::move(message));
+    if (write_ && queue_.size() == 1) write_first();
+  }
+  // Any message is a sign of life. Heartbeats that piled up behind others would give a process that
+  // is falling behind ever more to do.
+  void beat(const Message& empty) {
+    if (queue_.empty()) push(empty);
+  }
+  [[nodiscard]] size_t size() const { return queue_.size(); }
+
+ private:
+  void write_first() {
+    write_(queue_.front(), [this](bool ok) {
+      if (!ok) return;  // The stream's reader reports the loss.
+      queue_.pop_front();
+      queue_.empty() ? on_empty_() : write_first();
+    });
+  }
+
+  Write write_;
+  Callback on_empty_;
+  std::deque<Message> queue_;
+};
+
+// Silence is counted in ticks, not by the clock, so that a process that was itself suspended or
+// starved does not blame its peer.
+class Pulse {
+ public:
+  explicit Pulse(EventLoop& loop) : timer_(loop) {}
+
+  void start(double timeout, const Callback& beat, const Callback& on_silence) {
+    const double tick = heartbeat_period(timeout);
+    timer_.start(std::chrono::duration<double>(tick), [=, this] {
+      silence_ += tick;
+      if (silence_ >= timeout) return on_silence();
+      beat();
+      start(timeout, beat, on_silence);
+    });
+  }
+  void heard() { silence_ = 0; }
+  void stop() { timer_.cancel(); }
+
+ private:
+  Timer timer_;
+  double silence_ = 0;
+};
+
+}  // namespace
+
+double heartbeat_period(double timeout_seconds) {
+  return std::clamp(1.0, timeout_seconds / 30, timeout_seconds / 10);
+}
+
+struct AgentLink::State : std::enable_shared_from_this<State> {
+  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), pulse(loop) {}
+
+  // gRPC needs the calls' objects until it has completed every operation on them.
+  void* while_open(Completion completion) {
+    return tag([self = shared_from_this(), completion = std::move(completion)](bool ok) {
+      if (!self->closed) completion(ok);
+    });
+  }
+
+  void close() {
+    closed = true;
+    pulse.stop();
+    ::shutdown(socket.get(), SHUT_RDWR);
+  }
+
+  void lose(const std::string& why) {
+    const auto self = shared_from_this();
+    close();
+    handlers.on_lost(why);
+  }
+
+  void read_event() {
+    control->Read(&event, while_open([this](bool ok) {
+      if (!ok) return lose("the connection closed");
+      pulse.heard();
+      if (event.kind_case() != pb::Event::KIND_NOT_SET) handlers.on_event(event);
+      if (!closed) read_event();
+    }));
+  }
+
+  void read_output() {
+    if (!output_open) {
+      output_wanted = true;
+      return;
+    }
+    outputs->Read(&output, while_open([this](bool ok) {
+      if (ok) handlers.on_output(output);
+    }));
+  }
+
+  void open_streams(const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue) {
+    stub = pb::Agent::NewStub(channel);
+    // The generated stub would serialise a copy of a shared command for each link.
+    control = grpc::TemplatedGenericStub<grpc::ByteBuffer, pb::Event>(channel).PrepareCall(
+        &control_context, control_method(), &queue);
+    control->StartCall(while_open([this](bool ok) {
+      if (!ok) return lose("the connection closed");
+      const auto write = [this](const grpc::ByteBuffer& command, Completion done) {
+        control->Write(command, while_open(std::move(done)));
+      };
+      commands.open(write, handlers.on_sent);
+      read_event();
+    }));
+    outputs = stub->PrepareAsyncReadOutput(&output_context, pb::Empty(), &queue);
+    outputs->StartCall(while_open([this](bool ok) {
+      output_open = ok;
+      if (output_wanted) read_output();
+    }));
+  }
+
+  Handlers handlers;
+  Pulse pulse;
+  Fd socket;  // Our own descriptor of what gRPC owns, to hang up with.
+  std::unique_ptr<pb::Agent::Stub> stub;
+  grpc::ClientContext control_context;
+  grpc::ClientContext output_context;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, pb::Event>> control;
+  std::unique_ptr<grpc::ClientAsyncReader<pb::Output>> outputs;
+  Outbox<grpc::ByteBuffer> commands;
+  pb::Event event;
+  pb::Output output;
+  bool output_open = false;
+  bool output_wanted = false;
+  bool closed = false;
+};
+
+AgentLink::AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handlers handlers)
+    : state_(std::make_shared<State>(loop, std::move(handlers))) {
+  State& state = *state_;
+  state.socket.reset(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
+  if (!state.socket) fail_errno("cannot keep a connection to an agent");
+  grpc::CompletionQueue& queue = client_queue(loop);
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  // A fixed window bounds the output that waits in our memory, and in front of a heartbeat.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 256 << 10);
+  const auto open = [&] {
+    state.open_streams(
+        grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments), queue);
+  };
+  // The first channel starts the last of the threads that gRPC cannot do without.
+  static bool has_threads = false;
+  try {
+    has_threads ? open() : with_grpc_threads(open);
+    has_threads = true;
+  } catch (const LimitReached&) {
+    state.close();
+    throw;
+  }
+  state.pulse.start(
+      timeout_seconds, [&state] { state.commands.beat(serialise({})); },
+      [&state, timeout_seconds] { state.lose(cat("it was silent for ", timeout_seconds, " s")); });
+}
+
+AgentLink::~AgentLink() {
+  state_->close();
+}
+
+void AgentLink::send(const pb::Command& command, const SharedCommand& shared) {
+  if (!state_->closed) state_->commands.push(serialise(command, shared));
+}
+
+void AgentLink::read_output() {
+  if (!state_->closed) state_->read_output();
+}
+
+struct LauncherLink::State {
+  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), pulse(loop) {}
+
+  void lose() {
+    pulse.stop();
+    if (!std::exchange(lost, true)) handlers.on_lost();
+  }
+
+  void read_command() {
+    control.Read(&command, tag([this](bool ok) {
+      if (!ok || lost) return lose();
+      pulse.heard();
+      if (command.kind_case() != pb::Command::KIND_NOT_SET) handlers.on_command(command);
+      read_command();
+    }));
+  }
+
+  void serve(EventLoop& loop, Fd socket) {
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&service);
+    builder.SetMaxReceiveMessageSize(-1);
+    queue = builder.AddCompletionQueue();
+    server = builder.BuildAndStart();
+    if (!server) fail(ErrorKind::system, "cannot start the agent's gRPC server");
+    accept_streams();
+    // gRPC says nothing of a launcher that leaves before it has opened a stream.
+    hang_up = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
+    hang_up.when_hung_up([this] { lose(); });
+    set_non_blocking(socket.get());
+    grpc::AddInsecureChannelFromFd(server.get(), socket.release());
+  }
+
+  void accept_streams() {
+    service.RequestControl(&control_context, &control, queue.get(), queue.get(), tag([this](bool) {
+      const auto write = [this](const pb::Event& event, Completion done) {
+        control.Write(event, tag(std::move(done)));
+      };
+      events.open(write, [] {});
+      read_command();
+    }));
+    const auto write = [this](const pb::Output& output, Completion done) {
+      output_stream.Write(output, tag(std::move(done)));
+    };
+    service.RequestReadOutput(
+        &output_context, &request, &output_stream, queue.get(), queue.get(),
+        tag([=, this](bool) { outputs.open(write, handlers.on_output_sent); }));
+  }
+
+  Handlers handlers;
+  Pulse pulse;
+  Watched hang_up;
+  pb::Agent::AsyncService service;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  std::unique_ptr<grpc::Server> server;
+  grpc::ServerContext control_context;
+  grpc::ServerContext output_context;
+  grpc::ServerAsyncReaderWriter<pb::Event, pb::Command> control{&control_context};
+  grpc::ServerAsyncWriter<pb::Output> output_stream{&output_context};
+  Outbox<pb::Event> events;
+  Outbox<pb::Output> outputs;
+  pb::Command command;
+  pb::Empty request;
+  bool lost = false;
+};
+
+LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers) {
+  try {
+    with_grpc_threads([&] {
+      state_ = std::make_unique<State>(loop, std::move(handlers));
+      state_->serve(loop, std::move(socket));
+    });
+    pass_completions(*state_->queue, loop);
+  } catch (const LimitReached&) {
+    std::ignore = state_.release();  // The server's destructor would wait for the missing threads.
+    throw;
+  }
+  set_timeout(60);  // Until the launcher names its own.
+}
+
+LauncherLink::~LauncherLink() = default;
+
+void LauncherLink::set_timeout(double seconds) {
+  state_->pulse.start(
+      seconds,
+      [this] {
+        if (!state_->lost) state_->events.beat({});
+      },
+      [this] { state_->lose(); });
+}
+
+void LauncherLink::send(pb::Event event) {
+  if (!state_->lost) state_->events.push(std::move(event));
+}
+
+void LauncherLink::send(pb::Output output) {
+  if (!state_->lost) state_->outputs.push(std::move(output));
+}
+
+size_t LauncherLink::output_backlog() const {
+  return state_->lost ? 0 : state_->outputs.size();
+}
+
+}  // namespace hvd

@@ -1,0 +1,101 @@
+#include "rpc/reverse_connection.h"
+
+#include <cstring>
+#include <future>
+#include <optional>
+#include <utility>
+
+#include "common/error.h"
+#include "common/random.h"
+#include "common/strings.h"
+#include "common/tcp.h"
+#include "rpc/tls.h"
+
+namespace hvd {
+namespace {
+
+int secret_slot() {
+  static const int index = SSL_CTX_get_ex_new_index(0, nullptr, nullptr, nullptr, nullptr);
+  return index;
+}
+
+unsigned copy_secret(SSL* ssl, unsigned char* out, unsigned room) {
+  const auto* secret =
+      static_cast<std::string*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), secret_slot()));
+  return static_cast<unsigned>(secret->copy(reinterpret_cast<char*>(out), room));
+}
+
+// Neither end has a certificate or trusts one, so a handshake succeeds only with the secret.
+TlsContext keyed_by(const std::string& secret) {
+  const auto owner =
+      std::make_shared<std::pair<std::string, TlsContext>>(secret, make_tls_context());
+  SSL_CTX* context = owner->second.get();
+  SSL_CTX_set_ex_data(context, secret_slot(), &owner->first);
+  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+  SSL_CTX_set_psk_server_callback(context,
+                                  [](SSL* ssl, const char*, unsigned char* out, unsigned room) {
+                                    return copy_secret(ssl, out, room);
+                                  });
+  SSL_CTX_set_psk_client_callback(context, [](SSL* ssl, const char*, char* identity, unsigned,
+                                              unsigned char* out, unsigned room) {
+    std::memcpy(identity, "job", sizeof "job");
+    return copy_secret(ssl, out, room);
+  });
+  return {owner, context};
+}
+
+}  // namespace
+
+struct CallBackListener::State {
+  State(Fd socket, std::function<void(Fd)> on_call)
+      : port(bound_port(socket.get())),
+        listener(std::in_place, std::move(socket), keyed_by(secret),
+                 [on_call = std::move(on_call)](const auto& call) {
+                   if (call->socket) on_call(std::move(call->socket));
+                 }) {}
+
+  std::string secret = random_hex(32);
+  uint16_t port;
+  std::optional<TlsListener> listener;
+};
+
+CallBackListener::CallBackListener(Fd listener, std::function<void(Fd)> on_call)
+    : state_(std::make_shared<State>(std::move(listener), std::move(on_call))) {}
+
+void CallBackListener::stop() {
+  state_->listener.reset();
+}
+
+std::string CallBackListener::ticket(const std::vector<std::string>& addresses) const {
+  return cat(state_->secret, ',', state_->port, ',', join(addresses, ","));
+}
+
+Ticket Ticket::parse(const std::string& word) {
+  const std::vector<std::string> fields = split(word, ',');
+  const int64_t port = fields.size() < 3 ? 0 : parse_integer(fields[1]).value_or(0);
+  if (port < 1 || port > UINT16_MAX) fail(ErrorKind::system, kCallBackVariable, " holds no ticket");
+  return {fields[0], static_cast<uint16_t>(port), {fields.begin() + 2, fields.end()}};
+}
+
+void call_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done) {
+  const auto [secret, port, addresses] = Ticket::parse(ticket);
+  tls_connect(addresses, port, keyed_by(secret),
+              [on_done = std::move(on_done), where = cat("port ", port)](const auto& call) {
+                const std::string failure =
+                    call->socket ? "" : cat(where, " (", call->failure.text, ')');
+                on_done(std::move(call->socket), failure);
+              });
+}
+
+Fd call_back(const std::string& ticket) {
+  const auto promise = std::make_shared<std::promise<std::pair<Fd, std::string>>>();
+  auto future = promise->get_future();
+  call_back(ticket, [promise](Fd socket, std::string failure) {
+    promise->set_value({std::move(socket), std::move(failure)});
+  });
+  auto [socket, failure] = future.get();
+  if (!socket) fail(ErrorKind::system, "cannot call the launcher back on ", failure);
+  return std::move(socket);
+}
+
+}  // namespace hvd
