@@ -1,5 +1,5 @@
 add_library(hvd_daemon STATIC
-  authority.cpp credentials.cpp daemon.cpp health.cpp host.cpp resource_pool.cpp)
+  admission.cpp authority.cpp credentials.cpp daemon.cpp health.cpp host.cpp resource_pool.cpp)
 target_link_libraries(hvd_daemon PUBLIC hvd_agent hvd_config)
 
 if(SKBUILD)

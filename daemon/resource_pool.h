@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/admission.h"
+#include "daemon/admission.h"
 
 namespace hvd {
 

@@ -18,7 +18,7 @@ if(HVDRUN_LAUNCHER)
       --grpc_out "${PROJECT_BINARY_DIR}" "--plugin=protoc-gen-grpc=${GRPC_PLUGIN}"
       "${CMAKE_CURRENT_SOURCE_DIR}/control.proto"
     DEPENDS control.proto)
-  add_library(hvd_control STATIC admission.cpp packing.cpp ${generated})
+  add_library(hvd_control STATIC packing.cpp ${generated})
   target_include_directories(hvd_control PUBLIC "${PROJECT_BINARY_DIR}")
   target_compile_definitions(hvd_control PUBLIC HVDRUN_VERSION="${PROJECT_VERSION}")
   target_link_libraries(hvd_control PUBLIC hvd_frames hvd_system hvd_observation)

@@ -4,6 +4,8 @@ import signal
 import pytest
 from support import Hosts, require, why_no_hosts
 
+pytest_plugins = ["support.ranks"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def records_of_jobs(tmp_path_factory):

@@ -6,13 +6,13 @@
 #include "common/strings.h"
 #include "config/agent/agent_file.h"
 #include "config/text/values.h"
+#include "daemon/admission.h"
 #include "daemon/credentials.h"
 #include "launcher/hosts/agent_starter.h"
 #include "launcher/hosts/connector.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/placement.h"
 #include "launcher/policy/worker_environment.h"
-#include "proto/admission.h"
 
 namespace hvd {
 namespace {
@@ -75,7 +75,7 @@ Claim claim_on(const JobSpec& spec, const Host& host, int ranks) {
   return claim;
 }
 
-// proto/admission.h has the conversation.
+// daemon/admission.h has the conversation.
 class AgentConnector : public Connector {
  public:
   AgentConnector(EventLoop& loop, const JobSpec& spec, bool only_looking, Handlers handlers)

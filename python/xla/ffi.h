@@ -1,6 +1,6 @@
 // The part of XLA's foreign function interface that the handler uses, so that the wheel builds
 // without JAX. These layouts are version 0.1 of its C ABI, to which later versions only append.
-// tests/python/test_jax_abi.py compares them with the header of the installed JAX.
+// tests/frameworks/jax/test_jax_abi.py compares them with the header of the installed JAX.
 #pragma once
 
 #include <cstddef>

@@ -1,0 +1,93 @@
+#include "tests/unit/runtime/job.h"
+
+#include "common/random.h"
+
+namespace hvd::testing {
+namespace {
+
+struct Job {
+  std::vector<int> host_of_rank;
+  std::string secret = random_bytes(frames::kSecretBytes);
+  Meeting meeting{static_cast<int>(host_of_rank.size())};
+};
+
+class InMemory final : public Rendezvous {
+ public:
+  InMemory(const Job& job, int rank) : job_(job), rank_(rank) {}
+
+  frames::Assignment join(const Checkpoint& /*checkpoint*/) override {
+    frames::Assignment assignment{.secret = job_.secret, .rank = rank_};
+    assignment.host_of_rank = job_.host_of_rank;
+    for (size_t i = 0; i < assignment.host_of_rank.size(); ++i) {
+      assignment.host_names.push_back(cat("host", i));
+    }
+    return assignment;
+  }
+
+  std::vector<std::string> exchange(const std::string& mine,
+                                    const Checkpoint& /*checkpoint*/) override {
+    return job_.meeting.exchange(exchanges_++, rank_, mine);
+  }
+
+  void blame(int /*rank*/) override { ++blames; }
+
+  std::atomic<int> blames = 0;
+
+ private:
+  const Job& job_;
+  int rank_;
+  int exchanges_ = 0;
+};
+
+}  // namespace
+
+std::string Pending::outcome() const {
+  expect(wait_for(*op, engine, Operation::Stage::ended, Clock::now() + kPatience), "'",
+         op->request.name, "' to end");
+  return op->error() != nullptr ? op->error()->what() : "";
+}
+
+void Pending::finish() const {
+  if (const std::string text = outcome(); !text.empty()) fail(op->error()->kind(), text);
+}
+
+Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
+                     const hvd_options& given) const {
+  std::vector<hvd_tensor> described;
+  described.reserve(tensors.size());
+  for (const Tensor& t : tensors) {
+    described.push_back({sizeof(hvd_tensor), t.input, t.output, 0, t.shape.data(),
+                         static_cast<int32_t>(t.shape.size()), t.dtype});
+  }
+  const auto set = runtime.member_set(given.process_set);
+  const auto op = std::make_shared<Operation>();
+  const bool numbered =
+      describe_operation(*op, kind, described.data(), described.size(), given, *set);
+  runtime.submit(*set, op, numbered, (given.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
+  return {op, set->engine};
+}
+
+Settings tiny_settings() {
+  Settings settings;
+  settings.local_chunk_bytes = 1024;
+  settings.tuning = {1024, 4096};
+  settings.ring_bytes = 0;
+  settings.board_cell_bytes = 0;
+  return settings;
+}
+
+std::string run_job(const std::vector<int>& host_of_rank, const Settings& settings,
+                    const std::function<void(const Rank&)>& body, const Quirk& quirk) {
+  const Job job{host_of_rank};
+  const auto size = static_cast<int>(host_of_rank.size());
+  return run_ranks(size, [&](int rank) {
+    Settings own = settings;
+    if (quirk) quirk(rank, own);
+    auto rendezvous = std::make_unique<InMemory>(job, rank);
+    const std::atomic<int>& blames = rendezvous->blames;
+    Runtime runtime(own, std::move(rendezvous), [] {});
+    body({runtime, rank, size, blames});
+  });
+}
+
+}  // namespace hvd::testing
