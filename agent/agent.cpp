@@ -88,10 +88,10 @@ void run_internal_command(std::string_view argument) {
   if (argument == kGpuArgument) std::_Exit(print_gpus());
   if (argument == kAgentArgument) serve(standard_streams(), "", Session::Role::plain);
   if (argument != kCallBackArgument) return;
-  std::vector<std::string> words = split_words(value_of(current_environment(), kCallBackVariable));
-  ::unsetenv(kCallBackVariable);
+  std::vector<std::string> words = split_words(value_of(current_environment(), kTicketVariable));
+  ::unsetenv(kTicketVariable);
   words.resize(2);
-  serve(call_back(words[0]), words[1], Session::Role::slurm_task);
+  serve(connect_back(words[0]), words[1], Session::Role::slurm_task);
 }
 
 }  // namespace hvd

@@ -16,8 +16,8 @@ namespace hvd {
 namespace {
 
 // The most that Linux can be built for.
-constexpr int kMostCpus = 8192;
-constexpr size_t kSets = kMostCpus / CPU_SETSIZE;
+constexpr int kMaxCpus = 8192;
+constexpr size_t kSets = kMaxCpus / CPU_SETSIZE;
 constexpr size_t kMaskBytes = kSets * sizeof(cpu_set_t);
 
 bool bind_to(const Cpus& cpus) {
@@ -69,7 +69,7 @@ std::vector<Cpus> cores_within(const std::vector<Cpus>& cores, const Cpus& cpus)
 }
 
 // Part `place` of `parts`. With too few cores for that, workers share them.
-Share part_of(const std::vector<Cpus>& cores, size_t place, size_t parts) {
+CpuSet part_of(const std::vector<Cpus>& cores, size_t place, size_t parts) {
   const size_t first = place * cores.size() / parts;
   const size_t end = std::max((place + 1) * cores.size() / parts, first + 1);
   Cpus cpus;
@@ -84,8 +84,8 @@ Cpus parse_cpu_list(const std::string& text) {
   std::set<int> cpus;
   for (const std::string& range : split_list(trim(text))) {
     const std::vector<std::string> ends = split(range, '-');
-    const int64_t last = std::min<int64_t>(parse_integer(ends.back()).value_or(-1), kMostCpus - 1);
-    for (int64_t cpu = parse_integer(ends[0]).value_or(kMostCpus); cpu <= last; ++cpu) {
+    const int64_t last = std::min<int64_t>(parse_integer(ends.back()).value_or(-1), kMaxCpus - 1);
+    for (int64_t cpu = parse_integer(ends[0]).value_or(kMaxCpus); cpu <= last; ++cpu) {
       cpus.insert(static_cast<int>(cpu));
     }
   }
@@ -96,7 +96,7 @@ Cpus allowed_cpus() {
   std::vector<cpu_set_t> mask(kSets);
   if (::sched_getaffinity(0, kMaskBytes, mask.data()) != 0) fail_errno("cannot count the cores");
   Cpus cpus;
-  for (int cpu = 0; cpu < kMostCpus; ++cpu) {
+  for (int cpu = 0; cpu < kMaxCpus; ++cpu) {
     if (CPU_ISSET_S(cpu, kMaskBytes, mask.data())) cpus.push_back(cpu);
   }
   return cpus;
@@ -134,8 +134,8 @@ int threads_for_each(const Processors& processors, int sharers) {
   return std::max(1, static_cast<int>(std::min(cores, processors.quota.value_or(cores)) / sharers));
 }
 
-Share share_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
-               int sharers) {
+CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
+                  int sharers) {
   // By the cores that they draw on. A scheduler may have given us none of those near a GPU.
   std::map<std::vector<Cpus>, std::vector<int>> groups;
   std::vector<Cpus> mine;

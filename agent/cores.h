@@ -24,7 +24,7 @@ Cpus allowed_cpus();
 // Those on the NUMA node of the device at this PCI address. None if that is unknown.
 Cpus cpus_near(const std::string& pci_address, const std::string& root = "");
 
-struct Share {
+struct CpuSet {
   Cpus cpus;
   int cores = 0;
 };
@@ -33,8 +33,8 @@ struct Share {
 int threads_for_each(const Processors& processors, int sharers);
 // What a worker is bound to. `near_gpu` is by local rank, and may be shorter than `sharers`.
 // Workers whose GPUs are near the same cores divide those; all the others divide the rest.
-Share share_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
-               int sharers);
+CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
+                  int sharers);
 
 // Binds the calling thread, and so what it starts, for as long as this lives.
 class Binding {

@@ -17,7 +17,7 @@ namespace hvd {
 namespace {
 
 // No program that reads a prompt's answer waits on more descriptors than this.
-constexpr uint64_t kMostDescriptors = 256;
+constexpr uint64_t kMaxDescriptors = 256;
 
 // One thread, by its directory in /proc.
 class Thread {
@@ -68,7 +68,7 @@ class Thread {
   }
 
   [[nodiscard]] bool selects(uint64_t count, uint64_t address) const {
-    count = std::min(count, kMostDescriptors);
+    count = std::min(count, kMaxDescriptors);
     const auto words = read_argument<uint64_t>(directory_, address, (count + 63) / 64);
     for (uint64_t fd = 0; fd < count && fd / 64 < words.size(); ++fd) {
       if ((words[fd / 64] >> fd % 64 & 1) != 0 && is_pipe(fd)) return true;
@@ -78,7 +78,7 @@ class Thread {
 
   [[nodiscard]] bool polls(uint64_t address, uint64_t count) const {
     return std::ranges::any_of(
-        read_argument<pollfd>(directory_, address, std::min(count, kMostDescriptors)),
+        read_argument<pollfd>(directory_, address, std::min(count, kMaxDescriptors)),
         [this](const pollfd& entry) { return (entry.events & POLLIN) != 0 && is_pipe(entry.fd); });
   }
 

@@ -54,8 +54,8 @@ Session::Session(EventLoop& loop, Fd socket, Role role)
       rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
       relay_(loop, {.on_delivery = [this](const pb::Deliver& given) { rendezvous_.deliver(given); },
                     .report = [this](pb::Event event) { link_.send(std::move(event)); }}),
-      keepers_(loop),
-      lookout_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
+      subreapers_(loop),
+      monitor_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
       oom_watch_(loop),
       deadline_(loop) {}
 
@@ -111,7 +111,7 @@ void Session::obey(const pb::Command& command) {
       for (auto& [id, worker] : workers_) worker->offer_input();
       return;
     case pb::Command::kObserve:
-      return lookout_.observe(command.observe());
+      return monitor_.observe(command.observe());
     case pb::Command::kFinish:
       return finish();
     default:
@@ -170,8 +170,8 @@ void Session::start(const pb::Start& request) {
     int threads = threads_for_each(prepared_.processors, request.sharers());
     std::optional<Binding> binding;
     if (request.bind()) {
-      const Share share =
-          share_of(prepared_.processors, prepared_.near_gpu, entry.local_rank(), request.sharers());
+      const CpuSet share = cpu_set_of(prepared_.processors, prepared_.near_gpu, entry.local_rank(),
+                                      request.sharers());
       threads = std::min(threads, share.cores);
       binding.emplace(share.cpus);
     }
@@ -189,12 +189,12 @@ void Session::start(const pb::Start& request) {
     Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
                               .on_done = [this] { end_output_when_done(); },
                               .on_output = std::bind_front(&Session::send_output, this, rank)};
-    Observer& observer = lookout_.watch(id);
-    Worker::Plan plan{std::move(process), observer.files(), std::move(call_result),
+    WorkerSampler& sampler = monitor_.watch(id);
+    Worker::Plan plan{std::move(process), sampler.files(), std::move(call_result),
                       entry.takes_input(), end_of_patience - std::chrono::steady_clock::now()};
-    auto worker =
-        std::make_unique<Worker>(loop_, link_, keepers_, id, std::move(plan), std::move(handlers));
-    observer.hand_over(worker->keeper());
+    auto worker = std::make_unique<Worker>(loop_, link_, subreapers_, id, std::move(plan),
+                                           std::move(handlers));
+    sampler.hand_over(worker->subreaper());
     workers_.emplace(id, std::move(worker)).first->second->follow();
   }
 }
@@ -218,7 +218,7 @@ void Session::send_output(int rank, pb::Output output) {
 
 void Session::report_exit(int worker, ExitStatus status) {
   rendezvous_.drain(worker);
-  lookout_.forget(worker);
+  monitor_.forget(worker);
   pb::Event event;
   event.mutable_exited()->set_worker(worker);
   event.mutable_exited()->set_code(status.code);

@@ -54,8 +54,8 @@ class Session {
   LauncherLink link_;
   RendezvousServer rendezvous_;
   TableRelay relay_;
-  Keepers keepers_;
-  Lookout lookout_;
+  Subreapers subreapers_;
+  WorkerMonitor monitor_;
   OomWatch oom_watch_;
   std::optional<ProbeListener> probe_listener_;
   pb::Prepare request_;
@@ -67,7 +67,8 @@ class Session {
   bool cancelled_ = false;  // By Slurm.
   bool finishing_ = false;
   bool launcher_lost_ = false;
-  bool out_of_patience_ = false;  // Processes that SIGKILL does not end are left to their keepers.
+  bool out_of_patience_ =
+      false;  // Processes that SIGKILL does not end are left to their subreapers.
 };
 
 }  // namespace hvd

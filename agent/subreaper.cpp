@@ -37,7 +37,7 @@ constexpr int kRelayUsr2 = kRelease + 2;
 
 // One packet on the channel.
 struct Report {
-  pid_t keeper = 0;
+  pid_t subreaper = 0;
   ExitStatus worker;
 };
 
@@ -73,7 +73,7 @@ int64_t stat_field(pid_t pid, Field field) {
   return std::ssize(rest) > field - 3 ? parse_integer(rest[field - 3]).value_or(0) : 0;
 }
 
-// The kernel's own list where it has one: a search by every keeper grows with their square.
+// The kernel's own list where it has one: a search by every subreaper grows with their square.
 std::vector<pid_t> own_children() {
   std::vector<pid_t> children;
   const std::string list = text_if_readable(cat("/proc/self/task/", ::getpid(), "/children"));
@@ -105,9 +105,9 @@ void offer_signal(pid_t group, int signal) {
   }
 }
 
-// Whoever kills every hvdrun by its name or command line must miss the keepers, which clean up.
+// Whoever kills every hvdrun by its name or command line must miss the subreapers, which clean up.
 void take_own_name() {
-  constexpr std::string_view kName = "hvd-keeper";
+  constexpr std::string_view kName = "hvd-subreaper";
   ::prctl(PR_SET_NAME, std::string(kName).c_str());
   const Fd command_line(::open("/proc/self/cmdline", O_RDONLY));
   const size_t size = read_up_to(command_line.get(), 8192).size();
@@ -164,7 +164,7 @@ class Tree {
   }
 
   // A scheduler may signal every process of a job, in any order, long before the launcher's own
-  // word comes round. The keeper blocks all signals, so its copy waits here.
+  // word comes round. The subreaper blocks all signals, so its copy waits here.
   static bool got_too(int signal) {
     sigset_t wanted;
     sigemptyset(&wanted);
@@ -223,10 +223,10 @@ class Tree {
   bool terminating_ = false;
 };
 
-// The keeper is a fork of the threaded agent with no exec, which makes it cheap. It may use the
+// The subreaper is a fork of the threaded agent with no exec, which makes it cheap. It may use the
 // allocator, which the C library keeps consistent across fork, but none of the agent's objects.
-[[noreturn]] void run_keeper(pid_t agent, int channel, ProcessSpec worker,
-                             const Keepers::Files& files) noexcept {
+[[noreturn]] void run_subreaper(pid_t agent, int channel, ProcessSpec worker,
+                                const Subreapers::Files& files) noexcept {
   ::setsid();
   take_own_name();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -254,7 +254,7 @@ class Tree {
 
 }  // namespace
 
-Keepers::Keepers(EventLoop& loop) : loop_(loop) {
+Subreapers::Subreapers(EventLoop& loop) : loop_(loop) {
   auto [ours, theirs] = make_socket_pair(SOCK_SEQPACKET);
   channel_ = Watched(loop, std::move(ours));
   their_end_ = std::move(theirs);
@@ -266,15 +266,15 @@ Keepers::Keepers(EventLoop& loop) : loop_(loop) {
   ::pthread_sigmask(SIG_UNBLOCK, &child, nullptr);
 }
 
-pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers handlers) {
+pid_t Subreapers::start(const ProcessSpec& worker, const Files& files, Handlers handlers) {
   const pid_t agent = ::getpid();
-  // The keeper keeps them all blocked: schedulers signal every process of a job.
+  // The subreaper keeps them all blocked: schedulers signal every process of a job.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const pid_t pid = ::fork();
-  if (pid == 0) run_keeper(agent, their_end_.get(), worker, files);
+  if (pid == 0) run_subreaper(agent, their_end_.get(), worker, files);
   const int error = errno;
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (pid < 0) fail_to_fork(error);
@@ -286,28 +286,28 @@ pid_t Keepers::start(const ProcessSpec& worker, const Files& files, Handlers han
   return pid;
 }
 
-void Keepers::signal(pid_t keeper, int number) {
-  if (number > 0 && number < kRelease) ::kill(keeper, SIGRTMIN + number);
+void Subreapers::signal(pid_t subreaper, int number) {
+  if (number > 0 && number < kRelease) ::kill(subreaper, SIGRTMIN + number);
 }
 
-void Keepers::relay(pid_t keeper, int number) {
-  ::kill(keeper, SIGRTMIN + (number == SIGUSR1 ? kRelayUsr1 : kRelayUsr2));
+void Subreapers::relay(pid_t subreaper, int number) {
+  ::kill(subreaper, SIGRTMIN + (number == SIGUSR1 ? kRelayUsr1 : kRelayUsr2));
 }
 
-void Keepers::release(pid_t keeper) {
-  ::kill(keeper, SIGRTMIN + kRelease);
+void Subreapers::release(pid_t subreaper) {
+  ::kill(subreaper, SIGRTMIN + kRelease);
 }
 
-void Keepers::await_reports() {
+void Subreapers::await_reports() {
   channel_.when_readable([this] {
     await_reports();
     read_reports();
   });
 }
 
-void Keepers::read_reports() {
+void Subreapers::read_reports() {
   for (Report report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
-    handlers_.at(report.keeper).on_worker_exit(report.worker);
+    handlers_.at(report.subreaper).on_worker_exit(report.worker);
   }
 }
 

@@ -1,5 +1,5 @@
 // An agent cannot clean up after its own SIGKILL, and PR_SET_PDEATHSIG reaches only direct
-// children. So a keeper stands over each worker: a subreaper that inherits the worker's orphans,
+// children. So a subreaper stands over each worker: a subreaper that inherits the worker's orphans,
 // and kills them all when the agent is gone.
 #pragma once
 
@@ -15,30 +15,30 @@
 
 namespace hvd {
 
-// An agent's keepers. They cost it no descriptor each, which lets 256 workers fit in 1,024 open
+// An agent's subreapers. They cost it no descriptor each, which lets 256 workers fit in 1,024 open
 // files: orders go to them as real-time signals, and all report on one channel.
-class Keepers {
+class Subreapers {
  public:
   struct Handlers {
     std::function<void(ExitStatus)> on_worker_exit;
-    // The tree is gone, and the keeper's id means nothing any more. The status is its own.
+    // The tree is gone, and the subreaper's id means nothing any more. The status is its own.
     std::function<void(ExitStatus)> on_gone;
   };
-  // Descriptors by the name of a variable. The keeper holds them open under the same numbers, and
-  // gives its worker their paths.
+  // Descriptors by the name of a variable. The subreaper holds them open under the same numbers,
+  // and gives its worker their paths.
   using Files = std::map<std::string, int>;
 
-  explicit Keepers(EventLoop& loop);
+  explicit Subreapers(EventLoop& loop);
 
-  // Forks a keeper, which starts `worker`. It throws LimitReached if a later try may succeed.
+  // Forks a subreaper, which starts `worker`. It throws LimitReached if a later try may succeed.
   pid_t start(const ProcessSpec& worker, const Files& files, Handlers handlers);
   // For the worker's process group, or SIGKILL for its whole tree. At most SIGTERM's number.
-  static void signal(pid_t keeper, int number);
+  static void signal(pid_t subreaper, int number);
   // For a SIGUSR1 or SIGUSR2 that Slurm has sent the agent. It is dropped if Slurm has sent it to
-  // the keeper too, and so to every process.
-  static void relay(pid_t keeper, int number);
+  // the subreaper too, and so to every process.
+  static void relay(pid_t subreaper, int number);
   // Has it end whatever is left of the tree.
-  static void release(pid_t keeper);
+  static void release(pid_t subreaper);
 
  private:
   void await_reports();

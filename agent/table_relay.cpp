@@ -10,8 +10,8 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kMostRequestBytes = 10;
-constexpr double kMostPatienceSeconds = 15;
+constexpr size_t kMaxRequestBytes = 10;
+constexpr double kMaxPatienceSeconds = 15;
 
 // For a socket that another thread is given: passes it to `take` on the loop, if `owner` still
 // lives.
@@ -31,7 +31,7 @@ TableRelay::TableRelay(EventLoop& loop, Handlers handlers)
 // Long enough for a table to come down the tree. An elastic job's Abort may wait behind it, so it
 // must be short against whatever time the launcher gives workers to react.
 void TableRelay::set_failure_timeout(double seconds) {
-  patience_ = std::chrono::duration<double>(std::min(seconds / 6, kMostPatienceSeconds));
+  patience_ = std::chrono::duration<double>(std::min(seconds / 6, kMaxPatienceSeconds));
 }
 
 void TableRelay::listen(Fd socket, const std::vector<std::string>& addresses) {
@@ -81,7 +81,7 @@ void TableRelay::begin_fetch() {
     read_table();
   };
   try {
-    call_back(deliveries_.front().source(), to_loop(loop_, fetch_, ask));
+    connect_back(deliveries_.front().source(), to_loop(loop_, fetch_, ask));
   } catch (const std::exception& error) {
     end_fetch(error.what());
   }
@@ -113,7 +113,7 @@ void TableRelay::read_request(CallerRef caller) {
   const auto bytes = read_some(caller->socket.get());
   if (bytes && bytes->empty()) return void(callers_.erase(caller));
   caller->request += bytes.value_or("");
-  if (const auto request = first_with_length(caller->request, kMostRequestBytes)) {
+  if (const auto request = first_with_length(caller->request, kMaxRequestBytes)) {
     caller->table = WireReader(*request).number();
   }
   caller->socket.when_readable([this, caller] { read_request(caller); });

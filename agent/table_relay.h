@@ -70,7 +70,7 @@ class TableRelay {
   Timer deadline_;
   std::chrono::duration<double> patience_{5};
 
-  std::optional<CallBackListener> listener_;
+  std::optional<ReverseListener> listener_;
   std::list<Caller> callers_;
   uint64_t latest_table_ = 0;
   std::shared_ptr<const std::string> latest_answer_;

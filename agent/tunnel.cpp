@@ -80,7 +80,7 @@ Fd take_over(int driver) {
       write_all(STDERR_FILENO, cat(error.what(), '\n'));  // Only this caller is turned away.
     }
   };
-  const CallBackListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_call);
+  const ReverseListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_call);
   write_all(STDIN_FILENO, listener.ticket({}));
   await(STDIN_FILENO, POLLIN);
   std::_Exit(0);
@@ -92,7 +92,7 @@ Fd take_over(int driver) {
     await(STDERR_FILENO, 0);
     std::_Exit(1);
   }).detach();
-  join_standard_streams(call_back(ticket));
+  join_standard_streams(connect_back(ticket));
 }
 
 [[noreturn]] void reach(std::vector<std::string> words) {

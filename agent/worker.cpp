@@ -8,12 +8,12 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kMostBacklog = 8;
+constexpr size_t kMaxBacklog = 8;
 constexpr ExitStatus kCannotRun{.code = 126};
 
 }  // namespace
 
-Worker::Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Plan plan,
+Worker::Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Plan plan,
                Handlers handlers)
     : link_(link),
       id_(id),
@@ -39,11 +39,11 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Pl
     report_exit(status);
     resume_output();
   };
-  const Keepers::Handlers events{on_worker_exit,
-                                 [this](ExitStatus status) { lose_keeper(status); }};
+  const Subreapers::Handlers events{on_worker_exit,
+                                    [this](ExitStatus status) { lose_subreaper(status); }};
   try {
-    keeper_ =
-        retry_at_limit([&] { return keepers.start(process, plan.files, events); }, plan.patience);
+    subreaper_ = retry_at_limit([&] { return subreapers.start(process, plan.files, events); },
+                                plan.patience);
   } catch (const LimitReached& error) {
     // Only this worker fails: an elastic job has others here that should go on.
     write_all(errors_end.get(), cat("hvdrun: ", error.what(), '\n'));
@@ -51,16 +51,16 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Pl
 }
 
 void Worker::follow() {
-  tree_gone() ? lose_keeper(kCannotRun) : resume_output();
+  tree_gone() ? lose_subreaper(kCannotRun) : resume_output();
 }
 
 void Worker::signal(int number) {
   told_to_end_ = told_to_end_ || number == SIGTERM;
-  if (!tree_gone()) Keepers::signal(keeper_, number);
+  if (!tree_gone()) Subreapers::signal(subreaper_, number);
 }
 
 void Worker::relay(int number) {
-  if (!tree_gone()) Keepers::relay(keeper_, number);
+  if (!tree_gone()) Subreapers::relay(subreaper_, number);
 }
 
 void Worker::feed(const std::string& bytes) {
@@ -69,7 +69,7 @@ void Worker::feed(const std::string& bytes) {
 
 void Worker::offer_input() {
   if (!input_) return;
-  input_->when_awaited(keeper_, [this] {
+  input_->when_awaited(subreaper_, [this] {
     pb::Event event;
     event.mutable_input_wanted();
     link_.send(std::move(event));
@@ -77,7 +77,7 @@ void Worker::offer_input() {
 }
 
 void Worker::release() {
-  if (!tree_gone()) Keepers::release(keeper_);
+  if (!tree_gone()) Subreapers::release(subreaper_);
 }
 
 void Worker::resume_output() {
@@ -92,9 +92,9 @@ bool Worker::done() const {
   return tree_gone() && !pipes_[0].fd && !pipes_[1].fd && !call_result_;
 }
 
-void Worker::lose_keeper(ExitStatus status) {
-  keeper_ = 0;
-  report_exit(status);  // A keeper that was killed has taken its worker with it.
+void Worker::lose_subreaper(ExitStatus status) {
+  subreaper_ = 0;
+  report_exit(status);  // A subreaper that was killed has taken its worker with it.
   done() ? handlers_.on_done() : resume_output();
 }
 
@@ -108,9 +108,9 @@ void Worker::forward(pb::Output::Kind kind) {
   // The loop will say when it has something. Trying every quiet pipe would make each line cost a
   // system call for each worker.
   if (pipe.awaited && !tree_gone()) return;
-  for (size_t reads = 0; pipe.fd && reads < kMostBacklog; ++reads) {
+  for (size_t reads = 0; pipe.fd && reads < kMaxBacklog; ++reads) {
     // Each pipe gets one read even while there is a backlog, so that no flood starves a quiet one.
-    if (reads > 0 && link_.output_backlog() >= kMostBacklog) return;
+    if (reads > 0 && link_.output_backlog() >= kMaxBacklog) return;
     auto bytes = read_some(pipe.fd.get());
     // With the tree gone, only a stranger can still hold the pipe open.
     if (!bytes && tree_gone()) bytes = "";
@@ -121,12 +121,12 @@ void Worker::forward(pb::Output::Kind kind) {
   if (!pipe.fd || std::exchange(pipe.awaited, true)) return;
   pipe.fd.when_readable([this, &pipe] {
     pipe.awaited = false;
-    if (link_.output_backlog() < kMostBacklog) resume_output();
+    if (link_.output_backlog() < kMaxBacklog) resume_output();
   });
 }
 
 void Worker::forward_call_result() {
-  while (exited_ && call_result_ && link_.output_backlog() < kMostBacklog) {
+  while (exited_ && call_result_ && link_.output_backlog() < kMaxBacklog) {
     std::string bytes = read_some(call_result_.get()).value_or("");
     if (bytes.empty()) call_result_.reset();
     send(pb::Output::CALL_RESULT, std::move(bytes));

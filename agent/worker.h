@@ -1,4 +1,4 @@
-// One worker as its agent sees it: its keeper, and what it writes.
+// One worker as its agent sees it: its subreaper, and what it writes.
 #pragma once
 
 #include <array>
@@ -23,33 +23,33 @@ class Worker {
 
   struct Plan {
     ProcessSpec process;
-    Keepers::Files files;
+    Subreapers::Files files;
     Fd call_result;            // A file to send once it has exited, if there is one.
     bool takes_input = false;  // Otherwise its standard input is /dev/null.
     std::chrono::duration<double> patience{};  // With a limit on processes.
   };
 
   // Starts the process, or fails as that would. This must live until the tree is gone.
-  Worker(EventLoop& loop, LauncherLink& link, Keepers& keepers, int id, Plan plan,
+  Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Plan plan,
          Handlers handlers);
 
   // No handler runs before this.
   void follow();
   void signal(int number);
-  // As Keepers::relay.
+  // As Subreapers::relay.
   void relay(int number);
   // These two do nothing unless it takes input. Empty `bytes` end that.
   void feed(const std::string& bytes);
   void offer_input();
-  // Has the keeper end whatever is left of the worker's tree.
+  // Has the subreaper end whatever is left of the worker's tree.
   void release();
   // Reading stops while the link has a backlog, which blocks the worker's writes. This resumes it.
   void resume_output();
 
-  [[nodiscard]] pid_t keeper() const { return keeper_; }
+  [[nodiscard]] pid_t subreaper() const { return subreaper_; }
   [[nodiscard]] bool was_told_to_end() const { return told_to_end_; }
   [[nodiscard]] bool exited() const { return exited_; }
-  [[nodiscard]] bool tree_gone() const { return keeper_ == 0; }
+  [[nodiscard]] bool tree_gone() const { return subreaper_ == 0; }
   // The tree is gone, and all that it wrote is with the link.
   [[nodiscard]] bool done() const;
 
@@ -59,7 +59,7 @@ class Worker {
     bool awaited = false;
   };
 
-  void lose_keeper(ExitStatus status);
+  void lose_subreaper(ExitStatus status);
   void report_exit(ExitStatus status);
   void forward(pb::Output::Kind kind);
   void forward_call_result();
@@ -68,7 +68,7 @@ class Worker {
   LauncherLink& link_;
   int id_;
   Handlers handlers_;
-  pid_t keeper_ = 0;
+  pid_t subreaper_ = 0;
   std::optional<InputPipe> input_;
   std::array<Pipe, 2> pipes_;  // Indexed by pb::Output::Kind.
   Fd call_result_;

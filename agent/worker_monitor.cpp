@@ -4,19 +4,19 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::milliseconds kPollPeriod{50};
-constexpr int kMostPolls = 20;
+constexpr int kMaxPolls = 20;
 
 }  // namespace
 
-Lookout::Lookout(EventLoop& loop, std::function<void(pb::Event)> report)
+WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report)
     : report_(std::move(report)), poll_(loop) {}
 
 // The rings are read at once, before a stall shutdown can empty them. Stacks are added later.
-void Lookout::observe(const pb::Observe& request) {
+void WorkerMonitor::observe(const pb::Observe& request) {
   pb::Event event;
   event.mutable_observed()->set_round(request.round());
-  for (const auto& [worker, observer] : observers_) {
-    pb::Observation& seen = *event.mutable_observed()->add_workers() = observer.observe();
+  for (const auto& [worker, sampler] : samplers_) {
+    pb::Observation& seen = *event.mutable_observed()->add_workers() = sampler.observe();
     seen.set_worker(worker);
     seen.clear_stack();
   }
@@ -24,19 +24,19 @@ void Lookout::observe(const pb::Observe& request) {
   awaiting_stacks_.push_back(std::move(event));
   if (awaiting_stacks_.size() > 1) return;
   stacks_.clear();
-  for (auto& [worker, observer] : observers_) {
-    if (observer.request_stack()) stacks_[worker] = "";
+  for (auto& [worker, sampler] : samplers_) {
+    if (sampler.request_stack()) stacks_[worker] = "";
   }
-  await_stacks(kMostPolls);
+  await_stacks(kMaxPolls);
 }
 
 // A stack is whole once it has stopped growing.
-void Lookout::await_stacks(int polls_left) {
+void WorkerMonitor::await_stacks(int polls_left) {
   bool whole = true;
   for (auto& [worker, stack] : stacks_) {
-    const auto observer = observers_.find(worker);
-    if (observer == observers_.end()) continue;
-    const std::string before = std::exchange(stack, observer->second.observe().stack());
+    const auto sampler = samplers_.find(worker);
+    if (sampler == samplers_.end()) continue;
+    const std::string before = std::exchange(stack, sampler->second.observe().stack());
     whole = whole && !stack.empty() && stack == before;
   }
   if (!whole && polls_left > 0) {

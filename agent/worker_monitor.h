@@ -11,19 +11,19 @@
 
 namespace hvd {
 
-class Lookout {
+class WorkerMonitor {
  public:
-  Lookout(EventLoop& loop, std::function<void(pb::Event)> report);
+  WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report);
 
-  Observer& watch(int worker) { return observers_[worker]; }
-  void forget(int worker) { observers_.erase(worker); }
+  WorkerSampler& watch(int worker) { return samplers_[worker]; }
+  void forget(int worker) { samplers_.erase(worker); }
   void observe(const pb::Observe& request);
 
  private:
   void await_stacks(int polls_left);
 
   std::function<void(pb::Event)> report_;
-  std::map<int, Observer> observers_;
+  std::map<int, WorkerSampler> samplers_;
   std::vector<pb::Event> awaiting_stacks_;
   std::map<int, std::string> stacks_;  // Of the workers that were asked, as last read.
   Timer poll_;

@@ -19,7 +19,7 @@ namespace hvd {
 namespace {
 
 constexpr int kRecentOperations = 4;
-constexpr size_t kMostStackBytes = size_t{32} << 10;
+constexpr size_t kMaxStackBytes = size_t{32} << 10;
 
 double seconds(int64_t nanoseconds) {
   return static_cast<double>(nanoseconds) / 1e9;
@@ -42,10 +42,10 @@ bool is_stopped(const std::string& status) {
   return lower_case(field(status, "State")).starts_with('t');
 }
 
-void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen) {
+void read_operations(const flight_recorder::Buffer& ring, int64_t now, pb::Observation& seen) {
   std::map<uint64_t, pb::Observation::Operation> pending;
   std::map<std::pair<int64_t, uint64_t>, pb::Observation::Operation, std::greater<>> ended;
-  for (const ring::Entry& entry : ring.entries) {
+  for (const flight_recorder::Entry& entry : ring.entries) {
     const uint64_t number = entry.number.load(std::memory_order_acquire);
     if (number == 0) continue;
     const int64_t ended_at = entry.ended_at.load();
@@ -53,7 +53,7 @@ void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen)
     operation.set_name(entry.name, ::strnlen(entry.name, sizeof entry.name));
     operation.set_set(entry.set);
     operation.set_age(age(now, ended_at != 0 ? ended_at : entry.submitted_at));
-    if (const ring::Wait wait = entry.waits_for; wait <= ring::Wait::nccl) {
+    if (const flight_recorder::Wait wait = entry.waits_for; wait <= flight_recorder::Wait::nccl) {
       operation.set_waits_for(static_cast<pb::Observation::Operation::Wait>(wait));
     }
     std::atomic_thread_fence(std::memory_order_acquire);
@@ -68,62 +68,65 @@ void read_operations(const ring::Ring& ring, int64_t now, pb::Observation& seen)
 
 }  // namespace
 
-Observer::Observer()
+WorkerSampler::WorkerSampler()
     : label_("hvdrun-ring-" + random_hex(8)),
-      ring_file_(private_memory_file(label_.c_str())),
+      recorder_file_(private_memory_file(label_.c_str())),
       stack_file_(private_memory_file("hvdrun-stack")),
       stack_path_(path_for_others(stack_file_.get())) {
   void* memory = MAP_FAILED;
-  if (::ftruncate(ring_file_.get(), sizeof(ring::Ring)) == 0) {
-    memory = ::mmap(nullptr, sizeof(ring::Ring), PROT_READ, MAP_SHARED, ring_file_.get(), 0);
+  if (::ftruncate(recorder_file_.get(), sizeof(flight_recorder::Buffer)) == 0) {
+    memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ, MAP_SHARED,
+                    recorder_file_.get(), 0);
   }
   if (memory == MAP_FAILED) {
     fail(ErrorKind::system, "cannot make a worker's ring of operations: ",
          errno == ENOMEM ? memory_limit_text() : write_error_text(errno));
   }
-  ring_ = static_cast<const ring::Ring*>(memory);
+  recorder_ = static_cast<const flight_recorder::Buffer*>(memory);
 }
 
-Observer::~Observer() {
-  ::munmap(const_cast<ring::Ring*>(ring_), sizeof(ring::Ring));
+WorkerSampler::~WorkerSampler() {
+  ::munmap(const_cast<flight_recorder::Buffer*>(recorder_), sizeof(flight_recorder::Buffer));
 }
 
-std::map<std::string, int> Observer::files() const {
-  return {{ring::kRingVariable, ring_file_.get()}, {ring::kStackVariable, stack_file_.get()}};
+std::map<std::string, int> WorkerSampler::files() const {
+  return {{flight_recorder::kBufferVariable, recorder_file_.get()},
+          {flight_recorder::kStackVariable, stack_file_.get()}};
 }
 
-void Observer::hand_over(pid_t holder) {
+void WorkerSampler::hand_over(pid_t holder) {
   stack_path_ = cat("/proc/", holder, "/fd/", stack_file_.get());
-  ring_file_.reset();
+  recorder_file_.reset();
   stack_file_.reset();
 }
 
-std::string Observer::thread_directory() const {
+std::string WorkerSampler::thread_directory() const {
   // The id may have been reused, or belong to another namespace. Only the worker maps this ring.
-  const std::string process = cat("/proc/", ring_->process.load());
+  const std::string process = cat("/proc/", recorder_->process.load());
   if (!contains(text_if_readable(process + "/maps"), label_)) return {};
-  const std::string thread = cat(process, "/task/", ring_->thread.load());
+  const std::string thread = cat(process, "/task/", recorder_->thread.load());
   return ::access(thread.c_str(), F_OK) == 0 ? thread
-                                             : cat(process, "/task/", ring_->process.load());
+                                             : cat(process, "/task/", recorder_->process.load());
 }
 
-pb::Observation Observer::observe() const {
+pb::Observation WorkerSampler::observe() const {
   pb::Observation seen;
-  const int64_t now = ring::now();
+  const int64_t now = flight_recorder::now();
   seen.set_clock(seconds(now));
-  const ring::Phase phase = ring_->phase;
-  if (phase == ring::Phase::before_init || phase > ring::Phase::shut_down) return seen;
+  const flight_recorder::Phase phase = recorder_->phase;
+  if (phase == flight_recorder::Phase::before_init || phase > flight_recorder::Phase::shut_down)
+    return seen;
   seen.set_phase(static_cast<pb::Observation::Phase>(phase));
-  seen.set_pid(ring_->process);
-  seen.set_phase_age(age(now, ring_->phase_since));
-  seen.set_operations(ring_->ended);
-  const int64_t waited = ring_->waited;
-  const int64_t since = ring_->waiting_since;
+  seen.set_pid(recorder_->process);
+  seen.set_phase_age(age(now, recorder_->phase_since));
+  seen.set_operations(recorder_->ended);
+  const int64_t waited = recorder_->waited;
+  const int64_t since = recorder_->waiting_since;
   seen.set_waited(seconds(waited) + (since != 0 ? age(now, since) : 0));
-  for (const uint64_t serial : ring_->sets) {
+  for (const uint64_t serial : recorder_->sets) {
     if (serial != 0) seen.add_sets(serial);
   }
-  read_operations(*ring_, now, seen);
+  read_operations(*recorder_, now, seen);
 
   if (const std::string thread = thread_directory(); !thread.empty()) {
     const std::string status = text_if_readable(thread + "/status");
@@ -131,24 +134,24 @@ pb::Observation Observer::observe() const {
     seen.set_uninterruptible(field(status, "State").starts_with('D'));
   }
   const Fd stack(::open(stack_path_.c_str(), O_RDONLY | O_CLOEXEC));
-  for (const std::string& line : split(read_up_to(stack.get(), kMostStackBytes), '\n')) {
+  for (const std::string& line : split(read_up_to(stack.get(), kMaxStackBytes), '\n')) {
     if (trim(line).starts_with("File ")) *seen.mutable_stack() += cat(trim(line), '\n');
   }
   return seen;
 }
 
-bool Observer::request_stack() {
+bool WorkerSampler::request_stack() {
   // Python writes one byte once it handles the signal, which would otherwise end the process.
   const Fd stack(::open(stack_path_.c_str(), O_WRONLY | O_CLOEXEC));
   if (::lseek(stack.get(), 0, SEEK_END) < 1 || ::ftruncate(stack.get(), 1) != 0) return false;
   const std::string thread = thread_directory();
   if (thread.empty()) return false;
   const std::string status = text_if_readable(thread + "/status");
-  const int signal = SIGRTMIN + ring::kStackSignal;
+  const int signal = SIGRTMIN + flight_recorder::kStackSignal;
   const uint64_t caught = std::strtoull(field(status, "SigCgt").c_str(), nullptr, 16);
   if (is_stopped(status) || (caught >> (signal - 1) & 1) == 0) return false;
   const long id = parse_integer(field(status, "Pid")).value_or(-1);
-  return ::syscall(SYS_tgkill, ring_->process.load(), id, signal) == 0;
+  return ::syscall(SYS_tgkill, recorder_->process.load(), id, signal) == 0;
 }
 
 }  // namespace hvd

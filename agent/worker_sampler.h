@@ -12,12 +12,12 @@
 namespace hvd {
 
 // Looks at one worker without needing its help.
-class Observer {
+class WorkerSampler {
  public:
-  Observer();
-  Observer(const Observer&) = delete;
-  Observer& operator=(const Observer&) = delete;
-  ~Observer();
+  WorkerSampler();
+  WorkerSampler(const WorkerSampler&) = delete;
+  WorkerSampler& operator=(const WorkerSampler&) = delete;
+  ~WorkerSampler();
 
   // The descriptors that the worker needs, by the variable that is to hold the path of each.
   [[nodiscard]] std::map<std::string, int> files() const;
@@ -35,10 +35,10 @@ class Observer {
   [[nodiscard]] std::string thread_directory() const;
 
   std::string label_;
-  Fd ring_file_;
+  Fd recorder_file_;
   Fd stack_file_;
   std::string stack_path_;
-  const ring::Ring* ring_;
+  const flight_recorder::Buffer* recorder_;
 };
 
 }  // namespace hvd

@@ -20,7 +20,7 @@ AgentSpec spec_from(const Arguments& arguments) {
   if (arguments.has("--config")) spec = read_agent_file(arguments.given.at("--config"));
   arguments.with("--listen", [&](Text v) { spec.listen = parse_listen_address(v); });
   arguments.with("--credentials", [&](Text v) { spec.credentials = resolve_path(v); });
-  arguments.with("--slots", [&](Text v) { spec.slots = parse_count(v, 1, kMostRanksPerHost); });
+  arguments.with("--slots", [&](Text v) { spec.slots = parse_count(v, 1, kMaxRanksPerHost); });
   arguments.with("--gpus", [&](Text v) { spec.gpus = parse_gpu_list(v); });
   arguments.with("--users", [&](Text v) { spec.users = parse_user_list(v); });
   arguments.with("--drain-timeout", [&](Text v) { spec.drain_timeout = parse_duration(v); });

@@ -16,7 +16,7 @@ namespace hvd {
 namespace {
 
 // Beyond this many hosts, each probes only the ones that follow it.
-constexpr size_t kMostTargets = 32;
+constexpr size_t kMaxTargets = 32;
 
 // A host's facts: the key in JSON, and the label in the table.
 constexpr std::pair<const char*, const char*> kFacts[] = {{"hvdrun", "hvdrun"},
@@ -144,7 +144,7 @@ void add_routes(Cluster& cluster, Report& report) {
   }
   std::vector<std::vector<int>> targets(cluster.size());
   for (size_t i = 0; i < listening.size(); ++i) {
-    for (size_t step = 1; step < listening.size() && step <= kMostTargets; ++step) {
+    for (size_t step = 1; step < listening.size() && step <= kMaxTargets; ++step) {
       const int target = listening[(i + step) % listening.size()];
       if (cluster.is_local(listening[i]) && cluster.is_local(target)) continue;
       targets[listening[i]].push_back(target);

@@ -106,7 +106,7 @@ std::vector<Option> job_options() {
              [](Invocation& in, Text v) { set_hosts(in, read_host_file(v)); }, "hosts"}),
     horovod({{"--slots-per-host"}, "N", "Slots of a host that has no count (default: its GPUs)",
              [](Invocation& in, Text v) {
-               in.spec.slots_per_host = parse_count(v, 1, kMostRanksPerHost);
+               in.spec.slots_per_host = parse_count(v, 1, kMaxRanksPerHost);
              }}),
     in_pass(0, {{"-f", "--file"}, "FILE", "A job file, which the other options override",
                 [](Invocation& in, Text v) { read_job_file(v, in.spec, in.notices); }}),
@@ -121,7 +121,7 @@ std::vector<Option> job_options() {
     {{"--failure-timeout"}, "TIME", "Until a silent host counts as lost (default 30s)",
      [](Invocation& in, Text v) { in.spec.failure_timeout = parse_timeout(v); }},
     {{"--restarts"}, "N", "Run a failed job again, up to N times",
-     [](Invocation& in, Text v) { in.spec.restarts = parse_count(v, 0, kMostRestarts); }},
+     [](Invocation& in, Text v) { in.spec.restarts = parse_count(v, 0, kMaxRestarts); }},
     {{"--name"}, "NAME", "What jobs, status, logs and stop may call the job",
      [](Invocation& in, Text v) { in.spec.name = v; }},
     {{"--detach"}, "", "Start the job in the background, and print its id",
@@ -134,9 +134,9 @@ std::vector<Option> elastic_options() {
     horovod({{"--host-discovery-script"}, "COMMAND", "Prints the hosts on offer, one HOST[:SLOTS] a line",
              set_discovery_script, "hosts"}),
     horovod({{"--min-np", "--min-num-proc"}, "N", "The fewest ranks to go on with (default: -np)",
-             [](Invocation& in, Text v) { in.spec.elastic.min_np = parse_count(v, 1, kMostRanks); }}),
+             [](Invocation& in, Text v) { in.spec.elastic.min_np = parse_count(v, 1, kMaxRanks); }}),
     horovod({{"--max-np", "--max-num-proc"}, "N", "The most ranks (default: every slot)",
-             [](Invocation& in, Text v) { in.spec.elastic.max_np = parse_count(v, 1, kMostRanks); }}),
+             [](Invocation& in, Text v) { in.spec.elastic.max_np = parse_count(v, 1, kMaxRanks); }}),
     horovod({{"--elastic-timeout"}, "TIME", "For each wait for slots or workers (default 10m)",
              [](Invocation& in, Text v) {
                if (parse_duration(v) > 0) in.spec.elastic.timeout = parse_timeout(v);

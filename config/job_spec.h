@@ -10,10 +10,10 @@
 
 namespace hvd {
 
-inline constexpr int kMostHosts = 65536;
-inline constexpr int kMostRanks = 1 << 20;
-inline constexpr int kMostRanksPerHost = 4096;
-inline constexpr int kMostRestarts = 1'000'000;
+inline constexpr int kMaxHosts = 65536;
+inline constexpr int kMaxRanks = 1 << 20;
+inline constexpr int kMaxRanksPerHost = 4096;
+inline constexpr int kMaxRestarts = 1'000'000;
 
 struct Host {
   std::string name;

@@ -16,39 +16,41 @@ constexpr size_t kLongestLine = 6 * kLongestField;
 
 std::optional<int> count_in(const std::string& field) {
   const auto count = parse_integer(field);
-  if (!count || *count < 0 || *count > kMostRanksPerHost) return std::nullopt;
+  if (!count || *count < 0 || *count > kMaxRanksPerHost) return std::nullopt;
   return static_cast<int>(*count);
 }
 
 }  // namespace
 
-void AdmissionLine::send(const Claim& claim) {
-  send(Fields{claim.only_looking ? "look" : "take", cat(claim.slots),
+void AdmissionChannel::send(const ReservationRequest& claim) {
+  send(Fields{claim.check_only ? "look" : "take", cat(claim.slots),
               claim.gpus ? join(*claim.gpus, ",") : "any", claim.job_name});
 }
 
-void AdmissionLine::send(const Answer& answer) {
-  send(Fields{answer.go_on ? "yes" : "no", cat(answer.free_gpus), answer.problem, answer.fix});
+void AdmissionChannel::send(const AdmissionReply& answer) {
+  send(Fields{answer.admitted ? "yes" : "no", cat(answer.free_gpus), answer.problem, answer.fix});
 }
 
-void AdmissionLine::await_claim(const std::function<void(std::optional<Claim>)>& handler) {
+void AdmissionChannel::await_request(
+    const std::function<void(std::optional<ReservationRequest>)>& handler) {
   await([handler](const Fields& fields) {
     if (fields.size() != 4 || !count_in(fields[1])) return handler(std::nullopt);
     if (fields[0] != "look" && fields[0] != "take") return handler(std::nullopt);
-    Claim claim{*count_in(fields[1]), std::nullopt, fields[0] == "look", fields[3]};
+    ReservationRequest claim{*count_in(fields[1]), std::nullopt, fields[0] == "look", fields[3]};
     if (fields[2] != "any") claim.gpus = split_list(fields[2]);
     handler(claim);
   });
 }
 
-void AdmissionLine::await_answer(const std::function<void(std::optional<Answer>)>& handler) {
+void AdmissionChannel::await_reply(
+    const std::function<void(std::optional<AdmissionReply>)>& handler) {
   await([handler](const Fields& fields) {
     if (fields.size() != 4 || !count_in(fields[1])) return handler(std::nullopt);
-    handler(Answer{fields[0] == "yes", *count_in(fields[1]), fields[2], fields[3]});
+    handler(AdmissionReply{fields[0] == "yes", *count_in(fields[1]), fields[2], fields[3]});
   });
 }
 
-void AdmissionLine::send(Fields fields) {
+void AdmissionChannel::send(Fields fields) {
   for (std::string& field : fields) {
     field.resize(std::min(field.size(), kLongestField));
     std::ranges::replace_if(field, [](char c) { return c == '\t' || c == '\n'; }, ' ');
@@ -56,7 +58,7 @@ void AdmissionLine::send(Fields fields) {
   write_all(socket_.get(), join(fields, "\t") + '\n');  // Reading finds out if this fails.
 }
 
-void AdmissionLine::await(const std::function<void(const Fields&)>& handler) {
+void AdmissionChannel::await(const std::function<void(const Fields&)>& handler) {
   socket_.when_readable([this, handler] {
     while (const auto byte = read_some(socket_.get(), 1)) {
       if (byte->empty() || line_.size() > kLongestLine) return handler({});

@@ -3,9 +3,9 @@
 //
 //   launcher       standing agent
 //             <-   the greeting
-//             <-   Answer, with the free GPUs
-//   Claim     ->
-//             <-   Answer
+//             <-   AdmissionReply, with the free GPUs
+//   ReservationRequest     ->
+//             <-   AdmissionReply
 //             <-   the greeting of the job's agent, and then gRPC
 //
 // The launcher hears from every host before it claims on any, so it can place ranks by what is
@@ -21,31 +21,31 @@
 
 namespace hvd {
 
-struct Claim {
+struct ReservationRequest {
   int slots = 0;
   std::optional<std::vector<std::string>> gpus;  // None: any, one for each slot.
-  bool only_looking = false;                     // For `hvdrun check`, which takes nothing.
+  bool check_only = false;                       // For `hvdrun check`, which takes nothing.
   std::string job_name;
 };
 
-struct Answer {
-  bool go_on = true;
+struct AdmissionReply {
+  bool admitted = true;
   int free_gpus = 0;
-  std::string problem;  // With `go_on`, what would stop a job that is only looking.
+  std::string problem;  // With `admitted`, what would stop a job that is only looking.
   std::string fix;
 };
 
 // A socket that carries those lines. It reads nothing beyond them.
-class AdmissionLine {
+class AdmissionChannel {
  public:
-  AdmissionLine(EventLoop& loop, Fd socket) : socket_(loop, std::move(socket)) {}
-  AdmissionLine(const AdmissionLine&) = delete;
+  AdmissionChannel(EventLoop& loop, Fd socket) : socket_(loop, std::move(socket)) {}
+  AdmissionChannel(const AdmissionChannel&) = delete;
 
-  void send(const Claim& claim);
-  void send(const Answer& answer);
+  void send(const ReservationRequest& claim);
+  void send(const AdmissionReply& answer);
   // A handler gets nothing if the peer hangs up or says something else. It may destroy this.
-  void await_claim(const std::function<void(std::optional<Claim>)>& handler);
-  void await_answer(const std::function<void(std::optional<Answer>)>& handler);
+  void await_request(const std::function<void(std::optional<ReservationRequest>)>& handler);
+  void await_reply(const std::function<void(std::optional<AdmissionReply>)>& handler);
   Fd release() { return socket_.release(); }
 
  private:

@@ -26,7 +26,7 @@ using std::chrono::seconds;
 // For the slots of a job whose launcher has left, before another is told that they are taken.
 constexpr seconds kTimeToClearUp{5};
 // So that strangers cannot fill the log.
-constexpr int kMostRefusalsLogged = 20;
+constexpr int kMaxRefusalsLogged = 20;
 constexpr seconds kRefusalPeriod{60};
 
 Credentials credentials_of(const AgentSpec& spec) {
@@ -40,7 +40,7 @@ Credentials credentials_of(const AgentSpec& spec) {
 }
 
 // Through /proc, so that an upgrade of the file on disk cannot mix two versions. It dies with us,
-// and its keepers then end its workers' trees.
+// and its subreapers then end its workers' trees.
 ProcessSpec own_process(const char* argument, int input, int output) {
   return {.arguments = {"hvdrun", argument},
           .environment = current_environment(),
@@ -62,7 +62,7 @@ class Daemon {
     if (::geteuid() == 0 && !spec_.allow_root) {
       reject("every job would run as root; start the agent as another user, or give --allow-root");
     }
-    ledger_ = open_ledger(spec_);
+    pool_ = open_ledger(spec_);
     Fd socket = listen_at(*spec_.listen);
     const std::string address = address_of(socket);
     for (const int signal : {SIGTERM, SIGINT}) {
@@ -71,7 +71,7 @@ class Daemon {
     loop_.on_signal(SIGHUP, [this] { reload(); });
     listener_.emplace(std::move(socket), tls_context_of(credentials),
                       [this](const auto& call) { loop_.post([this, call] { answer(*call); }); });
-    log_(cat("listening at ", address, " with ", ledger_.capacity(), ", ", identity(credentials)));
+    log_(cat("listening at ", address, " with ", pool_.capacity(), ", ", identity(credentials)));
     loop_.run_until([this] { return stage_ != Stage::serving && jobs_.empty(); });
     log_("drained");
   }
@@ -83,7 +83,7 @@ class Daemon {
   struct Caller {
     Caller(EventLoop& loop, Fd socket) : line(loop, std::move(socket)), patience(loop) {}
 
-    AdmissionLine line;
+    AdmissionChannel line;
     Timer patience;
     std::string user;
     std::string address;
@@ -113,10 +113,10 @@ class Daemon {
   void log_refusal(const std::string& address, const TlsFailure& failure) {
     // A check that the port is open hangs up without a word.
     if (failure.reason == 0) return tidy_soon();
-    if (++refusals_ <= kMostRefusalsLogged) log_(cat("no TLS with ", address, ": ", failure.text));
+    if (++refusals_ <= kMaxRefusalsLogged) log_(cat("no TLS with ", address, ": ", failure.text));
     if (refusals_ > 1) return;
     refusal_timer_.start(kRefusalPeriod, [this] {
-      const int unsaid = std::exchange(refusals_, 0) - kMostRefusalsLogged;
+      const int unsaid = std::exchange(refusals_, 0) - kMaxRefusalsLogged;
       if (unsaid > 0) log_(cat("no TLS with ", counted(unsaid, "more caller")));
       tidy_soon();
     });
@@ -147,27 +147,28 @@ class Daemon {
     Caller& caller = callers_.at(id);
     if (std::exchange(caller.answered, true)) return;
     if (const auto refusal = reason_to_refuse(caller)) return refuse(id, *refusal);
-    caller.line.send(Answer{.free_gpus = ledger_.usable_gpus()});
-    caller.line.await_claim([this, id](const std::optional<Claim>& claim) {
+    caller.line.send(AdmissionReply{.free_gpus = pool_.usable_gpus()});
+    caller.line.await_request([this, id](const std::optional<ReservationRequest>& claim) {
       claim ? consider(id, *claim) : forget(id);
     });
   }
 
-  [[nodiscard]] std::optional<Answer> reason_to_refuse(const Caller& caller) const {
+  [[nodiscard]] std::optional<AdmissionReply> reason_to_refuse(const Caller& caller) const {
     if (spec_.users && std::ranges::count(*spec_.users, caller.user) == 0) {
-      return Answer{false, 0, cat("its agent takes no jobs from ", caller.user),
-                    "ask to be added to its 'users'"};
+      return AdmissionReply{false, 0, cat("its agent takes no jobs from ", caller.user),
+                            "ask to be added to its 'users'"};
     }
     if (stage_ == Stage::serving) return std::nullopt;
-    return Answer{false, 0, "its agent is draining, and takes no new job", "use another host"};
+    return AdmissionReply{false, 0, "its agent is draining, and takes no new job",
+                          "use another host"};
   }
 
   // The launcher hangs up first, so that it is sure to have read why.
-  void refuse(uint64_t id, const Answer& answer) {
+  void refuse(uint64_t id, const AdmissionReply& answer) {
     Caller& caller = callers_.at(id);
     log_(cat("refused ", caller.user, " at ", caller.address, ": ", answer.problem));
     caller.line.send(answer);
-    caller.line.await_claim([this, id](const std::optional<Claim>&) { forget(id); });
+    caller.line.await_request([this, id](const std::optional<ReservationRequest>&) { forget(id); });
   }
 
   void forget(uint64_t id) {
@@ -175,20 +176,21 @@ class Daemon {
     tidy_soon();
   }
 
-  void consider(uint64_t id, const Claim& claim) {
+  void consider(uint64_t id, const ReservationRequest& claim) {
     Caller& caller = callers_.at(id);
     if (const auto refusal = reason_to_refuse(caller)) return refuse(id, *refusal);
-    Ledger::Quote quote = ledger_.quote(claim);
-    const Answer answer{quote.shortage.empty() || claim.only_looking, 0, quote.shortage, quote.fix};
-    if (!answer.go_on) return refuse(id, answer);
+    ResourcePool::Availability quote = pool_.quote(claim);
+    const AdmissionReply answer{quote.shortage.empty() || claim.check_only, 0, quote.shortage,
+                                quote.fix};
+    if (!answer.admitted) return refuse(id, answer);
     caller.line.send(answer);
     try {
       const uint64_t job = start_job(caller.line.release(), quote.share.gpus);
       const std::string name = claim.job_name.empty() ? "" : ' ' + in_quotes(claim.job_name);
       quote.share.holder = cat("job ", job, name, " of ", caller.user);
       log_(cat(quote.share.holder, " at ", caller.address,
-               claim.only_looking ? " checks this host" : " has " + describe(quote.share)));
-      if (!claim.only_looking) ledger_.take(job, quote.share);
+               claim.check_only ? " checks this host" : " has " + describe(quote.share)));
+      if (!claim.check_only) pool_.take(job, quote.share);
     } catch (const std::exception& error) {
       log_(cat("cannot start a job of ", caller.user, ": ", error.what()));
     }
@@ -210,7 +212,7 @@ class Daemon {
   void end_job(uint64_t id, ExitStatus status) {
     log_(cat("job ", id, " is over", status.number() == 0 ? "" : ": its process " + status.text()));
     jobs_.erase(id);
-    ledger_.release(id);
+    pool_.release(id);
     make_offers();
     tidy_soon();
   }
@@ -264,7 +266,7 @@ class Daemon {
   std::function<void(const std::string&)> log_;
   AgentSpec spec_;
   EventLoop loop_;
-  Ledger ledger_{0, {}};
+  ResourcePool pool_{0, {}};
   std::optional<TlsListener> listener_;
   // The health service's processes watch the second end for the first to close.
   std::pair<Fd, Fd> serving_ = make_socket_pair();

@@ -39,7 +39,7 @@ int usable_cores() {
 
 }  // namespace
 
-Ledger open_ledger(const AgentSpec& spec) {
+ResourcePool open_ledger(const AgentSpec& spec) {
   const std::vector<std::string> gpus = gpus_to_offer(spec);
   return {spec.slots.value_or(gpus.empty() ? usable_cores() : static_cast<int>(gpus.size())), gpus};
 }

@@ -7,8 +7,8 @@
 
 namespace hvd {
 
-// An empty ledger of the slots and GPUs that the agent may give out.
-Ledger open_ledger(const AgentSpec& spec);
+// An empty pool of the slots and GPUs that the agent may give out.
+ResourcePool open_ledger(const AgentSpec& spec);
 
 // A non-blocking socket.
 Fd listen_at(const ListenAddress& address);

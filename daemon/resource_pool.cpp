@@ -14,7 +14,7 @@ bool has(const std::vector<std::string>& gpus, const std::string& gpu) {
 
 }  // namespace
 
-Ledger::Quote Ledger::quote(const Claim& claim) const {
+ResourcePool::Availability ResourcePool::quote(const ReservationRequest& claim) const {
   std::vector<std::string> gpus = free_gpus();
   if (claim.slots > free_slots()) return too_few(claim.slots, "slot", free_slots(), slots_);
   if (claim.gpus) {
@@ -35,21 +35,21 @@ Ledger::Quote Ledger::quote(const Claim& claim) const {
   return {.share = {.slots = claim.slots, .gpus = gpus}};
 }
 
-int Ledger::usable_gpus() const {
+int ResourcePool::usable_gpus() const {
   return std::min(free_slots(), static_cast<int>(free_gpus().size()));
 }
 
-std::string Ledger::capacity() const {
+std::string ResourcePool::capacity() const {
   return cat(counted(slots_, "slot"), " and ", counted(std::ssize(gpus_), "GPU"));
 }
 
-int Ledger::free_slots() const {
+int ResourcePool::free_slots() const {
   int free = slots_;
   for (const auto& [job, share] : shares_) free -= share.slots;
   return free;
 }
 
-std::vector<std::string> Ledger::free_gpus() const {
+std::vector<std::string> ResourcePool::free_gpus() const {
   std::vector<std::string> free = gpus_;
   for (const auto& [job, share] : shares_) {
     for (const std::string& gpu : share.gpus) std::erase(free, gpu);
@@ -57,8 +57,8 @@ std::vector<std::string> Ledger::free_gpus() const {
   return free;
 }
 
-Ledger::Quote Ledger::refusal(const std::string& shortage, bool may_pass) const {
-  Quote quote{
+ResourcePool::Availability ResourcePool::refusal(const std::string& shortage, bool may_pass) const {
+  Availability quote{
       {.gpus = free_gpus()}, shortage, "ask for what it has, or change its --slots or --gpus"};
   if (!may_pass) return quote;
   std::vector<std::string> holders;
@@ -70,14 +70,15 @@ Ledger::Quote Ledger::refusal(const std::string& shortage, bool may_pass) const 
   return quote;
 }
 
-Ledger::Quote Ledger::too_few(int needed, const char* noun, int free, int all) const {
+ResourcePool::Availability ResourcePool::too_few(int needed, const char* noun, int free,
+                                                 int all) const {
   const std::string need =
       cat("the job needs ", counted(needed, noun), " there, and its agent has ");
   if (needed > all) return refusal(cat(need, all), false);
   return refusal(cat(need, free, " of ", all, " free"), true);
 }
 
-std::string describe(const Ledger::Share& share) {
+std::string describe(const ResourcePool::Reservation& share) {
   if (share.gpus.empty()) return counted(share.slots, "slot");
   return cat(counted(share.slots, "slot"), share.gpus.size() == 1 ? " and GPU " : " and GPUs ",
              join(share.gpus, ","));

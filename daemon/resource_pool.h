@@ -10,24 +10,24 @@
 
 namespace hvd {
 
-class Ledger {
+class ResourcePool {
  public:
-  struct Share {
+  struct Reservation {
     std::string holder;  // For messages.
     int slots = 0;
     std::vector<std::string> gpus;
   };
-  struct Quote {
-    Share share;           // With a shortage, the GPUs that are free.
+  struct Availability {
+    Reservation share;     // With a shortage, the GPUs that are free.
     std::string shortage;  // Empty if the claim fits.
     std::string fix;
   };
 
-  Ledger(int slots, std::vector<std::string> gpus) : slots_(slots), gpus_(std::move(gpus)) {}
+  ResourcePool(int slots, std::vector<std::string> gpus) : slots_(slots), gpus_(std::move(gpus)) {}
 
   // What the claim would get now.
-  [[nodiscard]] Quote quote(const Claim& claim) const;
-  void take(uint64_t job, Share share) { shares_[job] = std::move(share); }
+  [[nodiscard]] Availability quote(const ReservationRequest& claim) const;
+  void take(uint64_t job, Reservation share) { shares_[job] = std::move(share); }
   void release(uint64_t job) { shares_.erase(job); }
   // How many ranks could each get a slot and a GPU.
   [[nodiscard]] int usable_gpus() const;
@@ -37,15 +37,15 @@ class Ledger {
  private:
   [[nodiscard]] int free_slots() const;
   [[nodiscard]] std::vector<std::string> free_gpus() const;
-  [[nodiscard]] Quote refusal(const std::string& shortage, bool may_pass) const;
-  [[nodiscard]] Quote too_few(int needed, const char* noun, int free, int all) const;
+  [[nodiscard]] Availability refusal(const std::string& shortage, bool may_pass) const;
+  [[nodiscard]] Availability too_few(int needed, const char* noun, int free, int all) const;
 
   int slots_;
   std::vector<std::string> gpus_;
-  std::map<uint64_t, Share> shares_;
+  std::map<uint64_t, Reservation> shares_;
 };
 
 // "2 slots and GPUs 0,1".
-std::string describe(const Ledger::Share& share);
+std::string describe(const ResourcePool::Reservation& share);
 
 }  // namespace hvd

@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <ctime>
 
-namespace hvd::ring {
+namespace hvd::flight_recorder {
 
 // The paths of this memory, and of the file to which Python appends a stack on kStackSignal.
-inline constexpr const char* kRingVariable = "HVDRUN_RING";
+inline constexpr const char* kBufferVariable = "HVDRUN_FLIGHT_RECORDER";
 inline constexpr const char* kStackVariable = "HVDRUN_STACK";
 // An offset from SIGRTMIN, which horovod/common/_stacks.py repeats.
 inline constexpr int kStackSignal = 9;
@@ -45,7 +45,7 @@ struct Entry {
 
 enum class Phase : uint32_t { before_init, in_init, running, shut_down };
 
-struct Ring {
+struct Buffer {
   std::atomic<Phase> phase;
   std::atomic<int64_t> phase_since;
   std::atomic<int32_t> process;
@@ -61,4 +61,4 @@ struct Ring {
   alignas(64) std::array<Entry, 512> entries;
 };
 
-}  // namespace hvd::ring
+}  // namespace hvd::flight_recorder

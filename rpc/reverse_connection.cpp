@@ -46,7 +46,7 @@ TlsContext keyed_by(const std::string& secret) {
 
 }  // namespace
 
-struct CallBackListener::State {
+struct ReverseListener::State {
   State(Fd socket, std::function<void(Fd)> on_call)
       : port(bound_port(socket.get())),
         listener(std::in_place, std::move(socket), keyed_by(secret),
@@ -59,25 +59,25 @@ struct CallBackListener::State {
   std::optional<TlsListener> listener;
 };
 
-CallBackListener::CallBackListener(Fd listener, std::function<void(Fd)> on_call)
+ReverseListener::ReverseListener(Fd listener, std::function<void(Fd)> on_call)
     : state_(std::make_shared<State>(std::move(listener), std::move(on_call))) {}
 
-void CallBackListener::stop() {
+void ReverseListener::stop() {
   state_->listener.reset();
 }
 
-std::string CallBackListener::ticket(const std::vector<std::string>& addresses) const {
+std::string ReverseListener::ticket(const std::vector<std::string>& addresses) const {
   return cat(state_->secret, ',', state_->port, ',', join(addresses, ","));
 }
 
 Ticket Ticket::parse(const std::string& word) {
   const std::vector<std::string> fields = split(word, ',');
   const int64_t port = fields.size() < 3 ? 0 : parse_integer(fields[1]).value_or(0);
-  if (port < 1 || port > UINT16_MAX) fail(ErrorKind::system, kCallBackVariable, " holds no ticket");
+  if (port < 1 || port > UINT16_MAX) fail(ErrorKind::system, kTicketVariable, " holds no ticket");
   return {fields[0], static_cast<uint16_t>(port), {fields.begin() + 2, fields.end()}};
 }
 
-void call_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done) {
+void connect_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done) {
   const auto [secret, port, addresses] = Ticket::parse(ticket);
   tls_connect(addresses, port, keyed_by(secret),
               [on_done = std::move(on_done), where = cat("port ", port)](const auto& call) {
@@ -87,10 +87,10 @@ void call_back(const std::string& ticket, std::function<void(Fd, std::string fai
               });
 }
 
-Fd call_back(const std::string& ticket) {
+Fd connect_back(const std::string& ticket) {
   const auto promise = std::make_shared<std::promise<std::pair<Fd, std::string>>>();
   auto future = promise->get_future();
-  call_back(ticket, [promise](Fd socket, std::string failure) {
+  connect_back(ticket, [promise](Fd socket, std::string failure) {
     promise->set_value({std::move(socket), std::move(failure)});
   });
   auto [socket, failure] = future.get();

@@ -14,12 +14,12 @@
 namespace hvd {
 
 // The agent's variable that holds its ticket, a blank, and its host's name.
-inline constexpr const char* kCallBackVariable = "HVDRUN_CALL_BACK";
+inline constexpr const char* kTicketVariable = "HVDRUN_CALL_BACK";
 
-class CallBackListener {
+class ReverseListener {
  public:
   // `on_call` runs on another thread, for each caller that has proved that it knows the secret.
-  CallBackListener(Fd listener, std::function<void(Fd)> on_call);
+  ReverseListener(Fd listener, std::function<void(Fd)> on_call);
 
   // Stops listening. Calls under way go on.
   void stop();
@@ -43,8 +43,8 @@ struct Ticket {
 
 // Tries all of the ticket's addresses at once. `on_done` runs on another thread, with the first
 // connection, or with none and the reason.
-void call_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done);
+void connect_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done);
 // The same, but it waits, and throws the reason.
-Fd call_back(const std::string& ticket);
+Fd connect_back(const std::string& ticket);
 
 }  // namespace hvd

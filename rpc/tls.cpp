@@ -29,7 +29,7 @@ using boost::system::error_code;
 constexpr std::chrono::seconds kTimeToShakeHands{15};
 // Strangers that connect and stay silent can hold this many descriptors, and no more. It is also
 // how many nodes of a Slurm job can be in the middle of calling back.
-constexpr size_t kMostHandshakes = 1024;
+constexpr size_t kMaxHandshakes = 1024;
 
 // One thread does all of a process's relaying, for as long as it lives.
 asio::io_context& relay_context() {
@@ -236,7 +236,7 @@ struct TlsListener::State : std::enable_shared_from_this<State> {
     std::erase_if(unproved, [](const std::weak_ptr<Relay>& each) {
       return each.expired() || !each.lock()->shaking_hands();
     });
-    if (unproved.size() >= kMostHandshakes) {
+    if (unproved.size() >= kMaxHandshakes) {
       unproved.front().lock()->close();
       unproved.pop_front();
     }

@@ -71,7 +71,7 @@ AgentSpec read_agent_file(const std::string& path) {
        {"listen",
         [&](Node n) { spec.listen = n.read("an address in quotes", parse_listen_address); }},
        {"credentials", [&](Node n) { spec.credentials = n.read("a path", in_folder); }},
-       {"slots", [&](Node n) { spec.slots = count_of(n, 1, kMostRanksPerHost); }},
+       {"slots", [&](Node n) { spec.slots = count_of(n, 1, kMaxRanksPerHost); }},
        {"gpus", [&](Node n) { spec.gpus = again(n, gpus_of(n), parse_gpu_list); }},
        {"users", [&](Node n) { spec.users = again(n, list_of(n, split_list), parse_user_list); }},
        {"drain_timeout",

@@ -17,10 +17,10 @@ std::vector<int> expand_counts(const std::string& text) {
     const size_t open = item.find("(x");
     const bool repeated = open != std::string::npos && item.ends_with(')');
     const int times =
-        repeated ? parse_count(item.substr(open + 2, item.size() - open - 3), 1, kMostHosts) : 1;
+        repeated ? parse_count(item.substr(open + 2, item.size() - open - 3), 1, kMaxHosts) : 1;
     counts.insert(counts.end(), times,
-                  parse_count(repeated ? item.substr(0, open) : item, 0, kMostRanksPerHost));
-    if (counts.size() > kMostHosts) reject("more than the limit of ", kMostHosts, " hosts");
+                  parse_count(repeated ? item.substr(0, open) : item, 0, kMaxRanksPerHost));
+    if (counts.size() > kMaxHosts) reject("more than the limit of ", kMaxHosts, " hosts");
   }
   return counts;
 }
@@ -40,9 +40,9 @@ std::vector<Host> lsf_hosts(const std::string& text, std::optional<int> np) {
   std::vector<Host> entries;
   for (size_t i = 0; i < words.size(); i += 2) {
     const int slots = explain("the slots of " + in_quotes(words[i]),
-                              [&] { return parse_count(words[i + 1], 0, kMostRanksPerHost); });
+                              [&] { return parse_count(words[i + 1], 0, kMaxRanksPerHost); });
     for (std::string& name : expand_names(words[i])) entries.push_back({std::move(name), slots});
-    if (entries.size() > kMostRanks) reject("more than the limit of ", kMostHosts, " hosts");
+    if (entries.size() > kMaxRanks) reject("more than the limit of ", kMaxHosts, " hosts");
   }
   std::vector<Host> hosts = merge_hosts(entries);
   if (hosts.empty()) reject("no host has a slot");

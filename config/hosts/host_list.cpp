@@ -66,7 +66,7 @@ std::vector<std::string> expand_numbers(std::string_view ranges) {
         *first > *last || range.size() > 31) {
       reject("expected a range such as [01-08,12], not ", in_quotes(cat('[', ranges, ']')));
     }
-    check_count(numbers.size() + static_cast<size_t>(*last - *first) + 1, kMostHosts);
+    check_count(numbers.size() + static_cast<size_t>(*last - *first) + 1, kMaxHosts);
     for (int64_t offset = 0; offset <= *last - *first; ++offset) {
       std::string digits = cat(*first + offset);
       if (digits.size() < ends[0].size()) digits.insert(0, ends[0].size() - digits.size(), '0');
@@ -88,7 +88,7 @@ std::vector<std::string> expand_name(const std::string& pattern) {
     const size_t close = rest.find(']', open);
     check(close != std::string_view::npos && names[0].size() + open < kLongestName);
     const auto numbers = expand_numbers(rest.substr(open + 1, close - open - 1));
-    check_count(names.size() * numbers.size(), kMostHosts);
+    check_count(names.size() * numbers.size(), kMaxHosts);
     std::vector<std::string> longer;
     for (const std::string& name : names) {
       for (const std::string& number : numbers) {
@@ -103,7 +103,7 @@ std::vector<std::string> expand_name(const std::string& pattern) {
 }
 
 int parse_slots(const std::string& text) {
-  return explain("the number of slots", [&] { return parse_count(text, 0, kMostRanksPerHost); });
+  return explain("the number of slots", [&] { return parse_count(text, 0, kMaxRanksPerHost); });
 }
 
 std::vector<Host> parse_entry(std::string entry) {
@@ -193,7 +193,7 @@ std::vector<Host> parse_lines(std::string_view text, const std::string& source, 
     } catch (const Error& error) {
       reject(source, ':', number, ": ", error.what(), "; ", kLineForms);
     }
-    explain(source, [&] { check_count(entries.size(), kMostRanks); });
+    explain(source, [&] { check_count(entries.size(), kMaxRanks); });
   }
   return explain(source, [&] { return merge_hosts(entries); });
 }
@@ -213,7 +213,7 @@ std::vector<Host> parse_host_entries(std::string_view list) {
       reject(in_quotes(entry), " holds a blank; put commas between hosts, as in a:4,b:4");
     }
     for (Host& host : parse_entry(entry)) entries.push_back(std::move(host));
-    check_count(entries.size(), kMostHosts);
+    check_count(entries.size(), kMaxHosts);
   }
   return entries;
 }
@@ -222,7 +222,7 @@ std::vector<Host> merge_hosts(const std::vector<Host>& entries) {
   std::map<std::tuple<std::string, std::string, int>, size_t> index;
   for (const Host& entry : entries) {
     index.try_emplace({entry.name, entry.user, entry.port}, index.size());
-    check_count(index.size(), kMostHosts);
+    check_count(index.size(), kMaxHosts);
   }
   const bool repeats = index.size() < entries.size();
   std::vector<Host> hosts;
@@ -235,8 +235,8 @@ std::vector<Host> merge_hosts(const std::vector<Host>& entries) {
     if (!repeats) continue;
     if (entry.gpus != hosts[at].gpus) reject(entry.name, " is listed twice, with different gpus");
     *hosts[at].slots += entry.slots.value_or(1);
-    if (hosts[at].slots > kMostRanksPerHost) {
-      reject(entry.name, " has more than ", kMostRanksPerHost, " slots, which is the limit");
+    if (hosts[at].slots > kMaxRanksPerHost) {
+      reject(entry.name, " has more than ", kMaxRanksPerHost, " slots, which is the limit");
     }
   }
   std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });

@@ -73,7 +73,7 @@ class Reader {
            spec_.hosts = explain(n.place, [&] { return read_host_file(path); });
          }},
         {"slots_per_host",
-         [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMostRanksPerHost); }},
+         [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMaxRanksPerHost); }},
         {"oversubscribe", [&](Node n) { spec_.oversubscribe = boolean_of(n); }},
         {"workdir",
          [&](Node n) {
@@ -90,7 +90,7 @@ class Reader {
          [&](Node n) { spec_.grace_period = n.read("a duration", parse_duration); }},
         {"failure_timeout",
          [&](Node n) { spec_.failure_timeout = n.read("a duration", parse_timeout); }},
-        {"restarts", [&](Node n) { spec_.restarts = count_of(n, 0, kMostRestarts); }},
+        {"restarts", [&](Node n) { spec_.restarts = count_of(n, 0, kMaxRestarts); }},
         {"bind", [&](Node n) { spec_.bind = boolean_of(n); }},
         {"elastic", [&](Node n) { read_elastic(n); }},
     };
@@ -106,10 +106,10 @@ class Reader {
     read_map(node,
              {{"discovery_script",
                [&](Node n) { elastic.discovery_script = n.read("a command", read_script); }},
-              {"min_np", [&](Node n) { elastic.min_np = count_of(n, 1, kMostRanks); }},
-              {"max_np", [&](Node n) { elastic.max_np = count_of(n, 1, kMostRanks); }},
+              {"min_np", [&](Node n) { elastic.min_np = count_of(n, 1, kMaxRanks); }},
+              {"max_np", [&](Node n) { elastic.max_np = count_of(n, 1, kMaxRanks); }},
               {"slots_per_host",
-               [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMostRanksPerHost); }},
+               [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMaxRanksPerHost); }},
               {"timeout", [&](Node n) { elastic.timeout = n.read("a duration", parse_timeout); }},
               {"reset_limit", [&](Node n) { elastic.reset_limit = count_of(n, 0, INT_MAX); }},
               {"cooldown_range", read_cooldown}});
@@ -132,8 +132,8 @@ class Reader {
       std::ranges::move(
           item->kind == Kind::map ? read_host(*item) : item->read("a host", parse_host_entries),
           std::back_inserter(entries));
-      if (entries.size() > kMostRanks) {
-        reject(item->place, ": over the limit of ", kMostHosts, " hosts");
+      if (entries.size() > kMaxRanks) {
+        reject(item->place, ": over the limit of ", kMaxHosts, " hosts");
       }
     }
     spec_.hosts = explain(node.place, [&] { return merge_hosts(entries); });
@@ -146,7 +146,7 @@ class Reader {
     const auto read_user = [&](Text text) { check_user_name(details.user = text); };
     read_map(node,
              {{"name", [&](Node n) { hosts = n.read("a host name", parse_host_entries); }},
-              {"slots", [&](Node n) { details.slots = count_of(n, 0, kMostRanksPerHost); }},
+              {"slots", [&](Node n) { details.slots = count_of(n, 0, kMaxRanksPerHost); }},
               {"user", [&](Node n) { n.read("a user name", read_user); }},
               {"port", [&](Node n) { details.port = n.read("a port", parse_port); }},
               {"gpus", [&](Node n) { details.gpus = read_gpus(n); }}},
@@ -154,7 +154,7 @@ class Reader {
     if (hosts.empty()) reject(node.place, ": this host needs a 'name'");
     // Each host of a range gets its own copy of the list.
     gpus_ += hosts.size() * details.gpus.size();
-    if (gpus_ > kMostRanks) reject(node.place, ": over the limit of ", kMostRanks, " GPUs");
+    if (gpus_ > kMaxRanks) reject(node.place, ": over the limit of ", kMaxRanks, " GPUs");
     for (Host& host : hosts) {
       if (details.slots) host.slots = details.slots;
       if (!details.user.empty()) host.user = details.user;

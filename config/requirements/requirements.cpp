@@ -15,7 +15,7 @@
 namespace hvd {
 namespace {
 
-constexpr int kMostFiles = 100;
+constexpr int kMaxFiles = 100;
 
 // Takes a package's name off the front of `text`.
 std::string take_name(std::string& text) {
@@ -76,7 +76,7 @@ class Reader {
   }
 
   void read_pip_file(const std::string& path, bool optional) {
-    if (++files_ > kMostFiles) reject("more than ", kMostFiles, " files include each other");
+    if (++files_ > kMaxFiles) reject("more than ", kMaxFiles, " files include each other");
     const std::vector<std::string> lines = split(read_text_file(path), '\n');
     for (size_t i = 0; i < lines.size(); ++i) {
       const std::string place = cat(path, ':', i + 1);
@@ -88,7 +88,7 @@ class Reader {
       try {
         read_line(line, path, optional);
       } catch (const Error& error) {
-        if (files_ > kMostFiles) throw;
+        if (files_ > kMaxFiles) throw;
         reject(place, ": ", error.what());
       }
     }

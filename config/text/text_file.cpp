@@ -68,13 +68,13 @@ std::string read_text_file(const std::string& path) {
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) reject("cannot read ", path, ": ", errno_text(errno));
   errno = 0;
-  std::string bytes = read_up_to(file.get(), kMostFileBytes + 1);
+  std::string bytes = read_up_to(file.get(), kMaxFileBytes + 1);
   // The part before a failed read could pass for the whole file.
   if (const int error = errno; error != 0 && error != EINTR) {
     reject("cannot read ", path, ": ", error == EISDIR ? "it is a directory" : errno_text(error));
   }
-  if (bytes.size() > kMostFileBytes) {
-    reject(path, " is larger than the limit of ", kMostFileBytes >> 20, " MiB");
+  if (bytes.size() > kMaxFileBytes) {
+    reject(path, " is larger than the limit of ", kMaxFileBytes >> 20, " MiB");
   }
   return explain(path, [&] { return normalise_text(std::move(bytes)); });
 }

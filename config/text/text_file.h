@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-inline constexpr size_t kMostFileBytes = size_t{8} << 20;
+inline constexpr size_t kMaxFileBytes = size_t{8} << 20;
 
 // The text as UTF-8 with "\n" line ends, however an editor saved it.
 std::string normalise_text(std::string bytes);

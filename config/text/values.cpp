@@ -43,7 +43,7 @@ int parse_port(const std::string& text) {
 
 std::optional<int> parse_np(const std::string& text) {
   if (text == "auto") return std::nullopt;
-  return parse_count(text, 1, kMostRanks);
+  return parse_count(text, 1, kMaxRanks);
 }
 
 double parse_duration(const std::string& text) {
@@ -89,7 +89,7 @@ std::vector<int> parse_ranks(const std::string& text) {
     const std::vector<std::string> ends = split(item, '-');
     const int64_t first = parse_integer(trim(ends.front())).value_or(-1);
     const int64_t last = parse_integer(trim(ends.back())).value_or(-1);
-    if (ends.size() > 2 || first < 0 || last < first || last >= kMostRanks) {
+    if (ends.size() > 2 || first < 0 || last < first || last >= kMaxRanks) {
       reject("expected ranks such as 0 or 0,4-7, not ", in_quotes(item));
     }
     ranges.emplace_back(first, last);

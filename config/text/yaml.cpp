@@ -76,8 +76,8 @@ class Builder : public YAML::EventHandler {
 
   void open(const Sized& collection) {
     open_.push_back(collection);
-    if (open_.size() <= kMostYamlDepth) return;
-    reject(collection.node->place, ": nested deeper than the limit of ", kMostYamlDepth);
+    if (open_.size() <= kMaxYamlDepth) return;
+    reject(collection.node->place, ": nested deeper than the limit of ", kMaxYamlDepth);
   }
 
   void close() {
@@ -92,9 +92,9 @@ class Builder : public YAML::EventHandler {
     if (child.anchor != 0) anchors_[child.anchor] = child;
     nodes_ += child.nodes;
     bytes_ += child.bytes;
-    if (nodes_ > kMostYamlNodes || bytes_ > kMostYamlBytes) {
+    if (nodes_ > kMaxYamlNodes || bytes_ > kMaxYamlBytes) {
       reject(child.node->place, ": with its aliases expanded, the file is over the limit of ",
-             kMostYamlNodes, " values or ", kMostYamlBytes >> 20, " MiB");
+             kMaxYamlNodes, " values or ", kMaxYamlBytes >> 20, " MiB");
     }
     if (!open_.empty()) {
       open_.back().node->items.push_back(child.node);
@@ -148,7 +148,7 @@ void check_brackets(const std::string& text, const std::string& source) {
     if (c == '[' || c == '{') ++depth;
     if ((c == ']' || c == '}') && depth > 0) --depth;
     if (depth < kFarBeyondAnyText) continue;
-    reject(source, ": nested deeper than the limit of ", kMostYamlDepth);
+    reject(source, ": nested deeper than the limit of ", kMaxYamlDepth);
   }
 }
 

@@ -11,10 +11,10 @@
 
 namespace hvd {
 
-inline constexpr int kMostYamlDepth = 32;
+inline constexpr int kMaxYamlDepth = 32;
 // With every alias counted as a copy of what it stands for.
-inline constexpr size_t kMostYamlNodes = 1'000'000;
-inline constexpr size_t kMostYamlBytes = size_t{64} << 20;
+inline constexpr size_t kMaxYamlNodes = 1'000'000;
+inline constexpr size_t kMaxYamlBytes = size_t{64} << 20;
 
 struct Yaml {
   enum class Kind { null, scalar, list, map };

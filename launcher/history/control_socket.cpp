@@ -59,7 +59,7 @@ void ControlServer::read(const std::shared_ptr<Client>& client) {
     if (!client->request.ends_with('\n')) continue;
     client->request.pop_back();
     handler_(std::exchange(client->request, ""), [weak](const std::string& text) {
-      if (const auto asker = weak.lock()) send_all(asker->socket, text + '\0', [] {});
+      if (const auto callback = weak.lock()) send_all(callback->socket, text + '\0', [] {});
     });
   }
   client->socket.when_readable([this, weak] { read(weak.lock()); });

@@ -128,7 +128,7 @@ class OutputPieces {
 
 }  // namespace
 
-class Archive::Records {
+class HistoryWriter::Records {
  public:
   Records(std::string id, std::function<void(const std::string&)> on_problem)
       : file_(std::move(id)), on_problem_(std::move(on_problem)) {}
@@ -198,8 +198,9 @@ class Archive::Records {
   Place place_;
 };
 
-Archive::Archive(EventLoop& loop, std::string id, size_t piece_bytes, Spool::Pace pace,
-                 const std::function<void(const std::string&)>& on_problem)
+HistoryWriter::HistoryWriter(EventLoop& loop, std::string id, size_t piece_bytes,
+                             LineWriter::Pace pace,
+                             const std::function<void(const std::string&)>& on_problem)
     : records_(std::make_shared<Records>(std::move(id),
                                          [&loop, on_problem](const std::string& problem) {
                                            loop.post(std::bind_front(on_problem, problem));
@@ -212,11 +213,11 @@ Archive::Archive(EventLoop& loop, std::string id, size_t piece_bytes, Spool::Pac
   });
 }
 
-void Archive::save(std::string record, bool is_last) {
+void HistoryWriter::save(std::string record, bool is_last) {
   records_->save(std::move(record), is_last);
 }
 
-std::string Archive::await_record(std::chrono::duration<double> limit) {
+std::string HistoryWriter::await_record(std::chrono::duration<double> limit) {
   return records_->await(limit);
 }
 

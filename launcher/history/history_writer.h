@@ -12,12 +12,12 @@
 
 namespace hvd {
 
-class Archive {
+class HistoryWriter {
  public:
   // A piece of output is closed at the first line end after `piece_bytes`. `on_problem` runs on the
   // loop, at the first for the record and at the first for the output.
-  Archive(EventLoop& loop, std::string id, size_t piece_bytes, Spool::Pace pace,
-          const std::function<void(const std::string&)>& on_problem);
+  HistoryWriter(EventLoop& loop, std::string id, size_t piece_bytes, LineWriter::Pace pace,
+                const std::function<void(const std::string&)>& on_problem);
 
   // Replaces the record, and keeps trying if that fails. The first call makes the folder. Room on
   // the disk is kept for the record that `is_last`.
@@ -26,12 +26,12 @@ class Archive {
   std::string await_record(std::chrono::duration<double> limit);
 
   void append(std::string_view lines) { output_.append(0, lines); }
-  Spool& output() { return output_; }
+  LineWriter& output() { return output_; }
 
  private:
   class Records;
   std::shared_ptr<Records> records_;  // Shared with the threads, which may be stuck in a write.
-  Spool output_;
+  LineWriter output_;
 };
 
 }  // namespace hvd

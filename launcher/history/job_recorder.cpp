@@ -15,7 +15,7 @@ namespace {
 
 using std::chrono::seconds;
 
-constexpr size_t kMostEvents = 500;
+constexpr size_t kMaxEvents = 500;
 constexpr double kRanksPerSecondOfPause = 4096;
 // A detached job's output is nowhere else, so more of it is kept, and it is waited for longer.
 constexpr size_t kAttachedPiece = size_t{4} << 20;
@@ -30,7 +30,7 @@ std::string final_state(const Outcome& outcome) {
 
 }  // namespace
 
-Recorder::Recorder(EventLoop& loop, const JobSpec& spec, const std::string& id, bool detached)
+JobRecorder::JobRecorder(EventLoop& loop, const JobSpec& spec, const std::string& id, bool detached)
     : record_{.id = id,
               .name = spec.name,
               .state = "starting",
@@ -40,14 +40,14 @@ Recorder::Recorder(EventLoop& loop, const JobSpec& spec, const std::string& id, 
               .pid = ::getpid(),
               .detached = detached,
               .started = wall_time()},
-      archive_(loop, id, detached ? kDetachedPiece : kAttachedPiece,
-               detached ? Spool::Pace::disks : Spool::Pace::writers,
-               std::bind_front(&Recorder::note_problem, this)),
+      history_(loop, id, detached ? kDetachedPiece : kAttachedPiece,
+               detached ? LineWriter::Pace::disks : LineWriter::Pace::writers,
+               std::bind_front(&JobRecorder::note_problem, this)),
       timer_(loop) {
   save();
 }
 
-void Recorder::note_problem(const std::string& problem) {
+void JobRecorder::note_problem(const std::string& problem) {
   if (std::exchange(had_problem_, true)) return;
   // An attached job has not asked for a record, and loses nothing without one.
   if (!record_.detached) return log_progress("the job's record: " + problem);
@@ -56,22 +56,22 @@ void Recorder::note_problem(const std::string& problem) {
   note("warning", text);
 }
 
-void Recorder::insist() {
-  const std::string why = archive_.await_record(kDetachedPatience);
+void JobRecorder::insist() {
+  const std::string why = history_.await_record(kDetachedPatience);
   promised_ = why.empty();
   if (promised_) return;
   fail(ErrorKind::system, "a detached job needs a record: ", why,
        "; set HVDRUN_STATE_DIR to a directory that you can write to");
 }
 
-void Recorder::note(const std::string& kind, const std::string& text) {
+void JobRecorder::note(const std::string& kind, const std::string& text) {
   auto& events = record_.events;
-  if (events.size() == kMostEvents) events.erase(events.begin() + 1);
+  if (events.size() == kMaxEvents) events.erase(events.begin() + 1);
   events.push_back({wall_time(), kind, text});
   save_soon();
 }
 
-void Recorder::started(const Placement& placement) {
+void JobRecorder::started(const Placement& placement) {
   seat(placement);
   record_.state = "running";
   note("started", cat(counted(placement.size(), "rank"), " on ",
@@ -79,7 +79,7 @@ void Recorder::started(const Placement& placement) {
   save();
 }
 
-void Recorder::seat(const Placement& placement) {
+void JobRecorder::seat(const Placement& placement) {
   record_.size = placement.size();
   record_.ranks.clear();
   for (const Seat& seat : placement.seats) {
@@ -89,30 +89,30 @@ void Recorder::seat(const Placement& placement) {
   save_soon();
 }
 
-void Recorder::exited(int rank, ExitStatus status) {
+void JobRecorder::exited(int rank, ExitStatus status) {
   record_.ranks.at(rank).state = "exited";
   record_.ranks.at(rank).exit = status;
   save_soon();
 }
 
-void Recorder::lost(int rank) {
+void JobRecorder::lost(int rank) {
   if (!record_.ranks.at(rank).exit) record_.ranks.at(rank).state = "lost";
   save_soon();
 }
 
-void Recorder::stopping(const std::string& why) {
+void JobRecorder::stopping(const std::string& why) {
   if (std::exchange(record_.state, "stopping") == "stopping") return;
   note("stopping", why);
   save();
 }
 
-void Recorder::restarting(const std::string& why) {
+void JobRecorder::restarting(const std::string& why) {
   record_.state = "starting";
   note("restarted", cat("attempt ", ++record_.attempt, ", because ", why));
   save();
 }
 
-void Recorder::finish(const Outcome& outcome) {
+void JobRecorder::finish(const Outcome& outcome) {
   for (const JobRecord::Rank& rank : record_.ranks) lost(rank.rank);
   record_.state = final_state(outcome);
   record_.status = outcome.status;
@@ -122,30 +122,30 @@ void Recorder::finish(const Outcome& outcome) {
   record_.ended = wall_time();
   // The last record tells readers that no more output will come.
   record_.output_error =
-      archive_.output().flush(record_.detached ? Spool::kStall : kAttachedPatience);
+      history_.output().flush(record_.detached ? LineWriter::kStall : kAttachedPatience);
   save();
   if (!promised_) {
-    archive_.await_record(kAttachedPatience);
+    history_.await_record(kAttachedPatience);
     return;
   }
   // Nothing else says how a detached job has ended, so it waits for a full disk to have room.
   const auto deadline = std::chrono::steady_clock::now() + kDetachedPatience;
-  while (!archive_.await_record(seconds(1)).empty() &&
+  while (!history_.await_record(seconds(1)).empty() &&
          std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
 }
 
-void Recorder::save() {
+void JobRecorder::save() {
   record_.updated = wall_time();
-  archive_.save(json::tall_object(record_fields(record_)) + '\n', record_.ended.has_value());
+  history_.save(json::tall_object(record_fields(record_)) + '\n', record_.ended.has_value());
   due_soon_ = false;
   timer_.start(std::chrono::duration<double>(kRecordPulse), [this] { save(); });
 }
 
 // A thousand ranks that exit together cost one write. It takes time for each rank, so the pause
 // grows with the job.
-void Recorder::save_soon() {
+void JobRecorder::save_soon() {
   if (std::exchange(due_soon_, true)) return;
   const double pause = std::clamp(record_.size / kRanksPerSecondOfPause, 1.0, kRecordPulse);
   timer_.start(std::chrono::duration<double>(pause), [this] { save(); });

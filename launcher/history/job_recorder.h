@@ -11,16 +11,16 @@
 
 namespace hvd {
 
-class Recorder {
+class JobRecorder {
  public:
-  Recorder(EventLoop& loop, const JobSpec& spec, const std::string& id, bool detached);
+  JobRecorder(EventLoop& loop, const JobSpec& spec, const std::string& id, bool detached);
 
   [[nodiscard]] const JobRecord& record() const { return record_; }
-  Archive& archive() { return archive_; }
+  HistoryWriter& history() { return history_; }
   // Waits until readers can see everything so far, and throws if they cannot.
   void insist();
   // The same for no longer than `limit`, and a failure is no error.
-  void await_record(std::chrono::duration<double> limit) { archive_.await_record(limit); }
+  void await_record(std::chrono::duration<double> limit) { history_.await_record(limit); }
 
   // Adds to the job's history.
   void note(const std::string& kind, const std::string& text);
@@ -40,7 +40,7 @@ class Recorder {
   void save_soon();
 
   JobRecord record_;
-  Archive archive_;
+  HistoryWriter history_;
   Timer timer_;
   bool due_soon_ = false;
   bool promised_ = false;  // insist() has succeeded.

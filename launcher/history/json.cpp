@@ -19,9 +19,9 @@ size_t character_length(std::string_view bytes) {
     if (next >> 6 != 2) return 0;
     code = code << 6 | (next & 0x3fU);
   }
-  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};
+  constexpr uint32_t kMin[] = {0, 0, 0x80, 0x800, 0x10000};
   const bool is_surrogate = code >= 0xd800 && code < 0xe000;
-  return code < kLeast[length] || code > 0x10ffff || is_surrogate ? 0 : length;
+  return code < kMin[length] || code > 0x10ffff || is_surrogate ? 0 : length;
 }
 
 std::vector<std::string> members(const Fields& fields) {

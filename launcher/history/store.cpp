@@ -23,7 +23,7 @@ constexpr size_t kIdLength = 8;
 constexpr size_t kKeptJobs = 100;
 constexpr size_t kSpareJobs = 20;
 constexpr int64_t kKeptBytes = int64_t{512} << 20;
-constexpr size_t kMostRecordBytes = size_t{256} << 20;
+constexpr size_t kMaxRecordBytes = size_t{256} << 20;
 // Generous, because the clocks of two machines are compared.
 constexpr double kSilenceOfTheDead = 10 * kRecordPulse;
 
@@ -57,7 +57,7 @@ std::vector<fs::path> job_folders(const std::string& directory) {
 JobRecord read_record(const std::string& folder, Ranks ranks) {
   const std::string path = record_path(folder);
   const Fd file = open_file(path, O_RDONLY);
-  return parse_record(normalise_text(read_up_to(file.get(), kMostRecordBytes)), path, ranks);
+  return parse_record(normalise_text(read_up_to(file.get(), kMaxRecordBytes)), path, ranks);
 }
 
 struct Usage {

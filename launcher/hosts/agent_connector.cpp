@@ -18,7 +18,7 @@ namespace hvd {
 namespace {
 
 // Look-ups under way at once, each of which takes a thread.
-constexpr int kMostLookUps = 64;
+constexpr int kMaxLookUps = 64;
 
 Credentials users_credentials(const JobSpec& spec) {
   std::string path = spec.connect.credentials;
@@ -65,8 +65,9 @@ Obstacle diagnose_tls(const TlsFailure& failure, int port) {
 }
 
 // An oversubscribed job packs its extra ranks into the slots that its host list gives.
-Claim claim_on(const JobSpec& spec, const Host& host, int ranks) {
-  Claim claim{.slots = std::min(ranks, host.slots.value_or(ranks)), .job_name = spec.name};
+ReservationRequest claim_on(const JobSpec& spec, const Host& host, int ranks) {
+  ReservationRequest claim{.slots = std::min(ranks, host.slots.value_or(ranks)),
+                           .job_name = spec.name};
   const Environment variables = job_variables(spec, host);
   if (ranks > 0 && variables.contains(kVisibleGpus)) {
     claim.gpus = split_list(variables.at(kVisibleGpus));
@@ -78,10 +79,10 @@ Claim claim_on(const JobSpec& spec, const Host& host, int ranks) {
 // daemon/admission.h has the conversation.
 class AgentConnector : public Connector {
  public:
-  AgentConnector(EventLoop& loop, const JobSpec& spec, bool only_looking, Handlers handlers)
+  AgentConnector(EventLoop& loop, const JobSpec& spec, bool check_only, Handlers handlers)
       : loop_(loop),
         spec_(spec),
-        only_looking_(only_looking),
+        only_looking_(check_only),
         handlers_(std::move(handlers)),
         credentials_(users_credentials(spec)),
         context_(tls_context_of(credentials_)),
@@ -110,7 +111,7 @@ class AgentConnector : public Connector {
   struct Attempt : HostAttempt {
     using HostAttempt::HostAttempt;
 
-    std::unique_ptr<AdmissionLine> line;
+    std::unique_ptr<AdmissionChannel> line;
     std::optional<Obstacle> shortage;
     bool heard = false;  // It has made its offer, or never will.
   };
@@ -143,7 +144,7 @@ class AgentConnector : public Connector {
   }
 
   void look_up_more() {
-    for (; looking_up_ < kMostLookUps && !to_look_up_.empty(); to_look_up_.pop_front()) {
+    for (; looking_up_ < kMaxLookUps && !to_look_up_.empty(); to_look_up_.pop_front()) {
       const int host = to_look_up_.front();
       ++looking_up_;
       loop_.in_background(
@@ -195,8 +196,8 @@ class AgentConnector : public Connector {
     }
     attempts_[host].obstacle = {};
     await_greeting(host, std::move(connection->socket), [this, host](Fd socket) {
-      attempts_[host].line = std::make_unique<AdmissionLine>(loop_, std::move(socket));
-      await_answer(host, [this, host](const Answer& offer) {
+      attempts_[host].line = std::make_unique<AdmissionChannel>(loop_, std::move(socket));
+      await_reply(host, [this, host](const AdmissionReply& offer) {
         free_gpus_[host] = offer.free_gpus;
         attempts_[host].deadline.cancel();
         hear(host);
@@ -213,11 +214,12 @@ class AgentConnector : public Connector {
         });
   }
 
-  void await_answer(int host, const std::function<void(const Answer&)>& next) {
-    attempts_[host].line->await_answer([this, host, next](const std::optional<Answer>& answer) {
-      if (!answer) return failed(host, {"no answer", true});
-      answer->go_on ? next(*answer) : give_up(host, {answer->problem, answer->fix});
-    });
+  void await_reply(int host, const std::function<void(const AdmissionReply&)>& next) {
+    attempts_[host].line->await_reply(
+        [this, host, next](const std::optional<AdmissionReply>& answer) {
+          if (!answer) return failed(host, {"no answer", true});
+          answer->admitted ? next(*answer) : give_up(host, {answer->problem, answer->fix});
+        });
   }
 
   void hear(int host) {
@@ -236,12 +238,12 @@ class AgentConnector : public Connector {
     for (int host = 0; host < std::ssize(attempts_); ++host) {
       Attempt& attempt = attempts_[host];
       if (attempt.settled) continue;
-      Claim claim =
+      ReservationRequest claim =
           claim_on(spec_, spec_.hosts[host], static_cast<int>(placement.ranks_on[host].size()));
-      claim.only_looking = only_looking_;
+      claim.check_only = only_looking_;
       attempt.line->send(claim);
       start_clock(host);
-      await_answer(host, [this, host, &attempt](const Answer& grant) {
+      await_reply(host, [this, host, &attempt](const AdmissionReply& grant) {
         if (!grant.problem.empty()) attempt.shortage = {grant.problem, grant.fix};
         await_greeting(host, attempt.line->release(), [this, host](Fd socket) {
           settle(host);
@@ -280,9 +282,9 @@ class AgentConnector : public Connector {
 }  // namespace
 
 std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const JobSpec& spec,
-                                                      bool only_looking,
+                                                      bool check_only,
                                                       Connector::Handlers handlers) {
-  return std::make_unique<AgentConnector>(loop, spec, only_looking, std::move(handlers));
+  return std::make_unique<AgentConnector>(loop, spec, check_only, std::move(handlers));
 }
 
 }  // namespace hvd

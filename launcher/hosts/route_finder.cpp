@@ -61,7 +61,7 @@ bool may_have_several_hosts(const JobSpec& spec) {
 
 void RouteFinder::find(const std::vector<int>& hosts) {
   for (const int host : hosts) {
-    if (ring_.insert(host).second) waiting_.insert(host);
+    if (recorder_.insert(host).second) waiting_.insert(host);
   }
   begin_round();
 }
@@ -70,19 +70,19 @@ void RouteFinder::begin_round() {
   if (round_ || waiting_.empty()) return;
   std::set<int> newcomers = std::exchange(waiting_, {});
   const auto is_local = [this](int host) { return cluster_.is_local(host); };
-  const bool local = std::ranges::all_of(ring_, is_local);
+  const bool local = std::ranges::all_of(recorder_, is_local);
   const bool complete =
-      spec_.elastic.discovery_script.empty() && ring_.size() >= spec_.hosts.size();
-  if (complete && (local || ring_.size() == 1)) {
+      spec_.elastic.discovery_script.empty() && recorder_.size() >= spec_.hosts.size();
+  if (complete && (local || recorder_.size() == 1)) {
     for (const int host : newcomers) settle(host, {loopback_address()});
   } else if (local) {
     for (const int host : newcomers) settle_on_this_machine(host);
-  } else if (ring_.size() == 1) {
-    probe_from_launcher(*ring_.begin());
+  } else if (recorder_.size() == 1) {
+    probe_from_launcher(*recorder_.begin());
   } else {
-    RingProbe probe(cluster_, {ring_.begin(), ring_.end()}, newcomers);
+    RingProbe probe(cluster_, {recorder_.begin(), recorder_.end()}, newcomers);
     round_ = std::make_shared<Round>(Round{std::move(newcomers)});
-    for (const int host : ring_) {
+    for (const int host : recorder_) {
       if (probe.targets()[host].empty()) continue;
       cluster_.begin_probe(host, probe.targets()[host]);
       round_->probers.insert(host);
@@ -126,7 +126,7 @@ void RouteFinder::take_answer(int host, const pb::Probed& answer) {
 }
 
 void RouteFinder::forget(int host) {
-  ring_.erase(host);
+  recorder_.erase(host);
   waiting_.erase(host);
   guesses_.erase(host);
   if (!round_) return;

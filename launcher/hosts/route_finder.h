@@ -58,7 +58,7 @@ class RouteFinder {
   const JobSpec& spec_;
   Cluster& cluster_;
   Handlers handlers_;
-  std::set<int> ring_;                  // The hosts that have had workers, or are about to.
+  std::set<int> recorder_;              // The hosts that have had workers, or are about to.
   std::set<int> waiting_;               // Those that need a round.
   std::map<int, std::string> guesses_;  // Interfaces that no other host has confirmed.
   std::shared_ptr<Round> round_;

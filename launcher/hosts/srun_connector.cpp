@@ -106,7 +106,7 @@ class SrunConnector : public Connector {
     // srun copies its standard input to every task, which keeps the secret out of any argument.
     auto [script, script_end] = make_pipe();
     write_all(script_end.get(),
-              cat("export ", kCallBackVariable, "=\"", listener_->ticket(own_addresses(spec_)),
+              cat("export ", kTicketVariable, "=\"", listener_->ticket(own_addresses(spec_)),
                   " $SLURMD_NODENAME\"; ", agent_script(spec_.connect, kCallBackArgument), '\n'));
     ProcessSpec process = srun_process(spec_);
     process.input = script.get();
@@ -155,7 +155,7 @@ class SrunConnector : public Connector {
   Handlers handlers_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   std::map<std::string, int> awaited_;
-  std::optional<CallBackListener> listener_;
+  std::optional<ReverseListener> listener_;
   std::optional<Starter> srun_;
   std::list<GreetingReader> readers_;
   Timer deadline_;

@@ -17,7 +17,7 @@ namespace hvd::elastic {
 namespace {
 
 constexpr std::chrono::seconds kPause{1};
-constexpr size_t kMostOutput = size_t{16} << 20;
+constexpr size_t kMaxOutput = size_t{16} << 20;
 // What one argument may hold.
 constexpr size_t kLongestScript = 120'000;
 
@@ -97,14 +97,14 @@ void Discovery::read() {
     const auto bytes = read_some(pipe_.get());
     if (!bytes) return pipe_.when_readable([this] { read(); });
     output_ += *bytes;
-    if (bytes->empty() || output_.size() > kMostOutput) pipe_.close();
+    if (bytes->empty() || output_.size() > kMaxOutput) pipe_.close();
   }
 }
 
 // Its exit is the end, because a daemon that it has left behind may hold the pipe for ever.
 void Discovery::ended(ExitStatus status) {
   read();
-  if (output_.size() > kMostOutput) return end("writes without end", true);
+  if (output_.size() > kMaxOutput) return end("writes without end", true);
   if (status.number() != 0) {
     const std::string said = last_lines(process_->errors());
     return end(cat(status.text(), said.empty() ? "" : ": ", said), true);

@@ -34,7 +34,7 @@ Membership::Rules rules_of(const JobSpec& spec) {
   const JobSpec::Elastic& elastic = spec.elastic;
   return {.np = spec.np.value(),
           .min_np = elastic.min_np.value(),
-          .max_np = elastic.max_np.value_or(kMostRanks),
+          .max_np = elastic.max_np.value_or(kMaxRanks),
           .reset_limit = elastic.reset_limit,
           .timeout = Time(elastic.timeout),
           .patience = stall_shutdown_time(spec).value_or(Time(elastic.timeout)),
@@ -131,7 +131,7 @@ void Supervisor::on_prepared(int host) {
   const int slots = std::max(report.gpus(), 1);
   // A standing agent has given the job only what it claimed.
   const int most = spec_.connect.via == Via::agent ? cluster_.address(host).slots.value_or(slots)
-                                                   : kMostRanksPerHost;
+                                                   : kMaxRanksPerHost;
   membership_.roster().ready(host, slots, most);
 }
 
@@ -212,7 +212,7 @@ void Supervisor::start(const Generation& forecast, int first) {
     const std::span fresh(std::ranges::lower_bound(ranks, first), ranks.end());
     if (fresh.empty()) continue;
     const int sharers =
-        std::min(membership_.roster().slots(host), spec_.elastic.max_np.value_or(kMostRanks));
+        std::min(membership_.roster().slots(host), spec_.elastic.max_np.value_or(kMaxRanks));
     start_workers(forecast.placement, fresh, forecast.workers, sharers);
     starting.push_back(host);
   }

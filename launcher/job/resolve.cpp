@@ -20,7 +20,7 @@ void find_hosts(JobSpec& spec, const Environment& environment) {
   if (!allocation) {
     spec.hosts = {{.name = "localhost"}};
     // More than this are refused later, in words that name the limit.
-    if (spec.np) spec.hosts[0].slots = std::min(*spec.np, kMostRanksPerHost);
+    if (spec.np) spec.hosts[0].slots = std::min(*spec.np, kMaxRanksPerHost);
     return;
   }
   log_progress("taking the hosts from " + allocation->source);
@@ -123,7 +123,7 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
 }
 
 JobSpec resolve_recruit(JobSpec spec, Host host, const Environment& environment) {
-  if (host.slots) host.slots = std::min(*host.slots, spec.elastic.max_np.value_or(kMostRanks));
+  if (host.slots) host.slots = std::min(*host.slots, spec.elastic.max_np.value_or(kMaxRanks));
   spec.hosts = {std::move(host)};
   spec.np.reset();
   choose_route(spec, environment);

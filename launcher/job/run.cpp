@@ -37,13 +37,13 @@ class Launch {
         recorder_(loop, spec_, id_, invocation.detach),
         input_(loop),
         output_(
-            loop, spec_.output, recorder_.archive(),
+            loop, spec_.output, recorder_.history(),
             detachment_ ? nullptr : std::make_unique<Screen>(loop, spec_.output, input_.is_open()),
             [this] { stop(SIGPIPE, "stopped, because nothing reads the output any more"); }) {}
 
   Outcome run() {
     handle_signals();
-    copy_log_to([this](std::string_view line) { recorder_.archive().append(line); });
+    copy_log_to([this](std::string_view line) { recorder_.history().append(line); });
     log_progress("this is job " + id_);
     Outcome outcome = outcome_of([this] { return run_attempts(); });
     output_.close();
@@ -172,9 +172,9 @@ class Launch {
   std::optional<Detachment> detachment_;  // Until the command has returned.
   std::string id_;
   ControlServer server_;  // Before the record exists, whose readers ask it whether we live.
-  Recorder recorder_;
+  JobRecorder recorder_;
   Input input_;
-  Output output_;
+  WorkerOutput output_;
   std::weak_ptr<Supervisor> supervisor_;
   bool told_to_stop_ = false;
 };

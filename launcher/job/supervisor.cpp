@@ -50,12 +50,13 @@ void Supervisor::stop_waiting_soon() {
   impatience_.start(std::chrono::seconds(3), [this] { impatient_ = true; });
 }
 
-void Supervisor::look(Examiner::Asker asker) {
-  examiner_ ? examiner_->look(std::move(asker)) : asker(std::nullopt);
+void Supervisor::look(StatusCollector::StatusCallback callback) {
+  status_collector_ ? status_collector_->look(std::move(callback)) : callback(std::nullopt);
 }
 
 void Supervisor::await_workers() {
-  loop_.run_until([this] { return over() && !(examiner_ && examiner_->is_reporting()); });
+  loop_.run_until(
+      [this] { return over() && !(status_collector_ && status_collector_->is_reporting()); });
 }
 
 void Supervisor::conclude(bool interrupted) {
@@ -64,7 +65,7 @@ void Supervisor::conclude(bool interrupted) {
   if (interrupted) stop_waiting_soon();
   loop_.run_until([this] { return open_hosts_ == 0 || impatient_; });
   cluster_.close();
-  if (examiner_) examiner_->close();
+  if (status_collector_) status_collector_->close();
 }
 
 void Supervisor::open_host(int host) {
@@ -95,7 +96,7 @@ void Supervisor::close_host(int host) {
   hosts_[host] = {};
   --open_hosts_;
   deliverer_.forget(host);
-  if (examiner_) examiner_->host_lost(host);
+  if (status_collector_) status_collector_->host_lost(host);
 }
 
 void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers) {
@@ -108,8 +109,8 @@ void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers)
     started_[ranks_[rank]].label = started_[ranks_[rank]].rank = rank;
   }
   label_workers();
-  if (examiner_) examiner_->close();
-  examiner_.emplace(loop_, cluster_, placement, recorder_);
+  if (status_collector_) status_collector_->close();
+  status_collector_.emplace(loop_, cluster_, placement, recorder_);
 }
 
 // A worker that is about to join or to leave keeps its number, unless one that runs has that too.
@@ -227,10 +228,10 @@ void Supervisor::signal_worker(int worker, int signal) {
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
-  if (examiner_) examiner_->heard(host);
+  if (status_collector_) status_collector_->heard(host);
   deliverer_.on_event(host, event);
   if (event.has_rendezvous()) {
-    if (event.rendezvous().has_stalled()) examiner_->stalled();
+    if (event.rendezvous().has_stalled()) status_collector_->stalled();
     on_rendezvous(event.rendezvous());
   }
   if (event.has_input_taken() && input_.consume(event.input_taken())) pass_input();
@@ -261,14 +262,14 @@ void Supervisor::note_end(int worker) {
   }
 }
 
-// Agents know workers, and the examiner knows ranks.
+// Agents know workers, and the status_collector knows ranks.
 void Supervisor::note_observed(int host, const pb::Observed& answer) {
   pb::Observed by_rank;
   by_rank.set_round(answer.round());
   for (const pb::Observation& seen : answer.workers()) {
     if (const auto rank = rank_of(seen.worker())) (*by_rank.add_workers() = seen).set_worker(*rank);
   }
-  examiner_->observed(host, by_rank);
+  status_collector_->observed(host, by_rank);
 }
 
 void Supervisor::on_output(int host, const pb::Output& output) {

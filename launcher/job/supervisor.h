@@ -25,9 +25,9 @@ namespace hvd {
 struct Surroundings {
   EventLoop& loop;
   const JobSpec& spec;
-  Recorder& recorder;
+  JobRecorder& recorder;
   Input& input;
-  Output& output;
+  WorkerOutput& output;
 };
 
 class Supervisor : protected Cluster::Listener {
@@ -43,7 +43,7 @@ class Supervisor : protected Cluster::Listener {
 
   // Someone who has asked us to stop should not have to wait for a reader that has stalled.
   void stop_waiting_soon();
-  void look(Examiner::Asker asker);
+  void look(StatusCollector::StatusCallback callback);
 
  protected:
   Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call);
@@ -85,8 +85,8 @@ class Supervisor : protected Cluster::Listener {
 
   EventLoop& loop_;
   const JobSpec& spec_;
-  Recorder& recorder_;
-  Output& output_;
+  JobRecorder& recorder_;
+  WorkerOutput& output_;
   Cluster& cluster_;
   Deliverer deliverer_;
   std::optional<Call> call_;
@@ -126,7 +126,7 @@ class Supervisor : protected Cluster::Listener {
   std::vector<int> ranks_;        // Their workers.
   std::set<int> unranked_;        // The workers that run, and are not among those.
   std::vector<int> ended_;        // The workers of which nothing has been left since set_ranks().
-  std::optional<Examiner> examiner_;
+  std::optional<StatusCollector> status_collector_;
   Timer impatience_;
   std::string secret_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();

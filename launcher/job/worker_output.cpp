@@ -26,15 +26,15 @@ Callback after_two(Callback callback) {
 
 }  // namespace
 
-Output::Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive,
-               std::unique_ptr<Screen> screen, Callback on_closed)
+WorkerOutput::WorkerOutput(EventLoop& loop, const JobSpec::Output& options, HistoryWriter& history,
+                           std::unique_ptr<Screen> screen, Callback on_closed)
     : loop_(loop),
       options_(options),
-      archive_(archive),
+      history_(history),
       screen_(std::move(screen)),
       on_closed_(std::move(on_closed)) {}
 
-void Output::begin_attempt(int ranks) {
+void WorkerOutput::begin_attempt(int ranks) {
   error_ends_.clear();
   open_files(ranks);
   if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
@@ -42,19 +42,19 @@ void Output::begin_attempt(int ranks) {
   }
 }
 
-void Output::open() {
+void WorkerOutput::open() {
   if (!options_.directory.empty()) files_.emplace(loop_, options_.directory);
 }
 
-void Output::open_files(int ranks) {
+void WorkerOutput::open_files(int ranks) {
   if (files_) files_->open(ranks);
 }
 
-void Output::close() {
+void WorkerOutput::close() {
   if (files_) files_->close();
 }
 
-void Output::write(Source source, std::string_view bytes, Callback done) {
+void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
   LineCutter& stream = streams_[source];
   if (source.is_stderr && !bytes.empty()) keep_end(error_ends_[source.worker], bytes);
   const std::string prefix = plain_prefix(source, options_.timestamps);
@@ -64,8 +64,8 @@ void Output::write(Source source, std::string_view bytes, Callback done) {
     done = after_two(std::move(done));
     files_->append(source.rank, source.is_stderr, lines, done);
   }
-  archive_.append(lines);
-  if (!screen_) return archive_.output().when_room(std::move(done));
+  history_.append(lines);
+  if (!screen_) return history_.output().when_room(std::move(done));
   screen_->write(source, bytes, [this, &loop = loop_, done = std::move(done)](int error) {
     loop.post([this, done, error] {
       if (error != 0) note_error(error);
@@ -74,7 +74,7 @@ void Output::write(Source source, std::string_view bytes, Callback done) {
   });
 }
 
-std::vector<std::string> Output::last_errors(int worker) const {
+std::vector<std::string> WorkerOutput::last_errors(int worker) const {
   const auto found = error_ends_.find(worker);
   if (found == error_ends_.end()) return {};
   std::vector<std::string> lines;
@@ -88,7 +88,7 @@ std::vector<std::string> Output::last_errors(int worker) const {
   return lines;
 }
 
-void Output::note_error(int error) {
+void WorkerOutput::note_error(int error) {
   if (error == EPIPE) return on_closed_();
   if (std::exchange(warned_, true)) return;
   log_warning(

@@ -1,4 +1,4 @@
-// Takes the workers' output to the screen, to log files and to the job's archive.
+// Takes the workers' output to the screen, to log files and to the job's history.
 #pragma once
 
 #include <map>
@@ -14,11 +14,11 @@
 namespace hvd {
 
 // One serves all the attempts of a job. It must live as long as the event loop runs.
-class Output {
+class WorkerOutput {
  public:
   // A detached job has no `screen`. `on_closed` runs when nobody reads the screen any more.
-  Output(EventLoop& loop, const JobSpec::Output& options, Archive& archive,
-         std::unique_ptr<Screen> screen, Callback on_closed);
+  WorkerOutput(EventLoop& loop, const JobSpec::Output& options, HistoryWriter& history,
+               std::unique_ptr<Screen> screen, Callback on_closed);
 
   // Comes first. It runs the loop, and throws if the log files' directory cannot be written.
   void open();
@@ -40,7 +40,7 @@ class Output {
 
   EventLoop& loop_;
   JobSpec::Output options_;
-  Archive& archive_;
+  HistoryWriter& history_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
   std::map<Source, LineCutter> streams_;

@@ -17,8 +17,8 @@ using Operation = Observation::Operation;
 // A rank whose operation has been in flight this long is no longer just passing through it.
 constexpr double kWaitingAfter = 1;
 constexpr double kStragglerLead = 0.25;
-constexpr size_t kMostGroups = 6;
-constexpr size_t kMostFrames = 10;
+constexpr size_t kMaxGroups = 6;
+constexpr size_t kMaxFrames = 10;
 
 bool has_joined(const Observation& seen) {
   return std::ranges::any_of(seen.pending(), [](auto& op) { return op.name() == "join"; });
@@ -31,7 +31,7 @@ const Operation* oldest_pending(const Observation& seen) {
   return found == seen.pending().end() ? nullptr : &*found;
 }
 
-double wait_of(const Sighting& rank) {
+double wait_of(const RankSamples& rank) {
   if (!rank.latest) return 0;
   if (rank.latest->phase() == Observation::IN_INIT) return rank.latest->phase_age();
   const Operation* oldest = oldest_pending(*rank.latest);
@@ -72,12 +72,11 @@ class Groups {
 
   [[nodiscard]] std::string lines(const Placement& placement) {
     std::string text;
-    for (Group& group : std::span(groups_).first(std::min(groups_.size(), kMostGroups))) {
+    for (Group& group : std::span(groups_).first(std::min(groups_.size(), kMaxGroups))) {
       std::ranges::sort(group.ranks);
       text += cat("\n  ", describe(group.ranks, placement), ':', group.text);
     }
-    if (groups_.size() > kMostGroups)
-      text += cat("\n  and ", groups_.size() - kMostGroups, " more");
+    if (groups_.size() > kMaxGroups) text += cat("\n  and ", groups_.size() - kMaxGroups, " more");
     return text;
   }
 
@@ -115,10 +114,10 @@ struct Subject {
 };
 
 // Of the long waits, the one that most ranks share: the others are then the odd ones out.
-Subject main_subject(std::span<const Sighting> ranks) {
+Subject main_subject(std::span<const RankSamples> ranks) {
   const double longest = longest_wait(ranks);
   std::map<Subject, int> waiters;
-  for (const Sighting& rank : ranks) {
+  for (const RankSamples& rank : ranks) {
     if (wait_of(rank) < longest / 2) continue;
     const Operation* oldest = oldest_pending(*rank.latest);
     ++waiters[oldest != nullptr ? Subject{oldest->set(), oldest->name()} : Subject{}];
@@ -131,10 +130,10 @@ struct Culprits {
   std::vector<int> ranks;
   bool other_names = false;
 
-  void add(int rank, const Sighting& sighting, const Subject& subject) {
+  void add(int rank, const RankSamples& sample, const Subject& subject) {
     ranks.push_back(rank);
-    if (!sighting.latest) return groups.add(rank, ' ' + sighting.absence);
-    const Observation& seen = *sighting.latest;
+    if (!sample.latest) return groups.add(rank, ' ' + sample.absence);
+    const Observation& seen = *sample.latest;
     std::string doing = " running";
     if (seen.phase() == Observation::BEFORE_INIT) doing = " has not called init()";
     if (seen.phase() == Observation::SHUT_DOWN) doing = " has shut down";
@@ -170,13 +169,13 @@ std::string indented_stack(const std::string& stack) {
   };
   while (frames.size() > 1 && is_ours(frames[0]) && is_ours(frames[1]))
     frames.erase(frames.begin());
-  for (size_t i = 0; i < std::min(frames.size(), kMostFrames); ++i) text += "\n    " + frames[i];
-  return frames.size() > kMostFrames ? text + "\n    ..." : text;
+  for (size_t i = 0; i < std::min(frames.size(), kMaxFrames); ++i) text += "\n    " + frames[i];
+  return frames.size() > kMaxFrames ? text + "\n    ..." : text;
 }
 
 }  // namespace
 
-RankSummary summarize(const Sighting& rank) {
+RankSummary summarize(const RankSamples& rank) {
   if (!rank.latest) return {rank.absence};
   const Observation& seen = *rank.latest;
   RankSummary summary{wait_of(rank) >= kWaitingAfter ? "waiting" : "running"};
@@ -196,7 +195,7 @@ RankSummary summarize(const Sighting& rank) {
   return summary;
 }
 
-std::optional<int> find_straggler(std::span<const Sighting> ranks) {
+std::optional<int> find_straggler(std::span<const RankSamples> ranks) {
   std::vector<std::pair<double, int>> shares;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const RankSummary summary = summarize(ranks[rank]);
@@ -211,13 +210,13 @@ std::optional<int> find_straggler(std::span<const Sighting> ranks) {
   return shares[0].second;
 }
 
-double longest_wait(std::span<const Sighting> ranks) {
+double longest_wait(std::span<const RankSamples> ranks) {
   double longest = 0;
-  for (const Sighting& rank : ranks) longest = std::max(longest, wait_of(rank));
+  for (const RankSamples& rank : ranks) longest = std::max(longest, wait_of(rank));
   return longest;
 }
 
-std::string stall_report(std::span<const Sighting> ranks, const Placement& placement) {
+std::string stall_report(std::span<const RankSamples> ranks, const Placement& placement) {
   if (longest_wait(ranks) <= 0) return {};
   const Subject subject = main_subject(ranks);
   std::vector<int> waiting;

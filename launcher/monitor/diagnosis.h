@@ -11,7 +11,7 @@
 namespace hvd {
 
 // What is known of one rank. The spans below are by rank.
-struct Sighting {
+struct RankSamples {
   std::optional<pb::Observation> earlier;  // From a second or so before, for rates.
   std::optional<pb::Observation> latest;
   // Without `latest`, why: "exited with status 0", "is on a host that does not answer".
@@ -26,15 +26,15 @@ struct RankSummary {
   std::optional<double> waiting_share;  // Of the time between the two observations, from 0 to 1.
 };
 
-RankSummary summarize(const Sighting& rank);
+RankSummary summarize(const RankSamples& rank);
 
 // The rank that hardly waits while most others wait for much of their time.
-std::optional<int> find_straggler(std::span<const Sighting> ranks);
+std::optional<int> find_straggler(std::span<const RankSamples> ranks);
 
 // The seconds for which any rank has been waiting for one operation, or in init.
-double longest_wait(std::span<const Sighting> ranks);
+double longest_wait(std::span<const RankSamples> ranks);
 
 // A few lines, without a last line end, on the longest wait. Empty if nothing waits.
-std::string stall_report(std::span<const Sighting> ranks, const Placement& placement);
+std::string stall_report(std::span<const RankSamples> ranks, const Placement& placement);
 
 }  // namespace hvd

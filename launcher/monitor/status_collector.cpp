@@ -20,68 +20,67 @@ constexpr double kShortWait = 0.5;
 
 }  // namespace
 
-Examiner::Examiner(EventLoop& loop, Cluster& cluster, const Placement& placement,
-                   Recorder& recorder)
+StatusCollector::StatusCollector(EventLoop& loop, Cluster& cluster, const Placement& placement,
+                                 JobRecorder& recorder)
     : loop_(loop), cluster_(cluster), placement_(placement), recorder_(recorder), interval_(loop) {}
 
-void Examiner::look(Asker asker) {
-  askers_.push_back(std::move(asker));
-  if (askers_.size() > 1) return;
-  gather(Sightings(placement_.size()), false, [this, asked = Clock::now()](const Sightings& first) {
+void StatusCollector::look(StatusCallback callback) {
+  callbacks_.push_back(std::move(callback));
+  if (callbacks_.size() > 1) return;
+  gather(Samples(placement_.size()), false, [this, asked = Clock::now()](const Samples& first) {
     const bool stalls =
         longest_wait(first) + kRateInterval.count() >= kLongWait || is_reported(first, asked);
     interval_.start(kRateInterval, [this, first, stalls] {
-      gather(first, stalls, [this, stalls](const Sightings& both) {
+      gather(first, stalls, [this, stalls](const Samples& both) {
         answer_all(view_of(both, stalls && longest_wait(both) >= kRateInterval.count()));
       });
     });
   });
 }
 
-void Examiner::stalled() {
+void StatusCollector::stalled() {
   if (std::exchange(reporting_, true)) return;
-  gather(Sightings(placement_.size()), true,
-         [this, asked = Clock::now()](const Sightings& sightings) {
-           reporting_ = false;
-           if (longest_wait(sightings) < kShortWait || is_reported(sightings, asked)) return;
-           last_report_ = asked;
-           const std::string report = stall_report(sightings, placement_);
-           log_warning("the job is stalled: " + report);
-           recorder_.note("stalled", report);
-         });
+  gather(Samples(placement_.size()), true, [this, asked = Clock::now()](const Samples& samples) {
+    reporting_ = false;
+    if (longest_wait(samples) < kShortWait || is_reported(samples, asked)) return;
+    last_report_ = asked;
+    const std::string report = stall_report(samples, placement_);
+    log_warning("the job is stalled: " + report);
+    recorder_.note("stalled", report);
+  });
 }
 
-void Examiner::heard(int host) {
+void StatusCollector::heard(int host) {
   for (auto& [number, round] : rounds_) {
     if (!round.awaited.contains(host)) continue;
     round.deadline.start(kTimeToAnswer, [this, late = number] { end_round(late); });
   }
 }
 
-void Examiner::observed(int host, const pb::Observed& answer) {
+void StatusCollector::observed(int host, const pb::Observed& answer) {
   const auto round = rounds_.find(answer.round());
   if (round == rounds_.end()) return;
   for (const pb::Observation& seen : answer.workers()) {
-    round->second.sightings.at(seen.worker()).latest = seen;
+    round->second.samples.at(seen.worker()).latest = seen;
   }
   settle(answer.round(), host);
 }
 
-void Examiner::host_lost(int host) {
+void StatusCollector::host_lost(int host) {
   for (auto next = rounds_.begin(); next != rounds_.end();) settle((next++)->first, host);
 }
 
-void Examiner::close() {
+void StatusCollector::close() {
   rounds_.clear();
   interval_.cancel();
   answer_all(std::nullopt);
 }
 
-void Examiner::gather(Sightings sightings, bool with_stacks, std::function<void(Sightings)> done) {
+void StatusCollector::gather(Samples samples, bool with_stacks, std::function<void(Samples)> done) {
   const uint64_t number = ++last_round_;
   Round& round = rounds_.try_emplace(number, loop_).first->second;
-  for (Sighting& rank : sightings) rank.earlier = std::exchange(rank.latest, std::nullopt);
-  round.sightings = std::move(sightings);
+  for (RankSamples& rank : samples) rank.earlier = std::exchange(rank.latest, std::nullopt);
+  round.samples = std::move(samples);
   round.done = std::move(done);
   pb::Command command;
   command.mutable_observe()->set_round(number);
@@ -94,48 +93,48 @@ void Examiner::gather(Sightings sightings, bool with_stacks, std::function<void(
                        [this, number] { end_round(number); });
 }
 
-void Examiner::settle(uint64_t number, int host) {
+void StatusCollector::settle(uint64_t number, int host) {
   std::set<int>& awaited = rounds_.at(number).awaited;
   awaited.erase(host);
   if (awaited.empty()) end_round(number);
 }
 
-void Examiner::end_round(uint64_t number) {
+void StatusCollector::end_round(uint64_t number) {
   const auto entry = rounds_.extract(number);
   Round& round = entry.mapped();
   for (const JobRecord::Rank& rank : recorder_.record().ranks) {
-    Sighting& sighting = round.sightings.at(rank.rank);
+    RankSamples& sample = round.samples.at(rank.rank);
     const bool is_silent = round.awaited.contains(placement_.seats[rank.rank].host);
-    sighting.absence = rank.exit              ? rank.exit->text()
-                       : rank.state == "lost" ? "was lost with its host"
-                       : is_silent            ? "is on a host that does not answer"
-                                              : "has not started";
+    sample.absence = rank.exit              ? rank.exit->text()
+                     : rank.state == "lost" ? "was lost with its host"
+                     : is_silent            ? "is on a host that does not answer"
+                                            : "has not started";
   }
-  round.done(std::move(round.sightings));
+  round.done(std::move(round.samples));
 }
 
 // Whether the longest wait was under way at the last report.
-bool Examiner::is_reported(const Sightings& sightings, Moment asked) const {
-  return last_report_ && asked - Seconds(longest_wait(sightings)) < *last_report_;
+bool StatusCollector::is_reported(const Samples& samples, Moment asked) const {
+  return last_report_ && asked - Seconds(longest_wait(samples)) < *last_report_;
 }
 
-LiveView Examiner::view_of(const Sightings& sightings, bool with_report) const {
-  LiveView view{.straggler = find_straggler(sightings),
-                .stall = with_report ? stall_report(sightings, placement_) : ""};
-  for (const Sighting& sighting : sightings) {
-    const RankSummary summary = summarize(sighting);
+LiveView StatusCollector::view_of(const Samples& samples, bool with_report) const {
+  LiveView view{.straggler = find_straggler(samples),
+                .stall = with_report ? stall_report(samples, placement_) : ""};
+  for (const RankSamples& sample : samples) {
+    const RankSummary summary = summarize(sample);
     LiveView::Rank& rank = view.ranks.emplace_back(summary.state, summary.operation);
-    if (!sighting.latest || sighting.latest->phase() == pb::Observation::BEFORE_INIT) continue;
-    rank.pid = sighting.latest->pid();
-    rank.operations = sighting.latest->operations();
+    if (!sample.latest || sample.latest->phase() == pb::Observation::BEFORE_INIT) continue;
+    rank.pid = sample.latest->pid();
+    rank.operations = sample.latest->operations();
     rank.waiting = summary.waiting_share;
     if (summary.waiting_share) rank.rate = summary.operations_per_second;
   }
   return view;
 }
 
-void Examiner::answer_all(const std::optional<LiveView>& view) {
-  for (const Asker& asker : std::exchange(askers_, {})) asker(view);
+void StatusCollector::answer_all(const std::optional<LiveView>& view) {
+  for (const StatusCallback& callback : std::exchange(callbacks_, {})) callback(view);
 }
 
 }  // namespace hvd

@@ -14,15 +14,16 @@
 
 namespace hvd {
 
-class Examiner {
+class StatusCollector {
  public:
   // Without a view if the workers ended first.
-  using Asker = std::function<void(const std::optional<LiveView>&)>;
+  using StatusCallback = std::function<void(const std::optional<LiveView>&)>;
 
-  Examiner(EventLoop& loop, Cluster& cluster, const Placement& placement, Recorder& recorder);
+  StatusCollector(EventLoop& loop, Cluster& cluster, const Placement& placement,
+                  JobRecorder& recorder);
 
   // Answers after about a second, which it takes to measure rates.
-  void look(Asker asker);
+  void look(StatusCallback callback);
   // A worker says that something has waited too long. Each stall is reported once.
   void stalled();
   [[nodiscard]] bool is_reporting() const { return reporting_; }
@@ -36,31 +37,31 @@ class Examiner {
 
  private:
   using Moment = std::chrono::steady_clock::time_point;
-  using Sightings = std::vector<Sighting>;
+  using Samples = std::vector<RankSamples>;
   struct Round {
     explicit Round(EventLoop& loop) : deadline(loop) {}
 
     Timer deadline;
-    Sightings sightings;
+    Samples samples;
     std::set<int> awaited;
-    std::function<void(Sightings)> done;
+    std::function<void(Samples)> done;
   };
 
-  // What `sightings` hold as the latest becomes the earlier.
-  void gather(Sightings sightings, bool with_stacks, std::function<void(Sightings)> done);
+  // What `samples` hold as the latest becomes the earlier.
+  void gather(Samples samples, bool with_stacks, std::function<void(Samples)> done);
   void settle(uint64_t number, int host);
   void end_round(uint64_t number);
-  [[nodiscard]] bool is_reported(const Sightings& sightings, Moment asked) const;
-  [[nodiscard]] LiveView view_of(const Sightings& sightings, bool with_report) const;
+  [[nodiscard]] bool is_reported(const Samples& samples, Moment asked) const;
+  [[nodiscard]] LiveView view_of(const Samples& samples, bool with_report) const;
   void answer_all(const std::optional<LiveView>& view);
 
   EventLoop& loop_;
   Cluster& cluster_;
   const Placement& placement_;
-  Recorder& recorder_;
+  JobRecorder& recorder_;
   std::map<uint64_t, Round> rounds_;
   uint64_t last_round_ = 0;
-  std::vector<Asker> askers_;
+  std::vector<StatusCallback> callbacks_;
   Timer interval_;
   std::optional<Moment> last_report_;  // When its observations were asked for.
   bool reporting_ = false;

@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kRoomyBytes = size_t{1} << 20;
 // For the files that take their lines, and as much again for those that refuse them.
-constexpr size_t kMostBytes = size_t{4} << 20;
+constexpr size_t kMaxBytes = size_t{4} << 20;
 // Small enough that a slow disk is not taken for one that has stalled.
 constexpr size_t kWriteBytes = size_t{256} << 10;
 constexpr std::chrono::milliseconds kRetryPause{200};
@@ -29,7 +29,7 @@ std::string_view next_write(std::string_view bytes) {
 
 }  // namespace
 
-class Spool::Writer {
+class LineWriter::Writer {
  public:
   struct File {
     Sink sink;
@@ -68,7 +68,7 @@ class Spool::Writer {
   void append(File& file, std::string_view lines) {
     const bool refuses = !file.failure.empty();
     const bool drop =
-        total_of(file) >= kMostBytes && (refuses || pace_ == Pace::writers || has_stalled(kStall));
+        total_of(file) >= kMaxBytes && (refuses || pace_ == Pace::writers || has_stalled(kStall));
     if (std::exchange(file.dropping, drop) && drop) return;
     const std::string mark =
         drop ? cat(kGapMark, refuses ? file.failure : "the disk was slow", '\n') : "";
@@ -158,7 +158,8 @@ class Spool::Writer {
   std::optional<Clock::time_point> call_began_;
 };
 
-Spool::Spool(EventLoop& loop, Pace pace, std::function<void(const std::string&)> on_problem)
+LineWriter::LineWriter(EventLoop& loop, Pace pace,
+                       std::function<void(const std::string&)> on_problem)
     : loop_(loop), writer_(std::make_shared<Writer>(pace)), stall_(loop) {
   writer_->on_problem = [&loop, alive = std::weak_ptr(alive_),
                          on_problem = std::move(on_problem)](const std::string& problem) {
@@ -169,24 +170,24 @@ Spool::Spool(EventLoop& loop, Pace pace, std::function<void(const std::string&)>
   make_thread([writer = writer_] { writer->run(); }).detach();
 }
 
-size_t Spool::add(Sink sink) {
+size_t LineWriter::add(Sink sink) {
   const std::lock_guard lock(writer_->mutex);
   writer_->schedule(writer_->files.emplace_back(Writer::File{std::move(sink)}));
   return writer_->files.size() - 1;
 }
 
-void Spool::append(size_t file, std::string_view lines) {
+void LineWriter::append(size_t file, std::string_view lines) {
   if (lines.empty()) return;
   const std::lock_guard lock(writer_->mutex);
   writer_->append(writer_->files.at(file), lines);
 }
 
-void Spool::when_room(Callback callback) {
+void LineWriter::when_room(Callback callback) {
   waiters_.push_back(std::move(callback));
   release_waiters();
 }
 
-void Spool::release_waiters() {
+void LineWriter::release_waiters() {
   const std::lock_guard lock(writer_->mutex);
   const bool stalled = writer_->has_stalled(kStall);
   if (stalled) writer_->report(kNoAnswer);
@@ -203,7 +204,7 @@ void Spool::release_waiters() {
   };
 }
 
-std::string Spool::flush(std::chrono::seconds patience) {
+std::string LineWriter::flush(std::chrono::seconds patience) {
   std::unique_lock lock(writer_->mutex);
   writer_->retry();
   writer_->stop_retrying();

@@ -16,7 +16,7 @@ namespace hvd {
 
 inline constexpr std::string_view kGapMark = "hvdrun: lines are missing here: ";
 
-class Spool {
+class LineWriter {
  public:
   // Runs on the thread. It writes some of the bytes and returns how many, or throws an Error. Its
   // first call may have no bytes.
@@ -28,7 +28,7 @@ class Spool {
   static constexpr std::chrono::seconds kStall{10};
 
   // `on_problem` runs on the loop, at the first failure or stall.
-  Spool(EventLoop& loop, Pace pace, std::function<void(const std::string&)> on_problem);
+  LineWriter(EventLoop& loop, Pace pace, std::function<void(const std::string&)> on_problem);
 
   // Returns the file's number, which counts from 0.
   size_t add(Sink sink);

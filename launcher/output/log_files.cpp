@@ -66,7 +66,7 @@ class LogFile {
 
 LogFiles::LogFiles(EventLoop& loop, std::string directory)
     : directory_(std::move(directory)),
-      spool_(loop, Spool::Pace::disks, [this](const std::string& problem) { warn(problem); }) {
+      spool_(loop, LineWriter::Pace::disks, [this](const std::string& problem) { warn(problem); }) {
   const auto problem = std::make_shared<std::optional<std::string>>();
   loop.in_background([path = directory_, problem]() -> Callback {
     const Outcome outcome = outcome_of([&path] {
@@ -77,7 +77,7 @@ LogFiles::LogFiles(EventLoop& loop, std::string directory)
     return [problem, report = outcome.report] { *problem = report; };
   });
   Timer stall(loop);
-  stall.start(Spool::kStall, [problem] { problem->emplace(); });
+  stall.start(LineWriter::kStall, [problem] { problem->emplace(); });
   loop.run_until([&problem] { return problem->has_value(); });
   const std::string report = problem->value_or("");
   if (!report.empty()) fail(ErrorKind::system, report);
@@ -102,7 +102,7 @@ void LogFiles::append(int rank, bool is_stderr, std::string_view lines, Callback
 }
 
 void LogFiles::close() {
-  if (const std::string problem = spool_.flush(Spool::kStall); !problem.empty()) warn(problem);
+  if (const std::string problem = spool_.flush(LineWriter::kStall); !problem.empty()) warn(problem);
 }
 
 void LogFiles::warn(const std::string& problem) {

@@ -25,7 +25,7 @@ class LogFiles {
   void warn(const std::string& problem);
 
   std::string directory_;
-  Spool spool_;
+  LineWriter spool_;
   int ranks_ = 0;
   size_t digits_ = 0;  // In the names of the folders.
   bool warned_ = false;

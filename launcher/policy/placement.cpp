@@ -126,7 +126,7 @@ bool may_be_overfull(const JobSpec& spec) {
 Placement place(const JobSpec& spec, const std::vector<int>& gpus) {
   const std::vector<int> slots = count_slots(spec, gpus);
   const int ranks = spec.np.value_or(sum(slots));
-  if (ranks > kMostRanks) reject(ranks, " ranks are more than the limit of ", kMostRanks);
+  if (ranks > kMaxRanks) reject(ranks, " ranks are more than the limit of ", kMaxRanks);
   check_fit(spec, sum(slots));
   const bool overfull = ranks > sum(slots);
   const std::vector<int> counts = overfull ? spread(slots, ranks) : fill_in_order(slots, ranks);
@@ -134,9 +134,9 @@ Placement place(const JobSpec& spec, const std::vector<int>& gpus) {
   std::vector<Seat> seats;
   for (int host = 0; host < std::ssize(counts); ++host) {
     names.push_back(spec.hosts[host].name);
-    if (counts[host] > kMostRanksPerHost) {
+    if (counts[host] > kMaxRanksPerHost) {
       reject(counts[host], " ranks on ", names.back(), " are more than the limit of ",
-             kMostRanksPerHost, " for one host");
+             kMaxRanksPerHost, " for one host");
     }
     for (int local = 0; local < counts[host]; ++local) seats.push_back({host, local});
   }

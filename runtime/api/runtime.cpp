@@ -71,7 +71,7 @@ void Runtime::open() {
   std::iota(everyone.begin(), everyone.end(), 0);
   install_set(0, 0, std::move(everyone));
   global_ = find_set(0);
-  recorder_.enter(ring::Phase::running);
+  recorder_.enter(flight_recorder::Phase::running);
   if (!settings_.timeline.empty() && settings_.timeline != "DYNAMIC") {
     start_timeline(settings_.timeline, settings_.timeline_mark_cycles);
   }
@@ -117,7 +117,7 @@ void Runtime::close() {
   lifetime.unlock();
   device.reset();
   timeline_.stop();
-  recorder_.enter(ring::Phase::shut_down);
+  recorder_.enter(flight_recorder::Phase::shut_down);
 }
 
 std::shared_ptr<const ProcessSet> Runtime::find_set(int id) const {

@@ -43,7 +43,7 @@ void Operation::measure_results(size_t members, size_t me) {
   }
 }
 
-void Operation::record_wait(ring::Wait wait) {
+void Operation::record_wait(flight_recorder::Wait wait) {
   const std::lock_guard lock(mutex_);
   if (recorder != nullptr && stage() != Stage::ended) recorder->set_wait(ring_ticket, wait);
 }

@@ -95,7 +95,7 @@ class Operation {
   void measure_results(size_t members, size_t me);
 
   // These three are for GPU operations, on any thread.
-  void record_wait(ring::Wait wait);
+  void record_wait(flight_recorder::Wait wait);
   void note_waiter(Time now);
   [[nodiscard]] Time awaited_since() const { return awaited_since_; }
 

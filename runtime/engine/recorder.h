@@ -12,12 +12,12 @@ namespace hvd {
 class Recorder {
  public:
   // The ring that this process's agent has provided, or null. It stays mapped for good.
-  static ring::Ring* process_ring();
+  static flight_recorder::Buffer* process_ring();
 
   // Marks the start of init, on the calling thread.
-  explicit Recorder(ring::Ring* ring);
+  explicit Recorder(flight_recorder::Buffer* ring);
 
-  void enter(ring::Phase phase);
+  void enter(flight_recorder::Phase phase);
   void set_membership(uint64_t serial, bool is_member);
 
   // Returns a ticket for end(), which is never 0.
@@ -28,13 +28,13 @@ class Recorder {
   // waiting, or a rank with a slow GPU would seem to wait as much as those that it holds up.
   void stop_waiting();
   void end_on_device(uint64_t ticket);
-  void set_wait(uint64_t ticket, ring::Wait wait);
+  void set_wait(uint64_t ticket, flight_recorder::Wait wait);
 
  private:
   void close_entry(uint64_t ticket, int64_t now);
   void close_wait(int64_t now);
 
-  ring::Ring* ring_;
+  flight_recorder::Buffer* ring_;
   std::mutex mutex_;
   size_t in_flight_ = 0;
   size_t waiting_ = 0;

@@ -107,7 +107,7 @@ bool Backend::run(SetInStep& set, std::vector<OperationPtr> operations) {
     const std::string obstacle = batch->route ? batch->route->abilities.obstacle(op->request) : "";
     if (!obstacle.empty() && set.my_member() == 0) warn_of_host_path(op->request, obstacle);
     if (op->allocate) Work::provide_results(*op);
-    op->record_wait(ring::Wait::own_gpu);
+    op->record_wait(flight_recorder::Wait::own_gpu);
     const bool stays = batch->route && obstacle.empty();
     (stays ? batch->operations : through_host).push_back(std::move(op));
   }

@@ -24,7 +24,7 @@ bool Batch::result_is_taken() const {
                              [](const OperationPtr& op) { return op->result_taken.load(); });
 }
 
-void Batch::record_wait(ring::Wait wait) const {
+void Batch::record_wait(flight_recorder::Wait wait) const {
   for (const OperationPtr& op : operations) op->record_wait(wait);
 }
 

@@ -20,7 +20,7 @@ struct Batch {
   [[nodiscard]] std::string describe() const;
   [[nodiscard]] bool inputs_are_ready() const;
   [[nodiscard]] bool result_is_taken() const;
-  void record_wait(ring::Wait wait) const;
+  void record_wait(flight_recorder::Wait wait) const;
   // `error` may be null.
   void end(const Error* error) const;
 };

@@ -100,7 +100,7 @@ void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
     download(*op, twin, reads_input, pinned, copies);
   }
   copies.wait();
-  for (const OperationPtr& op : operations) op->record_wait(ring::Wait::other_ranks);
+  for (const OperationPtr& op : operations) op->record_wait(flight_recorder::Wait::other_ranks);
   set.run_on_host(on_host);
   for (size_t i = 0; i < operations.size(); ++i) {
     if (Work::of(*operations[i]) != nullptr) upload(*operations[i], twins[i], copies);

@@ -67,7 +67,7 @@ bool Pipeline::deliver_ahead(const BatchPtr& batch) {
   Operation& op = *batch->operations.front();
   op.launched_ahead = true;
   op.advance(Operation::Stage::handed_to_device);
-  op.record_wait(ring::Wait::own_gpu);
+  op.record_wait(flight_recorder::Wait::own_gpu);
   batch->agreed = false;
   unconfirmed_.push_back(batch);
   queue_.deliver(batch);
@@ -357,7 +357,9 @@ void Pipeline::check_health(const Batch* oldest, bool agreed, Stall& stall) {
   const Time now = Clock::now();
   if (oldest != nullptr) {
     const bool is_reached = oldest->inputs_are_ready();
-    if (is_reached) oldest->record_wait(agreed ? ring::Wait::nccl : ring::Wait::other_ranks);
+    if (is_reached)
+      oldest->record_wait(agreed ? flight_recorder::Wait::nccl
+                                 : flight_recorder::Wait::other_ranks);
     if (!is_reached || !agreed) stall = {now};
   }
   const Duration waited = now - stall.since;

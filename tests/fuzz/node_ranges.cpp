@@ -26,7 +26,7 @@ void variables(const std::string& text) {
 
 void names(const std::string& text) {
   const std::vector<std::string> expanded = expand_names(text);
-  require(expanded.size() <= kMostHosts, "too many names");
+  require(expanded.size() <= kMaxHosts, "too many names");
   if (expanded.size() > 500) return;
   require(surely(text, [&] { return expand_names(join(expanded, ",")); }) == expanded,
           "the names change when they are listed one by one");
@@ -52,7 +52,7 @@ void padding(const std::string& text) {
 
 void ranks(const std::string& text) {
   const std::vector<int> all = parse_ranks(text);
-  require(!all.empty() && all.front() >= 0 && all.back() < kMostRanks, "ranks are out of range");
+  require(!all.empty() && all.front() >= 0 && all.back() < kMaxRanks, "ranks are out of range");
   if (all.size() > 500) return;
   require(std::ranges::adjacent_find(all, std::greater_equal()) == all.end(), "ranks do not rise");
   require(surely(text, [&] { return parse_ranks(join(all)); }) == all,

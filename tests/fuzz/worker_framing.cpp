@@ -45,24 +45,27 @@ void packed(const std::string& bytes) {
 // A stray write can put anything in a worker's memory. The input is the ring's first fields and
 // then its first entries, and is also what Python has written of its stack.
 void ring(const std::string& bytes) {
-  const Observer observer;
+  const WorkerSampler sampler;
   const auto put = [&](const char* variable, std::string_view part, size_t offset) {
-    require(::pwrite(observer.files().at(variable), part.data(), part.size(),
+    require(::pwrite(sampler.files().at(variable), part.data(), part.size(),
                      static_cast<off_t>(offset)) == std::ssize(part),
             "cannot write ", variable);
   };
-  const size_t head = std::min(bytes.size(), offsetof(ring::Ring, sets) + sizeof(uint64_t));
-  put(ring::kRingVariable, bytes.substr(0, head), 0);
-  put(ring::kRingVariable, bytes.substr(head, sizeof(ring::Ring::entries)),
-      offsetof(ring::Ring, entries));
-  put(ring::kStackVariable, bytes, 0);
-  let_open(path_for_others(observer.files().at(ring::kStackVariable)));
+  const size_t head =
+      std::min(bytes.size(), offsetof(flight_recorder::Buffer, sets) + sizeof(uint64_t));
+  put(flight_recorder::kBufferVariable, bytes.substr(0, head), 0);
+  put(flight_recorder::kBufferVariable,
+      bytes.substr(head, sizeof(flight_recorder::Buffer::entries)),
+      offsetof(flight_recorder::Buffer, entries));
+  put(flight_recorder::kStackVariable, bytes, 0);
+  let_open(path_for_others(sampler.files().at(flight_recorder::kStackVariable)));
 
-  const pb::Observation seen = surely("observing", [&] { return observer.observe(); });
+  const pb::Observation seen = surely("observing", [&] { return sampler.observe(); });
   require(pb::Observation::Phase_IsValid(seen.phase()), "the phase is ", int{seen.phase()});
   require(std::isfinite(seen.phase_age()) && std::isfinite(seen.waited()), "a time is not finite");
   for (const auto& operation : seen.pending()) {
-    require(operation.name().size() <= sizeof(ring::Entry::name), "a name overruns its entry");
+    require(operation.name().size() <= sizeof(flight_recorder::Entry::name),
+            "a name overruns its entry");
   }
   require(pb::Observation().ParseFromString(seen.SerializeAsString()), "it cannot be sent");
 }

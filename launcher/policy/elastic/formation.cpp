@@ -278,12 +278,12 @@ Generation Membership::line_up(const std::vector<Worker*>& workers) const {
 }
 
 std::string Membership::causes() const {
-  constexpr size_t kMostShown = 4;
+  constexpr size_t kMaxShown = 4;
   std::vector<std::string> shown = transition_.causes;
   if (shown.empty()) return "the hosts have changed";
-  if (shown.size() > kMostShown) {
-    shown.resize(kMostShown);
-    shown.back() = cat(transition_.causes.size() - kMostShown + 1, " more changes");
+  if (shown.size() > kMaxShown) {
+    shown.resize(kMaxShown);
+    shown.back() = cat(transition_.causes.size() - kMaxShown + 1, " more changes");
   }
   return join(shown, "; ");
 }

@@ -43,12 +43,12 @@ class Membership : Rendezvous::Effects {
   // Between Abort and SIGTERM, for workers to raise their own errors and finish writing them.
   static constexpr Time kTimeToNotice{1};
   // Generations in a row that may fail without a commit.
-  static constexpr int kMostFruitless = 5;
+  static constexpr int kMaxFruitless = 5;
 
   struct Rules {
     int np = 1;
     int min_np = 1;
-    int max_np = kMostRanks;
+    int max_np = kMaxRanks;
     std::optional<int> reset_limit;
     Time timeout{600};   // For slots and their workers.
     Time patience{600};  // For a member that others wait for.

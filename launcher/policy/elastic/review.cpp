@@ -37,7 +37,7 @@ bool Membership::review(const std::vector<Worker*>& survivors, Time now) {
   if (!in_step && transition_.failures.empty()) blame_a_host(survivors, now);
   if (progressed) {
     fruitless_ = 0;
-  } else if (!in_step && !transition_.excused && ++fruitless_ == kMostFruitless) {
+  } else if (!in_step && !transition_.excused && ++fruitless_ == kMaxFruitless) {
     fail_for_failure(cat("the job has failed ", fruitless_, " times without a commit"), now);
   }
   if (rules_.reset_limit && std::cmp_greater(generation_.number, *rules_.reset_limit)) {

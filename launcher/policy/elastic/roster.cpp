@@ -80,10 +80,10 @@ void Roster::keep_out(Entry& entry, Standing standing, Time now) {
 bool Roster::strike(int host, Time now) {
   std::deque<Time>& strikes = entries_[host].strikes;
   strikes.push_back(now);
-  while (strikes.size() > kMostStrikes || strikes.front() < now - kStrikeMemory) {
+  while (strikes.size() > kMaxStrikes || strikes.front() < now - kStrikeMemory) {
     strikes.pop_front();
   }
-  return strikes.size() == kMostStrikes;
+  return strikes.size() == kMaxStrikes;
 }
 
 void Roster::false_start(int host, Time now) {
@@ -157,7 +157,7 @@ bool Roster::is_hopeless(int needed, bool started) const {
     if (entry.standing != Standing::good && entry.pardon == kNever) continue;
     if (!started && entry.link != Link::ready && entry.failed_tries > 0) continue;
     possible +=
-        entry.link == Link::ready ? entry.capacity() : entry.address.slots.value_or(kMostRanks);
+        entry.link == Link::ready ? entry.capacity() : entry.address.slots.value_or(kMaxRanks);
   }
   return possible < needed;
 }

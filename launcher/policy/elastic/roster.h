@@ -19,7 +19,7 @@ namespace hvd::elastic {
 class Roster {
  public:
   // A host keeps failing when it has this many failures within this time.
-  static constexpr size_t kMostStrikes = 3;
+  static constexpr size_t kMaxStrikes = 3;
   static constexpr Time kStrikeMemory{600};
   // Pauses before trying again double from a second up to this.
   static constexpr Time kLongestPause{60};
@@ -90,7 +90,7 @@ class Roster {
     bool listed = false;
     Link link = Link::none;
     int default_slots = 1;
-    int most_slots = kMostRanksPerHost;
+    int most_slots = kMaxRanksPerHost;
     Standing standing = Standing::good;
     Time pardon = kNever;
     int cooldowns = 0;

@@ -25,7 +25,7 @@ Workforce::Selection Workforce::select(int most) {
     if (!worker.retired) candidates.push_back(&worker);
   }
   std::ranges::sort(candidates, {}, [](const Worker* worker) {
-    return std::tuple(worker->rank.value_or(kMostRanks), worker->host, worker->local_rank);
+    return std::tuple(worker->rank.value_or(kMaxRanks), worker->host, worker->local_rank);
   });
   Selection selection;
   for (Worker* worker : candidates) {

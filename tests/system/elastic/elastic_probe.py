@@ -13,7 +13,7 @@ from horovod.common.exceptions import HostsUpdatedInterrupt
 
 FOLDER = Path(os.environ["TRAINING_FOLDER"])
 EVENTS = os.open(FOLDER / "events", os.O_WRONLY | os.O_APPEND)
-# The agent is the parent of the keeper, which is this worker's.
+# The agent is the parent of the subreaper, which is this worker's.
 AGENT = int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1])
 
 

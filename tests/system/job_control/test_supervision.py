@@ -142,7 +142,7 @@ def test_a_signal_that_was_ignored_at_the_start_stays_ignored_everywhere(name, h
     with hosts.start([*command, script], cwd=tmp_path) as job:
         victims = [job.process.pid]
         for pid in pids_by_rank(job.wait_for("pid", count=2)):
-            for _ in ("worker", "keeper", "agent"):
+            for _ in ("worker", "subreaper", "agent"):
                 victims.append(pid)
                 pid = int(re.search(r"PPid:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
         for pid in victims:
@@ -172,7 +172,7 @@ def test_a_killed_remote_agent_takes_its_trees_and_nothing_else(hosts):
         started = job.wait_for("pid", count=2)
         ours = [int(pid) for pid in re.findall(r" (\d+)\n", started.stdout)]
         agent = pids_by_rank(started)[1]
-        for _ in ("keeper", "agent"):
+        for _ in ("subreaper", "agent"):
             agent = int(re.search(r"PPid:\s*(\d+)", Path(f"/proc/{agent}/status").read_text())[1])
         os.kill(agent, signal.SIGKILL)
         assert "lost the host host2" in job.finish().check(125).stderr
@@ -237,8 +237,8 @@ def test_a_wrapped_worker_can_save_when_a_scheduler_signals_every_process(tmp_pa
         while lineage[-1] != job.process.pid:
             stat = Path(f"/proc/{lineage[-1]}/stat").read_text()
             lineage.append(int(stat.rpartition(")")[2].split()[1]))
-        python, shell, keeper, *above = lineage
-        for pid in (keeper, python, shell):
+        python, shell, subreaper, *above = lineage
+        for pid in (subreaper, python, shell):
             os.kill(pid, signal.SIGTERM)
         wait_until(lambda: not is_running(shell), "the shell to die")
         for pid in above:

@@ -24,10 +24,10 @@ void set(Observation::Operation& operation, const std::string& name, double age,
 // Two hosts of three ranks, all waiting for one operation.
 struct Stall {
   Placement placement{{"a", "b"}, {}, {{0}, {0}, {0}, {1}, {1}, {1}}};
-  std::vector<Sighting> ranks{6};
+  std::vector<RankSamples> ranks{6};
 
   Stall() {
-    for (Sighting& rank : ranks) {
+    for (RankSamples& rank : ranks) {
       rank.latest.emplace().set_phase(Observation::RUNNING);
       set(*rank.latest->add_pending(), "allreduce.loss", 61);
       set(*rank.latest->add_recent(), "allreduce.grad", 62);
@@ -109,7 +109,7 @@ TEST_CASE("neither ranks that have joined nor those outside the set are missing"
 
 TEST_CASE("the straggler is the rank that the others wait for") {
   Stall job;
-  for (Sighting& rank : job.ranks) {
+  for (RankSamples& rank : job.ranks) {
     rank.earlier.emplace();
     rank.latest->set_clock(2);
     rank.latest->set_operations(50);
@@ -124,21 +124,22 @@ TEST_CASE("the straggler is the rank that the others wait for") {
 }
 
 TEST_CASE("an agent reads what a worker records, and an old pending operation is never lost") {
-  Observer observer;
-  CHECK(observer.observe().phase() == Observation::BEFORE_INIT);
-  const Fd file = open_file(path_for_others(observer.files().at(ring::kRingVariable)), O_RDWR);
-  void* memory =
-      ::mmap(nullptr, sizeof(ring::Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  WorkerSampler sampler;
+  CHECK(sampler.observe().phase() == Observation::BEFORE_INIT);
+  const Fd file =
+      open_file(path_for_others(sampler.files().at(flight_recorder::kBufferVariable)), O_RDWR);
+  void* memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ | PROT_WRITE,
+                        MAP_SHARED, file.get(), 0);
   REQUIRE(memory != MAP_FAILED);
-  Recorder recorder(static_cast<ring::Ring*>(memory));
-  recorder.enter(ring::Phase::running);
+  JobRecorder recorder(static_cast<flight_recorder::Buffer*>(memory));
+  recorder.enter(flight_recorder::Phase::running);
   recorder.set_membership(7, true);
   const std::string long_name(200, 'x');
   recorder.begin(7, long_name + "1");
   recorder.begin(7, long_name + "2");
   for (int i = 0; i < 2000; ++i) recorder.end(recorder.begin(0, cat("op", i)));
 
-  const Observation seen = observer.observe();
+  const Observation seen = sampler.observe();
   CHECK(seen.phase() == Observation::RUNNING);
   CHECK(seen.operations() == 2000);
   CHECK(seen.sets(0) == 7);
@@ -147,13 +148,13 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   CHECK(seen.pending(0).name() != seen.pending(1).name());
   CHECK(seen.recent(0).name() == "op1999");
   // This process is not Python, and the signal would end it.
-  CHECK_FALSE(observer.request_stack());
+  CHECK_FALSE(sampler.request_stack());
 
   // A stray write in the worker.
-  auto& damaged = *static_cast<ring::Ring*>(memory);
+  auto& damaged = *static_cast<flight_recorder::Buffer*>(memory);
   damaged.phase_since = INT64_MIN;
-  CHECK(observer.observe().phase_age() > 9e9);
-  damaged.phase = ring::Phase{77};
-  CHECK(observer.observe().phase() == Observation::BEFORE_INIT);
-  ::munmap(memory, sizeof(ring::Ring));
+  CHECK(sampler.observe().phase_age() > 9e9);
+  damaged.phase = flight_recorder::Phase{77};
+  CHECK(sampler.observe().phase() == Observation::BEFORE_INIT);
+  ::munmap(memory, sizeof(flight_recorder::Buffer));
 }

@@ -58,15 +58,15 @@ TEST_CASE("threads are a share of the cores that the affinity and the quota leav
 TEST_CASE("a rank is bound to whole cores of one NUMA node, its GPU's if it has one") {
   const Server server;
   const Processors all = server.processors();
-  CHECK(share_of(all, {}, 0, 4).cpus == Cpus{0, 2, 8, 10});
-  CHECK(share_of(all, {}, 3, 4).cpus == Cpus{5, 7, 13, 15});
-  CHECK(share_of(all, {}, 15, 16).cpus == Cpus{7, 15});
+  CHECK(cpu_set_of(all, {}, 0, 4).cpus == Cpus{0, 2, 8, 10});
+  CHECK(cpu_set_of(all, {}, 3, 4).cpus == Cpus{5, 7, 13, 15});
+  CHECK(cpu_set_of(all, {}, 15, 16).cpus == Cpus{7, 15});
 
   const Cpus near = cpus_near("0000:3B:00.0", server.root);
-  CHECK(share_of(all, {near, near}, 0, 3).cpus == Cpus{1, 3, 9, 11});
-  CHECK(share_of(all, {near, near}, 1, 3).cpus == Cpus{5, 7, 13, 15});
-  CHECK(share_of(all, {near, near}, 2, 3).cpus == Cpus{0, 2, 4, 6, 8, 10, 12, 14});
-  CHECK(share_of(server.processors("0,2"), {near, near}, 1, 2).cpus == Cpus{2});
+  CHECK(cpu_set_of(all, {near, near}, 0, 3).cpus == Cpus{1, 3, 9, 11});
+  CHECK(cpu_set_of(all, {near, near}, 1, 3).cpus == Cpus{5, 7, 13, 15});
+  CHECK(cpu_set_of(all, {near, near}, 2, 3).cpus == Cpus{0, 2, 4, 6, 8, 10, 12, 14});
+  CHECK(cpu_set_of(server.processors("0,2"), {near, near}, 1, 2).cpus == Cpus{2});
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace {
 
 using Cooldown = JobSpec::Elastic::Cooldown;
 
-Membership::Rules rules(int np, int min_np, int max_np = kMostRanks) {
+Membership::Rules rules(int np, int min_np, int max_np = kMaxRanks) {
   return {.np = np,
           .min_np = min_np,
           .max_np = max_np,
@@ -87,7 +87,7 @@ TEST_CASE("a host that keeps failing is blacklisted, unless the job needs it") {
   world.offer(1, 1);
   world.broken = {1};
   CHECK(world.run().status == 0);
-  CHECK(world.processes.size() == 1 + Roster::kMostStrikes);
+  CHECK(world.processes.size() == 1 + Roster::kMaxStrikes);
   CHECK_THAT(said(world), mentions("h1 keeps failing, so it is blacklisted"));
 
   World needy(rules(2, 2), 1, 60);

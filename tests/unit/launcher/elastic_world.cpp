@@ -127,7 +127,7 @@ void World::reach(int host, const Host& address) {
   after(1, [this, host, number, &machine] {
     if (unreachable.contains(number)) return membership_.host_lost(host, {"no route"}, now_);
     ++machine.link;
-    membership_.roster().ready(host, 1, kMostRanksPerHost);
+    membership_.roster().ready(host, 1, kMaxRanksPerHost);
   });
 }
 

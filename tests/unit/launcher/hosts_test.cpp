@@ -154,8 +154,8 @@ TEST_CASE("each of LSF's hosts needs a number of slots") {
 
 TEST_CASE("ranges of ranks may overlap, in any order") {
   CHECK(parse_ranks("7, 2-4,0,3-5,3") == std::vector{0, 2, 3, 4, 5, 7});
-  const std::vector<std::string> everyone(10000, cat("0-", kMostRanks - 1));
-  CHECK(parse_ranks(join(everyone)).size() == kMostRanks);
+  const std::vector<std::string> everyone(10000, cat("0-", kMaxRanks - 1));
+  CHECK(parse_ranks(join(everyone)).size() == kMaxRanks);
 }
 
 TEST_CASE("schedulers' and Kubeflow's host files") {
