@@ -16,7 +16,7 @@ void BatchLog::write(int rank, const pb::Output& output) {
   if (!files_.ranks().empty() && !std::ranges::binary_search(files_.ranks(), rank)) return;
   const std::string prefix =
       files_.prefix() ? cat('[', rank, is_stderr ? "]<stderr>:" : "]<stdout>:") : "";
-  LineCutter& stream = streams_[{output.worker(), output.kind()}];
+  LineSplitter& stream = streams_[{output.worker(), output.kind()}];
   const std::string lines =
       output.data().empty() ? stream.finish(prefix) : stream.feed(output.data(), prefix);
   if (lines.empty()) return;

@@ -19,7 +19,7 @@ class BatchLog {
 
  private:
   pb::BatchLog files_;
-  std::map<std::pair<int, int>, LineCutter> streams_;  // By worker and kind.
+  std::map<std::pair<int, int>, LineSplitter> streams_;  // By worker and kind.
 };
 
 }  // namespace hvd

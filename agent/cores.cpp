@@ -129,17 +129,18 @@ Cpus cpus_near(const std::string& pci_address, const std::string& root) {
       cat(root, "/sys/bus/pci/devices/", lower_case(pci_address), "/local_cpulist")));
 }
 
-int threads_for_each(const Processors& processors, int sharers) {
+int threads_for_each(const Processors& processors, int max_local_workers) {
   const auto cores = static_cast<double>(processors.cores.size());
-  return std::max(1, static_cast<int>(std::min(cores, processors.quota.value_or(cores)) / sharers));
+  return std::max(
+      1, static_cast<int>(std::min(cores, processors.quota.value_or(cores)) / max_local_workers));
 }
 
 CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
-                  int sharers) {
+                  int max_local_workers) {
   // By the cores that they draw on. A scheduler may have given us none of those near a GPU.
   std::map<std::vector<Cpus>, std::vector<int>> groups;
   std::vector<Cpus> mine;
-  for (int rank = 0; rank < std::max(sharers, local_rank + 1); ++rank) {
+  for (int rank = 0; rank < std::max(max_local_workers, local_rank + 1); ++rank) {
     std::vector<Cpus> near;
     if (rank < std::ssize(near_gpu)) near = cores_within(processors.cores, near_gpu[rank]);
     if (rank == local_rank) mine = near;

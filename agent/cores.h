@@ -30,11 +30,11 @@ struct CpuSet {
 };
 
 // For OMP_NUM_THREADS. Hardware threads share a core's vector units, so only cores count.
-int threads_for_each(const Processors& processors, int sharers);
+int threads_for_each(const Processors& processors, int max_local_workers);
 // What a worker is bound to. `near_gpu` is by local rank, and may be shorter than `sharers`.
 // Workers whose GPUs are near the same cores divide those; all the others divide the rest.
 CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
-                  int sharers);
+                  int max_local_workers);
 
 // Binds the calling thread, and so what it starts, for as long as this lives.
 class Binding {

@@ -24,7 +24,7 @@ constexpr size_t kFilesPerWorker = 3;
 // The signals that have handlers keep them, and Session::report_signal passes over those.
 void ignore_unhandled(uint32_t signals) {
   for (int signal = 1; signal_bit(signal) != 0; ++signal) {
-    struct sigaction action{};
+    struct sigaction action {};
     if ((signals & signal_bit(signal)) == 0 || signal == SIGCHLD) continue;
     ::sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_DFL) std::signal(signal, SIG_IGN);
@@ -110,8 +110,8 @@ void Session::obey(const pb::Command& command) {
     case pb::Command::kOfferInput:
       for (auto& [id, worker] : workers_) worker->offer_input();
       return;
-    case pb::Command::kObserve:
-      return monitor_.observe(command.observe());
+    case pb::Command::kSampleRequest:
+      return monitor_.sample_workers(command.sample_request());
     case pb::Command::kFinish:
       return finish();
     default:
@@ -161,17 +161,17 @@ void Session::start(const pb::Start& request) {
   // No heartbeat is sent while we wait for a limit to pass.
   const auto end_of_patience =
       std::chrono::steady_clock::now() +
-      std::min(kTimeForLimitToPass, std::chrono::duration<double>(request_.failure_timeout() / 3));
+      std::min(kLimitRetryTimeout, std::chrono::duration<double>(request_.failure_timeout() / 3));
   ProcessSpec common = prepared_.process;
   common.environment.merge(with_variables(request.defaults()));
   for (const pb::Start::Worker& entry : request.workers()) {
     const int id = entry.id();
     ProcessSpec process = common;
-    int threads = threads_for_each(prepared_.processors, request.sharers());
+    int threads = threads_for_each(prepared_.processors, request.max_local_workers());
     std::optional<Binding> binding;
     if (request.bind()) {
       const CpuSet share = cpu_set_of(prepared_.processors, prepared_.near_gpu, entry.local_rank(),
-                                      request.sharers());
+                                      request.max_local_workers());
       threads = std::min(threads, share.cores);
       binding.emplace(share.cpus);
     }

@@ -12,11 +12,11 @@ WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> rep
     : report_(std::move(report)), poll_(loop) {}
 
 // The rings are read at once, before a stall shutdown can empty them. Stacks are added later.
-void WorkerMonitor::observe(const pb::Observe& request) {
+void WorkerMonitor::sample_workers(const pb::SampleRequest& request) {
   pb::Event event;
-  event.mutable_observed()->set_round(request.round());
+  event.mutable_sample_reply()->set_round(request.round());
   for (const auto& [worker, sampler] : samplers_) {
-    pb::Observation& seen = *event.mutable_observed()->add_workers() = sampler.observe();
+    pb::WorkerSample& seen = *event.mutable_sample_reply()->add_workers() = sampler.take_sample();
     seen.set_worker(worker);
     seen.clear_stack();
   }
@@ -36,14 +36,14 @@ void WorkerMonitor::await_stacks(int polls_left) {
   for (auto& [worker, stack] : stacks_) {
     const auto sampler = samplers_.find(worker);
     if (sampler == samplers_.end()) continue;
-    const std::string before = std::exchange(stack, sampler->second.observe().stack());
+    const std::string before = std::exchange(stack, sampler->second.take_sample().stack());
     whole = whole && !stack.empty() && stack == before;
   }
   if (!whole && polls_left > 0) {
     return poll_.start(kPollPeriod, [this, polls_left] { await_stacks(polls_left - 1); });
   }
   for (pb::Event& event : std::exchange(awaiting_stacks_, {})) {
-    for (pb::Observation& seen : *event.mutable_observed()->mutable_workers()) {
+    for (pb::WorkerSample& seen : *event.mutable_sample_reply()->mutable_workers()) {
       seen.set_stack(stacks_[seen.worker()]);
     }
     report_(std::move(event));

@@ -17,7 +17,7 @@ class WorkerMonitor {
 
   WorkerSampler& watch(int worker) { return samplers_[worker]; }
   void forget(int worker) { samplers_.erase(worker); }
-  void observe(const pb::Observe& request);
+  void sample_workers(const pb::SampleRequest& request);
 
  private:
   void await_stacks(int polls_left);

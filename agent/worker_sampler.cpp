@@ -42,19 +42,19 @@ bool is_stopped(const std::string& status) {
   return lower_case(field(status, "State")).starts_with('t');
 }
 
-void read_operations(const flight_recorder::Buffer& ring, int64_t now, pb::Observation& seen) {
-  std::map<uint64_t, pb::Observation::Operation> pending;
-  std::map<std::pair<int64_t, uint64_t>, pb::Observation::Operation, std::greater<>> ended;
+void read_operations(const flight_recorder::Buffer& ring, int64_t now, pb::WorkerSample& seen) {
+  std::map<uint64_t, pb::WorkerSample::Operation> pending;
+  std::map<std::pair<int64_t, uint64_t>, pb::WorkerSample::Operation, std::greater<>> ended;
   for (const flight_recorder::Entry& entry : ring.entries) {
     const uint64_t number = entry.number.load(std::memory_order_acquire);
     if (number == 0) continue;
     const int64_t ended_at = entry.ended_at.load();
-    pb::Observation::Operation operation;
+    pb::WorkerSample::Operation operation;
     operation.set_name(entry.name, ::strnlen(entry.name, sizeof entry.name));
     operation.set_set(entry.set);
     operation.set_age(age(now, ended_at != 0 ? ended_at : entry.submitted_at));
     if (const flight_recorder::Wait wait = entry.waits_for; wait <= flight_recorder::Wait::nccl) {
-      operation.set_waits_for(static_cast<pb::Observation::Operation::Wait>(wait));
+      operation.set_waits_for(static_cast<pb::WorkerSample::Operation::Wait>(wait));
     }
     std::atomic_thread_fence(std::memory_order_acquire);
     if (entry.number.load() != number) continue;
@@ -109,14 +109,14 @@ std::string WorkerSampler::thread_directory() const {
                                              : cat(process, "/task/", recorder_->process.load());
 }
 
-pb::Observation WorkerSampler::observe() const {
-  pb::Observation seen;
+pb::WorkerSample WorkerSampler::take_sample() const {
+  pb::WorkerSample seen;
   const int64_t now = flight_recorder::now();
   seen.set_clock(seconds(now));
   const flight_recorder::Phase phase = recorder_->phase;
   if (phase == flight_recorder::Phase::before_init || phase > flight_recorder::Phase::shut_down)
     return seen;
-  seen.set_phase(static_cast<pb::Observation::Phase>(phase));
+  seen.set_phase(static_cast<pb::WorkerSample::Phase>(phase));
   seen.set_pid(recorder_->process);
   seen.set_phase_age(age(now, recorder_->phase_since));
   seen.set_operations(recorder_->ended);

@@ -7,7 +7,7 @@
 
 #include "common/fd.h"
 #include "proto/flight_recorder.h"
-#include "proto/observation.pb.h"
+#include "proto/sample.pb.h"
 
 namespace hvd {
 
@@ -25,7 +25,7 @@ class WorkerSampler {
   void hand_over(pid_t holder);
 
   // It holds whatever stack has been written since the last request.
-  [[nodiscard]] pb::Observation observe() const;
+  [[nodiscard]] pb::WorkerSample take_sample() const;
   // Asks a Python worker for the stack of the thread that called init, which takes it a moment.
   // False if it cannot be asked: it is not Python, has not called init, or is stopped.
   bool request_stack();

@@ -42,7 +42,7 @@ std::vector<std::string> host_names(const std::vector<Host>& hosts) {
 }
 
 Outcome issue(const Arguments& arguments) {
-  Order order{.directory = arguments.operand, .renew = arguments.has("--renew")};
+  CredentialsRequest order{.directory = arguments.operand, .renew = arguments.has("--renew")};
   std::vector<Host> hosts;
   if (arguments.has("--hosts") && arguments.has("--hostfile")) {
     reject("give either --hosts or --hostfile, not both");
@@ -93,7 +93,7 @@ Subcommand credentials_subcommand() {
            {{"--hostfile"}, "FILE", "The same, from a file"},
            {{"--aliases"}, "LIST", "Other names and addresses of a single host"},
            {{"--users"}, "LIST", "Users (default, with a new authority: you)"},
-           {{"--days"}, "N", cat("How long they are valid (default ", Order().days, ')')},
+           {{"--days"}, "N", cat("How long they are valid (default ", CredentialsRequest().days, ')')},
            {{"--renew"}, "", "Replace the files of those named; the authority always stays"}},
           issue};
 }

@@ -1,4 +1,4 @@
-// IP addresses, and those of this host's interfaces.
+// IP addresses, and the addresses of this host's interfaces.
 #pragma once
 
 #include <sys/socket.h>

@@ -11,7 +11,7 @@
 namespace hvd {
 
 enum class ErrorKind {
-  invalid_argument,  // The caller's or user's mistake; nothing was started.
+  invalid_argument,  // The caller or the user made a mistake; nothing was started.
   not_initialized,
   mismatch,     // Ranks disagree about an operation; the runtime stays usable.
   aborted,      // A peer is gone or the job was stopped; the group must form again.

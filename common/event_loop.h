@@ -17,15 +17,15 @@ namespace hvd {
 
 using Callback = std::function<void()>;
 
-// Other threads post to it, so it must live until the process exits.
+// Other threads post to the loop, so it must live until the process exits.
 class EventLoop {
  public:
   EventLoop();
   ~EventLoop();
 
-  // The only member that other threads may call.
+  // This is the only member that other threads may call.
   void post(Callback callback);
-  // Runs callbacks until `done` holds. What a callback throws comes out of here.
+  // Runs callbacks until `done` holds. An exception from a callback propagates to the caller.
   void run_until(const std::function<bool()>& done);
 
   // Runs blocking `work` on a thread of its own, then on the loop the callback that it returns.
@@ -33,7 +33,7 @@ class EventLoop {
   void in_background(std::function<Callback()> work);
   // Replaces the signal's handler.
   void on_signal(int signal, Callback callback);
-  // Once this is used, the loop reaps every child of the process.
+  // After the first call, the loop reaps every child of the process.
   void on_child_exit(pid_t pid, std::function<void(ExitStatus)> callback);
 
  private:
@@ -48,7 +48,7 @@ class Timer {
   explicit Timer(EventLoop& loop) : loop_(loop) {}
   Timer(const Timer&) = delete;
 
-  // Replaces whatever was pending.
+  // Replaces any pending callback.
   void start(std::chrono::duration<double> delay, Callback callback);
   void cancel() { pending_.reset(); }
 

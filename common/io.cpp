@@ -48,20 +48,20 @@ bool write_all(int fd, std::string_view bytes) {
   return true;
 }
 
-std::optional<std::string> read_some(int fd, size_t most) {
+std::optional<std::string> read_some(int fd, size_t max_bytes) {
   char buffer[size_t{64} << 10];
   for (;;) {
-    const ssize_t size = ::read(fd, buffer, std::min(most, sizeof buffer));
+    const ssize_t size = ::read(fd, buffer, std::min(max_bytes, sizeof buffer));
     if (size >= 0) return std::string(buffer, size);
     if (errno == EAGAIN) return std::nullopt;
     if (errno != EINTR) return "";
   }
 }
 
-std::string read_up_to(int fd, size_t most) {
+std::string read_up_to(int fd, size_t max_bytes) {
   std::string bytes;
-  while (bytes.size() < most) {
-    const auto more = read_some(fd, most - bytes.size());
+  while (bytes.size() < max_bytes) {
+    const auto more = read_some(fd, max_bytes - bytes.size());
     if (!more || more->empty()) break;
     bytes += *more;
   }

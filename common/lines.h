@@ -1,4 +1,4 @@
-// Cuts one worker's stream into whole, prefixed lines.
+// Splits one worker's stream into whole, prefixed lines.
 #pragma once
 
 #include <cstddef>
@@ -7,16 +7,16 @@
 
 namespace hvd {
 
-class LineCutter {
+class LineSplitter {
  public:
   // A longer line is broken, so that a stream without line ends cannot fill our memory.
-  static constexpr size_t kLongestLine = size_t{4} << 20;
+  static constexpr size_t kMaxLineBytes = size_t{4} << 20;
 
-  // The lines that `bytes` completes. "\n", "\r" and "\r\n" each end one, and are kept.
+  // Returns the lines that `bytes` completes. "\n", "\r" and "\r\n" each end one, and are kept.
   std::string feed(std::string_view bytes, std::string_view prefix);
-  // What the stream ended with, made a whole line.
+  // Returns the unfinished last line of the stream, with a line end.
   std::string finish(std::string_view prefix);
-  // The line that has begun.
+  // Returns the unfinished line so far.
   [[nodiscard]] std::string_view tail() const { return partial_; }
 
  private:

@@ -170,7 +170,7 @@ ExitStatus wait_for_exit(pid_t pid) {
   return ExitStatus::from_wait(status);
 }
 
-Captured run_captured(ProcessSpec spec, std::chrono::seconds limit) {
+Captured run_captured(ProcessSpec spec, std::chrono::seconds timeout) {
   auto [output, output_end] = make_pipe();
   auto [errors, errors_end] = make_pipe();
   spec.output = output_end.get();
@@ -181,7 +181,7 @@ Captured run_captured(ProcessSpec spec, std::chrono::seconds limit) {
   errors_end.reset();
 
   Captured result;
-  const auto deadline = std::chrono::steady_clock::now() + limit;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   pollfd pipes[2] = {{output.get(), POLLIN, 0}, {errors.get(), POLLIN, 0}};
   std::optional<int> status;
   while (pipes[0].fd >= 0 || pipes[1].fd >= 0) {
@@ -200,7 +200,7 @@ Captured run_captured(ProcessSpec spec, std::chrono::seconds limit) {
     if (status) break;
     ::kill(-pid, SIGKILL);
     wait_for_exit(pid);
-    fail(ErrorKind::system, spec.arguments.front(), " did not finish in ", limit.count(), " s");
+    fail(ErrorKind::system, spec.arguments.front(), " did not finish in ", timeout.count(), " s");
   }
   result.status = status ? ExitStatus::from_wait(*status) : wait_for_exit(pid);
   return result;
@@ -215,7 +215,7 @@ std::optional<std::string> find_program(const std::string& name, const Environme
   }
   for (const std::string& folder : folders) {
     std::string file = std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
-    struct stat about{};
+    struct stat about {};
     if (::stat(file.c_str(), &about) == 0 && S_ISREG(about.st_mode) &&
         ::access(file.c_str(), X_OK) == 0) {
       if (!contains(name, "/")) return file;
@@ -249,7 +249,7 @@ uint32_t signals_ignored_at_start() {
   static const uint32_t ignored = [] {
     uint32_t found = 0;
     for (int signal = 1; signal_bit(signal) != 0; ++signal) {
-      struct sigaction action{};
+      struct sigaction action {};
       if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) {
         found |= signal_bit(signal);
       }

@@ -15,24 +15,24 @@ namespace hvd {
 using Environment = std::map<std::string, std::string>;
 
 Environment current_environment();
-// From NAME=value entries.
+// Parses NAME=value entries.
 Environment parse_environment(const std::vector<std::string>& entries);
-// Empty if `name` is not set.
+// Returns "" if `name` is not set.
 std::string value_of(const Environment& environment, const std::string& name);
 
 struct ExitStatus {
   int code = 0;
-  int signal = 0;  // Not zero if a signal ended the process.
+  int signal = 0;  // This is not zero if a signal ended the process.
 
   static ExitStatus from_wait(int wait_status);
-  // As a shell reports it.
+  // Returns the status as a shell reports it.
   [[nodiscard]] int number() const { return signal != 0 ? 128 + signal : code; }
-  // "exited with status 3", "was killed by SIGSEGV".
+  // Returns "exited with status 3" or "was killed by SIGSEGV".
   [[nodiscard]] std::string text() const;
 };
 
 std::string signal_name(int signal);
-// Zero for a real-time signal.
+// Returns the signal's bit in a mask, or zero for a real-time signal.
 constexpr uint32_t signal_bit(int signal) {
   return signal < 32 ? uint32_t{1} << signal : 0;
 }
@@ -42,13 +42,13 @@ constexpr uint32_t signal_bit(int signal) {
 struct ProcessSpec {
   std::vector<std::string> arguments;
   Environment environment;
-  std::string program;    // Empty: arguments[0], found through the environment's PATH.
-  std::string directory;  // Empty: ours.
+  std::string program;    // The default is arguments[0], found in the environment's PATH.
+  std::string directory;  // The default is our working directory.
   int input = -1;         // Each of these three is /dev/null if negative.
   int output = -1;
   int errors = -1;
-  int signal_when_orphaned = 0;  // Sent when the calling thread ends.
-  uint32_t ignored_signals = 0;  // The exceptions to default handling, as signal_bit() marks them.
+  int signal_when_orphaned = 0;  // PR_SET_PDEATHSIG sends this when the calling thread ends.
+  uint32_t ignored_signals = 0;  // The process ignores these signals, a mask of signal_bit().
 };
 
 // Throws if the program cannot be started: LimitReached, if a later try may succeed.
@@ -61,23 +61,23 @@ struct Captured {
   std::string errors;
 };
 
-// Runs a process to its end. One that outlasts `limit` is killed, and that throws.
-Captured run_captured(ProcessSpec spec, std::chrono::seconds limit);
+// Runs a process to its end. Kills it and throws if it outlasts `timeout`.
+Captured run_captured(ProcessSpec spec, std::chrono::seconds timeout);
 
-// The executable file that a shell in `directory` would run for `name`.
+// Returns the executable file that a shell in `directory` would run for `name`.
 std::optional<std::string> find_program(const std::string& name, const Environment& environment,
                                         const std::string& directory = "");
 std::string own_executable();
 
-// For a process that supervises many: allows all the open files it may have, ignores SIGPIPE and
-// SIGXFSZ, spares its address space, and fills any of the descriptors 0 to 2 that are closed.
+// Prepares this process to supervise many: raises its limit on open files, ignores SIGPIPE and
+// SIGXFSZ, reduces its use of address space, and opens any closed descriptor from 0 to 2.
 void become_supervisor();
-// The signals that were ignored before become_supervisor(), as signal_bit() marks them.
+// Returns the signals that were ignored before become_supervisor(), as a mask of signal_bit().
 uint32_t signals_ignored_at_start();
 bool was_ignored_at_start(int signal);
 // Throws for a fork that has failed with `error`.
 [[noreturn]] void fail_to_fork(int error);
-// The limit on open files that spawned processes get.
+// Returns the limit on open files that spawned processes get.
 uint64_t open_file_limit();
 
 }  // namespace hvd

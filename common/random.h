@@ -5,10 +5,10 @@
 
 namespace hvd {
 
-// Bytes from the kernel's generator, fit for secrets.
+// Returns bytes from the kernel's generator, which are fit for secrets.
 std::string random_bytes(size_t count);
 
-// 2 * count hexadecimal digits.
+// Returns 2 * count hexadecimal digits.
 std::string random_hex(size_t count);
 
 }  // namespace hvd

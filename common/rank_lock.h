@@ -9,16 +9,16 @@
 
 namespace hvd {
 
-// Whose variables give a process its rank.
+// The launcher whose variables give a process its rank.
 enum class RankSource { hvdrun, torch, pmi, pmix, slurm };
 
-// Empty if this process has no rank from that source.
+// Returns "" if this process has no rank from that source.
 std::string rank_lock_name(RankSource source);
 
-// The process that holds that lock, if one of this user's does.
+// Returns the process that holds that lock, if it is one of this user's.
 std::optional<pid_t> rank_lock_holder(const std::string& name);
 
-// Whether this process is the child of a rank, and not a rank itself.
+// Returns whether this process is the child of a rank, and not a rank itself.
 bool is_rank_taken();
 
 }  // namespace hvd

@@ -7,7 +7,7 @@
 
 namespace hvd {
 
-// The addresses of a name, or none. It may block for a long time.
+// Returns no address if the name does not resolve. The call may block for a long time.
 std::vector<IpAddress> resolve_host(const std::string& name);
 
 }  // namespace hvd

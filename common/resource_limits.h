@@ -1,5 +1,5 @@
-// What to do, and what to say, when a limit keeps a process or a thread from starting. It is all in
-// this header, because TensorFlow's bridge links none of our libraries.
+// Retries and error messages for a limit that keeps a process or a thread from starting. They are
+// all in this header, because TensorFlow's bridge links none of our libraries.
 #pragma once
 
 #include <pthread.h>
@@ -21,10 +21,10 @@ struct LimitReached : Error {
   explicit LimitReached(const std::string& message) : Error(ErrorKind::system, message) {}
 };
 
-inline constexpr std::chrono::duration<double> kTimeForLimitToPass{3};
-inline constexpr std::chrono::milliseconds kPauseAtLimit{20};
+inline constexpr std::chrono::duration<double> kLimitRetryTimeout{3};
+inline constexpr std::chrono::milliseconds kLimitRetryInterval{20};
 
-// "ulimit -v is 1000", or nothing if there is no such limit. `unit` is that of bash's option.
+// Returns "ulimit -v is 1000", or "" if there is no such limit. `unit` is that of bash's option.
 inline std::string ulimit_text(int resource, char option, rlim_t unit) {
   rlimit limit{};
   if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return "";
@@ -59,18 +59,18 @@ inline std::string thread_limit_text() {
   return process_limit_text();
 }
 
-// The text of an errno, with the limit behind it if that is the limit on the size of files.
+// Returns the text of an errno, followed for EFBIG by the limit on the size of files.
 inline std::string write_error_text(int code) {
   const std::string limit = code == EFBIG ? ulimit_text(RLIMIT_FSIZE, 'f', 1024) : "";
   return limit.empty() ? errno_text(code) : cat(errno_text(code), " (", limit, ')');
 }
 
-// Repeats `attempt` while it throws LimitReached, which comes out of here after `patience`.
+// Repeats `attempt` while it throws LimitReached, which is rethrown after `timeout`.
 template <typename Attempt>
 auto retry_at_limit(const Attempt& attempt,
-                    std::chrono::duration<double> patience = kTimeForLimitToPass) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (;; std::this_thread::sleep_for(kPauseAtLimit)) {
+                    std::chrono::duration<double> timeout = kLimitRetryTimeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (;; std::this_thread::sleep_for(kLimitRetryInterval)) {
     try {
       return attempt();
     } catch (const LimitReached&) {
@@ -79,9 +79,9 @@ auto retry_at_limit(const Attempt& attempt,
   }
 }
 
-// Throws LimitReached if the thread cannot start within `patience`.
+// Throws LimitReached if the thread cannot start within `timeout`.
 template <typename Body>
-std::thread make_thread(Body body, std::chrono::duration<double> patience = kTimeForLimitToPass) {
+std::thread make_thread(Body body, std::chrono::duration<double> timeout = kLimitRetryTimeout) {
   // A std::thread that fails to start has still consumed its function.
   const auto shared = std::make_shared<Body>(std::move(body));
   const auto attempt = [&shared] {
@@ -91,7 +91,7 @@ std::thread make_thread(Body body, std::chrono::duration<double> patience = kTim
       throw LimitReached("cannot start a thread: " + thread_limit_text());
     }
   };
-  return retry_at_limit(attempt, patience);
+  return retry_at_limit(attempt, timeout);
 }
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// Writes to a pipe or a socket at its reader's pace, without blocking the event loop.
+// Writes to a pipe or a socket with backpressure, without blocking the event loop.
 #pragma once
 
 #include <unistd.h>

@@ -10,13 +10,13 @@
 
 namespace hvd {
 
-// Whether any of the interface names or CIDRs takes in `own`. No patterns allow everything.
+// Returns whether any interface name or CIDR in `patterns` matches `own`. An empty list allows all.
 bool is_allowed(const std::vector<std::string>& patterns, const InterfaceAddress& own);
 
-// A non-blocking socket, or none with the cause in errno. At "::" it serves both families.
+// Returns a non-blocking socket, or none with the cause in errno. "::" serves both families.
 Fd try_to_listen(const IpAddress& address, int port);
 
-// A non-blocking socket on the first free port of the range, or on any if `first_port` is 0.
+// Returns a non-blocking socket on the range's first free port, or on any if `first_port` is 0.
 Fd open_tcp_listener(bool loopback_only, int first_port, int last_port);
 
 uint16_t bound_port(int socket);

@@ -53,13 +53,13 @@ class WireReader {
     }
     malformed();
   }
-  // A number that must fit a non-negative int.
+  // Reads a number that must fit a non-negative int.
   int index() {
     const uint64_t value = number();
     if (value > INT32_MAX) malformed();
     return static_cast<int>(value);
   }
-  // The length of a list whose items take a byte or more each, so it is safe to reserve.
+  // Reads the length of a list. Each item takes a byte or more, so the result is safe to reserve.
   size_t count() {
     const uint64_t value = number();
     if (value > rest_.size()) malformed();
@@ -107,13 +107,13 @@ inline std::string with_length(std::string_view message) {
   return out;
 }
 
-// The first message of `stream`, if all of it has arrived. Throws if it is longer than `most`.
+// Returns the first message of `stream`, if all of it has arrived. Throws above `max_bytes`.
 inline std::optional<std::string_view> first_with_length(std::string_view stream,
-                                                         size_t most = size_t{1} << 30) {
+                                                         size_t max_bytes = size_t{1} << 30) {
   uint32_t length = 0;
   if (stream.size() < kLengthBytes) return std::nullopt;
   std::memcpy(&length, stream.data(), kLengthBytes);
-  if (length > most) fail(ErrorKind::system, "received a message of ", length, " bytes");
+  if (length > max_bytes) fail(ErrorKind::system, "received a message of ", length, " bytes");
   if (stream.size() < kLengthBytes + length) return std::nullopt;
   return stream.substr(kLengthBytes, length);
 }

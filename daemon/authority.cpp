@@ -116,7 +116,8 @@ void store(const fs::path& path, const Credentials& credentials) {
 
 class Directory {
  public:
-  explicit Directory(const Order& order) : order_(order), root_(resolve_path(order.directory)) {
+  explicit Directory(const CredentialsRequest& order)
+      : order_(order), root_(resolve_path(order.directory)) {
     if (!root_.has_filename()) root_ = root_.parent_path();
     make_private_directory(root_);
     // Two commands at once must not each make an authority.
@@ -192,7 +193,7 @@ class Directory {
     }
   }
 
-  const Order& order_;
+  const CredentialsRequest& order_;
   fs::path root_;
   Fd lock_;
   Credentials authority_;
@@ -205,7 +206,7 @@ bool has_authority(const std::string& directory) {
   return fs::exists(fs::symlink_status(fs::path(resolve_path(directory)) / kAuthorityFile));
 }
 
-std::string issue_credentials(const Order& order) {
+std::string issue_credentials(const CredentialsRequest& order) {
   for (const std::string& user : order.users) {
     if (user.size() <= kLongestCommonName) continue;
     reject("a user's name has at most ", kLongestCommonName, " characters: ", in_quotes(user));

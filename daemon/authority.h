@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-struct Order {
+struct CredentialsRequest {
   std::string directory;
   std::vector<std::string> hosts;
   std::vector<std::string> aliases;  // Other names of the only host.
@@ -19,6 +19,6 @@ bool has_authority(const std::string& directory);
 
 // Makes the authority unless there is one, and then what the order names. Returns a table of
 // everything in the directory.
-std::string issue_credentials(const Order& order);
+std::string issue_credentials(const CredentialsRequest& order);
 
 }  // namespace hvd

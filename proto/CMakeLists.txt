@@ -3,13 +3,13 @@ target_link_libraries(hvd_frames PUBLIC hvd_common)
 
 if(HVDRUN_LAUNCHER)
   add_custom_command(
-    OUTPUT observation.pb.cc observation.pb.h
+    OUTPUT sample.pb.cc sample.pb.h
     COMMAND "${PROTOC}" -I "${PROJECT_SOURCE_DIR}" --cpp_out "${PROJECT_BINARY_DIR}"
-      "${CMAKE_CURRENT_SOURCE_DIR}/observation.proto"
-    DEPENDS observation.proto)
-  add_library(hvd_observation STATIC observation.pb.cc)
-  target_include_directories(hvd_observation PUBLIC "${PROJECT_BINARY_DIR}")
-  target_link_libraries(hvd_observation PUBLIC hvd_settings hvd_rpc_libraries)
+      "${CMAKE_CURRENT_SOURCE_DIR}/sample.proto"
+    DEPENDS sample.proto)
+  add_library(hvd_sample STATIC sample.pb.cc)
+  target_include_directories(hvd_sample PUBLIC "${PROJECT_BINARY_DIR}")
+  target_link_libraries(hvd_sample PUBLIC hvd_settings hvd_rpc_libraries)
 
   set(generated control.pb.cc control.pb.h control.grpc.pb.cc control.grpc.pb.h)
   add_custom_command(
@@ -21,5 +21,5 @@ if(HVDRUN_LAUNCHER)
   add_library(hvd_control STATIC packing.cpp ${generated})
   target_include_directories(hvd_control PUBLIC "${PROJECT_BINARY_DIR}")
   target_compile_definitions(hvd_control PUBLIC HVDRUN_VERSION="${PROJECT_VERSION}")
-  target_link_libraries(hvd_control PUBLIC hvd_frames hvd_system hvd_observation)
+  target_link_libraries(hvd_control PUBLIC hvd_frames hvd_system hvd_sample)
 endif()

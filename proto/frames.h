@@ -45,7 +45,7 @@ inline constexpr size_t kMaxFrameBytes = size_t{64} << 20;
 
 // The state that a worker of an elastic job brings to the next generation.
 struct Holding {
-  uint64_t commit = 0;  // Counts up through the job. Zero: it has no state yet.
+  uint64_t commit = 0;  // Commits count up through the job. Zero means that it has no state yet.
   bool intact = false;  // It stopped in step with the others, and has not rolled back.
 };
 
@@ -62,13 +62,13 @@ struct Abort {
 
 struct Assignment {
   uint64_t generation = 0;
-  std::string secret;  // kSecretBytes, the same for the whole job.
+  std::string secret;  // It has kSecretBytes, and is the same for the whole job.
   int rank = 0;
   int local_rank = 0;
   int local_size = 1;
   int cross_rank = 0;
   int cross_size = 1;
-  std::vector<std::string> host_names;  // As the user spelled them.
+  std::vector<std::string> host_names;  // The names are as the user spelled them.
   std::vector<int> host_of_rank;        // Indices into host_names; its length is the job's size.
   // Interface names or CIDRs that this host may use between hosts. Empty allows all.
   std::vector<std::string> interfaces;
@@ -77,7 +77,7 @@ struct Assignment {
   int last_port = 0;
   bool elastic = false;
   bool synchronise = true;  // Ranks' states may differ, and rank 0 has the newest commit.
-  uint64_t commit = 0;      // Rank 0's.
+  uint64_t commit = 0;      // The number of rank 0's commit.
 };
 
 struct Contribution {
@@ -89,7 +89,7 @@ struct Gathered {
 };
 
 // The sender's operations fail because `rank` died or left. If the sender now exits with an error,
-// that is an echo and not the job's cause.
+// that is a secondary failure and not the job's root cause.
 struct PeerLost {
   int rank = 0;
 };
@@ -120,10 +120,10 @@ struct Fatal {
 using Frame = std::variant<Join, Abort, Assignment, Contribution, Gathered, PeerLost, Stalled,
                            Dismissal, Notice, Returning, Fatal>;
 
-// A 32-bit length, the type and the fields.
+// Returns a 32-bit length, the type and the fields.
 std::string encode(const Frame& frame);
 
-// Cuts a byte stream into frames. Malformed input throws hvd::Error.
+// Splits a byte stream into frames. Malformed input throws hvd::Error.
 class Decoder {
  public:
   void feed(std::string_view bytes) { buffer_ += bytes; }

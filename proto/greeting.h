@@ -10,7 +10,7 @@ inline constexpr int kProtocolVersion = 6;
 
 // The only argument of an agent whose launcher is at its standard input and output.
 inline constexpr const char* kAgentArgument = "--internal-agent";
-// That of an agent that calls its launcher back (rpc/reverse_connection.h).
+// The only argument of an agent that connects back to its launcher (rpc/reverse_connection.h).
 inline constexpr const char* kCallBackArgument = "--internal-agent-call-back";
 
 // An agent's first line is this, then its protocol version, its release and, if it calls back, its

@@ -1,4 +1,4 @@
-// Environments in and out of control messages.
+// Converts environments to and from control messages.
 #pragma once
 
 #include "common/process.h"
@@ -16,7 +16,7 @@ inline void add_variables(const Environment& environment, Variables& out) {
   }
 }
 
-// `base`, with the variables set on top.
+// Returns `base` with the variables set on top.
 inline Environment with_variables(const Variables& variables, Environment base = {}) {
   for (const pb::Variable& variable : variables) base[variable.name()] = variable.value();
   return base;

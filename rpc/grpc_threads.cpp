@@ -39,8 +39,8 @@ extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* attribute
   using namespace hvd;
   static const auto create =
       reinterpret_cast<decltype(&pthread_create)>(::dlsym(RTLD_NEXT, "pthread_create"));
-  const auto deadline = std::chrono::steady_clock::now() + kTimeForLimitToPass;
-  for (;; std::this_thread::sleep_for(kPauseAtLimit)) {
+  const auto deadline = std::chrono::steady_clock::now() + kLimitRetryTimeout;
+  for (;; std::this_thread::sleep_for(kLimitRetryInterval)) {
     const int error = create(thread, attributes, body, argument);
     if (error != EAGAIN || !setting_up || !failure.empty()) return error;
     if (std::chrono::steady_clock::now() < deadline) continue;

@@ -1,4 +1,4 @@
-// gRPC takes no notice of a thread that fails to start, and later waits for it for ever.
+// gRPC ignores a thread that fails to start, and later waits for it for ever.
 #pragma once
 
 #include <functional>

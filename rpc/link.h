@@ -12,7 +12,7 @@
 
 namespace hvd {
 
-// The seconds between heartbeats. A long timeout spares the launcher of a large job most of them.
+// Returns the seconds between heartbeats. A long timeout saves a large job most of them.
 double heartbeat_period(double timeout_seconds);
 
 // A serialised command, of which any number of links send one and the same copy.
@@ -23,15 +23,15 @@ class AgentLink {
  public:
   struct Handlers {
     std::function<void(const pb::Event&)> on_event;
-    // Answers one call of read_output().
+    // This answers one call of read_output().
     std::function<void(const pb::Output&)> on_output;
-    // Every command so far is on its way.
+    // This runs when the queue of commands has become empty.
     Callback on_sent;
     std::function<void(const std::string& why)> on_lost;
   };
 
   AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handlers handlers);
-  // Hangs up, which ends the agent. No handler runs afterwards.
+  // Closes the connection, which ends the agent. No handler runs afterwards.
   ~AgentLink();
 
   // The agent gets one command, with the fields of both.
@@ -48,7 +48,7 @@ class LauncherLink {
  public:
   struct Handlers {
     std::function<void(const pb::Command&)> on_command;
-    // All output so far is on its way.
+    // This runs when the queue of output has become empty.
     Callback on_output_sent;
     Callback on_lost;
   };
@@ -59,7 +59,7 @@ class LauncherLink {
   void set_timeout(double seconds);
   void send(pb::Event event);
   void send(pb::Output output);
-  // How many pieces of output wait to be sent.
+  // Returns how many output messages wait to be sent.
   [[nodiscard]] size_t output_backlog() const;
 
  private:

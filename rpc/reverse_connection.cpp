@@ -47,11 +47,11 @@ TlsContext keyed_by(const std::string& secret) {
 }  // namespace
 
 struct ReverseListener::State {
-  State(Fd socket, std::function<void(Fd)> on_call)
+  State(Fd socket, std::function<void(Fd)> on_accept)
       : port(bound_port(socket.get())),
         listener(std::in_place, std::move(socket), keyed_by(secret),
-                 [on_call = std::move(on_call)](const auto& call) {
-                   if (call->socket) on_call(std::move(call->socket));
+                 [on_accept = std::move(on_accept)](const auto& call) {
+                   if (call->socket) on_accept(std::move(call->socket));
                  }) {}
 
   std::string secret = random_hex(32);
@@ -59,8 +59,8 @@ struct ReverseListener::State {
   std::optional<TlsListener> listener;
 };
 
-ReverseListener::ReverseListener(Fd listener, std::function<void(Fd)> on_call)
-    : state_(std::make_shared<State>(std::move(listener), std::move(on_call))) {}
+ReverseListener::ReverseListener(Fd listener, std::function<void(Fd)> on_accept)
+    : state_(std::make_shared<State>(std::move(listener), std::move(on_accept))) {}
 
 void ReverseListener::stop() {
   state_->listener.reset();

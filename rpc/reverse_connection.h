@@ -1,6 +1,6 @@
 // Connections over TLS 1.3, keyed by a secret that a listener gives out in a ticket. Each end sees
-// a plain socket. Agents call the launcher back in this way where a starter gives each no pipe of
-// its own, such as one srun for all nodes, and they call each other for the tables of a rendezvous.
+// a plain socket. Agents connect back to the launcher in this way where they have no pipe of their
+// own, as under one srun for all nodes, and to each other for the tables of a rendezvous.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,13 @@ inline constexpr const char* kTicketVariable = "HVDRUN_CALL_BACK";
 
 class ReverseListener {
  public:
-  // `on_call` runs on another thread, for each caller that has proved that it knows the secret.
-  ReverseListener(Fd listener, std::function<void(Fd)> on_call);
+  // `on_accept` runs on another thread, for each client that has proved that it knows the secret.
+  ReverseListener(Fd listener, std::function<void(Fd)> on_accept);
 
-  // Stops listening. Calls under way go on.
+  // Stops listening. Open connections go on.
   void stop();
 
-  // One word that lets an agent call. It holds the secret, so it must never be an argument.
+  // Returns one word that lets an agent connect. It holds the secret, so never make it an argument.
   [[nodiscard]] std::string ticket(const std::vector<std::string>& addresses) const;
 
  private:
@@ -33,7 +33,7 @@ class ReverseListener {
 };
 
 struct Ticket {
-  // Throws if `word` is not one.
+  // Throws if `word` is not a ticket.
   static Ticket parse(const std::string& word);
 
   std::string secret;
@@ -44,7 +44,7 @@ struct Ticket {
 // Tries all of the ticket's addresses at once. `on_done` runs on another thread, with the first
 // connection, or with none and the reason.
 void connect_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done);
-// The same, but it waits, and throws the reason.
+// Waits for the connection, and throws the reason if there is none.
 Fd connect_back(const std::string& ticket);
 
 }  // namespace hvd

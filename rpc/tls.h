@@ -16,7 +16,7 @@ namespace hvd {
 
 using TlsContext = std::shared_ptr<SSL_CTX>;
 
-// For TLS 1.3 only, and with no resumption, so that every connection proves itself afresh.
+// The context allows only TLS 1.3 and no resumption, so every connection authenticates afresh.
 TlsContext make_tls_context();
 
 struct TlsFailure {
@@ -27,10 +27,10 @@ struct TlsFailure {
 };
 
 struct TlsConnection {
-  Fd socket;  // None if it failed.
+  Fd socket;  // There is no socket after a failure.
   TlsFailure failure;
-  std::string address;   // The peer's.
-  std::string protocol;  // As agreed by ALPN.
+  std::string address;   // The peer's IP address.
+  std::string protocol;  // The protocol that ALPN agreed on.
   std::shared_ptr<X509> certificate;
 };
 
@@ -38,12 +38,12 @@ using OnTlsConnection = std::function<void(std::shared_ptr<TlsConnection>)>;
 
 class TlsListener {
  public:
-  // `on_call` hears how each caller's handshake ended.
-  TlsListener(Fd listener, TlsContext context, OnTlsConnection on_call);
-  // Stops listening. Calls under way go on.
+  // `on_accept` gets the result of each client's handshake.
+  TlsListener(Fd listener, TlsContext context, OnTlsConnection on_accept);
+  // Stops listening. Open connections go on.
   ~TlsListener();
 
-  // For later callers.
+  // The new context serves later connections.
   void replace_context(TlsContext context);
 
  private:
@@ -51,8 +51,8 @@ class TlsListener {
   std::shared_ptr<State> state_;
 };
 
-// Tries all the addresses at once. `on_done` gets the first connection, or else the failure that
-// says most. A server refuses a certificate only after that, so `on_closed` tells why it ended.
+// Tries all the addresses at once. `on_done` gets the first connection, or else the most telling
+// failure. A server rejects a certificate only after that, so `on_closed` gets why it ended.
 void tls_connect(const std::vector<std::string>& addresses, uint16_t port, TlsContext context,
                  OnTlsConnection on_done, std::function<void(const TlsFailure&)> on_closed = {});
 

@@ -56,7 +56,7 @@ void JobRecorder::note_problem(const std::string& problem) {
   note("warning", text);
 }
 
-void JobRecorder::insist() {
+void JobRecorder::require_record() {
   const std::string why = history_.await_record(kDetachedPatience);
   promised_ = why.empty();
   if (promised_) return;
@@ -72,14 +72,14 @@ void JobRecorder::note(const std::string& kind, const std::string& text) {
 }
 
 void JobRecorder::started(const Placement& placement) {
-  seat(placement);
+  set_ranks(placement);
   record_.state = "running";
   note("started", cat(counted(placement.size(), "rank"), " on ",
                       counted(placement.seats[0].cross_size, "host")));
   save();
 }
 
-void JobRecorder::seat(const Placement& placement) {
+void JobRecorder::set_ranks(const Placement& placement) {
   record_.size = placement.size();
   record_.ranks.clear();
   for (const Seat& seat : placement.seats) {

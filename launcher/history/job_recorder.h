@@ -18,7 +18,7 @@ class JobRecorder {
   [[nodiscard]] const JobRecord& record() const { return record_; }
   HistoryWriter& history() { return history_; }
   // Waits until readers can see everything so far, and throws if they cannot.
-  void insist();
+  void require_record();
   // The same for no longer than `limit`, and a failure is no error.
   void await_record(std::chrono::duration<double> limit) { history_.await_record(limit); }
 
@@ -26,7 +26,7 @@ class JobRecorder {
   void note(const std::string& kind, const std::string& text);
   void started(const Placement& placement);
   // The ranks of a new generation.
-  void seat(const Placement& placement);
+  void set_ranks(const Placement& placement);
   void exited(int rank, ExitStatus status);
   void lost(int rank);
   void stopping(const std::string& why);

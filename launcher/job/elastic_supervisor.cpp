@@ -225,7 +225,7 @@ void Supervisor::assign(const Generation& generation) {
   common.synchronise = generation.synchronise;
   common.commit = generation.commit;
   deliverer_.to_all(generation.placement, connections(), common);
-  recorder_.seat(generation.placement);
+  recorder_.set_ranks(generation.placement);
   set_ranks(generation.placement, generation.workers);
 }
 

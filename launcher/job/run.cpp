@@ -55,7 +55,7 @@ class Launch {
 
  private:
   Outcome run_attempts() {
-    if (detachment_) recorder_.insist();
+    if (detachment_) recorder_.require_record();
     output_.open();
     for (int attempt = 1;; ++attempt) {
       Outcome outcome = run_attempt();
@@ -158,7 +158,7 @@ class Launch {
                             const std::optional<LiveView>& view) {
         reply(status_text(recorder_.record(), view, as_json));
       };
-      return supervisor ? supervisor->look(show) : show(std::nullopt);
+      return supervisor ? supervisor->request_status(show) : show(std::nullopt);
     }
     if (question != request::kStop && question != request::kKill) return;
     reply("");

@@ -50,8 +50,9 @@ void Supervisor::stop_waiting_soon() {
   impatience_.start(std::chrono::seconds(3), [this] { impatient_ = true; });
 }
 
-void Supervisor::look(StatusCollector::StatusCallback callback) {
-  status_collector_ ? status_collector_->look(std::move(callback)) : callback(std::nullopt);
+void Supervisor::request_status(StatusCollector::StatusCallback callback) {
+  status_collector_ ? status_collector_->request_status(std::move(callback))
+                    : callback(std::nullopt);
 }
 
 void Supervisor::await_workers() {
@@ -140,7 +141,7 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
                                const std::vector<int>& workers, int sharers) {
   const int host = placement.seats[ranks[0]].host;
   pb::Start& start = hosts_[host].waiting;
-  start.set_sharers(sharers);
+  start.set_max_local_workers(sharers);
   // The hosts that opened while the job was still small never relay. The later ones are enough.
   start.set_relay(open_hosts_ > Deliverer::kDirectHosts && has_spare_ports(spec_.network.ports));
   for (const int rank : ranks) {
@@ -228,7 +229,7 @@ void Supervisor::signal_worker(int worker, int signal) {
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
-  if (status_collector_) status_collector_->heard(host);
+  if (status_collector_) status_collector_->on_host_event(host);
   deliverer_.on_event(host, event);
   if (event.has_rendezvous()) {
     if (event.rendezvous().has_stalled()) status_collector_->stalled();
@@ -236,7 +237,7 @@ void Supervisor::on_event(int host, const pb::Event& event) {
   }
   if (event.has_input_taken() && input_.consume(event.input_taken())) pass_input();
   if (event.has_input_wanted() && !over()) input_.read(input_reader());
-  if (event.has_observed()) note_observed(host, event.observed());
+  if (event.has_sample_reply()) note_samples(host, event.sample_reply());
   if (event.has_signalled()) on_agent_signalled(host, event.signalled());
   if (event.has_exited()) {
     const pb::Exited& exited = event.exited();
@@ -263,13 +264,13 @@ void Supervisor::note_end(int worker) {
 }
 
 // Agents know workers, and the status_collector knows ranks.
-void Supervisor::note_observed(int host, const pb::Observed& answer) {
-  pb::Observed by_rank;
+void Supervisor::note_samples(int host, const pb::SampleReply& answer) {
+  pb::SampleReply by_rank;
   by_rank.set_round(answer.round());
-  for (const pb::Observation& seen : answer.workers()) {
+  for (const pb::WorkerSample& seen : answer.workers()) {
     if (const auto rank = rank_of(seen.worker())) (*by_rank.add_workers() = seen).set_worker(*rank);
   }
-  status_collector_->observed(host, by_rank);
+  status_collector_->on_samples(host, by_rank);
 }
 
 void Supervisor::on_output(int host, const pb::Output& output) {

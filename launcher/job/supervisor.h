@@ -43,7 +43,7 @@ class Supervisor : protected Cluster::Listener {
 
   // Someone who has asked us to stop should not have to wait for a reader that has stalled.
   void stop_waiting_soon();
-  void look(StatusCollector::StatusCallback callback);
+  void request_status(StatusCollector::StatusCallback callback);
 
  protected:
   Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call);
@@ -115,7 +115,7 @@ class Supervisor : protected Cluster::Listener {
   void pass_input();
   void label_workers();
   void note_exit(int worker, ExitStatus status, bool after_oom_kill);
-  void note_observed(int host, const pb::Observed& answer);
+  void note_samples(int host, const pb::SampleReply& answer);
   void note_end(int worker);
   void close_host(int host);
   [[nodiscard]] std::optional<int> rank_of(int worker) const;

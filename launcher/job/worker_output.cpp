@@ -55,7 +55,7 @@ void WorkerOutput::close() {
 }
 
 void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
-  LineCutter& stream = streams_[source];
+  LineSplitter& stream = streams_[source];
   if (source.is_stderr && !bytes.empty()) keep_end(error_ends_[source.worker], bytes);
   const std::string prefix = plain_prefix(source, options_.timestamps);
   const std::string lines = bytes.empty() ? stream.finish(prefix) : stream.feed(bytes, prefix);

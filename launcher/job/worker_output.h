@@ -43,7 +43,7 @@ class WorkerOutput {
   HistoryWriter& history_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
-  std::map<Source, LineCutter> streams_;
+  std::map<Source, LineSplitter> streams_;
   std::optional<LogFiles> files_;
   std::map<int, std::string> error_ends_;
   bool warned_ = false;

@@ -11,8 +11,8 @@
 namespace hvd {
 namespace {
 
-using Observation = pb::Observation;
-using Operation = Observation::Operation;
+using pb::WorkerSample;
+using Operation = WorkerSample::Operation;
 
 // A rank whose operation has been in flight this long is no longer just passing through it.
 constexpr double kWaitingAfter = 1;
@@ -20,12 +20,12 @@ constexpr double kStragglerLead = 0.25;
 constexpr size_t kMaxGroups = 6;
 constexpr size_t kMaxFrames = 10;
 
-bool has_joined(const Observation& seen) {
+bool has_joined(const WorkerSample& seen) {
   return std::ranges::any_of(seen.pending(), [](auto& op) { return op.name() == "join"; });
 }
 
 // Null if nothing but a join is in flight: that is meant to wait.
-const Operation* oldest_pending(const Observation& seen) {
+const Operation* oldest_pending(const WorkerSample& seen) {
   const auto found =
       std::ranges::find_if(seen.pending(), [](auto& op) { return op.name() != "join"; });
   return found == seen.pending().end() ? nullptr : &*found;
@@ -33,7 +33,7 @@ const Operation* oldest_pending(const Observation& seen) {
 
 double wait_of(const RankSamples& rank) {
   if (!rank.latest) return 0;
-  if (rank.latest->phase() == Observation::IN_INIT) return rank.latest->phase_age();
+  if (rank.latest->phase() == WorkerSample::IN_INIT) return rank.latest->phase_age();
   const Operation* oldest = oldest_pending(*rank.latest);
   return oldest != nullptr ? oldest->age() : 0;
 }
@@ -97,16 +97,16 @@ struct Subject {
   auto operator<=>(const Subject&) const = default;
 
   [[nodiscard]] bool is(const Operation& op) const { return op.set() == set && op.name() == name; }
-  [[nodiscard]] bool awaited_by(const Observation& seen) const {
-    if (name.empty()) return seen.phase() == Observation::IN_INIT;
+  [[nodiscard]] bool awaited_by(const WorkerSample& seen) const {
+    if (name.empty()) return seen.phase() == WorkerSample::IN_INIT;
     return std::ranges::any_of(seen.pending(), [this](auto& op) { return is(op); });
   }
   // A loop may have queued the same name several times, and the oldest is the one that counts.
-  [[nodiscard]] bool waits_for(Operation::Wait what, const Observation& seen) const {
+  [[nodiscard]] bool waits_for(Operation::Wait what, const WorkerSample& seen) const {
     const auto oldest = std::ranges::find_if(seen.pending(), [this](auto& op) { return is(op); });
     return oldest != seen.pending().end() && oldest->waits_for() == what;
   }
-  [[nodiscard]] bool needs(const Observation& seen) const {
+  [[nodiscard]] bool needs(const WorkerSample& seen) const {
     // A rank that has joined need not submit anything, but must still take part.
     if (set == 0) return name.empty() || !has_joined(seen) || seen.stopped();
     return std::ranges::find(seen.sets(), set) != seen.sets().end();
@@ -133,10 +133,10 @@ struct Culprits {
   void add(int rank, const RankSamples& sample, const Subject& subject) {
     ranks.push_back(rank);
     if (!sample.latest) return groups.add(rank, ' ' + sample.absence);
-    const Observation& seen = *sample.latest;
+    const WorkerSample& seen = *sample.latest;
     std::string doing = " running";
-    if (seen.phase() == Observation::BEFORE_INIT) doing = " has not called init()";
-    if (seen.phase() == Observation::SHUT_DOWN) doing = " has shut down";
+    if (seen.phase() == WorkerSample::BEFORE_INIT) doing = " has not called init()";
+    if (seen.phase() == WorkerSample::SHUT_DOWN) doing = " has shut down";
     if (seen.uninterruptible()) doing = " blocked in the kernel, as by a disk or file server";
     if (seen.stopped()) doing = " stopped by a signal or a debugger";
 
@@ -152,7 +152,7 @@ struct Culprits {
                      pending->set() == subject.set ? " instead" : " in another process set"),
                  cat(", for ", whole(pending->age())));
     } else if (seen.recent().empty()) {
-      groups.add(rank, doing + (seen.phase() == Observation::RUNNING ? "; no operation yet" : ""));
+      groups.add(rank, doing + (seen.phase() == WorkerSample::RUNNING ? "; no operation yet" : ""));
     } else {
       groups.add(rank, cat(doing, "; last finished ", in_quotes(seen.recent(0).name())),
                  cat(' ', whole(seen.recent(0).age()), " ago"));
@@ -177,18 +177,18 @@ std::string indented_stack(const std::string& stack) {
 
 RankSummary summarize(const RankSamples& rank) {
   if (!rank.latest) return {rank.absence};
-  const Observation& seen = *rank.latest;
+  const WorkerSample& seen = *rank.latest;
   RankSummary summary{wait_of(rank) >= kWaitingAfter ? "waiting" : "running"};
   if (has_joined(seen)) summary.state = "joined";
-  if (seen.phase() == Observation::BEFORE_INIT) summary.state = "starting";
-  if (seen.phase() == Observation::IN_INIT) summary.state = "in init";
-  if (seen.phase() == Observation::SHUT_DOWN) summary.state = "shut down";
+  if (seen.phase() == WorkerSample::BEFORE_INIT) summary.state = "starting";
+  if (seen.phase() == WorkerSample::IN_INIT) summary.state = "in init";
+  if (seen.phase() == WorkerSample::SHUT_DOWN) summary.state = "shut down";
   if (seen.stopped()) summary.state = "stopped";
   if (!seen.recent().empty()) summary.operation = seen.recent(0).name();
   if (!seen.pending().empty()) summary.operation = seen.pending(0).name();
 
   const double interval = rank.earlier ? seen.clock() - rank.earlier->clock() : 0;
-  if (interval <= 0 || seen.phase() != Observation::RUNNING) return summary;
+  if (interval <= 0 || seen.phase() != WorkerSample::RUNNING) return summary;
   summary.operations_per_second =
       static_cast<double>(seen.operations() - rank.earlier->operations()) / interval;
   summary.waiting_share = std::clamp((seen.waited() - rank.earlier->waited()) / interval, 0.0, 1.0);
@@ -224,7 +224,7 @@ std::string stall_report(std::span<const RankSamples> ranks, const Placement& pl
   bool in_nccl = false;
   Culprits culprits;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const std::optional<Observation>& seen = ranks[rank].latest;
+    const std::optional<WorkerSample>& seen = ranks[rank].latest;
     if (seen && subject.awaited_by(*seen) && !seen->stopped() &&
         !subject.waits_for(Operation::OWN_GPU, *seen)) {
       waiting.push_back(rank);
@@ -260,7 +260,7 @@ std::string stall_report(std::span<const RankSamples> ranks, const Placement& pl
   Groups stacks;
   for (const std::vector<int>* group : {&culprits.ranks, &waiting}) {
     for (const int rank : *group) {
-      const std::optional<Observation>& seen = ranks[rank].latest;
+      const std::optional<WorkerSample>& seen = ranks[rank].latest;
       if (seen && !seen->stack().empty()) stacks.add(rank, indented_stack(seen->stack()));
     }
   }

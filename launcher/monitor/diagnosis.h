@@ -6,14 +6,14 @@
 #include <string>
 
 #include "launcher/policy/placement.h"
-#include "proto/observation.pb.h"
+#include "proto/sample.pb.h"
 
 namespace hvd {
 
 // What is known of one rank. The spans below are by rank.
 struct RankSamples {
-  std::optional<pb::Observation> earlier;  // From a second or so before, for rates.
-  std::optional<pb::Observation> latest;
+  std::optional<pb::WorkerSample> earlier;  // From a second or so before, for rates.
+  std::optional<pb::WorkerSample> latest;
   // Without `latest`, why: "exited with status 0", "is on a host that does not answer".
   std::string absence;
 };

@@ -24,7 +24,7 @@ StatusCollector::StatusCollector(EventLoop& loop, Cluster& cluster, const Placem
                                  JobRecorder& recorder)
     : loop_(loop), cluster_(cluster), placement_(placement), recorder_(recorder), interval_(loop) {}
 
-void StatusCollector::look(StatusCallback callback) {
+void StatusCollector::request_status(StatusCallback callback) {
   callbacks_.push_back(std::move(callback));
   if (callbacks_.size() > 1) return;
   gather(Samples(placement_.size()), false, [this, asked = Clock::now()](const Samples& first) {
@@ -50,17 +50,17 @@ void StatusCollector::stalled() {
   });
 }
 
-void StatusCollector::heard(int host) {
+void StatusCollector::on_host_event(int host) {
   for (auto& [number, round] : rounds_) {
     if (!round.awaited.contains(host)) continue;
     round.deadline.start(kTimeToAnswer, [this, late = number] { end_round(late); });
   }
 }
 
-void StatusCollector::observed(int host, const pb::Observed& answer) {
+void StatusCollector::on_samples(int host, const pb::SampleReply& answer) {
   const auto round = rounds_.find(answer.round());
   if (round == rounds_.end()) return;
-  for (const pb::Observation& seen : answer.workers()) {
+  for (const pb::WorkerSample& seen : answer.workers()) {
     round->second.samples.at(seen.worker()).latest = seen;
   }
   settle(answer.round(), host);
@@ -83,8 +83,8 @@ void StatusCollector::gather(Samples samples, bool with_stacks, std::function<vo
   round.samples = std::move(samples);
   round.done = std::move(done);
   pb::Command command;
-  command.mutable_observe()->set_round(number);
-  command.mutable_observe()->set_stacks(with_stacks);
+  command.mutable_sample_request()->set_round(number);
+  command.mutable_sample_request()->set_stacks(with_stacks);
   for (int host = 0; host < cluster_.size(); ++host) {
     if (cluster_.connected(host)) round.awaited.insert(host);
     cluster_.send(host, command);
@@ -124,7 +124,7 @@ LiveView StatusCollector::view_of(const Samples& samples, bool with_report) cons
   for (const RankSamples& sample : samples) {
     const RankSummary summary = summarize(sample);
     LiveView::Rank& rank = view.ranks.emplace_back(summary.state, summary.operation);
-    if (!sample.latest || sample.latest->phase() == pb::Observation::BEFORE_INIT) continue;
+    if (!sample.latest || sample.latest->phase() == pb::WorkerSample::BEFORE_INIT) continue;
     rank.pid = sample.latest->pid();
     rank.operations = sample.latest->operations();
     rank.waiting = summary.waiting_share;

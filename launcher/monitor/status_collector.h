@@ -23,14 +23,14 @@ class StatusCollector {
                   JobRecorder& recorder);
 
   // Answers after about a second, which it takes to measure rates.
-  void look(StatusCallback callback);
+  void request_status(StatusCallback callback);
   // A worker says that something has waited too long. Each stall is reported once.
   void stalled();
   [[nodiscard]] bool is_reporting() const { return reporting_; }
 
   // Any event has come from the host, so an answer that it owes may be next in line.
-  void heard(int host);
-  void observed(int host, const pb::Observed& answer);
+  void on_host_event(int host);
+  void on_samples(int host, const pb::SampleReply& answer);
   void host_lost(int host);
   // Answers those who still wait.
   void close();

@@ -38,7 +38,7 @@ class LogFile {
     }
     const int error = errno;
     // A descriptor gets the lowest free number, so this leaves half of them to the hosts.
-    if (std::cmp_greater_equal(file_.get(), most_open_files() / 2)) file_.reset();
+    if (std::cmp_greater_equal(file_.get(), max_open_files() / 2)) file_.reset();
     if (written < 0) {
       fail(ErrorKind::system, "cannot write ", path_, ": ",
            error == EAGAIN ? "nothing reads it" : write_error_text(error));

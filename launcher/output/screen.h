@@ -41,7 +41,7 @@ class Screen {
 
  private:
   struct Stream {
-    LineCutter lines;
+    LineSplitter lines;
     int rank = 0;          // Under which it was last shown.
     bool redraws = false;  // Its last line ended with "\r".
   };

@@ -36,7 +36,7 @@ hvdrun_fuzzer(job_files LIBRARIES hvd_history)
 hvdrun_fuzzer(environment_files LIBRARIES hvd_config)
 hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
 hvdrun_fuzzer(control_plane LIBRARIES hvd_hosts)
-hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_observation
+hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_sample
   FROM hvd_agent hvd_policy ONLY agent/worker_sampler.cpp common/lines.cpp proto/packing.cpp)
 hvdrun_fuzzer(data_plane LIBRARIES hvd_rendezvous
   FROM hvd_engine

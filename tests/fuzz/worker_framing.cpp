@@ -60,18 +60,18 @@ void ring(const std::string& bytes) {
   put(flight_recorder::kStackVariable, bytes, 0);
   let_open(path_for_others(sampler.files().at(flight_recorder::kStackVariable)));
 
-  const pb::Observation seen = surely("observing", [&] { return sampler.observe(); });
-  require(pb::Observation::Phase_IsValid(seen.phase()), "the phase is ", int{seen.phase()});
+  const pb::WorkerSample seen = surely("observing", [&] { return sampler.take_sample(); });
+  require(pb::WorkerSample::Phase_IsValid(seen.phase()), "the phase is ", int{seen.phase()});
   require(std::isfinite(seen.phase_age()) && std::isfinite(seen.waited()), "a time is not finite");
   for (const auto& operation : seen.pending()) {
     require(operation.name().size() <= sizeof(flight_recorder::Entry::name),
             "a name overruns its entry");
   }
-  require(pb::Observation().ParseFromString(seen.SerializeAsString()), "it cannot be sent");
+  require(pb::WorkerSample().ParseFromString(seen.SerializeAsString()), "it cannot be sent");
 }
 
 std::string lines_of(std::string_view bytes, size_t read_size, std::string_view prefix) {
-  LineCutter cutter;
+  LineSplitter cutter;
   std::string lines;
   for (size_t at = 0; at < bytes.size(); at += read_size) {
     lines += cutter.feed(bytes.substr(at, read_size), prefix);

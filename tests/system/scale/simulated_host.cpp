@@ -58,7 +58,8 @@ void SimulatedHost::obey(const pb::Command& command) {
   for (const pb::Start::Worker& worker : command.start().workers()) join(worker.id(), false);
   if (command.has_deliver()) relay_.deliver(command.deliver());
   if (command.has_signal()) signal(command.signal().worker(), command.signal().number());
-  if (command.has_observe()) observe_after(command.observe(), plot_ == "backlog" ? 8 : 0);
+  if (command.has_sample_request())
+    sample_after(command.sample_request(), plot_ == "backlog" ? 8 : 0);
   while (command.has_abort() && !ranks_.empty()) lose_peer(ranks_.begin()->first, command.abort());
   if (command.has_finish()) print(0, pb::Output::END, "");
 }
@@ -85,35 +86,35 @@ void SimulatedHost::probe(const pb::Probe& request) {
   link_.send(std::move(event));
 }
 
-void SimulatedHost::observe_after(const pb::Observe& request, int events) {
-  if (events == 0 || ranks_.empty()) return observe(request);
+void SimulatedHost::sample_after(const pb::SampleRequest& request, int events) {
+  if (events == 0 || ranks_.empty()) return sample_workers(request);
   pb::Event event = step_of(ranks_.begin()->first);
   event.mutable_rendezvous()->mutable_stalled();
   link_.send(std::move(event));
-  backlog_.start(std::chrono::milliseconds(500), [=, this] { observe_after(request, events - 1); });
+  backlog_.start(std::chrono::milliseconds(500), [=, this] { sample_after(request, events - 1); });
 }
 
-void SimulatedHost::observe(const pb::Observe& request) {
+void SimulatedHost::sample_workers(const pb::SampleRequest& request) {
   pb::Event event;
-  event.mutable_observed()->set_round(request.round());
+  event.mutable_sample_reply()->set_round(request.round());
   for (const auto& [worker, rank] : ranks_) {
-    pb::Observation& seen = *event.mutable_observed()->add_workers();
-    seen.set_worker(worker);
-    seen.set_phase(pb::Observation::RUNNING);
+    pb::WorkerSample& sample = *event.mutable_sample_reply()->add_workers();
+    sample.set_worker(worker);
+    sample.set_phase(pb::WorkerSample::RUNNING);
     for (int age = 1; age <= 4; ++age) {
-      pb::Observation::Operation& ended = *seen.add_recent();
+      pb::WorkerSample::Operation& ended = *sample.add_recent();
       ended.set_name(cat("gradients.", age));
       ended.set_age(kStallSeconds + age);
     }
     if (rank.stalled) {
-      pb::Observation::Operation& pending = *seen.add_pending();
+      pb::WorkerSample::Operation& pending = *sample.add_pending();
       pending.set_name("gradients.0");
       pending.set_age(kStallSeconds);
     }
     if (!request.stacks()) continue;
     for (int line = 1; line <= 10; ++line) {
-      *seen.mutable_stack() += cat("File \"/home/user/project/train.py\", line ", line, " in ",
-                                   rank.stalled ? "step\n" : "load_batch\n");
+      *sample.mutable_stack() += cat("File \"/home/user/project/train.py\", line ", line, " in ",
+                                     rank.stalled ? "step\n" : "load_batch\n");
     }
   }
   link_.send(std::move(event));

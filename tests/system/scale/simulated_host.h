@@ -57,8 +57,8 @@ class SimulatedHost {
   void obey(const pb::Command& command);
   void prepare(const pb::Prepare& request);
   void probe(const pb::Probe& request);
-  void observe_after(const pb::Observe& request, int events);
-  void observe(const pb::Observe& request);
+  void sample_after(const pb::SampleRequest& request, int events);
+  void sample_workers(const pb::SampleRequest& request);
   void deliver(const pb::Deliver& delivery);
   const frames::Frame& decode(const std::string& packed);
   void signal(int worker, int number);

@@ -10,11 +10,11 @@
 #include "tests/unit/catch.h"
 
 using namespace hvd;
-using pb::Observation;
+using pb::WorkerSample;
 
 namespace {
 
-void set(Observation::Operation& operation, const std::string& name, double age,
+void set(WorkerSample::Operation& operation, const std::string& name, double age,
          uint64_t serial = 0) {
   operation.set_name(name);
   operation.set_age(age);
@@ -28,13 +28,13 @@ struct Stall {
 
   Stall() {
     for (RankSamples& rank : ranks) {
-      rank.latest.emplace().set_phase(Observation::RUNNING);
+      rank.latest.emplace().set_phase(WorkerSample::RUNNING);
       set(*rank.latest->add_pending(), "allreduce.loss", 61);
       set(*rank.latest->add_recent(), "allreduce.grad", 62);
       rank.latest->set_stack("File \"train.py\", line 9 in step\n");
     }
   }
-  Observation& operator[](int rank) { return *ranks[rank].latest; }
+  WorkerSample& operator[](int rank) { return *ranks[rank].latest; }
   [[nodiscard]] std::string report() const { return stall_report(ranks, placement); }
 };
 
@@ -82,7 +82,7 @@ TEST_CASE("each reason for a stall is told apart") {
   SECTION("init") {
     for (int rank = 0; rank < 6; ++rank) {
       job[rank].Clear();
-      job[rank].set_phase(rank == 3 ? Observation::BEFORE_INIT : Observation::IN_INIT);
+      job[rank].set_phase(rank == 3 ? WorkerSample::BEFORE_INIT : WorkerSample::IN_INIT);
       job[rank].set_phase_age(60);
     }
     CHECK(job.report() ==
@@ -125,7 +125,7 @@ TEST_CASE("the straggler is the rank that the others wait for") {
 
 TEST_CASE("an agent reads what a worker records, and an old pending operation is never lost") {
   WorkerSampler sampler;
-  CHECK(sampler.observe().phase() == Observation::BEFORE_INIT);
+  CHECK(sampler.take_sample().phase() == WorkerSample::BEFORE_INIT);
   const Fd file =
       open_file(path_for_others(sampler.files().at(flight_recorder::kBufferVariable)), O_RDWR);
   void* memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ | PROT_WRITE,
@@ -139,8 +139,8 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   recorder.begin(7, long_name + "2");
   for (int i = 0; i < 2000; ++i) recorder.end(recorder.begin(0, cat("op", i)));
 
-  const Observation seen = sampler.observe();
-  CHECK(seen.phase() == Observation::RUNNING);
+  const WorkerSample seen = sampler.take_sample();
+  CHECK(seen.phase() == WorkerSample::RUNNING);
   CHECK(seen.operations() == 2000);
   CHECK(seen.sets(0) == 7);
   REQUIRE(seen.pending_size() == 2);
@@ -153,8 +153,8 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   // A stray write in the worker.
   auto& damaged = *static_cast<flight_recorder::Buffer*>(memory);
   damaged.phase_since = INT64_MIN;
-  CHECK(sampler.observe().phase_age() > 9e9);
+  CHECK(sampler.take_sample().phase_age() > 9e9);
   damaged.phase = flight_recorder::Phase{77};
-  CHECK(sampler.observe().phase() == Observation::BEFORE_INIT);
+  CHECK(sampler.take_sample().phase() == WorkerSample::BEFORE_INIT);
   ::munmap(memory, sizeof(flight_recorder::Buffer));
 }
