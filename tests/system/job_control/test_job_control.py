@@ -134,7 +134,8 @@ def test_a_job_whose_launcher_died_is_lost(store):
         other.finish()
         assert status()["pid"] == job.process.pid
         [lost] = [listed["id"] for listed in jobs() if listed["state"] == "lost"]
-    hvdrun("logs", "-f", lost).check()
+    for flags in ([], ["-f"]):
+        assert "end of the output may be missing" in hvdrun("logs", *flags, lost).check().stderr
     copy_of(store / lost, "0000000a", host="elsewhere")
     copy_of(store / lost, "0000000b", host="elsewhere", updated=time.time() - 3600)
     assert [status(name)["state"] for name in ("0000000a", "0000000b")] == ["running", "lost"]
