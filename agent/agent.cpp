@@ -38,14 +38,14 @@ Fd relay_to_socket(Fd input, Fd output) {
 Fd standard_streams() {
   Fd input(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3));
   Fd output(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
-  const Fd nothing = open_file("/dev/null", O_RDWR);
-  ::dup2(nothing.get(), STDIN_FILENO);
-  ::dup2(nothing.get(), STDOUT_FILENO);
-  struct stat in{};
-  struct stat out{};
+  const Fd dev_null = open_file("/dev/null", O_RDWR);
+  ::dup2(dev_null.get(), STDIN_FILENO);
+  ::dup2(dev_null.get(), STDOUT_FILENO);
+  struct stat in {};
+  struct stat out {};
   ::fstat(input.get(), &in);
   ::fstat(output.get(), &out);
-  // The launcher made this socket for us. Any other may be shared, or of a kind that gRPC dislikes.
+  // The launcher made this socket for us. Any other may be shared, or of a kind that gRPC rejects.
   if (in.st_ino == out.st_ino && peer_process(input.get()) == ::getppid()) return input;
   return relay_to_socket(std::move(input), std::move(output));
 }
@@ -61,14 +61,14 @@ Fd standard_streams() {
   for (const int signal : {SIGUSR1, SIGUSR2}) {
     loop.on_signal(signal, [&session, signal] { session.relay_signal(signal); });
   }
-  while (!session.over()) {
+  while (!session.finished()) {
     try {
-      loop.run_until([&] { return session.over(); });
+      loop.run_until([&] { return session.finished(); });
     } catch (const std::exception& error) {
       session.report_failure(error.what());
     }
   }
-  // Taking gRPC apart in order would only add to the time of every launch.
+  // An orderly shutdown of gRPC would only add to the time of every launch.
   std::_Exit(0);
 }
 

@@ -6,14 +6,14 @@
 
 namespace hvd {
 
-// Blocks until `from` has ended, or `to` takes no more.
+// Blocks until `from` has ended, or a write to `to` fails.
 void copy_until_closed(int from, int to);
 
-// From a standing agent to the agents of its jobs: it is draining. An elastic job then leaves the
-// host. It is ignored by default, so it cannot end an agent that is only just starting.
+// A standing agent sends this to the agents of its jobs when it drains, and an elastic job then
+// leaves the host. The signal is ignored by default, so it cannot end an agent that is starting.
 inline constexpr int kDrainSignal = SIGURG;
 
-// If `argument` is one of those that hvdrun starts itself with, plays that part and exits.
+// If `argument` is an --internal-* one, runs that command and exits.
 void run_internal_command(std::string_view argument);
 
 }  // namespace hvd

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <map>
-#include <string>
 #include <utility>
 
 #include "common/lines.h"
@@ -19,7 +18,7 @@ class BatchLog {
 
  private:
   pb::BatchLog files_;
-  std::map<std::pair<int, int>, LineSplitter> streams_;  // By worker and kind.
+  std::map<std::pair<int, int>, LineSplitter> streams_;  // The key is the worker and the kind.
 };
 
 }  // namespace hvd

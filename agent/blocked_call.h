@@ -17,12 +17,12 @@
 namespace hvd {
 
 struct BlockedCall {
-  long number = -1;  // Negative if the thread is in none.
+  long number = -1;  // The number is negative if the thread is in no system call.
   uint64_t first = 0;
   uint64_t second = 0;
 };
 
-// `thread` is its directory in /proc. There is no result if we may not look.
+// `thread` is its directory in /proc. There is no result if we lack the permission.
 inline std::optional<BlockedCall> blocked_call(const std::string& thread) {
   const std::string text = text_if_readable(thread + "/syscall");
   if (text.empty()) return std::nullopt;
@@ -31,7 +31,7 @@ inline std::optional<BlockedCall> blocked_call(const std::string& thread) {
   return words >> call.number >> std::hex >> call.first >> call.second ? call : BlockedCall{};
 }
 
-// What an argument points to, or as much of it as can be read.
+// Reads what an argument points to, or as much of it as can be read.
 template <typename Item>
 std::vector<Item> read_argument(const std::string& thread, uint64_t address, uint64_t count) {
   std::vector<Item> items(count);

@@ -15,7 +15,7 @@
 namespace hvd {
 namespace {
 
-// The most that Linux can be built for.
+// Linux cannot be built for more CPUs than this.
 constexpr int kMaxCpus = 8192;
 constexpr size_t kSets = kMaxCpus / CPU_SETSIZE;
 constexpr size_t kMaskBytes = kSets * sizeof(cpu_set_t);
@@ -26,13 +26,13 @@ bool bind_to(const Cpus& cpus) {
   return ::sched_setaffinity(0, kMaskBytes, mask.data()) == 0;
 }
 
-Cpus common(const Cpus& one, const Cpus& other) {
+Cpus intersection(const Cpus& one, const Cpus& other) {
   Cpus both;
   std::ranges::set_intersection(one, other, std::back_inserter(both));
   return both;
 }
 
-// "QUOTA PERIOD", where the first is "max" or -1 for none.
+// Parses "QUOTA PERIOD", where the quota is "max" or -1 if there is none.
 std::optional<double> quota_of(const std::string& text) {
   const std::vector<std::string> words = split_words(text);
   if (words.size() != 2) return std::nullopt;
@@ -41,37 +41,37 @@ std::optional<double> quota_of(const std::string& text) {
   return time > 0 && period > 0 ? std::optional(*time / *period) : std::nullopt;
 }
 
-// The tightest of our control group and those above it, in either version of the hierarchy.
+// Returns the lowest quota of our cgroup and its ancestors, in cgroup v1 or v2.
 std::optional<double> find_quota(const std::string& root) {
-  std::optional<double> least;
+  std::optional<double> lowest;
   for (const std::string& line : split(text_if_readable(root + "/proc/self/cgroup"), '\n')) {
     const std::vector<std::string> fields = split(line, ':');
     if (fields.size() != 3) continue;
-    const bool is_old = std::ranges::count(split_list(fields[1]), "cpu") > 0;
-    if (!is_old && !fields[1].empty()) continue;
+    const bool is_v1 = std::ranges::count(split_list(fields[1]), "cpu") > 0;
+    if (!is_v1 && !fields[1].empty()) continue;
     for (std::filesystem::path group = fields[2];; group = group.parent_path()) {
-      const std::string folder = cat(root, "/sys/fs/cgroup", is_old ? "/cpu" : "", group.native());
-      const auto quota = quota_of(is_old ? cat(text_if_readable(folder + "/cpu.cfs_quota_us"), ' ',
-                                               text_if_readable(folder + "/cpu.cfs_period_us"))
-                                         : text_if_readable(folder + "/cpu.max"));
-      if (quota && (!least || quota < least)) least = quota;
+      const std::string folder = cat(root, "/sys/fs/cgroup", is_v1 ? "/cpu" : "", group.native());
+      const auto quota = quota_of(is_v1 ? cat(text_if_readable(folder + "/cpu.cfs_quota_us"), ' ',
+                                              text_if_readable(folder + "/cpu.cfs_period_us"))
+                                        : text_if_readable(folder + "/cpu.max"));
+      if (quota && (!lowest || quota < lowest)) lowest = quota;
       if (!group.has_relative_path()) break;
     }
   }
-  return least;
+  return lowest;
 }
 
 std::vector<Cpus> cores_within(const std::vector<Cpus>& cores, const Cpus& cpus) {
   std::vector<Cpus> some;
   std::ranges::copy_if(cores, std::back_inserter(some),
-                       [&](const Cpus& core) { return !common(core, cpus).empty(); });
+                       [&](const Cpus& core) { return !intersection(core, cpus).empty(); });
   return some;
 }
 
-// Part `place` of `parts`. With too few cores for that, workers share them.
-CpuSet part_of(const std::vector<Cpus>& cores, size_t place, size_t parts) {
-  const size_t first = place * cores.size() / parts;
-  const size_t end = std::max((place + 1) * cores.size() / parts, first + 1);
+// Returns part `index` of `parts`. With too few cores for that, workers share them.
+CpuSet part_of(const std::vector<Cpus>& cores, size_t index, size_t parts) {
+  const size_t first = index * cores.size() / parts;
+  const size_t end = std::max((index + 1) * cores.size() / parts, first + 1);
   Cpus cpus;
   for (size_t i = first; i < end; ++i) cpus.insert(cpus.end(), cores[i].begin(), cores[i].end());
   std::ranges::sort(cpus);
@@ -109,14 +109,14 @@ Processors find_processors(const Cpus& allowed, const std::string& root) {
     const Cpus cpus = parse_cpu_list(text_if_readable(cat(system, "/node/node", node, "/cpulist")));
     std::ranges::set_intersection(cpus, allowed, std::back_inserter(in_order));
   }
-  in_order.insert(in_order.end(), allowed.begin(), allowed.end());  // Those of no known node.
+  in_order.insert(in_order.end(), allowed.begin(), allowed.end());  // Some are on no known node.
 
   Processors processors{.quota = find_quota(root)};
   std::set<int> seen;
   for (const int cpu : in_order) {
     if (seen.contains(cpu)) continue;
     const std::string siblings = cat(system, "/cpu/cpu", cpu, "/topology/thread_siblings_list");
-    Cpus core = common(parse_cpu_list(text_if_readable(siblings)), allowed);
+    Cpus core = intersection(parse_cpu_list(text_if_readable(siblings)), allowed);
     if (!std::ranges::binary_search(core, cpu)) core = {cpu};
     seen.insert(core.begin(), core.end());
     processors.cores.push_back(std::move(core));
@@ -129,7 +129,7 @@ Cpus cpus_near(const std::string& pci_address, const std::string& root) {
       cat(root, "/sys/bus/pci/devices/", lower_case(pci_address), "/local_cpulist")));
 }
 
-int threads_for_each(const Processors& processors, int max_local_workers) {
+int threads_per_worker(const Processors& processors, int max_local_workers) {
   const auto cores = static_cast<double>(processors.cores.size());
   return std::max(
       1, static_cast<int>(std::min(cores, processors.quota.value_or(cores)) / max_local_workers));
@@ -137,31 +137,31 @@ int threads_for_each(const Processors& processors, int max_local_workers) {
 
 CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
                   int max_local_workers) {
-  // By the cores that they draw on. A scheduler may have given us none of those near a GPU.
+  // Ranks are grouped by their GPUs' cores, of which a scheduler may have given us none.
   std::map<std::vector<Cpus>, std::vector<int>> groups;
-  std::vector<Cpus> mine;
+  std::vector<Cpus> own;
   for (int rank = 0; rank < std::max(max_local_workers, local_rank + 1); ++rank) {
     std::vector<Cpus> near;
     if (rank < std::ssize(near_gpu)) near = cores_within(processors.cores, near_gpu[rank]);
-    if (rank == local_rank) mine = near;
+    if (rank == local_rank) own = near;
     groups[near].push_back(rank);
   }
-  const std::vector<int>& group = groups[mine];
-  if (mine.empty()) {
-    mine = processors.cores;
+  const std::vector<int>& group = groups[own];
+  if (own.empty()) {
+    own = processors.cores;
     for (const auto& [taken, ranks] : groups) {
-      std::erase_if(mine, [&](const Cpus& core) { return std::ranges::count(taken, core) > 0; });
+      std::erase_if(own, [&](const Cpus& core) { return std::ranges::count(taken, core) > 0; });
     }
-    if (mine.empty()) mine = processors.cores;
+    if (own.empty()) own = processors.cores;
   }
-  return part_of(mine, std::ranges::find(group, local_rank) - group.begin(), group.size());
+  return part_of(own, std::ranges::find(group, local_rank) - group.begin(), group.size());
 }
 
-Binding::Binding(const Cpus& cpus) : before_(allowed_cpus()) {
+ScopedAffinity::ScopedAffinity(const Cpus& cpus) : before_(allowed_cpus()) {
   if (!bind_to(cpus)) fail_errno("cannot bind a worker to the processors ", join(cpus));
 }
 
-Binding::~Binding() {
+ScopedAffinity::~ScopedAffinity() {
   bind_to(before_);
 }
 

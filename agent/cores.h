@@ -1,4 +1,4 @@
-// This host's processors, and each worker's share of them.
+// This host's processors, and each worker's CPU set.
 #pragma once
 
 #include <optional>
@@ -7,21 +7,21 @@
 
 namespace hvd {
 
-using Cpus = std::vector<int>;  // Ascending.
+using Cpus = std::vector<int>;  // The numbers ascend.
 
-// As the kernel writes them: "0-3,8".
+// Parses a list as the kernel writes it, such as "0-3,8".
 Cpus parse_cpu_list(const std::string& text);
 
 struct Processors {
-  // Those that we may use, a NUMA node at a time. Each is its hardware threads.
+  // The cores that we may use, ordered by NUMA node. Each is a list of its hardware threads.
   std::vector<Cpus> cores;
-  std::optional<double> quota;  // In cores, if a control group limits our time.
+  std::optional<double> quota;  // The cgroup's CPU quota in cores, if there is one.
 };
 
 // `root` is where /proc and /sys are.
 Processors find_processors(const Cpus& allowed, const std::string& root = "");
 Cpus allowed_cpus();
-// Those on the NUMA node of the device at this PCI address. None if that is unknown.
+// Returns the CPUs on the NUMA node of the device at this PCI address, or none if it is unknown.
 Cpus cpus_near(const std::string& pci_address, const std::string& root = "");
 
 struct CpuSet {
@@ -29,19 +29,19 @@ struct CpuSet {
   int cores = 0;
 };
 
-// For OMP_NUM_THREADS. Hardware threads share a core's vector units, so only cores count.
-int threads_for_each(const Processors& processors, int max_local_workers);
-// What a worker is bound to. `near_gpu` is by local rank, and may be shorter than `sharers`.
+// Returns OMP_NUM_THREADS. Hardware threads share a core's vector units, so only cores count.
+int threads_per_worker(const Processors& processors, int max_local_workers);
+// Returns what a worker is bound to. `near_gpu` is by local rank, and may lack the last ranks.
 // Workers whose GPUs are near the same cores divide those; all the others divide the rest.
 CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
                   int max_local_workers);
 
 // Binds the calling thread, and so what it starts, for as long as this lives.
-class Binding {
+class ScopedAffinity {
  public:
-  explicit Binding(const Cpus& cpus);
-  Binding(const Binding&) = delete;
-  ~Binding();
+  explicit ScopedAffinity(const Cpus& cpus);
+  ScopedAffinity(const ScopedAffinity&) = delete;
+  ~ScopedAffinity();
 
  private:
   Cpus before_;

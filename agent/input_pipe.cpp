@@ -21,10 +21,10 @@ InputPipe::InputPipe(EventLoop& loop, Fd writing_end, std::function<void(size_t)
   ::fcntl(pipe_.get(), F_SETPIPE_SZ, 1);
 }
 
-void InputPipe::feed(std::string piece) {
-  if (piece.empty()) close();
+void InputPipe::feed(std::string chunk) {
+  if (chunk.empty()) close();
   if (!pipe_) return;
-  piece_ = std::move(piece);
+  chunk_ = std::move(chunk);
   write_more();
 }
 
@@ -45,8 +45,8 @@ void InputPipe::close() {
 }
 
 void InputPipe::write_more() {
-  if (written_ < piece_.size()) {
-    const ssize_t size = ::write(pipe_.get(), &piece_[written_], piece_.size() - written_);
+  if (written_ < chunk_.size()) {
+    const ssize_t size = ::write(pipe_.get(), &chunk_[written_], chunk_.size() - written_);
     if (size < 0 && errno != EAGAIN) return close();
     if (size > 0) written_ += size;
     return pipe_.when_writable([this] { write_more(); });

@@ -11,12 +11,12 @@ namespace hvd {
 
 class InputPipe {
  public:
-  // `on_taken` gets the size of each piece once it is read, or at close() the part that was.
+  // `on_taken` gets the size of each chunk once it is read, or at close() the part that was.
   InputPipe(EventLoop& loop, Fd writing_end, std::function<void(size_t)> on_taken);
 
-  // One piece at a time. An empty one ends the input.
-  void feed(std::string piece);
-  // Calls back once a descendant of `ancestor` waits for input, or if there is no telling.
+  // Takes one chunk at a time. An empty one ends the input.
+  void feed(std::string chunk);
+  // Calls back once a descendant of `ancestor` waits for input, or if that cannot be found out.
   void when_awaited(pid_t ancestor, Callback callback);
   void close();
 
@@ -27,8 +27,8 @@ class InputPipe {
   Watched pipe_;
   Timer timer_;
   std::function<void(size_t)> on_taken_;
-  std::string piece_;
-  size_t written_ = 0;  // Of the piece.
+  std::string chunk_;
+  size_t written_ = 0;  // The bytes of the chunk that are written.
 };
 
 }  // namespace hvd

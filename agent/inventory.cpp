@@ -1,12 +1,12 @@
 #include "agent/inventory.h"
 
-#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
 
+#include "agent/cores.h"
 #include "agent/gpus.h"
 #include "agent/problems.h"
 #include "common/strings.h"
@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// It imports no framework, which would take seconds and might claim a GPU.
+// The script imports no framework, which would take seconds and might claim a GPU.
 constexpr const char* kPythonScript = R"py(
 import ctypes, glob, importlib.metadata, importlib.util, os, platform, sys
 
@@ -56,8 +56,8 @@ std::optional<std::string> find_python(const ProcessSpec& process) {
   return python ? python : find_program("python3", process.environment, process.directory);
 }
 
-// Returns the facts.
-Environment ask_python(const ProcessSpec& process, bool inspect, pb::Prepared& report) {
+// Adds the packages and markers to `report`, and returns the facts.
+Environment query_python(const ProcessSpec& process, bool inspect, pb::Prepared& report) {
   const auto python = find_python(process);
   if (!python) return {};
   const Captured answer =
@@ -84,7 +84,7 @@ Environment ask_python(const ProcessSpec& process, bool inspect, pb::Prepared& r
   return facts;
 }
 
-// Each has a file conda-meta/NAME-VERSION-BUILD.json, and only the name may hold dashes.
+// Each package has a file conda-meta/NAME-VERSION-BUILD.json, and only the name may hold dashes.
 void list_conda_packages(const std::string& prefix, pb::Prepared& report) {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(prefix + "/conda-meta", absent)) {
@@ -104,8 +104,7 @@ std::string size_text(uint64_t bytes) {
 }
 
 void inspect_limits(Environment& facts, pb::Prepared& report) {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) facts["cores"] = cat(CPU_COUNT(&cores));
+  facts["cores"] = cat(allowed_cpus().size());
   facts["memory"] = size_text(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   facts["open_files"] = cat(open_file_limit());
   if (open_file_limit() < 1024) {
@@ -150,17 +149,17 @@ void check_script(const ProcessSpec& process, const Environment& facts, pb::Prep
 
 void list_packages(const ProcessSpec& process, pb::Prepared& report) {
   list_conda_packages(value_of(process.environment, "CONDA_PREFIX"), report);
-  ask_python(process, false, report);
+  query_python(process, false, report);
 }
 
 void inspect_host(const ProcessSpec& process, pb::Prepared& report) {
   list_conda_packages(value_of(process.environment, "CONDA_PREFIX"), report);
-  Environment facts = ask_python(process, true, report);
+  Environment facts = query_python(process, true, report);
   check_script(process, facts, report);
   const Gpus gpus = find_gpus(process.environment);
   report.set_gpus(gpus.count);
   facts["driver"] = gpus.driver;
-  if (gpus.trouble) {
+  if (gpus.driver_broken) {
     add_problem(report, Severity::warning, "NVIDIA's driver does not work: " + gpus.driver,
                 "see what nvidia-smi says there");
   }

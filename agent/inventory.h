@@ -9,7 +9,7 @@ namespace hvd {
 // Adds the conda and Python packages, and what environment markers ask about.
 void list_packages(const ProcessSpec& process, pb::Prepared& report);
 
-// Adds all that, and the facts and problems that `hvdrun check` shows.
+// Adds the same, and the facts and problems that `hvdrun check` shows.
 void inspect_host(const ProcessSpec& process, pb::Prepared& report);
 
 }  // namespace hvd

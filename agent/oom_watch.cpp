@@ -11,9 +11,9 @@
 namespace hvd {
 namespace {
 
-constexpr std::chrono::seconds kSamplePeriod{30};
+constexpr std::chrono::seconds kPollPeriod{30};
 
-// The file of our own cgroup or, where that is not visible or has none, of its nearest ancestor.
+// Returns the file of our own cgroup or, where that is hidden or has none, of its nearest ancestor.
 std::string counter_file() {
   for (const std::string& line : split(text_if_readable("/proc/self/cgroup"), '\n')) {
     const auto fields = split(line, ':');
@@ -32,7 +32,7 @@ std::string counter_file() {
 }  // namespace
 
 OomWatch::OomWatch(EventLoop& loop) : path_(counter_file()), timer_(loop) {
-  sample();
+  poll_count();
   older_ = newer_;
 }
 
@@ -42,9 +42,9 @@ int64_t OomWatch::count() const {
   return words.end() - key > 1 ? parse_integer(key[1]).value_or(0) : 0;
 }
 
-void OomWatch::sample() {
+void OomWatch::poll_count() {
   older_ = std::exchange(newer_, count());
-  timer_.start(kSamplePeriod, [this] { sample(); });
+  timer_.start(kPollPeriod, [this] { poll_count(); });
 }
 
 }  // namespace hvd

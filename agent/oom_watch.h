@@ -1,5 +1,5 @@
-// Tells whether the kernel's out-of-memory killer has struck lately. Users cannot read the kernel's
-// log, so this follows the count of kills in our memory cgroup, which the workers share.
+// Tells whether the kernel's OOM killer has killed a process recently. Users cannot read the
+// kernel's log, so this follows the count of kills in our memory cgroup, which the workers share.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,12 @@ class OomWatch {
  public:
   explicit OomWatch(EventLoop& loop);
 
-  // In the last half minute or more: a process with much memory takes many seconds to die.
-  [[nodiscard]] bool struck_lately() const { return count() > older_; }
+  // The window is 30 to 60 s, because a process with much memory takes many seconds to die.
+  [[nodiscard]] bool killed_recently() const { return count() > older_; }
 
  private:
   [[nodiscard]] int64_t count() const;
-  void sample();
+  void poll_count();
 
   std::string path_;
   Timer timer_;

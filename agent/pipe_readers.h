@@ -5,8 +5,8 @@
 
 namespace hvd {
 
-// Whether a descendant of `ancestor` is in read, select, poll or epoll for the pipe of which `pipe`
-// is an end. It is also true where the kernel does not let us look.
+// Returns whether a descendant of `ancestor` is in read, select, poll or epoll for the pipe of
+// which `pipe` is an end. It also returns true where the kernel denies us the information.
 bool may_wait_to_read(pid_t ancestor, int pipe);
 
 }  // namespace hvd

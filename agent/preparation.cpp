@@ -31,8 +31,8 @@ std::string choose_directory(const pb::Prepare& request, pb::Prepared& report) {
   return fallback;
 }
 
-// A worker would take the place that an outer launcher gave hvdrun for its own. Without these, the
-// runtime also knows that any which it does find come from a launcher that the worker has started.
+// A worker would mistake the rank that an outer launcher gave hvdrun for its own. Without these
+// variables, the runtime also knows that any which it finds come from a launcher inside the worker.
 void erase_outer_launchers(Environment& environment) {
   if (environment.contains("RANK") && environment.contains("WORLD_SIZE")) {
     for (const char* name :
@@ -56,7 +56,7 @@ void erase_outer_launchers(Environment& environment) {
 Environment inherit(const pb::Prepare& request) {
   Environment environment = current_environment();
   for (const pb::Variable& variable : request.inherited()) {
-    // These two carry over only if they are as good here as where they come from.
+    // These two variables carry over only if they name a directory that is writable here too.
     const bool is_folder = variable.name() == "HOME" || variable.name() == "TMPDIR";
     if (is_folder && ::access(variable.value().c_str(), W_OK) != 0) continue;
     environment[variable.name()] = variable.value();
@@ -99,13 +99,13 @@ void find_command(ProcessSpec& process, pb::Prepared& report) {
 
 // The kernel would only say "Argument list too long".
 bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
-  const auto most = static_cast<size_t>(32 * ::sysconf(_SC_PAGESIZE));
+  const auto max_bytes = static_cast<size_t>(32 * ::sysconf(_SC_PAGESIZE));
   bool fits = true;
   const auto check = [&](size_t size, const std::string& what) {
-    if (size < most) return;
+    if (size < max_bytes) return;
     fits = false;
     add_problem(report, Severity::cannot_run,
-                cat(what, " has ", size, " bytes, and Linux passes at most ", most - 1),
+                cat(what, " has ", size, " bytes, and Linux passes at most ", max_bytes - 1),
                 "split it, or put the text in a file");
   };
   for (size_t i = 0; i < process.arguments.size(); ++i) {

@@ -11,10 +11,10 @@ struct Preparation {
   ProcessSpec process;  // What all of this host's workers have in common.
   pb::Prepared report;
   Processors processors;
-  std::vector<Cpus> near_gpu;  // By ordinal, if the GPUs were counted.
+  std::vector<Cpus> near_gpu;  // Each GPU's local CPUs by ordinal, if the GPUs were counted.
 };
 
-// May block for a long time. It does not throw: the report holds the problems.
+// The call may block for a long time. It does not throw: the report holds the problems.
 Preparation prepare_host(const pb::Prepare& request);
 
 }  // namespace hvd

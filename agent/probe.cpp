@@ -76,8 +76,8 @@ ProbeListener::ProbeListener(EventLoop& loop, const pb::Prepare& request, pb::Pr
 }
 
 void ProbeListener::answer() {
-  while (const Fd caller{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    write_all(caller.get(), token_);
+  while (const Fd client{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    write_all(client.get(), token_);
   }
   socket_.when_readable([this] { answer(); });
 }

@@ -1,5 +1,5 @@
-// Finding out which addresses really lead from one host to another. Each host answers with a token
-// of its own, so that an address which every host has, such as docker0's, fools nobody.
+// Finds out which addresses really lead from one host to another. Each host answers with a token of
+// its own, so that an address which every host has, such as docker0's, is not mistaken for it.
 #pragma once
 
 #include <string>
@@ -11,7 +11,7 @@
 
 namespace hvd {
 
-// This host's addresses that the job may use between hosts.
+// Returns this host's addresses that the job may use between hosts.
 std::vector<InterfaceAddress> offered_addresses(const pb::Prepare& request);
 
 class ProbeListener {
@@ -29,7 +29,7 @@ class ProbeListener {
 // Tries all the addresses at once. It blocks for a few seconds if a target is out of reach.
 pb::Probed probe_targets(const pb::Probe& request);
 
-// A port that is free now. It is the last of the range, because ranks count up from the first.
+// Returns the last free port of the range, because ranks count up from the first.
 int find_free_port(int first_port, int last_port);
 
 }  // namespace hvd

@@ -27,7 +27,7 @@ RendezvousServer::RendezvousServer(EventLoop& loop, std::function<void(pb::Event
   listener_.when_readable([this] { accept(); });
 }
 
-Environment RendezvousServer::admit(int worker) {
+Environment RendezvousServer::register_worker(int worker) {
   const std::string token = cat(worker, '-', random_hex(8));
   worker_of_token_[token] = worker;
   return {{frames::kAgentVariable, name_}, {frames::kWorkerVariable, token}};
@@ -82,7 +82,7 @@ void RendezvousServer::await_frames(uint64_t id) {
   });
 }
 
-// False if the connection is gone.
+// Returns false if the connection is gone.
 bool RendezvousServer::read_frames(uint64_t id) {
   Connection& connection = connections_.at(id);
   try {
@@ -142,7 +142,7 @@ void RendezvousServer::join(uint64_t id, const frames::Join& request) {
          " was changed");
   }
   if (aborted_) fail(ErrorKind::aborted, *aborted_);
-  drain(found->second);  // What it said on its last connection comes first.
+  drain(found->second);  // The frames of the worker's previous connection come first.
   connections_.at(id).worker = found->second;
   pb::Event event = event_about(id);
   event.mutable_rendezvous()->mutable_joined()->set_commit(request.holding.commit);
@@ -174,7 +174,7 @@ void RendezvousServer::flush(uint64_t id) {
     connection.sent += std::max<ssize_t>(sent, 0);
     return connection.socket.when_writable([this, id] { flush(id); });
   }
-  std::string().swap(connection.unsent);  // Not cleared: a large job's table has megabytes.
+  std::string().swap(connection.unsent);  // clear() would keep a large job's megabytes.
   connection.sent = 0;
 }
 

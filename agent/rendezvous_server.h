@@ -18,11 +18,11 @@ class RendezvousServer {
   RendezvousServer(EventLoop& loop, std::function<void(pb::Event)> report);
 
   // Expects a worker, and returns the variables by which it finds this server.
-  Environment admit(int worker);
+  Environment register_worker(int worker);
   void deliver(const pb::Deliver& delivery);
   // Sends Abort to every connection, now and later.
   void abort(const std::string& reason);
-  // Reports all that the worker has sent so far, which must come before news of its exit.
+  // Reports all that the worker has sent so far, which must come before the event of its exit.
   void drain(int worker);
 
  private:
@@ -30,8 +30,8 @@ class RendezvousServer {
     Watched socket;
     frames::Decoder decoder;
     std::string unsent;
-    size_t sent = 0;            // Of that, so far.
-    std::optional<int> worker;  // Known once it has joined.
+    size_t sent = 0;            // The bytes of `unsent` that have gone out.
+    std::optional<int> worker;  // The worker is known once it has joined.
   };
 
   void accept();

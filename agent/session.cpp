@@ -15,13 +15,14 @@
 namespace hvd {
 namespace {
 
-// Between SIGTERM and SIGKILL when the launcher is gone.
-constexpr std::chrono::seconds kOrphanGrace{2};
-constexpr std::chrono::seconds kPatience{10};
-// Two pipes, and its connection for the rendezvous.
+// Workers have this long between SIGTERM and SIGKILL when the launcher is gone.
+constexpr std::chrono::seconds kOrphanGracePeriod{2};
+constexpr std::chrono::seconds kKillTimeout{10};
+// A worker costs two pipes, and its connection for the rendezvous.
 constexpr size_t kFilesPerWorker = 3;
+constexpr auto is_done = [](const auto& entry) { return entry.second->done(); };
 
-// The signals that have handlers keep them, and Session::report_signal passes over those.
+// Signals that have handlers keep them, and Session::report_signal ignores those.
 void ignore_unhandled(uint32_t signals) {
   for (int signal = 1; signal_bit(signal) != 0; ++signal) {
     struct sigaction action {};
@@ -39,9 +40,9 @@ Session::Session(EventLoop& loop, Fd socket, Role role)
       link_(loop, std::move(socket),
             {.on_command =
                  [this](const pb::Command& command) {
-                   // Nothing may escape from here, or the link would stop reading.
+                   // No exception may escape from here, or the link would stop reading.
                    try {
-                     obey(command);
+                     handle_command(command);
                    } catch (const std::exception& error) {
                      report_failure(error.what());
                    }
@@ -50,7 +51,7 @@ Session::Session(EventLoop& loop, Fd socket, Role role)
                  [this] {
                    for (auto& [id, worker] : workers_) worker->resume_output();
                  },
-             .on_lost = [this] { lose_launcher(); }}),
+             .on_lost = [this] { on_launcher_lost(); }}),
       rendezvous_(loop, [this](pb::Event event) { link_.send(std::move(event)); }),
       relay_(loop, {.on_delivery = [this](const pb::Deliver& given) { rendezvous_.deliver(given); },
                     .report = [this](pb::Event event) { link_.send(std::move(event)); }}),
@@ -59,19 +60,18 @@ Session::Session(EventLoop& loop, Fd socket, Role role)
       oom_watch_(loop),
       deadline_(loop) {}
 
-bool Session::over() const {
-  const auto gone = [](const auto& entry) { return entry.second->done(); };
-  return launcher_lost_ && (out_of_patience_ || std::ranges::all_of(workers_, gone));
+bool Session::finished() const {
+  return launcher_lost_ && (kill_timed_out_ || std::ranges::all_of(workers_, is_done));
 }
 
 void Session::relay_signal(int signal) {
-  // Elsewhere it comes from a scheduler that signals every process, the workers included.
+  // Outside Slurm, the sender is a scheduler that signals every process, the workers included.
   if (role_ != Role::slurm_task) return;
   for (auto& [id, worker] : workers_) worker->relay(signal);
 }
 
 void Session::report_signal(int signal) {
-  cancelled_ = cancelled_ || (role_ == Role::slurm_task && signal == SIGTERM);
+  cancelled_by_slurm_ = cancelled_by_slurm_ || (role_ == Role::slurm_task && signal == SIGTERM);
   if (signal != kDrainSignal && (request_.ignored_signals() & signal_bit(signal)) != 0) return;
   pb::Event event;
   event.set_signalled(signal);
@@ -84,7 +84,7 @@ void Session::report_failure(const std::string& text) {
   link_.send(std::move(event));
 }
 
-void Session::obey(const pb::Command& command) {
+void Session::handle_command(const pb::Command& command) {
   switch (command.kind_case()) {
     case pb::Command::kPrepare:
       return prepare(command.prepare());
@@ -150,16 +150,16 @@ int Session::call_request() {
 
 void Session::start(const pb::Start& request) {
   probe_listener_.reset();
-  // An elastic job may go through any number of them.
-  std::erase_if(workers_, [](const auto& entry) { return entry.second->done(); });
+  // Finished workers are dropped, because an elastic job may go through any number of them.
+  std::erase_if(workers_, is_done);
   const size_t count = workers_.size() + request.workers().size();
   const size_t files = count * (kFilesPerWorker + (request.call() ? 1 : 0));
   need_open_files(files, "there for " + counted(static_cast<int64_t>(count), "worker"));
   if (request.relay() && !relay_.listens() && open_files_fit(files + TableRelay::kOpenFiles)) {
     open_relay();
   }
-  // No heartbeat is sent while we wait for a limit to pass.
-  const auto end_of_patience =
+  // Retries at a process limit must be short, because no heartbeat is sent meanwhile.
+  const auto spawn_deadline =
       std::chrono::steady_clock::now() +
       std::min(kLimitRetryTimeout, std::chrono::duration<double>(request_.failure_timeout() / 3));
   ProcessSpec common = prepared_.process;
@@ -167,16 +167,16 @@ void Session::start(const pb::Start& request) {
   for (const pb::Start::Worker& entry : request.workers()) {
     const int id = entry.id();
     ProcessSpec process = common;
-    int threads = threads_for_each(prepared_.processors, request.max_local_workers());
-    std::optional<Binding> binding;
+    int threads = threads_per_worker(prepared_.processors, request.max_local_workers());
+    std::optional<ScopedAffinity> affinity;
     if (request.bind()) {
-      const CpuSet share = cpu_set_of(prepared_.processors, prepared_.near_gpu, entry.local_rank(),
-                                      request.max_local_workers());
-      threads = std::min(threads, share.cores);
-      binding.emplace(share.cpus);
+      const CpuSet cpu_set = cpu_set_of(prepared_.processors, prepared_.near_gpu,
+                                        entry.local_rank(), request.max_local_workers());
+      threads = std::min(threads, cpu_set.cores);
+      affinity.emplace(cpu_set.cpus);
     }
     process.environment.emplace("OMP_NUM_THREADS", cat(threads));
-    Environment own = with_variables(entry.variables(), rendezvous_.admit(id));
+    Environment own = with_variables(entry.variables(), rendezvous_.register_worker(id));
     Fd call_result;
     if (request.call()) {
       call_result = private_memory_file("hvdrun-call-result");
@@ -190,12 +190,15 @@ void Session::start(const pb::Start& request) {
                               .on_done = [this] { end_output_when_done(); },
                               .on_output = std::bind_front(&Session::send_output, this, rank)};
     WorkerSampler& sampler = monitor_.watch(id);
-    Worker::Plan plan{std::move(process), sampler.files(), std::move(call_result),
-                      entry.takes_input(), end_of_patience - std::chrono::steady_clock::now()};
-    auto worker = std::make_unique<Worker>(loop_, link_, subreapers_, id, std::move(plan),
+    Worker::Spec spec{.process = std::move(process),
+                      .files = sampler.files(),
+                      .call_result = std::move(call_result),
+                      .takes_input = entry.takes_input(),
+                      .spawn_timeout = spawn_deadline - std::chrono::steady_clock::now()};
+    auto worker = std::make_unique<Worker>(loop_, link_, subreapers_, id, std::move(spec),
                                            std::move(handlers));
-    sampler.hand_over(worker->subreaper());
-    workers_.emplace(id, std::move(worker)).first->second->follow();
+    sampler.transfer_files(worker->subreaper());
+    workers_.emplace(id, std::move(worker)).first->second->start_reporting();
   }
 }
 
@@ -223,20 +226,20 @@ void Session::report_exit(int worker, ExitStatus status) {
   event.mutable_exited()->set_worker(worker);
   event.mutable_exited()->set_code(status.code);
   event.mutable_exited()->set_signal(status.signal);
-  event.mutable_exited()->set_after_oom_kill(status.number() != 0 && oom_watch_.struck_lately());
+  event.mutable_exited()->set_after_oom_kill(status.number() != 0 && oom_watch_.killed_recently());
   link_.send(std::move(event));
-  release_finished_orphans();
+  clean_up_exited_orphans();
 }
 
 void Session::finish() {
   finishing_ = true;
-  release_workers();
+  clean_up_workers();
   end_output_when_done();
 }
 
 void Session::end_output_when_done() {
   const auto done = [this](const auto& entry) {
-    return entry.second->done() || (out_of_patience_ && !entry.second->tree_gone());
+    return entry.second->done() || (kill_timed_out_ && !entry.second->tree_gone());
   };
   if (!finishing_ || !std::ranges::all_of(workers_, done)) return;
   finishing_ = false;
@@ -245,7 +248,7 @@ void Session::end_output_when_done() {
   link_.send(std::move(end));
 }
 
-void Session::lose_launcher() {
+void Session::on_launcher_lost() {
   launcher_lost_ = true;
   if (request_.has_batch_log()) batch_log_.emplace(request_.batch_log());
   // Slurm may have killed the launcher to cancel the job. The ranks may then need each other to
@@ -254,30 +257,30 @@ void Session::lose_launcher() {
     rendezvous_.abort("the launcher is gone, or this host cannot reach it");
   }
   for (auto& [id, worker] : workers_) {
-    if (!worker->was_told_to_end()) worker->signal(SIGTERM);
+    if (!worker->got_sigterm()) worker->signal(SIGTERM);
     worker->resume_output();
   }
-  release_finished_orphans();
-  deadline_.start(kOrphanGrace, [this] { await_orphans(); });
+  clean_up_exited_orphans();
+  deadline_.start(kOrphanGracePeriod, [this] { await_orphans(); });
 }
 
-// What the last worker leaves behind should not use up the grace period.
-void Session::release_finished_orphans() {
+// Processes that the last worker leaves behind should not use up the grace period.
+void Session::clean_up_exited_orphans() {
   const auto exited = [](const auto& entry) { return entry.second->exited(); };
   if (!launcher_lost_ || !std::ranges::all_of(workers_, exited)) return;
-  for (auto& [id, worker] : workers_) worker->release();
+  for (auto& [id, worker] : workers_) worker->clean_up();
 }
 
 void Session::await_orphans() {
-  if (!cancelled_) return release_workers();
-  deadline_.start(std::chrono::duration<double>(request_.grace_period()) - kOrphanGrace,
-                  [this] { release_workers(); });
+  if (!cancelled_by_slurm_) return clean_up_workers();
+  deadline_.start(std::chrono::duration<double>(request_.grace_period()) - kOrphanGracePeriod,
+                  [this] { clean_up_workers(); });
 }
 
-void Session::release_workers() {
-  for (auto& [id, worker] : workers_) worker->release();
-  deadline_.start(kPatience, [this] {
-    out_of_patience_ = true;
+void Session::clean_up_workers() {
+  for (auto& [id, worker] : workers_) worker->clean_up();
+  deadline_.start(kKillTimeout, [this] {
+    kill_timed_out_ = true;
     end_output_when_done();
   });
 }

@@ -25,16 +25,16 @@ class Session {
 
   Session(EventLoop& loop, Fd socket, Role role);
 
-  // The launcher is gone, and so are the workers.
-  [[nodiscard]] bool over() const;
-  // The agent was told to stop. The launcher decides what that means for the job.
+  // Returns whether the launcher and all the workers are gone.
+  [[nodiscard]] bool finished() const;
+  // Reports that the agent was told to stop. The launcher decides what that means for the job.
   void report_signal(int signal);
-  // The agent got a SIGUSR1 or SIGUSR2.
+  // Passes on a SIGUSR1 or SIGUSR2 that the agent has received.
   void relay_signal(int signal);
   void report_failure(const std::string& text);
 
  private:
-  void obey(const pb::Command& command);
+  void handle_command(const pb::Command& command);
   void prepare(const pb::Prepare& request);
   void probe(const pb::Probe& request);
   int call_request();
@@ -44,10 +44,10 @@ class Session {
   void report_exit(int worker, ExitStatus status);
   void finish();
   void end_output_when_done();
-  void lose_launcher();
-  void release_finished_orphans();
+  void on_launcher_lost();
+  void clean_up_exited_orphans();
   void await_orphans();
-  void release_workers();
+  void clean_up_workers();
 
   EventLoop& loop_;
   Role role_;
@@ -62,13 +62,12 @@ class Session {
   Preparation prepared_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;
-  std::optional<BatchLog> batch_log_;  // Once the launcher is gone.
+  std::optional<BatchLog> batch_log_;  // The batch log takes over when the launcher is gone.
   Timer deadline_;
-  bool cancelled_ = false;  // By Slurm.
+  bool cancelled_by_slurm_ = false;
   bool finishing_ = false;
   bool launcher_lost_ = false;
-  bool out_of_patience_ =
-      false;  // Processes that SIGKILL does not end are left to their subreapers.
+  bool kill_timed_out_ = false;  // Processes that survive SIGKILL are left to their subreapers.
 };
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// Activating a conda or virtual environment on this host.
+// Activates a conda or virtual environment on this host.
 #pragma once
 
 #include "common/process.h"
@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-// Changes the process's variables as activation in a shell would, or adds a problem and is false.
+// Changes the process's variables as activation in a shell would. On failure it adds a problem.
 bool activate_software(const pb::Prepare& request, ProcessSpec& process, pb::Prepared& report);
 
 }  // namespace hvd

@@ -24,32 +24,35 @@
 namespace hvd {
 namespace {
 
-// How long what a finished worker left behind may take to end by itself: a `tee` that still has
-// output to write, or Python's resource tracker.
+// The processes that a finished worker leaves behind get this long to end by themselves: a `tee`
+// that still has output to write, or Python's resource tracker.
 constexpr std::chrono::milliseconds kLinger{1000};
-// The same after a failure, which has to end the job within 2 s.
+// They get less after a failure, which has to end the job within 2 s.
 constexpr std::chrono::milliseconds kShortLinger{300};
 
-// An order is the signal SIGRTMIN plus the number of a signal to pass on, or plus one of these.
-constexpr int kRelease = SIGTERM + 1;
-constexpr int kRelayUsr1 = kRelease + 1;
-constexpr int kRelayUsr2 = kRelease + 2;
+// A command is the signal SIGRTMIN plus the number of a signal to forward, or plus one of these.
+constexpr int kCleanUp = SIGTERM + 1;
+constexpr int kRelayUsr1 = kCleanUp + 1;
+constexpr int kRelayUsr2 = kCleanUp + 2;
 
-// One packet on the channel.
-struct Report {
+struct ExitReport {
   pid_t subreaper = 0;
   ExitStatus worker;
 };
 
 void report_exit(int channel, ExitStatus status) {
-  const Report report{::getpid(), status};
+  const ExitReport report{::getpid(), status};
   ::send(channel, &report, sizeof report, MSG_NOSIGNAL);
 }
 
-Fd watch_signals(int first, int last) {
-  sigset_t wanted;
-  sigemptyset(&wanted);
-  for (int signal = first; signal <= last; ++signal) sigaddset(&wanted, signal);
+sigset_t signal_range(int first, int last) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (int signal = first; signal <= last; ++signal) sigaddset(&set, signal);
+  return set;
+}
+
+Fd watch_signals(const sigset_t& wanted) {
   return Fd(::signalfd(-1, &wanted, SFD_NONBLOCK));
 }
 
@@ -63,7 +66,7 @@ std::vector<int> numbered_entries(const char* directory) {
   return numbers;
 }
 
-// Numbered as in proc_pid_stat(5).
+// The fields are numbered as in proc_pid_stat(5).
 enum Field { kParent = 4, kBlocked = 32, kCaught = 34 };
 
 int64_t stat_field(pid_t pid, Field field) {
@@ -73,7 +76,7 @@ int64_t stat_field(pid_t pid, Field field) {
   return std::ssize(rest) > field - 3 ? parse_integer(rest[field - 3]).value_or(0) : 0;
 }
 
-// The kernel's own list where it has one: a search by every subreaper grows with their square.
+// Prefers the kernel's list, because a search of /proc by every subreaper is quadratic.
 std::vector<pid_t> own_children() {
   std::vector<pid_t> children;
   const std::string list = text_if_readable(cat("/proc/self/task/", ::getpid(), "/children"));
@@ -95,8 +98,8 @@ uint64_t awaited_signals(pid_t pid) {
   return set.empty() ? 0 : set[0];
 }
 
-// Only to those that expect it. It would end a wrapping shell, or a script that is still importing.
-void offer_signal(pid_t group, int signal) {
+// Signals only processes that expect it. It would end a wrapping shell, or a script in its imports.
+void signal_if_handled(pid_t group, int signal) {
   for (const pid_t pid : numbered_entries("/proc")) {
     if (::getpgid(pid) != group) continue;
     const uint64_t expected =
@@ -105,8 +108,8 @@ void offer_signal(pid_t group, int signal) {
   }
 }
 
-// Whoever kills every hvdrun by its name or command line must miss the subreapers, which clean up.
-void take_own_name() {
+// A pkill of every hvdrun by name or command line must miss the subreapers, which clean up.
+void set_process_name() {
   constexpr std::string_view kName = "hvd-subreaper";
   ::prctl(PR_SET_NAME, std::string(kName).c_str());
   const Fd command_line(::open("/proc/self/cmdline", O_RDONLY));
@@ -116,64 +119,62 @@ void take_own_name() {
   kName.copy(program_invocation_name, kName.size());
 }
 
-class Tree {
+class ProcessTree {
  public:
-  Tree(pid_t agent, int channel, pid_t worker)
+  ProcessTree(pid_t agent, int channel, pid_t worker)
       : agent_(agent),
         channel_(channel),
         worker_(worker),
-        child_ended_(watch_signals(SIGCHLD, SIGCHLD)),
-        orders_(watch_signals(SIGRTMIN + 1, SIGRTMIN + kRelayUsr2)) {}
+        child_ended_(watch_signals(signal_range(SIGCHLD, SIGCHLD))),
+        commands_(watch_signals(signal_range(SIGRTMIN + 1, SIGRTMIN + kRelayUsr2))) {}
 
   // Returns when no process is left.
-  void keep() {
+  void supervise() {
     while (reap()) {
-      int signal = await_order();
-      if (signal == kRelayUsr1) signal = got_too(SIGUSR1) ? 0 : SIGUSR1;
-      if (signal == kRelayUsr2) signal = got_too(SIGUSR2) ? 0 : SIGUSR2;
+      int signal = await_command();
+      if (signal == kRelayUsr1) signal = received_directly(SIGUSR1) ? 0 : SIGUSR1;
+      if (signal == kRelayUsr2) signal = received_directly(SIGUSR2) ? 0 : SIGUSR2;
       if (signal == 0) continue;
-      if (signal == kRelease) {
+      if (signal == kCleanUp) {
         if (reported_) linger();
         return kill_all();
       }
       if (signal == SIGKILL) return kill_all();
       terminating_ = terminating_ || signal == SIGTERM;
-      if (!reported_) pass_on(signal);
+      if (!reported_) forward_signal(signal);
     }
   }
 
  private:
-  // Zero if something else has happened. An agent that is gone has released us.
-  [[nodiscard]] int await_order() const {
+  // Returns zero if something else has happened. The agent's death counts as kCleanUp.
+  [[nodiscard]] int await_command() const {
     pollfd events[3] = {
-        {channel_, POLLIN, 0}, {orders_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
+        {channel_, POLLIN, 0}, {commands_.get(), POLLIN, 0}, {child_ended_.get(), POLLIN, 0}};
     ::poll(events, 3, -1);
-    signalfd_siginfo order{};
-    if (::read(orders_.get(), &order, sizeof order) < 0) {
-      return events[0].revents != 0 ? kRelease : 0;
+    signalfd_siginfo command{};
+    if (::read(commands_.get(), &command, sizeof command) < 0) {
+      return events[0].revents != 0 ? kCleanUp : 0;
     }
     // Beyond the limit on pending signals, the kernel forgets the sender.
-    const bool is_agents = order.ssi_pid == 0 || std::cmp_equal(order.ssi_pid, agent_);
-    return is_agents ? static_cast<int>(order.ssi_signo) - SIGRTMIN : 0;
+    const bool from_agent = command.ssi_pid == 0 || std::cmp_equal(command.ssi_pid, agent_);
+    return from_agent ? static_cast<int>(command.ssi_signo) - SIGRTMIN : 0;
   }
 
-  void pass_on(int signal) const {
-    if (signal == SIGUSR1 || signal == SIGUSR2) return offer_signal(worker_, signal);
+  void forward_signal(int signal) const {
+    if (signal == SIGUSR1 || signal == SIGUSR2) return signal_if_handled(worker_, signal);
     ::kill(-worker_, signal);
     ::kill(-worker_, SIGCONT);  // A stopped worker would sit out the grace period.
   }
 
   // A scheduler may signal every process of a job, in any order, long before the launcher's own
-  // word comes round. The subreaper blocks all signals, so its copy waits here.
-  static bool got_too(int signal) {
-    sigset_t wanted;
-    sigemptyset(&wanted);
-    sigaddset(&wanted, signal);
-    const timespec patience{0, 200'000'000};
-    return ::sigtimedwait(&wanted, nullptr, &patience) == signal;
+  // command arrives. The subreaper blocks all signals, so its copy is still pending.
+  static bool received_directly(int signal) {
+    const sigset_t wanted = signal_range(signal, signal);
+    const timespec timeout{.tv_nsec = 200'000'000};
+    return ::sigtimedwait(&wanted, nullptr, &timeout) == signal;
   }
 
-  // Whether any process is left.
+  // Returns whether any process is left.
   bool reap() {
     read_some(child_ended_.get());
     int status = 0;
@@ -181,7 +182,7 @@ class Tree {
     while ((pid = ::waitpid(-1, &status, WNOHANG)) > 0) {
       if (pid != worker_) continue;
       status_ = ExitStatus::from_wait(status);
-      terminating_ = terminating_ || (status_->signal == SIGTERM && got_too(SIGTERM));
+      terminating_ = terminating_ || (status_->signal == SIGTERM && received_directly(SIGTERM));
     }
     // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
@@ -193,9 +194,9 @@ class Tree {
     return pid == 0;
   }
 
-  void await_child(std::chrono::milliseconds most) {
+  void await_child(std::chrono::milliseconds timeout) {
     pollfd event{child_ended_.get(), POLLIN, 0};
-    ::poll(&event, 1, static_cast<int>(most.count()));
+    ::poll(&event, 1, static_cast<int>(timeout.count()));
   }
 
   void linger() {
@@ -216,7 +217,7 @@ class Tree {
   int channel_;
   pid_t worker_;
   Fd child_ended_;
-  Fd orders_;
+  Fd commands_;
   std::optional<ExitStatus> status_;
   std::chrono::steady_clock::time_point linger_until_;
   bool reported_ = false;
@@ -228,7 +229,7 @@ class Tree {
 [[noreturn]] void run_subreaper(pid_t agent, int channel, ProcessSpec worker,
                                 const Subreapers::Files& files) noexcept {
   ::setsid();
-  take_own_name();
+  set_process_name();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // The launcher takes the agent's streams closing to mean that it is gone.
   for (const int fd : {0, 1, 2}) ::dup2(channel, fd);
@@ -244,7 +245,7 @@ class Tree {
   try {
     const pid_t pid = retry_at_limit([&worker] { return spawn(worker); });
     for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
-    Tree(agent, channel, pid).keep();
+    ProcessTree(agent, channel, pid).supervise();
   } catch (const Error& error) {
     write_all(worker.errors, cat("hvdrun: ", error.what(), '\n'));
     report_exit(channel, {.code = 126});
@@ -259,16 +260,14 @@ Subreapers::Subreapers(EventLoop& loop) : loop_(loop) {
   channel_ = Watched(loop, std::move(ours));
   their_end_ = std::move(theirs);
   await_reports();
-  // Whatever started the agent may have had it blocked.
-  sigset_t child;
-  sigemptyset(&child);
-  sigaddset(&child, SIGCHLD);
+  // The agent's parent may have left SIGCHLD blocked.
+  const sigset_t child = signal_range(SIGCHLD, SIGCHLD);
   ::pthread_sigmask(SIG_UNBLOCK, &child, nullptr);
 }
 
 pid_t Subreapers::start(const ProcessSpec& worker, const Files& files, Handlers handlers) {
   const pid_t agent = ::getpid();
-  // The subreaper keeps them all blocked: schedulers signal every process of a job.
+  // The subreaper keeps all signals blocked, because schedulers signal every process of a job.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -287,15 +286,15 @@ pid_t Subreapers::start(const ProcessSpec& worker, const Files& files, Handlers 
 }
 
 void Subreapers::signal(pid_t subreaper, int number) {
-  if (number > 0 && number < kRelease) ::kill(subreaper, SIGRTMIN + number);
+  if (number > 0 && number < kCleanUp) ::kill(subreaper, SIGRTMIN + number);
 }
 
 void Subreapers::relay(pid_t subreaper, int number) {
   ::kill(subreaper, SIGRTMIN + (number == SIGUSR1 ? kRelayUsr1 : kRelayUsr2));
 }
 
-void Subreapers::release(pid_t subreaper) {
-  ::kill(subreaper, SIGRTMIN + kRelease);
+void Subreapers::clean_up(pid_t subreaper) {
+  ::kill(subreaper, SIGRTMIN + kCleanUp);
 }
 
 void Subreapers::await_reports() {
@@ -306,7 +305,7 @@ void Subreapers::await_reports() {
 }
 
 void Subreapers::read_reports() {
-  for (Report report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
+  for (ExitReport report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
     handlers_.at(report.subreaper).on_worker_exit(report.worker);
   }
 }

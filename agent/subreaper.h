@@ -1,6 +1,6 @@
 // An agent cannot clean up after its own SIGKILL, and PR_SET_PDEATHSIG reaches only direct
-// children. So a subreaper stands over each worker: a subreaper that inherits the worker's orphans,
-// and kills them all when the agent is gone.
+// children. So each worker's parent is a subreaper (PR_SET_CHILD_SUBREAPER), which inherits the
+// worker's orphans and kills them all when the agent is gone.
 #pragma once
 
 #include <sys/types.h>
@@ -16,12 +16,12 @@
 namespace hvd {
 
 // An agent's subreapers. They cost it no descriptor each, which lets 256 workers fit in 1,024 open
-// files: orders go to them as real-time signals, and all report on one channel.
+// files: commands go to them as real-time signals, and all report on one channel.
 class Subreapers {
  public:
   struct Handlers {
     std::function<void(ExitStatus)> on_worker_exit;
-    // The tree is gone, and the subreaper's id means nothing any more. The status is its own.
+    // This gets the subreaper's own status when the tree is gone. Its pid is then invalid.
     std::function<void(ExitStatus)> on_gone;
   };
   // Descriptors by the name of a variable. The subreaper holds them open under the same numbers,
@@ -32,13 +32,13 @@ class Subreapers {
 
   // Forks a subreaper, which starts `worker`. It throws LimitReached if a later try may succeed.
   pid_t start(const ProcessSpec& worker, const Files& files, Handlers handlers);
-  // For the worker's process group, or SIGKILL for its whole tree. At most SIGTERM's number.
+  // Signals the worker's process group, or with SIGKILL its whole tree. Numbers go up to SIGTERM.
   static void signal(pid_t subreaper, int number);
-  // For a SIGUSR1 or SIGUSR2 that Slurm has sent the agent. It is dropped if Slurm has sent it to
-  // the subreaper too, and so to every process.
+  // Passes on a SIGUSR1 or SIGUSR2 that Slurm has sent the agent. The signal is dropped if Slurm
+  // has sent it to the subreaper too, and so to every process.
   static void relay(pid_t subreaper, int number);
-  // Has it end whatever is left of the tree.
-  static void release(pid_t subreaper);
+  // Tells the subreaper to end whatever is left of the tree.
+  static void clean_up(pid_t subreaper);
 
  private:
   void await_reports();

@@ -11,7 +11,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kMaxRequestBytes = 10;
-constexpr double kMaxPatienceSeconds = 15;
+constexpr double kMaxFetchSeconds = 15;
 
 // For a socket that another thread is given: passes it to `take` on the loop, if `owner` still
 // lives.
@@ -28,15 +28,15 @@ auto to_loop(EventLoop& loop, std::weak_ptr<void> owner, auto take) {
 TableRelay::TableRelay(EventLoop& loop, Handlers handlers)
     : loop_(loop), handlers_(std::move(handlers)), deadline_(loop) {}
 
-// Long enough for a table to come down the tree. An elastic job's Abort may wait behind it, so it
-// must be short against whatever time the launcher gives workers to react.
+// The timeout must be long enough for a table to come down the tree. An elastic job's Abort may
+// wait behind the table, so it must also be short against the time that workers get to react.
 void TableRelay::set_failure_timeout(double seconds) {
-  patience_ = std::chrono::duration<double>(std::min(seconds / 6, kMaxPatienceSeconds));
+  fetch_timeout_ = std::chrono::duration<double>(std::min(seconds / 6, kMaxFetchSeconds));
 }
 
 void TableRelay::listen(Fd socket, const std::vector<std::string>& addresses) {
-  listener_.emplace(std::move(socket), to_loop(loop_, alive_, [this](Fd call) {
-                      read_request(callers_.insert(callers_.end(), {{loop_, std::move(call)}}));
+  listener_.emplace(std::move(socket), to_loop(loop_, alive_, [this](Fd peer) {
+                      read_request(clients_.insert(clients_.end(), {{loop_, std::move(peer)}}));
                     }));
   pb::Event event;
   event.set_relay_ticket(listener_->ticket(addresses));
@@ -52,10 +52,10 @@ void TableRelay::deliver(const pb::Deliver& delivery) {
   } else {
     fail(ErrorKind::system, "the agent received a table that it has not asked for");
   }
-  pass_on_deliveries();
+  flush_deliveries();
 }
 
-void TableRelay::pass_on_deliveries() {
+void TableRelay::flush_deliveries() {
   while (!deliveries_.empty()) {
     if (deliveries_.front().frame().empty()) return begin_fetch();
     const pb::Deliver delivery = std::move(deliveries_.front());
@@ -63,7 +63,7 @@ void TableRelay::pass_on_deliveries() {
     if (listens() && delivery.table() != 0) {
       latest_table_ = delivery.table();
       latest_answer_ = std::make_shared<const std::string>(with_length(delivery.frame()));
-      for (auto next = callers_.begin(); next != callers_.end();) answer(next++);
+      for (auto next = clients_.begin(); next != clients_.end();) answer(next++);
     }
     handlers_.on_delivery(delivery);
   }
@@ -71,7 +71,7 @@ void TableRelay::pass_on_deliveries() {
 
 void TableRelay::begin_fetch() {
   fetch_ = std::make_shared<Fetch>();
-  deadline_.start(patience_, [this] { end_fetch("no answer in time"); });
+  deadline_.start(fetch_timeout_, [this] { end_fetch("no answer in time"); });
   const auto ask = [this](Fd socket, const std::string& failure) {
     if (!socket) return end_fetch(failure);
     std::string request;
@@ -94,7 +94,7 @@ void TableRelay::read_table() {
     if (!table) continue;
     deliveries_.front().set_frame(std::string(*table));
     end_fetch("");
-    return pass_on_deliveries();
+    return flush_deliveries();
   }
   fetch_->socket.when_readable([this] { read_table(); });
 }
@@ -108,33 +108,33 @@ void TableRelay::end_fetch(const std::string& failure) {
   handlers_.report(std::move(event));
 }
 
-// It goes on reading after the request, to notice a caller that has given up.
-void TableRelay::read_request(CallerRef caller) {
-  const auto bytes = read_some(caller->socket.get());
-  if (bytes && bytes->empty()) return void(callers_.erase(caller));
-  caller->request += bytes.value_or("");
-  if (const auto request = first_with_length(caller->request, kMaxRequestBytes)) {
-    caller->table = WireReader(*request).number();
+// Reading goes on after the request, to notice a client that has given up.
+void TableRelay::read_request(ClientRef client) {
+  const auto bytes = read_some(client->socket.get());
+  if (bytes && bytes->empty()) return void(clients_.erase(client));
+  client->request += bytes.value_or("");
+  if (const auto request = first_with_length(client->request, kMaxRequestBytes)) {
+    client->table = WireReader(*request).number();
   }
-  caller->socket.when_readable([this, caller] { read_request(caller); });
-  answer(caller);
+  client->socket.when_readable([this, client] { read_request(client); });
+  answer(client);
 }
 
-void TableRelay::answer(CallerRef caller) {
-  if (caller->table == 0 || caller->table > latest_table_ || caller->answer) return;
+void TableRelay::answer(ClientRef client) {
+  if (client->table == 0 || client->table > latest_table_ || client->answer) return;
   // An elastic job has moved on to another generation.
-  if (caller->table < latest_table_) return void(callers_.erase(caller));
-  caller->answer = latest_answer_;
-  write_answer(caller);
+  if (client->table < latest_table_) return void(clients_.erase(client));
+  client->answer = latest_answer_;
+  write_answer(client);
 }
 
-// The caller hangs up when it has everything, and after an error reading finds it closed too.
-void TableRelay::write_answer(CallerRef caller) {
-  const std::string_view rest = std::string_view(*caller->answer).substr(caller->sent);
-  const ssize_t sent = ::send(caller->socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+// The client closes the connection when it has everything. Reading notices that, and errors too.
+void TableRelay::write_answer(ClientRef client) {
+  const std::string_view rest = std::string_view(*client->answer).substr(client->sent);
+  const ssize_t sent = ::send(client->socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
   if (sent < 0 ? errno != EAGAIN : sent == std::ssize(rest)) return;
-  caller->sent += std::max<ssize_t>(sent, 0);
-  caller->socket.when_writable([this, caller] { write_answer(caller); });
+  client->sent += std::max<ssize_t>(sent, 0);
+  client->socket.when_writable([this, client] { write_answer(client); });
 }
 
 }  // namespace hvd

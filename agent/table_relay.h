@@ -3,7 +3,7 @@
 // each of the others whom to fetch them from. This only saves time: whatever goes wrong here, the
 // host asks the launcher instead.
 //
-// On a connection of rpc/reverse_connection.h, the caller sends the table's number and gets the
+// On a connection of rpc/reverse_connection.h, the client sends the table's number and gets the
 // table, each with its length in front. The answer waits until the source has that table itself.
 #pragma once
 
@@ -24,18 +24,18 @@ namespace hvd {
 class TableRelay {
  public:
   struct Handlers {
-    // Each delivery, in the launcher's order and with its frame.
+    // This gets each delivery, in the launcher's order and with its frame.
     std::function<void(const pb::Deliver&)> on_delivery;
     std::function<void(pb::Event)> report;
   };
 
-  // What serving a host's share of callers may take. Each tries all of its addresses at once.
+  // Serving a host's clients may take this many descriptors: each tries all addresses at once.
   static constexpr size_t kOpenFiles = 128;
 
   TableRelay(EventLoop& loop, Handlers handlers);
 
   void set_failure_timeout(double seconds);
-  // Serves other hosts from now on, and tells the launcher how they can call.
+  // Serves other hosts from now on, and tells the launcher how they can connect.
   void listen(Fd socket, const std::vector<std::string>& addresses);
   [[nodiscard]] bool listens() const { return listener_.has_value(); }
   void deliver(const pb::Deliver& delivery);
@@ -45,33 +45,33 @@ class TableRelay {
     Watched socket;
     std::string received;
   };
-  struct Caller {
+  struct Client {
     Watched socket;
     std::string request;
     uint64_t table = 0;
     std::shared_ptr<const std::string> answer;
     size_t sent = 0;
   };
-  using CallerRef = std::list<Caller>::iterator;
+  using ClientRef = std::list<Client>::iterator;
 
-  void pass_on_deliveries();
+  void flush_deliveries();
   void begin_fetch();
   void read_table();
   void end_fetch(const std::string& failure);
 
-  void read_request(CallerRef caller);
-  void answer(CallerRef caller);
-  void write_answer(CallerRef caller);
+  void read_request(ClientRef client);
+  void answer(ClientRef client);
+  void write_answer(ClientRef client);
 
   EventLoop& loop_;
   Handlers handlers_;
   std::deque<pb::Deliver> deliveries_;  // The first lacks its table, and the rest wait behind it.
   std::shared_ptr<Fetch> fetch_;
   Timer deadline_;
-  std::chrono::duration<double> patience_{5};
+  std::chrono::duration<double> fetch_timeout_{5};
 
   std::optional<ReverseListener> listener_;
-  std::list<Caller> callers_;
+  std::list<Client> clients_;
   uint64_t latest_table_ = 0;
   std::shared_ptr<const std::string> latest_answer_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();

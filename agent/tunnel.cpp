@@ -72,12 +72,12 @@ Fd take_over(int driver) {
 }
 
 [[noreturn]] void listen(const std::string& scope) {
-  // Not on the relay's thread, which a driver that is slow to take its calls would hold up.
+  // Each handover gets a thread, because a slow driver must not hold up the TLS relay's.
   const auto on_call = [](Fd call) {
     try {
       make_thread([call = std::move(call)]() mutable { hand_over(std::move(call)); }).detach();
     } catch (const LimitReached& error) {
-      write_all(STDERR_FILENO, cat(error.what(), '\n'));  // Only this caller is turned away.
+      write_all(STDERR_FILENO, cat(error.what(), '\n'));  // Only this client is turned away.
     }
   };
   const ReverseListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_call);
@@ -114,7 +114,7 @@ void run_tunnel_command(std::string_view argument) {
     if (argument == "--internal-tunnel-call") call(parameter());
     if (argument == "--internal-tunnel-reach") reach(split_words(parameter()));
   } catch (const Error& error) {
-    // Bare, because whoever reads it quotes it in a message of their own.
+    // The message has no prefix, because its reader quotes it in a message of its own.
     write_all(STDERR_FILENO, cat(error.what(), '\n'));
     std::_Exit(1);
   }

@@ -13,18 +13,18 @@ constexpr ExitStatus kCannotRun{.code = 126};
 
 }  // namespace
 
-Worker::Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Plan plan,
+Worker::Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Spec spec,
                Handlers handlers)
     : link_(link),
       id_(id),
       handlers_(std::move(handlers)),
-      call_result_(std::move(plan.call_result)) {
-  ProcessSpec& process = plan.process;
+      call_result_(std::move(spec.call_result)) {
+  ProcessSpec& process = spec.process;
   auto [output, output_end] = make_pipe();
   auto [errors, errors_end] = make_pipe();
   process.output = output_end.get();
   process.errors = errors_end.get();
-  auto [input_end, input] = plan.takes_input ? make_pipe() : std::pair<Fd, Fd>();
+  auto [input_end, input] = spec.takes_input ? make_pipe() : std::pair<Fd, Fd>();
   process.input = input_end.get();
   if (input) {
     input_.emplace(loop, std::move(input), [this](size_t bytes) {
@@ -40,22 +40,22 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int 
     resume_output();
   };
   const Subreapers::Handlers events{on_worker_exit,
-                                    [this](ExitStatus status) { lose_subreaper(status); }};
+                                    [this](ExitStatus status) { on_subreaper_exit(status); }};
   try {
-    subreaper_ = retry_at_limit([&] { return subreapers.start(process, plan.files, events); },
-                                plan.patience);
+    subreaper_ = retry_at_limit([&] { return subreapers.start(process, spec.files, events); },
+                                spec.spawn_timeout);
   } catch (const LimitReached& error) {
     // Only this worker fails: an elastic job has others here that should go on.
     write_all(errors_end.get(), cat("hvdrun: ", error.what(), '\n'));
   }
 }
 
-void Worker::follow() {
-  tree_gone() ? lose_subreaper(kCannotRun) : resume_output();
+void Worker::start_reporting() {
+  tree_gone() ? on_subreaper_exit(kCannotRun) : resume_output();
 }
 
 void Worker::signal(int number) {
-  told_to_end_ = told_to_end_ || number == SIGTERM;
+  got_sigterm_ = got_sigterm_ || number == SIGTERM;
   if (!tree_gone()) Subreapers::signal(subreaper_, number);
 }
 
@@ -76,8 +76,8 @@ void Worker::offer_input() {
   });
 }
 
-void Worker::release() {
-  if (!tree_gone()) Subreapers::release(subreaper_);
+void Worker::clean_up() {
+  if (!tree_gone()) Subreapers::clean_up(subreaper_);
 }
 
 void Worker::resume_output() {
@@ -92,7 +92,7 @@ bool Worker::done() const {
   return tree_gone() && !pipes_[0].fd && !pipes_[1].fd && !call_result_;
 }
 
-void Worker::lose_subreaper(ExitStatus status) {
+void Worker::on_subreaper_exit(ExitStatus status) {
   subreaper_ = 0;
   report_exit(status);  // A subreaper that was killed has taken its worker with it.
   done() ? handlers_.on_done() : resume_output();
@@ -105,14 +105,14 @@ void Worker::report_exit(ExitStatus status) {
 
 void Worker::forward(pb::Output::Kind kind) {
   Pipe& pipe = pipes_[kind];
-  // The loop will say when it has something. Trying every quiet pipe would make each line cost a
-  // system call for each worker.
+  // The loop will report when this pipe is readable. Trying every quiet pipe would make each line
+  // cost a system call for each worker.
   if (pipe.awaited && !tree_gone()) return;
   for (size_t reads = 0; pipe.fd && reads < kMaxBacklog; ++reads) {
     // Each pipe gets one read even while there is a backlog, so that no flood starves a quiet one.
     if (reads > 0 && link_.output_backlog() >= kMaxBacklog) return;
     auto bytes = read_some(pipe.fd.get());
-    // With the tree gone, only a stranger can still hold the pipe open.
+    // With the tree gone, only an unrelated process can still hold the pipe open.
     if (!bytes && tree_gone()) bytes = "";
     if (!bytes) break;
     if (bytes->empty()) pipe.fd.close();

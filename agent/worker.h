@@ -17,40 +17,39 @@ class Worker {
  public:
   struct Handlers {
     std::function<void(ExitStatus)> on_exit;
-    Callback on_done;  // done() has come to hold.
+    Callback on_done;  // This runs when done() becomes true.
     std::function<void(pb::Output)> on_output;
   };
 
-  struct Plan {
+  struct Spec {
     ProcessSpec process;
     Subreapers::Files files;
-    Fd call_result;            // A file to send once it has exited, if there is one.
+    Fd call_result;            // This file, if any, is sent once the worker has exited.
     bool takes_input = false;  // Otherwise its standard input is /dev/null.
-    std::chrono::duration<double> patience{};  // With a limit on processes.
+    std::chrono::duration<double> spawn_timeout{};  // How long to retry at a process limit.
   };
 
-  // Starts the process, or fails as that would. This must live until the tree is gone.
-  Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Plan plan,
+  // Starts the process, or reports its failure as an exit. This must live until the tree is gone.
+  Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int id, Spec spec,
          Handlers handlers);
 
   // No handler runs before this.
-  void follow();
+  void start_reporting();
   void signal(int number);
-  // As Subreapers::relay.
+  // Passes on a signal from Slurm, as Subreapers::relay does.
   void relay(int number);
-  // These two do nothing unless it takes input. Empty `bytes` end that.
+  // These two do nothing unless the worker takes input. Empty `bytes` end the input.
   void feed(const std::string& bytes);
   void offer_input();
-  // Has the subreaper end whatever is left of the worker's tree.
-  void release();
-  // Reading stops while the link has a backlog, which blocks the worker's writes. This resumes it.
+  void clean_up();
+  // Resumes reading after backpressure: a backlog on the link blocks the worker's writes.
   void resume_output();
 
   [[nodiscard]] pid_t subreaper() const { return subreaper_; }
-  [[nodiscard]] bool was_told_to_end() const { return told_to_end_; }
+  [[nodiscard]] bool got_sigterm() const { return got_sigterm_; }
   [[nodiscard]] bool exited() const { return exited_; }
   [[nodiscard]] bool tree_gone() const { return subreaper_ == 0; }
-  // The tree is gone, and all that it wrote is with the link.
+  // Returns whether the tree is gone, and all that it wrote is with the link.
   [[nodiscard]] bool done() const;
 
  private:
@@ -59,7 +58,7 @@ class Worker {
     bool awaited = false;
   };
 
-  void lose_subreaper(ExitStatus status);
+  void on_subreaper_exit(ExitStatus status);
   void report_exit(ExitStatus status);
   void forward(pb::Output::Kind kind);
   void forward_call_result();
@@ -70,9 +69,9 @@ class Worker {
   Handlers handlers_;
   pid_t subreaper_ = 0;
   std::optional<InputPipe> input_;
-  std::array<Pipe, 2> pipes_;  // Indexed by pb::Output::Kind.
+  std::array<Pipe, 2> pipes_;  // The index is a pb::Output::Kind.
   Fd call_result_;
-  bool told_to_end_ = false;  // With SIGTERM.
+  bool got_sigterm_ = false;
   bool exited_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Answers the launcher's requests to observe this host's workers.
+// Answers the launcher's requests to sample this host's workers.
 #pragma once
 
 #include <functional>
@@ -25,7 +25,7 @@ class WorkerMonitor {
   std::function<void(pb::Event)> report_;
   std::map<int, WorkerSampler> samplers_;
   std::vector<pb::Event> awaiting_stacks_;
-  std::map<int, std::string> stacks_;  // Of the workers that were asked, as last read.
+  std::map<int, std::string> stacks_;  // The last read of each stack that was requested.
   Timer poll_;
 };
 

@@ -18,6 +18,9 @@
 namespace hvd {
 namespace {
 
+using flight_recorder::Buffer;
+using flight_recorder::Phase;
+
 constexpr int kRecentOperations = 4;
 constexpr size_t kMaxStackBytes = size_t{32} << 10;
 
@@ -25,12 +28,12 @@ double seconds(int64_t nanoseconds) {
   return static_cast<double>(nanoseconds) / 1e9;
 }
 
-// Subtracts in floating point, because a worker's stray write can put any number in the ring.
+// Subtracts in floating point, because a worker's stray write can put any number in the buffer.
 double age(int64_t now, int64_t then) {
   return seconds(now) - seconds(then);
 }
 
-// The rest of the line that starts with `key` in a status file of /proc.
+// Returns the rest of the line that starts with `key` in a status file of /proc.
 std::string field(const std::string& status, std::string_view key) {
   const size_t line = status.find(cat('\n', key, ':'));
   if (line == std::string::npos) return {};
@@ -42,10 +45,10 @@ bool is_stopped(const std::string& status) {
   return lower_case(field(status, "State")).starts_with('t');
 }
 
-void read_operations(const flight_recorder::Buffer& ring, int64_t now, pb::WorkerSample& seen) {
+void read_operations(const Buffer& buffer, int64_t now, pb::WorkerSample& sample) {
   std::map<uint64_t, pb::WorkerSample::Operation> pending;
   std::map<std::pair<int64_t, uint64_t>, pb::WorkerSample::Operation, std::greater<>> ended;
-  for (const flight_recorder::Entry& entry : ring.entries) {
+  for (const flight_recorder::Entry& entry : buffer.entries) {
     const uint64_t number = entry.number.load(std::memory_order_acquire);
     if (number == 0) continue;
     const int64_t ended_at = entry.ended_at.load();
@@ -57,36 +60,35 @@ void read_operations(const flight_recorder::Buffer& ring, int64_t now, pb::Worke
       operation.set_waits_for(static_cast<pb::WorkerSample::Operation::Wait>(wait));
     }
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (entry.number.load() != number) continue;
+    if (entry.number.load() != number) continue;  // The seqlock shows a torn read.
     (ended_at == 0 ? pending[number] : ended[{ended_at, number}]) = std::move(operation);
   }
-  for (auto& [number, operation] : pending) *seen.add_pending() = std::move(operation);
+  for (auto& [number, operation] : pending) *sample.add_pending() = std::move(operation);
   for (auto& [when, operation] : ended) {
-    if (seen.recent_size() < kRecentOperations) *seen.add_recent() = std::move(operation);
+    if (sample.recent_size() < kRecentOperations) *sample.add_recent() = std::move(operation);
   }
 }
 
 }  // namespace
 
 WorkerSampler::WorkerSampler()
-    : label_("hvdrun-ring-" + random_hex(8)),
+    : label_("hvdrun-flight-recorder-" + random_hex(8)),
       recorder_file_(private_memory_file(label_.c_str())),
       stack_file_(private_memory_file("hvdrun-stack")),
       stack_path_(path_for_others(stack_file_.get())) {
   void* memory = MAP_FAILED;
-  if (::ftruncate(recorder_file_.get(), sizeof(flight_recorder::Buffer)) == 0) {
-    memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ, MAP_SHARED,
-                    recorder_file_.get(), 0);
+  if (::ftruncate(recorder_file_.get(), sizeof(Buffer)) == 0) {
+    memory = ::mmap(nullptr, sizeof(Buffer), PROT_READ, MAP_SHARED, recorder_file_.get(), 0);
   }
   if (memory == MAP_FAILED) {
-    fail(ErrorKind::system, "cannot make a worker's ring of operations: ",
+    fail(ErrorKind::system, "cannot make a worker's flight recorder: ",
          errno == ENOMEM ? memory_limit_text() : write_error_text(errno));
   }
-  recorder_ = static_cast<const flight_recorder::Buffer*>(memory);
+  recorder_ = static_cast<const Buffer*>(memory);
 }
 
 WorkerSampler::~WorkerSampler() {
-  ::munmap(const_cast<flight_recorder::Buffer*>(recorder_), sizeof(flight_recorder::Buffer));
+  ::munmap(const_cast<Buffer*>(recorder_), sizeof(Buffer));
 }
 
 std::map<std::string, int> WorkerSampler::files() const {
@@ -94,14 +96,14 @@ std::map<std::string, int> WorkerSampler::files() const {
           {flight_recorder::kStackVariable, stack_file_.get()}};
 }
 
-void WorkerSampler::hand_over(pid_t holder) {
+void WorkerSampler::transfer_files(pid_t holder) {
   stack_path_ = cat("/proc/", holder, "/fd/", stack_file_.get());
   recorder_file_.reset();
   stack_file_.reset();
 }
 
 std::string WorkerSampler::thread_directory() const {
-  // The id may have been reused, or belong to another namespace. Only the worker maps this ring.
+  // The pid may have been reused, or belong to another namespace. Only the worker maps this buffer.
   const std::string process = cat("/proc/", recorder_->process.load());
   if (!contains(text_if_readable(process + "/maps"), label_)) return {};
   const std::string thread = cat(process, "/task/", recorder_->thread.load());
@@ -110,34 +112,33 @@ std::string WorkerSampler::thread_directory() const {
 }
 
 pb::WorkerSample WorkerSampler::take_sample() const {
-  pb::WorkerSample seen;
+  pb::WorkerSample sample;
   const int64_t now = flight_recorder::now();
-  seen.set_clock(seconds(now));
-  const flight_recorder::Phase phase = recorder_->phase;
-  if (phase == flight_recorder::Phase::before_init || phase > flight_recorder::Phase::shut_down)
-    return seen;
-  seen.set_phase(static_cast<pb::WorkerSample::Phase>(phase));
-  seen.set_pid(recorder_->process);
-  seen.set_phase_age(age(now, recorder_->phase_since));
-  seen.set_operations(recorder_->ended);
+  sample.set_clock(seconds(now));
+  const Phase phase = recorder_->phase;
+  if (phase == Phase::before_init || phase > Phase::shut_down) return sample;
+  sample.set_phase(static_cast<pb::WorkerSample::Phase>(phase));
+  sample.set_pid(recorder_->process);
+  sample.set_phase_age(age(now, recorder_->phase_since));
+  sample.set_operations(recorder_->ended);
   const int64_t waited = recorder_->waited;
   const int64_t since = recorder_->waiting_since;
-  seen.set_waited(seconds(waited) + (since != 0 ? age(now, since) : 0));
-  for (const uint64_t serial : recorder_->sets) {
-    if (serial != 0) seen.add_sets(serial);
+  sample.set_waited(seconds(waited) + (since != 0 ? age(now, since) : 0));
+  for (const uint64_t context_id : recorder_->sets) {
+    if (context_id != 0) sample.add_sets(context_id);
   }
-  read_operations(*recorder_, now, seen);
+  read_operations(*recorder_, now, sample);
 
   if (const std::string thread = thread_directory(); !thread.empty()) {
     const std::string status = text_if_readable(thread + "/status");
-    seen.set_stopped(is_stopped(status));
-    seen.set_uninterruptible(field(status, "State").starts_with('D'));
+    sample.set_stopped(is_stopped(status));
+    sample.set_uninterruptible(field(status, "State").starts_with('D'));
   }
   const Fd stack(::open(stack_path_.c_str(), O_RDONLY | O_CLOEXEC));
   for (const std::string& line : split(read_up_to(stack.get(), kMaxStackBytes), '\n')) {
-    if (trim(line).starts_with("File ")) *seen.mutable_stack() += cat(trim(line), '\n');
+    if (trim(line).starts_with("File ")) *sample.mutable_stack() += cat(trim(line), '\n');
   }
-  return seen;
+  return sample;
 }
 
 bool WorkerSampler::request_stack() {

@@ -11,7 +11,7 @@
 
 namespace hvd {
 
-// Looks at one worker without needing its help.
+// Samples one worker's flight recorder and state, without needing the worker's help.
 class WorkerSampler {
  public:
   WorkerSampler();
@@ -19,19 +19,19 @@ class WorkerSampler {
   WorkerSampler& operator=(const WorkerSampler&) = delete;
   ~WorkerSampler();
 
-  // The descriptors that the worker needs, by the variable that is to hold the path of each.
+  // Returns the descriptors that the worker needs, by the variable that is to hold each one's path.
   [[nodiscard]] std::map<std::string, int> files() const;
-  // Closes them, now that `holder` has them under the same numbers.
-  void hand_over(pid_t holder);
+  // Closes those descriptors, now that `holder` has them under the same numbers.
+  void transfer_files(pid_t holder);
 
-  // It holds whatever stack has been written since the last request.
+  // The sample holds whatever stack has been written since the last request.
   [[nodiscard]] pb::WorkerSample take_sample() const;
   // Asks a Python worker for the stack of the thread that called init, which takes it a moment.
-  // False if it cannot be asked: it is not Python, has not called init, or is stopped.
+  // Returns false if the worker is not Python, has not called init, or is stopped.
   bool request_stack();
 
  private:
-  // The directory in /proc of that thread, or "" if it is gone.
+  // Returns the directory in /proc of that thread, or "" if it is gone.
   [[nodiscard]] std::string thread_directory() const;
 
   std::string label_;

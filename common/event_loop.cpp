@@ -31,7 +31,7 @@ auto while_alive(std::weak_ptr<void> owner, Callback callback) {
 
 struct EventLoop::State {
   asio::io_context io;
-  asio::executor_work_guard<asio::io_context::executor_type> busy{io.get_executor()};
+  asio::executor_work_guard<asio::io_context::executor_type> work_guard{io.get_executor()};
   asio::signal_set signals{io};
   std::map<int, Callback> on_signal;
   std::map<pid_t, std::function<void(ExitStatus)>> on_exit;

@@ -1,6 +1,7 @@
 #include "common/process.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -11,9 +12,8 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-
-#include <malloc.h>
 #include <new>
+
 #include "common/error.h"
 #include "common/io.h"
 #include "common/resource_limits.h"
@@ -32,7 +32,7 @@ const rlimit& original_file_limit() {
 }
 
 // A thread's stack is otherwise as large as ulimit -s, and each thread's arena reserves 64 MiB.
-void spare_address_space() {
+void reduce_address_space() {
   pthread_attr_t attributes;
   ::pthread_attr_init(&attributes);
   ::pthread_attr_setstacksize(&attributes, size_t{2} << 20);
@@ -56,8 +56,8 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 }
 
 // Runs after vfork, so it may only make system calls. It returns only on failure.
-void become(const ProcessSpec& spec, const char* program, char** arguments, char** variables,
-            const rlimit& files) {
+void exec_child(const ProcessSpec& spec, const char* program, char** arguments, char** variables,
+                const rlimit& files) {
   for (int signal = 1; signal < NSIG; ++signal) {
     std::signal(signal, (spec.ignored_signals & signal_bit(signal)) != 0 ? SIG_IGN : SIG_DFL);
   }
@@ -141,7 +141,7 @@ pid_t spawn(const ProcessSpec& spec) {
   volatile int error = 0;
   const pid_t pid = ::vfork();  // NOLINT(bugprone-unsafe-functions): posix_spawn has no prctl.
   if (pid == 0) {
-    become(spec, program->c_str(), arguments.data(), variables.data(), files);
+    exec_child(spec, program->c_str(), arguments.data(), variables.data(), files);
     error = errno;
     ::_exit(127);
   }
@@ -215,8 +215,8 @@ std::optional<std::string> find_program(const std::string& name, const Environme
   }
   for (const std::string& folder : folders) {
     std::string file = std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
-    struct stat about {};
-    if (::stat(file.c_str(), &about) == 0 && S_ISREG(about.st_mode) &&
+    struct stat info {};
+    if (::stat(file.c_str(), &info) == 0 && S_ISREG(info.st_mode) &&
         ::access(file.c_str(), X_OK) == 0) {
       if (!contains(name, "/")) return file;
       // A script sees this as its $0, which should be what the user typed. But its interpreter
@@ -235,9 +235,9 @@ void become_supervisor() {
   rlimit files = original_file_limit();
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
-  spare_address_space();
+  reduce_address_space();
   signals_ignored_at_start();
-  // Both should fail a write, and not end the job.
+  // These two signals should only fail a write, and not end the job.
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);
   for (int fd = 0; fd <= 2; ++fd) {

@@ -25,13 +25,13 @@ bool is_allowed(const std::vector<std::string>& patterns, const InterfaceAddress
 Fd try_to_listen(const IpAddress& address, int port) {
   constexpr int kOn = 1;
   constexpr int kOff = 0;
-  sockaddr_storage place;
-  const socklen_t length = address.to_sockaddr(static_cast<uint16_t>(port), place);
-  Fd socket(::socket(place.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  sockaddr_storage storage;
+  const socklen_t length = address.to_sockaddr(static_cast<uint16_t>(port), storage);
+  Fd socket(::socket(storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!socket) return socket;
   if (!address.is_v4()) ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof kOff);
   ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &kOn, sizeof kOn);
-  if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&place), length) != 0 ||
+  if (::bind(socket.get(), reinterpret_cast<sockaddr*>(&storage), length) != 0 ||
       ::listen(socket.get(), 4096) != 0) {
     socket.reset();
   }

@@ -1,15 +1,15 @@
-// What a launcher and a standing agent say before the job's own agent takes over the connection.
-// Each is one line, and kProtocolVersion (proto/greeting.h) covers them:
+// The admission protocol, which a launcher and a standing agent speak before the job's own agent
+// takes over. Each message is one line, and kProtocolVersion (proto/greeting.h) covers them:
 //
-//   launcher       standing agent
-//             <-   the greeting
-//             <-   AdmissionReply, with the free GPUs
-//   ReservationRequest     ->
-//             <-   AdmissionReply
-//             <-   the greeting of the job's agent, and then gRPC
+//   launcher                 standing agent
+//                       <-   the greeting
+//                       <-   AdmissionReply, with the free GPUs
+//   ReservationRequest  ->
+//                       <-   AdmissionReply
+//                       <-   the greeting of the job's agent, and then gRPC
 //
-// The launcher hears from every host before it claims on any, so it can place ranks by what is
-// free, and a host without room refuses before a worker has started anywhere.
+// The launcher has every host's first reply before it reserves on any, so it can place ranks by
+// what is free, and a host without room refuses before a worker has started anywhere.
 #pragma once
 
 #include <functional>
@@ -23,15 +23,15 @@ namespace hvd {
 
 struct ReservationRequest {
   int slots = 0;
-  std::optional<std::vector<std::string>> gpus;  // None: any, one for each slot.
-  bool check_only = false;                       // For `hvdrun check`, which takes nothing.
+  std::optional<std::vector<std::string>> gpus;  // Without a list, each slot gets any one GPU.
+  bool check_only = false;                       // `hvdrun check` sets this, and reserves nothing.
   std::string job_name;
 };
 
 struct AdmissionReply {
   bool admitted = true;
   int free_gpus = 0;
-  std::string problem;  // With `admitted`, what would stop a job that is only looking.
+  std::string problem;  // With `admitted`, this would have stopped a job that is not check_only.
   std::string fix;
 };
 
@@ -41,9 +41,9 @@ class AdmissionChannel {
   AdmissionChannel(EventLoop& loop, Fd socket) : socket_(loop, std::move(socket)) {}
   AdmissionChannel(const AdmissionChannel&) = delete;
 
-  void send(const ReservationRequest& claim);
-  void send(const AdmissionReply& answer);
-  // A handler gets nothing if the peer hangs up or says something else. It may destroy this.
+  void send(const ReservationRequest& request);
+  void send(const AdmissionReply& reply);
+  // A handler gets nullopt if the peer disconnects or sends something else. It may destroy this.
   void await_request(const std::function<void(std::optional<ReservationRequest>)>& handler);
   void await_reply(const std::function<void(std::optional<AdmissionReply>)>& handler);
   Fd release() { return socket_.release(); }

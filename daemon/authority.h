@@ -17,8 +17,8 @@ struct CredentialsRequest {
 
 bool has_authority(const std::string& directory);
 
-// Makes the authority unless there is one, and then what the order names. Returns a table of
+// Makes the authority unless there is one, and then what the request names. Returns a table of
 // everything in the directory.
-std::string issue_credentials(const CredentialsRequest& order);
+std::string issue_credentials(const CredentialsRequest& request);
 
 }  // namespace hvd

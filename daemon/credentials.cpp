@@ -14,7 +14,7 @@
 namespace hvd {
 namespace {
 
-// The first line. PEM's readers pass over it, so other TLS clients can use the file as it is.
+// These make the first line. PEM readers skip it, so other TLS clients can use the file as it is.
 constexpr std::string_view kFormat = "hvdrun-credentials";
 constexpr std::string_view kVersion = "1";
 
@@ -34,7 +34,7 @@ Role role_of(const Certificate& certificate) {
   return serves ? Role::host : Role::user;
 }
 
-const char* whose(Role role) {
+const char* role_possessive(Role role) {
   return role == Role::authority ? "the authority's" : role == Role::host ? "a host's" : "a user's";
 }
 
@@ -52,8 +52,8 @@ void check_format(const std::string& text, const std::string& path) {
 
 // A group may read, because that is how systemd and Kubernetes hand a secret to a service.
 void check_mode(const std::string& path) {
-  struct stat about{};
-  if (::stat(path.c_str(), &about) != 0 || (about.st_mode & (S_IRWXO | S_IWGRP)) == 0) return;
+  struct stat info {};
+  if (::stat(path.c_str(), &info) != 0 || (info.st_mode & (S_IRWXO | S_IWGRP)) == 0) return;
   reject(path, " holds a private key, but is open to other users; run chmod 600 ",
          shell_quote(path));
 }
@@ -98,18 +98,18 @@ Credentials read_credentials(const std::string& path, Role role) {
        EVP_PKEY_free},
       next(),
       next()};
-  const bool whole =
+  const bool intact =
       read.key && read.certificate && read.authority &&
       X509_check_private_key(read.certificate.get(), read.key.get()) == 1 &&
       X509_verify(read.certificate.get(), X509_get0_pubkey(read.authority.get())) == 1;
   ERR_clear_error();
-  if (!whole) {
+  if (!intact) {
     reject(path, " is damaged: it must hold a key, that key's certificate and its authority's; ",
            "copy it again");
   }
   if (role_of(read.certificate) != role) {
-    reject(path, " holds ", whose(role_of(read.certificate)), " credentials, where ", whose(role),
-           " are needed");
+    reject(path, " holds ", role_possessive(role_of(read.certificate)), " credentials, where ",
+           role_possessive(role), " are needed");
   }
   return read;
 }
@@ -146,7 +146,7 @@ TlsContext tls_context_of(const Credentials& credentials) {
       X509_STORE_add_cert(SSL_CTX_get_cert_store(context), credentials.authority.get()) != 1) {
     reject("OpenSSL cannot use ", credentials.path);
   }
-  // OpenSSL holds the peer's certificate to the opposite purpose by itself.
+  // OpenSSL itself checks that the peer's certificate has the opposite purpose.
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   const std::string wanted = alpn_entry(kJobProtocol);
   SSL_CTX_set_alpn_protos(context, reinterpret_cast<const unsigned char*>(wanted.data()),

@@ -10,7 +10,7 @@
 
 namespace hvd {
 
-// A host's certificate is only for serving and a user's only for calling. Jobs can read their
+// A host's certificate is only for servers and a user's only for clients. Jobs can read their
 // agent's key, and this keeps them from using it to start jobs elsewhere.
 enum class Role { authority, host, user };
 
@@ -29,21 +29,21 @@ std::string format_credentials(const Credentials& credentials);
 // Refuses credentials that are not valid now.
 void check_dates(const Credentials& credentials);
 
-// A server's context for a host, and a client's for a user. Each insists on the other.
+// Returns a server's context for a host, and a client's for a user. Each requires the other role.
 TlsContext tls_context_of(const Credentials& credentials);
 
-// The host, or else the user or the authority; then any other names of a host.
+// Returns the name of the host, user or authority, and then any aliases of a host.
 std::vector<std::string> names_of(const Certificate& certificate);
 bool is_for_host(const Certificate& certificate, const std::string& name);
-// "2031-05-17 09:30 UTC".
+// Returns a time such as "2031-05-17 09:30 UTC".
 std::string expiry_of(const Certificate& certificate);
 bool has_expired(const Certificate& certificate);
-// Early enough to renew it without haste.
+// This becomes true two weeks ahead, which leaves time to renew the certificate.
 bool expires_soon(const Certificate& certificate);
 
 inline constexpr const char* kHowToRenew = "renew it with hvdrun credentials --renew";
 
-// What a connection is for, as ALPN names it.
+// These ALPN names say what a connection is for.
 inline constexpr std::string_view kJobProtocol = "hvdrun-agent";
 inline constexpr std::string_view kHealthProtocol = "h2";
 

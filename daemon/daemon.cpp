@@ -23,9 +23,9 @@ namespace {
 
 using std::chrono::seconds;
 
-// For the slots of a job whose launcher has left, before another is told that they are taken.
-constexpr seconds kTimeToClearUp{5};
-// So that strangers cannot fill the log.
+// A new client waits this long for a job whose launcher has left to free its slots.
+constexpr seconds kCleanupTimeout{5};
+// The log is rate-limited, so that unauthenticated clients cannot fill it.
 constexpr int kMaxRefusalsLogged = 20;
 constexpr seconds kRefusalPeriod{60};
 
@@ -39,8 +39,8 @@ Credentials credentials_of(const AgentSpec& spec) {
   return credentials;
 }
 
-// Through /proc, so that an upgrade of the file on disk cannot mix two versions. It dies with us,
-// and its subreapers then end its workers' trees.
+// The program is /proc/self/exe, so that an upgrade of the file on disk cannot mix two versions.
+// The process dies with us, and its subreapers then end its workers' trees.
 ProcessSpec own_process(const char* argument, int input, int output) {
   return {.arguments = {"hvdrun", argument},
           .environment = current_environment(),
@@ -62,15 +62,15 @@ class Daemon {
     if (::geteuid() == 0 && !spec_.allow_root) {
       reject("every job would run as root; start the agent as another user, or give --allow-root");
     }
-    pool_ = open_ledger(spec_);
+    pool_ = make_resource_pool(spec_);
     Fd socket = listen_at(*spec_.listen);
     const std::string address = address_of(socket);
     for (const int signal : {SIGTERM, SIGINT}) {
-      if (!was_ignored_at_start(signal)) loop_.on_signal(signal, [this] { wind_down(); });
+      if (!was_ignored_at_start(signal)) loop_.on_signal(signal, [this] { advance_shutdown(); });
     }
     loop_.on_signal(SIGHUP, [this] { reload(); });
     listener_.emplace(std::move(socket), tls_context_of(credentials),
-                      [this](const auto& call) { loop_.post([this, call] { answer(*call); }); });
+                      [this](const auto& peer) { loop_.post([this, peer] { accept(*peer); }); });
     log_(cat("listening at ", address, " with ", pool_.capacity(), ", ", identity(credentials)));
     loop_.run_until([this] { return stage_ != Stage::serving && jobs_.empty(); });
     log_("drained");
@@ -79,20 +79,20 @@ class Daemon {
  private:
   enum class Stage { serving, draining, stopping };
 
-  // A launcher, until it has made its claim.
-  struct Caller {
-    Caller(EventLoop& loop, Fd socket) : line(loop, std::move(socket)), patience(loop) {}
+  // A launcher, until it has sent its ReservationRequest.
+  struct Client {
+    Client(EventLoop& loop, Fd socket) : channel(loop, std::move(socket)), cleanup_timer(loop) {}
 
-    AdmissionChannel line;
-    Timer patience;
+    AdmissionChannel channel;
+    Timer cleanup_timer;
     std::string user;
     std::string address;
-    bool answered = false;
+    bool replied = false;
   };
 
   struct Job {
     pid_t pid = 0;
-    Watched connection;  // None once it has been hung up.
+    Watched connection;  // This is closed once the launcher has disconnected.
   };
 
   static std::string identity(const Credentials& credentials) {
@@ -100,101 +100,103 @@ class Daemon {
                expiry_of(credentials.certificate));
   }
 
-  void answer(TlsConnection& call) {
+  void accept(TlsConnection& connection) {
     try {
-      if (!call.socket) return log_refusal(call.address, call.failure);
-      if (call.protocol == kHealthProtocol) return start_health_service(call.socket);
-      if (call.protocol == kJobProtocol) greet(call);
+      if (!connection.socket) return log_refusal(connection.address, connection.failure);
+      if (connection.protocol == kHealthProtocol) return start_health_service(connection.socket);
+      if (connection.protocol == kJobProtocol) begin_admission(connection);
     } catch (const std::exception& error) {
-      log_(cat("cannot answer ", call.address, ": ", error.what()));
+      log_(cat("cannot answer ", connection.address, ": ", error.what()));
     }
   }
 
   void log_refusal(const std::string& address, const TlsFailure& failure) {
-    // A check that the port is open hangs up without a word.
-    if (failure.reason == 0) return tidy_soon();
+    // A check that the port is open disconnects without sending anything, and is not logged.
+    if (failure.reason == 0) return schedule_trim();
     if (++refusals_ <= kMaxRefusalsLogged) log_(cat("no TLS with ", address, ": ", failure.text));
     if (refusals_ > 1) return;
     refusal_timer_.start(kRefusalPeriod, [this] {
-      const int unsaid = std::exchange(refusals_, 0) - kMaxRefusalsLogged;
-      if (unsaid > 0) log_(cat("no TLS with ", counted(unsaid, "more caller")));
-      tidy_soon();
+      const int suppressed = std::exchange(refusals_, 0) - kMaxRefusalsLogged;
+      if (suppressed > 0) log_(cat("no TLS with ", counted(suppressed, "more caller")));
+      schedule_trim();
     });
   }
 
   void start_health_service(const Fd& socket) {
     const pid_t pid = spawn(own_process(kHealthArgument, socket.get(), serving_.second.get()));
-    loop_.on_child_exit(pid, [this](ExitStatus) { tidy_soon(); });
+    loop_.on_child_exit(pid, [this](ExitStatus) { schedule_trim(); });
   }
 
-  void greet(TlsConnection& call) {
-    write_all(call.socket.get(), cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, '\n'));
-    const uint64_t id = ++last_caller_;
-    Caller& caller = callers_.try_emplace(id, loop_, std::move(call.socket)).first->second;
-    caller.user = names_of(call.certificate)[0];
-    caller.address = call.address;
-    caller.patience.start(kTimeToClearUp, [this, id] { make_offer(id); });
-    make_offers();
+  void begin_admission(TlsConnection& peer) {
+    write_all(peer.socket.get(), cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, '\n'));
+    const uint64_t id = ++last_client_;
+    Client& client = clients_.try_emplace(id, loop_, std::move(peer.socket)).first->second;
+    client.user = names_of(peer.certificate)[0];
+    client.address = peer.address;
+    client.cleanup_timer.start(kCleanupTimeout, [this, id] { send_availability(id); });
+    send_availability_to_all();
   }
 
   // A job that follows another at once must find its slots free.
-  void make_offers() {
+  void send_availability_to_all() {
     if (std::ranges::any_of(jobs_, [](const auto& job) { return !job.second.connection; })) return;
-    for (const auto& [id, caller] : callers_) make_offer(id);
+    for (const auto& [id, client] : clients_) send_availability(id);
   }
 
-  void make_offer(uint64_t id) {
-    Caller& caller = callers_.at(id);
-    if (std::exchange(caller.answered, true)) return;
-    if (const auto refusal = reason_to_refuse(caller)) return refuse(id, *refusal);
-    caller.line.send(AdmissionReply{.free_gpus = pool_.usable_gpus()});
-    caller.line.await_request([this, id](const std::optional<ReservationRequest>& claim) {
-      claim ? consider(id, *claim) : forget(id);
+  void send_availability(uint64_t id) {
+    Client& client = clients_.at(id);
+    if (std::exchange(client.replied, true)) return;
+    if (const auto refusal = reason_to_refuse(client)) return refuse(id, *refusal);
+    client.channel.send(AdmissionReply{.free_gpus = pool_.usable_gpus()});
+    client.channel.await_request([this, id](const std::optional<ReservationRequest>& request) {
+      request ? handle_request(id, *request) : drop_client(id);
     });
   }
 
-  [[nodiscard]] std::optional<AdmissionReply> reason_to_refuse(const Caller& caller) const {
-    if (spec_.users && std::ranges::count(*spec_.users, caller.user) == 0) {
-      return AdmissionReply{false, 0, cat("its agent takes no jobs from ", caller.user),
-                            "ask to be added to its 'users'"};
+  [[nodiscard]] std::optional<AdmissionReply> reason_to_refuse(const Client& client) const {
+    if (spec_.users && std::ranges::count(*spec_.users, client.user) == 0) {
+      return AdmissionReply{.admitted = false,
+                            .problem = cat("its agent takes no jobs from ", client.user),
+                            .fix = "ask to be added to its 'users'"};
     }
     if (stage_ == Stage::serving) return std::nullopt;
-    return AdmissionReply{false, 0, "its agent is draining, and takes no new job",
-                          "use another host"};
+    return AdmissionReply{.admitted = false,
+                          .problem = "its agent is draining, and takes no new job",
+                          .fix = "use another host"};
   }
 
-  // The launcher hangs up first, so that it is sure to have read why.
-  void refuse(uint64_t id, const AdmissionReply& answer) {
-    Caller& caller = callers_.at(id);
-    log_(cat("refused ", caller.user, " at ", caller.address, ": ", answer.problem));
-    caller.line.send(answer);
-    caller.line.await_request([this, id](const std::optional<ReservationRequest>&) { forget(id); });
+  // The launcher disconnects first, so that it is sure to have read the reason.
+  void refuse(uint64_t id, const AdmissionReply& reply) {
+    Client& client = clients_.at(id);
+    log_(cat("refused ", client.user, " at ", client.address, ": ", reply.problem));
+    client.channel.send(reply);
+    client.channel.await_request([this, id](const auto&) { drop_client(id); });
   }
 
-  void forget(uint64_t id) {
-    callers_.erase(id);
-    tidy_soon();
+  void drop_client(uint64_t id) {
+    clients_.erase(id);
+    schedule_trim();
   }
 
-  void consider(uint64_t id, const ReservationRequest& claim) {
-    Caller& caller = callers_.at(id);
-    if (const auto refusal = reason_to_refuse(caller)) return refuse(id, *refusal);
-    ResourcePool::Availability quote = pool_.quote(claim);
-    const AdmissionReply answer{quote.shortage.empty() || claim.check_only, 0, quote.shortage,
-                                quote.fix};
-    if (!answer.admitted) return refuse(id, answer);
-    caller.line.send(answer);
+  void handle_request(uint64_t id, const ReservationRequest& request) {
+    Client& client = clients_.at(id);
+    if (const auto refusal = reason_to_refuse(client)) return refuse(id, *refusal);
+    auto [reservation, problem, fix] = pool_.availability(request);
+    const AdmissionReply reply{
+        .admitted = problem.empty() || request.check_only, .problem = problem, .fix = fix};
+    if (!reply.admitted) return refuse(id, reply);
+    client.channel.send(reply);
     try {
-      const uint64_t job = start_job(caller.line.release(), quote.share.gpus);
-      const std::string name = claim.job_name.empty() ? "" : ' ' + in_quotes(claim.job_name);
-      quote.share.holder = cat("job ", job, name, " of ", caller.user);
-      log_(cat(quote.share.holder, " at ", caller.address,
-               claim.check_only ? " checks this host" : " has " + describe(quote.share)));
-      if (!claim.check_only) pool_.take(job, quote.share);
+      const uint64_t job = start_job(client.channel.release(), reservation.gpus);
+      const std::string name = request.job_name.empty() ? "" : ' ' + in_quotes(request.job_name);
+      reservation.holder = cat("job ", job, name, " of ", client.user);
+      log_(cat(reservation.holder, " at ", client.address,
+               request.check_only ? " checks this host" : " has " + describe(reservation)));
+      if (!request.check_only) pool_.reserve(job, reservation);
     } catch (const std::exception& error) {
-      log_(cat("cannot start a job of ", caller.user, ": ", error.what()));
+      log_(cat("cannot start a job of ", client.user, ": ", error.what()));
     }
-    forget(id);
+    drop_client(id);
   }
 
   uint64_t start_job(Fd socket, const std::vector<std::string>& gpus) {
@@ -213,17 +215,17 @@ class Daemon {
     log_(cat("job ", id, " is over", status.number() == 0 ? "" : ": its process " + status.text()));
     jobs_.erase(id);
     pool_.release(id);
-    make_offers();
-    tidy_soon();
+    send_availability_to_all();
+    schedule_trim();
   }
 
   // The allocator would otherwise keep what the busiest moment needed.
-  void tidy_soon() {
-    tidy_timer_.start(seconds(1), [] { ::malloc_trim(0); });
+  void schedule_trim() {
+    trim_timer_.start(seconds(1), [] { ::malloc_trim(0); });
   }
 
-  // Each call goes one step further.
-  void wind_down() {
+  // Each call goes one step further: it drains, then stops the jobs, then kills them.
+  void advance_shutdown() {
     drain_timer_.cancel();
     const std::string jobs = counted(std::ssize(jobs_), "job");
     if (stage_ == Stage::serving) {
@@ -233,7 +235,7 @@ class Daemon {
       announce_drain();
       if (spec_.drain_timeout) {
         drain_timer_.start(std::chrono::duration<double>(*spec_.drain_timeout),
-                           [this] { wind_down(); });
+                           [this] { advance_shutdown(); });
       }
       return;
     }
@@ -243,7 +245,7 @@ class Daemon {
     for (const auto& [id, job] : jobs_) ::kill(job.pid, again ? SIGKILL : SIGTERM);
   }
 
-  // Again and again, because a job's agent that has only just started would miss it.
+  // The signal is repeated, because a job's agent that has only just started would miss it.
   void announce_drain() {
     for (const auto& [id, job] : jobs_) ::kill(job.pid, kDrainSignal);
     announce_timer_.start(seconds(1), [this] { announce_drain(); });
@@ -270,22 +272,22 @@ class Daemon {
   std::optional<TlsListener> listener_;
   // The health service's processes watch the second end for the first to close.
   std::pair<Fd, Fd> serving_ = make_socket_pair();
-  std::map<uint64_t, Caller> callers_;
+  std::map<uint64_t, Client> clients_;
   std::map<uint64_t, Job> jobs_;
-  uint64_t last_caller_ = 0;
+  uint64_t last_client_ = 0;
   uint64_t last_job_ = 0;
   Stage stage_ = Stage::serving;
   int refusals_ = 0;
   Timer refusal_timer_{loop_};
   Timer drain_timer_{loop_};
   Timer announce_timer_{loop_};
-  Timer tidy_timer_{loop_};
+  Timer trim_timer_{loop_};
 };
 
 }  // namespace
 
 void run_daemon(std::function<AgentSpec()> read_spec, std::function<void(const std::string&)> log) {
-  // The relay's thread may post to it until the process exits.
+  // The daemon is never destroyed, because the TLS relay's thread may post to its loop until exit.
   (new Daemon(std::move(read_spec), std::move(log)))->run();
 }
 

@@ -1,4 +1,4 @@
-// The standing agent. It only admits launchers and keeps the accounts: each job gets a process of
+// The standing agent. It only admits launchers and tracks reservations: each job gets a process of
 // its own, the same agent that ssh would start, so no job can harm another or make this one grow.
 #pragma once
 

@@ -29,17 +29,17 @@ void serve_health() {
   }).detach();
 
   pollfd hang_ups[2] = {{STDIN_FILENO, POLLRDHUP, 0}, {STDOUT_FILENO, POLLRDHUP, 0}};
-  const auto look = [&](int timeout) {
+  const auto poll_hang_ups = [&](int timeout) {
     ::poll(hang_ups, 2, timeout);
     if (hang_ups[0].revents != 0) std::_Exit(0);
     if (hang_ups[1].revents == 0) return;
     hang_ups[1].fd = -1;
     server->GetHealthCheckService()->SetServingStatus(false);
   };
-  look(0);
+  poll_hang_ups(0);
   set_non_blocking(STDIN_FILENO);
   grpc::AddInsecureChannelFromFd(server.get(), ::dup(STDIN_FILENO));
-  for (;;) look(-1);
+  for (;;) poll_hang_ups(-1);
 }
 
 }  // namespace hvd

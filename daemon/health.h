@@ -1,5 +1,5 @@
 // gRPC's health service. Like a job, each connection to it gets a process of its own, so that the
-// standing agent itself never starts gRPC's threads or parses what a caller sends.
+// standing agent itself never starts gRPC's threads or parses what a client sends.
 #pragma once
 
 namespace hvd {

@@ -1,7 +1,6 @@
 #include "daemon/host.h"
 
-#include <sched.h>
-
+#include "agent/cores.h"
 #include "agent/gpus.h"
 #include "common/resolver.h"
 #include "common/strings.h"
@@ -16,7 +15,7 @@ std::vector<std::string> gpus_to_offer(const AgentSpec& spec) {
   Environment environment = current_environment();
   if (spec.gpus) environment[kVisibleGpus] = join(*spec.gpus, ",");
   const Gpus found = find_gpus(environment);
-  if (found.trouble) {
+  if (found.driver_broken) {
     fail(ErrorKind::system, "NVIDIA's driver does not work (", found.driver,
          "); repair it, or give --gpus none");
   }
@@ -31,17 +30,12 @@ std::vector<std::string> gpus_to_offer(const AgentSpec& spec) {
   return gpus;
 }
 
-int usable_cores() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(::sysconf(_SC_NPROCESSORS_ONLN));
-}
-
 }  // namespace
 
-ResourcePool open_ledger(const AgentSpec& spec) {
+ResourcePool make_resource_pool(const AgentSpec& spec) {
   const std::vector<std::string> gpus = gpus_to_offer(spec);
-  return {spec.slots.value_or(gpus.empty() ? usable_cores() : static_cast<int>(gpus.size())), gpus};
+  const size_t slots = gpus.empty() ? allowed_cpus().size() : gpus.size();
+  return {spec.slots.value_or(static_cast<int>(slots)), gpus};
 }
 
 Fd listen_at(const ListenAddress& address) {

@@ -7,12 +7,12 @@
 
 namespace hvd {
 
-// An empty pool of the slots and GPUs that the agent may give out.
-ResourcePool open_ledger(const AgentSpec& spec);
+// Returns a pool of the slots and GPUs that the agent may give out, with none reserved.
+ResourcePool make_resource_pool(const AgentSpec& spec);
 
-// A non-blocking socket.
+// Returns a non-blocking socket.
 Fd listen_at(const ListenAddress& address);
-// "10.1.0.5:7430", or ":7430" for every address.
+// Returns "10.1.0.5:7430", or ":7430" for every address.
 std::string address_of(const Fd& listener);
 
 }  // namespace hvd

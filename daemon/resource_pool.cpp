@@ -6,33 +6,25 @@
 #include "common/text.h"
 
 namespace hvd {
-namespace {
 
-bool has(const std::vector<std::string>& gpus, const std::string& gpu) {
-  return std::ranges::find(gpus, gpu) != gpus.end();
-}
-
-}  // namespace
-
-ResourcePool::Availability ResourcePool::quote(const ReservationRequest& claim) const {
+ResourcePool::Availability ResourcePool::availability(const ReservationRequest& request) const {
   std::vector<std::string> gpus = free_gpus();
-  if (claim.slots > free_slots()) return too_few(claim.slots, "slot", free_slots(), slots_);
-  if (claim.gpus) {
-    for (const std::string& gpu : *claim.gpus) {
-      if (has(gpus, gpu)) continue;
-      if (has(gpus_, gpu)) return refusal(cat("GPU ", gpu, " is taken"), true);
-      return refusal(cat("its agent has no GPU ", in_quotes(gpu),
-                         gpus_.empty() ? "" : ", only " + join(gpus_, ",")),
-                     false);
+  if (request.slots > free_slots()) return too_few(request.slots, "slot", free_slots(), slots_);
+  if (request.gpus) {
+    for (const std::string& gpu : *request.gpus) {
+      if (std::ranges::count(gpus, gpu) > 0) continue;
+      if (std::ranges::count(gpus_, gpu) > 0) return in_use(cat("GPU ", gpu, " is taken"));
+      return over_capacity(cat("its agent has no GPU ", in_quotes(gpu),
+                               gpus_.empty() ? "" : ", only " + join(gpus_, ",")));
     }
-    gpus = *claim.gpus;
+    gpus = *request.gpus;
   } else if (!gpus_.empty()) {
     const int free = static_cast<int>(gpus.size());
-    if (claim.slots > free)
-      return too_few(claim.slots, "GPU", free, static_cast<int>(gpus_.size()));
-    gpus.resize(claim.slots);
+    const int all = static_cast<int>(gpus_.size());
+    if (request.slots > free) return too_few(request.slots, "GPU", free, all);
+    gpus.resize(request.slots);
   }
-  return {.share = {.slots = claim.slots, .gpus = gpus}};
+  return {.reservation = {.slots = request.slots, .gpus = gpus}};
 }
 
 int ResourcePool::usable_gpus() const {
@@ -45,43 +37,44 @@ std::string ResourcePool::capacity() const {
 
 int ResourcePool::free_slots() const {
   int free = slots_;
-  for (const auto& [job, share] : shares_) free -= share.slots;
+  for (const auto& [job, reservation] : reservations_) free -= reservation.slots;
   return free;
 }
 
 std::vector<std::string> ResourcePool::free_gpus() const {
   std::vector<std::string> free = gpus_;
-  for (const auto& [job, share] : shares_) {
-    for (const std::string& gpu : share.gpus) std::erase(free, gpu);
+  for (const auto& [job, reservation] : reservations_) {
+    for (const std::string& gpu : reservation.gpus) std::erase(free, gpu);
   }
   return free;
 }
 
-ResourcePool::Availability ResourcePool::refusal(const std::string& shortage, bool may_pass) const {
-  Availability quote{
-      {.gpus = free_gpus()}, shortage, "ask for what it has, or change its --slots or --gpus"};
-  if (!may_pass) return quote;
+ResourcePool::Availability ResourcePool::over_capacity(const std::string& problem) const {
+  return {{.gpus = free_gpus()}, problem, "ask for what it has, or change its --slots or --gpus"};
+}
+
+ResourcePool::Availability ResourcePool::in_use(const std::string& problem) const {
   std::vector<std::string> holders;
-  for (const auto& [job, share] : shares_) {
-    if (share.slots > 0) holders.push_back(cat(share.holder, " has ", describe(share)));
+  for (const auto& [job, held] : reservations_) {
+    if (held.slots > 0) holders.push_back(cat(held.holder, " has ", describe(held)));
   }
-  quote.shortage += cat(" (", some_of(holders), ')');
-  quote.fix = "wait for a job to end, or ask for what is free";
-  return quote;
+  return {{.gpus = free_gpus()},
+          cat(problem, " (", some_of(holders), ')'),
+          "wait for a job to end, or ask for what is free"};
 }
 
 ResourcePool::Availability ResourcePool::too_few(int needed, const char* noun, int free,
                                                  int all) const {
   const std::string need =
       cat("the job needs ", counted(needed, noun), " there, and its agent has ");
-  if (needed > all) return refusal(cat(need, all), false);
-  return refusal(cat(need, free, " of ", all, " free"), true);
+  if (needed > all) return over_capacity(cat(need, all));
+  return in_use(cat(need, free, " of ", all, " free"));
 }
 
-std::string describe(const ResourcePool::Reservation& share) {
-  if (share.gpus.empty()) return counted(share.slots, "slot");
-  return cat(counted(share.slots, "slot"), share.gpus.size() == 1 ? " and GPU " : " and GPUs ",
-             join(share.gpus, ","));
+std::string describe(const ResourcePool::Reservation& reservation) {
+  const auto& [holder, slots, gpus] = reservation;
+  if (gpus.empty()) return counted(slots, "slot");
+  return cat(counted(slots, "slot"), " and GPU", gpus.size() == 1 ? " " : "s ", join(gpus, ","));
 }
 
 }  // namespace hvd

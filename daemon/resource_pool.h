@@ -13,39 +13,40 @@ namespace hvd {
 class ResourcePool {
  public:
   struct Reservation {
-    std::string holder;  // For messages.
+    std::string holder;  // Messages name the job by this text.
     int slots = 0;
     std::vector<std::string> gpus;
   };
   struct Availability {
-    Reservation share;     // With a shortage, the GPUs that are free.
-    std::string shortage;  // Empty if the claim fits.
+    Reservation reservation;  // With a problem, this has the GPUs that are free.
+    std::string problem;      // This is empty if the request fits.
     std::string fix;
   };
 
   ResourcePool(int slots, std::vector<std::string> gpus) : slots_(slots), gpus_(std::move(gpus)) {}
 
-  // What the claim would get now.
-  [[nodiscard]] Availability quote(const ReservationRequest& claim) const;
-  void take(uint64_t job, Reservation share) { shares_[job] = std::move(share); }
-  void release(uint64_t job) { shares_.erase(job); }
-  // How many ranks could each get a slot and a GPU.
+  // Returns what the request would get now.
+  [[nodiscard]] Availability availability(const ReservationRequest& request) const;
+  void reserve(uint64_t job, const Reservation& reservation) { reservations_[job] = reservation; }
+  void release(uint64_t job) { reservations_.erase(job); }
+  // Returns how many ranks could each get a slot and a GPU.
   [[nodiscard]] int usable_gpus() const;
-  // "4 slots and 2 GPUs".
+  // Returns a text such as "4 slots and 2 GPUs".
   [[nodiscard]] std::string capacity() const;
 
  private:
   [[nodiscard]] int free_slots() const;
   [[nodiscard]] std::vector<std::string> free_gpus() const;
-  [[nodiscard]] Availability refusal(const std::string& shortage, bool may_pass) const;
+  [[nodiscard]] Availability over_capacity(const std::string& problem) const;
+  [[nodiscard]] Availability in_use(const std::string& problem) const;
   [[nodiscard]] Availability too_few(int needed, const char* noun, int free, int all) const;
 
   int slots_;
   std::vector<std::string> gpus_;
-  std::map<uint64_t, Reservation> shares_;
+  std::map<uint64_t, Reservation> reservations_;
 };
 
-// "2 slots and GPUs 0,1".
-std::string describe(const ResourcePool::Reservation& share);
+// Returns a text such as "2 slots and GPUs 0,1".
+std::string describe(const ResourcePool::Reservation& reservation);
 
 }  // namespace hvd

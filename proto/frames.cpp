@@ -8,7 +8,7 @@
 namespace hvd::frames {
 namespace {
 
-// Each frame's fields in wire order, for writing and reading alike.
+// Returns a frame's fields in wire order, for writing and reading alike.
 template <typename T>
 auto fields(T& f) {
   using Type = std::remove_const_t<T>;
@@ -73,7 +73,7 @@ Frame read_frame(uint64_t type, WireReader& in) {
     if (type != Index) return read_frame<Index + 1>(type, in);
     std::variant_alternative_t<Index, Frame> frame;
     if constexpr (std::is_same_v<decltype(frame), Join>) {
-      // What follows another version's number need not be what we expect.
+      // Another version may have other fields after the version number.
       if (WireReader ahead = in; ahead.index() != kVersion) return Join{.version = in.index()};
     }
     std::apply([&](auto&... field) { (get(in, field), ...); }, fields(frame));

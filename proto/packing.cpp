@@ -9,14 +9,14 @@ namespace hvd {
 namespace {
 
 // Below this, setting zlib up costs more than the bytes do.
-constexpr size_t kWorthDeflating = 2048;
+constexpr size_t kMinDeflateBytes = 2048;
 
 }  // namespace
 
-// The frame's length and its deflated bytes, or zero and the frame itself.
+// The result is the frame's length and its deflated bytes, or zero and the frame itself.
 std::string pack_frame(std::string_view frame) {
   std::string packed;
-  const bool deflates = frame.size() >= kWorthDeflating;
+  const bool deflates = frame.size() >= kMinDeflateBytes;
   WireWriter(packed).number(deflates ? frame.size() : 0);
   if (!deflates) return packed.append(frame);
   const size_t start = packed.size();

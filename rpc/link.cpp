@@ -33,9 +33,9 @@ void* tag(Completion completion) {
   return new Completion(std::move(completion));
 }
 
-// gRPC's callback API would do without this thread, but its own sleep for 100 ms after each idle
-// second.
-void pass_completions(grpc::CompletionQueue& queue, EventLoop& loop) {
+// gRPC's callback API would not need this thread, but its own threads sleep for 100 ms after each
+// idle second.
+void start_completion_thread(grpc::CompletionQueue& queue, EventLoop& loop) {
   make_thread([&queue, &loop] {
     void* next = nullptr;
     bool ok = false;
@@ -46,24 +46,24 @@ void pass_completions(grpc::CompletionQueue& queue, EventLoop& loop) {
   }).detach();
 }
 
-// gRPC refers to it for as long as a call lasts.
+// gRPC refers to the name for as long as a call lasts, so it is never destroyed.
 const std::string& control_method() {
   static const auto* const name =
       new std::string(cat('/', pb::Agent::service_full_name(), "/Control"));
   return *name;
 }
 
-// A queue serves many links, for as long as the process lives. Not all of them, because gRPC as
+// A queue serves many links, for as long as the process lives. There are several, because gRPC as
 // Debian builds it searches all of a queue's pending operations whenever one completes.
 grpc::CompletionQueue& client_queue(EventLoop& loop) {
-  constexpr size_t kLinksInTurn = 512;
+  constexpr size_t kLinksPerQueue = 512;
   static std::array<grpc::CompletionQueue*, 32> queues{};
   static size_t links = 0;
-  grpc::CompletionQueue*& queue = queues[links++ / kLinksInTurn % queues.size()];
+  grpc::CompletionQueue*& queue = queues[links++ / kLinksPerQueue % queues.size()];
   if (queue != nullptr) return *queue;
   grpc::CompletionQueue* made = nullptr;
   with_grpc_threads([&made] { made = new grpc::CompletionQueue; });
-  pass_completions(*made, loop);
+  start_completion_thread(*made, loop);
   queue = made;
   return *queue;
 }
@@ -81,7 +81,7 @@ grpc::ByteBuffer serialise(const pb::Command& command, const SharedCommand& shar
 
 // gRPC allows one write at a time on a stream, and none before the stream is open.
 template <typename Message>
-class Outbox {
+class WriteQueue {
  public:
   using Write = std::function<void(const Message&, Completion)>;
 
@@ -96,7 +96,7 @@ class Outbox {
   }
   // Any message is a sign of life. Heartbeats that piled up behind others would give a process that
   // is falling behind ever more to do.
-  void beat(const Message& empty) {
+  void push_heartbeat(const Message& empty) {
     if (queue_.empty()) push(empty);
   }
   [[nodiscard]] size_t size() const { return queue_.size(); }
@@ -117,20 +117,20 @@ class Outbox {
 
 // Silence is counted in ticks, not by the clock, so that a process that was itself suspended or
 // starved does not blame its peer.
-class Pulse {
+class Heartbeat {
  public:
-  explicit Pulse(EventLoop& loop) : timer_(loop) {}
+  explicit Heartbeat(EventLoop& loop) : timer_(loop) {}
 
-  void start(double timeout, const Callback& beat, const Callback& on_silence) {
+  void start(double timeout, const Callback& send_heartbeat, const Callback& on_silence) {
     const double tick = heartbeat_period(timeout);
     timer_.start(std::chrono::duration<double>(tick), [=, this] {
       silence_ += tick;
       if (silence_ >= timeout) return on_silence();
-      beat();
-      start(timeout, beat, on_silence);
+      send_heartbeat();
+      start(timeout, send_heartbeat, on_silence);
     });
   }
-  void heard() { silence_ = 0; }
+  void on_message() { silence_ = 0; }
   void stop() { timer_.cancel(); }
 
  private:
@@ -145,7 +145,7 @@ double heartbeat_period(double timeout_seconds) {
 }
 
 struct AgentLink::State : std::enable_shared_from_this<State> {
-  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), pulse(loop) {}
+  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), heartbeat(loop) {}
 
   // gRPC needs the calls' objects until it has completed every operation on them.
   void* while_open(Completion completion) {
@@ -156,11 +156,11 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
 
   void close() {
     closed = true;
-    pulse.stop();
+    heartbeat.stop();
     ::shutdown(socket.get(), SHUT_RDWR);
   }
 
-  void lose(const std::string& why) {
+  void fail_link(const std::string& why) {
     const auto self = shared_from_this();
     close();
     handlers.on_lost(why);
@@ -168,8 +168,8 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
 
   void read_event() {
     control->Read(&event, while_open([this](bool ok) {
-      if (!ok) return lose("the connection closed");
-      pulse.heard();
+      if (!ok) return fail_link("the connection closed");
+      heartbeat.on_message();
       if (event.kind_case() != pb::Event::KIND_NOT_SET) handlers.on_event(event);
       if (!closed) read_event();
     }));
@@ -191,7 +191,7 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
     control = grpc::TemplatedGenericStub<grpc::ByteBuffer, pb::Event>(channel).PrepareCall(
         &control_context, control_method(), &queue);
     control->StartCall(while_open([this](bool ok) {
-      if (!ok) return lose("the connection closed");
+      if (!ok) return fail_link("the connection closed");
       const auto write = [this](const grpc::ByteBuffer& command, Completion done) {
         control->Write(command, while_open(std::move(done)));
       };
@@ -206,14 +206,14 @@ struct AgentLink::State : std::enable_shared_from_this<State> {
   }
 
   Handlers handlers;
-  Pulse pulse;
-  Fd socket;  // Our own descriptor of what gRPC owns, to hang up with.
+  Heartbeat heartbeat;
+  Fd socket;  // A duplicate of the descriptor that gRPC owns, with which we shut it down.
   std::unique_ptr<pb::Agent::Stub> stub;
   grpc::ClientContext control_context;
   grpc::ClientContext output_context;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, pb::Event>> control;
   std::unique_ptr<grpc::ClientAsyncReader<pb::Output>> outputs;
-  Outbox<grpc::ByteBuffer> commands;
+  WriteQueue<grpc::ByteBuffer> commands;
   pb::Event event;
   pb::Output output;
   bool output_open = false;
@@ -245,9 +245,9 @@ AgentLink::AgentLink(EventLoop& loop, Fd socket, double timeout_seconds, Handler
     state.close();
     throw;
   }
-  state.pulse.start(
-      timeout_seconds, [&state] { state.commands.beat(serialise({})); },
-      [&state, timeout_seconds] { state.lose(cat("it was silent for ", timeout_seconds, " s")); });
+  state.heartbeat.start(
+      timeout_seconds, [&state] { state.commands.push_heartbeat(serialise({})); },
+      [=, &state] { state.fail_link(cat("it was silent for ", timeout_seconds, " s")); });
 }
 
 AgentLink::~AgentLink() {
@@ -263,17 +263,17 @@ void AgentLink::read_output() {
 }
 
 struct LauncherLink::State {
-  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), pulse(loop) {}
+  State(EventLoop& loop, Handlers given) : handlers(std::move(given)), heartbeat(loop) {}
 
-  void lose() {
-    pulse.stop();
+  void fail_link() {
+    heartbeat.stop();
     if (!std::exchange(lost, true)) handlers.on_lost();
   }
 
   void read_command() {
     control.Read(&command, tag([this](bool ok) {
-      if (!ok || lost) return lose();
-      pulse.heard();
+      if (!ok || lost) return fail_link();
+      heartbeat.on_message();
       if (command.kind_case() != pb::Command::KIND_NOT_SET) handlers.on_command(command);
       read_command();
     }));
@@ -288,8 +288,8 @@ struct LauncherLink::State {
     if (!server) fail(ErrorKind::system, "cannot start the agent's gRPC server");
     accept_streams();
     // gRPC says nothing of a launcher that leaves before it has opened a stream.
-    hang_up = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
-    hang_up.when_hung_up([this] { lose(); });
+    hang_up_watch = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
+    hang_up_watch.when_hung_up([this] { fail_link(); });
     set_non_blocking(socket.get());
     grpc::AddInsecureChannelFromFd(server.get(), socket.release());
   }
@@ -311,8 +311,8 @@ struct LauncherLink::State {
   }
 
   Handlers handlers;
-  Pulse pulse;
-  Watched hang_up;
+  Heartbeat heartbeat;
+  Watched hang_up_watch;
   pb::Agent::AsyncService service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<grpc::Server> server;
@@ -320,8 +320,8 @@ struct LauncherLink::State {
   grpc::ServerContext output_context;
   grpc::ServerAsyncReaderWriter<pb::Event, pb::Command> control{&control_context};
   grpc::ServerAsyncWriter<pb::Output> output_stream{&output_context};
-  Outbox<pb::Event> events;
-  Outbox<pb::Output> outputs;
+  WriteQueue<pb::Event> events;
+  WriteQueue<pb::Output> outputs;
   pb::Command command;
   pb::Empty request;
   bool lost = false;
@@ -333,23 +333,21 @@ LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers) {
       state_ = std::make_unique<State>(loop, std::move(handlers));
       state_->serve(loop, std::move(socket));
     });
-    pass_completions(*state_->queue, loop);
+    start_completion_thread(*state_->queue, loop);
   } catch (const LimitReached&) {
     std::ignore = state_.release();  // The server's destructor would wait for the missing threads.
     throw;
   }
-  set_timeout(60);  // Until the launcher names its own.
+  set_timeout(60);  // This timeout holds until the launcher sends its own.
 }
 
 LauncherLink::~LauncherLink() = default;
 
 void LauncherLink::set_timeout(double seconds) {
-  state_->pulse.start(
-      seconds,
-      [this] {
-        if (!state_->lost) state_->events.beat({});
-      },
-      [this] { state_->lose(); });
+  const auto send_heartbeat = [this] {
+    if (!state_->lost) state_->events.push_heartbeat({});
+  };
+  state_->heartbeat.start(seconds, send_heartbeat, [this] { state_->fail_link(); });
 }
 
 void LauncherLink::send(pb::Event event) {

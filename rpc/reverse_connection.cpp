@@ -19,27 +19,27 @@ int secret_slot() {
   return index;
 }
 
-unsigned copy_secret(SSL* ssl, unsigned char* out, unsigned room) {
+unsigned copy_secret(SSL* ssl, unsigned char* out, unsigned capacity) {
   const auto* secret =
       static_cast<std::string*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), secret_slot()));
-  return static_cast<unsigned>(secret->copy(reinterpret_cast<char*>(out), room));
+  return static_cast<unsigned>(secret->copy(reinterpret_cast<char*>(out), capacity));
 }
 
 // Neither end has a certificate or trusts one, so a handshake succeeds only with the secret.
-TlsContext keyed_by(const std::string& secret) {
+TlsContext make_psk_context(const std::string& secret) {
   const auto owner =
       std::make_shared<std::pair<std::string, TlsContext>>(secret, make_tls_context());
   SSL_CTX* context = owner->second.get();
   SSL_CTX_set_ex_data(context, secret_slot(), &owner->first);
   SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
   SSL_CTX_set_psk_server_callback(context,
-                                  [](SSL* ssl, const char*, unsigned char* out, unsigned room) {
-                                    return copy_secret(ssl, out, room);
+                                  [](SSL* ssl, const char*, unsigned char* out, unsigned capacity) {
+                                    return copy_secret(ssl, out, capacity);
                                   });
   SSL_CTX_set_psk_client_callback(context, [](SSL* ssl, const char*, char* identity, unsigned,
-                                              unsigned char* out, unsigned room) {
+                                              unsigned char* out, unsigned capacity) {
     std::memcpy(identity, "job", sizeof "job");
-    return copy_secret(ssl, out, room);
+    return copy_secret(ssl, out, capacity);
   });
   return {owner, context};
 }
@@ -49,9 +49,9 @@ TlsContext keyed_by(const std::string& secret) {
 struct ReverseListener::State {
   State(Fd socket, std::function<void(Fd)> on_accept)
       : port(bound_port(socket.get())),
-        listener(std::in_place, std::move(socket), keyed_by(secret),
-                 [on_accept = std::move(on_accept)](const auto& call) {
-                   if (call->socket) on_accept(std::move(call->socket));
+        listener(std::in_place, std::move(socket), make_psk_context(secret),
+                 [on_accept = std::move(on_accept)](const auto& connection) {
+                   if (connection->socket) on_accept(std::move(connection->socket));
                  }) {}
 
   std::string secret = random_hex(32);
@@ -79,11 +79,11 @@ Ticket Ticket::parse(const std::string& word) {
 
 void connect_back(const std::string& ticket, std::function<void(Fd, std::string failure)> on_done) {
   const auto [secret, port, addresses] = Ticket::parse(ticket);
-  tls_connect(addresses, port, keyed_by(secret),
-              [on_done = std::move(on_done), where = cat("port ", port)](const auto& call) {
+  tls_connect(addresses, port, make_psk_context(secret),
+              [on_done = std::move(on_done), where = cat("port ", port)](const auto& connection) {
                 const std::string failure =
-                    call->socket ? "" : cat(where, " (", call->failure.text, ')');
-                on_done(std::move(call->socket), failure);
+                    connection->socket ? "" : cat(where, " (", connection->failure.text, ')');
+                on_done(std::move(connection->socket), failure);
               });
 }
 

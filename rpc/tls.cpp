@@ -2,7 +2,6 @@
 
 #include <array>
 #include <deque>
-#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -26,9 +25,9 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-constexpr std::chrono::seconds kTimeToShakeHands{15};
-// Strangers that connect and stay silent can hold this many descriptors, and no more. It is also
-// how many nodes of a Slurm job can be in the middle of calling back.
+constexpr std::chrono::seconds kHandshakeTimeout{15};
+// Unauthenticated clients that stay silent can hold this many descriptors, and no more. It is also
+// how many nodes of a Slurm job can be in the middle of connecting back.
 constexpr size_t kMaxHandshakes = 1024;
 
 // One thread does all of a process's relaying, for as long as it lives.
@@ -36,7 +35,7 @@ asio::io_context& relay_context() {
   static asio::io_context* const io = [] {
     auto* created = new asio::io_context;
     make_thread([created] {
-      const auto busy = asio::make_work_guard(*created);
+      const auto work_guard = asio::make_work_guard(*created);
       created->run();
     }).detach();
     return created;
@@ -57,7 +56,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   // Sockets are made here and not by Asio, whose own would stay open across exec.
   void accept(Fd socket, const std::string& address) {
     begin(std::move(socket), address);
-    shake_hands(asio::ssl::stream_base::server);
+    handshake(asio::ssl::stream_base::server);
   }
 
   void connect(const std::string& address, uint16_t port) {
@@ -66,14 +65,14 @@ class Relay : public std::enable_shared_from_this<Relay> {
     Fd socket(::socket(endpoint.protocol().family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
     if (!invalid && !socket) invalid.assign(errno, boost::system::system_category());
     begin(std::move(socket), address);
-    if (invalid) return give_up(invalid);
+    if (invalid) return fail_handshake(invalid);
     tls_.set_verify_mode(asio::ssl::verify_peer);
     tls_.next_layer().async_connect(endpoint, [self = shared_from_this()](error_code error) {
-      error ? self->give_up(error) : self->shake_hands(asio::ssl::stream_base::client);
+      error ? self->fail_handshake(error) : self->handshake(asio::ssl::stream_base::client);
     });
   }
 
-  [[nodiscard]] bool shaking_hands() const { return done_ != nullptr; }
+  [[nodiscard]] bool in_handshake() const { return done_ != nullptr; }
 
   void close() {
     error_code ignored;
@@ -91,9 +90,9 @@ class Relay : public std::enable_shared_from_this<Relay> {
     error_code failed;
     std::ignore = tls_.next_layer().assign(tcp::v6(), socket.get(), failed);
     if (!failed) socket.release();
-    clock_.expires_after(kTimeToShakeHands);
-    clock_.async_wait([self = shared_from_this()](error_code cancelled) {
-      if (!cancelled && self->shaking_hands()) self->close();
+    handshake_timer_.expires_after(kHandshakeTimeout);
+    handshake_timer_.async_wait([self = shared_from_this()](error_code cancelled) {
+      if (!cancelled && self->in_handshake()) self->close();
     });
   }
 
@@ -110,30 +109,30 @@ class Relay : public std::enable_shared_from_this<Relay> {
     return failure;
   }
 
-  void give_up(error_code error) {
+  void fail_handshake(error_code error) {
     result_->failure = describe(error);
     finish();
   }
 
   void finish() {
-    clock_.cancel();
+    handshake_timer_.cancel();
     std::exchange(done_, nullptr)(std::move(result_));
   }
 
-  void shake_hands(asio::ssl::stream_base::handshake_type role) {
+  void handshake(asio::ssl::stream_base::handshake_type role) {
     reached_ = true;
     error_code ignored;
     std::ignore = tls_.next_layer().set_option(tcp::no_delay(true), ignored);
     std::ignore = tls_.next_layer().set_option(tcp::socket::keep_alive(true), ignored);
     tls_.async_handshake(role, [self = shared_from_this()](error_code error) {
-      error ? self->give_up(error) : self->open();
+      error ? self->fail_handshake(error) : self->open();
     });
   }
 
   void open() {
     int ends[2];
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
-      return give_up({errno, boost::system::system_category()});
+      return fail_handshake({errno, boost::system::system_category()});
     }
     plain_.assign(asio::local::stream_protocol(), ends[0]);
     result_->socket.reset(ends[1]);
@@ -167,7 +166,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   asio::ssl::context asio_context_ = share_with_asio(context_);
   asio::ssl::stream<tcp::socket> tls_{relay_context(), asio_context_};
   asio::local::stream_protocol::socket plain_{relay_context()};
-  asio::steady_timer clock_{relay_context()};
+  asio::steady_timer handshake_timer_{relay_context()};
   OnTlsConnection done_;
   std::shared_ptr<TlsConnection> result_ = std::make_shared<TlsConnection>();
   bool reached_ = false;
@@ -222,41 +221,41 @@ struct TlsListener::State : std::enable_shared_from_this<State> {
     auto* generic = reinterpret_cast<sockaddr*>(&peer);
     Fd socket(::accept4(acceptor.native_handle(), generic, &size, SOCK_CLOEXEC));
     if (socket) {
-      answer(std::move(socket), IpAddress::from_sockaddr(generic).value_or(IpAddress()).text());
+      serve(std::move(socket), IpAddress::from_sockaddr(generic).value_or(IpAddress()).text());
       asio::post(relay_context(), [again] { again({}); });
     } else if (errno == EAGAIN) {
       acceptor.async_wait(tcp::acceptor::wait_read, again);
-    } else {  // Such as too many open files, which may pass.
+    } else {  // The error may be transient, such as too many open files.
       pause.expires_after(std::chrono::milliseconds(100));
       pause.async_wait(again);
     }
   }
 
-  void answer(Fd socket, const std::string& address) {
-    std::erase_if(unproved, [](const std::weak_ptr<Relay>& each) {
-      return each.expired() || !each.lock()->shaking_hands();
+  void serve(Fd socket, const std::string& address) {
+    std::erase_if(handshakes, [](const std::weak_ptr<Relay>& each) {
+      return each.expired() || !each.lock()->in_handshake();
     });
-    if (unproved.size() >= kMaxHandshakes) {
-      unproved.front().lock()->close();
-      unproved.pop_front();
+    if (handshakes.size() >= kMaxHandshakes) {
+      handshakes.front().lock()->close();
+      handshakes.pop_front();
     }
-    // Not make_shared, with which a weak pointer would keep the buffers.
-    const std::shared_ptr<Relay> relay = std::make_unique<Relay>(context, on_call);
-    unproved.push_back(relay);
+    // With make_shared, a weak pointer would keep the buffers allocated.
+    const std::shared_ptr<Relay> relay = std::make_unique<Relay>(context, on_accept);
+    handshakes.push_back(relay);
     relay->accept(std::move(socket), address);
   }
 
   TlsContext context;
-  OnTlsConnection on_call;
+  OnTlsConnection on_accept;
   tcp::acceptor acceptor{relay_context()};
   asio::steady_timer pause{relay_context()};
-  std::deque<std::weak_ptr<Relay>> unproved;
+  std::deque<std::weak_ptr<Relay>> handshakes;
 };
 
-TlsListener::TlsListener(Fd listener, TlsContext context, OnTlsConnection on_call)
+TlsListener::TlsListener(Fd listener, TlsContext context, OnTlsConnection on_accept)
     : state_(std::make_shared<State>()) {
   state_->context = std::move(context);
-  state_->on_call = std::move(on_call);
+  state_->on_accept = std::move(on_accept);
   state_->acceptor.assign(tcp::v6(), listener.release());
   asio::post(relay_context(), [state = state_] { state->accept(); });
 }

@@ -10,7 +10,7 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kLongestRequest = 256;
+constexpr size_t kMaxRequestBytes = 256;
 
 std::string socket_name(const std::string& id) {
   return "hvdrun-job-" + id;
@@ -21,45 +21,45 @@ Fd connect_to_own(const std::string& id) {
   return socket && peer_user(socket.get()) == ::geteuid() ? std::move(socket) : Fd();
 }
 
-// Empty at the end of the stream, or after the limit. A negative limit is none.
-std::string receive(int socket, std::chrono::milliseconds limit) {
+// Returns "" at the end of the stream, or after the timeout. A negative timeout waits for ever.
+std::string receive(int socket, std::chrono::milliseconds timeout) {
   pollfd readable{socket, POLLIN, 0};
-  ::poll(&readable, 1, static_cast<int>(limit.count()));
+  ::poll(&readable, 1, static_cast<int>(timeout.count()));
   return read_some(socket).value_or("");
 }
 
 }  // namespace
 
 ControlServer::ControlServer(EventLoop& loop, const std::string& id, Handler handler)
-    : loop_(loop), handler_(std::move(handler)), pause_(loop) {
+    : loop_(loop), handler_(std::move(handler)), accept_timer_(loop) {
   Fd socket = listen_locally(socket_name(id));
   if (!socket) fail_errno("cannot listen for hvdrun status");
   listener_ = Watched(loop, std::move(socket));
   listener_.when_readable([this] { accept(); });
 }
 
-// One at a time, so that no flood of connections can keep the loop from the job.
+// Accepts one connection at a time, so that no flood of them can keep the loop from the job.
 void ControlServer::accept() {
   Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!socket && errno == EAGAIN) return listener_.when_readable([this] { accept(); });
-  pause_.start(std::chrono::milliseconds(socket ? 0 : 100), [this] { accept(); });
+  accept_timer_.start(std::chrono::milliseconds(socket ? 0 : 100), [this] { accept(); });
   if (!socket || peer_user(socket.get()) != ::geteuid()) return;
   read(clients_.emplace_back(std::make_shared<Client>(Client{Watched(loop_, std::move(socket))})));
 }
 
-// The client hangs up first, so that a closed connection tells it that the launcher has ended.
+// The client disconnects first, so that a closed connection tells it that the launcher has ended.
 void ControlServer::read(const std::shared_ptr<Client>& client) {
   const std::weak_ptr<Client> weak = client;
   while (const auto bytes = read_some(client->socket.get())) {
     client->request += *bytes;
-    if (bytes->empty() || client->request.size() > kLongestRequest) {
+    if (bytes->empty() || client->request.size() > kMaxRequestBytes) {
       clients_.remove(weak.lock());
       return;
     }
     if (!client->request.ends_with('\n')) continue;
     client->request.pop_back();
     handler_(std::exchange(client->request, ""), [weak](const std::string& text) {
-      if (const auto callback = weak.lock()) send_all(callback->socket, text + '\0', [] {});
+      if (const auto target = weak.lock()) send_all(target->socket, text + '\0', [] {});
     });
   }
   client->socket.when_readable([this, weak] { read(weak.lock()); });
@@ -74,11 +74,11 @@ bool launcher_listens(const std::string& id) {
 ControlClient::ControlClient(const std::string& id) : socket_(connect_to_own(id)) {}
 
 std::optional<std::string> ControlClient::ask(std::string_view request,
-                                              std::chrono::seconds limit) {
+                                              std::chrono::seconds timeout) {
   if (!socket_ || !write_all(socket_.get(), cat(request, '\n'))) return std::nullopt;
   std::string answer;
   while (!answer.ends_with('\0')) {
-    const std::string more = receive(socket_.get(), limit);
+    const std::string more = receive(socket_.get(), timeout);
     if (more.empty()) return std::nullopt;
     answer += more;
   }

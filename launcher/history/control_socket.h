@@ -39,7 +39,7 @@ class ControlServer {
   EventLoop& loop_;
   Handler handler_;
   Watched listener_;
-  Timer pause_;
+  Timer accept_timer_;
   std::list<std::shared_ptr<Client>> clients_;
 };
 
@@ -49,8 +49,8 @@ class ControlClient {
  public:
   explicit ControlClient(const std::string& id);
 
-  // None if the launcher is gone, or is silent for `limit`.
-  std::optional<std::string> ask(std::string_view request, std::chrono::seconds limit);
+  // Returns nullopt if the launcher is gone, or is silent for `timeout`.
+  std::optional<std::string> ask(std::string_view request, std::chrono::seconds timeout);
   // Returns when the launcher has ended.
   void await_end();
 

@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
-#include <optional>
 
 #include "common/io.h"
 #include "common/resource_limits.h"
@@ -16,25 +15,25 @@ namespace hvd {
 namespace {
 
 // Less output than this cannot take the store far over its limit.
-constexpr size_t kNegligibleBytes = size_t{1} << 20;
-// What the last record may have beyond twice the one before: its report, and the last events.
+constexpr size_t kPruneAfterBytes = size_t{1} << 20;
+// The last record may be this much over twice the one before, for its report and last events.
 constexpr size_t kSpareBytes = 8192;
-constexpr std::chrono::milliseconds kRetryPause{500};
+constexpr std::chrono::milliseconds kRetryInterval{500};
 
-struct Place {
+struct Location {
   std::string directory;
-  std::string folder;  // Empty until it is made.
+  std::string folder;  // This is empty until the folder is made.
 };
 
-// Only the records' thread touches it.
+// Only the RecordThread uses this.
 class RecordFile {
  public:
   explicit RecordFile(std::string id) : id_(std::move(id)) {}
 
-  [[nodiscard]] const Place& place() const { return place_; }
+  [[nodiscard]] const Location& location() const { return location_; }
 
   void save(const std::string& record, bool is_last) {
-    if (place_.folder.empty()) {
+    if (location_.folder.empty()) {
       begin(record);
     } else if (!is_last || reserved_ == 0) {
       replace(record, ".new");
@@ -50,21 +49,21 @@ class RecordFile {
     std::vector<std::string> reasons;
     for (const std::string& directory : store_directories()) {
       try {
-        place_ = {directory, make_job_folder(directory, id_)};
+        location_ = {directory, make_job_folder(directory, id_)};
         replace(record, ".new");
         return prune_store(directory, false);
       } catch (const Error& error) {
         reasons.emplace_back(error.what());
-        ::rmdir(std::exchange(place_, {}).folder.c_str());
+        ::rmdir(std::exchange(location_, {}).folder.c_str());
       }
     }
     fail(ErrorKind::system, join(reasons, "; "));
   }
 
-  // The last record is written over these bytes, so it needs none of a disk that is full by then.
+  // The last record overwrites these bytes, so it needs no new space if the disk is full by then.
   void reserve(size_t bytes) {
     if (bytes <= reserved_) return;
-    const std::string path = record_path(place_.folder) + ".reserve";
+    const std::string path = record_path(location_.folder) + ".reserve";
     const Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
     if (!file) return;
     reserved_ = std::max<size_t>(reserved_, 1);
@@ -72,65 +71,65 @@ class RecordFile {
       reserved_ = bytes + kSpareBytes;
   }
 
-  // By renaming a draft, so that no reader sees half of one.
+  // Renames a temporary file, so that no reader sees half a record.
   void replace(const std::string& record, const char* suffix) const {
-    const std::string path = record_path(place_.folder);
-    const std::string draft = path + suffix;
-    Fd file = open_file(draft, O_WRONLY | O_CREAT, 0600);
+    const std::string path = record_path(location_.folder);
+    const std::string temporary = path + suffix;
+    Fd file = open_file(temporary, O_WRONLY | O_CREAT, 0600);
     // NFS reports a full disk only on close.
     if (write_all(file.get(), record) &&
         ::ftruncate(file.get(), static_cast<off_t>(record.size())) == 0 &&
-        ::close(file.release()) == 0 && std::rename(draft.c_str(), path.c_str()) == 0) {
+        ::close(file.release()) == 0 && std::rename(temporary.c_str(), path.c_str()) == 0) {
       return;
     }
     const int error = errno;
-    ::unlink(draft.c_str());
+    ::unlink(temporary.c_str());
     fail(ErrorKind::system, "cannot write ", path, ": ", write_error_text(error));
   }
 
   std::string id_;
-  Place place_;
-  size_t reserved_ = 0;  // Not zero once there is a reserve, however small.
+  Location location_;
+  size_t reserved_ = 0;  // This is not zero once there is a reserve, however small.
 };
 
-// Only the spool's thread touches it.
-class OutputPieces {
+// Only the LineWriter's thread uses this.
+class SegmentedOutput {
  public:
-  explicit OutputPieces(size_t piece_bytes) : piece_bytes_(piece_bytes) {}
+  explicit SegmentedOutput(size_t segment_bytes) : segment_bytes_(segment_bytes) {}
 
-  size_t write(const Place& place, std::string_view bytes) {
-    if (!file_ || (written_ >= piece_bytes_ && at_line_end_)) begin_piece(place.folder);
+  size_t write(const Location& location, std::string_view bytes) {
+    if (!file_ || (written_ >= segment_bytes_ && at_line_end_)) begin_segment(location.folder);
     const ssize_t size = ::write(file_.get(), bytes.data(), bytes.size());
     if (size <= 0) {
       const std::string why = write_error_text(errno);
-      fail(ErrorKind::system, "cannot write ", output_path(place.folder, piece_), ": ", why);
+      fail(ErrorKind::system, "cannot write ", output_path(location.folder, segment_), ": ", why);
     }
     at_line_end_ = bytes[size - 1] == '\n' || bytes[size - 1] == '\r';
-    const bool was_negligible = written_ < kNegligibleBytes;
+    const bool was_negligible = written_ < kPruneAfterBytes;
     written_ += size;
-    if (was_negligible && written_ >= kNegligibleBytes) prune_store(place.directory, true);
+    if (was_negligible && written_ >= kPruneAfterBytes) prune_store(location.directory, true);
     return size;
   }
 
  private:
-  void begin_piece(const std::string& folder) {
-    file_ = open_file(output_path(folder, piece_ + 1), O_WRONLY | O_CREAT | O_APPEND, 0600);
+  void begin_segment(const std::string& folder) {
+    file_ = open_file(output_path(folder, segment_ + 1), O_WRONLY | O_CREAT | O_APPEND, 0600);
     written_ = 0;
-    if (++piece_ > 2) ::unlink(output_path(folder, piece_ - 2).c_str());
+    if (++segment_ > 2) ::unlink(output_path(folder, segment_ - 2).c_str());
   }
 
-  size_t piece_bytes_;
+  size_t segment_bytes_;
   Fd file_;
-  int piece_ = -1;
+  int segment_ = -1;
   size_t written_ = 0;
   bool at_line_end_ = true;
 };
 
 }  // namespace
 
-class HistoryWriter::Records {
+class HistoryWriter::RecordThread {
  public:
-  Records(std::string id, std::function<void(const std::string&)> on_problem)
+  RecordThread(std::string id, std::function<void(const std::string&)> on_problem)
       : file_(std::move(id)), on_problem_(std::move(on_problem)) {}
 
   [[noreturn]] void run() {
@@ -140,7 +139,7 @@ class HistoryWriter::Records {
       if (problem_.empty()) {
         changed_.wait(lock, is_new);
       } else {
-        changed_.wait_for(lock, kRetryPause, is_new);
+        changed_.wait_for(lock, kRetryInterval, is_new);
       }
       attempt(lock);
       changed_.notify_all();
@@ -155,23 +154,25 @@ class HistoryWriter::Records {
     changed_.notify_all();
   }
 
-  std::string await(std::chrono::duration<double> limit) {
+  std::string await(std::chrono::duration<double> timeout) {
     std::unique_lock lock(mutex_);
-    const bool tried = changed_.wait_for(lock, limit, [this] { return tried_ == wanted_; });
+    const bool tried = changed_.wait_for(lock, timeout, [this] { return tried_ == wanted_; });
     return tried ? problem_ : "its disk does not answer";
   }
 
   // Throws while the folder cannot be made.
-  Place place() {
+  Location location() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return tried_ > 0; });
-    if (place_.folder.empty()) fail(ErrorKind::system, problem_);
-    return place_;
+    if (location_.folder.empty()) fail(ErrorKind::system, problem_);
+    return location_;
   }
 
  private:
   void attempt(std::unique_lock<std::mutex>& lock) {
-    const auto [record, is_last, number] = std::tuple(record_, is_last_, wanted_);
+    const auto record = record_;
+    const bool is_last = is_last_;
+    const uint64_t number = wanted_;
     std::string problem;
     lock.unlock();
     try {
@@ -180,7 +181,7 @@ class HistoryWriter::Records {
       problem = error.what();
     }
     lock.lock();
-    place_ = file_.place();
+    location_ = file_.location();
     tried_ = number;
     problem_ = problem;
     if (!problem.empty() && on_problem_) std::exchange(on_problem_, nullptr)(problem);
@@ -192,33 +193,33 @@ class HistoryWriter::Records {
   std::condition_variable changed_;
   std::shared_ptr<const std::string> record_;
   bool is_last_ = false;
-  uint64_t wanted_ = 0;  // Counts the records.
+  uint64_t wanted_ = 0;  // This counts the records that were saved.
   uint64_t tried_ = 0;
-  std::string problem_;  // With the latest attempt.
-  Place place_;
+  std::string problem_;  // Why the latest attempt failed.
+  Location location_;
 };
 
-HistoryWriter::HistoryWriter(EventLoop& loop, std::string id, size_t piece_bytes,
-                             LineWriter::Pace pace,
+HistoryWriter::HistoryWriter(EventLoop& loop, std::string id, size_t segment_bytes,
+                             LineWriter::SlowDisk policy,
                              const std::function<void(const std::string&)>& on_problem)
-    : records_(std::make_shared<Records>(std::move(id),
-                                         [&loop, on_problem](const std::string& problem) {
-                                           loop.post(std::bind_front(on_problem, problem));
-                                         })),
-      output_(loop, pace, on_problem) {
-  make_thread([records = records_] { records->run(); }).detach();
-  output_.add([records = records_,
-               pieces = std::make_shared<OutputPieces>(piece_bytes)](std::string_view bytes) {
-    return bytes.empty() ? 0 : pieces->write(records->place(), bytes);
+    : output_(loop, policy, on_problem) {
+  record_thread_ =
+      std::make_shared<RecordThread>(std::move(id), [&loop, on_problem](const auto& problem) {
+        loop.post(std::bind_front(on_problem, problem));
+      });
+  make_thread([thread = record_thread_] { thread->run(); }).detach();
+  output_.add([thread = record_thread_, segments = std::make_shared<SegmentedOutput>(
+                                            segment_bytes)](std::string_view bytes) {
+    return bytes.empty() ? 0 : segments->write(thread->location(), bytes);
   });
 }
 
 void HistoryWriter::save(std::string record, bool is_last) {
-  records_->save(std::move(record), is_last);
+  record_thread_->save(std::move(record), is_last);
 }
 
-std::string HistoryWriter::await_record(std::chrono::duration<double> limit) {
-  return records_->await(limit);
+std::string HistoryWriter::await_record(std::chrono::duration<double> timeout) {
+  return record_thread_->await(timeout);
 }
 
 }  // namespace hvd

@@ -14,23 +14,23 @@ namespace hvd {
 
 class HistoryWriter {
  public:
-  // A piece of output is closed at the first line end after `piece_bytes`. `on_problem` runs on the
-  // loop, at the first for the record and at the first for the output.
-  HistoryWriter(EventLoop& loop, std::string id, size_t piece_bytes, LineWriter::Pace pace,
+  // A segment of output is closed at the first line end after `segment_bytes`. `on_problem` runs on
+  // the loop, once for the record's first failure and once for the output's.
+  HistoryWriter(EventLoop& loop, std::string id, size_t segment_bytes, LineWriter::SlowDisk policy,
                 const std::function<void(const std::string&)>& on_problem);
 
   // Replaces the record, and keeps trying if that fails. The first call makes the folder. Room on
   // the disk is kept for the record that `is_last`.
   void save(std::string record, bool is_last);
-  // Waits for one attempt to write the latest record. Returns why it is not written, or nothing.
-  std::string await_record(std::chrono::duration<double> limit);
+  // Waits for one attempt to write the latest record. Returns why it is not written, or "".
+  std::string await_record(std::chrono::duration<double> timeout);
 
   void append(std::string_view lines) { output_.append(0, lines); }
   LineWriter& output() { return output_; }
 
  private:
-  class Records;
-  std::shared_ptr<Records> records_;  // Shared with the threads, which may be stuck in a write.
+  class RecordThread;
+  std::shared_ptr<RecordThread> record_thread_;  // The threads share this, and may be stuck.
   LineWriter output_;
 };
 

@@ -16,12 +16,12 @@ namespace {
 using std::chrono::seconds;
 
 constexpr size_t kMaxEvents = 500;
-constexpr double kRanksPerSecondOfPause = 4096;
+constexpr double kRanksPerDelaySecond = 4096;
 // A detached job's output is nowhere else, so more of it is kept, and it is waited for longer.
-constexpr size_t kAttachedPiece = size_t{4} << 20;
-constexpr size_t kDetachedPiece = size_t{64} << 20;
-constexpr seconds kAttachedPatience{2};
-constexpr seconds kDetachedPatience{60};
+constexpr size_t kAttachedSegmentBytes = size_t{4} << 20;
+constexpr size_t kDetachedSegmentBytes = size_t{64} << 20;
+constexpr seconds kAttachedTimeout{2};
+constexpr seconds kDetachedTimeout{60};
 
 std::string final_state(const Outcome& outcome) {
   if (outcome.status == 0) return "succeeded";
@@ -40,8 +40,8 @@ JobRecorder::JobRecorder(EventLoop& loop, const JobSpec& spec, const std::string
               .pid = ::getpid(),
               .detached = detached,
               .started = wall_time()},
-      history_(loop, id, detached ? kDetachedPiece : kAttachedPiece,
-               detached ? LineWriter::Pace::disks : LineWriter::Pace::writers,
+      history_(loop, id, detached ? kDetachedSegmentBytes : kAttachedSegmentBytes,
+               detached ? LineWriter::SlowDisk::backpressure : LineWriter::SlowDisk::drop_lines,
                std::bind_front(&JobRecorder::note_problem, this)),
       timer_(loop) {
   save();
@@ -57,9 +57,9 @@ void JobRecorder::note_problem(const std::string& problem) {
 }
 
 void JobRecorder::require_record() {
-  const std::string why = history_.await_record(kDetachedPatience);
-  promised_ = why.empty();
-  if (promised_) return;
+  const std::string why = history_.await_record(kDetachedTimeout);
+  record_required_ = why.empty();
+  if (record_required_) return;
   fail(ErrorKind::system, "a detached job needs a record: ", why,
        "; set HVDRUN_STATE_DIR to a directory that you can write to");
 }
@@ -68,7 +68,7 @@ void JobRecorder::note(const std::string& kind, const std::string& text) {
   auto& events = record_.events;
   if (events.size() == kMaxEvents) events.erase(events.begin() + 1);
   events.push_back({wall_time(), kind, text});
-  save_soon();
+  schedule_save();
 }
 
 void JobRecorder::started(const Placement& placement) {
@@ -86,18 +86,18 @@ void JobRecorder::set_ranks(const Placement& placement) {
     record_.ranks.push_back({static_cast<int>(record_.ranks.size()),
                              placement.host_names[seat.host], seat.local_rank, "running"});
   }
-  save_soon();
+  schedule_save();
 }
 
 void JobRecorder::exited(int rank, ExitStatus status) {
   record_.ranks.at(rank).state = "exited";
   record_.ranks.at(rank).exit = status;
-  save_soon();
+  schedule_save();
 }
 
 void JobRecorder::lost(int rank) {
   if (!record_.ranks.at(rank).exit) record_.ranks.at(rank).state = "lost";
-  save_soon();
+  schedule_save();
 }
 
 void JobRecorder::stopping(const std::string& why) {
@@ -122,14 +122,14 @@ void JobRecorder::finish(const Outcome& outcome) {
   record_.ended = wall_time();
   // The last record tells readers that no more output will come.
   record_.output_error =
-      history_.output().flush(record_.detached ? LineWriter::kStall : kAttachedPatience);
+      history_.output().flush(record_.detached ? LineWriter::kStallTimeout : kAttachedTimeout);
   save();
-  if (!promised_) {
-    history_.await_record(kAttachedPatience);
+  if (!record_required_) {
+    history_.await_record(kAttachedTimeout);
     return;
   }
   // Nothing else says how a detached job has ended, so it waits for a full disk to have room.
-  const auto deadline = std::chrono::steady_clock::now() + kDetachedPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kDetachedTimeout;
   while (!history_.await_record(seconds(1)).empty() &&
          std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -139,16 +139,16 @@ void JobRecorder::finish(const Outcome& outcome) {
 void JobRecorder::save() {
   record_.updated = wall_time();
   history_.save(json::tall_object(record_fields(record_)) + '\n', record_.ended.has_value());
-  due_soon_ = false;
-  timer_.start(std::chrono::duration<double>(kRecordPulse), [this] { save(); });
+  save_scheduled_ = false;
+  timer_.start(std::chrono::duration<double>(kHeartbeatSeconds), [this] { save(); });
 }
 
-// A thousand ranks that exit together cost one write. It takes time for each rank, so the pause
-// grows with the job.
-void JobRecorder::save_soon() {
-  if (std::exchange(due_soon_, true)) return;
-  const double pause = std::clamp(record_.size / kRanksPerSecondOfPause, 1.0, kRecordPulse);
-  timer_.start(std::chrono::duration<double>(pause), [this] { save(); });
+// Saves are coalesced, so a thousand ranks that exit together cost one write. That write takes time
+// for each rank, so the delay grows with the job.
+void JobRecorder::schedule_save() {
+  if (std::exchange(save_scheduled_, true)) return;
+  const double delay = std::clamp(record_.size / kRanksPerDelaySecond, 1.0, kHeartbeatSeconds);
+  timer_.start(std::chrono::duration<double>(delay), [this] { save(); });
 }
 
 }  // namespace hvd

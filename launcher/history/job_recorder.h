@@ -19,13 +19,13 @@ class JobRecorder {
   HistoryWriter& history() { return history_; }
   // Waits until readers can see everything so far, and throws if they cannot.
   void require_record();
-  // The same for no longer than `limit`, and a failure is no error.
-  void await_record(std::chrono::duration<double> limit) { history_.await_record(limit); }
+  // Waits in the same way for up to `timeout`, and ignores a failure.
+  void await_record(std::chrono::duration<double> timeout) { history_.await_record(timeout); }
 
-  // Adds to the job's history.
+  // Adds an event to the record.
   void note(const std::string& kind, const std::string& text);
   void started(const Placement& placement);
-  // The ranks of a new generation.
+  // Replaces the ranks with those of a new generation.
   void set_ranks(const Placement& placement);
   void exited(int rank, ExitStatus status);
   void lost(int rank);
@@ -37,13 +37,13 @@ class JobRecorder {
  private:
   void note_problem(const std::string& problem);
   void save();
-  void save_soon();
+  void schedule_save();
 
   JobRecord record_;
   HistoryWriter history_;
   Timer timer_;
-  bool due_soon_ = false;
-  bool promised_ = false;  // insist() has succeeded.
+  bool save_scheduled_ = false;
+  bool record_required_ = false;  // require_record() has succeeded.
   bool had_problem_ = false;
 };
 

@@ -1,11 +1,11 @@
 #include "launcher/history/log_reader.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <thread>
 
-#include <sys/stat.h>
 #include "common/io.h"
 #include "common/strings.h"
 #include "launcher/history/store.h"
@@ -19,7 +19,7 @@ namespace {
 constexpr std::chrono::milliseconds kPollPeriod{100};
 constexpr int kPollsPerRecord = 5;
 
-// The R of "[R]<stdout>:", which only a timestamp may precede. The launcher's lines have none.
+// Returns the R of "[R]<stdout>:", which only a timestamp may precede. Our own lines have none.
 std::optional<int64_t> rank_of(std::string_view line) {
   if (line.starts_with("hvdrun:") || line.starts_with(' ')) return std::nullopt;
   const size_t open = line.find('[');
@@ -55,8 +55,8 @@ class RankFilter {
 };
 
 void rewind_if_truncated(int file) {
-  struct stat about{};
-  if (::fstat(file, &about) != 0 || about.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
+  struct stat info {};
+  if (::fstat(file, &info) != 0 || info.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
   log_notice("output may be missing here, because its file was truncated");
   ::lseek(file, 0, SEEK_SET);
 }
@@ -76,25 +76,25 @@ void read_logs(const std::string& folder, const std::set<int>& ranks, bool follo
   RankFilter filter(ranks);
   Fd file;
   JobRecord record;
-  int piece = -1;
+  int segment = -1;
   for (int polls = 0;;) {
-    // Both are looked at before the piece is read, so that nothing can be added to it afterwards.
+    // The record and the list are read first, so that a segment which they show as ended is whole.
     if (polls % kPollsPerRecord == 0) record = load_record(folder, Ranks::skip);
     const bool ended = !follow || !is_active(record);
-    const std::vector<int> pieces = output_pieces(folder);
+    const std::vector<int> segments = output_segments(folder);
     if (file) rewind_if_truncated(file.get());
     while (file) {
       const std::string bytes = read_some(file.get()).value_or("");
       if (bytes.empty()) break;
       print(filter.feed(bytes));
     }
-    const auto next = std::ranges::upper_bound(pieces, piece);
-    if (next != pieces.end()) {
+    const auto next = std::ranges::upper_bound(segments, segment);
+    if (next != segments.end()) {
       file.reset(::open(output_path(folder, *next).c_str(), O_RDONLY | O_CLOEXEC));
-      if (*next != piece + 1 || !file) {
+      if (*next != segment + 1 || !file) {
         log_notice("output is missing here, because only its start and its end are kept");
       }
-      piece = *next;
+      segment = *next;
       continue;
     }
     if (ended) return note_missing_end(record);

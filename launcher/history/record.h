@@ -12,7 +12,7 @@ namespace hvd {
 
 inline constexpr int kRecordVersion = 1;
 // A launcher saves its record this often, so that other machines can tell that it lives.
-inline constexpr double kRecordPulse = 60;
+inline constexpr double kHeartbeatSeconds = 60;
 
 // States and kinds are text, so that a reader passes on those that a later hvdrun adds.
 // Times are seconds since 1970.
@@ -35,7 +35,7 @@ struct JobRecord {
   std::string state;  // starting, running or stopping; then succeeded, failed or stopped.
   std::vector<std::string> command;
   std::string workdir;
-  std::string host;  // The launcher's.
+  std::string host;  // The launcher's host.
   int pid = 0;
   bool detached = false;
   int attempt = 1;
@@ -53,7 +53,7 @@ struct JobRecord {
 
 double wall_time();
 
-// Everything but the ranks and the events.
+// Returns everything but the ranks and the events.
 json::Fields summary_fields(const JobRecord& record);
 // `more` is empty, or has further fields for each rank.
 json::Fields record_fields(const JobRecord& record, const std::vector<json::Fields>& more = {});

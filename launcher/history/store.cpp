@@ -24,8 +24,8 @@ constexpr size_t kKeptJobs = 100;
 constexpr size_t kSpareJobs = 20;
 constexpr int64_t kKeptBytes = int64_t{512} << 20;
 constexpr size_t kMaxRecordBytes = size_t{256} << 20;
-// Generous, because the clocks of two machines are compared.
-constexpr double kSilenceOfTheDead = 10 * kRecordPulse;
+// The timeout is generous, because the clocks of two machines are compared.
+constexpr double kLostAfterSeconds = 10 * kHeartbeatSeconds;
 
 std::vector<fs::path> entries_of(const std::string& directory) {
   std::vector<fs::path> paths;
@@ -38,8 +38,8 @@ std::vector<fs::path> entries_of(const std::string& directory) {
 
 // Someone else may have made a directory of that name first, in /tmp.
 bool is_ours(const std::string& directory) {
-  struct stat entry{};
-  struct stat target{};
+  struct stat entry {};
+  struct stat target {};
   return ::lstat(directory.c_str(), &entry) == 0 && ::stat(directory.c_str(), &target) == 0 &&
          entry.st_uid == ::geteuid() && target.st_uid == ::geteuid();
 }
@@ -69,10 +69,10 @@ struct Usage {
 Usage usage_of(const fs::path& folder) {
   Usage usage{.folder = folder};
   for (const fs::path& path : entries_of(folder)) {
-    struct stat about{};
-    if (::lstat(path.c_str(), &about) != 0) continue;
-    usage.changed = std::max(usage.changed, about.st_mtim.tv_sec + about.st_mtim.tv_nsec / 1e9);
-    usage.bytes += about.st_size;
+    struct stat info {};
+    if (::lstat(path.c_str(), &info) != 0) continue;
+    usage.changed = std::max(usage.changed, info.st_mtim.tv_sec + info.st_mtim.tv_nsec / 1e9);
+    usage.bytes += info.st_size;
   }
   return usage;
 }
@@ -87,9 +87,9 @@ bool is_finished_job(const fs::path& folder) {
   }
 }
 
-// Only the files that a launcher writes: a user may have put others beside them.
+// Removes only the files that a launcher writes, because a user may have put others beside them.
 void remove_job(const fs::path& folder) {
-  for (const int piece : output_pieces(folder)) ::unlink(output_path(folder, piece).c_str());
+  for (const int segment : output_segments(folder)) ::unlink(output_path(folder, segment).c_str());
   for (const char* suffix : {".new", ".reserve", ""})
     ::unlink((record_path(folder) + suffix).c_str());
   ::rmdir(folder.c_str());
@@ -132,7 +132,7 @@ std::string make_job_folder(const std::string& directory, const std::string& id)
   while (!fs::exists(existing, ignored) && existing.has_relative_path()) {
     existing = existing.parent_path();
   }
-  struct stat above{};
+  struct stat above {};
   if (::geteuid() == 0 && ::stat(existing.c_str(), &above) == 0 && above.st_uid != 0) {
     fail(ErrorKind::system, existing.native(), " belongs to another user");
   }
@@ -150,27 +150,27 @@ std::string record_path(const std::string& folder) {
   return folder + "/record.json";
 }
 
-std::string output_path(const std::string& folder, int piece) {
-  return cat(folder, "/output.", piece);
+std::string output_path(const std::string& folder, int segment) {
+  return cat(folder, "/output.", segment);
 }
 
-std::vector<int> output_pieces(const std::string& folder) {
-  std::vector<int> pieces;
+std::vector<int> output_segments(const std::string& folder) {
+  std::vector<int> segments;
   for (const fs::path& path : entries_of(folder)) {
     if (path.stem() != "output" || !path.has_extension()) continue;
     if (const auto number = parse_integer(path.extension().native().substr(1))) {
-      pieces.push_back(static_cast<int>(*number));
+      segments.push_back(static_cast<int>(*number));
     }
   }
-  std::ranges::sort(pieces);
-  return pieces;
+  std::ranges::sort(segments);
+  return segments;
 }
 
 JobRecord load_record(const std::string& folder, Ranks ranks) {
   JobRecord record = read_record(folder, ranks);
   if (record.ended) return record;
   const bool alive = record.host == host_name() ? launcher_listens(record.id)
-                                                : wall_time() - record.updated < kSilenceOfTheDead;
+                                                : wall_time() - record.updated < kLostAfterSeconds;
   if (alive) return record;
   record = read_record(folder, ranks);  // It may have finished in the meantime.
   if (record.ended) return record;

@@ -9,15 +9,15 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kKeptErrorBytes = 4096;
+constexpr size_t kMaxTailBytes = 4096;
 constexpr size_t kReportedLines = 15;
 
-void keep_end(std::string& end, std::string_view more) {
-  end += more.substr(more.size() - std::min(more.size(), kKeptErrorBytes));
-  if (end.size() > kKeptErrorBytes) end.erase(0, end.size() - kKeptErrorBytes);
+void append_to_tail(std::string& tail, std::string_view more) {
+  tail += more.substr(more.size() - std::min(more.size(), kMaxTailBytes));
+  if (tail.size() > kMaxTailBytes) tail.erase(0, tail.size() - kMaxTailBytes);
 }
 
-// Runs `callback` when it is itself called for the second time.
+// Returns a function that runs `callback` on its second call.
 Callback after_two(Callback callback) {
   return [callback = std::move(callback), calls = std::make_shared<int>(0)] {
     if (++*calls == 2) callback();
@@ -35,7 +35,7 @@ WorkerOutput::WorkerOutput(EventLoop& loop, const JobSpec::Output& options, Hist
       on_closed_(std::move(on_closed)) {}
 
 void WorkerOutput::begin_attempt(int ranks) {
-  error_ends_.clear();
+  stderr_tails_.clear();
   open_files(ranks);
   if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
     log_warning(cat("no output will show: the job has no rank ", options_.ranks.front()));
@@ -56,7 +56,7 @@ void WorkerOutput::close() {
 
 void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
   LineSplitter& stream = streams_[source];
-  if (source.is_stderr && !bytes.empty()) keep_end(error_ends_[source.worker], bytes);
+  if (source.is_stderr && !bytes.empty()) append_to_tail(stderr_tails_[source.worker], bytes);
   const std::string prefix = plain_prefix(source, options_.timestamps);
   const std::string lines = bytes.empty() ? stream.finish(prefix) : stream.feed(bytes, prefix);
   if (bytes.empty()) streams_.erase(source);
@@ -65,7 +65,7 @@ void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
     files_->append(source.rank, source.is_stderr, lines, done);
   }
   history_.append(lines);
-  if (!screen_) return history_.output().when_room(std::move(done));
+  if (!screen_) return history_.output().when_writable(std::move(done));
   screen_->write(source, bytes, [this, &loop = loop_, done = std::move(done)](int error) {
     loop.post([this, done, error] {
       if (error != 0) note_error(error);
@@ -75,11 +75,11 @@ void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
 }
 
 std::vector<std::string> WorkerOutput::last_errors(int worker) const {
-  const auto found = error_ends_.find(worker);
-  if (found == error_ends_.end()) return {};
+  const auto found = stderr_tails_.find(worker);
+  if (found == stderr_tails_.end()) return {};
   std::vector<std::string> lines;
   for (std::string line : split(found->second, '\n')) {
-    // Of a progress bar, only what a terminal would show.
+    // A progress bar is cut down to what a terminal would show.
     line.erase(line.find_last_not_of('\r') + 1);
     line.erase(0, line.rfind('\r') + 1);
     if (!trim(line).empty()) lines.push_back(std::move(line));

@@ -13,26 +13,26 @@
 
 namespace hvd {
 
-// One serves all the attempts of a job. It must live as long as the event loop runs.
+// One instance serves all the attempts of a job. It must live as long as the event loop runs.
 class WorkerOutput {
  public:
   // A detached job has no `screen`. `on_closed` runs when nobody reads the screen any more.
   WorkerOutput(EventLoop& loop, const JobSpec::Output& options, HistoryWriter& history,
                std::unique_ptr<Screen> screen, Callback on_closed);
 
-  // Comes first. It runs the loop, and throws if the log files' directory cannot be written.
+  // Call this first. It runs the loop, and throws if the log files' directory cannot be written.
   void open();
   void begin_attempt(int ranks);
-  // Makes sure of log files for that many ranks.
+  // Opens log files for that many ranks, unless they are open.
   void open_files(int ranks);
-  // Empty `bytes` end the stream. `done` runs once they are written: asking for more only then is
-  // what slows a worker down to its reader's pace.
+  // Empty `bytes` end the stream. `done` runs once they are written. The caller asks for more only
+  // then, which puts backpressure on the worker.
   void write(Source source, std::string_view bytes, Callback done);
-  // The last lines of the worker's standard error in this attempt, whether they were shown or not.
+  // Returns the last lines of the worker's standard error in this attempt, even hidden ones.
   [[nodiscard]] std::vector<std::string> last_errors(int worker) const;
-  // Nobody will ask for those any more.
-  void forget(int worker) { error_ends_.erase(worker); }
-  // Comes last, and waits for the log files.
+  // Drops the lines that last_errors() keeps for the worker.
+  void forget(int worker) { stderr_tails_.erase(worker); }
+  // Call this last. It waits for the log files.
   void close();
 
  private:
@@ -45,7 +45,7 @@ class WorkerOutput {
   Callback on_closed_;
   std::map<Source, LineSplitter> streams_;
   std::optional<LogFiles> files_;
-  std::map<int, std::string> error_ends_;
+  std::map<int, std::string> stderr_tails_;
   bool warned_ = false;
 };
 

@@ -14,21 +14,21 @@ namespace {
 using pb::WorkerSample;
 using Operation = WorkerSample::Operation;
 
-// A rank whose operation has been in flight this long is no longer just passing through it.
-constexpr double kWaitingAfter = 1;
-constexpr double kStragglerLead = 0.25;
+// A rank counts as waiting once its operation has been in flight this long.
+constexpr double kMinWaitSeconds = 1;
+constexpr double kMinStragglerGap = 0.25;
 constexpr size_t kMaxGroups = 6;
 constexpr size_t kMaxFrames = 10;
 
-bool has_joined(const WorkerSample& seen) {
-  return std::ranges::any_of(seen.pending(), [](auto& op) { return op.name() == "join"; });
+bool has_joined(const WorkerSample& sample) {
+  return std::ranges::any_of(sample.pending(), [](auto& op) { return op.name() == "join"; });
 }
 
-// Null if nothing but a join is in flight: that is meant to wait.
-const Operation* oldest_pending(const WorkerSample& seen) {
+// Returns null if nothing but a join is in flight, because a join is meant to wait.
+const Operation* oldest_pending(const WorkerSample& sample) {
   const auto found =
-      std::ranges::find_if(seen.pending(), [](auto& op) { return op.name() != "join"; });
-  return found == seen.pending().end() ? nullptr : &*found;
+      std::ranges::find_if(sample.pending(), [](auto& op) { return op.name() != "join"; });
+  return found == sample.pending().end() ? nullptr : &*found;
 }
 
 double wait_of(const RankSamples& rank) {
@@ -38,28 +38,28 @@ double wait_of(const RankSamples& rank) {
   return oldest != nullptr ? oldest->age() : 0;
 }
 
-std::string whole(double seconds) {
+std::string seconds_text(double seconds) {
   return cat(std::lround(seconds), " s");
 }
 
-// "rank 2 on a", "ranks 0-3, 7 on a, b".
+// Returns "rank 2 on a" or "ranks 0-3, 7 on a, b".
 std::string describe(const std::vector<int>& ranks, const Placement& placement) {
   std::vector<std::string> runs;
   std::vector<std::string> hosts;
-  std::set<int> seen;
+  std::set<int> named_hosts;
   for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
     runs.push_back(first == last ? cat(ranks[first]) : cat(ranks[first], '-', ranks[last]));
   }
   for (const int rank : ranks) {
     const int host = placement.seats[rank].host;
-    if (seen.insert(host).second) hosts.push_back(placement.host_names[host]);
+    if (named_hosts.insert(host).second) hosts.push_back(placement.host_names[host]);
   }
   return cat(ranks.size() == 1 ? "rank " : "ranks ", some_of(runs), " on ", some_of(hosts));
 }
 
-// Ranks of which the same can be said, in order of first appearance.
-class Groups {
+// Groups the ranks that have the same text, in order of first appearance.
+class RankGroups {
  public:
   // `detail` is the first member's, such as a time, and does not tell groups apart.
   void add(int rank, const std::string& text, const std::string& detail = "") {
@@ -90,72 +90,74 @@ class Groups {
 };
 
 // What the job is stuck on: an operation, or init if the name is empty.
-struct Subject {
+struct Stall {
   uint64_t set = 0;
   std::string name;
 
-  auto operator<=>(const Subject&) const = default;
+  auto operator<=>(const Stall&) const = default;
 
   [[nodiscard]] bool is(const Operation& op) const { return op.set() == set && op.name() == name; }
-  [[nodiscard]] bool awaited_by(const WorkerSample& seen) const {
-    if (name.empty()) return seen.phase() == WorkerSample::IN_INIT;
-    return std::ranges::any_of(seen.pending(), [this](auto& op) { return is(op); });
+  [[nodiscard]] bool awaited_by(const WorkerSample& sample) const {
+    if (name.empty()) return sample.phase() == WorkerSample::IN_INIT;
+    return std::ranges::any_of(sample.pending(), [this](auto& op) { return is(op); });
   }
   // A loop may have queued the same name several times, and the oldest is the one that counts.
-  [[nodiscard]] bool waits_for(Operation::Wait what, const WorkerSample& seen) const {
-    const auto oldest = std::ranges::find_if(seen.pending(), [this](auto& op) { return is(op); });
-    return oldest != seen.pending().end() && oldest->waits_for() == what;
+  [[nodiscard]] bool waits_for(Operation::Wait what, const WorkerSample& sample) const {
+    const auto oldest = std::ranges::find_if(sample.pending(), [this](auto& op) { return is(op); });
+    return oldest != sample.pending().end() && oldest->waits_for() == what;
   }
-  [[nodiscard]] bool needs(const WorkerSample& seen) const {
+  [[nodiscard]] bool needs(const WorkerSample& sample) const {
     // A rank that has joined need not submit anything, but must still take part.
-    if (set == 0) return name.empty() || !has_joined(seen) || seen.stopped();
-    return std::ranges::find(seen.sets(), set) != seen.sets().end();
+    if (set == 0) return name.empty() || !has_joined(sample) || sample.stopped();
+    return std::ranges::find(sample.sets(), set) != sample.sets().end();
   }
 };
 
-// Of the long waits, the one that most ranks share: the others are then the odd ones out.
-Subject main_subject(std::span<const RankSamples> ranks) {
+// Returns the long wait that most ranks share. The other ranks are then the ones to blame.
+Stall main_stall(std::span<const RankSamples> ranks) {
   const double longest = longest_wait(ranks);
-  std::map<Subject, int> waiters;
+  std::map<Stall, int> waiters;
   for (const RankSamples& rank : ranks) {
     if (wait_of(rank) < longest / 2) continue;
     const Operation* oldest = oldest_pending(*rank.latest);
-    ++waiters[oldest != nullptr ? Subject{oldest->set(), oldest->name()} : Subject{}];
+    ++waiters[oldest != nullptr ? Stall{oldest->set(), oldest->name()} : Stall{}];
   }
   return std::ranges::max_element(waiters, {}, [](auto& entry) { return entry.second; })->first;
 }
 
-struct Culprits {
-  Groups groups;
+struct MissingRanks {
+  RankGroups groups;
   std::vector<int> ranks;
   bool other_names = false;
 
-  void add(int rank, const RankSamples& sample, const Subject& subject) {
+  void add(int rank, const RankSamples& samples, const Stall& stall) {
     ranks.push_back(rank);
-    if (!sample.latest) return groups.add(rank, ' ' + sample.absence);
-    const WorkerSample& seen = *sample.latest;
-    std::string doing = " running";
-    if (seen.phase() == WorkerSample::BEFORE_INIT) doing = " has not called init()";
-    if (seen.phase() == WorkerSample::SHUT_DOWN) doing = " has shut down";
-    if (seen.uninterruptible()) doing = " blocked in the kernel, as by a disk or file server";
-    if (seen.stopped()) doing = " stopped by a signal or a debugger";
+    if (!samples.latest) return groups.add(rank, ' ' + samples.absence);
+    const WorkerSample& sample = *samples.latest;
+    std::string state = " running";
+    if (sample.phase() == WorkerSample::BEFORE_INIT) state = " has not called init()";
+    if (sample.phase() == WorkerSample::SHUT_DOWN) state = " has shut down";
+    if (sample.uninterruptible()) state = " blocked in the kernel, as by a disk or file server";
+    if (sample.stopped()) state = " stopped by a signal or a debugger";
 
-    const Operation* pending = oldest_pending(seen);
-    if (pending != nullptr && subject.awaited_by(seen)) {
-      const bool on_gpu = !seen.stopped() && subject.waits_for(Operation::OWN_GPU, seen);
+    const Operation* pending = oldest_pending(sample);
+    if (pending != nullptr && stall.awaited_by(sample)) {
+      const bool on_gpu = !sample.stopped() && stall.waits_for(Operation::OWN_GPU, sample);
       groups.add(rank, on_gpu ? " has submitted it, but its GPU is still busy with earlier work"
-                              : doing + ", after submitting it");
+                              : state + ", after submitting it");
     } else if (pending != nullptr) {
-      other_names = other_names || (!seen.stopped() && pending->set() == subject.set);
+      other_names = other_names || (!sample.stopped() && pending->set() == stall.set);
+      groups.add(
+          rank,
+          cat(sample.stopped() ? state + "," : "", " waiting for ", in_quotes(pending->name()),
+              pending->set() == stall.set ? " instead" : " in another process set"),
+          cat(", for ", seconds_text(pending->age())));
+    } else if (sample.recent().empty()) {
       groups.add(rank,
-                 cat(seen.stopped() ? doing + "," : "", " waiting for ", in_quotes(pending->name()),
-                     pending->set() == subject.set ? " instead" : " in another process set"),
-                 cat(", for ", whole(pending->age())));
-    } else if (seen.recent().empty()) {
-      groups.add(rank, doing + (seen.phase() == WorkerSample::RUNNING ? "; no operation yet" : ""));
+                 state + (sample.phase() == WorkerSample::RUNNING ? "; no operation yet" : ""));
     } else {
-      groups.add(rank, cat(doing, "; last finished ", in_quotes(seen.recent(0).name())),
-                 cat(' ', whole(seen.recent(0).age()), " ago"));
+      groups.add(rank, cat(state, "; last finished ", in_quotes(sample.recent(0).name())),
+                 cat(' ', seconds_text(sample.recent(0).age()), " ago"));
     }
   }
 };
@@ -177,37 +179,37 @@ std::string indented_stack(const std::string& stack) {
 
 RankSummary summarize(const RankSamples& rank) {
   if (!rank.latest) return {rank.absence};
-  const WorkerSample& seen = *rank.latest;
-  RankSummary summary{wait_of(rank) >= kWaitingAfter ? "waiting" : "running"};
-  if (has_joined(seen)) summary.state = "joined";
-  if (seen.phase() == WorkerSample::BEFORE_INIT) summary.state = "starting";
-  if (seen.phase() == WorkerSample::IN_INIT) summary.state = "in init";
-  if (seen.phase() == WorkerSample::SHUT_DOWN) summary.state = "shut down";
-  if (seen.stopped()) summary.state = "stopped";
-  if (!seen.recent().empty()) summary.operation = seen.recent(0).name();
-  if (!seen.pending().empty()) summary.operation = seen.pending(0).name();
+  const WorkerSample& sample = *rank.latest;
+  RankSummary summary{wait_of(rank) >= kMinWaitSeconds ? "waiting" : "running"};
+  if (has_joined(sample)) summary.state = "joined";
+  if (sample.phase() == WorkerSample::BEFORE_INIT) summary.state = "starting";
+  if (sample.phase() == WorkerSample::IN_INIT) summary.state = "in init";
+  if (sample.phase() == WorkerSample::SHUT_DOWN) summary.state = "shut down";
+  if (sample.stopped()) summary.state = "stopped";
+  if (!sample.recent().empty()) summary.operation = sample.recent(0).name();
+  if (!sample.pending().empty()) summary.operation = sample.pending(0).name();
 
-  const double interval = rank.earlier ? seen.clock() - rank.earlier->clock() : 0;
-  if (interval <= 0 || seen.phase() != WorkerSample::RUNNING) return summary;
+  const double interval = rank.earlier ? sample.clock() - rank.earlier->clock() : 0;
+  if (interval <= 0 || sample.phase() != WorkerSample::RUNNING) return summary;
   summary.operations_per_second =
-      static_cast<double>(seen.operations() - rank.earlier->operations()) / interval;
-  summary.waiting_share = std::clamp((seen.waited() - rank.earlier->waited()) / interval, 0.0, 1.0);
+      static_cast<double>(sample.operations() - rank.earlier->operations()) / interval;
+  summary.waiting_fraction =
+      std::clamp((sample.waited() - rank.earlier->waited()) / interval, 0.0, 1.0);
   return summary;
 }
 
 std::optional<int> find_straggler(std::span<const RankSamples> ranks) {
-  std::vector<std::pair<double, int>> shares;
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+  std::multimap<double, int> rank_by_waiting;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const RankSummary summary = summarize(ranks[rank]);
-    if (summary.waiting_share && summary.state != "joined") {
-      shares.emplace_back(*summary.waiting_share, static_cast<int>(rank));
+    if (summary.waiting_fraction && summary.state != "joined") {
+      rank_by_waiting.emplace(*summary.waiting_fraction, rank);
     }
   }
-  std::ranges::sort(shares);
-  if (shares.size() < 2 || shares[shares.size() / 2].first - shares[0].first < kStragglerLead) {
-    return std::nullopt;
-  }
-  return shares[0].second;
+  if (rank_by_waiting.size() < 2) return std::nullopt;
+  const auto [lowest, straggler] = *rank_by_waiting.begin();
+  const double median = std::next(rank_by_waiting.begin(), std::ssize(rank_by_waiting) / 2)->first;
+  return median - lowest < kMinStragglerGap ? std::nullopt : std::optional(straggler);
 }
 
 double longest_wait(std::span<const RankSamples> ranks) {
@@ -218,50 +220,50 @@ double longest_wait(std::span<const RankSamples> ranks) {
 
 std::string stall_report(std::span<const RankSamples> ranks, const Placement& placement) {
   if (longest_wait(ranks) <= 0) return {};
-  const Subject subject = main_subject(ranks);
+  const Stall stall = main_stall(ranks);
   std::vector<int> waiting;
   double waited = 0;
   bool in_nccl = false;
-  Culprits culprits;
+  MissingRanks missing;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const std::optional<WorkerSample>& seen = ranks[rank].latest;
-    if (seen && subject.awaited_by(*seen) && !seen->stopped() &&
-        !subject.waits_for(Operation::OWN_GPU, *seen)) {
+    const std::optional<WorkerSample>& sample = ranks[rank].latest;
+    if (sample && stall.awaited_by(*sample) && !sample->stopped() &&
+        !stall.waits_for(Operation::OWN_GPU, *sample)) {
       waiting.push_back(rank);
-      in_nccl = in_nccl || subject.waits_for(Operation::NCCL, *seen);
+      in_nccl = in_nccl || stall.waits_for(Operation::NCCL, *sample);
       waited = std::max(waited, wait_of(ranks[rank]));
-    } else if (seen && (subject.needs(*seen) || subject.awaited_by(*seen))) {
-      culprits.add(rank, ranks[rank], subject);
+    } else if (sample && (stall.needs(*sample) || stall.awaited_by(*sample))) {
+      missing.add(rank, ranks[rank], stall);
     }
   }
-  // An unseen rank's process sets are unknown, so it is suspected of a subset's stall only last.
-  const bool suspect_unseen = subject.set == 0 || culprits.ranks.empty();
-  for (int rank = 0; suspect_unseen && rank < std::ssize(ranks); ++rank) {
-    if (!ranks[rank].latest) culprits.add(rank, ranks[rank], subject);
+  // An unsampled rank's process sets are unknown, so it is blamed for a subset's stall only last.
+  const bool suspect_unsampled = stall.set == 0 || missing.ranks.empty();
+  for (int rank = 0; suspect_unsampled && rank < std::ssize(ranks); ++rank) {
+    if (!ranks[rank].latest) missing.add(rank, ranks[rank], stall);
   }
 
-  std::string report = subject.name.empty() ? "init()" : in_quotes(subject.name);
+  std::string report = stall.name.empty() ? "init()" : in_quotes(stall.name);
   report += waiting.empty()
                 ? " waits"
-                : cat(" has waited ", whole(waited), " on ", describe(waiting, placement));
-  if (culprits.groups.empty() && in_nccl) {
+                : cat(" has waited ", seconds_text(waited), " on ", describe(waiting, placement));
+  if (missing.groups.empty() && in_nccl) {
     report += ". All its ranks' GPUs have reached it, so NCCL or its network is slow or broken.";
-  } else if (culprits.groups.empty()) {
+  } else if (missing.groups.empty()) {
     report += ". All its ranks have reached it, so the network between them is slow or broken.";
   } else {
-    report += " for" + culprits.groups.lines(placement);
+    report += " for" + missing.groups.lines(placement);
   }
-  if (culprits.other_names) {
+  if (missing.other_names) {
     report +=
         "\nThe ranks wait under different names, which never match. Check that they take the same "
         "branches, and that unnamed operations come in the same order.";
   }
 
-  Groups stacks;
-  for (const std::vector<int>* group : {&culprits.ranks, &waiting}) {
+  RankGroups stacks;
+  for (const std::vector<int>* group : {&missing.ranks, &waiting}) {
     for (const int rank : *group) {
-      const std::optional<WorkerSample>& seen = ranks[rank].latest;
-      if (seen && !seen->stack().empty()) stacks.add(rank, indented_stack(seen->stack()));
+      const std::optional<WorkerSample>& sample = ranks[rank].latest;
+      if (sample && !sample->stack().empty()) stacks.add(rank, indented_stack(sample->stack()));
     }
   }
   if (!stacks.empty()) report += "\nPython stacks, innermost call first:" + stacks.lines(placement);

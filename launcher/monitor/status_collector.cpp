@@ -6,17 +6,16 @@
 namespace hvd {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-// From the latest word of a host that owes an answer: it comes behind that host's other events, and
-// those of thousands of hosts take longer than this to read.
-constexpr Seconds kTimeToAnswer{3};
+// The timeout counts from the latest event of a host that owes a reply. The reply comes behind that
+// host's other events, and those of thousands of hosts take longer than this to read.
+constexpr Seconds kReplyTimeout{3};
 constexpr Seconds kRateInterval{1};
-// From this wait on, the status has the report. Healthy workers are not signalled for stacks.
-constexpr double kLongWait = 5;
-// Below this, the stall has ended since a worker spoke of it.
-constexpr double kShortWait = 0.5;
+// The status has a stall report after this long. Healthy workers are not signalled for stacks.
+constexpr double kReportAfterSeconds = 5;
+// A shorter wait means that the stall has ended since a worker reported it.
+constexpr double kMinStallSeconds = 0.5;
 
 }  // namespace
 
@@ -27,12 +26,12 @@ StatusCollector::StatusCollector(EventLoop& loop, Cluster& cluster, const Placem
 void StatusCollector::request_status(StatusCallback callback) {
   callbacks_.push_back(std::move(callback));
   if (callbacks_.size() > 1) return;
-  gather(Samples(placement_.size()), false, [this, asked = Clock::now()](const Samples& first) {
-    const bool stalls =
-        longest_wait(first) + kRateInterval.count() >= kLongWait || is_reported(first, asked);
+  collect(Samples(placement_.size()), false, [this, start = Clock::now()](const Samples& first) {
+    const bool stalls = longest_wait(first) + kRateInterval.count() >= kReportAfterSeconds ||
+                        is_reported(first, start);
     interval_.start(kRateInterval, [this, first, stalls] {
-      gather(first, stalls, [this, stalls](const Samples& both) {
-        answer_all(view_of(both, stalls && longest_wait(both) >= kRateInterval.count()));
+      collect(first, stalls, [this, stalls](const Samples& both) {
+        reply_to_all(view_of(both, stalls && longest_wait(both) >= kRateInterval.count()));
       });
     });
   });
@@ -40,10 +39,10 @@ void StatusCollector::request_status(StatusCallback callback) {
 
 void StatusCollector::stalled() {
   if (std::exchange(reporting_, true)) return;
-  gather(Samples(placement_.size()), true, [this, asked = Clock::now()](const Samples& samples) {
+  collect(Samples(placement_.size()), true, [this, start = Clock::now()](const Samples& samples) {
     reporting_ = false;
-    if (longest_wait(samples) < kShortWait || is_reported(samples, asked)) return;
-    last_report_ = asked;
+    if (longest_wait(samples) < kMinStallSeconds || is_reported(samples, start)) return;
+    last_report_ = start;
     const std::string report = stall_report(samples, placement_);
     log_warning("the job is stalled: " + report);
     recorder_.note("stalled", report);
@@ -53,30 +52,31 @@ void StatusCollector::stalled() {
 void StatusCollector::on_host_event(int host) {
   for (auto& [number, round] : rounds_) {
     if (!round.awaited.contains(host)) continue;
-    round.deadline.start(kTimeToAnswer, [this, late = number] { end_round(late); });
+    round.deadline.start(kReplyTimeout, [this, late = number] { end_round(late); });
   }
 }
 
-void StatusCollector::on_samples(int host, const pb::SampleReply& answer) {
-  const auto round = rounds_.find(answer.round());
+void StatusCollector::on_samples(int host, const pb::SampleReply& reply) {
+  const auto round = rounds_.find(reply.round());
   if (round == rounds_.end()) return;
-  for (const pb::WorkerSample& seen : answer.workers()) {
-    round->second.samples.at(seen.worker()).latest = seen;
+  for (const pb::WorkerSample& sample : reply.workers()) {
+    round->second.samples.at(sample.worker()).latest = sample;
   }
-  settle(answer.round(), host);
+  stop_awaiting(reply.round(), host);
 }
 
 void StatusCollector::host_lost(int host) {
-  for (auto next = rounds_.begin(); next != rounds_.end();) settle((next++)->first, host);
+  for (auto next = rounds_.begin(); next != rounds_.end();) stop_awaiting((next++)->first, host);
 }
 
 void StatusCollector::close() {
   rounds_.clear();
   interval_.cancel();
-  answer_all(std::nullopt);
+  reply_to_all(std::nullopt);
 }
 
-void StatusCollector::gather(Samples samples, bool with_stacks, std::function<void(Samples)> done) {
+void StatusCollector::collect(Samples samples, bool with_stacks,
+                              std::function<void(Samples)> done) {
   const uint64_t number = ++last_round_;
   Round& round = rounds_.try_emplace(number, loop_).first->second;
   for (RankSamples& rank : samples) rank.earlier = std::exchange(rank.latest, std::nullopt);
@@ -89,11 +89,11 @@ void StatusCollector::gather(Samples samples, bool with_stacks, std::function<vo
     if (cluster_.connected(host)) round.awaited.insert(host);
     cluster_.send(host, command);
   }
-  round.deadline.start(round.awaited.empty() ? Seconds::zero() : kTimeToAnswer,
+  round.deadline.start(round.awaited.empty() ? Seconds::zero() : kReplyTimeout,
                        [this, number] { end_round(number); });
 }
 
-void StatusCollector::settle(uint64_t number, int host) {
+void StatusCollector::stop_awaiting(uint64_t number, int host) {
   std::set<int>& awaited = rounds_.at(number).awaited;
   awaited.erase(host);
   if (awaited.empty()) end_round(number);
@@ -103,37 +103,37 @@ void StatusCollector::end_round(uint64_t number) {
   const auto entry = rounds_.extract(number);
   Round& round = entry.mapped();
   for (const JobRecord::Rank& rank : recorder_.record().ranks) {
-    RankSamples& sample = round.samples.at(rank.rank);
+    RankSamples& samples = round.samples.at(rank.rank);
     const bool is_silent = round.awaited.contains(placement_.seats[rank.rank].host);
-    sample.absence = rank.exit              ? rank.exit->text()
-                     : rank.state == "lost" ? "was lost with its host"
-                     : is_silent            ? "is on a host that does not answer"
-                                            : "has not started";
+    samples.absence = rank.exit              ? rank.exit->text()
+                      : rank.state == "lost" ? "was lost with its host"
+                      : is_silent            ? "is on a host that does not answer"
+                                             : "has not started";
   }
   round.done(std::move(round.samples));
 }
 
-// Whether the longest wait was under way at the last report.
-bool StatusCollector::is_reported(const Samples& samples, Moment asked) const {
-  return last_report_ && asked - Seconds(longest_wait(samples)) < *last_report_;
+// Returns whether the longest wait was under way at the last report.
+bool StatusCollector::is_reported(const Samples& samples, Clock::time_point start) const {
+  return last_report_ && start - Seconds(longest_wait(samples)) < *last_report_;
 }
 
 LiveView StatusCollector::view_of(const Samples& samples, bool with_report) const {
   LiveView view{.straggler = find_straggler(samples),
                 .stall = with_report ? stall_report(samples, placement_) : ""};
-  for (const RankSamples& sample : samples) {
-    const RankSummary summary = summarize(sample);
+  for (const RankSamples& each : samples) {
+    const RankSummary summary = summarize(each);
     LiveView::Rank& rank = view.ranks.emplace_back(summary.state, summary.operation);
-    if (!sample.latest || sample.latest->phase() == pb::WorkerSample::BEFORE_INIT) continue;
-    rank.pid = sample.latest->pid();
-    rank.operations = sample.latest->operations();
-    rank.waiting = summary.waiting_share;
-    if (summary.waiting_share) rank.rate = summary.operations_per_second;
+    if (!each.latest || each.latest->phase() == pb::WorkerSample::BEFORE_INIT) continue;
+    rank.pid = each.latest->pid();
+    rank.operations = each.latest->operations();
+    rank.waiting = summary.waiting_fraction;
+    if (summary.waiting_fraction) rank.rate = summary.operations_per_second;
   }
   return view;
 }
 
-void StatusCollector::answer_all(const std::optional<LiveView>& view) {
+void StatusCollector::reply_to_all(const std::optional<LiveView>& view) {
   for (const StatusCallback& callback : std::exchange(callbacks_, {})) callback(view);
 }
 

@@ -1,4 +1,4 @@
-// Gathers the agents' observations of their workers, for `hvdrun status` and when a job stalls.
+// Collects the agents' samples of their workers, for `hvdrun status` and when a job stalls.
 #pragma once
 
 #include <functional>
@@ -16,7 +16,7 @@ namespace hvd {
 
 class StatusCollector {
  public:
-  // Without a view if the workers ended first.
+  // The callback gets no view if the workers ended first.
   using StatusCallback = std::function<void(const std::optional<LiveView>&)>;
 
   StatusCollector(EventLoop& loop, Cluster& cluster, const Placement& placement,
@@ -28,15 +28,15 @@ class StatusCollector {
   void stalled();
   [[nodiscard]] bool is_reporting() const { return reporting_; }
 
-  // Any event has come from the host, so an answer that it owes may be next in line.
+  // Extends the deadline after any event from the host, because its reply may be next in line.
   void on_host_event(int host);
-  void on_samples(int host, const pb::SampleReply& answer);
+  void on_samples(int host, const pb::SampleReply& reply);
   void host_lost(int host);
-  // Answers those who still wait.
+  // Answers the requests that are still pending.
   void close();
 
  private:
-  using Moment = std::chrono::steady_clock::time_point;
+  using Clock = std::chrono::steady_clock;
   using Samples = std::vector<RankSamples>;
   struct Round {
     explicit Round(EventLoop& loop) : deadline(loop) {}
@@ -47,13 +47,13 @@ class StatusCollector {
     std::function<void(Samples)> done;
   };
 
-  // What `samples` hold as the latest becomes the earlier.
-  void gather(Samples samples, bool with_stacks, std::function<void(Samples)> done);
-  void settle(uint64_t number, int host);
+  // Asks every host for samples. The latest ones in `samples` become the earlier ones.
+  void collect(Samples samples, bool with_stacks, std::function<void(Samples)> done);
+  void stop_awaiting(uint64_t number, int host);
   void end_round(uint64_t number);
-  [[nodiscard]] bool is_reported(const Samples& samples, Moment asked) const;
+  [[nodiscard]] bool is_reported(const Samples& samples, Clock::time_point start) const;
   [[nodiscard]] LiveView view_of(const Samples& samples, bool with_report) const;
-  void answer_all(const std::optional<LiveView>& view);
+  void reply_to_all(const std::optional<LiveView>& view);
 
   EventLoop& loop_;
   Cluster& cluster_;
@@ -63,7 +63,7 @@ class StatusCollector {
   uint64_t last_round_ = 0;
   std::vector<StatusCallback> callbacks_;
   Timer interval_;
-  std::optional<Moment> last_report_;  // When its observations were asked for.
+  std::optional<Clock::time_point> last_report_;  // When the last report was sampled.
   bool reporting_ = false;
 };
 

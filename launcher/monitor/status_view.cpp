@@ -27,11 +27,11 @@ std::string run_time(const JobRecord& record) {
   return cat(total / 86400, 'd', total % 86400 / 3600, 'h');
 }
 
-std::string one_line(const std::string& text, size_t most = std::string::npos) {
+std::string one_line(const std::string& text, size_t max_bytes = std::string::npos) {
   std::string line = join(split_words(text), " ");
-  if (line.size() <= most) return line;
-  while (most > 0 && (line[most] & 0xc0) == 0x80) --most;  // Not inside a character.
-  return line.substr(0, most) + "...";
+  if (line.size() <= max_bytes) return line;
+  while (max_bytes > 0 && (line[max_bytes] & 0xc0) == 0x80) --max_bytes;  // Do not split UTF-8.
+  return line.substr(0, max_bytes) + "...";
 }
 
 std::string state_of(const JobRecord& record) {
@@ -51,13 +51,13 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
     auto& row = rows.emplace_back(
         std::vector{cat(rank.rank), rank.host, rank.exit ? rank.exit->text() : rank.state});
     if (live) {
-      const LiveView::Rank& seen = live->ranks.at(i);
-      row.back() = seen.activity;
-      row.push_back(seen.pid ? cat(*seen.pid) : "-");
-      row.push_back(seen.operations ? cat(*seen.operations) : "-");
-      row.push_back(seen.rate ? cat(rounded(*seen.rate, 10)) : "-");
-      row.push_back(seen.waiting ? cat(std::lround(*seen.waiting * 100), '%') : "-");
-      row.push_back(seen.operation.empty() ? "-" : one_line(seen.operation, 60));
+      const LiveView::Rank& live_rank = live->ranks.at(i);
+      row.back() = live_rank.activity;
+      row.push_back(live_rank.pid ? cat(*live_rank.pid) : "-");
+      row.push_back(live_rank.operations ? cat(*live_rank.operations) : "-");
+      row.push_back(live_rank.rate ? cat(rounded(*live_rank.rate, 10)) : "-");
+      row.push_back(live_rank.waiting ? cat(std::lround(*live_rank.waiting * 100), '%') : "-");
+      row.push_back(live_rank.operation.empty() ? "-" : one_line(live_rank.operation, 60));
     }
   }
   return format_table(rows);

@@ -13,11 +13,11 @@ namespace hvd {
 struct LiveView {
   struct Rank {
     std::string activity;
-    std::string operation;  // The oldest in flight, else the last to end.
+    std::string operation;  // The oldest operation in flight, else the last to end.
     std::optional<int> pid;
     std::optional<uint64_t> operations;
-    std::optional<double> rate;     // Operations a second.
-    std::optional<double> waiting;  // The share of its time, from 0 to 1.
+    std::optional<double> rate;     // Operations per second.
+    std::optional<double> waiting;  // The fraction of its time, from 0 to 1.
   };
 
   std::vector<Rank> ranks;

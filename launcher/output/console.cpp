@@ -24,7 +24,7 @@ struct Queue {
   bool has_thread = false;
 };
 
-// Never destroyed: its thread may be stuck in a write when the process exits.
+// The queue is never destroyed, because its thread may be stuck in a write at exit.
 Queue& queue = *new Queue;
 
 void perform(const Write& write) {
@@ -61,11 +61,11 @@ void write(int fd, std::string bytes, std::function<void(int)> done) {
   queue.changed.notify_all();
 }
 
-void flush(std::optional<std::chrono::seconds> limit) {
+void flush(std::optional<std::chrono::seconds> timeout) {
   std::unique_lock lock(queue.mutex);
   const auto empty = [] { return queue.writes.empty(); };
-  if (limit) {
-    queue.changed.wait_for(lock, *limit, empty);
+  if (timeout) {
+    queue.changed.wait_for(lock, *timeout, empty);
   } else {
     queue.changed.wait(lock, empty);
   }

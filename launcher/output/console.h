@@ -15,7 +15,7 @@ void start();
 // `done` runs on any thread, with 0 or the errno of a failed write.
 void write(int fd, std::string bytes, std::function<void(int error)> done = {});
 
-// Waits until everything is written, or for `limit`.
-void flush(std::optional<std::chrono::seconds> limit);
+// Waits until everything is written, or for `timeout`.
+void flush(std::optional<std::chrono::seconds> timeout);
 
 }  // namespace hvd::console

@@ -14,18 +14,18 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kPieceBytes = size_t{64} << 10;
+constexpr size_t kChunkBytes = size_t{64} << 10;
 
-struct stat about_input() {
-  struct stat input{};
+struct stat stat_input() {
+  struct stat input {};
   ::fstat(STDIN_FILENO, &input);
   return input;
 }
 
 // nohup leaves a descriptor that is open only for writing.
 bool input_is_null() {
-  const struct stat input = about_input();
-  struct stat null{};
+  const struct stat input = stat_input();
+  struct stat null {};
   return (::fcntl(STDIN_FILENO, F_GETFL) & O_ACCMODE) == O_WRONLY ||
          (::stat("/dev/null", &null) == 0 && S_ISCHR(input.st_mode) &&
           input.st_rdev == null.st_rdev);
@@ -44,8 +44,7 @@ bool is_in_background() {
 
 }  // namespace
 
-// A thread does the waiting, because the descriptor is shared with the shell and must stay
-// blocking.
+// A thread does the waiting, because the shell shares the descriptor, which must stay blocking.
 class Input::Fetcher {
  public:
   using Done = std::function<void(std::optional<std::string>)>;
@@ -54,10 +53,9 @@ class Input::Fetcher {
 
   void request(bool may_read) const { write_all(requests_.second.get(), may_read ? "r" : "p"); }
 
-  // `done` gets a piece, or nothing for an offer.
+  // `done` gets a chunk, or nullopt for an offer.
   void run(const Done& done) const {
-    // In the background of a terminal, a read now fails with EIO instead of suspending the
-    // launcher.
+    // A read in the background of a terminal now fails with EIO, and does not suspend us.
     sigset_t suspension;
     sigemptyset(&suspension);
     sigaddset(&suspension, SIGTTIN);
@@ -81,23 +79,23 @@ class Input::Fetcher {
   }
 
   [[nodiscard]] std::optional<std::string> peek() const {
-    std::string piece(kPieceBytes, '\0');
+    std::string chunk(kChunkBytes, '\0');
     for (;;) {
       input_is_readable(-1);
-      const ssize_t size = peek_into(piece);
+      const ssize_t size = peek_into(chunk);
       if (size < 0 && (errno == EAGAIN || errno == EINTR)) continue;
-      piece.resize(std::max<ssize_t>(size, 0));
-      return piece;
+      chunk.resize(std::max<ssize_t>(size, 0));
+      return chunk;
     }
   }
 
-  ssize_t peek_into(std::string& piece) const {
-    if (kind_ == Kind::socket) return ::recv(STDIN_FILENO, piece.data(), piece.size(), MSG_PEEK);
+  ssize_t peek_into(std::string& chunk) const {
+    if (kind_ == Kind::socket) return ::recv(STDIN_FILENO, chunk.data(), chunk.size(), MSG_PEEK);
     if (kind_ == Kind::file) {
-      return ::pread(STDIN_FILENO, piece.data(), piece.size(), ::lseek(STDIN_FILENO, 0, SEEK_CUR));
+      return ::pread(STDIN_FILENO, chunk.data(), chunk.size(), ::lseek(STDIN_FILENO, 0, SEEK_CUR));
     }
-    const ssize_t size = ::tee(STDIN_FILENO, copy_.second.get(), piece.size(), SPLICE_F_NONBLOCK);
-    if (size > 0) piece = read_up_to(copy_.first.get(), size);
+    const ssize_t size = ::tee(STDIN_FILENO, copy_.second.get(), chunk.size(), SPLICE_F_NONBLOCK);
+    if (size > 0) chunk = read_up_to(copy_.first.get(), size);
     return size;
   }
 
@@ -108,15 +106,15 @@ class Input::Fetcher {
 
 Input::Input(EventLoop& loop) : kind_(Kind::terminal), open_(!input_is_null()) {
   if (!open_) return;
-  const mode_t mode = about_input().st_mode;
+  const mode_t mode = stat_input().st_mode;
   if (S_ISREG(mode) || S_ISBLK(mode)) kind_ = Kind::file;
   if (S_ISFIFO(mode)) kind_ = Kind::pipe;
   if (S_ISSOCK(mode)) kind_ = Kind::socket;
   fetcher_ = std::make_shared<Fetcher>(kind_);
-  const auto done = [this, &loop](std::optional<std::string> piece) {
-    loop.post([this, piece = std::move(piece)] {
+  const auto done = [this, &loop](std::optional<std::string> chunk) {
+    loop.post([this, chunk = std::move(chunk)] {
       fetching_ = false;
-      piece_ = piece;
+      chunk_ = chunk;
       deliver();
     });
   };
@@ -134,30 +132,30 @@ void Input::read(Reader reader) {
 
 void Input::fetch(Reader reader, bool may_read) {
   reader_ = std::move(reader);
-  if (piece_) return deliver();
+  if (chunk_) return deliver();
   if (!std::exchange(fetching_, true)) fetcher_->request(may_read);
 }
 
 void Input::deliver() {
   const std::optional<Reader> reader = std::exchange(reader_, std::nullopt);
   if (!reader) return;
-  if (!piece_) return reader->on_offer();
-  open_ = !piece_->empty();
-  reader->on_piece(*piece_);
+  if (!chunk_) return reader->on_offer();
+  open_ = !chunk_->empty();
+  reader->on_piece(*chunk_);
 }
 
 bool Input::consume(size_t bytes) {
-  if (!piece_) return false;
-  bytes = std::min(bytes, piece_->size());
+  if (!chunk_) return false;
+  bytes = std::min(bytes, chunk_->size());
   if (kind_ == Kind::file) {
     ::lseek(STDIN_FILENO, static_cast<off_t>(bytes), SEEK_CUR);
-  } else if (int there = 0;
-             kind_ != Kind::terminal && ::ioctl(STDIN_FILENO, FIONREAD, &there) == 0) {
-    // No more than is there, because another process may have read it, and the loop must not block.
-    read_up_to(STDIN_FILENO, std::min<size_t>(bytes, there));
+  } else if (int available = 0;
+             kind_ != Kind::terminal && ::ioctl(STDIN_FILENO, FIONREAD, &available) == 0) {
+    // Read only what is there: another process may have read it, and the loop must not block.
+    read_up_to(STDIN_FILENO, std::min<size_t>(bytes, available));
   }
-  if (!piece_->erase(0, bytes).empty()) return false;
-  piece_.reset();
+  if (!chunk_->erase(0, bytes).empty()) return false;
+  chunk_.reset();
   return true;
 }
 

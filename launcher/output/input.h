@@ -1,6 +1,6 @@
 // The launcher's standard input, on its way to rank 0. Others may read it after us, such as a
-// shell's `while read`, so only what rank 0 has read is taken from it. A file, pipe or socket is
-// looked at without being read. A terminal cannot be, so it is read only when rank 0 waits for it.
+// shell's `while read`, so only what rank 0 has read is consumed. A file, pipe or socket is peeked
+// at. A terminal cannot be, so it is read only when rank 0 waits for it.
 #pragma once
 
 #include <functional>
@@ -15,23 +15,23 @@ namespace hvd {
 class Input {
  public:
   struct Reader {
-    // The next piece, which is empty at the end. It is still to be consumed.
+    // This gets the next chunk, which is empty at the end. The chunk is not yet consumed.
     std::function<void(const std::string& bytes)> on_piece;
-    // There is a piece that cannot be looked at, and read() would fetch it.
+    // This runs if there is a chunk that cannot be peeked at, which read() would fetch.
     Callback on_offer;
   };
 
   explicit Input(EventLoop& loop);
 
-  // False for /dev/null, and after the end.
+  // Returns false for /dev/null, and after the end.
   [[nodiscard]] bool is_open() const { return open_; }
-  // Calls one of the two, once.
+  // Calls one of the reader's two functions, once.
   void peek(Reader reader);
-  // After an offer. It may end in another offer, if someone else has read the piece.
+  // Accepts an offer. That may end in another offer, if someone else has read the chunk.
   void read(Reader reader);
-  // Rank 0 has read this much of the piece. Returns whether that was all of it.
+  // Consumes as much of the chunk as rank 0 has read. Returns whether that was all of it.
   bool consume(size_t bytes);
-  // What is on its way stays for the next peek().
+  // A chunk that is being fetched stays for the next peek().
   void cancel() { reader_.reset(); }
 
  private:
@@ -44,7 +44,7 @@ class Input {
   Kind kind_;
   std::shared_ptr<Fetcher> fetcher_;
   std::optional<Reader> reader_;
-  std::optional<std::string> piece_;
+  std::optional<std::string> chunk_;
   bool open_;
   bool fetching_ = false;
 };

@@ -12,15 +12,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kRoomyBytes = size_t{1} << 20;
-// For the files that take their lines, and as much again for those that refuse them.
+constexpr size_t kBackpressureBytes = size_t{1} << 20;
+// Healthy files may buffer this much together, and failing files as much again.
 constexpr size_t kMaxBytes = size_t{4} << 20;
-// Small enough that a slow disk is not taken for one that has stalled.
+// Writes are small enough that a slow disk is not taken for one that has stalled.
 constexpr size_t kWriteBytes = size_t{256} << 10;
-constexpr std::chrono::milliseconds kRetryPause{200};
+constexpr std::chrono::milliseconds kRetryInterval{200};
 constexpr const char* kNoAnswer = "the disk does not answer";
 
-// It ends with a line if it can, because a sink may then begin another file.
+// A write ends with a line if it can, because a sink may then begin another file.
 std::string_view next_write(std::string_view bytes) {
   if (bytes.size() <= kWriteBytes) return bytes;
   const size_t end = bytes.substr(0, kWriteBytes).find_last_of("\r\n");
@@ -33,24 +33,24 @@ class LineWriter::Writer {
  public:
   struct File {
     Sink sink;
-    std::string lines;     // Those that the thread has not taken.
-    size_t unwritten = 0;  // Also counts those that it has.
-    std::string failure;   // Of the latest attempt.
+    std::string lines;     // The lines that the thread has not taken.
+    size_t unwritten = 0;  // This also counts the bytes that it has taken.
+    std::string failure;   // Why the latest attempt failed.
     bool scheduled = false;
     bool dropping = false;
   };
 
-  explicit Writer(Pace pace) : pace_(pace) {}
+  explicit Writer(SlowDisk policy) : policy_(policy) {}
 
   [[noreturn]] void run() {
     std::unique_lock lock(mutex);
     for (;;) {
-      if (!refused_.empty() && Clock::now() >= next_retry_) retry();
+      if (!failed_.empty() && Clock::now() >= next_retry_) retry();
       if (!ready_.empty()) {
         File& file = *ready_.front();
         ready_.pop_front();
         write(file, lock);
-      } else if (refused_.empty()) {
+      } else if (failed_.empty()) {
         changed.wait(lock);
       } else {
         changed.wait_until(lock, next_retry_);
@@ -66,12 +66,12 @@ class LineWriter::Writer {
   }
 
   void append(File& file, std::string_view lines) {
-    const bool refuses = !file.failure.empty();
-    const bool drop =
-        total_of(file) >= kMaxBytes && (refuses || pace_ == Pace::writers || has_stalled(kStall));
+    const bool failing = !file.failure.empty();
+    const bool drop = total_of(file) >= kMaxBytes &&
+                      (failing || policy_ == SlowDisk::drop_lines || has_stalled(kStallTimeout));
     if (std::exchange(file.dropping, drop) && drop) return;
     const std::string mark =
-        drop ? cat(kGapMark, refuses ? file.failure : "the disk was slow", '\n') : "";
+        drop ? cat(kGapMark, failing ? file.failure : "the disk was slow", '\n') : "";
     if (drop) lines = mark;
     file.lines += lines;
     file.unwritten += lines.size();
@@ -80,35 +80,35 @@ class LineWriter::Writer {
   }
 
   void retry() {
-    ready_.insert(ready_.end(), refused_.begin(), refused_.end());
-    refused_.clear();
-    next_retry_ = Clock::now() + kRetryPause;
+    ready_.insert(ready_.end(), failed_.begin(), failed_.end());
+    failed_.clear();
+    next_retry_ = Clock::now() + kRetryInterval;
     changed.notify_all();
   }
 
-  // The next retry is then the caller's own.
+  // Stops the periodic retries, so that the next one is the caller's own.
   void stop_retrying() { next_retry_ = Clock::now() + std::chrono::hours(1); }
 
   void report(const std::string& problem) {
     if (on_problem) std::exchange(on_problem, nullptr)(problem);
   }
 
-  [[nodiscard]] bool has_room() const { return accepted_bytes_ < kRoomyBytes; }
+  [[nodiscard]] bool is_writable() const { return healthy_bytes_ < kBackpressureBytes; }
   [[nodiscard]] bool is_idle() const { return ready_.empty() && !call_began_; }
-  [[nodiscard]] bool has_stalled(std::chrono::seconds limit) const {
-    return call_began_ && Clock::now() - *call_began_ >= limit;
+  [[nodiscard]] bool has_stalled(std::chrono::seconds timeout) const {
+    return call_began_ && Clock::now() - *call_began_ >= timeout;
   }
-  [[nodiscard]] std::string refusal() const { return refused_.empty() ? "" : refused_[0]->failure; }
+  [[nodiscard]] std::string error() const { return failed_.empty() ? "" : failed_[0]->failure; }
 
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<File> files;
   std::function<void(const std::string&)> on_problem;
-  Callback on_room;  // Runs once, on the thread.
+  Callback on_writable;  // This runs once, on the thread.
 
  private:
   size_t& total_of(const File& file) {
-    return file.failure.empty() ? accepted_bytes_ : refused_bytes_;
+    return file.failure.empty() ? healthy_bytes_ : failed_bytes_;
   }
 
   void write(File& file, std::unique_lock<std::mutex>& lock) {
@@ -116,11 +116,11 @@ class LineWriter::Writer {
     std::string_view rest = taken;
     do {
       rest.remove_prefix(call_sink(file, next_write(rest), lock));
-      if (on_room && has_room()) std::exchange(on_room, nullptr)();
+      if (on_writable && is_writable()) std::exchange(on_writable, nullptr)();
     } while (!rest.empty() && file.failure.empty());
     file.lines.insert(0, rest);
     if (!file.failure.empty()) {
-      refused_.push_back(&file);
+      failed_.push_back(&file);
       report(file.failure);
     } else if (!file.lines.empty()) {
       ready_.push_back(&file);
@@ -137,8 +137,8 @@ class LineWriter::Writer {
     lock.unlock();
     try {
       written = file.sink(bytes);
-    } catch (const std::exception& error) {
-      failure = error.what();
+    } catch (const std::exception& thrown) {
+      failure = thrown.what();
     }
     lock.lock();
     call_began_.reset();
@@ -149,18 +149,18 @@ class LineWriter::Writer {
     return written;
   }
 
-  Pace pace_;
+  SlowDisk policy_;
   std::deque<File*> ready_;
-  std::vector<File*> refused_;
-  size_t accepted_bytes_ = 0;
-  size_t refused_bytes_ = 0;
+  std::vector<File*> failed_;
+  size_t healthy_bytes_ = 0;
+  size_t failed_bytes_ = 0;
   Clock::time_point next_retry_;
   std::optional<Clock::time_point> call_began_;
 };
 
-LineWriter::LineWriter(EventLoop& loop, Pace pace,
+LineWriter::LineWriter(EventLoop& loop, SlowDisk policy,
                        std::function<void(const std::string&)> on_problem)
-    : loop_(loop), writer_(std::make_shared<Writer>(pace)), stall_(loop) {
+    : loop_(loop), writer_(std::make_shared<Writer>(policy)), stall_timer_(loop) {
   writer_->on_problem = [&loop, alive = std::weak_ptr(alive_),
                          on_problem = std::move(on_problem)](const std::string& problem) {
     loop.post([alive, on_problem, problem] {
@@ -182,37 +182,37 @@ void LineWriter::append(size_t file, std::string_view lines) {
   writer_->append(writer_->files.at(file), lines);
 }
 
-void LineWriter::when_room(Callback callback) {
+void LineWriter::when_writable(Callback callback) {
   waiters_.push_back(std::move(callback));
   release_waiters();
 }
 
 void LineWriter::release_waiters() {
   const std::lock_guard lock(writer_->mutex);
-  const bool stalled = writer_->has_stalled(kStall);
+  const bool stalled = writer_->has_stalled(kStallTimeout);
   if (stalled) writer_->report(kNoAnswer);
-  if (stalled || writer_->has_room()) {
-    stall_.cancel();
+  if (stalled || writer_->is_writable()) {
+    stall_timer_.cancel();
     for (Callback& waiter : std::exchange(waiters_, {})) loop_.post(std::move(waiter));
     return;
   }
-  stall_.start(std::chrono::seconds(1), [this] { release_waiters(); });
-  writer_->on_room = [this, &loop = loop_, alive = std::weak_ptr(alive_)] {
+  stall_timer_.start(std::chrono::seconds(1), [this] { release_waiters(); });
+  writer_->on_writable = [this, &loop = loop_, alive = std::weak_ptr(alive_)] {
     loop.post([this, alive] {
       if (!alive.expired()) release_waiters();
     });
   };
 }
 
-std::string LineWriter::flush(std::chrono::seconds patience) {
+std::string LineWriter::flush(std::chrono::seconds timeout) {
   std::unique_lock lock(writer_->mutex);
   writer_->retry();
   writer_->stop_retrying();
   while (!writer_->is_idle()) {
-    if (writer_->has_stalled(patience)) return kNoAnswer;
-    writer_->changed.wait_for(lock, kRetryPause);
+    if (writer_->has_stalled(timeout)) return kNoAnswer;
+    writer_->changed.wait_for(lock, kRetryInterval);
   }
-  return writer_->refusal();
+  return writer_->error();
 }
 
 }  // namespace hvd

@@ -1,6 +1,6 @@
-// Writes lines to files on a thread of its own, so that no disk can hold up the event loop. What a
-// file refuses is kept and tried again. Once too much is kept, lines are dropped, and a line that
-// starts with kGapMark takes their place.
+// Writes lines to files on a thread of its own, so that no disk can hold up the event loop. After a
+// failed write the lines are kept and tried again. Once too much is kept, lines are dropped, and a
+// line that starts with kGapMark takes their place.
 #pragma once
 
 #include <chrono>
@@ -21,23 +21,23 @@ class LineWriter {
   // Runs on the thread. It writes some of the bytes and returns how many, or throws an Error. Its
   // first call may have no bytes.
   using Sink = std::function<size_t(std::string_view bytes)>;
-  // Who waits when the disk is slower than the writer: nobody, or the callers of when_room().
-  enum class Pace { writers, disks };
+  // What a slow disk causes. Backpressure acts on the callers of when_writable().
+  enum class SlowDisk { drop_lines, backpressure };
 
   // A disk has stalled when one call of a sink takes this long.
-  static constexpr std::chrono::seconds kStall{10};
+  static constexpr std::chrono::seconds kStallTimeout{10};
 
   // `on_problem` runs on the loop, at the first failure or stall.
-  LineWriter(EventLoop& loop, Pace pace, std::function<void(const std::string&)> on_problem);
+  LineWriter(EventLoop& loop, SlowDisk policy, std::function<void(const std::string&)> on_problem);
 
   // Returns the file's number, which counts from 0.
   size_t add(Sink sink);
   void append(size_t file, std::string_view lines);
   // Calls back on the loop once little waits to be written, or the disk has stalled.
-  void when_room(Callback callback);
-  // Tries once more to write everything, and gives up when a call of a sink has taken `patience`.
-  // Returns why some is still not written, or nothing.
-  std::string flush(std::chrono::seconds patience);
+  void when_writable(Callback callback);
+  // Tries once more to write everything, and gives up when a call of a sink has taken `timeout`.
+  // Returns why some is still not written, or "".
+  std::string flush(std::chrono::seconds timeout);
 
  private:
   class Writer;
@@ -45,9 +45,9 @@ class LineWriter {
   void release_waiters();
 
   EventLoop& loop_;
-  std::shared_ptr<Writer> writer_;  // Shared with its thread, which may be stuck in a write.
+  std::shared_ptr<Writer> writer_;  // The thread shares this, and may be stuck in a write.
   std::vector<Callback> waiters_;
-  Timer stall_;
+  Timer stall_timer_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();
 };
 

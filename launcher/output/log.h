@@ -8,16 +8,16 @@
 
 namespace hvd {
 
-// One of Horovod's level names, in any case. Below WARNING, progress shows; above it, warnings
-// do not.
+// Takes one of Horovod's level names, in any case. Below WARNING, progress shows; above it,
+// warnings do not.
 void set_log_level(const std::string& level);
 
 void log_progress(const std::string& text);
 void log_notice(const std::string& text);
 void log_warning(const std::string& text);
-// Always shown.
+// Errors show at every level.
 void log_error(const std::string& text);
-// Shows its report, if it has one that has not been shown.
+// Shows the outcome's report, if it has one that has not been shown.
 void log_outcome(Outcome& outcome);
 
 // `copy` also gets each line that is shown, until it is replaced.

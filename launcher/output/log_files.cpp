@@ -15,7 +15,7 @@
 namespace hvd {
 namespace {
 
-constexpr int kMillisecondsForPipe = 1000;
+constexpr int kPipeTimeoutMilliseconds = 1000;
 
 void make_directory(const std::string& path) {
   std::error_code error;
@@ -23,7 +23,7 @@ void make_directory(const std::string& path) {
   if (error) fail(ErrorKind::system, "cannot create ", path, ": ", error.message());
 }
 
-// Only the spool's thread touches it.
+// Only the LineWriter's thread uses this.
 class LogFile {
  public:
   explicit LogFile(std::string path) : path_(std::move(path)) {}
@@ -33,7 +33,7 @@ class LogFile {
     ssize_t written = ::write(file_.get(), bytes.data(), bytes.size());
     if (written < 0 && errno == EAGAIN && !std::exchange(is_full_pipe_, true)) {
       pollfd writable{file_.get(), POLLOUT, 0};
-      ::poll(&writable, 1, kMillisecondsForPipe);
+      ::poll(&writable, 1, kPipeTimeoutMilliseconds);
       written = ::write(file_.get(), bytes.data(), bytes.size());
     }
     const int error = errno;
@@ -66,7 +66,7 @@ class LogFile {
 
 LogFiles::LogFiles(EventLoop& loop, std::string directory)
     : directory_(std::move(directory)),
-      spool_(loop, LineWriter::Pace::disks, [this](const std::string& problem) { warn(problem); }) {
+      writer_(loop, LineWriter::SlowDisk::backpressure, std::bind_front(&LogFiles::warn, this)) {
   const auto problem = std::make_shared<std::optional<std::string>>();
   loop.in_background([path = directory_, problem]() -> Callback {
     const Outcome outcome = outcome_of([&path] {
@@ -77,7 +77,7 @@ LogFiles::LogFiles(EventLoop& loop, std::string directory)
     return [problem, report = outcome.report] { *problem = report; };
   });
   Timer stall(loop);
-  stall.start(LineWriter::kStall, [problem] { problem->emplace(); });
+  stall.start(LineWriter::kStallTimeout, [problem] { problem->emplace(); });
   loop.run_until([&problem] { return problem->has_value(); });
   const std::string report = problem->value_or("");
   if (!report.empty()) fail(ErrorKind::system, report);
@@ -90,23 +90,23 @@ void LogFiles::open(int ranks) {
     const std::string padding(digits_ - std::min(digits_, number.size()), '0');
     for (const char* name : {"/stdout", "/stderr"}) {
       const auto file = std::make_shared<LogFile>(cat(directory_, "/rank.", padding, number, name));
-      spool_.add([file](std::string_view bytes) { return file->write(bytes); });
+      writer_.add([file](std::string_view bytes) { return file->write(bytes); });
     }
   }
 }
 
 void LogFiles::append(int rank, bool is_stderr, std::string_view lines, Callback done) {
   open(rank + 1);
-  spool_.append(2 * rank + (is_stderr ? 1 : 0), lines);
-  spool_.when_room(std::move(done));
+  writer_.append(2 * rank + (is_stderr ? 1 : 0), lines);
+  writer_.when_writable(std::move(done));
 }
 
 void LogFiles::close() {
-  if (const std::string problem = spool_.flush(LineWriter::kStall); !problem.empty()) warn(problem);
+  warn(writer_.flush(LineWriter::kStallTimeout));
 }
 
 void LogFiles::warn(const std::string& problem) {
-  if (std::exchange(warned_, true)) return;
+  if (problem.empty() || std::exchange(warned_, true)) return;
   log_warning(cat("the log files in ", directory_, " may lack lines: ", problem));
 }
 

@@ -14,7 +14,7 @@ class LogFiles {
   // answer is no error.
   LogFiles(EventLoop& loop, std::string directory);
 
-  // Makes sure of files for that many ranks.
+  // Opens files for that many ranks, unless they are open.
   void open(int ranks);
   // `done` runs when the writer may go on.
   void append(int rank, bool is_stderr, std::string_view lines, Callback done);
@@ -25,9 +25,9 @@ class LogFiles {
   void warn(const std::string& problem);
 
   std::string directory_;
-  LineWriter spool_;
+  LineWriter writer_;
   int ranks_ = 0;
-  size_t digits_ = 0;  // In the names of the folders.
+  size_t digits_ = 0;  // The width of the rank in the names of the folders.
   bool warned_ = false;
 };
 

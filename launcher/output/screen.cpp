@@ -12,8 +12,8 @@
 namespace hvd {
 namespace {
 
-constexpr std::chrono::milliseconds kRest{100};
-constexpr size_t kLongestTail = 4096;
+constexpr std::chrono::milliseconds kTailDelay{100};
+constexpr size_t kMaxTailBytes = 4096;
 
 std::string timestamp_text() {
   const std::time_t now = std::time(nullptr);
@@ -48,7 +48,7 @@ Screen::Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_
       rank_0_has_input_(rank_0_has_input),
       is_terminal_{::isatty(STDOUT_FILENO) != 0, ::isatty(STDERR_FILENO) != 0},
       wants_colour_(colour_is_wanted()),
-      rest_(loop) {}
+      timer_(loop) {}
 
 bool Screen::shows(int rank) const {
   return options_.ranks.empty() || std::ranges::binary_search(options_.ranks, rank);
@@ -58,7 +58,7 @@ void Screen::write(Source source, std::string_view bytes, std::function<void(int
   if (!shows(source.rank)) {
     const auto shown = streams_.find(source);
     if (shown == streams_.end()) return console::write(descriptor_of(source), "", std::move(done));
-    // It had another rank, under which its last line is finished.
+    // The worker was shown under another rank, and its last line is finished under that one.
     source.rank = shown->second.rank;
     bytes = "";
   }
@@ -76,32 +76,32 @@ void Screen::write(Source source, std::string_view bytes, std::function<void(int
   }
   console::write(descriptor_of(source), std::move(lines), std::move(done));
   if (bytes.empty()) streams_.erase(source);
-  // The timer is not put off, or a bar that is redrawn often would always be a step behind.
-  if (!is_worth_showing(source) || std::exchange(next_tail_, source)) return;
-  rest_.start(kRest, [this] { show_tail(std::exchange(next_tail_, std::nullopt).value()); });
+  // Do not re-arm the timer, or a bar that is redrawn often would always be a step behind.
+  if (!should_show_tail(source) || std::exchange(next_tail_, source)) return;
+  timer_.start(kTailDelay, [this] { show_tail(std::exchange(next_tail_, std::nullopt).value()); });
 }
 
 std::string Screen::prefix(Source source) const {
   if (!options_.prefix) return options_.timestamps ? timestamp_text() + ' ' : "";
   std::string plain = plain_prefix(source, options_.timestamps);
   if (!wants_colour_ || !is_terminal_[source.is_stderr ? 1 : 0]) return plain;
-  // Green to cyan: red would read as an error.
+  // The colours run from green to cyan, because red would read as an error.
   return cat("\033[", 32 + source.rank % 5, 'm', plain, "\033[0m");
 }
 
-bool Screen::is_worth_showing(Source source) const {
+bool Screen::should_show_tail(Source source) const {
   const auto found = streams_.find(source);
   if (found == streams_.end()) return false;
   const Stream& stream = found->second;
   const std::string_view tail = stream.lines.tail();
-  if (tail.empty() || tail.size() > kLongestTail) return false;
-  const bool may_ask = source.worker == 0 && rank_0_has_input_;
-  if (is_terminal_[source.is_stderr ? 1 : 0]) return may_ask || stream.redraws;
-  return may_ask && looks_like_prompt(tail);
+  if (tail.empty() || tail.size() > kMaxTailBytes) return false;
+  const bool may_prompt = source.worker == 0 && rank_0_has_input_;
+  if (is_terminal_[source.is_stderr ? 1 : 0]) return may_prompt || stream.redraws;
+  return may_prompt && looks_like_prompt(tail);
 }
 
 void Screen::show_tail(Source source) {
-  if (!is_worth_showing(source)) return;
+  if (!should_show_tail(source)) return;
   const std::string_view tail = streams_.at(source).lines.tail();
   const bool continues = open_ && open_->source == source;
   if (!continues) close_open_line();

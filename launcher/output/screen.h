@@ -18,7 +18,7 @@ namespace hvd {
 // One of a worker's two streams.
 struct Source {
   int worker = 0;
-  int rank = 0;  // That it has now. The stream stays the same when this changes.
+  int rank = 0;  // The worker's current rank. The stream stays the same when this changes.
   bool is_stderr = false;
 
   auto operator<=>(const Source& other) const {
@@ -27,11 +27,11 @@ struct Source {
   bool operator==(const Source& other) const { return std::is_eq(*this <=> other); }
 };
 
-// As in "[3]<stdout>:".
+// Returns a prefix such as "[3]<stdout>:".
 std::string plain_prefix(Source source, bool timestamp);
 
-// Lines are whole. But a prompt or a progress bar has no line end, so such a tail is shown once it
-// has rested, and is written again from its start if another line comes in between.
+// Lines are whole. But a prompt or a progress bar has no line end, so such a tail is shown after a
+// short delay, and is written again from its start if another line comes in between.
 class Screen {
  public:
   Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input);
@@ -42,7 +42,7 @@ class Screen {
  private:
   struct Stream {
     LineSplitter lines;
-    int rank = 0;          // Under which it was last shown.
+    int rank = 0;          // The rank under which it was last shown.
     bool redraws = false;  // Its last line ended with "\r".
   };
   // The tail that the cursor is after.
@@ -53,18 +53,18 @@ class Screen {
 
   [[nodiscard]] bool shows(int rank) const;
   [[nodiscard]] std::string prefix(Source source) const;
-  [[nodiscard]] bool is_worth_showing(Source source) const;
+  [[nodiscard]] bool should_show_tail(Source source) const;
   void show_tail(Source source);
   void close_open_line();
 
   JobSpec::Output options_;
   bool rank_0_has_input_;
-  std::array<bool, 2> is_terminal_;  // By Source::is_stderr.
+  std::array<bool, 2> is_terminal_;  // The index is Source::is_stderr.
   bool wants_colour_;
   std::map<Source, Stream> streams_;
   std::optional<OpenLine> open_;
   std::optional<Source> next_tail_;
-  Timer rest_;
+  Timer timer_;
 };
 
 }  // namespace hvd

@@ -60,23 +60,24 @@ void ring(const std::string& bytes) {
   put(flight_recorder::kStackVariable, bytes, 0);
   let_open(path_for_others(sampler.files().at(flight_recorder::kStackVariable)));
 
-  const pb::WorkerSample seen = surely("observing", [&] { return sampler.take_sample(); });
-  require(pb::WorkerSample::Phase_IsValid(seen.phase()), "the phase is ", int{seen.phase()});
-  require(std::isfinite(seen.phase_age()) && std::isfinite(seen.waited()), "a time is not finite");
-  for (const auto& operation : seen.pending()) {
+  const pb::WorkerSample sample = surely("sampling", [&] { return sampler.take_sample(); });
+  require(pb::WorkerSample::Phase_IsValid(sample.phase()), "the phase is ", int{sample.phase()});
+  require(std::isfinite(sample.phase_age()) && std::isfinite(sample.waited()),
+          "a time is not finite");
+  for (const auto& operation : sample.pending()) {
     require(operation.name().size() <= sizeof(flight_recorder::Entry::name),
             "a name overruns its entry");
   }
-  require(pb::WorkerSample().ParseFromString(seen.SerializeAsString()), "it cannot be sent");
+  require(pb::WorkerSample().ParseFromString(sample.SerializeAsString()), "it cannot be sent");
 }
 
 std::string lines_of(std::string_view bytes, size_t read_size, std::string_view prefix) {
-  LineSplitter cutter;
+  LineSplitter splitter;
   std::string lines;
   for (size_t at = 0; at < bytes.size(); at += read_size) {
-    lines += cutter.feed(bytes.substr(at, read_size), prefix);
+    lines += splitter.feed(bytes.substr(at, read_size), prefix);
   }
-  return lines + cutter.finish(prefix);
+  return lines + splitter.finish(prefix);
 }
 
 void output(const std::string& bytes) {

@@ -116,7 +116,7 @@ TEST_CASE("the straggler is the rank that the others wait for") {
     rank.latest->set_waited(1);
   }
   CHECK(summarize(job.ranks[0]).operations_per_second == 25);
-  CHECK(summarize(job.ranks[0]).waiting_share == 0.5);
+  CHECK(summarize(job.ranks[0]).waiting_fraction == 0.5);
   job[4].set_waited(0.8);
   CHECK_FALSE(find_straggler(job.ranks));
   job[4].set_waited(0.1);
@@ -139,18 +139,18 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   recorder.begin(7, long_name + "2");
   for (int i = 0; i < 2000; ++i) recorder.end(recorder.begin(0, cat("op", i)));
 
-  const WorkerSample seen = sampler.take_sample();
-  CHECK(seen.phase() == WorkerSample::RUNNING);
-  CHECK(seen.operations() == 2000);
-  CHECK(seen.sets(0) == 7);
-  REQUIRE(seen.pending_size() == 2);
-  CHECK(seen.pending(0).set() == 7);
-  CHECK(seen.pending(0).name() != seen.pending(1).name());
-  CHECK(seen.recent(0).name() == "op1999");
+  const WorkerSample sample = sampler.take_sample();
+  CHECK(sample.phase() == WorkerSample::RUNNING);
+  CHECK(sample.operations() == 2000);
+  CHECK(sample.sets(0) == 7);
+  REQUIRE(sample.pending_size() == 2);
+  CHECK(sample.pending(0).set() == 7);
+  CHECK(sample.pending(0).name() != sample.pending(1).name());
+  CHECK(sample.recent(0).name() == "op1999");
   // This process is not Python, and the signal would end it.
   CHECK_FALSE(sampler.request_stack());
 
-  // A stray write in the worker.
+  // A stray write in the worker damages the flight recorder.
   auto& damaged = *static_cast<flight_recorder::Buffer*>(memory);
   damaged.phase_since = INT64_MIN;
   CHECK(sampler.take_sample().phase_age() > 9e9);

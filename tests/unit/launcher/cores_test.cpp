@@ -38,21 +38,21 @@ struct Server {
 
 TEST_CASE("threads are a share of the cores that the affinity and the quota leave") {
   const Server server;
-  CHECK(threads_for_each(server.processors(), 1) == 8);
-  CHECK(threads_for_each(server.processors(), 3) == 2);
-  CHECK(threads_for_each(server.processors(), 9) == 1);
-  CHECK(threads_for_each(server.processors("0-1,8-9"), 1) == 2);
+  CHECK(threads_per_worker(server.processors(), 1) == 8);
+  CHECK(threads_per_worker(server.processors(), 3) == 2);
+  CHECK(threads_per_worker(server.processors(), 9) == 1);
+  CHECK(threads_per_worker(server.processors("0-1,8-9"), 1) == 2);
 
   server.write("proc/self/cgroup", "0::/pods/mine\n");
   server.write("sys/fs/cgroup/pods/mine/cpu.max", "max 100000\n");
-  CHECK(threads_for_each(server.processors(), 2) == 4);
+  CHECK(threads_per_worker(server.processors(), 2) == 4);
   server.write("sys/fs/cgroup/pods/cpu.max", "450000 100000\n");
-  CHECK(threads_for_each(server.processors(), 2) == 2);
-  // In a container of the older kind, its own group is the root of what is mounted.
+  CHECK(threads_per_worker(server.processors(), 2) == 2);
+  // In a container with cgroup v1, its own group is the root of what is mounted.
   server.write("proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/docker/1\n");
   server.write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000\n");
   server.write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-  CHECK(threads_for_each(server.processors(), 1) == 3);
+  CHECK(threads_per_worker(server.processors(), 1) == 3);
 }
 
 TEST_CASE("a rank is bound to whole cores of one NUMA node, its GPU's if it has one") {

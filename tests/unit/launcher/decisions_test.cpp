@@ -63,10 +63,10 @@ TEST_CASE("extra ranks are spread in proportion to the slots") {
 TEST_CASE("output is cut into the same lines wherever the reads fall") {
   const std::string stream = "one\ntwo\r\n\n10%\r20%\rtail";
   for (size_t cut = 0; cut <= stream.size(); ++cut) {
-    LineSplitter cutter;
-    std::string lines = cutter.feed(stream.substr(0, cut), ">");
-    lines += cutter.feed(stream.substr(cut), ">");
-    CHECK(lines + cutter.finish(">") == ">one\n>two\r\n>\n>10%\r>20%\r>tail\n");
+    LineSplitter splitter;
+    std::string lines = splitter.feed(stream.substr(0, cut), ">");
+    lines += splitter.feed(stream.substr(cut), ">");
+    CHECK(lines + splitter.finish(">") == ">one\n>two\r\n>\n>10%\r>20%\r>tail\n");
   }
   CHECK(LineSplitter().feed(std::string(LineSplitter::kMaxLineBytes, 'x'), ">").size() ==
         LineSplitter::kMaxLineBytes + 2);

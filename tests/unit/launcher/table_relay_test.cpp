@@ -37,7 +37,7 @@ struct Agent {
     relay.listen(open_tcp_listener(true, 0, 0), {"127.0.0.1"});
   }
 
-  void hear(const pb::Event& event) {
+  void on_event(const pb::Event& event) {
     if (event.has_relay_ticket()) ticket = event.relay_ticket();
     if (event.has_fetched()) failures.push_back(event.fetched().failure());
   }
@@ -58,7 +58,7 @@ struct Agent {
   std::vector<std::string> failures;  // Empty for each fetch that succeeded.
   TableRelay relay{loop(),
                    {[this](const pb::Deliver& given) { frames.push_back(given.frame()); },
-                    [this](const pb::Event& event) { hear(event); }}};
+                    [this](const pb::Event& event) { on_event(event); }}};
 };
 
 using Texts = std::vector<std::string>;
@@ -86,34 +86,34 @@ TEST_CASE("tables pass down a chain of hosts, and later frames wait behind them"
 TEST_CASE("a host asks the launcher for a table that its source does not give") {
   std::optional<Agent> source(std::in_place);
   SECTION("because it has gone") {
-    Agent caller;
-    caller.relay.deliver(delivery(1, "", source->ticket));
+    Agent client;
+    client.relay.deliver(delivery(1, "", source->ticket));
     source.reset();
-    CHECK(!caller.fall_back(1).empty());
+    CHECK(!client.fall_back(1).empty());
   }
   SECTION("because it never gets the table") {
-    Agent caller(0.6);
-    caller.relay.deliver(delivery(1, "", source->ticket));
-    CHECK(caller.fall_back(1) == "no answer in time");
+    Agent client(0.6);
+    client.relay.deliver(delivery(1, "", source->ticket));
+    CHECK(client.fall_back(1) == "no answer in time");
   }
   SECTION("because it has a later table") {
-    Agent caller;
+    Agent client;
     source->relay.deliver(delivery(2, "later"));
-    caller.relay.deliver(delivery(1, "", source->ticket));
-    CHECK(caller.fall_back(1) == "the connection closed");
+    client.relay.deliver(delivery(1, "", source->ticket));
+    CHECK(client.fall_back(1) == "the connection closed");
   }
-  SECTION("because it cannot even call") {
-    Agent caller;
-    caller.relay.deliver(delivery(1, "", "nonsense"));
-    CHECK_THAT(caller.fall_back(1), mentions("no ticket"));
+  SECTION("because it cannot even connect") {
+    Agent client;
+    client.relay.deliver(delivery(1, "", "nonsense"));
+    CHECK_THAT(client.fall_back(1), mentions("no ticket"));
   }
   SECTION("because the address leads to another host") {
-    Agent caller;
+    Agent client;
     source->relay.deliver(delivery(1, "private"));
     const std::string secret = Ticket::parse(source->ticket).secret;
-    const std::string other = Ticket::parse(caller.ticket).secret;
-    caller.relay.deliver(delivery(1, "", other + source->ticket.substr(secret.size())));
-    CHECK_THAT(caller.fall_back(1), mentions("port "));
+    const std::string other = Ticket::parse(client.ticket).secret;
+    client.relay.deliver(delivery(1, "", other + source->ticket.substr(secret.size())));
+    CHECK_THAT(client.fall_back(1), mentions("port "));
   }
 }
 
