@@ -1,6 +1,6 @@
 // The flight recorder: shared memory in which a worker keeps its recent operations. Its agent makes
 // it and reads it without the worker's help, so it also shows a worker that is stopped or holds the
-// GIL. frames::kVersion covers this layout.
+// GIL. frames::kVersion covers this layout and the variables' names.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 namespace hvd::flight_recorder {
 
 // These hold the paths of the buffer and of the file to which Python appends a stack.
-inline constexpr const char* kBufferVariable = "HVDRUN_FLIGHT_RECORDER";
+inline constexpr const char* kBufferVariable = "HVDRUN_RING";
 inline constexpr const char* kStackVariable = "HVDRUN_STACK";
 // SIGRTMIN plus this asks for a stack. horovod/common/_stacks.py repeats the number.
 inline constexpr int kStackSignal = 9;
