@@ -37,8 +37,13 @@ MAY_INCLUDE = {
         for height, layer in enumerate(RUNTIME)
     },
     "python/native/": BINDING,
-    "python/xla/": BINDING,
-    "python/tensorflow_bridge/": [*BINDING, "common/text.h", "runtime/base/thread.h"],
+    "python/xla/": [*BINDING, "python/step_counts.h"],
+    "python/tensorflow_bridge/": [
+        *BINDING,
+        "python/step_counts.h",
+        "common/text.h",
+        "runtime/base/thread.h",
+    ],
 }
 
 # Each may import those of earlier rows, but not its neighbours.

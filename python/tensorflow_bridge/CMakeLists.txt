@@ -4,7 +4,7 @@ if(NOT SKBUILD)
 endif()
 
 add_library(hvd_tensorflow MODULE
-  api.cpp collective.cpp context.cpp gpu.cpp kernels.cpp ops.cpp step_counts.cpp waiter.cpp)
+  api.cpp collective.cpp context.cpp gpu.cpp kernels.cpp ops.cpp waiter.cpp ../step_counts.cpp)
 target_link_libraries(hvd_tensorflow PRIVATE hvd hvd_settings ${CMAKE_DL_LIBS})
 # TensorFlow exports its C++ library's symbols, and must neither see ours nor replace them.
 target_link_options(hvd_tensorflow PRIVATE ${HVDRUN_SELF_CONTAINED} "LINKER:-z,nodelete"

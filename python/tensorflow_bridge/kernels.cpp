@@ -1,6 +1,6 @@
 #include "python/tensorflow_bridge/kernels.h"
 
-#include "python/tensorflow_bridge/step_counts.h"
+#include "python/step_counts.h"
 #include "python/tensorflow_bridge/waiter.h"
 
 namespace hvd::tf {

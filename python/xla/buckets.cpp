@@ -1,5 +1,7 @@
 #include "python/xla/buckets.h"
 
+#include <vector>
+
 #include "python/xla/failure.h"
 
 namespace hvd::xla {
@@ -35,6 +37,16 @@ void StartedBuckets::abandon(const Key& key, void* stream) {
   for (const auto& [bucket, op] : remaining.mapped()) {
     hvd_wait_on_stream(op.get(), stream, HVD_FOREVER);
   }
+}
+
+void StartedBuckets::wait_for_all() {
+  std::vector<Operation> ops;
+  std::unique_lock lock(mutex_);
+  for (const auto& [key, buckets] : started_) {
+    for (const auto& [bucket, op] : buckets) ops.push_back(op);
+  }
+  lock.unlock();  // Another thread may have to start buckets before other ranks send these.
+  for (const Operation& op : ops) hvd_wait(op.get(), HVD_FOREVER);
 }
 
 }  // namespace hvd::xla

@@ -12,7 +12,7 @@
 
 namespace hvd::xla {
 
-using Operation = std::unique_ptr<hvd_op, void (*)(hvd_op*)>;
+using Operation = std::shared_ptr<hvd_op>;
 
 class StartedBuckets {
  public:
@@ -27,6 +27,9 @@ class StartedBuckets {
   // Makes `stream` wait for the allreduce's remaining buckets, whatever their outcome, and forgets
   // them. XLA frees the buffers of a program that fails, so the runtime must be done with them.
   void abandon(const Key& key, void* stream);
+  // Blocks until no started bucket uses its memory. This is for a program that is about to fail
+  // outside the handler, which then gets no chance to abandon its buckets.
+  void wait_for_all();
 
  private:
   std::mutex mutex_;

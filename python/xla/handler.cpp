@@ -7,23 +7,28 @@
 // An allreduce in buckets takes two calls for each. One starts it in place and returns at once. The
 // other waits, and copies it to new buffers. All starts come before the first wait, so their order
 // may differ between ranks.
+//
+// A distributed optimizer adds one more call, which counts its step and now and then compares the
+// replicas.
 #include <exception>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "python/step_counts.h"
 #include "python/submit.h"
 #include "python/xla/buckets.h"
 #include "python/xla/failure.h"
 #include "python/xla/ffi.h"
+#include "python/xla/replica_check.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd::xla {
 namespace {
 
 // As in horovod.jax._lowering.
-enum class Part : int32_t { whole, first_start, start, finish };
+enum class Part : int32_t { whole, first_start, start, finish, count_step };
 
 const void* attribute(const CallFrame& frame, std::string_view name) {
   const Attributes& all = frame.attributes;
@@ -174,6 +179,15 @@ void run_bucket(const CallFrame& frame, Part part, int32_t device, void* stream)
   }
 }
 
+void count_and_check(const CallFrame& frame, bool on_gpu, void* stream) {
+  const auto counter = number<int32_t>(frame, "counter");
+  const int32_t phase = count_step(counter) % number<int32_t>(frame, "period");
+  if (phase != number<int32_t>(frame, "first_step")) return;
+  const Buffer& samples = *arrays(frame.arguments)[0];
+  const auto count = static_cast<size_t>(samples.dims[0]);
+  check_replicas(counter, {static_cast<const float*>(samples.data), count}, on_gpu, stream);
+}
+
 // Only text survives the way through XLA, so horovod.jax._errors looks for these class names.
 Error* to_xla(const Api& api, const Failure& failure) {
   std::string message = "HorovodInternalError: ";
@@ -216,6 +230,8 @@ Error* handle(const CallFrame& frame, bool on_gpu) {
     }
     if (const auto part = number<Part>(frame, "part"); part == Part::whole) {
       run_whole(frame, device.value, stream.value);
+    } else if (part == Part::count_step) {
+      count_and_check(frame, on_gpu, stream.value);
     } else {
       run_bucket(frame, part, device.value, stream.value);
     }
@@ -236,4 +252,8 @@ extern "C" HVD_API hvd::xla::Error* hvd_xla_cpu(hvd::xla::CallFrame* frame) {
 
 extern "C" HVD_API hvd::xla::Error* hvd_xla_cuda(hvd::xla::CallFrame* frame) {
   return hvd::xla::handle(*frame, true);
+}
+
+extern "C" HVD_API void hvd_xla_wait_for_buckets() {
+  hvd::xla::StartedBuckets::instance().wait_for_all();
 }

@@ -17,6 +17,8 @@ import horovod
         "a_steady_step_waits_for_no_other_rank",
         "a_failure_leaves_no_bucket_in_flight",
         "a_run_that_xla_gave_up_does_not_disturb_the_next",
+        "a_failing_callback_leaves_no_bucket_in_flight",
+        "only_a_due_check_gets_the_samples",
         "a_moved_array_is_an_error",
     ],
 )

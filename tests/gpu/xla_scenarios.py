@@ -10,12 +10,13 @@ import numpy as np
 import standin_cuda as cuda
 from gpu_api import SUM, Tensor, run_scenario
 
-handler = ctypes.CDLL(str(Path(os.environ["HVD_LIBRARY"]).with_name("libhvd_xla.so"))).hvd_xla_cuda
+library = ctypes.CDLL(str(Path(os.environ["HVD_LIBRARY"]).with_name("libhvd_xla.so")))
+handler = library.hvd_xla_cuda
 handler.argtypes, handler.restype = [ctypes.c_void_p], ctypes.c_void_p
 Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 FLOAT32, TOKEN, EXECUTE = 11, 17, 3
 ALLREDUCE, ALLGATHER = 0, 2
-WHOLE, FIRST_START, START, FINISH = range(4)
+WHOLE, FIRST_START, START, FINISH, COUNT_STEP = range(5)
 alive = []
 
 
@@ -61,6 +62,7 @@ def attempt(me, kind, inputs, outputs, part=WHOLE, bucket=0):
     """Returns the message of the handler's error, if it gives one."""
     numbers = {"kind": kind, "process_set": 0, "op": SUM, "root_rank": 0}
     numbers.update(rank=me.rank, size=me.size, part=part, bucket=bucket)
+    numbers.update(counter=7, period=3, first_step=2)
     values = {name: words(0, words(value)) for name, value in numbers.items()}
     values["prescale"] = values["postscale"] = words(0, place(struct.pack("d", 1)))
     values["name"] = text("test")
@@ -170,6 +172,32 @@ def a_run_that_xla_gave_up_does_not_disturb_the_next(me):
     tensor = me.tensor([1])
     start(me, tensor, 0, FIRST_START)
     assert finish(me, tensor, 0).read(me.stream).tolist() == [2]
+
+
+def a_failing_callback_leaves_no_bucket_in_flight(me):
+    me.check_sum()
+    tensor = me.tensor([1])
+    if me.rank == 1:
+        me.stream.delay(0.3)
+    start(me, tensor, 0, FIRST_START)
+    library.hvd_xla_wait_for_buckets()
+    assert tensor.read(cuda.Stream()).tolist() == [2]
+
+
+def only_a_due_check_gets_the_samples(me):
+    floats, size, seen = ctypes.POINTER(ctypes.c_float), ctypes.c_size_t, []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int32, floats, size, ctypes.c_void_p, size)
+    def check(counter, samples, count, message, capacity):
+        seen.append((counter, samples[:count]))
+        return 0
+
+    library.hvd_xla_set_replica_check(check)
+    library.hvd_set_step_count(7, 0)
+    for step in range(1, 7):
+        me.stream.delay(0.01)
+        call(me, ALLREDUCE, [me.tensor([step, me.rank])], [], COUNT_STEP)
+    assert seen == [(7, [2, me.rank]), (7, [5, me.rank])]
 
 
 def a_moved_array_is_an_error(me):

@@ -85,21 +85,26 @@ class Trained(ABC):
         self.steps += 1
         self.check_if_due()
 
+    def is_check_due(self) -> bool:
+        return _replicas.is_due(self.steps) and not is_newcomer()
+
+    def must_be_equal(self, variable: Any) -> bool:
+        # A script may accumulate many passes before its first update, and broadcast after that.
+        is_ready = self.steps != _replicas.FIRST_STEP or id(variable) in _broadcast
+        return is_ready and not is_exempt(variable) and not awaits_broadcast
+
     def check_if_due(self) -> None:
-        if not _replicas.is_due(self.steps) or is_newcomer():
+        if not self.is_check_due():
             return
         variables = self.variables
-        # A script may accumulate many passes before its first update, and broadcast after that.
-        is_early = self.steps == _replicas.FIRST_STEP
-        ready = [each for each in variables if not is_early or id(each) in _broadcast]
-        compared = [each for each in ready if not is_exempt(each) and not awaits_broadcast]
+        compared = list(filter(self.must_be_equal, variables))
         sums = dict(zip(map(id, compared), self.checksums(compared)))
         drift.compare(
             self.label,
             [name_of(each) for each in variables],
             [sums.get(id(each)) for each in variables],
-            lambda place: variables[place].numpy(),
-            lambda place, value: variables[place].assign(value),
+            lambda index: variables[index].numpy(),
+            lambda index, value: variables[index].assign(value),
         )
 
 

@@ -204,32 +204,32 @@ def is_initialized() -> bool:
 
 def rank() -> int:
     """This process's number in the job."""
-    return _job.require().rank
+    return _job.query("rank")
 
 
 def size() -> int:
     """The number of ranks in the job."""
-    return _job.require().size
+    return _job.query("size")
 
 
 def local_rank() -> int:
     """This process's number among the ranks of its host."""
-    return _job.require().local_rank
+    return _job.query("local_rank")
 
 
 def local_size() -> int:
     """The number of ranks on this host."""
-    return _job.require().local_size
+    return _job.query("local_size")
 
 
 def cross_rank() -> int:
     """This host's number among the hosts that have this local rank."""
-    return _job.require().cross_rank
+    return _job.query("cross_rank")
 
 
 def cross_size() -> int:
     """The number of hosts that have this local rank."""
-    return _job.require().cross_size
+    return _job.query("cross_size")
 
 
 def is_homogeneous() -> bool:

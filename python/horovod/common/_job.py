@@ -56,6 +56,9 @@ after_join: list[Callable[[], None]] = []
 # Called when all ranks have received an elastic job's state.
 after_sync: list[Callable[[], None]] = []
 
+# Called with a field of Job and its value whenever a script asks for one, as it may while tracing.
+on_query: list[Callable[[str, int], None]] = []
+
 # Each waits for the work that its framework has queued on GPUs, and says whether it uses any.
 gpu_waits: list[Callable[[], bool]] = []
 
@@ -71,6 +74,13 @@ def require() -> Job:
     if current is None:
         raise ValueError(NOT_INITIALIZED)
     return current
+
+
+def query(field: str) -> int:
+    value: int = getattr(require(), field)
+    for callback in on_query:
+        callback(field, value)
+    return value
 
 
 def membership() -> Membership:

@@ -37,14 +37,14 @@ class ProcessSet:
         """The number of members, or None if the set is not registered."""
         if self.process_set_id is None or self.ranks is None:
             return None
-        _job.require()
+        _job.query("size")
         return len(self.ranks)
 
     def rank(self) -> int | None:
         """The caller's place among the members, or None if the set is not registered."""
         if self.process_set_id is None or self.ranks is None:
             return None
-        rank = _job.require().rank
+        rank = _job.query("rank")
         if rank not in self.ranks:
             raise ValueError(f"rank {rank} is not a member of {self}")
         return self.ranks.index(rank)

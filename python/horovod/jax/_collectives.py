@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import horovod.numpy as _host
+from horovod._variables import summed
 from horovod.common._arguments import check_adasum
 from horovod.common._collectives import choose_op
 from horovod.common._operation import (
@@ -28,7 +29,7 @@ from horovod.common._operation import (
     set_size,
 )
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.jax import _errors
+from horovod.jax import _errors, _replicas
 from horovod.jax._call import Call
 from horovod.jax._primitive import bind
 from horovod.jax.compression import Compression
@@ -125,7 +126,9 @@ def allreduce(
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     call = _call(ALLREDUCE, name, process_set, op, *_scales(prescale_factor, postscale_factor))
     check_adasum(op, process_set)
-    return _reduce(call, tensor, compression)
+    result = _reduce(call, tensor, compression)
+    summed.record(op, process_set, map(jnp.size, jax.tree_util.tree_leaves(result)))
+    return result
 
 
 def reducescatter(
@@ -163,6 +166,7 @@ def broadcast(
     call = _call(BROADCAST, name, process_set)._replace(root_rank=root_rank)
     if root_rank not in (process_set.ranks or ()):
         raise ValueError(f"'{call}': root rank {root_rank} is not a member of {process_set}")
+    _replicas.mark_up_to_date()
     return _map(call, tensor, lambda arrays: bind(call, arrays))
 
 
@@ -212,6 +216,9 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = CPU) -> int:
-    """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
+    """Adds zeros to the others' allreduces until all ranks have joined; returns the last.
+
+    A rank that missed optimizer steps must then get that rank's arrays by broadcast_parameters().
+    """
     _errors.drain()
     return _host.join(device)

@@ -7,25 +7,25 @@ across functions. XLA would otherwise reorder them, and ranks that block in diff
 from __future__ import annotations
 
 import copy
-import ctypes
 import functools
+import inspect
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import jax
 import numpy as np
+from jax._src import callback as jax_callback
 from jax._src import core, effects
 from jax.interpreters import mlir
 
-from horovod import _native
 from horovod._buckets import cut_into_buckets
 from horovod.common import _job
 from horovod.common._operation import ALLREDUCE, BROADCAST, set_id, set_size
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.jax import _schedule
 from horovod.jax._call import Call
+from horovod.jax._library import library
 
 _TARGET = "horovod_collective"
 # For each platform: XLA's name for it, and the first JAX that gives the handler all that it needs.
@@ -36,7 +36,7 @@ native_platforms: set[str] = set()
 # take cores from the backward pass.
 _OVERLAPPING = {"cuda"}
 # The part of an operation that one call of the handler does, as in python/xla/handler.cpp.
-_WHOLE, _FIRST_START, _START, _FINISH = range(4)
+_WHOLE, _FIRST_START, _START, _FINISH, COUNT_STEP = range(5)
 
 
 class _Collective(effects.Effect):
@@ -68,7 +68,6 @@ def _has_handler(platform: str) -> bool:
     """
     if platform not in _NATIVE or jax.__version_info__ < _NATIVE[platform][1]:
         return False
-    library = ctypes.CDLL(str(Path(_native.__file__).with_name("lib") / "libhvd_xla.so"))
     handler = jax.ffi.pycapsule(library[f"hvd_xla_{platform}"])
     try:
         jax.ffi.register_ffi_target(_TARGET, handler, platform=_NATIVE[platform][0])
@@ -83,33 +82,51 @@ def _has_handler(platform: str) -> bool:
     return True
 
 
-def _call_handler(
-    ctx: Any, token: Any, operands: Sequence[Any], call: Call, part: int = _WHOLE, bucket: int = 0
+def call_handler(
+    ctx: Any, token: Any, operands: Sequence[Any], is_in_place: bool, **attributes: Any
 ) -> tuple[Any, Any]:
+    """Returns the results and the next token."""
     with_token = copy.copy(ctx)
     with_token.avals_in = [core.abstract_token, *ctx.avals_in]
     with_token.avals_out = [core.abstract_token, *ctx.avals_out]
-    is_in_place = call.kind in (ALLREDUCE, BROADCAST) and part != _FINISH
     aliases = {i: i for i in range(1, len(operands) + 1) if is_in_place}
     rule = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, operand_output_aliases=aliases)
-    job = _job.require()
-    token, *results = rule(
-        with_token,
-        token,
-        *operands,
-        kind=np.int32(call.kind),
-        name=call.name,
-        process_set=np.int32(set_id(call.process_set)),
-        op=np.int32(call.op),
-        prescale=np.float64(call.prescale),
-        postscale=np.float64(call.postscale),
-        root_rank=np.int32(call.root_rank),
-        rank=np.int32(job.rank),
-        size=np.int32(job.size),
-        part=np.int32(part),
-        bucket=np.int32(bucket),
+    typed = {
+        key: np.int32(each) if isinstance(each, int) else each for key, each in attributes.items()
+    }
+    token, *results = rule(with_token, token, *operands, **typed)
+    return results, token
+
+
+def call_python(ctx: Any, token: Any, operands: Sequence[Any], callback: Any) -> tuple[Any, Any]:
+    """Returns the results and the next token."""
+    results, token, _ = mlir.emit_python_callback(
+        ctx, callback, token, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True
     )
     return results, token
+
+
+def _emit_part(
+    ctx: Any, token: Any, operands: Sequence[Any], call: Call, part: int = _WHOLE, bucket: int = 0
+) -> tuple[Any, Any]:
+    job = _job.require()
+    return call_handler(
+        ctx,
+        token,
+        operands,
+        is_in_place=call.kind in (ALLREDUCE, BROADCAST) and part != _FINISH,
+        kind=call.kind,
+        name=call.name,
+        process_set=set_id(call.process_set),
+        op=int(call.op),
+        prescale=np.float64(call.prescale),
+        postscale=np.float64(call.postscale),
+        root_rank=call.root_rank,
+        rank=job.rank,
+        size=job.size,
+        part=part,
+        bucket=bucket,
+    )
 
 
 def _emit_buckets(
@@ -124,17 +141,17 @@ def _emit_buckets(
         own = slice(buckets[number].start, buckets[number].stop)
         narrowed = copy.copy(ctx)
         narrowed.avals_in = narrowed.avals_out = ctx.avals_out[own]
-        values[own], token = _call_handler(narrowed, token, values[own], call, part, number)
+        values[own], token = _emit_part(narrowed, token, values[own], call, part, number)
     return values, token
 
 
-def _emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+def emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
     overlaps = ctx.module_context.platforms[0] in _OVERLAPPING and set_size(call.process_set) > 1
     if overlaps and call.kind == ALLREDUCE:
         buckets = cut_into_buckets([aval.size * aval.dtype.itemsize for aval in ctx.avals_in])
         if len(buckets) > 1:
             return _emit_buckets(ctx, token, operands, call, buckets)
-    return _call_handler(ctx, token, operands, call)
+    return _emit_part(ctx, token, operands, call)
 
 
 def check_rows(call: Call, results: list[Any], shapes: list[tuple[int, ...]]) -> None:
@@ -146,7 +163,7 @@ def check_rows(call: Call, results: list[Any], shapes: list[tuple[int, ...]]) ->
             )
 
 
-def _emit_callback(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
+def emit_callback(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
     shapes = [aval.shape for aval in ctx.avals_out]
 
     def callback(*arrays: Any) -> tuple[Any, ...]:
@@ -154,18 +171,52 @@ def _emit_callback(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) 
         check_rows(call, results, shapes)
         return tuple(results)
 
-    results, token, _ = mlir.emit_python_callback(
-        ctx, callback, token, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True
-    )
-    return results, token
+    return call_python(ctx, token, operands, callback)
 
 
-def lower(ctx: Any, *operands: Any, call: Call) -> Any:
-    emit = _emit_native if _has_handler(ctx.module_context.platforms[0]) else _emit_callback
-    token = ctx.tokens_in.get(EFFECT)
-    # In older versions a token is a sequence of one value.
-    wrapped = isinstance(token, (tuple, list))
-    results, token = emit(ctx, token[0] if wrapped else token, operands, call)
-    tokens = mlir.TokenSet({EFFECT: (token,) if wrapped else token})
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
-    return results
+def register(primitive: Any, native: Callable[..., Any], fallback: Callable[..., Any]) -> None:
+    """A rule takes a context, a token, operands and parameters. It returns results and a token."""
+
+    def lower(ctx: Any, *operands: Any, **parameters: Any) -> Any:
+        emit = native if _has_handler(ctx.module_context.platforms[0]) else fallback
+        token = ctx.tokens_in.get(EFFECT)
+        # In older versions a token is a sequence of one value.
+        wrapped = isinstance(token, (tuple, list))
+        results, token = emit(ctx, token[0] if wrapped else token, operands, **parameters)
+        tokens = mlir.TokenSet({EFFECT: (token,) if wrapped else token})
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(tokens))
+        return results
+
+    # On a TPU each callback needs a channel of its own.
+    may_cache = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    options: dict[str, Any] = {"cacheable": False} if may_cache else {}
+    mlir.register_lowering(primitive, lower, **options)
+
+
+def _guard_callbacks(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA frees a program's memory when a callback raises, so buckets in flight must end first."""
+
+    @functools.wraps(emit)
+    def emit_guarded(ctx: Any, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def guarded(*arrays: Any) -> Any:
+            try:
+                results = callback(*arrays)
+            except BaseException:
+                library.hvd_xla_wait_for_buckets()
+                raise
+            # JAX raises for results of the wrong shape or dtype, after this function has returned.
+            if list(map(_signature, results)) != list(map(_signature, ctx.avals_out)):
+                library.hvd_xla_wait_for_buckets()
+            return results
+
+        return emit(ctx, guarded, *args, **kwargs)
+
+    return emit_guarded
+
+
+def _signature(array: Any) -> tuple[Any, Any]:
+    return getattr(array, "shape", None), getattr(array, "dtype", None)
+
+
+if jax.__version_info__ >= _NATIVE["cuda"][1]:
+    jax_callback.emit_python_callback = _guard_callbacks(jax_callback.emit_python_callback)

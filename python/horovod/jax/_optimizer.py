@@ -11,6 +11,7 @@ from horovod._counts import positive_integer
 from horovod.common._arguments import check_predivide
 from horovod.common._operation import Adasum, Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.jax import _replicas
 from horovod.jax._accumulation import AccumulationState, Reduction
 from horovod.jax._collectives import allreduce
 from horovod.jax.compression import Compression
@@ -61,6 +62,11 @@ def DistributedOptimizer(
         )
 
     def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if process_set is global_process_set:
+            leaves = jax.tree_util.tree_leaves_with_path(params)
+            _replicas.count_step(
+                [(f"params{jax.tree_util.keystr(path)}", leaf) for path, leaf in leaves]
+            )
         if op != Adasum:
             return inner.update(combine(gradients), state, params, **extra)
         updates, state = inner.update(gradients, state, params, **extra)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from horovod.common import _job
 from horovod.common._operation import (
@@ -96,7 +94,9 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[An
         for i, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     ]
-    moved = dict(zip(moving, bind(_select(call, moving), [tangents[i] for i in moving])))
+    # With a name of its own, a derivative that one rank omits cannot match that rank's next call.
+    derivative = _select(call, moving)._replace(name=f"{call.name}.derivative")
+    moved = dict(zip(moving, bind(derivative, [tangents[i] for i in moving])))
     return results, [moved[i] if i in moved else _zero_tangent(r) for i, r in enumerate(results)]
 
 
@@ -150,9 +150,4 @@ _primitive.def_effectful_abstract_eval(_describe)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-
-_register: Any = mlir.register_lowering
-if "cacheable" in inspect.signature(_register).parameters:
-    # On a TPU each callback needs a channel of its own.
-    _register = functools.partial(_register, cacheable=False)
-_register(_primitive, _lowering.lower)
+_lowering.register(_primitive, _lowering.emit_native, _lowering.emit_callback)

@@ -13,15 +13,10 @@ _PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "lib", "libhvd_
 # Has a function for each op, which TensorFlow generates.
 ops: Any = tf.load_op_library(_PATH)
 
-_library = ctypes.CDLL(_PATH)
-_library.hvd_tensorflow_problem.restype = ctypes.c_char_p
-if _problem := _library.hvd_tensorflow_problem():
+library = ctypes.CDLL(_PATH)
+library.hvd_tensorflow_problem.restype = ctypes.c_char_p
+if _problem := library.hvd_tensorflow_problem():
     raise ImportError(f"hvdrun cannot use TensorFlow {tf.__version__}: {_problem.decode()}")
 
 # If not, a collective holds one of TensorFlow's threads until it ends.
-ASYNCHRONOUS = bool(_library.hvd_tensorflow_is_asynchronous())
-
-# These read and set a counter of HorovodCountStep. A negative count removes it.
-steps = _library.hvd_tensorflow_steps
-set_steps = _library.hvd_tensorflow_set_steps
-set_steps.restype = None
+ASYNCHRONOUS = bool(library.hvd_tensorflow_is_asynchronous())

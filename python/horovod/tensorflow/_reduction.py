@@ -92,8 +92,13 @@ class GradientReducer:
         variables: Sequence[Any],
         use_generic_names: bool = False,
         from_tape: bool = False,
+        may_be_summed: bool = False,
     ) -> list[Any]:
-        """Returns the gradients, all reduced once. `from_tape`: they were just computed."""
+        """Returns the gradients, all reduced once.
+
+        `from_tape` says that they were just computed, and `may_be_summed` that the script may have
+        summed them and then changed them.
+        """
         results = [
             tf.convert_to_tensor(each) if self._sparse_as_dense and _is_sparse(each) else each
             for each in gradients
@@ -115,7 +120,7 @@ class GradientReducer:
         def exchange() -> list[Any]:
             if from_tape:
                 return self._exchange(items, use_generic_names)
-            return self._exchange_unless_taped(items, ranks)
+            return self._exchange_unless_reduced(items, ranks, may_be_summed)
 
         with tf.name_scope("" if use_generic_names else self._name):
             if ranks and may_resize():
@@ -131,18 +136,21 @@ class GradientReducer:
                 setattr(item.variable, _TAPED, _Taped(ranks, self.is_local(item.variable)))
         return results
 
-    def _exchange_unless_taped(self, items: list[_Item], ranks: _nodes.Ranks) -> list[Any]:
+    def _exchange_unless_reduced(
+        self, items: list[_Item], ranks: _nodes.Ranks, may_be_summed: bool
+    ) -> list[Any]:
         """A variable's gradient may stem from a distributed tape this time too, or from a plain
         one. Only the values can tell: a reduced gradient is the same on all ranks."""
         taped, fresh, witnesses = [], [], []
         for item in items:
             mark = getattr(item.variable, _TAPED, None)
-            if mark is None or mark.ranks != ranks:
+            is_taped = mark is not None and mark.ranks == ranks
+            if is_taped or (may_be_summed and not self.is_local(item.variable)):
+                taped.append(item)
+                if not (mark and is_taped and mark.is_local):
+                    witnesses.append(item.gradient)
+            else:
                 fresh.append(item)
-                continue
-            taped.append(item)
-            if not mark.is_local:
-                witnesses.append(item.gradient)
         results = self._exchange(fresh)
         if witnesses:
             differ = _differ_between_ranks(witnesses, self.process_set)

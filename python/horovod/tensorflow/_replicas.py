@@ -8,36 +8,35 @@ import secrets
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
 
-from horovod._variables import joining, trained
+from horovod._variables import drift, joining, trained
+from horovod._variables.step_counter import StepCounter
 from horovod.common import _job, _replicas
 from horovod.common._operation import Sum
+from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _library, _nodes
 from horovod.tensorflow.util import may_resize, native, unconverted
 
 _INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int32, 16: tf.int32}
+# A v1 graph compares this many elements of each variable, which keeps the copy from a GPU short.
+_SAMPLES = 4096
+# A variable of a v1 graph has this attribute: the number of reductions that train it.
+_REDUCTIONS = "_horovod_reductions"
 
 
-class Trained(trained.Trained):
+class Trained(StepCounter, trained.Trained):
+    library = _library.library
+
     def __init__(self, variables: Sequence[Any]) -> None:
         super().__init__(variables)
-        # It is random, so that a graph that another process has saved counts nothing here.
-        self.counter = secrets.randbits(31)
-        self.steps = 0
-        weakref.finalize(self, _library.set_steps, self.counter, -1)
-
-    @property
-    def steps(self) -> int:
-        return int(_library.steps(self.counter))
-
-    @steps.setter
-    def steps(self, steps: int) -> None:
-        _library.set_steps(self.counter, steps)
+        # The key is random, so that a graph that another process has saved counts nothing here.
+        self.key, self.steps = secrets.randbits(31), 0
+        weakref.finalize(self, self.library.hvd_set_step_count, self.key, -1)
 
     def checksums(self, variables: Sequence[Any]) -> list[int]:
         sums = []
@@ -84,22 +83,51 @@ def count_step(sources: Sequence[Any], process_set: ProcessSet) -> list[Any]:
     if tf.executing_eagerly():
         group.count_step()
         return []
-    steps = _library.ops.horovod_count_step(counter=group.counter)
+    steps = _library.ops.horovod_count_step(counter=group.key)
     steps.set_shape([])
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        return [steps]  # A v1 graph gives no moment at which the variables are sure to be at rest.
+    with tf.name_scope("check_replicas"):
+        is_v1 = not tf.compat.v1.executing_eagerly_outside_functions()
+        check = _session_check(group) if is_v1 else lambda: _function_check(group)
+        is_due = tf.equal(steps % _replicas.PERIOD, _replicas.FIRST_STEP)
+        checked = tf.cond(is_due, check, lambda: tf.constant(False))
+    return [checked] if is_v1 else []
+
+
+def _function_check(group: Trained) -> Any:
+    # TensorFlow orders a branch that reads the variables between their assignments.
+    reads = [tf.raw_ops.VariableShape(input=each.handle) for each in group.variables]
+    with tf.control_dependencies(reads):
+        tf.py_function(unconverted(lambda: group.check_if_due()), [], [])
+    return tf.constant(True)
+
+
+def _session_check(group: Trained) -> Callable[[], Any]:
+    """The reduction waits for the check, so its update cannot change a variable meanwhile.
+
+    That of a second reduction in the same run could, so a variable with two is left out.
+    """
+    variables = group.variables
+    for each in variables:
+        setattr(each, _REDUCTIONS, getattr(each, _REDUCTIONS, 0) + 1)
+    # A branch cannot take a reference variable.
+    values = [each if hasattr(each, "handle") else each.value() for each in variables]
+
+    def compare(*samples: Any) -> Any:
+        if group.is_check_due():
+            compared = [
+                sample if group.must_be_equal(each) and getattr(each, _REDUCTIONS) == 1 else None
+                for each, sample in zip(variables, samples)
+            ]
+            names = list(map(trained.name_of, variables))
+            drift.compare_samples(group.label, names, compared, group.steps)
+        return np.True_
 
     def check() -> Any:
-        # TensorFlow orders a branch that reads the variables between their assignments.
-        reads = [tf.raw_ops.VariableShape(input=each.handle) for each in group.variables]
-        with tf.control_dependencies(reads):
-            tf.py_function(unconverted(lambda: group.check_if_due()), [], [])
-        return tf.constant(True)
+        strides = [drift.sample_stride(each.shape.num_elements() or 0, _SAMPLES) for each in values]
+        samples = [tf.reshape(each, [-1])[::stride] for each, stride in zip(values, strides)]
+        return tf.reshape(tf.numpy_function(compare, samples, tf.bool), [])
 
-    with tf.name_scope("check_replicas"):
-        is_due = tf.equal(steps % _replicas.PERIOD, _replicas.FIRST_STEP)
-        tf.cond(is_due, check, lambda: tf.constant(False))
-    return []
+    return check
 
 
 def after_join(last: Any) -> Any:
@@ -126,14 +154,20 @@ def after_join(last: Any) -> Any:
 def _catch_up_in_session() -> Any:
     """Only the graph can assign its variables, and only an allreduce can have a variable root."""
     graph = tf.compat.v1.get_default_graph()
-    groups = [
-        each
-        for each in trained.everything()
-        if all(_graph_of(variable) is graph for variable in each.variables)
-    ]
+
+    def in_graph(group: trained.Trained) -> bool:
+        return all(_graph_of(variable) is graph for variable in group.variables)
+
+    groups = list(filter(in_graph, trained.everything()))
 
     def find_root() -> Any:
-        return np.int32(next((root for each, root in joining.leaders() if each in groups), -1))
+        roots = {group: root for group, root in joining.leaders() if in_graph(group)}
+        if not set(roots).issubset(groups):
+            raise HorovodMismatchError(
+                "this join was created before the training op, so it cannot update the ranks that "
+                "missed steps; call hvd.join() after minimize() or apply_gradients()"
+            )
+        return np.int32(next(iter(roots.values()), -1))
 
     root = tf.numpy_function(find_root, [], tf.int32)
     root.set_shape([])

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from horovod.common.elastic import ObjectState, _in_place, run_fn
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
-from horovod.tensorflow import _cycle, _handlers
+from horovod.tensorflow import _cycle, _handlers, _retracing  # noqa: F401
 from horovod.tensorflow.util import F, native
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from horovod._variables import trained
+from horovod._variables import summed, trained
 from horovod.common._arguments import check_adasum
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import __all__ as _basic_names
@@ -82,8 +82,13 @@ def _reduce_slices(
         return _sparse.allreduce(slices, op, name, _nodes.ranks_of(process_set), ignore_name_scope)
 
 
-def _marked(results: list[Any], process_set: ProcessSet) -> list[Any]:
+def _size(tensor: Any) -> int | None:
+    return None if isinstance(tensor, tf.IndexedSlices) else tensor.shape.num_elements()
+
+
+def _marked(results: list[Any], op: int, process_set: ProcessSet) -> list[Any]:
     """An optimizer that is given these does not reduce them again."""
+    summed.record(op, process_set, map(_size, results))
     ranks = _nodes.ranks_of(process_set)
     for result in results:
         setattr(result, REDUCED, ranks)
@@ -106,12 +111,13 @@ def allreduce(
 ) -> Any:
     """Returns the reduction of all members' tensors or IndexedSlices, by default their average."""
     scale = prescale_factor, postscale_factor
-    how = choose_op(average, op), scale, name, process_set, ignore_name_scope
+    op = choose_op(average, op)
+    how = op, scale, name, process_set, ignore_name_scope
     if isinstance(tensor, tf.IndexedSlices):
         results = _reduce_slices([tensor], device_sparse, *how)
     else:
         results = _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)
-    return _marked(results, process_set)[0]
+    return _marked(results, op, process_set)[0]
 
 
 @unconverted
@@ -130,7 +136,8 @@ def grouped_allreduce(
 ) -> list[Any]:
     """Reduces several tensors as one operation, and any IndexedSlices among them as another."""
     scale = prescale_factor, postscale_factor
-    how = choose_op(average, op), scale, name, process_set, ignore_name_scope
+    op = choose_op(average, op)
+    how = op, scale, name, process_set, ignore_name_scope
     tensors = list(tensors)
     slices = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
@@ -138,7 +145,7 @@ def grouped_allreduce(
         slices = _reduce_slices(slices, device_sparse, *how)
     if dense:
         dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, *how)
-    results = iter(_marked(dense, process_set)), iter(_marked(slices, process_set))
+    results = iter(_marked(dense, op, process_set)), iter(_marked(slices, op, process_set))
     return [next(results[isinstance(tensor, tf.IndexedSlices)]) for tensor in tensors]
 
 

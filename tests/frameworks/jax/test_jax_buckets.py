@@ -54,7 +54,7 @@ def schedule(function, *arguments):
     assert "is_scheduled=true" in text
     events = []
     for line in text[text.index("ENTRY") :].splitlines():
-        if "horovod_collective" in line:
+        if "horovod_collective" in line and "bucket =" in line:
             part, bucket = (
                 int(re.search(rf"{key} = (\d+)", line)[1]) for key in ("part", "bucket")
             )
@@ -124,3 +124,15 @@ def test_a_mismatch_in_one_bucket_is_raised_and_frees_the_name():
         finally:
             _errors.drain()
     np.testing.assert_array_equal(total([np.ones(4)] * 3), 2)
+
+
+@pytest.mark.parametrize("callback", [lambda x: 1 / 0, lambda x: x[:1]], ids=["raises", "shape"])
+def test_a_failing_callback_waits_for_the_buckets_in_flight(callback, monkeypatch):
+    """tests/gpu has the handler's side of this, since XLA's CPU schedule cannot be chosen."""
+    waits = []
+    monkeypatch.setattr(_lowering.library, "hvd_xla_wait_for_buckets", lambda: waits.append(1))
+    x = np.ones(2, np.float32)
+    assert jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(x)[0] == -1 and not waits
+    with pytest.raises(Exception, match=r"division by zero|Incorrect output shape"):
+        jax.jit(lambda x: jax.pure_callback(callback, x, x))(x).block_until_ready()
+    assert waits == [1]

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import horovod.tensorflow as hvd
+from horovod.common import _job
 
 pytestmark = pytest.mark.ranks("3")
 v1 = tf.compat.v1
@@ -113,6 +114,33 @@ def test_a_sync_leaves_the_local_variables_of_a_tape():
     hvd.DistributedGradientTape(tf.GradientTape()).register_local_source(x)
     hvd.elastic.TensorFlowState([x]).sync()
     assert x == hvd.rank()
+
+
+def test_a_traced_size_or_rank_follows_a_reset(monkeypatch):
+    def traced(function, **options):
+        return tf.function(function, autograph=False, **options)
+
+    def in_branch(x):
+        return tf.cond(x > 0, lambda: x * hvd.global_process_set.size(), lambda: x)
+
+    one, rank = tf.constant(1), hvd.rank()
+    inner = traced(lambda x: x * hvd.size(), jit_compile=True)
+    unaffected = traced(lambda x: x * hvd.size_op())
+    functions = inner, traced(lambda x: inner(x) + 1), traced(in_branch), unaffected
+    with monkeypatch.context() as patch:  # They are traced as in a job of five.
+        patch.setenv("HOROVOD_ELASTIC", "1")
+        patch.setattr(_job, "current", _job.current._replace(size=5))
+        patch.setattr(hvd.global_process_set, "ranks", list(range(5)))
+        assert [int(function(one)) for function in functions] == [5, 6, 5, 3]
+        concrete = functions[1].get_concrete_function(one)
+        own_rank = traced(lambda x: x * hvd.rank()).get_concrete_function(one)
+    hvd.allgather_object("all ranks have finished")
+    hvd.shutdown()
+    hvd.init()
+    assert [int(function(one)) for function in functions] == [3, 4, 3, 3]
+    assert unaffected.experimental_get_tracing_count() == 1 and own_rank(one) == rank
+    with pytest.raises(ValueError, match=r"traced when size\(\) was 5, but that is now 3"):
+        concrete(one)
 
 
 def test_only_failed_collectives_are_retried():

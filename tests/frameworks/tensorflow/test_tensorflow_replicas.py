@@ -136,6 +136,39 @@ def test_a_join_in_a_session_brings_the_graph_up_to_date(resource):
     assert are_equal(values) == [True, True, True, False, False] and values[1] == 3
 
 
+@pytest.mark.parametrize("resource", [True, False])
+def test_drift_fails_the_tenth_step_of_a_session(resource):
+    with tf.Graph().as_default(), v1.Session(config=ONE_THREAD) as session:
+        rounded, local, odd = (
+            v1.Variable(tf.ones([100, 100]), name=name, use_resource=resource)
+            for name in ("rounded", "local", "odd")
+        )
+        optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(2.0**-10))
+        optimizer.register_local_var(local)
+        train = optimizer.minimize(tf.reduce_sum(rounded + local + odd))
+        session.run(v1.global_variables_initializer())
+        session.run(hvd.broadcast_global_variables(0))
+        changes = {rounded: hvd.rank() * 2.0**-23, local: hvd.rank(), odd: hvd.rank() == 1}
+        session.run([v.assign(v + float(change)) for v, change in changes.items()])
+        for _ in range(9):
+            session.run(train)
+        with pytest.raises(DRIFT, match=r"'odd:0' on rank 1 differs from that on ranks 0, 2"):
+            session.run(train)
+    hvd.allgather_object("all ranks have seen the error")
+
+
+def test_a_join_that_was_created_before_the_training_op_fails_if_steps_were_missed():
+    with tf.Graph().as_default(), v1.Session(config=ONE_THREAD) as session:
+        join = hvd.join()
+        sgd = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+        train = sgd.minimize(v1.Variable(tf.zeros([13])) * 2)
+        session.run(v1.global_variables_initializer())
+        for _ in range(hvd.rank()):
+            session.run(train)
+        with pytest.raises(DRIFT, match="created before the training op"):
+            session.run(join)
+
+
 def test_gradients_that_the_script_has_reduced_are_not_reduced_again():
     x = tf.Variable([0.0])
     optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Sum)
@@ -145,6 +178,17 @@ def test_gradients_that_the_script_has_reduced_are_not_reduced_again():
 
 @pytest.mark.parametrize("seed", [0, 1, *SLOW_SEEDS])
 def test_a_random_loop_matches_one_process(seed):
+    check_random_loop(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks("2+1")
+@pytest.mark.parametrize("seed", range(12, 16))
+def test_a_random_loop_across_hosts_matches_one_process(seed):
+    check_random_loop(seed)
+
+
+def check_random_loop(seed):
     """The batches have different sizes, so the loss is a sum."""
     random = np.random.default_rng(seed)
     options = {"groups": [None, 1, 3][random.integers(3)], "sparse_as_dense": random.random() < 0.5}

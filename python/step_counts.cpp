@@ -1,11 +1,11 @@
-#include "python/tensorflow_bridge/step_counts.h"
+#include "python/step_counts.h"
 
 #include <mutex>
 #include <unordered_map>
 
 #include "runtime/include/hvd.h"
 
-namespace hvd::tf {
+namespace hvd {
 namespace {
 
 struct Counts {
@@ -27,20 +27,20 @@ int32_t count_step(int32_t counter) {
   return found == counts().steps.end() || found->second == INT32_MAX ? 0 : ++found->second;
 }
 
-}  // namespace hvd::tf
+}  // namespace hvd
 
-extern "C" HVD_API int32_t hvd_tensorflow_steps(int32_t counter) {
-  const std::scoped_lock lock(hvd::tf::counts().mutex);
-  const auto found = hvd::tf::counts().steps.find(counter);
-  return found == hvd::tf::counts().steps.end() ? 0 : found->second;
+extern "C" HVD_API int32_t hvd_step_count(int32_t counter) {
+  const std::scoped_lock lock(hvd::counts().mutex);
+  const auto found = hvd::counts().steps.find(counter);
+  return found == hvd::counts().steps.end() ? 0 : found->second;
 }
 
 // A negative count removes the counter.
-extern "C" HVD_API void hvd_tensorflow_set_steps(int32_t counter, int32_t steps) {
-  const std::scoped_lock lock(hvd::tf::counts().mutex);
+extern "C" HVD_API void hvd_set_step_count(int32_t counter, int32_t steps) {
+  const std::scoped_lock lock(hvd::counts().mutex);
   if (steps < 0) {
-    hvd::tf::counts().steps.erase(counter);
+    hvd::counts().steps.erase(counter);
   } else {
-    hvd::tf::counts().steps[counter] = steps;
+    hvd::counts().steps[counter] = steps;
   }
 }
