@@ -66,8 +66,7 @@ def train(state: Any, images: Any, digits: Any, options: argparse.Namespace) -> 
             hvd.callbacks.MetricAverageCallback(),
             hvd.callbacks.LearningRateScheduleCallback(options.lr, 0.9),
             hvd.elastic.UpdateEpochStateCallback(state),
-            # Only at the ends of epochs, since fit() cannot start in the middle of one.
-            hvd.elastic.CommitStateCallback(state, batches_per_commit=10**9),
+            hvd.elastic.CommitStateCallback(state, batches_per_commit=4),
         ],
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any, Callable, Protocol, TypeVar
 
 from horovod._keras.options import Options
 from horovod._variables import trained
-from horovod.common._operation import set_size
+from horovod.common._operation import Max, Min, set_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,7 +18,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Reducer(Protocol):
     def register_local(self, variable: Any) -> None: ...
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]: ...
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], *, may_be_summed: bool = False
+    ) -> list[Any]: ...
 
 
 class Backend(ABC):
@@ -64,6 +67,9 @@ class Backend(ABC):
         """The object by which horovod._variables knows this variable."""
         return variable
 
+    def mark_broadcast(self, variables: Sequence[Any]) -> None:
+        trained.mark_broadcast(map(self.native, variables))
+
     def is_local(self, variable: Any) -> bool:
         return trained.is_local(self.native(variable))
 
@@ -78,9 +84,18 @@ class Backend(ABC):
     def builds_v1_graph(self) -> bool:
         return False
 
+    def after(self, operations: list[Any]) -> Any:
+        """A context whose operations a v1 graph runs after these."""
+        if self.builds_v1_graph():
+            return self.math.control_dependencies(operations)
+        return contextlib.nullcontext()
+
     def forget_steps(self, model: Any) -> None:
         """Makes fit() trace its step again."""
         model.train_function = None
+
+    def update_fit_state(self, model: Any) -> None:  # noqa: B027
+        """Makes a running fit() keep the values that a callback has assigned to the variables."""
 
     def drain(self) -> None:  # noqa: B027
         """Waits for the steps that were dispatched, and raises if a collective in them failed."""
@@ -98,7 +113,9 @@ class DenseReducer:
         self._local[id(variable)] = variable
         trained.mark_local(variable)
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], *, may_be_summed: bool = False
+    ) -> list[Any]:
         options, results = self._options, list(gradients)
         if not options.communicates():
             return results
@@ -110,10 +127,35 @@ class DenseReducer:
                 results[index] = results[index] / set_size(options.process_set)
         if not shared:
             return results
-        reduced = self._reduce_shared([results[i] for i in shared], [variables[i] for i in shared])
+        own, weights = [results[i] for i in shared], [variables[i] for i in shared]
+        reduced = self._reduce_shared(own, weights)
+        if may_be_summed:
+            reduced = self._unless_equal(own, reduced, weights)
         for index, gradient in zip(shared, reduced):
             results[index] = gradient
         return results
+
+    def _unless_equal(self, own: list[Any], sums: list[Any], variables: list[Any]) -> list[Any]:
+        """Collective: the sums, or the rank's own gradients if all ranks have the same."""
+        backend, math = self._backend, self._backend.math
+        how = {"name": f"{self._options.name}.equal", "process_set": self._options.process_set}
+        own = [
+            total
+            if total is None
+            else math.zeros_like(total)
+            if each is None
+            else backend.dense(each, True)
+            for each, total in zip(own, sums)
+        ]
+        largest = backend.allreduce_gradients(own, variables, op=Max, **how)
+        equal = [(each == most).all() for each, most in zip(own, largest) if each is not None]
+        if not equal:
+            return sums
+        [is_equal] = backend.allreduce([math.where(math.stack(equal).all(), 1, 0)], op=Min, **how)
+        return [
+            total if total is None else math.where(is_equal > 0, each, total)
+            for each, total in zip(own, sums)
+        ]
 
     def _reduce_shared(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         options, factor = self._options, self._options.gradient_predivide_factor

@@ -165,6 +165,7 @@ class LearningRateScheduleCallback(Unbound):
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = self._given_steps = steps_per_epoch
         self.current_epoch = 0
+        self._is_first_batch = True  # Its index is not 0 in an epoch that an elastic job resumes.
         self._restore: tuple[list[Any], list[Any]] | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -190,16 +191,17 @@ class LearningRateScheduleCallback(Unbound):
         )
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self.current_epoch = epoch
+        self.current_epoch, self._is_first_batch = epoch, True
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._restore_momentum()  # The last batch may have ended in an exception.
         epoch: float = self.current_epoch
+        is_first, self._is_first_batch = self._is_first_batch or batch == 0, False
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
         if not self.staircase:
             epoch += batch / (self.steps_per_epoch or 1)
-        elif batch != 0:
+        elif not is_first:
             return
         self._set_rate(self.initial_lr * self.multiplier(epoch))
 

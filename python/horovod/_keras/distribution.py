@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
 import horovod.numpy as hvd
 from horovod._keras.options import Options, one_or_many
-from horovod._variables import partial_sums, trained
+from horovod._variables import partial_sums, summed, trained
 from horovod.common import _job, _replicas
-from horovod.common._operation import Max, Min
+from horovod.common._operation import Max, Min, Sum
 from horovod.common.elastic._commits import is_newcomer
 from horovod.common.process_sets import global_process_set
 
@@ -54,6 +55,9 @@ class Distribution:
         # What counts this optimizer's steps, and the same for the latest one of JAX's fit().
         self.groups: weakref.WeakSet[trained.Trained] = weakref.WeakSet()
         self._traced: trained.Trained | None = None
+        # The script's summed elements at the last step, and whether they ever covered a step's.
+        self._summed = summed.elements[options.process_set]
+        self._script_sums = False
         # For Keras 3: whether apply() has been reached, and whether variables are being saved.
         self.reached = False
         self.saving = False
@@ -82,7 +86,7 @@ class Distribution:
             return results
         self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]
-        reduced = self.reducer.reduce(
+        reduced = self._reduce_once(
             [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **how
         )
         maximal = [
@@ -98,6 +102,19 @@ class Distribution:
             results[i] = result
         return results
 
+    def _reduce_once(self, gradients: list[Any], variables: list[Any], **how: Any) -> list[Any]:
+        """An average of averages is right, but a sum of sums is not: see _variables/summed.py."""
+        if self.options.op != Sum:
+            return self.reducer.reduce(gradients, variables, **how)
+        backend, process_set = self._backend, self.options.process_set
+        total = summed.elements[process_set]
+        if total > self._summed and not self._script_sums:
+            shared = [v for v in backend.stepping(gradients, variables) if not backend.is_local(v)]
+            self._script_sums = total - self._summed >= sum(math.prod(v.shape) for v in shared)
+        reduced = self.reducer.reduce(gradients, variables, may_be_summed=self._script_sums, **how)
+        self._summed = summed.elements[process_set] = total  # The reducer's own sums do not count.
+        return reduced
+
     def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Collective. Returns a context for the operations that a v1 graph runs in this step."""
         backend, operations = self._backend, []
@@ -109,9 +126,7 @@ class Distribution:
             self._traced = backend.group(stepping)
             self.groups.add(self._traced)
             operations = backend.count_step(stepping)
-        if not operations:
-            return contextlib.nullcontext()
-        return backend.math.control_dependencies(operations)
+        return backend.after(operations)
 
     def count_batch(self, model: Any) -> None:
         """Collective: counts a step that JAX has compiled."""
@@ -180,13 +195,41 @@ class Distribution:
                     total if total is None or overwrites(variable) else total / count
                     for total, variable in zip(reduced, variables)
                 ]
-            return apply(reduced)
+            return self._apply_as_update(optimizer, lambda: apply(reduced))
 
         def wait() -> Any:
             return optimizer.iterations.assign_add(1)
 
         changing = [*variables, *optimizer.variables]
         return [*operations, backend.cond(is_last, update, wait, changing)]
+
+    def _apply_as_update(self, optimizer: Any, apply: Callable[[], Any]) -> Any:
+        """Lets the update rule see the number of updates as `iterations`, which counts passes.
+
+        Adam's bias correction and the moving average need that. A schedule still sees the passes,
+        as in Horovod and under Keras's own accumulation.
+        """
+        backend, iterations = self._backend, optimizer.iterations
+        passes = iterations + 0
+        with backend.after([iterations.assign(passes // self.options.backward_passes_per_step)]):
+            with self._schedule_at(optimizer, passes):
+                update = apply()
+            with backend.after([update]):
+                return iterations.assign(passes + 1)
+
+    @contextlib.contextmanager
+    def _schedule_at(self, optimizer: Any, step: Any) -> Iterator[None]:
+        keras, schedule = self._keras, self._keras.schedule(optimizer)
+        base = keras.module.optimizers.schedules.LearningRateSchedule
+        if not isinstance(schedule, base):
+            yield
+            return
+        fixed = type("Fixed", (base,), {"__call__": lambda *_: schedule(step)})
+        keras.replace_schedule(optimizer, fixed())
+        try:
+            yield
+        finally:
+            keras.replace_schedule(optimizer, schedule)
 
     def combine_sums(self) -> None:
         """Collective: see horovod._variables.partial_sums."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from horovod._keras.callbacks import Logs, Unbound
 from horovod._keras.handler import KerasHandler
+from horovod._keras.resume import Fit, add_position
 from horovod._keras.versions import keras_of
 from horovod.common.elastic import ObjectState
 
@@ -50,27 +51,68 @@ class KerasState(ObjectState):
         self._own_handlers()["model"].load_arrays(arrays)
 
 
-class CommitStateCallback(Unbound):
-    """Commits after every so many batches, and after each epoch. List it after the updates."""
+class _StateCallback(Unbound):
+    """Whichever of a state's callbacks comes first updates it for all, so any order is right."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self.state = state
+        self._fit: Fit | None = None
+        add_position(state)
+
+    def _progress(self) -> Fit:
+        self._fit = Fit.of(self._keras, self.state, getattr(self, "params", None))
+        self._fit.callbacks[id(self)] = self
+        return self._fit
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._progress()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._progress().begin_epoch(self.model)
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        fit = self._progress()
+        fit.end_batch(batch)
+        for callback in fit.callbacks.values():
+            callback._update_batch(batch)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        fit = self._progress()
+        fit.end_epoch()
+        for callback in fit.callbacks.values():
+            callback._update_epoch(epoch)
+
+    def _update_batch(self, batch: int) -> None:
+        pass
+
+    def _update_epoch(self, epoch: int) -> None:
+        pass
+
+
+class CommitStateCallback(_StateCallback):
+    """Commits after every so many batches, and after each epoch."""
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
-        super().__init__()
+        super().__init__(state)
         if not batches_per_commit >= 1:
             raise ValueError(f"batches_per_commit must be positive, not {batches_per_commit}")
-        self.state = state
         self.batches_per_commit = batches_per_commit
         self.batches_remaining = batches_per_commit
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
         self.batches_remaining = self.batches_per_commit  # A newcomer starts with this count.
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        super().on_batch_end(batch, logs)
         self.batches_remaining -= 1
         if self.batches_remaining <= 0:
             self.batches_remaining = self.batches_per_commit
             self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
         self.commit()
 
     def commit(self) -> None:
@@ -78,45 +120,47 @@ class CommitStateCallback(Unbound):
         self.state.commit()
 
 
-class UpdateBatchStateCallback(Unbound):
+class UpdateBatchStateCallback(_StateCallback):
     """Keeps `state.batch` at the index of the epoch's last finished batch."""
 
     def __init__(self, state: Any) -> None:
-        super().__init__()
-        self.state = state
+        super().__init__(state)
         self.steps_per_epoch: int | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
         self.steps_per_epoch = (self.params or {}).get("steps")
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         if self.steps_per_epoch:
             self.params["steps"] = self.steps_per_epoch - self.state.batch
 
-    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def _update_batch(self, batch: int) -> None:
         self.state.batch = batch
 
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+    def _update_epoch(self, epoch: int) -> None:
         self.state.batch = 0
 
 
-class UpdateEpochStateCallback(Unbound):
+class UpdateEpochStateCallback(_StateCallback):
     """Keeps `state.epoch` at the number of finished epochs."""
 
     def __init__(self, state: Any) -> None:
-        super().__init__()
-        self.state = state
+        super().__init__(state)
         self._offset: int | None = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
         self._offset = None
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_begin(epoch, logs)
         if self._offset is None:
             # With initial_epoch=state.epoch, Keras's index includes the earlier epochs already.
             self._offset = 0 if epoch == self.state.epoch else self.state.epoch
 
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+    def _update_epoch(self, epoch: int) -> None:
         if self._offset is None:
             self._offset = self.state.epoch
         self.state.epoch = self._offset + epoch + 1

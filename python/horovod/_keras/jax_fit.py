@@ -1,4 +1,4 @@
-"""Counts the steps of fit() on JAX, whose compiled step runs no Python and holds no variables."""
+"""Counts the steps of fit() and train_on_batch() on JAX, whose compiled step runs no Python."""
 
 from __future__ import annotations
 
@@ -10,15 +10,26 @@ import keras
 from horovod._keras.distribution import distributions
 
 
+def _count_batch(model: Any) -> None:
+    for distribution in distributions(getattr(model, "optimizer", None)):
+        distribution.count_batch(model)
+
+
 def extend_keras() -> None:
     # A callback of ours would keep Keras from dispatching the others asynchronously.
-    original = keras.callbacks.CallbackList.on_train_batch_end
+    end_batch = keras.callbacks.CallbackList.on_train_batch_end
+    train = keras.Model.train_on_batch
 
-    @functools.wraps(original)
+    @functools.wraps(end_batch)
     def on_train_batch_end(callbacks: Any, *args: Any, **kwargs: Any) -> Any:
-        model = getattr(callbacks, "_model", None)
-        for distribution in distributions(getattr(model, "optimizer", None)):
-            distribution.count_batch(model)
-        return original(callbacks, *args, **kwargs)
+        _count_batch(getattr(callbacks, "_model", None))
+        return end_batch(callbacks, *args, **kwargs)
+
+    @functools.wraps(train)
+    def train_on_batch(model: Any, *args: Any, **kwargs: Any) -> Any:
+        logs = train(model, *args, **kwargs)
+        _count_batch(model)
+        return logs
 
     keras.callbacks.CallbackList.on_train_batch_end = on_train_batch_end
+    keras.Model.train_on_batch = train_on_batch

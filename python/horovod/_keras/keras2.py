@@ -6,6 +6,7 @@ reduced ones. apply_gradients() reduces what still needs it.
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Callable
@@ -244,6 +245,15 @@ class Version(Keras):
         if not _is_legacy(optimizer):
             optimizer._build_learning_rate(schedule)  # Makes the variable for the current rate.
         self.replace_schedule(optimizer, schedule)
+
+    def skip_batches(self, fit: dict[str, Any], count: int) -> bool:
+        if "data_handler" not in fit:  # The loops of v1 graphs have none.
+            return False
+        handler = fit["data_handler"]
+        handler._initial_step = count - count % int(handler._steps_per_execution)
+        for _ in itertools.islice(fit["iterator"], handler._initial_step):
+            pass
+        return True
 
     def tensor(self, value: Any) -> Any:
         return tf.convert_to_tensor(value)

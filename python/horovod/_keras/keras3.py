@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -12,6 +13,7 @@ import numpy as np
 from keras.src import api_export
 from keras.src.backend import Variable
 from keras.src.saving import object_registration
+from keras.src.trainers.data_adapters import data_adapter_utils
 
 from horovod._keras import backends
 from horovod._keras.distribution import CallableList, Distributed, distributions
@@ -215,6 +217,26 @@ class Version(Keras):
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
         for variable, array in zip(variables, arrays):
             variable.assign(np.array(array))  # JAX may adopt the memory that it is given.
+
+    def skip_batches(self, fit: dict[str, Any], count: int) -> bool:
+        epochs: Any = fit.get("epoch_iterator")
+        if not hasattr(epochs, "_enumerate_iterator"):
+            return False
+        length = epochs.steps_per_execution
+        # Recent releases give JAX all batches of an execution as one item.
+        on_jax = keras.backend.backend() == "jax"
+        items = 1 if on_jax and hasattr(data_adapter_utils, "PartialBatchList") else length
+
+        def remaining_executions() -> Iterator[Any]:
+            del epochs._enumerate_iterator
+            for first, *rest in epochs._enumerate_iterator():
+                if first + length > count:
+                    yield first, *rest
+                else:
+                    list(itertools.islice(rest[-1], items))
+
+        epochs._enumerate_iterator = remaining_executions
+        return True
 
     def avoid_xla(self, model: Any) -> None:
         if _ON_TENSORFLOW:  # A file holds the value to which "auto" was resolved.

@@ -7,12 +7,14 @@ from typing import Any, Callable
 
 import jax
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 import horovod.jax
 from horovod._keras import replicas
 from horovod._keras.backends import Backend, F
-from horovod._variables.trained import Trained
-from horovod.jax import _errors, elastic
+from horovod._keras.call_stack import keras_frame
+from horovod._variables.trained import Trained, is_exempt
+from horovod.jax import _errors, _replicas, elastic
 
 
 @jax.jit
@@ -69,12 +71,28 @@ class _Jax(Backend):
     def group(self, variables: Sequence[Any]) -> Trained:
         return _Trained.of(variables)
 
+    def count_step(self, variables: Sequence[Any]) -> list[Any]:
+        if not in_stateless_scope():
+            self.group(variables).count_step()
+        elif keras_frame("fit", "train_on_batch") is None:  # jax_fit.py counts the steps of these.
+            _replicas.count_step([(v.path, v.value) for v in variables if not is_exempt(v)])
+        return []
+
+    def mark_broadcast(self, variables: Sequence[Any]) -> None:
+        super().mark_broadcast(variables)
+        _replicas.mark_up_to_date()
+
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         return gradient.todense() if hasattr(gradient, "todense") else gradient
 
     def forget_steps(self, model: Any) -> None:
         super().forget_steps(model)
         jax.clear_caches()
+
+    def update_fit_state(self, model: Any) -> None:
+        # If the data has run out, fit() assigns these to the variables again.
+        kinds = list(model._jax_state)
+        model._jax_state = dict(zip(kinds, model._get_jax_state(**dict.fromkeys(kinds, True))))
 
     def drain(self) -> None:
         _errors.drain()

@@ -46,8 +46,7 @@ class _TensorFlow(Backend):
     ) -> Any:
         def run(branch: Callable[[], Any]) -> Any:
             # A v1 graph runs only what a result depends on.
-            update = branch()
-            with tf.control_dependencies([update] if self.builds_v1_graph() else []):
+            with self.after([branch()]):
                 return tf.identity(condition)
 
         return tf.cond(condition, lambda: run(then), lambda: run(other))

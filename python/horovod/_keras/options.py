@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from horovod._counts import positive_integer
+from horovod._keras.call_stack import keras_frame
 from horovod.common import _job, _prologue
 from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._compression import Compression
@@ -70,9 +70,7 @@ class Options:
 def _in_own_trace() -> bool:
     """Whether the script is tracing a tf.function, which nothing could make it trace again."""
     tf = sys.modules.get("tensorflow")
-    if tf is None or not tf.inside_function():
-        return False
-    return all(frame.f_code.co_name != "fit" for frame, _ in traceback.walk_stack(None))
+    return tf is not None and tf.inside_function() and keras_frame("fit") is None
 
 
 def _is_count(value: Any) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import horovod.numpy as hvd
 from horovod._keras.distribution import distributions
 from horovod._keras.versions import Keras
-from horovod._variables import trained
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 
@@ -59,7 +58,7 @@ def broadcast(
             "model and optimizer"
         )
     if process_set is global_process_set:
-        trained.mark_broadcast(map(keras.backend.native, variables))
+        keras.backend.mark_broadcast(variables)
     for start in range(0, len(variables), _BATCH):
         batch = variables[start : start + _BATCH]
         arrays = keras.read(batch)

@@ -67,6 +67,13 @@ class Keras(ABC):
     @abstractmethod
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None: ...
 
+    @abstractmethod
+    def skip_batches(self, fit: dict[str, Any], count: int) -> bool:
+        """Makes the epoch that is beginning drop its first batches, in whole executions.
+
+        `fit` has the local variables of fit(). False if that is a loop which cannot skip.
+        """
+
     def schedule(self, optimizer: Any) -> Any:
         """The schedule or function that gives the learning rate, or None if that is a number."""
         rate = getattr(optimizer, "_learning_rate", None)

@@ -17,10 +17,12 @@ START = [np.array([[0.5], [-0.25], [0.125]], "float32"), np.array([0.25], "float
 each_family = pytest.mark.parametrize("optimizers", FAMILIES.values(), ids=FAMILIES)
 
 
-def on(*backends, slow=()):
+def on(*backends, slow=(), slots="2"):
     """Runs a test on two ranks for each of these back ends, by default for all."""
     layouts = [
-        pytest.param(f"2 KERAS_BACKEND={each}", marks=[pytest.mark.slow] * (each in slow), id=each)
+        pytest.param(
+            f"{slots} KERAS_BACKEND={each}", marks=[pytest.mark.slow] * (each in slow), id=each
+        )
         for each in BACKENDS
         if each in backends or not backends
     ]

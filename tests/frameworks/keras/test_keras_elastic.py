@@ -1,8 +1,12 @@
 """KerasState and its callbacks. test_keras_example.py kills real ranks."""
 
+import functools
+
 import keras
+import numpy as np
 import pytest
 from keras_reference import (
+    KERAS_3,
     START,
     agreement,
     assert_close,
@@ -103,6 +107,79 @@ def test_an_accumulation_keeps_its_worth_when_the_job_shrinks(op, monkeypatch):
     fit(model, batches=[part[2:] for part in data(steps=2)])
     expected = descend([[0, 0, 1]]) if op == hvd.Sum else descend([[0, 1]], scale=0.5)
     assert_close(model.get_weights(), expected)
+
+
+def fit_with_failures(model, failures, run_fit, commit_every=1):
+    """Rank 1 fails before each (epoch, batch) once. Returns all that began on that rank."""
+    state, begun, failures = elastic.KerasState(model, epoch=0, batch=0), [], list(failures)
+
+    def begin(batch, logs=None):
+        if (state.epoch, batch) in failures[:1]:
+            del failures[0]
+            if hvd.rank() == 1 or batch == "end":  # Rank 0 would commit the whole epoch.
+                raise hvd.HorovodInternalError("as if a peer were lost")
+        begun.append((state.epoch, batch))
+
+    @elastic.run
+    def train(state):
+        run_fit(
+            keras.callbacks.LambdaCallback(
+                on_batch_begin=begin, on_epoch_end=lambda *_: begin("end")
+            ),
+            elastic.CommitStateCallback(state, commit_every),  # Horovod's scripts list it first.
+            elastic.UpdateBatchStateCallback(state),
+            elastic.UpdateEpochStateCallback(state),
+            initial_epoch=state.epoch,
+        )
+
+    train(state)
+    return [each for each in hvd.broadcast_object(begun, 1) if each[1] != "end"]
+
+
+def summing(**options):
+    plain = keras.optimizers.SGD(0.1, momentum=0.5)
+    return linear(hvd.DistributedOptimizer(plain, op=hvd.Sum), **options)
+
+
+@pytest.mark.parametrize("length", [1, 2], ids="{} steps per execution".format)
+def test_fit_resumes_after_the_last_committed_batch(length):
+    model = summing(steps_per_execution=length)
+    failures = [(0, 2), (0, 4), (1, 0), (1, 2)]
+    begun = fit_with_failures(model, failures, functools.partial(fit, model, steps=6, epochs=2))
+    assert begun == [(epoch, batch) for epoch in (0, 1) for batch in range(0, 6, length)]
+    assert_close(model.get_weights(), descend([*range(6)] * 2, momentum=0.5))
+
+
+@pytest.mark.parametrize("has_length", [True, False])
+def test_a_batch_that_runs_again_to_end_an_epoch_changes_nothing(has_length):
+    def run_fit(*callbacks, initial_epoch):
+        batches = ((x, y) for x, y in zip(*(np.split(part, 3) for part in data(steps=3))))
+        if has_length:
+            return fit(model, *callbacks, steps=3)
+        return model.fit(batches, shuffle=False, verbose=0, callbacks=list(callbacks))
+
+    model = summing()
+    fit_with_failures(model, [(0, 1), (0, "end")], run_fit)
+    assert_close(model.get_weights(), descend(range(3), momentum=0.5))
+    # Keras 2 also counts the step that finds the end of the data.
+    assert values([model.optimizer.iterations]) == [3 if KERAS_3 or has_length else 4]
+
+
+def test_a_resized_job_resumes_at_the_same_share_of_the_epoch(monkeypatch):
+    def interrupt(batch, logs):
+        if batch == 1:
+            raise KeyboardInterrupt
+
+    model, begun, watch = linear(keras.optimizers.SGD()), [], keras.callbacks.LambdaCallback
+    state = elastic.KerasState(model)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_job, "current", _job.current._replace(size=4))
+        fit(model, elastic.CommitStateCallback(state), watch(on_batch_begin=interrupt), steps=3)
+    state.restore()
+    note = watch(on_batch_begin=lambda batch, logs: begun.append(batch))
+    schedule = hvd.callbacks.LearningRateScheduleCallback(0.25, 1)
+    fit(model, elastic.CommitStateCallback(state), note, schedule, steps=6)
+    assert begun == [2, 3, 4, 5] and values([model.optimizer.learning_rate]) == [0.25]
 
 
 def test_objects_in_containers_are_restored_in_place():

@@ -92,6 +92,45 @@ def test_accumulation_updates_after_every_third_pass(optimizers, average, eagerl
 
 
 @on()
+@each_family
+def test_a_schedule_counts_passes_and_adam_counts_updates(optimizers):
+    decay = keras.optimizers.schedules.ExponentialDecay
+    adam = optimizers.Adam(decay(0.1, 1, 0.5))
+    model = linear(hvd.DistributedOptimizer(adam, op=hvd.Sum, backward_passes_per_step=2))
+    fit(model, steps=4)
+    # The updates fall on passes 1 and 3, whose rates are 0.1 / 2 and 0.1 / 8.
+    reference = linear()
+    plain = optimizers.Adam(decay(0.05, 1, 0.25))
+    for steps in ([0, 1], [2, 3]):
+        parts = [gradients(reference.get_weights(), rank, s) for rank in (0, 1) for s in steps]
+        plain.apply_gradients(zip(tensors(map(sum, zip(*parts))), reference.trainable_variables))
+    assert_close(model.get_weights(), reference.get_weights())
+    assert values([model.optimizer.iterations]) == [4]
+
+
+@on()
+@pytest.mark.parametrize("passes", [1, 2])
+def test_gradients_that_the_script_has_summed_and_changed_are_not_summed_again(passes):
+    model, optimizer = linear(), summing(backward_passes_per_step=passes)
+    for step in range(4):
+        own = tensors(gradients(model.get_weights(), hvd.rank(), step))
+        if step < 2:  # Afterwards the script leaves the sum to the optimizer.
+            own = [hvd.allreduce(each, op=hvd.Sum) for each in own]
+        optimizer.apply_gradients(zip([each / 2 for each in own], model.trainable_variables))
+    updates = range(4) if passes == 1 else [[0, 1], [2, 3]]
+    assert_close(model.get_weights(), descend(updates, scale=0.5))
+
+
+@on()
+def test_equal_gradients_are_summed_although_the_script_sums_its_loss():
+    model, optimizer = linear(), summing()
+    for _ in range(6):
+        hvd.allreduce(1.0, op=hvd.Sum)
+        optimizer.apply_gradients(zip(tensors([np.ones((3, 1)), [1]]), model.trainable_variables))
+    assert_close(model.get_weights(), [each - 1.2 for each in START])
+
+
+@on()
 def test_compression_sends_float16():
     model, optimizer = linear(), summing(compression=hvd.Compression.fp16)
     own = tensors([np.full((3, 1), 1 + 2**-12), [hvd.rank()]])

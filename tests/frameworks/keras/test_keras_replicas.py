@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras_reference import (
     BATCH,
+    KERAS_3,
     agreement,
     assert_close,
     data,
@@ -71,16 +72,60 @@ def test_a_join_brings_the_rank_with_fewer_batches_up_to_date(optimizers, passes
     assert all(agreement(values(variables_of(model.optimizer))))
 
 
+if KERAS_3:
+
+    @on("jax")
+    @pytest.mark.parametrize("loop", ["jitted", "eager", "train_on_batch"])
+    def test_drift_fails_a_custom_loop_on_jax(loop):
+        import jax
+
+        from horovod.jax import _errors, _replicas
+
+        _replicas._restart_counts()  # Earlier tests have trained arrays of these shapes.
+        model = linear(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+        optimizer, variables = model.optimizer, model.trainable_variables
+        optimizer.build(variables)
+        hvd.broadcast_variables(variables, 0)
+        variables[1].assign([float(hvd.rank())])
+        weights, state = (
+            [each.value for each in part] for part in (variables, optimizer.variables)
+        )
+        zeros, apply = list(map(np.zeros_like, weights)), jax.jit(optimizer.stateless_apply)
+        step = {
+            "jitted": lambda: apply(state, zeros, weights),
+            "eager": lambda: optimizer.apply(zeros, variables),
+            "train_on_batch": lambda: model.train_on_batch(*data()),
+        }[loop]
+        for _ in range(9):
+            step()
+        drift = pytest.raises(hvd.HorovodMismatchError, match="bias' on rank 1 differs")
+        with drift, _errors.translated():
+            try:
+                step()
+            finally:
+                _errors.drain()
+
+
 @pytest.mark.parametrize("seed", [0, *SLOW_SEEDS])
 def test_a_random_loop_matches_one_process(seed):
+    check_random_loop(seed)
+
+
+@on(slow=["tensorflow", "torch", "jax"], slots="1+1")
+@pytest.mark.parametrize("seed", [8, 9, 10])
+def test_a_random_loop_across_hosts_matches_one_process(seed, monkeypatch):
+    monkeypatch.setattr("horovod._buckets._SMALLEST_BUCKET", 1)
+    check_random_loop(seed)
+
+
+def check_random_loop(seed):
     random = np.random.default_rng(seed)
 
     def pick(*choices):
         return choices[random.integers(len(choices))]
 
     passes, steps, epochs = pick(1, 2, 3), pick(3, 4, 5), pick(3, 4)
-    # Adam's correction goes by `iterations`, which counts every pass.
-    kind = pick("SGD", "RMSprop", *["Adam"] * (passes == 1))
+    kind = pick("SGD", "RMSprop", "Adam")
     settings = pick({}, {"clipnorm": 0.5}, {"global_clipnorm": 0.5}, {"weight_decay": 0.1})
     settings = {**settings, **({} if kind == "Adam" else {"momentum": pick(0.0, 0.5)})}
     options = {"gradient_predivide_factor": pick(1.0, 4.0), "groups": pick(None, 2)}

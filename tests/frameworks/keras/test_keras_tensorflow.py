@@ -32,7 +32,7 @@ def test_both_modules_export_the_same_names():
 
 @each_family
 @pytest.mark.parametrize("passes", [1, 2])
-@pytest.mark.parametrize("loop", ["eager", "clipped", "two functions", "plain tape"])
+@pytest.mark.parametrize("loop", ["eager", "clipped", "two functions", "plain tape", "allreduce"])
 def test_a_tape_and_an_optimizer_reduce_once_between_them(optimizers, loop, passes):
     model = linear()
     optimizer = horovod.tensorflow.DistributedOptimizer(
@@ -42,15 +42,18 @@ def test_a_tape_and_an_optimizer_reduce_once_between_them(optimizers, loop, pass
     def compute(x, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(x) - y) ** 2)
-        if loop != "plain tape":
+        if loop not in ("plain tape", "allreduce"):
             tape = horovod.tensorflow.DistributedGradientTape(tape, op=hvd.Sum)
         gradients = tape.gradient(loss, model.trainable_variables)
-        return tf.clip_by_global_norm(gradients, 1e3)[0] if loop == "clipped" else gradients
+        if loop == "allreduce":
+            gradients = horovod.tensorflow.grouped_allreduce(gradients, op=hvd.Sum)
+        is_clipped = loop in ("clipped", "allreduce")
+        return tf.clip_by_global_norm(gradients, 1e3)[0] if is_clipped else gradients
 
     def apply(gradients):
         optimizer.apply_gradients(zip(gradients, model.trainable_variables))
 
-    if loop == "two functions":
+    if loop in ("two functions", "allreduce"):
         compute, apply = (tf.function(each, autograph=False) for each in (compute, apply))
     for x, y in batches():
         apply(compute(x, y))
