@@ -196,35 +196,32 @@ std::string as_text(const Report& report) {
 }
 
 std::string as_json(const Report& report) {
-  std::vector<std::string> hosts;
+  Json hosts = Json::array();
   for (size_t host = 0; host < report.names.size(); ++host) {
-    std::string fields = cat(R"("name": )", json_string(report.names[host]), R"(, "reachable": )",
-                             report.facts[host].empty() ? "false" : "true");
+    Json item{{"name", report.names[host]}, {"reachable", !report.facts[host].empty()}};
     for (const auto& [key, label] : kFacts) {
       const std::string value = value_of(report.facts[host], key);
-      fields += cat(", \"", key, "\": ",
-                    value.empty()       ? "null"
-                    : all_digits(value) ? value
-                                        : json_string(value));
+      const std::optional<int64_t> number = parse_integer(value);
+      item[key] = number ? Json(*number) : or_null(value);
     }
-    hosts.push_back(cat("\n  {", fields, '}'));
+    hosts.push_back(item);
   }
-  std::vector<std::string> routes;
-  routes.reserve(report.routes.size());
+  Json routes = Json::array();
   for (const auto& [from, to, addresses] : report.routes) {
-    routes.push_back(cat("\n  {\"from\": ", json_string(from), R"(, "to": )", json_string(to),
-                         R"(, "addresses": )", json::texts(addresses), '}'));
+    routes.push_back({{"from", from}, {"to", to}, {"addresses", addresses}});
   }
-  std::vector<std::string> problems;
-  problems.reserve(report.findings.size());
+  Json problems = Json::array();
   for (const auto& [fatal, text, fix, names] : report.findings) {
-    problems.push_back(cat("\n  {\"severity\": ", fatal ? R"("error")" : R"("warning")",
-                           R"(, "hosts": )", json::texts(names), R"(, "text": )", json_string(text),
-                           R"(, "fix": )", json_string(fix), '}'));
+    problems.push_back({{"severity", fatal ? "error" : "warning"},
+                        {"hosts", names},
+                        {"text", text},
+                        {"fix", fix}});
   }
-  return cat(R"({"version": 1, "ok": )", report.passed() ? "true" : "false", ",\n \"hosts\": [",
-             join(hosts, ","), "],\n \"connections\": [", join(routes, ","), "],\n \"problems\": [",
-             join(problems, ","), "]}\n");
+  return format_json({{"version", 1},
+                      {"ok", report.passed()},
+                      {"hosts", hosts},
+                      {"connections", routes},
+                      {"problems", problems}});
 }
 
 }  // namespace

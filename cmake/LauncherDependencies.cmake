@@ -14,8 +14,10 @@ find_path(CLI11_INCLUDE CLI/CLI.hpp)
 hvdrun_require(CLI11_INCLUDE "CLI11" APT libcli11-dev CONDA cli11)
 find_package(spdlog QUIET)
 hvdrun_require(spdlog_FOUND "spdlog" APT libspdlog-dev CONDA spdlog)
-pkg_check_modules(YAML QUIET IMPORTED_TARGET yaml-cpp)
-hvdrun_require(YAML_FOUND "yaml-cpp" APT libyaml-cpp-dev CONDA yaml-cpp)
+find_package(nlohmann_json 3.9 QUIET)
+hvdrun_require(nlohmann_json_FOUND "nlohmann's JSON" APT nlohmann-json3-dev CONDA nlohmann_json)
+pkg_check_modules(TEXT QUIET IMPORTED_TARGET yaml-cpp icu-uc)
+hvdrun_require(TEXT_FOUND "yaml-cpp and ICU" APT libyaml-cpp-dev libicu-dev CONDA yaml-cpp icu)
 pkg_check_modules(RPC QUIET IMPORTED_TARGET grpc++ protobuf openssl zlib)
 hvdrun_require(RPC_FOUND "gRPC, Protobuf, OpenSSL and zlib"
   APT libgrpc++-dev libprotobuf-dev libssl-dev libc-ares-dev libre2-dev zlib1g-dev
@@ -44,24 +46,24 @@ endfunction()
 
 if(HVDRUN_STATIC)
   hvdrun_archives(rpc_archives RPC)
-  hvdrun_archives(yaml_archives YAML)
+  hvdrun_archives(text_archives TEXT)
 endif()
 
 add_library(hvd_rpc_libraries INTERFACE)
-add_library(hvd_yaml_library INTERFACE)
-if(rpc_archives AND yaml_archives)
+add_library(hvd_text_libraries INTERFACE)
+if(rpc_archives AND text_archives)
   # Distributions' Protobuf archives are not position-independent. Abseil's refer to each other.
   set(HVDRUN_EXECUTABLE_FLAGS ${HVDRUN_SELF_CONTAINED} -no-pie -Wl,--gc-sections)
   list(JOIN rpc_archives "," group)
   target_link_libraries(hvd_rpc_libraries INTERFACE
     "-Wl,--start-group,${group},--end-group" ${CMAKE_DL_LIBS} rt)
   target_include_directories(hvd_rpc_libraries SYSTEM INTERFACE ${RPC_INCLUDE_DIRS})
-  target_link_libraries(hvd_yaml_library INTERFACE ${yaml_archives})
-  target_include_directories(hvd_yaml_library SYSTEM INTERFACE ${YAML_INCLUDE_DIRS})
+  target_link_libraries(hvd_text_libraries INTERFACE ${text_archives} ${CMAKE_DL_LIBS})
+  target_include_directories(hvd_text_libraries SYSTEM INTERFACE ${TEXT_INCLUDE_DIRS})
 else()
   set(HVDRUN_EXECUTABLE_FLAGS "")
   target_link_libraries(hvd_rpc_libraries INTERFACE PkgConfig::RPC ${CMAKE_DL_LIBS})
-  target_link_libraries(hvd_yaml_library INTERFACE PkgConfig::YAML)
+  target_link_libraries(hvd_text_libraries INTERFACE PkgConfig::TEXT)
 endif()
 
 # spdlog's own header-only target would still link fmt's shared library.

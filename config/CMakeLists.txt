@@ -4,7 +4,7 @@ add_library(hvd_config STATIC
   job/job_file.cpp job/job_file_writer.cpp job/settings.cpp
   requirements/markers.cpp requirements/requirements.cpp requirements/versions.cpp
   text/text_file.cpp text/values.cpp text/yaml.cpp text/yaml_values.cpp)
-target_link_libraries(hvd_config PUBLIC hvd_system PRIVATE hvd_yaml_library)
+target_link_libraries(hvd_config PUBLIC hvd_system PRIVATE hvd_text_libraries)
 
 if(SKBUILD)
   install(FILES job.schema.json DESTINATION "${SKBUILD_DATA_DIR}/share/hvdrun")

@@ -25,11 +25,10 @@ add_library(hvd_history STATIC
   history/control_socket.cpp
   history/history_writer.cpp
   history/job_recorder.cpp
-  history/json.cpp
   history/log_reader.cpp
   history/record.cpp
   history/store.cpp)
-target_link_libraries(hvd_history PUBLIC hvd_output)
+target_link_libraries(hvd_history PUBLIC hvd_output nlohmann_json::nlohmann_json)
 
 add_library(hvd_hosts STATIC
   hosts/agent_connector.cpp

@@ -3,7 +3,7 @@
 #include "common/strings.h"
 #include "config/job/job_file.h"
 #include "config/job/settings.h"
-#include "config/text/values.h"
+#include "config/text/yaml.h"
 
 namespace hvd {
 namespace {
@@ -11,9 +11,8 @@ namespace {
 // "key: value" lines. A key without a value is left out.
 using Fields = std::vector<std::pair<std::string, std::string>>;
 
-// JSON's strings are YAML's too, and no reader takes one for a number or a boolean.
 std::string text(const std::string& value) {
-  return value.empty() ? "" : json_string(value);
+  return value.empty() ? "" : yaml_quote(value);
 }
 
 std::string number(int value) {
@@ -26,7 +25,7 @@ std::string boolean(std::optional<bool> value) {
 }
 
 std::string list(std::vector<std::string> items) {
-  std::ranges::transform(items, items.begin(), json_string);
+  std::ranges::transform(items, items.begin(), yaml_quote);
   return items.empty() ? "" : cat('[', join(items), ']');
 }
 
@@ -90,7 +89,7 @@ void add_settings(const JobSpec& spec, Fields& fields) {
 std::string format_job_file(const JobSpec& spec) {
   Fields variables;
   for (const auto& [name, value] : spec.env) {
-    variables.emplace_back(json_string(name), json_string(value));
+    variables.emplace_back(yaml_quote(name), yaml_quote(value));
   }
   const PortRange& ports = spec.network.ports;
   Fields fields{

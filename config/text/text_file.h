@@ -3,13 +3,15 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 
 namespace hvd {
 
 inline constexpr size_t kMaxFileBytes = size_t{8} << 20;
 
-// The text as UTF-8 with "\n" line ends, however an editor saved it.
-std::string normalise_text(std::string bytes);
+// Returns UTF-8 with "\n" line ends. The bytes are UTF-8, unless a byte-order mark says otherwise.
+// Those that are invalid become U+FFFD, which does no harm in a comment.
+std::string normalise_text(std::string_view bytes);
 std::string read_text_file(const std::string& path);
 
 }  // namespace hvd

@@ -1,5 +1,6 @@
 #include "config/text/yaml.h"
 
+#include <yaml-cpp/emitter.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
@@ -47,6 +48,9 @@ class Builder : public YAML::EventHandler {
       reject(place, ": YAML takes ", in_quotes(tag), " for a tag; put the value in quotes");
     }
     if (value.find('\0') != std::string::npos) reject(place, ": a value cannot hold a NUL");
+    if (contains(value, "\uFFFD")) {
+      reject(place, ": this value has a damaged character; save the file as UTF-8");
+    }
     scalar.node->text = value;
     scalar.bytes = value.size();
     add(scalar);
@@ -216,6 +220,12 @@ Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
     reject(place_of(source, error.mark), ": ", error.msg, "; ", hint_for(text, error));
   }
   return builder.root ? builder.root : std::make_shared<Yaml>(Yaml{Kind::null, source + ":1:1"});
+}
+
+std::string yaml_quote(const std::string& text) {
+  YAML::Emitter emitter;
+  emitter << YAML::DoubleQuoted << text;
+  return emitter.c_str();
 }
 
 }  // namespace hvd

@@ -42,4 +42,7 @@ struct Yaml {
 // `source` names the text in messages.
 Yaml::Ptr parse_yaml(const std::string& text, const std::string& source);
 
+// Returns a scalar in double quotes, which no reader takes for a number or a boolean.
+std::string yaml_quote(const std::string& text);
+
 }  // namespace hvd

@@ -138,7 +138,7 @@ void JobRecorder::finish(const Outcome& outcome) {
 
 void JobRecorder::save() {
   record_.updated = wall_time();
-  history_.save(json::tall_object(record_fields(record_)) + '\n', record_.ended.has_value());
+  history_.save(format_record(record_), record_.ended.has_value());
   save_scheduled_ = false;
   timer_.start(std::chrono::duration<double>(kHeartbeatSeconds), [this] { save(); });
 }

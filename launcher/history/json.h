@@ -1,31 +1,30 @@
-// Writing JSON. Each function gives the text of one value.
+// The JSON of records and of --json. The library is slow to compile, so no header includes this.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
+#include <nlohmann/json.hpp>
 
-#include "common/text.h"
+#include "launcher/history/record.h"
 
-namespace hvd::json {
+namespace hvd {
 
-using Fields = std::vector<std::pair<std::string, std::string>>;
+using Json = nlohmann::ordered_json;
 
-// Bytes that are not UTF-8 become U+FFFD, and so does NUL, which parse_record would refuse.
-std::string text(const std::string& value);
-std::string text_or_null(const std::string& value);
-std::string texts(std::vector<std::string> values);
-
-template <typename Number>
-std::string number_or_null(const std::optional<Number>& value) {
-  return value ? cat(*value) : "null";
+// Returns whole lines, in which bytes that are not UTF-8 have become U+FFFD.
+inline std::string format_json(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
-// On one line.
-std::string object(const Fields& fields);
-// With a line for each part.
-std::string tall_object(const Fields& fields);
-std::string tall_list(const std::vector<std::string>& items);
+inline Json or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
 
-}  // namespace hvd::json
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+// The summary is the record without its ranks and events.
+Json summary_json(const JobRecord& record);
+Json record_json(const JobRecord& record);
+
+}  // namespace hvd

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "common/process.h"
-#include "launcher/history/json.h"
 
 namespace hvd {
 
@@ -53,15 +52,13 @@ struct JobRecord {
 
 double wall_time();
 
-// Returns everything but the ranks and the events.
-json::Fields summary_fields(const JobRecord& record);
-// `more` is empty, or has further fields for each rank.
-json::Fields record_fields(const JobRecord& record, const std::vector<json::Fields>& more = {});
+std::string format_record(const JobRecord& record);
 
 // The ranks are nearly all of a large job's record, and few readers need them.
 enum class Ranks { skip, read };
 
 // `source` names the text in errors.
-JobRecord parse_record(std::string text, const std::string& source, Ranks ranks = Ranks::read);
+JobRecord parse_record(const std::string& text, const std::string& source,
+                       Ranks ranks = Ranks::read);
 
 }  // namespace hvd

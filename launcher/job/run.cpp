@@ -115,8 +115,7 @@ class Launch {
     if (!detachment_) return;
     // The agents get no heartbeat meanwhile.
     recorder_.await_record(std::chrono::duration<double>(spec_.failure_timeout / 4));
-    detachment_->complete((invocation_.json ? json::object({{"id", json::text(id_)}}) : id_) +
-                          '\n');
+    detachment_->complete((invocation_.json ? cat(R"({"id": ")", id_, R"("})") : id_) + '\n');
     detachment_.reset();
   }
 

@@ -5,6 +5,8 @@
 #include <ctime>
 
 #include "common/strings.h"
+#include "common/text.h"
+#include "launcher/history/json.h"
 
 namespace hvd {
 namespace {
@@ -66,31 +68,30 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
 std::string status_json(const JobRecord& record, const std::optional<LiveView>& live) {
   LiveView view = live.value_or(LiveView{});
   view.ranks.resize(record.ranks.size());
-  std::vector<json::Fields> more;
-  more.reserve(view.ranks.size());
-  for (const LiveView::Rank& rank : view.ranks) {
-    more.push_back({{"activity", json::text_or_null(rank.activity)},
-                    {"operation", json::text_or_null(rank.operation)},
-                    {"pid", json::number_or_null(rank.pid)},
-                    {"operations", json::number_or_null(rank.operations)},
-                    {"rate", rank.rate ? cat(rounded(*rank.rate, 100)) : "null"},
-                    {"waiting", rank.waiting ? cat(rounded(*rank.waiting, 1000)) : "null"}});
+  Json status = record_json(record);
+  for (size_t i = 0; i < view.ranks.size(); ++i) {
+    const LiveView::Rank& rank = view.ranks[i];
+    Json& item = status["ranks"][i];
+    item["activity"] = or_null(rank.activity);
+    item["operation"] = or_null(rank.operation);
+    item["pid"] = or_null(rank.pid);
+    item["operations"] = or_null(rank.operations);
+    item["rate"] = rank.rate ? Json(rounded(*rank.rate, 100)) : Json();
+    item["waiting"] = rank.waiting ? Json(rounded(*rank.waiting, 1000)) : Json();
   }
-  json::Fields fields = record_fields(record, more);
-  fields.emplace_back("live", live ? "true" : "false");
-  fields.emplace_back("straggler", json::number_or_null(view.straggler));
-  fields.emplace_back("stall", json::text_or_null(view.stall));
-  return json::tall_object(fields) + '\n';
+  status["live"] = live.has_value();
+  status["straggler"] = or_null(view.straggler);
+  status["stall"] = or_null(view.stall);
+  return format_json(status);
 }
 
 }  // namespace
 
 std::string jobs_text(const std::vector<JobRecord>& records, bool as_json) {
   if (as_json) {
-    std::vector<std::string> items;
-    items.reserve(records.size());
-    for (const JobRecord& record : records) items.push_back(json::object(summary_fields(record)));
-    return json::tall_list(items) + '\n';
+    Json items = Json::array();
+    for (const JobRecord& record : records) items.push_back(summary_json(record));
+    return format_json(items);
   }
   Rows rows{{"JOB", "NAME", "STATE", "RANKS", "STARTED", "TIME", "LAUNCHER", "COMMAND"}};
   for (const JobRecord& record : records) {

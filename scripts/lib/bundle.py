@@ -71,6 +71,10 @@ def bundle_libraries(wheel: Path, toolchain: Path) -> set[Path]:
     taken = set()
     queue = list(programs.iterdir())
     for binary in queue:
+        # The executable has a stub in place of ICU's data: see config/text/text_file.cpp.
+        for name in needed(binary):
+            if name.startswith("libicudata."):
+                output("patchelf", "--remove-needed", name, binary)
         names = needed(binary)
         for name in names:
             copy = libraries / private(name)

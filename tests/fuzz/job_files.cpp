@@ -35,23 +35,19 @@ void agent(const std::string& bytes) {
   require(spec.slots.value_or(1) >= 1 && spec.drain_timeout.value_or(0) >= 0, "a bad number");
 }
 
-std::string stored(const JobRecord& record) {
-  return json::tall_object(record_fields(record));
-}
-
 void record(const std::string& text) {
   const JobRecord read = parse_record(text, "record");
   require(surely("skipping", [&] { return parse_record(text, "", Ranks::skip); }).size == read.size,
           "the job has another size when its ranks are skipped");
-  const std::string once = stored(read);
-  require(stored(surely(once, [&] { return parse_record(once, "record"); })) == once,
+  const std::string once = format_record(read);
+  require(format_record(surely(once, [&] { return parse_record(once, "record"); })) == once,
           "this record changes when it is read and written:\n", once);
 }
 
 // A worker's last words can be any bytes, and must not make its job's record unreadable.
 void report(const std::string& bytes) {
-  const std::string once = stored({.command = {up_to_nul(bytes)}, .report = bytes});
-  require(stored(surely(once, [&] { return parse_record(once, "record"); })) == once,
+  const std::string once = format_record({.command = {up_to_nul(bytes)}, .report = bytes});
+  require(format_record(surely(once, [&] { return parse_record(once, "record"); })) == once,
           "this record changes when it is read and written:\n", once);
 }
 

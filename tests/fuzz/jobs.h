@@ -1,7 +1,9 @@
 // What holds for a job, whether a file or the command line describes it.
 #pragma once
 
+#include "common/strings.h"
 #include "config/job/job_file.h"
+#include "config/text/text_file.h"
 #include "config/text/values.h"
 #include "tests/fuzz/hosts.h"
 
@@ -19,6 +21,8 @@ inline void require_round_trip(JobSpec spec) {
   }
 
   const std::string text = format_job_file(spec);
+  // A job file cannot hold bytes that are not UTF-8, and its reader refuses their replacement.
+  if (contains(normalise_text(text), "\uFFFD")) return;
   JobSpec again;
   std::vector<std::string> notices;
   surely(text, [&] { read_job_file(scratch_file("again.yaml", text), again, notices); });

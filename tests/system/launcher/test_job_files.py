@@ -65,7 +65,8 @@ def test_a_file_means_the_same_however_it_is_saved(dry_run):
     assert "é😀" in expected
     dos = text.replace("\n", "\r\n")
     blanks = text.replace("2\n", "2 \t \n\t\n").replace("np: ", "np:\t")
-    encoded = [dos.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")]
+    encoded = [f"\ufeff{dos}".encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be")]
+    encoded.append("# café\n".encode("cp1252") + text.encode())
     for saved in [dos, blanks, f"---\n{text}...\n", *encoded]:
         assert dry_run(saved).check().stdout == expected
 
@@ -97,6 +98,8 @@ BROKEN = {
     "two sources": ("command: x\nhosts: a\nelastic: {discovery_script: b}", "not both"),
     "cooldown": ("command: x\nelastic: {min_np: 1, cooldown_range: [5]}", "shortest and"),
     "binary": ("PK\3\4\0\0", "not text"),
+    "windows-1252": ("command: echo café".encode("cp1252"), ":1:10: this value has a damaged"),
+    "utf-16 without a mark": ("command: x".encode("utf-16-le"), "with a byte-order mark"),
     "large": ("#" * (9 << 20), "limit of 8 MiB"),
     "deep": ("a: " + "[" * 40 + "]" * 40, "limit of 32"),
     "very deep": ("[" * (7 << 20), "limit of 32"),

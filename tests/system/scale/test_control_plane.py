@@ -138,13 +138,12 @@ def test_as_many_workers_run_as_the_hard_limit_allows_and_one_more_is_refused():
     assert result.stdout == ""
 
 
-def test_a_record_of_more_ranks_than_one_yaml_document_holds(tmp_path, monkeypatch):
+def test_a_record_of_a_hundred_thousand_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("HVDRUN_STATE_DIR", str(tmp_path))
     hvdrun("-np", 2, "true").check()
     (record,) = tmp_path.glob("jobs/*/record.json")
-    text = record.read_text()
-    line = next(line for line in text.splitlines(keepends=True) if '{"rank": 0' in line)
-    record.write_text(text.replace(line, line * 99_999))
+    stored = json.loads(record.read_text())
+    record.write_text(json.dumps({**stored, "ranks": stored["ranks"] * 50_000}))
     assert json.loads(hvdrun("jobs", "--json").check().stdout)[0]["size"] == 100_000
     assert hvdrun("stop", record.parent.name).check().stdout.endswith("succeeded\n")
 

@@ -39,7 +39,7 @@ std::vector<std::string> savings_of(const std::string& text) {
           join(split(text, ' '), "\t"),
           "\xff\xfe" + utf16(join(lines, "\r\n"), false),
           "\xfe\xff" + utf16(text, true),
-          utf16(text, false)};
+          "# caf\xe9, in Windows-1252\n" + text};
 }
 
 std::string allocated(const Environment& environment, std::optional<int> np = {}) {
@@ -85,8 +85,13 @@ TEST_CASE("a bad line of a host file is named, with the forms that work") {
 
 TEST_CASE("a damaged host file is refused, not read in part") {
   // Half of a surrogate pair, which must not swallow the line end after it.
-  const std::string half = utf16("x #", false) + std::string("\x3d\xd8", 2) + utf16("\ny", false);
-  CHECK_THROWS_WITH(normalise_text(half), mentions("half a character at byte 6"));
+  const std::string half = std::string("\x3d\xd8", 2);
+  const auto read = [](const std::string& bytes) {
+    return shown(parse_host_file(normalise_text("\xff\xfe" + bytes), "hosts"));
+  };
+  CHECK(read(utf16("x #", false) + half + utf16("\ny", false)) == "x:? y:?");
+  CHECK_THROWS_WITH(read(utf16("x slots=1", false) + '6'), mentions("hosts:1: "));
+  CHECK_THROWS_WITH(normalise_text(utf16("x", false)), mentions("with a byte-order mark"));
   // It opens, and its first read fails.
   CHECK_THROWS_WITH(read_host_file("/proc/self/mem"), mentions("cannot read /proc/self/mem: "));
   CHECK_THROWS_WITH(read_host_file("/"), mentions("it is a directory"));

@@ -7,8 +7,8 @@ namespace {
 
 TEST_CASE("a record can be read whatever bytes its report held") {
   const JobRecord record{.report = std::string("a\0b\xff\n", 5)};
-  const std::string stored = json::tall_object(record_fields(record));
-  CHECK(parse_record(stored, "record").report == "a\uFFFDb\uFFFD\n");
+  const std::string stored = format_record(record);
+  CHECK(parse_record(stored, "record").report == std::string("a\0b\uFFFD\n", 7));
 }
 
 }  // namespace
