@@ -1,9 +1,9 @@
-add_library(hvd_command_line STATIC command_line.cpp options.cpp spelling.cpp subcommand.cpp)
+add_library(hvd_command_line STATIC command_line.cpp options.cpp argument_parser.cpp subcommand.cpp)
 target_include_directories(hvd_command_line SYSTEM PRIVATE "${CLI11_INCLUDE}")
 target_link_libraries(hvd_command_line PUBLIC hvd_config)
 
 add_executable(hvdrun
-  agent_commands.cpp check.cpp copies.cpp information.cpp job_commands.cpp main.cpp
+  agent_commands.cpp check.cpp completion.cpp outer_launcher.cpp job_commands.cpp main.cpp
   subcommands.cpp)
 target_link_libraries(hvdrun PRIVATE hvd_command_line hvd_job)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})

@@ -7,7 +7,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "cli/spelling.h"
+#include "cli/argument_parser.h"
 #include "common/strings.h"
 #include "config/text/values.h"
 
@@ -110,8 +110,8 @@ void check_for_stray_host(const CommandLine& line) {
 void take_timeout(const char* variable, double& timeout) {
   const char* text = std::getenv(variable);
   if (text == nullptr) return;
-  const double seconds = explain(variable, [&] { return parse_duration(text); });
-  if (seconds > 0) timeout = std::max(seconds, kShortestTimeout);
+  const double seconds = prefix_errors(variable, [&] { return parse_duration(text); });
+  if (seconds > 0) timeout = std::max(seconds, kMinTimeout);
 }
 
 bool take_word(std::vector<std::string>& words, const std::string& word) {

@@ -8,8 +8,8 @@
 #include "agent/agent.h"
 #include "cli/check.h"
 #include "cli/command_line.h"
-#include "cli/copies.h"
-#include "cli/information.h"
+#include "cli/completion.h"
+#include "cli/outer_launcher.h"
 #include "cli/subcommands.h"
 #include "config/text/values.h"
 #include "daemon/health.h"
@@ -68,7 +68,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   }
   // horovod.run's caller cannot stop its job if it is killed.
   if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (action != Action::dry_run) refuse_copies(invocation, environment);
+  if (action != Action::dry_run) check_outer_launcher(invocation, environment);
   if (program == "horovodrun" && !spec.torch_env) spec.torch_env = false;
   resolve_job(spec, environment);
   if (action == Action::dry_run) return print(dry_run_text(spec));

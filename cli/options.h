@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/job/invocation.h"
+#include "config/job/invocation.h"
 
 namespace hvd {
 

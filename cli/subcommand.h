@@ -19,7 +19,7 @@ struct Arguments {
   [[nodiscard]] bool has(const std::string& flag) const { return given.contains(flag); }
   // Hands the flag's value, if it was given, to `use`, whose errors then name the flag.
   void with(const std::string& flag, const std::function<void(const std::string&)>& use) const {
-    if (has(flag)) explain(flag, [&] { use(given.at(flag)); });
+    if (has(flag)) prefix_errors(flag, [&] { use(given.at(flag)); });
   }
 };
 

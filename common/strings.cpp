@@ -141,12 +141,12 @@ std::string shell_join(const std::vector<std::string>& words) {
 }
 
 std::string in_quotes(std::string_view text) {
-  constexpr size_t kLongest = 200;
+  constexpr size_t kMaxLength = 200;
   std::string result = "'";
-  for (const unsigned char c : text.substr(0, kLongest)) {
+  for (const unsigned char c : text.substr(0, kMaxLength)) {
     result += c < ' ' ? "\\x" + to_hex(std::string(1, c)) : std::string(1, c);
   }
-  return result + (text.size() > kLongest ? "...'" : "'");
+  return result + (text.size() > kMaxLength ? "...'" : "'");
 }
 
 std::string json_string(const std::string& text) {

@@ -21,7 +21,7 @@ ListenAddress parse_listen_address(const std::string& text) {
   ListenAddress address{.host = text};
   if (const size_t colon = text.rfind(':'); colon != std::string::npos && !text.ends_with(']')) {
     address = {text.substr(0, colon),
-               explain("the port", [&] { return port(text.substr(colon + 1)); })};
+               prefix_errors("the port", [&] { return port(text.substr(colon + 1)); })};
   }
   if (address.host.starts_with('[') && address.host.ends_with(']')) {
     address.host = address.host.substr(1, address.host.size() - 2);
@@ -57,12 +57,12 @@ AgentSpec read_agent_file(const std::string& path) {
   // Passing over a list that has lost its last name would let everyone in.
   for (const auto& [key, value] : root->entries) {
     if (key->text != "users" || value->kind != Yaml::Kind::null) continue;
-    reject(key->place, ": name at least one user, or leave 'users' out to allow all");
+    reject(key->location, ": name at least one user, or leave 'users' out to allow all");
   }
   const std::string folder = std::filesystem::path(resolve_path(path)).parent_path();
   const auto in_folder = [&](const std::string& text) { return resolve_path(text, folder); };
   const auto again = [](Node node, const std::vector<std::string>& items, const auto& parse) {
-    return explain(node.place, [&] { return parse(join(items, ",")); });
+    return prefix_errors(node.location, [&] { return parse(join(items, ",")); });
   };
   AgentSpec spec;
   read_keys(

@@ -39,8 +39,8 @@ std::vector<Host> lsf_hosts(const std::string& text, std::optional<int> np) {
   if (words.empty() || words.size() % 2 != 0) reject("expected pairs of a host and its slots");
   std::vector<Host> entries;
   for (size_t i = 0; i < words.size(); i += 2) {
-    const int slots = explain("the slots of " + in_quotes(words[i]),
-                              [&] { return parse_count(words[i + 1], 0, kMaxRanksPerHost); });
+    const int slots = prefix_errors("the slots of " + in_quotes(words[i]),
+                                    [&] { return parse_count(words[i + 1], 0, kMaxRanksPerHost); });
     for (std::string& name : expand_names(words[i])) entries.push_back({std::move(name), slots});
     if (entries.size() > kMaxRanks) reject("more than the limit of ", kMaxHosts, " hosts");
   }
@@ -61,9 +61,9 @@ std::optional<Allocation> find_slurm_allocation(const Environment& environment) 
       environment.contains("SLURM_JOB_NODELIST") ? "SLURM_JOB_NODELIST" : "SLURM_NODELIST";
   const std::string nodes = value_of(environment, source);
   if (nodes.empty()) return std::nullopt;
-  std::vector<Host> hosts = explain(source, [&] { return parse_host_list(nodes); });
+  std::vector<Host> hosts = prefix_errors(source, [&] { return parse_host_list(nodes); });
   const std::string tasks = value_of(environment, "SLURM_TASKS_PER_NODE");
-  const auto counts = explain("SLURM_TASKS_PER_NODE", [&] { return expand_counts(tasks); });
+  const auto counts = prefix_errors("SLURM_TASKS_PER_NODE", [&] { return expand_counts(tasks); });
   // Inside a step the counts are the step's, which may have fewer nodes than the job.
   if (counts.size() == hosts.size() && !counts_gpus_instead(environment)) {
     for (size_t i = 0; i < hosts.size(); ++i) hosts[i].slots = counts[i];
@@ -77,7 +77,7 @@ std::optional<Allocation> find_allocation(const Environment& environment, std::o
   if (auto slurm = find_slurm_allocation(environment)) return slurm;
   if (const std::string pairs = value_of(environment, "LSB_MCPU_HOSTS"); !pairs.empty()) {
     return Allocation{"LSB_MCPU_HOSTS",
-                      explain("LSB_MCPU_HOSTS", [&] { return lsf_hosts(pairs, np); })};
+                      prefix_errors("LSB_MCPU_HOSTS", [&] { return lsf_hosts(pairs, np); })};
   }
   // The last four are what Kubeflow's MPI operator sets, for each kind of MPI.
   for (const char* source :
@@ -85,7 +85,7 @@ std::optional<Allocation> find_allocation(const Environment& environment, std::o
         "PRTE_MCA_prte_default_hostfile", "I_MPI_HYDRA_HOST_FILE", "HYDRA_HOST_FILE"}) {
     const std::string path = value_of(environment, source);
     if (!path.empty())
-      return Allocation{source, explain(source, [&] { return read_host_file(path); })};
+      return Allocation{source, prefix_errors(source, [&] { return read_host_file(path); })};
   }
   return std::nullopt;
 }

@@ -13,7 +13,7 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kLongestName = 255;
+constexpr size_t kMaxNameLength = 255;
 constexpr std::string_view kLineForms =
     "a line is 'NAME', 'NAME slots=N', 'NAME:N' or 'NAME N', and a comment starts with #";
 
@@ -22,20 +22,20 @@ bool is_plain_name(const std::string& name, std::string_view extra = "") {
     return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-' ||
            extra.find(c) != std::string_view::npos;
   };
-  return !name.empty() && name.size() <= kLongestName && name[0] != '-' &&
+  return !name.empty() && name.size() <= kMaxNameLength && name[0] != '-' &&
          std::ranges::all_of(name, allowed);
 }
 
 // A zone has no colon, so one after it starts the number of slots.
 bool is_ipv6(const std::string& text) {
   const size_t zone = text.find('%');
-  return contains(text, ":") && text.size() <= kLongestName &&
+  return contains(text, ":") && text.size() <= kMaxNameLength &&
          is_plain_name(text.substr(0, zone), ":") && IpAddress::parse(text.substr(0, zone)) &&
          (zone == std::string::npos || is_plain_name(text.substr(zone + 1)));
 }
 
-void check_count(size_t count, size_t most) {
-  if (count > most) reject("the list has more than ", most, " entries, which is the limit");
+void check_count(size_t count, size_t max) {
+  if (count > max) reject("the list has more than ", max, " entries, which is the limit");
 }
 
 // The parts between the commas that are outside brackets.
@@ -86,7 +86,7 @@ std::vector<std::string> expand_name(const std::string& pattern) {
   std::string_view rest = pattern;
   for (size_t open = 0; (open = rest.find('[')) != std::string_view::npos;) {
     const size_t close = rest.find(']', open);
-    check(close != std::string_view::npos && names[0].size() + open < kLongestName);
+    check(close != std::string_view::npos && names[0].size() + open < kMaxNameLength);
     const auto numbers = expand_numbers(rest.substr(open + 1, close - open - 1));
     check_count(names.size() * numbers.size(), kMaxHosts);
     std::vector<std::string> longer;
@@ -103,7 +103,8 @@ std::vector<std::string> expand_name(const std::string& pattern) {
 }
 
 int parse_slots(const std::string& text) {
-  return explain("the number of slots", [&] { return parse_count(text, 0, kMaxRanksPerHost); });
+  return prefix_errors("the number of slots",
+                       [&] { return parse_count(text, 0, kMaxRanksPerHost); });
 }
 
 std::vector<Host> parse_entry(std::string entry) {
@@ -152,7 +153,7 @@ void apply_fields(const std::vector<std::string>& words, Host& host) {
     if (host.slots) reject("the number of slots is given twice");
     host.slots = parse_slots(text);
   };
-  std::optional<int> most_slots;
+  std::optional<int> max_slots;
   for (size_t i = 1; i < words.size(); ++i) {
     const size_t equals = words[i].find('=');
     const std::string key = lower_case(words[i].substr(0, equals));
@@ -165,7 +166,7 @@ void apply_fields(const std::vector<std::string>& words, Host& host) {
     } else if (key == "slots" || key == "cpu" || key == "count") {
       set_slots(value);
     } else if (key == "max_slots" || key == "max-slots") {
-      most_slots = parse_slots(value);
+      max_slots = parse_slots(value);
     } else if (key == "port") {
       host.port = parse_port(value);
     } else if (key == "user" || key == "username") {
@@ -174,7 +175,7 @@ void apply_fields(const std::vector<std::string>& words, Host& host) {
       reject("unknown field ", in_quotes(key));
     }
   }
-  if (!host.slots) host.slots = most_slots;
+  if (!host.slots) host.slots = max_slots;
 }
 
 std::vector<Host> parse_lines(std::string_view text, const std::string& source, bool skip_repeats) {
@@ -193,9 +194,9 @@ std::vector<Host> parse_lines(std::string_view text, const std::string& source, 
     } catch (const Error& error) {
       reject(source, ':', number, ": ", error.what(), "; ", kLineForms);
     }
-    explain(source, [&] { check_count(entries.size(), kMaxRanks); });
+    prefix_errors(source, [&] { check_count(entries.size(), kMaxRanks); });
   }
-  return explain(source, [&] { return merge_hosts(entries); });
+  return prefix_errors(source, [&] { return merge_hosts(entries); });
 }
 
 }  // namespace

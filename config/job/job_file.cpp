@@ -53,7 +53,7 @@ class Reader {
 
   static void check_not_both(Node map, Text one, Text other) {
     if (map.find(one) == nullptr || map.find(other) == nullptr) return;
-    reject(map.find(other)->place, ": give either '", one, "' or '", other, "', not both");
+    reject(map.find(other)->location, ": give either '", one, "' or '", other, "', not both");
   }
 
   std::string path_of(Node node) const {
@@ -70,7 +70,7 @@ class Reader {
         {"hostfile",
          [&](Node n) {
            const std::string path = path_of(n);
-           spec_.hosts = explain(n.place, [&] { return read_host_file(path); });
+           spec_.hosts = prefix_errors(n.location, [&] { return read_host_file(path); });
          }},
         {"slots_per_host",
          [&](Node n) { spec_.slots_per_host = count_of(n, 1, kMaxRanksPerHost); }},
@@ -101,7 +101,7 @@ class Reader {
     const auto read_script = [&](Text text) { return resolve_script(text, folder_); };
     const auto read_cooldown = [&](Node n) {
       const std::vector<std::string> ends = list_of(n, split_words);
-      elastic.cooldown = explain(n.place, [&] { return parse_cooldown(ends); });
+      elastic.cooldown = prefix_errors(n.location, [&] { return parse_cooldown(ends); });
     };
     read_map(node,
              {{"discovery_script",
@@ -114,11 +114,11 @@ class Reader {
               {"reset_limit", [&](Node n) { elastic.reset_limit = count_of(n, 0, INT_MAX); }},
               {"cooldown_range", read_cooldown}});
     if (!elastic.wanted()) {
-      reject(node.place, ": an elastic job needs 'discovery_script' or 'min_np'");
+      reject(node.location, ": an elastic job needs 'discovery_script' or 'min_np'");
     }
     for (const char* key : {"hosts", "hostfile"}) {
       if (elastic.discovery_script.empty() || root_->find(key) == nullptr) continue;
-      reject(node.place, ": give either '", key, "' or 'discovery_script', not both");
+      reject(node.location, ": give either '", key, "' or 'discovery_script', not both");
     }
   }
 
@@ -133,11 +133,11 @@ class Reader {
           item->kind == Kind::map ? read_host(*item) : item->read("a host", parse_host_entries),
           std::back_inserter(entries));
       if (entries.size() > kMaxRanks) {
-        reject(item->place, ": over the limit of ", kMaxHosts, " hosts");
+        reject(item->location, ": over the limit of ", kMaxHosts, " hosts");
       }
     }
-    spec_.hosts = explain(node.place, [&] { return merge_hosts(entries); });
-    if (spec_.hosts.empty()) reject(node.place, ": the list names no host with a slot");
+    spec_.hosts = prefix_errors(node.location, [&] { return merge_hosts(entries); });
+    if (spec_.hosts.empty()) reject(node.location, ": the list names no host with a slot");
   }
 
   std::vector<Host> read_host(Node node) {
@@ -151,10 +151,10 @@ class Reader {
               {"port", [&](Node n) { details.port = n.read("a port", parse_port); }},
               {"gpus", [&](Node n) { details.gpus = read_gpus(n); }}},
              "; NAME:SLOTS is written without a blank");
-    if (hosts.empty()) reject(node.place, ": this host needs a 'name'");
+    if (hosts.empty()) reject(node.location, ": this host needs a 'name'");
     // Each host of a range gets its own copy of the list.
     gpus_ += hosts.size() * details.gpus.size();
-    if (gpus_ > kMaxRanks) reject(node.place, ": over the limit of ", kMaxRanks, " GPUs");
+    if (gpus_ > kMaxRanks) reject(node.location, ": over the limit of ", kMaxRanks, " GPUs");
     for (Host& host : hosts) {
       if (details.slots) host.slots = details.slots;
       if (!details.user.empty()) host.user = details.user;
@@ -166,7 +166,7 @@ class Reader {
 
   static std::vector<std::string> read_gpus(Node node) {
     std::vector<std::string> gpus = gpus_of(node);
-    if (gpus.empty()) reject(node.place, ": name at least one GPU, or leave 'gpus' out");
+    if (gpus.empty()) reject(node.location, ": name at least one GPU, or leave 'gpus' out");
     return gpus;
   }
 
@@ -174,7 +174,7 @@ class Reader {
     for (const auto& [name, value] : node.expect(Kind::map, "a mapping of NAME: value").entries) {
       name->read("a name", check_variable_name);
       if (value->kind == Kind::null) {
-        reject(name->place, ": ", in_quotes(name->text),
+        reject(name->location, ": ", in_quotes(name->text),
                " has no value; write NAME: value, with a ",
                "blank after the colon, and put '', '~' or 'null' in quotes");
       }
@@ -206,15 +206,15 @@ class Reader {
           [&](Node n) { connect.start_timeout = n.read("a duration", parse_timeout); }}});
     if (connect.command.empty()) return;
     if (connect.via == Via::unset) connect.via = Via::command;
-    connect.command[0] =
-        explain(node.place, [&] { return resolve_name_or_path(connect.command[0], folder_); });
+    connect.command[0] = prefix_errors(
+        node.location, [&] { return resolve_name_or_path(connect.command[0], folder_); });
   }
 
   void read_network(Node node) {
     auto& network = spec_.network;
     const auto read_interfaces = [&](Node n) {
       const std::string list = join(list_of(n, split_list), ",");
-      network.interfaces = explain(n.place, [&] { return parse_interfaces(list); });
+      network.interfaces = prefix_errors(n.location, [&] { return parse_interfaces(list); });
     };
     read_map(node, {{"interfaces", read_interfaces},
                     {"port_range", [&](Node n) {
@@ -228,7 +228,8 @@ class Reader {
                     {"prefix", [&](Node n) { spec_.output.prefix = boolean_of(n); }},
                     {"ranks", [&](Node n) {
                        const std::string list = join(list_of(n, split_list), ",");
-                       spec_.output.ranks = explain(n.place, [&] { return parse_ranks(list); });
+                       spec_.output.ranks =
+                           prefix_errors(n.location, [&] { return parse_ranks(list); });
                      }}});
   }
 
@@ -265,7 +266,7 @@ class Reader {
   void read_controller(Node node) {
     const std::string name = lower_case(text_of(node, "gloo or mpi"));
     if (name == "gloo") return;
-    if (name != "mpi") reject(node.place, ": expected gloo or mpi, not ", in_quotes(node.text));
+    if (name != "mpi") reject(node.location, ": expected gloo or mpi, not ", in_quotes(node.text));
     notices_.emplace_back("controller mpi: hvdrun starts the job itself, without mpirun");
   }
 

@@ -66,7 +66,7 @@ class Reader {
       if (item->kind != Yaml::Kind::map) {
         result.all.push_back(item->read("a package", parse_conda));
       } else if (item->entries.size() != 1 || item->entries[0].first->text != "pip") {
-        reject(item->place, ": expected a package, or 'pip:' and a list");
+        reject(item->location, ": expected a package, or 'pip:' and a list");
       } else if (const Yaml* pip = item->find("pip")) {
         for (const auto& line : pip->expect(Yaml::Kind::list, "a list of packages").items) {
           line->read("a package", [&](const std::string& text) { read_line(text, path, false); });
@@ -79,7 +79,7 @@ class Reader {
     if (++files_ > kMaxFiles) reject("more than ", kMaxFiles, " files include each other");
     const std::vector<std::string> lines = split(read_text_file(path), '\n');
     for (size_t i = 0; i < lines.size(); ++i) {
-      const std::string place = cat(path, ':', i + 1);
+      const std::string location = cat(path, ':', i + 1);
       std::string line(trim(lines[i]));
       while (line.ends_with('\\') && !line.starts_with('#') && i + 1 < lines.size()) {
         line.back() = ' ';
@@ -89,7 +89,7 @@ class Reader {
         read_line(line, path, optional);
       } catch (const Error& error) {
         if (files_ > kMaxFiles) throw;
-        reject(place, ": ", error.what());
+        reject(location, ": ", error.what());
       }
     }
   }

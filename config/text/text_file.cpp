@@ -52,7 +52,7 @@ std::string read_text_file(const std::string& path) {
   if (bytes.size() > kMaxFileBytes) {
     reject(path, " is larger than the limit of ", kMaxFileBytes >> 20, " MiB");
   }
-  return explain(path, [&] { return normalise_text(bytes); });
+  return prefix_errors(path, [&] { return normalise_text(bytes); });
 }
 
 }  // namespace hvd

@@ -29,10 +29,10 @@ std::filesystem::path current_directory() {
 
 }  // namespace
 
-int parse_count(const std::string& text, int least, int most) {
+int parse_count(const std::string& text, int min, int max) {
   const auto value = parse_integer(trim(text));
-  if (!value || *value < least || *value > most) {
-    reject("expected a whole number from ", least, " to ", most, ", not ", in_quotes(text));
+  if (!value || *value < min || *value > max) {
+    reject("expected a whole number from ", min, " to ", max, ", not ", in_quotes(text));
   }
   return static_cast<int>(*value);
 }
@@ -61,7 +61,7 @@ double parse_duration(const std::string& text) {
 
 double parse_timeout(const std::string& text) {
   const double seconds = parse_duration(text);
-  if (seconds < kShortestTimeout) reject("a timeout must be ", kShortestTimeout, " s or more");
+  if (seconds < kMinTimeout) reject("a timeout must be ", kMinTimeout, " s or more");
   return seconds;
 }
 
@@ -135,10 +135,10 @@ std::string via_name(Via via) {
 }
 
 void check_gpu_name(const std::string& name) {
-  constexpr size_t kLongest = 64;
+  constexpr size_t kMaxLength = 64;
   const bool is_uuid = (name.starts_with("GPU-") || name.starts_with("MIG-")) &&
                        name.find_first_of(", ") == std::string::npos;
-  if ((all_digits(name) || is_uuid) && name.size() <= kLongest) return;
+  if ((all_digits(name) || is_uuid) && name.size() <= kMaxLength) return;
   reject("expected a GPU's number or UUID, not ", in_quotes(name));
 }
 

@@ -1,5 +1,5 @@
 // The values that flags and job files share. A bad one throws an Error of kind invalid_argument
-// that says what was expected; `explain` adds where it came from.
+// that says what was expected; `prefix_errors` adds where it came from.
 #pragma once
 
 #include <cstdint>
@@ -18,21 +18,21 @@ template <typename... Parts>
 
 // Runs `read`, and puts "<place>: " before the message of an Error that it throws.
 template <typename Read>
-auto explain(const std::string& place, const Read& read) {
+auto prefix_errors(const std::string& location, const Read& read) {
   try {
     return read();
   } catch (const Error& error) {
-    reject(place, ": ", error.what());
+    reject(location, ": ", error.what());
   }
 }
 
-int parse_count(const std::string& text, int least, int most);
+int parse_count(const std::string& text, int min, int max);
 int parse_port(const std::string& text);
 // A number, or "auto" for none.
 std::optional<int> parse_np(const std::string& text);
 // Seconds, from "90", "90s", "500ms", "5m" or "2h".
 double parse_duration(const std::string& text);
-inline constexpr double kShortestTimeout = 0.1;
+inline constexpr double kMinTimeout = 0.1;
 // The same, but no less than that.
 double parse_timeout(const std::string& text);
 // Two durations, from 1 s to 1 h.

@@ -16,7 +16,7 @@ namespace {
 
 using Kind = Yaml::Kind;
 
-std::string place_of(const std::string& source, const YAML::Mark& mark) {
+std::string location_of(const std::string& source, const YAML::Mark& mark) {
   return cat(source, ':', mark.line + 1, ':', mark.column + 1);
 }
 
@@ -43,13 +43,13 @@ class Builder : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
     Sized scalar = make(Kind::scalar, mark, anchor);
-    const std::string& place = scalar.node->place;
+    const std::string& location = scalar.node->location;
     if (tag.size() > 1 && !tag.starts_with("tag:yaml.org")) {
-      reject(place, ": YAML takes ", in_quotes(tag), " for a tag; put the value in quotes");
+      reject(location, ": YAML takes ", in_quotes(tag), " for a tag; put the value in quotes");
     }
-    if (value.find('\0') != std::string::npos) reject(place, ": a value cannot hold a NUL");
+    if (value.find('\0') != std::string::npos) reject(location, ": a value cannot hold a NUL");
     if (contains(value, "\uFFFD")) {
-      reject(place, ": this value has a damaged character; save the file as UTF-8");
+      reject(location, ": this value has a damaged character; save the file as UTF-8");
     }
     scalar.node->text = value;
     scalar.bytes = value.size();
@@ -57,7 +57,7 @@ class Builder : public YAML::EventHandler {
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     if (!anchors_.contains(anchor))
-      reject(place_of(source_, mark), ": an alias cannot hold itself");
+      reject(location_of(source_, mark), ": an alias cannot hold itself");
     add(anchors_.at(anchor));
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string&, YAML::anchor_t anchor,
@@ -75,13 +75,13 @@ class Builder : public YAML::EventHandler {
   }
 
   Sized make(Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
-    return {std::make_shared<Yaml>(Yaml{kind, place_of(source_, mark)}), anchor};
+    return {std::make_shared<Yaml>(Yaml{kind, location_of(source_, mark)}), anchor};
   }
 
   void open(const Sized& collection) {
     open_.push_back(collection);
     if (open_.size() <= kMaxYamlDepth) return;
-    reject(collection.node->place, ": nested deeper than the limit of ", kMaxYamlDepth);
+    reject(collection.node->location, ": nested deeper than the limit of ", kMaxYamlDepth);
   }
 
   void close() {
@@ -97,7 +97,7 @@ class Builder : public YAML::EventHandler {
     nodes_ += child.nodes;
     bytes_ += child.bytes;
     if (nodes_ > kMaxYamlNodes || bytes_ > kMaxYamlBytes) {
-      reject(child.node->place, ": with its aliases expanded, the file is over the limit of ",
+      reject(child.node->location, ": with its aliases expanded, the file is over the limit of ",
              kMaxYamlNodes, " values or ", kMaxYamlBytes >> 20, " MiB");
     }
     if (!open_.empty()) {
@@ -107,19 +107,19 @@ class Builder : public YAML::EventHandler {
     } else if (!root || root->kind == Kind::null) {
       root = child.node;
     } else if (child.node->kind != Kind::null) {
-      reject(child.node->place, ": a second document starts here; a file holds only one");
+      reject(child.node->location, ": a second document starts here; a file holds only one");
     }
   }
 
   // Turns the items of a map, keys and values in turn, into its entries.
   static void pair_up(Yaml& map) {
-    std::map<std::string, std::string> places;
+    std::map<std::string, std::string> locations;
     std::vector<Yaml::Ptr> merged;
     for (size_t i = 0; i + 1 < map.items.size(); i += 2) {
       const Yaml& key = map.items[i]->expect(Kind::scalar, "a key");
       const Yaml::Ptr& value = map.items[i + 1];
-      if (const auto [first, fresh] = places.emplace(key.text, key.place); !fresh) {
-        reject(key.place, ": duplicate key ", in_quotes(key.text), ", first at ", first->second,
+      if (const auto [first, fresh] = locations.emplace(key.text, key.location); !fresh) {
+        reject(key.location, ": duplicate key ", in_quotes(key.text), ", first at ", first->second,
                "; remove one, or join the two");
       }
       if (key.text == "<<") {
@@ -130,7 +130,7 @@ class Builder : public YAML::EventHandler {
     }
     for (const Yaml::Ptr& other : merged) {
       for (const auto& entry : other->expect(Kind::map, "a mapping to merge").entries) {
-        if (places.emplace(entry.first->text, "").second) map.entries.push_back(entry);
+        if (locations.emplace(entry.first->text, "").second) map.entries.push_back(entry);
       }
     }
     map.items.clear();
@@ -146,12 +146,12 @@ class Builder : public YAML::EventHandler {
 // yaml-cpp reads a whole flow collection ahead before the Builder hears of it, so a file of
 // nothing but brackets would take gigabytes.
 void check_brackets(const std::string& text, const std::string& source) {
-  constexpr int kFarBeyondAnyText = 20000;
+  constexpr int kMaxOpenBrackets = 20000;
   int depth = 0;
   for (const char c : text) {
     if (c == '[' || c == '{') ++depth;
     if ((c == ']' || c == '}') && depth > 0) --depth;
-    if (depth < kFarBeyondAnyText) continue;
+    if (depth < kMaxOpenBrackets) continue;
     reject(source, ": nested deeper than the limit of ", kMaxYamlDepth);
   }
 }
@@ -201,7 +201,7 @@ const Yaml& Yaml::expect(Kind wanted_kind, const std::string& wanted) const {
                             : kind == Kind::list ? "a list"
                             : kind == Kind::map  ? "a mapping ('key: value')"
                                                  : "an empty value";
-  reject(place, ": expected ", wanted, ", not ", found);
+  reject(location, ": expected ", wanted, ", not ", found);
 }
 
 Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
@@ -217,7 +217,7 @@ Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
       if (documents == 100) reject(source, ": this is not one YAML document");
     }
   } catch (const YAML::ParserException& error) {
-    reject(place_of(source, error.mark), ": ", error.msg, "; ", hint_for(text, error));
+    reject(location_of(source, error.mark), ": ", error.msg, "; ", hint_for(text, error));
   }
   return builder.root ? builder.root : std::make_shared<Yaml>(Yaml{Kind::null, source + ":1:1"});
 }

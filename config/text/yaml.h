@@ -21,7 +21,7 @@ struct Yaml {
   using Ptr = std::shared_ptr<const Yaml>;
 
   Kind kind = Kind::null;
-  std::string place;  // "job.yaml:3:5"
+  std::string location;  // "job.yaml:3:5"
   std::string text;
   std::vector<Ptr> items;
   std::vector<std::pair<Ptr, Ptr>> entries;  // The keys are distinct scalars.
@@ -35,7 +35,7 @@ struct Yaml {
   template <typename Parse>
   auto read(const std::string& wanted, const Parse& parse) const {
     expect(Kind::scalar, wanted);
-    return explain(place, [&] { return parse(text); });
+    return prefix_errors(location, [&] { return parse(text); });
   }
 };
 

@@ -17,7 +17,7 @@ void read_keys(const Yaml& node, const Keys& keys, const std::string& hint,
       if (value->kind != Kind::null) found->second(*value);
       continue;
     }
-    const std::string text = cat(key->place, ": unknown key ", in_quotes(key->text));
+    const std::string text = cat(key->location, ": unknown key ", in_quotes(key->text));
     const std::string guess = suggestion(key->text, names);
     if (excuse && excuse(key->text, cat(text, " is ignored", guess))) continue;
     reject(text, guess.empty() ? hint : guess, " (the keys here are ", join(names), ')');
@@ -27,7 +27,7 @@ void read_keys(const Yaml& node, const Keys& keys, const std::string& hint,
 void check_version(const Yaml& root, const std::string& what) {
   const Yaml* version = root.find("version");
   if (version == nullptr || text_of(*version, "1") == "1") return;
-  reject(version->place, ": this hvdrun reads ", what, " of version 1, not ",
+  reject(version->location, ": this hvdrun reads ", what, " of version 1, not ",
          in_quotes(version->text));
 }
 
@@ -39,12 +39,12 @@ bool boolean_of(const Yaml& node) {
   const std::string word = lower_case(text_of(node, "true or false"));
   if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
   if (word == "false" || word == "no" || word == "off" || word == "0") return false;
-  reject(node.place, ": expected true or false, not ", in_quotes(node.text));
+  reject(node.location, ": expected true or false, not ", in_quotes(node.text));
 }
 
-int count_of(const Yaml& node, int least, int most) {
+int count_of(const Yaml& node, int min, int max) {
   return node.read("a whole number",
-                   [&](const std::string& text) { return parse_count(text, least, most); });
+                   [&](const std::string& text) { return parse_count(text, min, max); });
 }
 
 std::vector<std::string> list_of(const Yaml& node,

@@ -22,7 +22,7 @@ void check_version(const Yaml& root, const std::string& what);
 
 std::string text_of(const Yaml& node, const std::string& wanted = "text");
 bool boolean_of(const Yaml& node);
-int count_of(const Yaml& node, int least, int most);
+int count_of(const Yaml& node, int min, int max);
 // A list of scalars, or one scalar that `cut` makes into such a list.
 std::vector<std::string> list_of(const Yaml& node,
                                  std::vector<std::string> (*cut)(std::string_view));

@@ -127,7 +127,7 @@ std::string format_record(const JobRecord& record) {
 
 JobRecord parse_record(const std::string& text, const std::string& source, Ranks ranks) {
   try {
-    return explain(source, [&] { return record_from(Json::parse(text), ranks); });
+    return prefix_errors(source, [&] { return record_from(Json::parse(text), ranks); });
   } catch (const Json::exception& error) {
     reject(source, " is not a job's record: ", error.what());
   }

@@ -76,7 +76,8 @@ void choose_route(JobSpec& spec, const Environment& environment) {
   for (const char* name :
        {"OMPI_MCA_plm_rsh_args", "I_MPI_HYDRA_BOOTSTRAP_EXEC_ARGS", "HYDRA_LAUNCH_EXTRA_ARGS"}) {
     if (!connect.ssh_arguments.empty()) break;
-    connect.ssh_arguments = explain(name, [&] { return shell_split(value_of(environment, name)); });
+    connect.ssh_arguments =
+        prefix_errors(name, [&] { return shell_split(value_of(environment, name)); });
   }
 }
 

@@ -1,7 +1,7 @@
 // Launches a job and sees it to its end.
 #pragma once
 
-#include "launcher/job/invocation.h"
+#include "config/job/invocation.h"
 #include "launcher/policy/outcome.h"
 
 namespace hvd {

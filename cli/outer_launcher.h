@@ -9,6 +9,6 @@ namespace hvd {
 
 // Throws, with what to type instead, if this launcher is one of several such copies. The job must
 // still have the hosts that the user gave it.
-void refuse_copies(const Invocation& invocation, const Environment& environment);
+void check_outer_launcher(const Invocation& invocation, const Environment& environment);
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-#include "cli/copies.h"
+#include "cli/outer_launcher.h"
 
 #include <algorithm>
 
@@ -41,7 +41,7 @@ bool counts_several(const std::string& text) {
 
 }  // namespace
 
-void refuse_copies(const Invocation& invocation, const Environment& environment) {
+void check_outer_launcher(const Invocation& invocation, const Environment& environment) {
   const JobSpec& spec = invocation.spec;
   std::vector<OuterLauncher> found;
   for (const OuterLauncher& outer : kOuterLaunchers) {

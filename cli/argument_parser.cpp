@@ -1,4 +1,4 @@
-#include "cli/spelling.h"
+#include "cli/argument_parser.h"
 
 #include <algorithm>
 #include <optional>

@@ -1,4 +1,4 @@
-#include "cli/information.h"
+#include "cli/completion.h"
 
 #include <filesystem>
 
