@@ -1,10 +1,9 @@
-add_library(hvd_command_line STATIC command_line.cpp options.cpp argument_parser.cpp subcommand.cpp)
-target_include_directories(hvd_command_line SYSTEM PRIVATE "${CLI11_INCLUDE}")
+add_library(hvd_command_line STATIC argument_parser.cpp command_line.cpp subcommand.cpp)
 target_link_libraries(hvd_command_line PUBLIC hvd_config)
 
 add_executable(hvdrun
-  agent_commands.cpp check.cpp completion.cpp outer_launcher.cpp job_commands.cpp main.cpp
-  subcommands.cpp)
+  agent_commands.cpp check.cpp check_build.cpp completion.cpp dry_run.cpp help.cpp job_commands.cpp
+  main.cpp outer_launcher.cpp)
 target_link_libraries(hvdrun PRIVATE hvd_command_line hvd_job)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
 

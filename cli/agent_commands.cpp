@@ -15,20 +15,18 @@ namespace {
 
 using Text = const std::string&;
 
-AgentSpec spec_from(const Arguments& arguments) {
+AgentSpec spec_from(const SubcommandArguments& arguments) {
   AgentSpec spec;
-  if (arguments.has("--config")) spec = read_agent_file(arguments.given.at("--config"));
-  arguments.with("--listen", [&](Text v) { spec.listen = parse_listen_address(v); });
-  arguments.with("--credentials", [&](Text v) { spec.credentials = resolve_path(v); });
-  arguments.with("--slots", [&](Text v) { spec.slots = parse_count(v, 1, kMaxRanksPerHost); });
-  arguments.with("--gpus", [&](Text v) { spec.gpus = parse_gpu_list(v); });
-  arguments.with("--users", [&](Text v) { spec.users = parse_user_list(v); });
-  arguments.with("--drain-timeout", [&](Text v) { spec.drain_timeout = parse_duration(v); });
-  if (arguments.has("--allow-root")) spec.allow_root = true;
+  if (arguments.has("--config")) spec = read_agent_file(arguments.values.at("--config"));
+  for (const Option& option : agent_options(spec)) {
+    for (const std::string& flag : option.flags) {
+      if (arguments.has(flag)) option.set(flag, arguments.values.at(flag));
+    }
+  }
   return spec;
 }
 
-Outcome serve(const Arguments& arguments) {
+Outcome serve(const SubcommandArguments& arguments) {
   console::start();
   run_daemon([arguments] { return spec_from(arguments); }, log_notice);
   return {};
@@ -41,32 +39,29 @@ std::vector<std::string> host_names(const std::vector<Host>& hosts) {
   return names;
 }
 
-Outcome issue(const Arguments& arguments) {
-  CredentialsRequest order{.directory = arguments.operand, .renew = arguments.has("--renew")};
+Outcome issue(const SubcommandArguments& arguments) {
+  CredentialsRequest request{.directory = arguments.operand, .renew = arguments.has("--renew")};
   std::vector<Host> hosts;
-  if (arguments.has("--hosts") && arguments.has("--hostfile")) {
-    reject("give either --hosts or --hostfile, not both");
-  }
   arguments.with("--hosts", [&](Text v) { hosts = parse_host_list(v); });
   arguments.with("--hostfile", [&](Text v) { hosts = read_host_file(v); });
-  order.hosts = host_names(hosts);
+  request.hosts = host_names(hosts);
   arguments.with("--aliases", [&](Text v) {
-    if (order.hosts.size() != 1) reject("name exactly one host, whose other names these are");
-    order.aliases = host_names(parse_host_list(v));
+    if (request.hosts.size() != 1) reject("name exactly one host, whose other names these are");
+    request.aliases = host_names(parse_host_list(v));
   });
-  arguments.with("--users", [&](Text v) { order.users = parse_user_list(v); });
-  arguments.with("--days", [&](Text v) { order.days = parse_count(v, 1, 10000); });
-  const bool is_new = !has_authority(order.directory);
-  if (order.hosts.empty() && order.users.empty() && (is_new || order.renew)) {
+  arguments.with("--users", [&](Text v) { request.users = parse_user_list(v); });
+  arguments.with("--days", [&](Text v) { request.days = parse_count(v, 1, 10000); });
+  const bool is_new = !has_authority(request.directory);
+  if (request.hosts.empty() && request.users.empty() && (is_new || request.renew)) {
     reject(
-        is_new ? cat("there is no authority in ", order.directory, " yet") : "--renew needs names",
+        is_new ? cat("there is no authority in ", request.directory, " yet") : "--renew needs names",
         "; give --hosts or --users");
   }
   if (is_new && !arguments.has("--users")) {
     const passwd* self = ::getpwuid(::geteuid());
-    order.users = parse_user_list(self != nullptr ? self->pw_name : "user");
+    request.users = parse_user_list(self != nullptr ? self->pw_name : "user");
   }
-  console::write(STDOUT_FILENO, issue_credentials(order));
+  console::write(STDOUT_FILENO, issue_credentials(request));
   return {};
 }
 
@@ -74,27 +69,22 @@ Outcome issue(const Arguments& arguments) {
 
 // clang-format off
 Subcommand agent_subcommand() {
-  return {"agent", "", "Runs a standing agent, which launchers reach with --via agent.",
-          {{{"--config"}, "FILE", "A YAML configuration, which the other options override"},
-           {{"--listen"}, "ADDR", cat("HOST:PORT, or :PORT for every address (default port ", kAgentPort, ')')},
-           {{"--credentials"}, "FILE", "This host's file from hvdrun credentials"},
-           {{"--slots"}, "N", "Slots to give out (default: one for each GPU, else for each core)"},
-           {{"--gpus"}, "LIST", "GPUs to give out, or 'none' (default: all)"},
-           {{"--users"}, "LIST", "Who may start jobs (default: every user of the authority)"},
-           {{"--drain-timeout"}, "TIME", "After SIGTERM, until jobs are stopped (default: never)"},
-           {{"--allow-root"}, "", "Start even as root, and so run every job as root"}},
-          serve};
+  static AgentSpec unset;
+  Options options = agent_options(unset);
+  options.insert(options.begin(), Option{{"--config"}, "", {"FILE"}, "A YAML configuration, which the other options override"});
+  return {"agent", "", "Runs a standing agent, which launchers reach with --via agent.", options, serve};
 }
 
 Subcommand credentials_subcommand() {
+  const Option::Traits hosts{.exclusive_group = "hosts"};
   return {"credentials", "DIR",
           "Makes an authority in DIR unless it has one, issues credentials, and lists them all.",
-          {{{"-H", "--hosts"}, "LIST", "Hosts, named as launchers will name them, as in gpu[01-08]"},
-           {{"--hostfile"}, "FILE", "The same, from a file"},
-           {{"--aliases"}, "LIST", "Other names and addresses of a single host"},
-           {{"--users"}, "LIST", "Users (default, with a new authority: you)"},
-           {{"--days"}, "N", cat("How long they are valid (default ", CredentialsRequest().days, ')')},
-           {{"--renew"}, "", "Replace the files of those named; the authority always stays"}},
+          {{{"-H", "--hosts"}, "", {"LIST"}, "Hosts, named as launchers will name them, as in gpu[01-08]", "", hosts},
+           {{"--hostfile"}, "", {"FILE"}, "The same, from a file", "", hosts},
+           {{"--aliases"}, "", {"LIST"}, "Other names and addresses of a single host"},
+           {{"--users"}, "", {"LIST"}, "Users", "you, with a new authority"},
+           {{"--days"}, "", {"N"}, "How long they are valid", cat(CredentialsRequest().days)},
+           {{"--renew"}, "", {}, "Replace the files of those named; the authority always stays"}},
           issue};
 }
 // clang-format on

@@ -4,91 +4,107 @@
 #include <optional>
 
 #include "common/strings.h"
-#include "config/text/values.h"
 
 namespace hvd {
 namespace {
 
 struct Match {
   const Option* option;
-  std::string name;
-  std::optional<std::string> value;
+  std::string flag;
+  std::optional<std::string> value;  // The value that is in the same word.
 };
 
-const Option* find_exact(const std::string& name) {
-  for (const Option& option : all_options()) {
-    if (std::ranges::count(option.names, name) > 0) return &option;
-  }
-  return nullptr;
+const Option* find_exact(const Options& options, const std::string& flag) {
+  const auto found = std::ranges::find_if(options, [&](const Option& option) {
+    return std::ranges::count(option.flags, flag) +
+           std::ranges::count(option.traits.negations, flag);
+  });
+  return found == options.end() ? nullptr : &*found;
 }
 
-std::vector<Match> find_inexact(const std::string& word, const Match& typed, bool from_horovod) {
+// Finds a flag that `typed` abbreviates, or a one-letter flag that its value follows in `word`.
+std::vector<Match> find_inexact(const Options& options, const std::string& word, const Match& typed,
+                                bool horovod) {
   std::vector<Match> matches;
-  for (const Option& option : all_options()) {
-    if (option.from_horovod != from_horovod || (!from_horovod && option.group.empty())) continue;
-    for (const std::string& name : option.names) {
-      if (name.size() == 2 && !option.value.empty() && word.starts_with(name)) {
-        matches.push_back({&option, name, word.substr(2)});
-      } else if (name.starts_with(typed.name)) {
-        matches.push_back({&option, name, typed.value});
-      } else {
-        continue;
-      }
-      break;
+  for (const Option& option : options) {
+    if (option.traits.horovod != horovod || option.traits.hidden) continue;
+    const auto has_value = [&](const std::string& flag) {
+      return flag.size() == 2 && !option.value.placeholder.empty() && word.starts_with(flag);
+    };
+    // Synonyms count as one match.
+    for (const auto* synonyms : {&option.flags, &option.traits.negations}) {
+      const auto flag = std::ranges::find_if(*synonyms, [&](const std::string& each) {
+        return has_value(each) || each.starts_with(typed.flag);
+      });
+      if (flag == synonyms->end()) continue;
+      matches.push_back({&option, *flag, has_value(*flag) ? word.substr(2) : typed.value});
     }
   }
   return matches;
 }
 
-Match find_option(const std::string& word) {
+Match find_option(const Options& options, const std::string& word, const std::string& program) {
   const size_t equals = word.find('=');
-  Match typed{find_exact(word.substr(0, equals)), word.substr(0, equals)};
+  Match typed{find_exact(options, word.substr(0, equals)), word.substr(0, equals)};
   if (equals != std::string::npos) typed.value = word.substr(equals + 1);
   if (typed.option != nullptr) return typed;
-  std::vector<Match> matches = find_inexact(word, typed, true);
-  if (matches.empty()) matches = find_inexact(word, typed, false);
+  std::vector<Match> matches = find_inexact(options, word, typed, true);
+  if (matches.empty()) matches = find_inexact(options, word, typed, false);
   if (matches.size() == 1) return matches[0];
-  std::vector<std::string> names;
-  names.reserve(matches.size());
-  for (const Match& match : matches) names.push_back(match.name);
-  if (!names.empty()) reject(in_quotes(typed.name), " is ambiguous: it could be ", some_of(names));
-  for (const Option& option : all_options()) {
-    if (!option.group.empty()) names.insert(names.end(), option.names.begin(), option.names.end());
+  std::vector<std::string> flags;
+  flags.reserve(matches.size());
+  for (const Match& match : matches) flags.push_back(match.flag);
+  if (!flags.empty()) reject(in_quotes(typed.flag), " is ambiguous: it could be ", some_of(flags));
+  for (const Option& option : options) {
+    if (!option.traits.hidden) std::ranges::copy(option.all_flags(), std::back_inserter(flags));
   }
-  reject("unknown option ", in_quotes(typed.name), suggestion(typed.name, names),
-         " (hvdrun --help lists the options)");
+  reject("unknown option ", in_quotes(typed.flag), suggestion(typed.flag, flags), " (", program,
+         " --help lists the options; put -- before a name that starts with a dash)");
 }
 
-bool names_job_file(const std::string& word) {
-  const std::string name = lower_case(word);
-  return (name.ends_with(".yaml") || name.ends_with(".yml")) && !contains(name, "=");
+// A switch excludes its own negation, and an option the others of its exclusive group.
+void check_exclusion(const Argument& first, const Argument& second) {
+  if (first.option == nullptr) return;
+  const std::string& group = first.option->traits.exclusive_group;
+  const bool excludes = first.option == second.option
+                            ? first.option->value.placeholder.empty() && first.value != second.value
+                            : !group.empty() && group == second.option->traits.exclusive_group;
+  if (excludes) reject(first.flag, " excludes ", second.flag);
 }
 
 }  // namespace
 
-CommandLine spell_out(const std::vector<std::string>& words) {
-  CommandLine line;
+ParsedArguments parse_arguments(const Options& options, const std::vector<std::string>& words,
+                                const std::string& program,
+                                const std::function<bool(const std::string&)>& is_operand) {
+  std::vector<Argument> arguments;
   auto next = words.begin();
-  while (next != words.end() && *next != "--") {
+  const auto has_next = [&] { return next != words.end() && *next != "--"; };
+  while (has_next()) {
     if (next->size() < 2 || !next->starts_with('-')) {
-      if (!names_job_file(*next)) break;
-      line.options.push_back({find_exact("--file"), "", *next++});
+      if (!is_operand(*next)) break;
+      arguments.push_back({.value = *next++});
       continue;
     }
-    const Match match = find_option(*next++);
-    const size_t wanted = split_words(match.option->value).size();
+    const auto [option, flag, attached] = find_option(options, *next++, program);
+    const size_t wanted = split_words(option->value.placeholder).size();
     std::vector<std::string> values;
-    if (match.value) values.push_back(*match.value);
-    while (values.size() < wanted && next != words.end() && *next != "--" && !find_exact(*next)) {
+    if (attached) values.push_back(*attached);
+    while (values.size() < wanted && has_next() && find_exact(options, *next) == nullptr) {
       values.push_back(*next++);
     }
-    if (values.size() > wanted) reject(match.name, " takes no value");
-    if (values.size() < wanted) reject(match.name, " needs a value: ", match.option->value);
-    line.options.push_back({match.option, match.name, join(values, " ")});
+    if (values.size() > wanted) reject(flag, " takes no value");
+    if (values.size() < wanted) reject(flag, " needs a value: ", option->value.placeholder);
+    const bool negated = std::ranges::count(option->traits.negations, flag) > 0;
+    const Argument argument{option, flag,
+                            wanted > 0 ? join(values, " ")
+                            : negated  ? "false"
+                                       : "true"};
+    for (const Argument& earlier : arguments) check_exclusion(earlier, argument);
+    arguments.push_back(argument);
   }
   if (next != words.end() && *next == "--") ++next;
-  line.command.assign(next, words.end());
-  return line;
+  return {arguments, {next, words.end()}};
 }
 
 }  // namespace hvd

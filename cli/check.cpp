@@ -18,7 +18,7 @@ namespace {
 // Beyond this many hosts, each probes only the ones that follow it.
 constexpr size_t kMaxTargets = 32;
 
-// A host's facts: the key in JSON, and the label in the table.
+// Each fact about a host has a key in JSON and a label in the table.
 constexpr std::pair<const char*, const char*> kFacts[] = {{"hvdrun", "hvdrun"},
                                                           {"program", "program"},
                                                           {"directory", "directory"},
@@ -34,7 +34,7 @@ constexpr std::pair<const char*, const char*> kFacts[] = {{"hvdrun", "hvdrun"},
                                                           {"open_files", "open files"},
                                                           {"locked_memory", "locked memory"}};
 
-struct Finding {
+struct Problem {
   bool fatal;
   std::string text;
   std::string fix;
@@ -51,15 +51,15 @@ struct Report {
   std::vector<std::string> names;
   std::vector<Environment> facts;  // By host. Empty for one that was not reached.
   std::vector<Route> routes;
-  std::vector<Finding> findings;
-  std::map<std::pair<std::string, std::string>, size_t> finding_with;  // By text and fix.
+  std::vector<Problem> problems;
+  std::map<std::pair<std::string, std::string>, size_t> problem_index;  // By text and fix.
 
   void add(bool fatal, const std::string& text, const std::string& fix, const std::string& host) {
-    const auto [entry, is_new] = finding_with.try_emplace({text, fix}, findings.size());
-    if (is_new) findings.push_back({fatal, text, fix});
-    if (!host.empty()) findings[entry->second].hosts.push_back(host);
+    const auto [entry, is_new] = problem_index.try_emplace({text, fix}, problems.size());
+    if (is_new) problems.push_back({fatal, text, fix});
+    if (!host.empty()) problems[entry->second].hosts.push_back(host);
   }
-  [[nodiscard]] bool passed() const { return std::ranges::none_of(findings, &Finding::fatal); }
+  [[nodiscard]] bool passed() const { return std::ranges::none_of(problems, &Problem::fatal); }
 };
 
 Environment facts_of(const pb::Prepared& prepared) {
@@ -187,7 +187,7 @@ std::string as_text(const Report& report) {
     rows.push_back({"", from, "->", to, addresses.empty() ? "NO" : join(addresses)});
   }
   if (!rows.empty()) text += cat("Connections\n", format_table(rows), '\n');
-  for (const auto& [fatal, what, fix, hosts] : report.findings) {
+  for (const auto& [fatal, what, fix, hosts] : report.problems) {
     text +=
         cat(fatal ? "error: " : "warning: ", some_of(hosts), hosts.empty() ? "" : ": ", what, '\n');
     if (!fix.empty()) text += cat("  fix: ", fix, '\n');
@@ -211,7 +211,7 @@ std::string as_json(const Report& report) {
     routes.push_back({{"from", from}, {"to", to}, {"addresses", addresses}});
   }
   Json problems = Json::array();
-  for (const auto& [fatal, text, fix, names] : report.findings) {
+  for (const auto& [fatal, text, fix, names] : report.problems) {
     problems.push_back({{"severity", fatal ? "error" : "warning"},
                         {"hosts", names},
                         {"text", text},

@@ -1,21 +1,14 @@
-// What the launcher can print without starting anything on another host.
+// `hvdrun --completion`.
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "config/job_spec.h"
+#include "cli/subcommand.h"
 
 namespace hvd {
 
-// The version of Horovod whose interface this is.
-inline constexpr const char* kApiLevel = "0.28.1";
-
-// A job file, with the placement in comments at its head.
-std::string dry_run_text(const JobSpec& spec);
-
-std::string check_build_text();
-
-// For "bash" or "zsh".
-std::string completion_script(const std::string& shell);
+// `shell` is "bash" or "zsh".
+std::string completion_script(const std::string& shell, const std::vector<Subcommand>& subcommands);
 
 }  // namespace hvd

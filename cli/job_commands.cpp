@@ -16,27 +16,28 @@
 namespace hvd {
 namespace {
 
-constexpr std::chrono::seconds kTimeToAnswer{15};
+constexpr std::chrono::seconds kAnswerTimeout{15};
 constexpr const char* kAboutJob = " JOB is an id, its start, or a name.";
-const Subcommand::Flag kJson{{"--json"}, "", "Print JSON"};
+const Option kJson{{"--json"}, "", {}, "Print JSON"};
 
 Outcome print(std::string_view text) {
-  if (!was_ignored_at_start(SIGPIPE)) std::signal(SIGPIPE, SIG_DFL);  // For `| head`.
+  if (!was_ignored_at_start(SIGPIPE))
+    std::signal(SIGPIPE, SIG_DFL);  // `| head` should end the program quietly.
   if (!write_all(STDOUT_FILENO, text)) fail_errno("cannot write the output");
   return {};
 }
 
-std::string elsewhere(const JobRecord& record, const std::string& command) {
+std::string remote_launcher_message(const JobRecord& record, const std::string& command) {
   return cat("the launcher of job ", record.id, " is on ", record.host, "; try ssh ", record.host,
              " hvdrun ", command, ' ', record.id);
 }
 
-std::string silent(const JobRecord& record) {
+std::string no_answer_message(const JobRecord& record) {
   return cat("the launcher of job ", record.id, " does not answer; its process, ", record.pid,
              ", may be suspended");
 }
 
-Outcome show_jobs(const Arguments& arguments) {
+Outcome show_jobs(const SubcommandArguments& arguments) {
   std::vector<std::string> problems;
   std::vector<JobRecord> records;
   for (StoredJob& job : list_jobs(problems)) records.push_back(std::move(job.record));
@@ -44,27 +45,27 @@ Outcome show_jobs(const Arguments& arguments) {
   return print(jobs_text(records, arguments.has("--json")));
 }
 
-Outcome show_status(const Arguments& arguments) {
+Outcome show_status(const SubcommandArguments& arguments) {
   auto [folder, record] = find_job(arguments.operand);
   if (is_active(record) && record.host != host_name()) {
-    log_notice("this is only the record: " + elsewhere(record, "status"));
+    log_notice("this is only the record: " + remote_launcher_message(record, "status"));
   } else if (is_active(record)) {
     const auto answer = ControlClient(record.id).ask(
-        arguments.has("--json") ? request::kStatusJson : request::kStatus, kTimeToAnswer);
+        arguments.has("--json") ? request::kStatusJson : request::kStatus, kAnswerTimeout);
     if (answer) return print(*answer);
     record = load_record(folder, Ranks::skip);
-    if (is_active(record)) log_notice("this is only the record: " + silent(record));
+    if (is_active(record)) log_notice("this is only the record: " + no_answer_message(record));
   }
   return print(
       status_text(load_record(folder, Ranks::read), std::nullopt, arguments.has("--json")));
 }
 
-Outcome show_logs(const Arguments& arguments) {
+Outcome show_logs(const SubcommandArguments& arguments) {
   std::vector<int> ranks;
   arguments.with("--rank", [&](const std::string& text) { ranks = parse_ranks(text); });
   const StoredJob job = find_job(arguments.operand);
   const size_t size = job.record.size;
-  // Such a job may have had more ranks than it has now.
+  // A job that was resized may have had more ranks than it has now.
   const bool resized =
       std::ranges::count(job.record.events, "resized", &JobRecord::Event::kind) > 0;
   for (const size_t rank : ranks) {
@@ -75,17 +76,18 @@ Outcome show_logs(const Arguments& arguments) {
   return {};
 }
 
-Outcome stop(const Arguments& arguments) {
+Outcome stop(const SubcommandArguments& arguments) {
   auto [folder, record] = find_job(arguments.operand);
   if (is_active(record)) {
-    if (record.host != host_name()) fail(ErrorKind::system, elsewhere(record, "stop"));
+    if (record.host != host_name())
+      fail(ErrorKind::system, remote_launcher_message(record, "stop"));
     ControlClient client(record.id);
-    const bool heard =
-        client.ask(arguments.has("--force") ? request::kKill : request::kStop, kTimeToAnswer)
+    const bool answered =
+        client.ask(arguments.has("--force") ? request::kKill : request::kStop, kAnswerTimeout)
             .has_value();
-    if (heard) client.await_end();
+    if (answered) client.await_end();
     record = load_record(folder, Ranks::skip);
-    if (!heard && is_active(record)) fail(ErrorKind::system, silent(record));
+    if (!answered && is_active(record)) fail(ErrorKind::system, no_answer_message(record));
   }
   return print(arguments.has("--json")
                    ? status_text(load_record(folder, Ranks::read), std::nullopt, true)
@@ -110,8 +112,8 @@ Subcommand logs_subcommand() {
   return {"logs",
           "[JOB]",
           cat("Prints a job's output.", kAboutJob),
-          {{{"-f", "--follow"}, "", "Go on until the job ends"},
-           {{"--rank"}, "LIST", "Only these ranks' lines, as in 0 or 0,4-7"}},
+          {{{"-f", "--follow"}, "", {}, "Go on until the job ends"},
+           {{"--rank"}, "", {"LIST"}, "Only these ranks' lines, as in 0 or 0,4-7"}},
           show_logs};
 }
 
@@ -119,7 +121,7 @@ Subcommand stop_subcommand() {
   return {"stop",
           "JOB",
           cat("Stops a job as SIGTERM would, and waits for its end.", kAboutJob),
-          {{{"--force"}, "", "Kill the workers, with no grace period"}, kJson},
+          {{{"--force"}, "", {}, "Kill the workers, with no grace period"}, kJson},
           stop};
 }
 

@@ -1,16 +1,21 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 
 #include "agent/agent.h"
+#include "cli/agent_commands.h"
 #include "cli/check.h"
+#include "cli/check_build.h"
 #include "cli/command_line.h"
 #include "cli/completion.h"
+#include "cli/dry_run.h"
+#include "cli/help.h"
+#include "cli/job_commands.h"
 #include "cli/outer_launcher.h"
-#include "cli/subcommands.h"
 #include "config/text/values.h"
 #include "daemon/health.h"
 #include "launcher/job/call.h"
@@ -30,6 +35,14 @@ Outcome print(std::string text) {
   return {};
 }
 
+const std::vector<Subcommand>& all_subcommands() {
+  static const std::vector<Subcommand> all{
+      jobs_subcommand(), status_subcommand(), logs_subcommand(),
+      stop_subcommand(), agent_subcommand(),  credentials_subcommand(),
+  };
+  return all;
+}
+
 void set_up_log(const Invocation& invocation, const Environment& environment) {
   const std::string level = value_of(invocation.spec.settings, "logging.level");
   set_log_level(invocation.verbose ? "info"
@@ -39,7 +52,7 @@ void set_up_log(const Invocation& invocation, const Environment& environment) {
 }
 
 // Makes an elastic job a static one on all the hosts that it could use now.
-void take_snapshot(EventLoop& loop, JobSpec& spec, const Environment& environment) {
+void make_static(EventLoop& loop, JobSpec& spec, const Environment& environment) {
   const std::string script = std::exchange(spec.elastic, {}).discovery_script;
   spec.np.reset();
   if (script.empty()) return;
@@ -55,7 +68,9 @@ Outcome perform(const std::string& program, Invocation& invocation) {
     return print(cat(program == "horovodrun" ? kApiLevel : HVDRUN_VERSION, '\n'));
   }
   if (action == Action::check_build) return print(check_build_text());
-  if (action == Action::completion) return print(completion_script(invocation.shell));
+  if (action == Action::completion)
+    return print(completion_script(invocation.shell, all_subcommands()));
+  if (action == Action::list_options) return print(option_list_json());
   if (invocation.json && action != Action::check && !invocation.detach) {
     reject("--json is only for --detach and for check, jobs, status and stop");
   }
@@ -75,7 +90,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   if (action == Action::run) return run_job(invocation);
   console::start();
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
-  if (spec.elastic.wanted()) take_snapshot(loop, spec, environment);
+  if (spec.elastic.wanted()) make_static(loop, spec, environment);
   const CheckResult result = check_job(loop, spec, invocation.json);
   print(result.text);
   return {.status = result.passed ? 0 : 1};
@@ -87,8 +102,11 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   Outcome outcome = outcome_of([&] {
     if (argc == 2) run_internal_command(argv[1]);
     if (argc == 2 && std::string_view(argv[1]) == kHealthArgument) serve_health();
-    if (const Subcommand* subcommand = argc > 1 ? find_subcommand(argv[1]) : nullptr) {
-      return run_subcommand(*subcommand, {argv + 2, argv + argc});
+    const auto subcommand =
+        std::ranges::find(all_subcommands(), argc > 1 ? argv[1] : "", &Subcommand::name);
+    if (subcommand != all_subcommands().end()) {
+      const auto arguments = subcommand->parse({argv + 2, argv + argc});
+      return arguments ? subcommand->run(*arguments) : print(help_text(*subcommand));
     }
     invocation = parse_command_line({argv + 1, argv + argc});
     return perform(std::filesystem::path(argv[0]).filename(), invocation);

@@ -10,21 +10,22 @@ namespace hvd {
 namespace {
 
 struct OuterLauncher {
-  const char* size;
+  const char* size;  // The variable that holds the number of copies.
   const char* rank;
-  const char* proof;  // Batch scripts also set some sizes, for the programs that they start once.
+  // Only a launcher sets this variable. Batch scripts also set sizes, for programs that run once.
+  const char* marker;
   const char* fix;
-  const char* runner;  // What goes before the command, in place of hvdrun.
+  const char* replacement;  // This goes before the command, in place of hvdrun.
 };
 
-constexpr const char* kOnlyOne = "Leave out hvdrun, or give it the hosts and leave out mpirun:";
+constexpr const char* kMpirunFix = "Leave out hvdrun, or give it the hosts and leave out mpirun:";
 constexpr OuterLauncher kOuterLaunchers[] = {
     {"HOROVOD_SIZE", "HOROVOD_RANK", "HVDRUN_AGENT", "Leave out the inner hvdrun:", "hvdrun "},
     {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_PROCID",
      "Leave out srun, because hvdrun starts the ranks on all nodes itself:", "hvdrun "},
-    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", kOnlyOne,
+    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", kMpirunFix,
      "hvdrun -H HOSTS "},
-    {"PMI_SIZE", "PMI_RANK", "PMI_RANK", kOnlyOne, "hvdrun -H HOSTS "},
+    {"PMI_SIZE", "PMI_RANK", "PMI_RANK", kMpirunFix, "hvdrun -H HOSTS "},
     {"PET_NNODES", "PET_NODE_RANK", "PET_NNODES",
      "Use torchrun, which reads these variables and under which hvd.init() forms one job:",
      "torchrun --no-python "},
@@ -45,30 +46,30 @@ void check_outer_launcher(const Invocation& invocation, const Environment& envir
   const JobSpec& spec = invocation.spec;
   std::vector<OuterLauncher> found;
   for (const OuterLauncher& outer : kOuterLaunchers) {
-    if (!environment.contains(outer.proof)) continue;
+    if (!environment.contains(outer.marker)) continue;
     if (counts_several(value_of(environment, outer.size))) found.push_back(outer);
   }
   if (found.empty() || is_rank_taken()) return;
 
-  // The first may start the job for all: on hosts that it is given, or from the shell of
+  // The first copy may start the job for all: on hosts that it is given, or from the shell of
   // `srun --pty`, which only the first task has. Any other copy is still refused.
   const auto is_first = [&](const OuterLauncher& outer) {
     return value_of(environment, outer.rank) == "0";
   };
-  const bool leads = spec.hosts.size() > 1 || !spec.elastic.discovery_script.empty() ||
-                     environment.contains("SLURM_PTY_PORT");
-  if (leads && std::ranges::all_of(found, is_first)) return;
+  const bool starts_all = spec.hosts.size() > 1 || !spec.elastic.discovery_script.empty() ||
+                          environment.contains("SLURM_PTY_PORT");
+  if (starts_all && std::ranges::all_of(found, is_first)) return;
 
   const OuterLauncher& outer = found.front();
   const std::string command = spec.command.empty() ? "COMMAND" : shell_join(spec.command);
   const std::string fix = invocation.call_directory.empty()
-                              ? cat(outer.fix, " `", outer.runner, command, '`')
+                              ? cat(outer.fix, " `", outer.replacement, command, '`')
                               : "Call the function itself, and not through horovod.run";
-  std::string alone = "env";
-  for (const OuterLauncher& each : found) alone += cat(' ', each.size, "=1");
+  std::string prefix = "env";
+  for (const OuterLauncher& each : found) prefix += cat(' ', each.size, "=1");
   reject(outer.size, '=', value_of(environment, outer.size),
          " says that this launcher is one of several, and each would run a job of its own. ", fix,
-         ". If you do want separate jobs, put `", alone, "` before each");
+         ". If you do want separate jobs, put `", prefix, "` before each");
 }
 
 }  // namespace hvd

@@ -2,8 +2,8 @@
 // all of them would write the same checkpoints.
 #pragma once
 
-#include "cli/options.h"
 #include "common/process.h"
+#include "config/job/invocation.h"
 
 namespace hvd {
 

@@ -1,4 +1,4 @@
-// A subcommand that takes none of a job's options, and how its words are read.
+// A subcommand that takes none of a job's options.
 #pragma once
 
 #include <functional>
@@ -7,41 +7,35 @@
 #include <string>
 #include <vector>
 
-#include "config/text/values.h"
+#include "config/options/option.h"
 #include "launcher/policy/outcome.h"
 
 namespace hvd {
 
-struct Arguments {
-  std::map<std::string, std::string> given;  // By a flag's last name. A switch has no text.
+struct SubcommandArguments {
+  std::map<std::string, std::string> values;  // By the option's last flag.
   std::string operand;
 
-  [[nodiscard]] bool has(const std::string& flag) const { return given.contains(flag); }
+  [[nodiscard]] bool has(const std::string& flag) const { return values.contains(flag); }
   // Hands the flag's value, if it was given, to `use`, whose errors then name the flag.
   void with(const std::string& flag, const std::function<void(const std::string&)>& use) const {
-    if (has(flag)) prefix_errors(flag, [&] { use(given.at(flag)); });
+    if (has(flag)) prefix_errors(flag, [&] { use(values.at(flag)); });
   }
 };
 
 struct Subcommand {
-  struct Flag {
-    std::vector<std::string> names;
-    std::string value;  // "N", "FILE"; empty for a switch.
-    std::string help;
-  };
-
   std::string name;
   std::string operand;  // "DIR" if it needs one, "[JOB]" if it may have one.
   std::string summary;
-  std::vector<Flag> flags;
-  std::function<Outcome(const Arguments&)> run;
+  Options options;  // These only describe the flags; `run` reads the values.
+  std::function<Outcome(const SubcommandArguments&)> run;
 
-  // "credentials [OPTIONS] DIR".
+  // Returns, for example, "credentials [OPTIONS] DIR".
   [[nodiscard]] std::string usage() const;
+  [[nodiscard]] Options options_with_help() const;
+  // `words` follow the subcommand's name. Returns nothing if they ask for its help.
+  [[nodiscard]] std::optional<SubcommandArguments> parse(
+      const std::vector<std::string>& words) const;
 };
-
-// `words` are those after its name. Nothing if they ask for its help.
-std::optional<Arguments> parse_arguments(const Subcommand& subcommand,
-                                         const std::vector<std::string>& words);
 
 }  // namespace hvd

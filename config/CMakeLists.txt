@@ -1,10 +1,13 @@
 add_library(hvd_config STATIC
-  agent/agent_file.cpp
+  text/text_file.cpp text/values.cpp text/yaml.cpp
+  options/option.cpp options/option_file.cpp
   hosts/allocation.cpp hosts/host_list.cpp
-  job/job_file.cpp job/job_file_writer.cpp job/settings.cpp
   requirements/markers.cpp requirements/requirements.cpp requirements/versions.cpp
-  text/text_file.cpp text/values.cpp text/yaml.cpp text/yaml_values.cpp)
+  agent/agent_file.cpp
+  job/host_options.cpp job/job_file.cpp job/job_options.cpp job/settings.cpp)
 target_link_libraries(hvd_config PUBLIC hvd_system PRIVATE hvd_text_libraries)
+# This code runs once, and compiles in half the time this way.
+target_compile_options(hvd_config PRIVATE $<$<CONFIG:Release>:-O1>)
 
 if(SKBUILD)
   install(FILES job.schema.json DESTINATION "${SKBUILD_DATA_DIR}/share/hvdrun")

@@ -11,7 +11,7 @@ WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]
 RUNTIME = ["base", "kernels", "transport", "rendezvous", "algorithms", "engine", "gpu", "api"]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
-CONFIG = ["text", "hosts", "requirements", "job", "agent"]
+CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]
 LAUNCHER = ["policy", "output", "history", "hosts", "monitor", "job"]
 
 

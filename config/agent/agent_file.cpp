@@ -1,15 +1,33 @@
 #include "config/agent/agent_file.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "common/address.h"
 #include "common/strings.h"
 #include "config/hosts/host_list.h"
-#include "config/text/text_file.h"
-#include "config/text/yaml_values.h"
+#include "config/options/option_file.h"
+#include "config/options/value_types.h"
 
 namespace hvd {
+namespace {
+
+std::vector<std::string> parse_gpu_list(const std::string& text) {
+  if (text == "none") return {};
+  std::vector<std::string> gpus = split_list(text);
+  for (const std::string& gpu : gpus) {
+    check_gpu_name(gpu);
+    if (std::ranges::count(gpus, gpu) > 1) reject("GPU ", gpu, " is listed twice");
+  }
+  return gpus;
+}
+
+// A file has a list. A flag has numbers or UUIDs with commas between, or "none".
+std::vector<std::string> read_gpus(const OptionInput& input) {
+  if (input.source == Source::file) gpus_of(input.node);
+  return parse_list(input, parse_gpu_list);
+}
+
+}  // namespace
 
 ListenAddress parse_listen_address(const std::string& text) {
   if (text.empty())
@@ -32,16 +50,6 @@ ListenAddress parse_listen_address(const std::string& text) {
   return address;
 }
 
-std::vector<std::string> parse_gpu_list(const std::string& text) {
-  if (text == "none") return {};
-  std::vector<std::string> gpus = split_list(text);
-  for (const std::string& gpu : gpus) {
-    check_gpu_name(gpu);
-    if (std::ranges::count(gpus, gpu) > 1) reject("GPU ", gpu, " is listed twice");
-  }
-  return gpus;
-}
-
 std::vector<std::string> parse_user_list(const std::string& text) {
   std::vector<std::string> users = split_list(text);
   if (users.empty()) reject("name at least one user");
@@ -49,34 +57,35 @@ std::vector<std::string> parse_user_list(const std::string& text) {
   return users;
 }
 
+// clang-format off
+Options agent_options(AgentSpec& spec) {
+  const auto read_users = [](const OptionInput& input) { return parse_list(input, parse_user_list); };
+  const auto set_address = [&spec](const OptionInput& input) {
+    spec.listen = input.node.read("an address in quotes", parse_listen_address);
+  };
+  return {
+    {{}, "version", version_value()},
+    {{"--listen"}, "listen", {"ADDR", "", set_address}, "HOST:PORT, or :PORT for every address", cat("port ", kAgentPort)},
+    {{"--credentials"}, "credentials", path_value(spec.credentials, "FILE"), "This host's file from hvdrun credentials"},
+    {{"--slots"}, "slots", count_value(spec.slots, 1, kMaxRanksPerHost), "Slots to give out", "one for each GPU, else for each core"},
+    {{"--gpus"}, "gpus", field_value(spec.gpus, "LIST", "", read_gpus), "GPUs to give out, or 'none'", "all"},
+    {{"--users"}, "users", field_value(spec.users, "LIST", "", read_users), "Who may start jobs", "every user of the authority"},
+    {{"--drain-timeout"}, "drain_timeout", duration_value(spec.drain_timeout), "After SIGTERM, until jobs are stopped", "never"},
+    {{"--allow-root"}, "allow_root", switch_value(spec.allow_root), "Start even as root, and so run every job as root"},
+  };
+}
+// clang-format on
+
 AgentSpec read_agent_file(const std::string& path) {
-  using Node = const Yaml&;
-  const Yaml::Ptr root = parse_yaml(read_text_file(path), path);
-  root->expect(Yaml::Kind::map, "a mapping of keys, such as 'credentials: host.pem'");
-  check_version(*root, "agents' configurations");
+  const Yaml::Ptr root =
+      read_versioned_file(path, "agents' configurations", "credentials: host.pem");
   // Passing over a list that has lost its last name would let everyone in.
   for (const auto& [key, value] : root->entries) {
     if (key->text != "users" || value->kind != Yaml::Kind::null) continue;
     reject(key->location, ": name at least one user, or leave 'users' out to allow all");
   }
-  const std::string folder = std::filesystem::path(resolve_path(path)).parent_path();
-  const auto in_folder = [&](const std::string& text) { return resolve_path(text, folder); };
-  const auto again = [](Node node, const std::vector<std::string>& items, const auto& parse) {
-    return prefix_errors(node.location, [&] { return parse(join(items, ",")); });
-  };
   AgentSpec spec;
-  read_keys(
-      *root,
-      {{"version", [](Node) {}},
-       {"listen",
-        [&](Node n) { spec.listen = n.read("an address in quotes", parse_listen_address); }},
-       {"credentials", [&](Node n) { spec.credentials = n.read("a path", in_folder); }},
-       {"slots", [&](Node n) { spec.slots = count_of(n, 1, kMaxRanksPerHost); }},
-       {"gpus", [&](Node n) { spec.gpus = again(n, gpus_of(n), parse_gpu_list); }},
-       {"users", [&](Node n) { spec.users = again(n, list_of(n, split_list), parse_user_list); }},
-       {"drain_timeout",
-        [&](Node n) { spec.drain_timeout = n.read("a duration", parse_duration); }},
-       {"allow_root", [&](Node n) { spec.allow_root = boolean_of(n); }}});
+  read_keys(agent_options(spec), {*root, Source::file, folder_of(path)});
   return spec;
 }
 

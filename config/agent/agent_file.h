@@ -7,6 +7,8 @@
 
 namespace hvd {
 
+struct Option;
+
 inline constexpr int kAgentPort = 7430;
 
 struct ListenAddress {
@@ -24,11 +26,12 @@ struct AgentSpec {
   bool allow_root = false;
 };
 
-// "HOST:PORT", "[IPV6]:PORT", ":PORT", or a host or a port alone.
+// Takes "HOST:PORT", "[IPV6]:PORT", ":PORT", or a host or a port alone.
 ListenAddress parse_listen_address(const std::string& text);
-// Numbers or UUIDs with commas between, or "none".
-std::vector<std::string> parse_gpu_list(const std::string& text);
 std::vector<std::string> parse_user_list(const std::string& text);
+
+// Returns the agent's flags and keys, bound to `spec`. config/options/option.h defines a row.
+std::vector<Option> agent_options(AgentSpec& spec);
 
 AgentSpec read_agent_file(const std::string& path);
 

@@ -10,7 +10,7 @@
 namespace hvd {
 namespace {
 
-// "3(x2),2" as 3, 3, 2.
+// Expands "3(x2),2" to 3, 3, 2.
 std::vector<int> expand_counts(const std::string& text) {
   std::vector<int> counts;
   for (const std::string& item : split_list(text)) {

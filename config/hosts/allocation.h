@@ -12,7 +12,7 @@
 namespace hvd {
 
 struct Allocation {
-  std::string source;  // The variable that it was read from.
+  std::string source;  // The variable that the hosts were read from.
   std::vector<Host> hosts;
   bool is_slurm = false;
 };

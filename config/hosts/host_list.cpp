@@ -26,7 +26,7 @@ bool is_plain_name(const std::string& name, std::string_view extra = "") {
          std::ranges::all_of(name, allowed);
 }
 
-// A zone has no colon, so one after it starts the number of slots.
+// An IPv6 zone has no colon, so one after it starts the number of slots.
 bool is_ipv6(const std::string& text) {
   const size_t zone = text.find('%');
   return contains(text, ":") && text.size() <= kMaxNameLength &&
@@ -38,7 +38,7 @@ void check_count(size_t count, size_t max) {
   if (count > max) reject("the list has more than ", max, " entries, which is the limit");
 }
 
-// The parts between the commas that are outside brackets.
+// Splits at the commas that are outside brackets.
 std::vector<std::string> split_entries(std::string_view list) {
   std::vector<std::string> entries(1);
   bool in_brackets = false;
@@ -55,7 +55,7 @@ std::vector<std::string> split_entries(std::string_view list) {
   return entries;
 }
 
-// "08-10,12" as 08, 09, 10, 12.
+// Expands "08-10,12" to 08, 09, 10, 12.
 std::vector<std::string> expand_numbers(std::string_view ranges) {
   std::vector<std::string> numbers;
   for (const std::string& range : split(ranges, ',')) {
@@ -130,7 +130,7 @@ std::vector<Host> parse_entry(std::string entry) {
   return hosts;
 }
 
-// The words of a line, with "slots = 4" as one.
+// Returns the words of a line, with "slots = 4" as one.
 std::vector<std::string> words_of_line(std::string line) {
   line.erase(std::min(line.size(), line.find('#')));
   // Text that is pasted from a web page has no-break spaces.

@@ -9,14 +9,13 @@
 namespace hvd {
 
 struct Invocation {
-  enum class Action { run, dry_run, check, check_build, help, version, completion };
+  enum class Action { run, dry_run, check, check_build, help, version, completion, list_options };
 
   Action action = Action::run;
   JobSpec spec;
   bool verbose = false;
   bool json = false;
   bool detach = false;
-  bool interfaces_from_flags = false;
   std::string shell;  // To print a completion script for.
   std::string call_directory;
   std::vector<std::string> notices;

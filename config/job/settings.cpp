@@ -3,102 +3,91 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/strings.h"
-#include "config/text/values.h"
+#include "config/job/job_options.h"
+#include "config/options/value_types.h"
 
 namespace hvd {
 namespace {
 
-using Type = Setting::Type;
+using Type = SettingType;
+using Text = const std::string&;
 
-// clang-format off
-const std::vector<Setting> kSettings{
-    {"params.fusion_threshold_mb", Type::megabytes, "HOROVOD_FUSION_THRESHOLD",
-     {"--fusion-threshold-mb"}, "Most MiB in one fused batch of tensors"},
-    {"params.cycle_time_ms", Type::real, "HOROVOD_CYCLE_TIME", {"--cycle-time-ms"}},
-    {"params.cache_capacity", Type::integer, "HOROVOD_CACHE_CAPACITY", {"--cache-capacity"}},
-    {"params.hierarchical_allreduce", Type::toggle, "HOROVOD_HIERARCHICAL_ALLREDUCE",
-     {"--hierarchical-allreduce"}, "", {"--no-hierarchical-allreduce"}},
-    {"params.hierarchical_allgather", Type::toggle, "HOROVOD_HIERARCHICAL_ALLGATHER",
-     {"--hierarchical-allgather"}, "", {"--no-hierarchical-allgather"}},
-    {"params.torus_allreduce", Type::toggle, "HOROVOD_TORUS_ALLREDUCE",
-     {"--torus-allreduce"}, "", {"--no-torus-allreduce"}},
-    {"autotune.enabled", Type::toggle, "HOROVOD_AUTOTUNE",
-     {"--autotune"}, "", {"--no-autotune"}, "autotune.enabled"},
-    {"autotune.log_file", Type::path, "HOROVOD_AUTOTUNE_LOG",
-     {"--autotune-log-file"}, "", {}, "autotune.enabled"},
-    {"autotune.warmup_samples", Type::integer, "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
-     {"--autotune-warmup-samples"}, "", {}, "autotune.enabled"},
-    {"autotune.steps_per_sample", Type::integer, "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
-     {"--autotune-steps-per-sample"}, "", {}, "autotune.enabled"},
-    {"autotune.bayes_opt_max_samples", Type::integer, "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
-     {"--autotune-bayes-opt-max-samples"}, "", {}, "autotune.enabled"},
-    {"autotune.gaussian_process_noise", Type::fraction, "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
-     {"--autotune-gaussian-process-noise"}, "", {}, "autotune.enabled"},
-    {"timeline.filename", Type::path, "HOROVOD_TIMELINE",
-     {"--timeline-filename"}, "Write a timeline of the operations to this file"},
-    {"timeline.mark_cycles", Type::toggle, "HOROVOD_TIMELINE_MARK_CYCLES",
-     {"--timeline-mark-cycles"}, "", {"--no-timeline-mark-cycles"}, "timeline.filename"},
-    {"stall_check.enabled", Type::negated_toggle, "HOROVOD_STALL_CHECK_DISABLE",
-     {"--stall-check"}, "Report operations that some ranks never start", {"--no-stall-check"}},
-    {"stall_check.warning_time_seconds", Type::integer, "HOROVOD_STALL_CHECK_TIME_SECONDS",
-     {"--stall-check-warning-time-seconds"}, "Seconds until a stall is reported"},
-    {"stall_check.shutdown_time_seconds", Type::integer, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
-     {"--stall-check-shutdown-time-seconds"}, "Seconds until a stall ends the job; 0 is never"},
-    {"library_options.mpi_threads_disable", Type::toggle, "HOROVOD_MPI_THREADS_DISABLE",
-     {"--mpi-threads-disable"}, "", {"--no-mpi-threads-disable"}},
-    {"library_options.num_nccl_streams", Type::integer, "HOROVOD_NUM_NCCL_STREAMS",
-     {"--num-nccl-streams"}},
-    {"library_options.thread_affinity", Type::integer, "HOROVOD_THREAD_AFFINITY",
-     {"--thread-affinity"}},
-    {"library_options.gloo_timeout_seconds", Type::integer, "HOROVOD_GLOO_TIMEOUT_SECONDS",
-     {"--gloo-timeout-seconds"}},
-    {"logging.level", Type::log_level, "HOROVOD_LOG_LEVEL",
-     {"--log-level"}, "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL"},
-    {"logging.with_timestamp", Type::negated_toggle, "HOROVOD_LOG_HIDE_TIME",
-     {"--log-with-timestamp", "--no-log-hide-timestamp"}, "",
-     {"--log-without-timestamp", "--log-hide-timestamp"}},
-};
-// clang-format on
+// This timeline is no file: the script names one when it starts the timeline.
+constexpr const char* kDynamicTimeline = "DYNAMIC";
 
-std::string exported(const Setting& setting, const std::string& value) {
-  if (setting.is_toggle()) return (value == "true") == (setting.type == Type::toggle) ? "1" : "0";
-  if (setting.type == Type::megabytes) return cat(parse_integer(value).value() << 20);
-  return value;
+std::string parse_number(Text text, bool is_fraction) {
+  const double value = parse_real(text).value_or(-1);
+  if (value < 0 || (is_fraction && value > 1)) {
+    reject("expected a number ", is_fraction ? "from 0 to 1" : "of 0 or more", ", not ",
+           in_quotes(text));
+  }
+  return all_digits(cat(value)) ? cat(value, ".0") : cat(value);  // Python prints it so.
+}
+
+std::string parse_log_level(Text text) {
+  const std::vector<std::string> levels{"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"};
+  const auto found = std::ranges::find(levels, lower_case(text), lower_case);
+  if (found == levels.end()) reject("expected one of ", join(levels), ", not ", in_quotes(text));
+  return *found;
+}
+
+std::string read_setting(Type type, const OptionInput& input) {
+  if (type == Type::toggle || type == Type::negated_toggle) return to_yaml(boolean_of(input.node));
+  return input.node.read("a single value", [&](Text text) {
+    if (type == Type::integer || type == Type::megabytes) return cat(parse_count(text, 0, INT_MAX));
+    if (type == Type::level) return parse_log_level(text);
+    if (type != Type::path) return parse_number(text, type == Type::fraction);
+    // Workers open a relative path from their directory, but a job file's starts at the file.
+    const bool resolves = input.source == Source::file && text != kDynamicTimeline;
+    return resolves ? resolve_path(text, input.folder) : text;
+  });
+}
+
+OptionValue describe(Type type) {
+  if (type == Type::toggle || type == Type::negated_toggle) return {"", "boolean"};
+  if (type == Type::integer || type == Type::megabytes) return {"N", cat("integer 0 ", INT_MAX)};
+  if (type == Type::path) return {"FILE", "text"};
+  if (type == Type::level) return {"LEVEL", "level"};
+  return {"N", type == Type::real ? "real" : "fraction"};
+}
+
+std::string to_variable(Type type, Text value) {
+  if (type == Type::toggle) return value == "true" ? "1" : "0";
+  if (type == Type::negated_toggle) return value == "true" ? "0" : "1";
+  return type == Type::megabytes ? cat(parse_integer(value).value() << 20) : value;
 }
 
 }  // namespace
 
-std::string Setting::parse(const std::string& text) const {
-  if (type == Type::integer || type == Type::megabytes) return cat(parse_count(text, 0, INT_MAX));
-  if (type == Type::real || type == Type::fraction) {
-    const double value = parse_real(text).value_or(-1);
-    if (value < 0 || (type == Type::fraction && value > 1)) {
-      reject("expected a number ", type == Type::real ? "of 0 or more" : "from 0 to 1", ", not ",
-             in_quotes(text));
-    }
-    return all_digits(cat(value)) ? cat(value, ".0") : cat(value);  // As Python prints it.
+Option setting(JobSpec& spec, SettingType type, std::vector<std::string> flags, const char* key,
+               const char* variable, const Option::Traits& traits, const char* help) {
+  Option row{
+      std::move(flags), key, describe(type), help ? help : cat("Sets ", variable), "", traits};
+  row.value.set = [&spec, type, key](const OptionInput& input) {
+    spec.settings[key] = read_setting(type, input);
+  };
+  row.value.format = [&spec, type, key] {
+    const std::string value = value_of(spec.settings, key);
+    if (type != Type::path || value.empty()) return value;
+    return yaml_quote(value == kDynamicTimeline ? value : resolve_path(value, spec.workdir));
+  };
+  if (row.value.placeholder.empty() && row.traits.negations.empty()) {
+    row.traits.negations = {"--no-" + row.flags[0].substr(2)};
   }
-  if (type == Type::log_level) {
-    const std::vector<std::string> levels{"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"};
-    const auto found = std::ranges::find(levels, lower_case(text), lower_case);
-    if (found == levels.end()) reject("expected one of ", join(levels), ", not ", in_quotes(text));
-    return *found;
-  }
-  return text;
-}
-
-const std::vector<Setting>& all_settings() {
-  return kSettings;
+  row.traits.horovod = true;
+  row.traits.worker_variable = variable;
+  row.traits.to_worker_variable = [type](Text value) { return to_variable(type, value); };
+  return row;
 }
 
 Environment settings_environment(const std::map<std::string, std::string>& values) {
   Environment variables;
-  for (const Setting& setting : kSettings) {
-    const std::string needed = value_of(values, setting.needs);
-    if (!values.contains(setting.path)) continue;
-    if (!setting.needs.empty() && (needed.empty() || needed == "false")) continue;
-    variables[setting.variable] = exported(setting, values.at(setting.path));
+  for (const auto& [key, value] : values) {
+    const Options& options = default_job_options();
+    const Option::Traits& traits = std::ranges::find(options, key, &Option::key)->traits;
+    const std::string needed = value_of(values, traits.needs_key);
+    if (!traits.needs_key.empty() && (needed.empty() || needed == "false")) continue;
+    variables[traits.worker_variable] = traits.to_worker_variable(value);
   }
   return variables;
 }

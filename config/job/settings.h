@@ -1,43 +1,20 @@
-// Horovod's tuning settings. Each is a flag, a key of a job or configuration file, and in the end a
-// variable for the workers.
+// The types of Horovod's tuning settings. A setting is an option whose value the launcher only
+// checks, keeps as text in JobSpec::settings, and passes to the workers in a variable.
 #pragma once
 
 #include <map>
 #include <string>
-#include <vector>
 
-#include "common/process.h"
+#include "config/options/option.h"
 
 namespace hvd {
 
-struct Setting {
-  enum class Type {
-    toggle,
-    negated_toggle,  // The variable is 1 when the setting is false.
-    integer,
-    megabytes,
-    real,
-    fraction,
-    path,
-    log_level,
-  };
+// The variable of a negated toggle is 1 when the setting is false, and that of megabytes is bytes.
+enum class SettingType { toggle, negated_toggle, integer, megabytes, real, fraction, path, level };
 
-  std::string path;  // "section.key" in a file.
-  Type type;
-  std::string variable;
-  std::vector<std::string> flags;
-  std::string help;
-  std::vector<std::string> negations;  // A toggle's flags that make it false.
-  std::string needs;                   // The setting without which this one is not exported.
-
-  [[nodiscard]] bool is_toggle() const {
-    return type == Type::toggle || type == Type::negated_toggle;
-  }
-  // Checks a value, and returns it as JobSpec::settings holds it. Toggles are "true" or "false".
-  [[nodiscard]] std::string parse(const std::string& text) const;
-};
-
-const std::vector<Setting>& all_settings();
+// Returns a setting's row. Unless it has negations, a toggle gets one that starts with --no-.
+Option setting(JobSpec& spec, SettingType type, std::vector<std::string> flags, const char* key,
+               const char* variable, const Option::Traits& traits = {}, const char* help = nullptr);
 
 Environment settings_environment(const std::map<std::string, std::string>& values);
 

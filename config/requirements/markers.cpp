@@ -17,29 +17,29 @@ class Evaluator {
   Evaluator(const std::string& marker, const Environment& values)
       : marker_(marker), rest_(marker), values_(values) {}
 
-  bool whole() {
+  bool evaluate() {
     check(std::ranges::count(marker_, '(') <= 32);
-    const bool result = either();
+    const bool result = parse_or();
     check(trim(rest_).empty());
     return result;
   }
 
  private:
-  bool either() {
-    bool result = both();
-    while (take("or")) result |= both();
+  bool parse_or() {
+    bool result = parse_and();
+    while (take("or")) result |= parse_and();
     return result;
   }
 
-  bool both() {
-    bool result = term();
-    while (take("and")) result &= term();
+  bool parse_and() {
+    bool result = parse_term();
+    while (take("and")) result &= parse_term();
     return result;
   }
 
-  bool term() {
+  bool parse_term() {
     if (take("(")) {
-      const bool result = either();
+      const bool result = parse_or();
       check(take(")"));
       return result;
     }
@@ -99,7 +99,7 @@ class Evaluator {
 }  // namespace
 
 bool marker_holds(const std::string& marker, const std::map<std::string, std::string>& values) {
-  return Evaluator(marker, values).whole();
+  return Evaluator(marker, values).evaluate();
 }
 
 }  // namespace hvd

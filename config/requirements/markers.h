@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-// One that cannot be read throws.
+// Throws if the marker cannot be parsed.
 bool marker_holds(const std::string& marker, const std::map<std::string, std::string>& values);
 
 }  // namespace hvd

@@ -28,17 +28,18 @@ std::string take_name(std::string& text) {
   return name;
 }
 
-// "name", "name=1.2", "name=1.2.3=build", "name>=1.2,<2", "name 1.2.* build", "channel::name".
+// Takes "name", "name=1.2", "name=1.2.3=build", "name>=1.2,<2", "name 1.2.* build" or
+// "channel::name".
 Requirement parse_conda(std::string text) {
   if (const size_t channel = text.rfind("::"); channel != std::string::npos) {
     text.erase(0, channel + 2);
   }
   Requirement requirement{.conda = true, .name = take_name(text)};
-  constexpr std::string_view kJoiners = "=!<>~,|";
+  constexpr std::string_view kOperators = "=!<>~,|";
   const size_t cut = text.find_last_of("= ");
   if (cut != std::string::npos && cut > 0 && cut + 1 < text.size() &&
-      kJoiners.find(trim(text.substr(0, cut)).back()) == std::string::npos &&
-      kJoiners.find(text[cut + 1]) == std::string::npos) {
+      kOperators.find(trim(text.substr(0, cut)).back()) == std::string::npos &&
+      kOperators.find(text[cut + 1]) == std::string::npos) {
     requirement.build = text.substr(cut + 1);
     text = std::string(trim(text.substr(0, cut)));
     // With a build, "=1.2" is that very version.
@@ -48,7 +49,7 @@ Requirement parse_conda(std::string text) {
   return requirement;
 }
 
-// pip's -i and -f, whose URL or path may follow without a blank.
+// Recognises pip's -i and -f, whose URL or path may follow without a blank.
 bool is_location_option(const std::string& word) {
   const bool is_known = word.starts_with("-i") || word.starts_with("-f");
   return is_known && (word.size() == 2 || contains(word, "/"));

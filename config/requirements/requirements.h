@@ -12,7 +12,7 @@ struct Requirement {
   std::string name;
   std::string specifier;
   std::string build;      // A pattern for conda's build string.
-  std::string marker;     // When it applies at all.
+  std::string marker;     // The requirement applies only where this holds.
   bool optional = false;  // A constraint: a package that is absent is no difference.
 };
 
@@ -21,7 +21,7 @@ struct Requirements {
   std::vector<std::string> unchecked;  // Lines that name no package, such as a bare URL.
 };
 
-// A .yml or .yaml file is conda's. Of pip's, one with "constraint" in its name holds constraints.
+// A .yml or .yaml file is conda's. A pip file with "constraint" in its name holds constraints.
 Requirements read_requirements(const std::string& path);
 
 // What one host has.
@@ -31,7 +31,7 @@ struct Installed {
     std::string build;
   };
 
-  // By canonical_name.
+  // Both maps of packages are by canonical_name().
   std::map<std::string, Package> conda;
   std::map<std::string, Package> python;
   std::map<std::string, std::string> markers;

@@ -16,7 +16,7 @@ namespace hvd {
 namespace {
 
 // 1.0.dev1 < 1.0a1 < 1.0rc1 < 1.0 < 1.0.post1
-enum class Phase { development, before, release, after };
+enum class Phase { development, pre_release, release, post_release };
 
 struct Version {
   using Suffix = std::tuple<Phase, std::string, int64_t>;
@@ -26,12 +26,13 @@ struct Version {
   std::vector<Suffix> suffixes;
 };
 
-// The runs of digits and of letters.
+// Restarts_run the runs of digits and of letters.
 std::vector<std::string> tokens_of(std::string_view text) {
   std::string spaced;
   for (const unsigned char c : text) {
-    const bool turns = !spaced.empty() && (std::isdigit(c) != 0) != all_digits({&spaced.back(), 1});
-    if (turns) spaced += ' ';
+    const bool starts_run =
+        !spaced.empty() && (std::isdigit(c) != 0) != all_digits({&spaced.back(), 1});
+    if (starts_run) spaced += ' ';
     spaced += std::isalnum(c) != 0 ? static_cast<char>(c) : ' ';
   }
   return split_words(spaced);
@@ -53,8 +54,8 @@ Version parse_version(const std::string& original) {
     if (!number) {
       const std::string word = synonyms.contains(token) ? synonyms.at(token) : token;
       const Phase phase = word == "dev"    ? Phase::development
-                          : word == "post" ? Phase::after
-                                           : Phase::before;
+                          : word == "post" ? Phase::post_release
+                                           : Phase::pre_release;
       version.suffixes.emplace_back(phase, word, 0);
       numbered = false;
     } else if (version.suffixes.empty()) {
@@ -62,7 +63,7 @@ Version parse_version(const std::string& original) {
     } else if (!std::exchange(numbered, true)) {
       std::get<2>(version.suffixes.back()) = *number;
     } else {
-      version.suffixes.emplace_back(Phase::after, "", *number);
+      version.suffixes.emplace_back(Phase::post_release, "", *number);
     }
   }
   return version;
@@ -122,7 +123,7 @@ std::strong_ordering compare_versions(const std::string& a, const std::string& b
   return key(versions[0]) <=> key(versions[1]);
 }
 
-// It never stops early, so that one call finds any mistake in the specifier.
+// This function never stops early, so that one call finds any mistake in the specifier.
 bool satisfies(const std::string& version, const std::string& specifier) {
   bool any = false;
   for (const std::string& alternative : split(specifier, '|')) {

@@ -10,7 +10,7 @@ namespace hvd {
 std::strong_ordering compare_versions(const std::string& a, const std::string& b);
 
 // Whether `version` meets a specifier such as ">=1.2,<2", "~=1.4", "1.2.*", "=1.2" or "1.0|1.2".
-// Any meets an empty one. One that makes no sense throws.
+// Every version meets an empty specifier. An invalid specifier throws.
 bool satisfies(const std::string& version, const std::string& specifier);
 
 }  // namespace hvd

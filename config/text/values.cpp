@@ -14,7 +14,7 @@ namespace {
 const std::map<std::string, Via> kVias{
     {"ssh", Via::ssh}, {"srun", Via::srun}, {"command", Via::command}, {"agent", Via::agent}};
 
-// A shell's own idea of it keeps the symbolic links, which are more often the same on every host.
+// The shell's $PWD keeps the symbolic links, which are more often the same on every host.
 std::filesystem::path current_directory() {
   const char* logical = std::getenv("PWD");
   std::error_code ignored;
@@ -129,9 +129,21 @@ Via parse_via(const std::string& text) {
   return found->second;
 }
 
-std::string via_name(Via via) {
+std::string format_value(Via via) {
   const auto found = std::ranges::find(kVias, via, [](const auto& entry) { return entry.second; });
   return found == kVias.end() ? "" : found->first;
+}
+
+std::string format_value(PortRange range) {
+  return cat(range.first, '-', range.last);
+}
+
+std::string format_value(JobSpec::Elastic::Cooldown range) {
+  return cat('[', range.shortest, ", ", range.longest, ']');
+}
+
+std::string format_value(const std::vector<int>& ranks) {
+  return cat('"', join(ranks, ","), '"');
 }
 
 void check_gpu_name(const std::string& name) {

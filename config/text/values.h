@@ -16,7 +16,7 @@ template <typename... Parts>
   fail(ErrorKind::invalid_argument, parts...);
 }
 
-// Runs `read`, and puts "<place>: " before the message of an Error that it throws.
+// Runs `read`, and puts "<location>: " before the message of an Error that it throws.
 template <typename Read>
 auto prefix_errors(const std::string& location, const Read& read) {
   try {
@@ -28,28 +28,33 @@ auto prefix_errors(const std::string& location, const Read& read) {
 
 int parse_count(const std::string& text, int min, int max);
 int parse_port(const std::string& text);
-// A number, or "auto" for none.
+// Takes a number, or "auto", for which it returns none.
 std::optional<int> parse_np(const std::string& text);
-// Seconds, from "90", "90s", "500ms", "5m" or "2h".
+// Returns the seconds of "90", "90s", "500ms", "5m" or "2h".
 double parse_duration(const std::string& text);
 inline constexpr double kMinTimeout = 0.1;
-// The same, but no less than that.
+// A timeout is a duration of at least kMinTimeout.
 double parse_timeout(const std::string& text);
-// Two durations, from 1 s to 1 h.
+// Takes two durations, from 1 s to 1 h.
 JobSpec::Elastic::Cooldown parse_cooldown(const std::vector<std::string>& texts);
 PortRange parse_port_range(const std::string& text);
-// In order and without repeats, from a list such as "0,4-7".
+// Returns the ranks of a list such as "0,4-7", in order and without repeats.
 std::vector<int> parse_ranks(const std::string& text);
-// Interface names, addresses and CIDRs, with commas between.
+// Takes interface names, addresses and CIDRs, with commas between.
 std::vector<std::string> parse_interfaces(const std::string& text);
 Via parse_via(const std::string& text);
-std::string via_name(Via via);
 void check_variable_name(const std::string& name);
 void check_gpu_name(const std::string& name);
 
+// Each returns YAML that the parser above reads as the same value.
+std::string format_value(Via via);
+std::string format_value(PortRange range);
+std::string format_value(JobSpec::Elastic::Cooldown range);
+std::string format_value(const std::vector<int>& ranks);
+
 // Expands a leading "~/" and makes the path absolute. An empty `base` is the current directory.
 std::string resolve_path(const std::string& path, const std::string& base = "");
-// The same for a path. The bare name of an environment or a program stays as it is.
+// Resolves only a path. The bare name of an environment or a program stays as it is.
 std::string resolve_name_or_path(const std::string& text, const std::string& base = "");
 // A discovery script is a file's path or a shell command. This makes either hold in any directory.
 std::string resolve_script(const std::string& text, const std::string& base = "");

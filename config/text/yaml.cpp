@@ -212,7 +212,7 @@ Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
   Builder builder(source);
   try {
     YAML::Parser parser(stream);
-    // On some input that it cannot read, it finds empty documents for ever.
+    // On some input that it cannot read, the parser finds empty documents for ever.
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents) {
       if (documents == 100) reject(source, ": this is not one YAML document");
     }

@@ -12,7 +12,7 @@
 namespace hvd {
 
 inline constexpr int kMaxYamlDepth = 32;
-// With every alias counted as a copy of what it stands for.
+// These two limits count every alias as a copy of what it stands for.
 inline constexpr size_t kMaxYamlNodes = 1'000'000;
 inline constexpr size_t kMaxYamlBytes = size_t{64} << 20;
 
@@ -26,12 +26,12 @@ struct Yaml {
   std::vector<Ptr> items;
   std::vector<std::pair<Ptr, Ptr>> entries;  // The keys are distinct scalars.
 
-  // Null if the map lacks the key, or has no value for it.
+  // Returns null if the map lacks the key, or has no value for it.
   [[nodiscard]] const Yaml* find(const std::string& key) const;
-  // Throws unless this is of that kind. `wanted` completes "expected ...".
+  // Throws unless this node is of that kind. `wanted` completes "expected ...".
   const Yaml& expect(Kind kind, const std::string& wanted) const;
 
-  // Applies `parse` to a scalar's text, and puts the place into its errors.
+  // Applies `parse` to a scalar's text, and puts the location into its errors.
   template <typename Parse>
   auto read(const std::string& wanted, const Parse& parse) const {
     expect(Kind::scalar, wanted);

@@ -50,7 +50,7 @@ need_build_packages() {
   need_system_packages build-essential cmake ninja-build ccache pkg-config git ca-certificates \
     python3-dev python3-venv openssh-client "${boost[@]}" libgrpc++-dev libprotobuf-dev \
     protobuf-compiler protobuf-compiler-grpc libssl-dev libc-ares-dev libre2-dev zlib1g-dev \
-    libyaml-cpp-dev libicu-dev nlohmann-json3-dev libspdlog-dev libcli11-dev "$@"
+    libyaml-cpp-dev libicu-dev nlohmann-json3-dev libspdlog-dev "$@"
 }
 
 # need_conda_packages PREFIX SPEC... makes a conda-forge environment there.

@@ -29,16 +29,19 @@ void command(const std::string& text) {
 
 void subcommand(const std::string& text) {
   const Subcommand logs{
-      "logs", "JOB", "", {{{"-f", "--follow"}}, {{"--ranks"}, "LIST"}, {{"-n", "--tail"}, "N"}}};
-  const auto arguments = parse_arguments(logs, split(up_to_nul(text), '\n'));
+      "logs",
+      "JOB",
+      "",
+      {{{"-f", "--follow"}}, {{"--ranks"}, "", {"LIST"}}, {{"-n", "--tail"}, "", {"N"}}}};
+  const auto arguments = logs.parse(split(up_to_nul(text), '\n'));
   if (!arguments) return;
   std::vector<std::string> plain;
-  for (const auto& [flag, value] : arguments->given) {
+  for (const auto& [flag, value] : arguments->values) {
     plain.push_back(flag == "--follow" ? flag : cat(flag, '=', value));
   }
   plain.insert(plain.end(), {"--", arguments->operand});
-  const auto again = surely(text, [&] { return parse_arguments(logs, plain); });
-  require(again && again->given == arguments->given && again->operand == arguments->operand,
+  const auto again = surely(text, [&] { return logs.parse(plain); });
+  require(again && again->values == arguments->values && again->operand == arguments->operand,
           "the arguments change when they are spelled out");
 }
 

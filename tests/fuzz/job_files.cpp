@@ -12,16 +12,16 @@ namespace {
 
 void job(const std::string& bytes) {
   static const std::string hosts = scratch_file("hosts", "a slots=2\nb\n");
-  JobSpec spec;
-  std::vector<std::string> notices;
-  read_job_file(scratch_file("job.yaml", bytes), spec, notices);
+  Invocation invocation;
+  const JobSpec& spec = invocation.spec;
+  read_job_file(scratch_file("job.yaml", bytes), invocation);
   require_round_trip(spec);
 }
 
 void config(const std::string& bytes) {
-  JobSpec spec;
-  std::vector<std::string> notices;
-  read_config_file(scratch_file("config.yaml", bytes), spec, notices);
+  Invocation invocation;
+  const JobSpec& spec = invocation.spec;
+  read_config_file(scratch_file("config.yaml", bytes), invocation);
   require(spec.command.empty() && spec.hosts.empty(), "a configuration file has set a job's key");
   require_round_trip(spec);
 }

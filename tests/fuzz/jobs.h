@@ -23,9 +23,9 @@ inline void require_round_trip(JobSpec spec) {
   const std::string text = format_job_file(spec);
   // A job file cannot hold bytes that are not UTF-8, and its reader refuses their replacement.
   if (contains(normalise_text(text), "\uFFFD")) return;
-  JobSpec again;
-  std::vector<std::string> notices;
-  surely(text, [&] { read_job_file(scratch_file("again.yaml", text), again, notices); });
+  Invocation invocation;
+  const JobSpec& again = invocation.spec;
+  surely(text, [&] { read_job_file(scratch_file("again.yaml", text), invocation); });
   require(again.command == spec.command && again.env == spec.env && again.hosts == spec.hosts &&
               format_job_file(again) == text,
           "this job:\n", text, "is read as:\n", format_job_file(again));

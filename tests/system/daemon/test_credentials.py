@@ -73,8 +73,11 @@ def test_a_lost_or_damaged_authority_is_never_replaced(authority, damage):
         ("--users " + "u" * 65, "at most 64"),
         ("--hosts a,b --aliases c", "exactly one host"),
         ("--hosts a --days 0", "--days: expected a whole number"),
-        ("--host a", "did you mean"),
-        ("--hosts", "needs LIST"),
+        ("--hosst a", "did you mean"),
+        ("--host a", "ambiguous"),
+        ("--hosts a --hostfile b", "excludes"),
+        ("--hosts a -H b", "given twice"),
+        ("--hosts", "needs a value: LIST"),
         ("--hosts a b", "unexpected 'b'"),
     ],
 )

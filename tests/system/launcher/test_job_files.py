@@ -5,7 +5,7 @@ import re
 import jsonschema
 import pytest
 import yaml
-from support import ROOT, hvdrun
+from support import ROOT, Launch, hvdrun
 
 CONFIG = ROOT / "config"
 SCHEMA = json.loads((CONFIG / "job.schema.json").read_text())
@@ -127,12 +127,17 @@ def test_a_variable_beyond_the_kernels_limit_is_named(tmp_path):
     assert "'BIG' has 5000004 bytes" in hvdrun(tmp_path / "job.yaml").check(126).stderr
 
 
+def test_the_schema_and_the_docs_table_are_those_of_the_table_of_options():
+    with Launch([ROOT / "scripts/generate", "--check"]) as check:
+        check.finish().check()
+
+
 def mappings():
     """A job, the mapping in it, and the keys that the schema allows there."""
     job = {"command": "x"}
     yield job, job, SCHEMA["properties"]
     job = {"command": "x", "hosts": [{"name": "a"}]}
-    yield job, job["hosts"][0], SCHEMA["$defs"]["host"]["properties"]
+    yield job, job["hosts"][0], SCHEMA["$defs"]["host_mapping"]["properties"]
     for name, section in SCHEMA["properties"].items():
         if "properties" in section:
             job = {"command": "x", name: {"min_np": 1} if name == "elastic" else {}}

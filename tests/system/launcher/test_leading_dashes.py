@@ -51,24 +51,3 @@ def test_an_environments_name_is_no_option_of_conda(tmp_path):
         result = hvdrun(source, "-np", 1, "true", env={"CONDA_EXE": tmp_path / "conda"}).check(2)
         assert "'--stack' for an option" in result.stderr
     assert not (tmp_path / "called").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("requirements.txt", "", "names no package"),
-        ("constraints.txt", "# pip freeze failed\n--pre\n-i https://a.test/\n", "names no package"),
-        ("requirements.txt", "-e .\n", "names no package"),
-        ("environment.yml", "dependencies: []", "names no package"),
-        ("environment.yml", "dependencies: [pip: []]", "names no package"),
-        ("requirements.txt", "pytest\n- numpy==0.1\n", "requirements.txt:2: expected a package"),
-        ("requirements.txt", "pytest\n-flax==0.1\n", "requirements.txt:2: expected a package"),
-    ],
-)
-def test_an_expect_file_that_checks_nothing_or_hides_a_package_is_an_error(
-    name, text, message, tmp_path
-):
-    (tmp_path / name).write_text(text)
-    for mode in ([], ["check"], ["--min-np", 1]):
-        result = hvdrun(*mode, "-np", 1, "--expect", tmp_path / name, "true").check(2)
-        assert message in result.stderr

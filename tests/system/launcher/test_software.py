@@ -122,3 +122,24 @@ def test_check_finds_every_problem_and_gives_each_a_fix(make_hosts, tmp_path):
         (["host1", "host2"], "it cannot connect to"),
     ]
     assert all(problem["fix"] for problem in report["problems"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("requirements.txt", "", "names no package"),
+        ("constraints.txt", "# pip freeze failed\n--pre\n-i https://a.test/\n", "names no package"),
+        ("requirements.txt", "-e .\n", "names no package"),
+        ("environment.yml", "dependencies: []", "names no package"),
+        ("environment.yml", "dependencies: [pip: []]", "names no package"),
+        ("requirements.txt", "pytest\n- numpy==0.1\n", "requirements.txt:2: expected a package"),
+        ("requirements.txt", "pytest\n-flax==0.1\n", "requirements.txt:2: expected a package"),
+    ],
+)
+def test_an_expect_file_that_checks_nothing_or_hides_a_package_is_an_error(
+    name, text, message, tmp_path
+):
+    (tmp_path / name).write_text(text)
+    for mode in ([], ["check"], ["--min-np", 1]):
+        result = hvdrun(*mode, "-np", 1, "--expect", tmp_path / name, "true").check(2)
+        assert message in result.stderr
