@@ -53,9 +53,9 @@ Outcome issue(const SubcommandArguments& arguments) {
   arguments.with("--days", [&](Text v) { request.days = parse_count(v, 1, 10000); });
   const bool is_new = !has_authority(request.directory);
   if (request.hosts.empty() && request.users.empty() && (is_new || request.renew)) {
-    reject(
-        is_new ? cat("there is no authority in ", request.directory, " yet") : "--renew needs names",
-        "; give --hosts or --users");
+    reject(is_new ? cat("there is no authority in ", request.directory, " yet")
+                  : "--renew needs names",
+           "; give --hosts or --users");
   }
   if (is_new && !arguments.has("--users")) {
     const passwd* self = ::getpwuid(::geteuid());

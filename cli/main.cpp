@@ -68,8 +68,9 @@ Outcome perform(const std::string& program, Invocation& invocation) {
     return print(cat(program == "horovodrun" ? kApiLevel : HVDRUN_VERSION, '\n'));
   }
   if (action == Action::check_build) return print(check_build_text());
-  if (action == Action::completion)
+  if (action == Action::completion) {
     return print(completion_script(invocation.shell, all_subcommands()));
+  }
   if (action == Action::list_options) return print(option_list_json());
   if (invocation.json && action != Action::check && !invocation.detach) {
     reject("--json is only for --detach and for check, jobs, status and stop");

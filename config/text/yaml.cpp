@@ -225,7 +225,8 @@ Yaml::Ptr parse_yaml(const std::string& text, const std::string& source) {
 std::string yaml_quote(const std::string& text) {
   YAML::Emitter emitter;
   emitter << YAML::DoubleQuoted << text;
-  return emitter.c_str();
+  // yaml-cpp leaves DEL as it is, which other readers refuse.
+  return join(split(emitter.c_str(), '\x7f'), "\\x7f");
 }
 
 }  // namespace hvd

@@ -14,6 +14,12 @@ bool has(const Json& object, const char* key) {
   return object.contains(key) && !object[key].is_null();
 }
 
+// The library's own error for a wrong type would not name the key.
+std::string text_at(const Json& object, const char* key) {
+  if (!object.at(key).is_string()) reject("'", key, "' must be text");
+  return object[key];
+}
+
 // The library would wrap a number that is out of range, and round a fraction.
 int integer_at(const Json& object, const char* key) {
   const Json& value = object.at(key);
@@ -24,7 +30,7 @@ int integer_at(const Json& object, const char* key) {
 }
 
 double time_at(const Json& object, const char* key) {
-  const double seconds = object.at(key);
+  const double seconds = object.at(key).is_number() ? object[key].get<double>() : -1;
   if (seconds < 0 || seconds > 1e11) reject("'", key, "' must be a time");
   return seconds;
 }
@@ -36,8 +42,8 @@ const Json::array_t& list_at(const Json& object, const char* key) {
 }
 
 JobRecord::Rank rank_from(const Json& object) {
-  JobRecord::Rank rank{integer_at(object, "rank"), object.at("host"),
-                       integer_at(object, "local_rank"), object.at("state")};
+  JobRecord::Rank rank{integer_at(object, "rank"), text_at(object, "host"),
+                       integer_at(object, "local_rank"), text_at(object, "state")};
   if (has(object, "exit_code")) rank.exit = {.code = integer_at(object, "exit_code")};
   if (has(object, "signal")) rank.exit = {.signal = integer_at(object, "signal")};
   return rank;
@@ -47,20 +53,20 @@ JobRecord record_from(const Json& object, Ranks ranks) {
   if (const int version = integer_at(object, "version"); version != kRecordVersion) {
     reject("this hvdrun reads records of version ", kRecordVersion, ", not ", version);
   }
-  JobRecord record{.id = object.at("id"),
-                   .state = object.at("state"),
+  JobRecord record{.id = text_at(object, "id"),
+                   .state = text_at(object, "state"),
                    .command = object.at("command"),
-                   .workdir = object.at("workdir"),
-                   .host = object.at("host"),
+                   .workdir = text_at(object, "workdir"),
+                   .host = text_at(object, "host"),
                    .pid = integer_at(object, "pid"),
                    .detached = object.at("detached"),
                    .attempt = integer_at(object, "attempt"),
                    .size = static_cast<int>(list_at(object, "ranks").size()),
                    .started = time_at(object, "started"),
                    .updated = time_at(object, "updated")};
-  if (has(object, "name")) record.name = object["name"];
-  if (has(object, "report")) record.report = object["report"];
-  if (has(object, "output_error")) record.output_error = object["output_error"];
+  if (has(object, "name")) record.name = text_at(object, "name");
+  if (has(object, "report")) record.report = text_at(object, "report");
+  if (has(object, "output_error")) record.output_error = text_at(object, "output_error");
   if (has(object, "ended")) record.ended = time_at(object, "ended");
   if (has(object, "status")) record.status = integer_at(object, "status");
   if (has(object, "failed_rank")) record.failed_rank = integer_at(object, "failed_rank");
@@ -68,7 +74,8 @@ JobRecord record_from(const Json& object, Ranks ranks) {
     for (const Json& rank : list_at(object, "ranks")) record.ranks.push_back(rank_from(rank));
   }
   for (const Json& event : list_at(object, "events")) {
-    record.events.push_back({time_at(event, "time"), event.at("kind"), event.at("text")});
+    record.events.push_back(
+        {time_at(event, "time"), text_at(event, "kind"), text_at(event, "text")});
   }
   return record;
 }

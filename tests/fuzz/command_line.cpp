@@ -15,7 +15,9 @@ void job(const std::string& text) {
       scratch_file("config.yaml", "params: {cycle_time_ms: 2}\nautotune: {enabled: true}\n"),
       scratch_file("job.yaml", "command: python train.py\nhosts: [c:2]\nsoftware: {conda: x}\n"),
       scratch_file("elastic.yaml", "command: [x]\nelastic: {discovery_script: cat hosts}\n")};
-  require_round_trip(parse_command_line(split(up_to_nul(text), '\n')).spec);
+  const JobSpec spec = parse_command_line(split(up_to_nul(text), '\n')).spec;
+  // A job file cannot hold words that are not UTF-8.
+  if (!contains(normalise_text(' ' + up_to_nul(text)), "\uFFFD")) require_round_trip(spec);
 }
 
 // Whatever follows the options reaches the program unchanged.

@@ -151,6 +151,8 @@ def test_unreadable_records_are_named_and_hide_no_other(store):
     result = hvdrun("jobs").check()
     assert len(result.stdout.splitlines()) == 3 and len(result.messages) == 3
     assert "records of version 1, not 2" in hvdrun("status", "0000000a").check(2).stderr
+    copy_of(folder, "0000000e", workdir=7)
+    assert "record.json: 'workdir' must be text" in hvdrun("status", "0000000e").check(2).stderr
     assert kinds_of_events(status("0000000d")) == ["grew"]
 
 

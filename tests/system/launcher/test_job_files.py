@@ -47,9 +47,10 @@ def test_hosts_keep_their_names_and_anchors_work(dry_run):
 @pytest.mark.parametrize("example", sorted(CONFIG.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_examples_are_valid_and_so_is_what_they_resolve_to(example, dry_run):
     VALIDATOR.validate(yaml.safe_load(example.read_text()))
-    resolved = hvdrun(example, "--dry-run", "-x", 'A=\t"é\\\n').check().stdout
+    odd = '\t"é\\\n\r\x1b\x7f\x85\xa0\ufeff😀'
+    resolved = hvdrun(example, "--dry-run", "-x", f"A={odd}").check().stdout
     VALIDATOR.validate(yaml.safe_load(resolved))
-    assert yaml.safe_load(resolved)["env"]["A"] == '\t"é\\\n'
+    assert yaml.safe_load(resolved)["env"]["A"] == odd
     assert dry_run(resolved).check().stdout == resolved
 
 
