@@ -14,7 +14,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from crew import Crew, figure, print_table
+from resident_job import ResidentJob
+from tables import figure, print_table
 
 WORKER = Path(__file__).resolve().with_name("allreduce_torch_worker.py")
 SIZES = {"4 B": 4, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
@@ -49,23 +50,23 @@ def random_sizes() -> dict[str, int]:
     return {f"{4 * count:,} B": 4 * count for count in counts}
 
 
-def is_crowded(ranks: int) -> bool:
+def is_oversubscribed(ranks: int) -> bool:
     return ranks > len(os.sched_getaffinity(0))
 
 
-def start(library: str, ranks: int, peers: Path) -> Crew:
+def start(library: str, ranks: int, peers: Path) -> ResidentJob:
     worker = ["-np", ranks, sys.executable, WORKER]
     if library in ("hvdrun", "gloo"):
-        return Crew(["hvdrun", *worker, library], ranks, GLOO_SOCKET_IFNAME="lo")
+        return ResidentJob(["hvdrun", *worker, library], ranks, GLOO_SOCKET_IFNAME="lo")
     launcher: list[object] = [peers / library / "bin/mpirun"]
     if library == "openmpi":
         yielding = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
-        launcher += yielding if is_crowded(ranks) else ["--use-hwthread-cpus"]
+        launcher += yielding if is_oversubscribed(ranks) else ["--use-hwthread-cpus"]
     libmpi = str(peers / library / "lib/libmpi.so")
-    return Crew([*launcher, *worker, "mpi4py"], ranks, MPI4PY_LIBMPI=libmpi, **OPEN_MPI)
+    return ResidentJob([*launcher, *worker, "mpi4py"], ranks, MPI4PY_LIBMPI=libmpi, **OPEN_MPI)
 
 
-def measure(crews: dict[str, Crew], who: list[Contender], size: int, turns: int) -> list[float]:
+def measure(jobs: dict[str, ResidentJob], who: list[Contender], size: int, turns: int) -> list[float]:
     """Each contender's median microseconds."""
     print(f"allreduce of {size} bytes", file=sys.stderr)
     times: list[list[float]] = [[] for _ in who]
@@ -73,18 +74,18 @@ def measure(crews: dict[str, Crew], who: list[Contender], size: int, turns: int)
         for own, (library, form, dtype) in zip(times, who):
             # A call that takes a millisecond needs few samples, whatever makes it slow.
             samples = 15 if own and min(own) < 1000 else 2
-            own += crews[library].call("sample", form, dtype, size, samples)[0]
+            own += jobs[library].call("sample", form, dtype, size, samples)[0]
     return [statistics.median(own) for own in times]
 
 
 def compare(
-    title: str, crews: dict[str, Crew], sizes: dict[str, int], halves: bool, turns: int
+    title: str, jobs: dict[str, ResidentJob], sizes: dict[str, int], halves: bool, turns: int
 ) -> None:
-    present = {name: who for name, who in CONTENDERS.items() if who.library in crews}
+    present = {name: who for name, who in CONTENDERS.items() if who.library in jobs}
     contenders = {**present, **(HALVES if halves else {})}
     columns = []
     for size in sizes.values():
-        times = measure(crews, list(contenders.values()), size, turns)
+        times = measure(jobs, list(contenders.values()), size, turns)
         (named, unnamed, gloo, *mpis), narrow = times[: len(present)], times[len(present) :]
         ratios = [max(named, unnamed) / peer for peer in (gloo, min(mpis))]
         shares = [f"{unnamed / max(narrow):.0%}"] if narrow else []
@@ -104,16 +105,16 @@ def main() -> None:
     for ranks in options.ranks:
         with contextlib.ExitStack() as stack:
             # MPICH spins for a rank that is waiting for its core.
-            libraries = ["hvdrun", "gloo", "openmpi", *["mpich"] * (not is_crowded(ranks))]
-            crews = {name: stack.enter_context(start(name, ranks, peers)) for name in libraries}
-            for crew in crews.values():
-                crew.await_ranks()
+            libraries = ["hvdrun", "gloo", "openmpi", *["mpich"] * (not is_oversubscribed(ranks))]
+            jobs = {name: stack.enter_context(start(name, ranks, peers)) for name in libraries}
+            for job in jobs.values():
+                job.await_ranks()
             title = f"Microseconds, {ranks} ranks"
             if ranks == 2:
-                compare(title, crews, SIZES, halves=True, turns=7)
-                compare(f"{title}, random sizes", crews, random_sizes(), halves=False, turns=5)
+                compare(title, jobs, SIZES, halves=True, turns=7)
+                compare(f"{title}, random sizes", jobs, random_sizes(), halves=False, turns=5)
             else:
-                compare(title, crews, SIZES, halves=False, turns=5)
+                compare(title, jobs, SIZES, halves=False, turns=5)
 
 
 if __name__ == "__main__":

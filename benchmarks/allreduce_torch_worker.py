@@ -1,4 +1,4 @@
-"""One rank of allreduce_torch.py. Arguments: hvdrun|gloo|mpi4py, and the crew's path."""
+"""One rank of allreduce_torch.py. Arguments: hvdrun|gloo|mpi4py, and the job's path."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Callable
 
 import torch
 import torch.distributed as dist
-from crew import serve
+from resident_job import serve
 from torch import Tensor
 
 import horovod.torch as hvd

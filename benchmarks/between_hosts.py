@@ -19,7 +19,7 @@ from contenders import (
     run_section,
     take_turns,
 )
-from crew import figure, print_table
+from tables import figure, print_table
 from tests.support.hosts import Hosts
 
 

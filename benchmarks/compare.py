@@ -21,7 +21,7 @@ SCRIPTS = {
     "allreduce": "one_host.py allreduce",
     "collectives": "one_host.py collectives",
     "random-sizes": "one_host.py random-sizes",
-    "crowded": "one_host.py crowded",
+    "oversubscribed": "one_host.py oversubscribed",
     "between-hosts": "between_hosts.py speed",
     "slow-links": "between_hosts.py slow-links",
     "traffic": "between_hosts.py traffic",

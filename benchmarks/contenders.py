@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Callable
 
-from crew import figure
+from tables import figure
 from tests.support.hosts import Hosts, why_no_hosts
 
 import horovod

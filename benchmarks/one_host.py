@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from contenders import Contender, Placement, bytes_in, ratios, row, run_section, take_turns
-from crew import figure, print_table
+from tables import figure, print_table
 
 SEED = 1
 
@@ -77,7 +77,7 @@ def random_sizes(scratch: Path) -> None:
     compare_by_case("Microseconds, 3 ranks", cases, [three.hvdrun(), three.open_mpi()], 3)
 
 
-def crowded(scratch: Path) -> None:
+def oversubscribed(scratch: Path) -> None:
     sizes = ["4 B", "4 KiB", "256 KiB", "4 MiB", "16 MiB"]
     cases = cases_of("allreduce", sizes)
     rows = []
@@ -98,7 +98,7 @@ def main() -> None:
         "allreduce": allreduce,
         "collectives": collectives,
         "random-sizes": random_sizes,
-        "crowded": crowded,
+        "oversubscribed": oversubscribed,
     }
     run_section(__doc__, sections)
 

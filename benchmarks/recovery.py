@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 WORKER = str(Path(__file__).with_name("recovery_worker.py"))
-PATIENCE = 120
+TIMEOUT = 120
 
 
 class Step(NamedTuple):
@@ -43,7 +43,7 @@ class Job:
 
     def first_steps(self, after: int, size: int | None = None) -> list[Step]:
         """Those of the ranks of a later generation, once all have taken one."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline and self._process.poll() is None:
             time.sleep(0.3)  # The ranks note the times, so looking seldom only spares them.
             self._read()
@@ -78,7 +78,7 @@ def running(launcher: list[str], mode: str) -> Iterator[tuple[subprocess.Popen[b
             yield process, folder
         finally:
             process.terminate()
-            process.wait(PATIENCE)
+            process.wait(TIMEOUT)
 
 
 def time_recoveries(launcher: list[str], mode: str, ranks: int, kills: int) -> list[float]:
@@ -115,7 +115,7 @@ def print_recoveries(ranks: int, kills: int) -> None:
 
 def print_commits() -> None:
     with running(["hvdrun", "-np=2", "--min-np=2", sys.executable], "commit") as (process, folder):
-        if process.wait(PATIENCE) != 0:
+        if process.wait(TIMEOUT) != 0:
             raise SystemExit((folder / "output").read_text(errors="replace"))
         rows = json.loads((folder / "commits").read_text())
     print("| State | `commit()` | Its copy | One small allreduce | `deepcopy` of the state dicts |")

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from contenders import limit_to_a_gigabit, make_hosts
-from crew import Crew, figure, print_table
+from resident_job import ResidentJob
+from tables import figure, print_table
 
 WORKER = Path(__file__).resolve().with_name("training_torch_worker.py")
 MODELS = {
@@ -46,21 +47,21 @@ def step_times(
     """For each model, its title and each library's milliseconds in each turn."""
     with contextlib.ExitStack() as stack:
         command = [*launcher, "-np", ranks, sys.executable, WORKER]
-        crews = {
-            name: stack.enter_context(Crew([*command, name], ranks, **VARIABLES.get(name, {})))
+        jobs = {
+            name: stack.enter_context(ResidentJob([*command, name], ranks, **VARIABLES.get(name, {})))
             for name in libraries
         }
         for model in options.models:
             print(f"training {model} on {ranks} ranks", file=sys.stderr)
-            for crew in crews.values():
-                crew.call("load", model)
-            steps = max(1, round(SAMPLE_SECONDS / max(crews["hvdrun"].call("train", 1))))
+            for job in jobs.values():
+                job.call("load", model)
+            steps = max(1, round(SAMPLE_SECONDS / max(jobs["hvdrun"].call("train", 1))))
             turns: list[list[float]] = []
             end = time.monotonic() + options.seconds
             while time.monotonic() < end or len(turns) < FEWEST_SAMPLES:
-                turns.append([max(crew.call("train", steps)) for crew in crews.values()])
-            for name, crew in crews.items():
-                if name in ("hvdrun", "ddp") and len(set(crew.call("check"))) > 1:
+                turns.append([max(job.call("train", steps)) for job in jobs.values()])
+            for name, job in jobs.items():
+                if name in ("hvdrun", "ddp") and len(set(job.call("check"))) > 1:
                     sys.exit(f"with {name}, the replicas of {model} have drifted apart")
             yield MODELS[model], [[1000 * seconds for seconds in own] for own in zip(*turns)]
 

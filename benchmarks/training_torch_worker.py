@@ -1,4 +1,4 @@
-"""One rank of training_torch.py. Arguments: alone|ideal|hvdrun|ddp, and the crew's path."""
+"""One rank of training_torch.py. Arguments: alone|ideal|hvdrun|ddp, and the job's path."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
-from crew import serve
+from resident_job import serve
 from torch import Tensor, nn
 
 import horovod.torch as hvd

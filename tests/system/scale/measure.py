@@ -6,7 +6,7 @@ import resource
 import tempfile
 import time
 
-import plots
+import scenarios
 import real_jobs
 from simulation import Simulation
 from support import Hosts, why_no_hosts
@@ -30,11 +30,11 @@ def cells_of(costs):
 
 def simulated(options):
     heading("Job", "Hosts", "CPU, s", "Peak, MiB", "Threads", "Descriptors", "Commands", "Sent, MB")
-    for plot in plots.PLOTS:
-        for hosts in options.agents if plot.__name__ in options.plots else ():
-            costs = plot(hosts)
+    for scenario in scenarios.SCENARIOS:
+        for hosts in options.agents if scenario.__name__ in options.scenarios else ():
+            costs = scenario(hosts)
             sent = f"{costs.bytes_sent / 1e6:.1f}"
-            row(plot.__name__, hosts, *cells_of(costs), costs.commands, sent)
+            row(scenario.__name__, hosts, *cells_of(costs), costs.commands, sent)
 
 
 def idle(options):
@@ -68,10 +68,10 @@ def ssh(options):
 
 def main():
     parts = {part.__name__: part for part in (simulated, idle, local, ssh)}
-    names = [plot.__name__ for plot in plots.PLOTS]
+    names = [scenario.__name__ for scenario in scenarios.SCENARIOS]
     parser = argparse.ArgumentParser("scripts/scale")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--plots", nargs="+", choices=names, default=names, help="of `simulated`")
+    parser.add_argument("--scenarios", nargs="+", choices=names, default=names, help="of `simulated`")
     parser.add_argument("--agents", nargs="+", type=int, default=[256, 1024, 4096])
     parser.add_argument("--ranks", type=int, default=256, help="for `local`")
     parser.add_argument("--hosts", type=int, default=200, help="for `ssh`")

@@ -83,7 +83,7 @@ class Watched(Launch):
 class Simulation:
     """A job on `hosts` simulated hosts. `wrapper` goes before the launcher, `login` before ssh."""
 
-    def __init__(self, hosts, plot, *options, wrapper=(), login=(), elastic=False, np=None):
+    def __init__(self, hosts, scenario, *options, wrapper=(), login=(), elastic=False, np=None):
         self.size = hosts * RANKS_PER_HOST
         self.victim = self.size // 2 + 1
         self.name = f"simulation-{secrets.token_hex(8)}"
@@ -93,7 +93,7 @@ class Simulation:
             *(*wrapper, "hvdrun", "--name", self.name, "--remote-command", ssh),
             *("-np", np or self.size, "-H", f"node[0000-{hosts - 1:04}]:{RANKS_PER_HOST}"),
             *(("--min-np", self.size // 2) if elastic else ()),
-            *(*options, plot, self.victim),
+            *(*options, scenario, self.victim),
         ]
         with contextlib.ExitStack() as stack:
             program = built("tests/system/scale/simulated_agents")

@@ -6,7 +6,7 @@ import json
 import shlex
 import signal
 
-import plots
+import scenarios
 import pytest
 import real_jobs
 from simulation import Simulation, built
@@ -25,13 +25,13 @@ def run(*words):
         return job.finish()
 
 
-@pytest.mark.parametrize("plot", plots.PLOTS)
-def test_a_whole_job_on_simulated_hosts(plot):
-    plot(16)
+@pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
+def test_a_whole_job_on_simulated_hosts(scenario):
+    scenario(16)
 
 
 def test_a_table_takes_a_few_bytes_for_each_rank():
-    small, large = plots.success(16), plots.success(64)
+    small, large = scenarios.success(16), scenarios.success(64)
     assert large.commands == small.commands * 4
     more_bytes = large.bytes_sent / 64 - small.bytes_sent / 16
     assert more_bytes / ((64 - 16) * 8) < 12
@@ -39,11 +39,11 @@ def test_a_table_takes_a_few_bytes_for_each_rank():
 
 def test_the_launcher_sends_bytes_in_proportion_to_the_job():
     """Were every host sent the tables, three times the hosts would take over six times as much."""
-    assert plots.success(240).bytes_sent < 3.2 * plots.success(80).bytes_sent
+    assert scenarios.success(240).bytes_sent < 3.2 * scenarios.success(80).bytes_sent
 
 
 def test_an_elastic_job_chooses_new_relays_when_it_loses_hosts():
-    with Simulation(144, "outage", *plots.QUIET, "--verbose", elastic=True) as job:
+    with Simulation(144, "outage", *scenarios.QUIET, "--verbose", elastic=True) as job:
         job.await_ready()
         job.signal()
         job.await_ready(2, job.size // 2)
@@ -56,7 +56,7 @@ def test_an_elastic_job_chooses_new_relays_when_it_loses_hosts():
 @pytest.mark.parametrize(("ports", "relayed"), [("20000-20998", False), ("20000-20999", True)])
 def test_a_relay_takes_no_port_that_ranks_may_need(ports, relayed):
     with Simulation(
-        DIRECT_HOSTS + 1, "finish", *plots.QUIET, "--verbose", "--port-range", ports
+        DIRECT_HOSTS + 1, "finish", *scenarios.QUIET, "--verbose", "--port-range", ports
     ) as job:
         job.await_ready()
         job.signal()
@@ -92,7 +92,7 @@ def test_only_so_many_logins_are_under_way_at_once(tmp_path, elastic):
     login = ["sh", "-c", script, tmp_path]
     with gate.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with Simulation(FAN_OUT + 8, "finish", *plots.QUIET, login=login, elastic=elastic) as job:
+        with Simulation(FAN_OUT + 8, "finish", *scenarios.QUIET, login=login, elastic=elastic) as job:
             wait_until(lambda: len(log.read_text().split()) >= FAN_OUT, "the first logins")
             # It answers only after it has started all that it means to.
             wait_until(lambda: hvdrun("status", job.name).status == 0, "the job's record")
@@ -106,11 +106,11 @@ def test_only_so_many_logins_are_under_way_at_once(tmp_path, elastic):
 
 
 def test_the_launcher_raises_its_soft_limit():
-    assert plots.success(24, wrapper=limited(32, 1024)).descriptors > 3 * 24
+    assert scenarios.success(24, wrapper=limited(32, 1024)).descriptors > 3 * 24
 
 
 def test_log_files_leave_descriptors_for_the_hosts(tmp_path):
-    plots.success(16, "--output-filename", tmp_path, wrapper=limited(128, 128))
+    scenarios.success(16, "--output-filename", tmp_path, wrapper=limited(128, 128))
     for rank in range(128):
         lines = (tmp_path / f"rank.{rank:03}/stdout").read_text().splitlines()
         assert len(lines) == 2 and lines[1] == f"[{rank}]<stdout>:done"
@@ -154,7 +154,7 @@ def test_hosts_under_the_usual_limit(make_hosts):
 
 @pytest.mark.slow
 def test_a_stall_is_reported_when_the_answers_wait_behind_other_events():
-    plots.stall(4, "backlog")
+    scenarios.stall(4, "backlog")
 
 
 @pytest.mark.slow
@@ -164,4 +164,4 @@ def test_256_ranks_under_the_usual_limit():
 
 @pytest.mark.slow
 def test_memory_grows_no_faster_than_the_job():
-    assert plots.success(1024).peak_mib < 4 * plots.success(256).peak_mib
+    assert scenarios.success(1024).peak_mib < 4 * scenarios.success(256).peak_mib

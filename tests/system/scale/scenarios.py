@@ -43,9 +43,9 @@ def failure(hosts):
     return job.costs
 
 
-def stall(hosts, plot="stall"):
+def stall(hosts, scenario="stall"):
     """All ranks but one report a stall. The launcher collects their stacks, and is stopped."""
-    with Simulation(hosts, plot, *QUIET) as job:
+    with Simulation(hosts, scenario, *QUIET) as job:
         job.await_ready()
         job.signal()
         job.wait_for("Python stacks")
@@ -84,4 +84,4 @@ def replacement(hosts):
     return job.costs
 
 
-PLOTS = [success, failure, stall, outage, replacement]
+SCENARIOS = [success, failure, stall, outage, replacement]

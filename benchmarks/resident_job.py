@@ -1,6 +1,6 @@
 """Jobs that stay alive and take turns, so that all contenders meet the same noise.
 
-A benchmark starts one Crew for each contender. Each rank runs a worker script that calls serve(),
+A benchmark starts one ResidentJob for each contender. Each rank runs a worker script that calls serve(),
 and sleeps between requests.
 """
 
@@ -18,10 +18,10 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
-class Crew:
+class ResidentJob:
     """Runs `command` and one more argument, a path that its ranks pass to serve()."""
 
     def __init__(self, command: Sequence[object], ranks: int, **variables: str) -> None:
@@ -44,14 +44,14 @@ class Crew:
         try:
             for connection in self._connections:
                 connection.send((method, arguments))
-            if not all(connection.poll(_PATIENCE_SECONDS) for connection in self._connections):
+            if not all(connection.poll(_TIMEOUT_SECONDS) for connection in self._connections):
                 sys.exit(f"{' '.join(self._words)}: no answer to {method}")
             return [connection.recv() for connection in self._connections]
         except (EOFError, ConnectionError):
             sys.exit(f"{' '.join(self._words)}: failed in {method}")
 
     def await_ranks(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while len(self._connections) < self._ranks:
             try:
                 self._connections.append(Connection(self._listener.accept()[0].detach()))
@@ -59,7 +59,7 @@ class Crew:
                 if self._process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{' '.join(self._words)}: did not start")
 
-    def __enter__(self) -> Crew:
+    def __enter__(self) -> ResidentJob:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -68,12 +68,12 @@ class Crew:
         self._listener.close()
         if failure:
             self._process.terminate()
-        self._process.wait(_PATIENCE_SECONDS)
+        self._process.wait(_TIMEOUT_SECONDS)
         self._folder.cleanup()
 
 
 def serve(worker: object, path: str) -> None:
-    """Answers a Crew's calls with the methods of `worker`, until the benchmark is over."""
+    """Answers a ResidentJob's calls with the methods of `worker`, until the benchmark is over."""
     with Client(path) as connection:
         while True:
             try:
