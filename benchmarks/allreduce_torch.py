@@ -66,7 +66,9 @@ def start(library: str, ranks: int, peers: Path) -> ResidentJob:
     return ResidentJob([*launcher, *worker, "mpi4py"], ranks, MPI4PY_LIBMPI=libmpi, **OPEN_MPI)
 
 
-def measure(jobs: dict[str, ResidentJob], who: list[Contender], size: int, turns: int) -> list[float]:
+def measure(
+    jobs: dict[str, ResidentJob], who: list[Contender], size: int, turns: int
+) -> list[float]:
     """Each contender's median microseconds."""
     print(f"allreduce of {size} bytes", file=sys.stderr)
     times: list[list[float]] = [[] for _ in who]

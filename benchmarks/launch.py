@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tables import print_table
 from tests.support.hosts import Hosts, why_no_hosts
 
 # A contender is some commands that run at once.
@@ -30,8 +31,8 @@ def milliseconds(commands: list[list[str]]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def print_rows(case: str, contenders: Contenders, rounds: int) -> None:
-    """They take turns, so that the machine's moods hit all alike. The first is ours."""
+def compare(case: str, contenders: Contenders, rounds: int) -> None:
+    """The contenders take turns, so that all meet the same noise. The first is ours."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
         for name, commands in contenders.items():
@@ -39,8 +40,8 @@ def print_rows(case: str, contenders: Contenders, rounds: int) -> None:
                 times[name].append(milliseconds(commands))
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     ours = next(iter(medians.values()))
-    for name, median in medians.items():
-        print(f"| {case} | {name} | {median:.1f} | {ours / median:.3g} |", flush=True)
+    rows = [(name, f"{median:.1f}", f"{ours / median:.3g}") for name, median in medians.items()]
+    print_table([case, "Milliseconds", "hvdrun's time over that"], rows)
 
 
 def compare_locally() -> None:
@@ -53,7 +54,7 @@ def compare_locally() -> None:
         "Open MPI": [[*open_mpi, "-np", "2", "true"]],
         "torchrun": [[*torchrun, "--nproc-per-node=2", "--no-python", "true"]],
     }
-    print_rows("2 local ranks", contenders, 60)
+    compare("2 local ranks", contenders, 60)
 
 
 def compare_over_ssh(names: list[str]) -> None:
@@ -61,13 +62,12 @@ def compare_over_ssh(names: list[str]) -> None:
         "hvdrun": [["hvdrun", "-H", ",".join(f"{name}:1" for name in names), "true"]],
         "`ssh HOST true`, in parallel": [["ssh", name, "true"] for name in names],
     }
-    print_rows(f"{len(names)} test hosts", contenders, 15)
+    compare(f"{len(names)} test hosts", contenders, 15)
 
 
 def main() -> None:
     if len(sys.argv) > 1:
         return compare_over_ssh(sys.argv[1:])
-    print("| Launch | Launcher | Milliseconds | hvdrun's time over that |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as records:
         os.environ["HVDRUN_STATE_DIR"] = records
         compare_locally()

@@ -19,6 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tables import print_table
+
 WORKER = str(Path(__file__).with_name("recovery_worker.py"))
 TIMEOUT = 120
 
@@ -106,11 +108,13 @@ def print_recoveries(ranks: int, kills: int) -> None:
         "hvdrun, elastic": time_recoveries(elastic, "hvdrun", ranks, kills),
         "torchrun `--max-restarts`": time_recoveries(restarting, "torchrun", ranks, kills),
     }
-    print(f"| SIGKILL of one of {ranks} ranks to the next step | Median | Fastest | Slowest |")
-    print("|---|--:|--:|--:|")
-    for name, times in rows.items():
-        figures = statistics.median(times), min(times), max(times)
-        print(f"| {name} |", *(f"{1000 * figure:,.0f} ms |" for figure in figures))
+    print_table(
+        [f"SIGKILL of one of {ranks} ranks to the next step", "Median", "Fastest", "Slowest"],
+        [
+            [name, *(f"{1000 * of(times):,.0f} ms" for of in (statistics.median, min, max))]
+            for name, times in rows.items()
+        ],
+    )
 
 
 def print_commits() -> None:
@@ -118,10 +122,10 @@ def print_commits() -> None:
         if process.wait(TIMEOUT) != 0:
             raise SystemExit((folder / "output").read_text(errors="replace"))
         rows = json.loads((folder / "commits").read_text())
-    print("| State | `commit()` | Its copy | One small allreduce | `deepcopy` of the state dicts |")
-    print("|--:|--:|--:|--:|--:|")
-    for size, *times in rows:
-        print(f"| {size / 1e6:.1f} MB |", *(f"{1000 * taken:.3f} ms |" for taken in times))
+    print_table(
+        ["State", "`commit()`", "Its copy", "One small allreduce", "`deepcopy` of the state dicts"],
+        [[f"{size / 1e6:.1f} MB", *(f"{1000 * t:.3f} ms" for t in times)] for size, *times in rows],
+    )
 
 
 def main() -> None:
@@ -132,7 +136,6 @@ def main() -> None:
     if options.ranks < 2 or options.kills < 1:
         parser.error("a recovery needs at least two ranks and one kill")
     print_recoveries(options.ranks, options.kills)
-    print()
     print_commits()
 
 

@@ -1,19 +1,18 @@
 """Jobs that stay alive and take turns, so that all contenders meet the same noise.
 
-A benchmark starts one ResidentJob for each contender. Each rank runs a worker script that calls serve(),
-and sleeps between requests.
+A benchmark starts one ResidentJob for each contender. Each rank runs a worker script that calls
+serve(), and sleeps between requests.
 """
 
 from __future__ import annotations
 
-import math
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
@@ -81,15 +80,3 @@ def serve(worker: object, path: str) -> None:
             except EOFError:
                 return
             connection.send(getattr(worker, method)(*arguments))
-
-
-def figure(value: float, digits: int = 3) -> str:
-    return f"{value:.{max(0, digits - 1 - math.floor(math.log10(value)))}f}"
-
-
-def print_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"| {' | '.join(heading)} |")
-    print("|---|" + "---:|" * (len(heading) - 1))
-    for row in rows:
-        print(f"| {' | '.join(row)} |")
-    print(flush=True)

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tables import print_table
 
 import horovod.jax as hvd
 
@@ -123,10 +124,10 @@ def work(address: str) -> None:
     ours, *peers, _ = rows.values()
     rows["hvdrun ÷ the faster of JAX's"] = [own / min(rest) for own, *rest in zip(ours, *peers)]
     counts = [sum((a + 1) * b for a, b in zip(widths, widths[1:])) for widths, _ in MODELS]
-    print("| | " + " | ".join(f"{count:,} parameters" for count in counts) + " |")
-    print("|---|" + "---:|" * len(counts))
-    for name, row in rows.items():
-        print(f"| {name} | " + " | ".join(f"{value:.3g}" for value in row) + " |")
+    print_table(
+        ["", *(f"{count:,} parameters" for count in counts)],
+        [[name, *(f"{value:.3g}" for value in row)] for name, row in rows.items()],
+    )
 
 
 def main() -> None:

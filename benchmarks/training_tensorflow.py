@@ -17,6 +17,8 @@ import sys
 import time
 from typing import Any, Callable
 
+from tables import print_table
+
 BATCH = 32
 ROUNDS = 7
 SECONDS_PER_TURN = 0.2
@@ -76,7 +78,7 @@ def median_times(hvd: Any, steps: list[Callable[[], None]]) -> list[float]:
     return [statistics.median(column) for column in zip(*rounds)]
 
 
-def compare(tf: Any, hvd: Any, strategy: Any, name: str) -> str:
+def compare(tf: Any, hvd: Any, strategy: Any, name: str) -> list[str]:
     widths, rank = MODELS[name], hvd.rank()
     ours, our_weights = make_step(tf, widths, rank, 1, hvd.DistributedGradientTape)
     alone, _ = make_step(tf, widths, rank, 1, lambda tape: tape)
@@ -94,7 +96,7 @@ def compare(tf: Any, hvd: Any, strategy: Any, name: str) -> str:
     megabytes = sum(each.numpy().nbytes for each in our_weights) / 1e6
     cells = [f"{seconds * 1e3:.2f}" for seconds in (our_time, their_time, alone_time)]
     label = f"{name}: {len(our_weights)} gradients, {megabytes:.2g} MB"
-    return f"| {label} | {' | '.join(cells)} | {their_time / our_time:.2f} |"
+    return [label, *cells, f"{their_time / our_time:.2f}"]
 
 
 def work() -> None:
@@ -107,19 +109,11 @@ def work() -> None:
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_intra_op_parallelism_threads(cores)
     strategy = make_strategy(tf, hvd)
-    rows = []
-    for name in MODELS:
-        rows.append(compare(tf, hvd, strategy, name))
-        if hvd.rank() == 0:
-            print(rows[-1], file=sys.stderr, flush=True)
+    rows = [compare(tf, hvd, strategy, name) for name in MODELS]
     if hvd.rank() == 0:
-        print(
-            f"| TensorFlow {tf.__version__}, {hvd.size()} ranks, ms for a step | hvdrun "
-            "| MultiWorkerMirroredStrategy | No communication | Speed-up |",
-            "|---|---:|---:|---:|---:|",
-            *rows,
-            sep="\n",
-        )
+        title = f"TensorFlow {tf.__version__}, {hvd.size()} ranks, ms for a step"
+        heading = [title, "hvdrun", "MultiWorkerMirroredStrategy", "No communication", "Speed-up"]
+        print_table(heading, rows)
 
 
 def main() -> None:

@@ -48,7 +48,9 @@ def step_times(
     with contextlib.ExitStack() as stack:
         command = [*launcher, "-np", ranks, sys.executable, WORKER]
         jobs = {
-            name: stack.enter_context(ResidentJob([*command, name], ranks, **VARIABLES.get(name, {})))
+            name: stack.enter_context(
+                ResidentJob([*command, name], ranks, **VARIABLES.get(name, {}))
+            )
             for name in libraries
         }
         for model in options.models:

@@ -6,22 +6,14 @@ import resource
 import tempfile
 import time
 
-import scenarios
 import real_jobs
+import scenarios
 from simulation import Simulation
 from support import Hosts, why_no_hosts
+from tables import print_table
 
 IDLE_SECONDS = 20
-
-
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells):
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
+COSTS = ["CPU, s", "Peak, MiB", "Threads", "Descriptors"]
 
 
 def cells_of(costs):
@@ -29,30 +21,32 @@ def cells_of(costs):
 
 
 def simulated(options):
-    heading("Job", "Hosts", "CPU, s", "Peak, MiB", "Threads", "Descriptors", "Commands", "Sent, MB")
+    rows = []
     for scenario in scenarios.SCENARIOS:
         for hosts in options.agents if scenario.__name__ in options.scenarios else ():
             costs = scenario(hosts)
             sent = f"{costs.bytes_sent / 1e6:.1f}"
-            row(scenario.__name__, hosts, *cells_of(costs), costs.commands, sent)
+            rows.append([scenario.__name__, hosts, *cells_of(costs), costs.commands, sent])
+    print_table(["Job", "Hosts", *COSTS, "Commands", "Sent, MB"], rows)
 
 
 def idle(options):
-    heading("Hosts", "CPU for heartbeats, % of a core")
+    rows = []
     for hosts in options.agents:
         with Simulation(hosts, "finish", "--start-timeout=600") as job:
             job.await_ready()
             before = job.costs.cpu_seconds
             time.sleep(IDLE_SECONDS)
             job.launcher.sample()
-            row(hosts, f"{(job.costs.cpu_seconds - before) / IDLE_SECONDS * 100:.1f}")
+            rows.append([hosts, f"{(job.costs.cpu_seconds - before) / IDLE_SECONDS * 100:.1f}"])
             job.signal()
             job.finish().check()
+    print_table(["Hosts", "CPU for heartbeats, % of a core"], rows)
 
 
 def real_row(title, costs, ranks):
-    heading("Job", "CPU, s", "Peak, MiB", "Threads", "Descriptors", "The ranks' largest")
-    row(title, *cells_of(costs), ", ".join(f"{key} {value}" for key, value in ranks.items()))
+    largest = ", ".join(f"{key} {value}" for key, value in ranks.items())
+    print_table(["Job", *COSTS, "The ranks' largest"], [[title, *cells_of(costs), largest]])
 
 
 def local(options):
@@ -71,7 +65,9 @@ def main():
     names = [scenario.__name__ for scenario in scenarios.SCENARIOS]
     parser = argparse.ArgumentParser("scripts/scale")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--scenarios", nargs="+", choices=names, default=names, help="of `simulated`")
+    parser.add_argument(
+        "--scenarios", nargs="+", choices=names, default=names, help="of `simulated`"
+    )
     parser.add_argument("--agents", nargs="+", type=int, default=[256, 1024, 4096])
     parser.add_argument("--ranks", type=int, default=256, help="for `local`")
     parser.add_argument("--hosts", type=int, default=200, help="for `ssh`")

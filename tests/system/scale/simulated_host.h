@@ -1,9 +1,9 @@
 // An agent and its ranks as the launcher sees them: the real link and relay, on loopback, with no
 // process behind them.
 //
-// The job's command is two words, a plot and the number of the worker that it is about. Each rank
-// goes through the rendezvous with contributions like the runtime's, checks the answers, prints
-// "ready", and waits for SIGUSR1. Then:
+// The job's command is two words, a scenario and the number of the worker that it is about. Each
+// rank goes through the rendezvous with contributions like the runtime's, checks the answers,
+// prints "ready", and waits for SIGUSR1. Then:
 //
 //   finish   Every rank prints a line and exits.
 //   fail     That worker exits with status 3, and the others fail for the lack of it.

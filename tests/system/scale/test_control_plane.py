@@ -6,9 +6,9 @@ import json
 import shlex
 import signal
 
-import scenarios
 import pytest
 import real_jobs
+import scenarios
 from simulation import Simulation, built
 from support import Launch, hvdrun, wait_until
 
@@ -92,7 +92,9 @@ def test_only_so_many_logins_are_under_way_at_once(tmp_path, elastic):
     login = ["sh", "-c", script, tmp_path]
     with gate.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with Simulation(FAN_OUT + 8, "finish", *scenarios.QUIET, login=login, elastic=elastic) as job:
+        with Simulation(
+            FAN_OUT + 8, "finish", *scenarios.QUIET, login=login, elastic=elastic
+        ) as job:
             wait_until(lambda: len(log.read_text().split()) >= FAN_OUT, "the first logins")
             # It answers only after it has started all that it means to.
             wait_until(lambda: hvdrun("status", job.name).status == 0, "the job's record")
