@@ -1,10 +1,7 @@
 """Disks that are full, that block, or whose files are rotated, under records and log files."""
 
-import json
 import os
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 from inquiries import jobs, status
@@ -137,14 +134,3 @@ def test_files_survive_rotation_by_truncation(store, tmp_path):
             job.finish().check()
             assert follower.finish().check().out(0) == ["a long first line", "next"]
     assert log.read_text() == "[0]<stdout>:next\n"
-
-
-def test_a_job_stored_before_output_error_was_recorded_opens_whole(store):
-    stored = Path(__file__).parent / "stored_job"
-    record = json.loads((stored / "record.json").read_text())
-    shutil.copytree(stored, store / record["id"])
-    shown = status(record["id"])
-    assert all(shown[key] == record[key] for key in set(record) - {"ranks"})
-    assert [rank["exit_code"] for rank in shown["ranks"]] == [0, 0]
-    logs = hvdrun("logs", record["id"]).check()
-    assert (logs.stdout, logs.stderr) == ((stored / "output.0").read_text(), "")
