@@ -1,7 +1,8 @@
 # The layers, bottom up. Each may use only those before it.
 
 add_library(hvd_base STATIC
-  base/descriptor.cpp base/log.cpp base/machine.cpp base/settings.cpp base/shared_block.cpp)
+  base/descriptor.cpp base/log.cpp base/machine.cpp base/reactor.cpp base/settings.cpp
+  base/shared_block.cpp base/socket.cpp)
 target_link_libraries(hvd_base PUBLIC hvd_common)
 # Fused multiply-adds round differently, and all hosts must compute the same bits.
 target_compile_options(hvd_base PUBLIC -ffp-contract=off)
@@ -17,40 +18,41 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(hvd_transport STATIC
-  transport/conveyor.cpp transport/dialer.cpp transport/fate.cpp transport/handshake.cpp
-  transport/hatch.cpp transport/notice_tree.cpp transport/reactor.cpp transport/segment.cpp
-  transport/siphash.cpp transport/socket.cpp transport/switchboard.cpp transport/team.cpp
-  transport/team_links.cpp)
+  transport/process_group.cpp transport/process_group_links.cpp transport/remote_peers.cpp
+  transport/failure/abort_state.cpp transport/failure/notice_tree.cpp
+  transport/shm/descriptor_socket.cpp transport/shm/shared_region.cpp transport/tcp/acceptor.cpp
+  transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/siphash.cpp)
 target_link_libraries(hvd_transport PUBLIC hvd_base)
 
-add_library(hvd_rendezvous STATIC
-  rendezvous/agent.cpp rendezvous/courier.cpp rendezvous/formation.cpp rendezvous/pmi1.cpp
-  rendezvous/pmix.cpp rendezvous/rendezvous.cpp rendezvous/slurm_directory.cpp)
-target_link_libraries(hvd_rendezvous PUBLIC hvd_transport hvd_frames ${CMAKE_DL_LIBS})
+add_library(hvd_bootstrap STATIC
+  bootstrap/agent.cpp bootstrap/allgather.cpp bootstrap/bootstrap.cpp bootstrap/peer_discovery.cpp
+  bootstrap/pmi1.cpp bootstrap/pmix.cpp bootstrap/slurm_directory.cpp)
+target_link_libraries(hvd_bootstrap PUBLIC hvd_transport hvd_frames ${CMAKE_DL_LIBS})
 
-add_library(hvd_algorithms STATIC
-  algorithms/adasum.cpp algorithms/allreduce.cpp algorithms/alltoall.cpp algorithms/board.cpp
-  algorithms/gather.cpp algorithms/in_place.cpp algorithms/lane.cpp algorithms/message_runs.cpp
-  algorithms/network_reduction.cpp algorithms/node_tree.cpp algorithms/peer_memory.cpp
-  algorithms/window_reduction.cpp)
-target_link_libraries(hvd_algorithms PUBLIC hvd_transport hvd_kernels)
+add_library(hvd_collectives STATIC
+  collectives/adasum.cpp collectives/allgather.cpp collectives/alltoall.cpp collectives/channel.cpp
+  collectives/collectives.cpp collectives/control_allgather.cpp collectives/direct_reduction.cpp
+  collectives/message_runs.cpp collectives/network_reduction.cpp collectives/node_reduction.cpp
+  collectives/node_tree.cpp collectives/peer_memory.cpp)
+target_link_libraries(hvd_collectives PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC
-  engine/autotuner.cpp engine/desk.cpp engine/driver.cpp engine/engine.cpp engine/host_executor.cpp
-  engine/launch_order.cpp engine/matcher.cpp engine/name_table.cpp engine/negotiator.cpp
-  engine/operation.cpp
-  engine/recorder.cpp engine/request.cpp engine/stall.cpp engine/timeline.cpp
-  engine/tuned_executor.cpp)
-target_link_libraries(hvd_engine PUBLIC hvd_algorithms)
+  engine/engine.cpp engine/name_table.cpp engine/operation.cpp engine/progress_engine.cpp
+  engine/request.cpp engine/submission_queue.cpp engine/execution/autotuner.cpp
+  engine/execution/host_executor.cpp engine/execution/tuned_executor.cpp
+  engine/negotiation/launch_ahead.cpp engine/negotiation/matcher.cpp
+  engine/negotiation/negotiator.cpp engine/negotiation/stall.cpp engine/tracing/flight_recorder.cpp
+  engine/tracing/timeline.cpp)
+target_link_libraries(hvd_engine PUBLIC hvd_collectives)
 
 add_subdirectory(gpu)
 
 add_library(hvd_runtime STATIC api/arguments.cpp api/overlap.cpp api/runtime.cpp)
-target_link_libraries(hvd_runtime PUBLIC hvd_gpu hvd_engine hvd_rendezvous)
+target_link_libraries(hvd_runtime PUBLIC hvd_gpu hvd_engine hvd_bootstrap)
 
 # The library that users link. It keeps one file name, because a wheel cannot hold links and the C
 # API only ever grows. It is never unloaded: its fork handlers and threads would outlive it.
-add_library(hvd SHARED api/c_api.cpp api/caller.cpp api/interception.cpp api/process.cpp)
+add_library(hvd SHARED api/c_api.cpp api/thread_state.cpp api/interception.cpp api/process.cpp)
 add_library(hvd::hvd ALIAS hvd)
 target_include_directories(hvd INTERFACE
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"

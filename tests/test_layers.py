@@ -8,7 +8,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
 WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]
-RUNTIME = ["base", "kernels", "transport", "rendezvous", "algorithms", "engine", "gpu", "api"]
+RUNTIME = ["base", "kernels", "transport", "bootstrap", "collectives", "engine", "gpu", "api"]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
 CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]

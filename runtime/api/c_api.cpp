@@ -1,10 +1,10 @@
 #include "runtime/api/arguments.h"
-#include "runtime/api/caller.h"
 #include "runtime/api/guarded.h"
 #include "runtime/api/interception.h"
 #include "runtime/api/process.h"
+#include "runtime/api/thread_state.h"
 #include "runtime/base/shared_block.h"
-#include "runtime/gpu/support.h"
+#include "runtime/gpu/libraries/support.h"
 #include "runtime/include/hvd.h"
 
 using namespace hvd;

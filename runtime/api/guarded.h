@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "common/error.h"
-#include "runtime/api/caller.h"
+#include "runtime/api/thread_state.h"
 #include "runtime/include/hvd.h"
 
 namespace hvd {

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "runtime/gpu/gpu.h"
+#include "runtime/gpu/device/gpu.h"
 
 namespace hvd::interception {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "runtime/api/guarded.h"
 #include "runtime/base/log.h"
-#include "runtime/rendezvous/courier.h"
+#include "runtime/bootstrap/allgather.h"
 
 namespace hvd::process {
 namespace {

@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "runtime/base/log.h"
-#include "runtime/engine/stall.h"
+#include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/engine/negotiation/stall.h"
 #include "runtime/gpu/backend.h"
-#include "runtime/rendezvous/formation.h"
-#include "runtime/transport/dialer.h"
+#include "runtime/transport/tcp/dialer.h"
 
 namespace hvd {
 namespace {

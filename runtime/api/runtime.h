@@ -7,8 +7,8 @@
 #include <set>
 #include <shared_mutex>
 
+#include "runtime/bootstrap/bootstrap.h"
 #include "runtime/engine/engine.h"
-#include "runtime/rendezvous/rendezvous.h"
 
 namespace hvd {
 

@@ -38,7 +38,7 @@ struct Settings {
   // HOROVOD_TIMELINE and HOROVOD_TIMELINE_MARK_CYCLES.
   std::string timeline;
   bool timeline_mark_cycles = false;
-  bool launch_ahead = true;  // HVDRUN_LAUNCH_AHEAD: see engine/launch_order.h.
+  bool launch_ahead = true;  // HVDRUN_LAUNCH_AHEAD: see engine/negotiation/launch_ahead.h.
   Autotune autotune;
   std::string autotune_log;  // HOROVOD_AUTOTUNE_LOG.
 

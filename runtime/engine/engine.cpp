@@ -1,7 +1,7 @@
 #include "runtime/engine/engine.h"
 
 #include "runtime/base/thread.h"
-#include "runtime/engine/driver.h"
+#include "runtime/engine/progress_engine.h"
 
 namespace hvd {
 

@@ -3,10 +3,10 @@
 #include <memory>
 #include <thread>
 
-#include "runtime/engine/desk.h"
-#include "runtime/engine/device.h"
-#include "runtime/engine/timeline.h"
-#include "runtime/transport/team.h"
+#include "runtime/engine/execution/device.h"
+#include "runtime/engine/submission_queue.h"
+#include "runtime/engine/tracing/timeline.h"
+#include "runtime/transport/process_group.h"
 
 namespace hvd {
 

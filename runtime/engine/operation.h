@@ -10,8 +10,8 @@
 
 #include "common/error.h"
 #include "runtime/base/clock.h"
-#include "runtime/engine/recorder.h"
 #include "runtime/engine/request.h"
+#include "runtime/engine/tracing/flight_recorder.h"
 
 namespace hvd {
 
@@ -71,7 +71,7 @@ class Operation {
   std::unique_ptr<DeviceWork> device_work;
   std::function<void*(size_t index, int64_t rows, size_t bytes)> allocate;  // See hvd_options.
   bool ordered = false;                                                     // HVD_FLAG_ORDERED.
-  bool launched_ahead = false;  // It went to the device before it was agreed: see launch_order.h.
+  bool launched_ahead = false;  // It went to the device before it was agreed: see launch_ahead.h.
   // A stream of the program's waits for it, and the program has been told that all is well.
   std::atomic<bool> result_taken = false;
 

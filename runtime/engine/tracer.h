@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "runtime/engine/operation.h"
-#include "runtime/engine/recorder.h"
-#include "runtime/engine/timeline.h"
+#include "runtime/engine/tracing/flight_recorder.h"
+#include "runtime/engine/tracing/timeline.h"
 
 namespace hvd {
 

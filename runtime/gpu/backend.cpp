@@ -5,9 +5,9 @@
 #include <set>
 
 #include "runtime/base/log.h"
+#include "runtime/gpu/device/polling.h"
 #include "runtime/gpu/host_path.h"
 #include "runtime/gpu/pipeline.h"
-#include "runtime/gpu/polling.h"
 
 namespace hvd::gpu {
 namespace {

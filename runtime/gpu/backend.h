@@ -5,7 +5,7 @@
 #include <string>
 
 #include "runtime/base/settings.h"
-#include "runtime/engine/device.h"
+#include "runtime/engine/execution/device.h"
 
 namespace hvd {
 

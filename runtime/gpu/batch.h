@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/gpu/route.h"
+#include "runtime/gpu/nccl/route.h"
 
 namespace hvd::gpu {
 

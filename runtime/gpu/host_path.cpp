@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/base/log.h"
-#include "runtime/gpu/polling.h"
+#include "runtime/gpu/device/polling.h"
 #include "runtime/gpu/work.h"
 
 namespace hvd::gpu {

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "runtime/base/checkpoint.h"
-#include "runtime/engine/device.h"
+#include "runtime/base/cancel_check.h"
+#include "runtime/engine/execution/device.h"
 
 namespace hvd::gpu {
 

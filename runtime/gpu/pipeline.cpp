@@ -4,8 +4,8 @@
 
 #include "runtime/base/log.h"
 #include "runtime/base/thread.h"
-#include "runtime/engine/stall.h"
-#include "runtime/gpu/polling.h"
+#include "runtime/engine/negotiation/stall.h"
+#include "runtime/gpu/device/polling.h"
 
 namespace hvd::gpu {
 namespace {

@@ -18,8 +18,8 @@
 #include <vector>
 
 #include "runtime/gpu/backend.h"
-#include "runtime/gpu/issuer.h"
-#include "runtime/gpu/turn_queue.h"
+#include "runtime/gpu/batch_launcher.h"
+#include "runtime/gpu/launch_queue.h"
 #include "runtime/gpu/work.h"
 
 namespace hvd::gpu {

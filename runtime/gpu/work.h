@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "runtime/engine/operation.h"
-#include "runtime/gpu/gpu.h"
-#include "runtime/gpu/nvtx.h"
+#include "runtime/gpu/device/gpu.h"
+#include "runtime/gpu/libraries/nvtx.h"
 
 namespace hvd::gpu {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "runtime/transport/directory.h"
+#include "runtime/transport/peer_table.h"
 
 namespace hvd {
 

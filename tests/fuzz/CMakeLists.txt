@@ -38,6 +38,6 @@ hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
 hvdrun_fuzzer(control_plane LIBRARIES hvd_hosts)
 hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_sample
   FROM hvd_agent hvd_policy ONLY agent/worker_sampler.cpp common/lines.cpp proto/packing.cpp)
-hvdrun_fuzzer(data_plane LIBRARIES hvd_rendezvous
+hvdrun_fuzzer(data_plane LIBRARIES hvd_bootstrap
   FROM hvd_engine
-  ONLY runtime/algorithms/message_runs.cpp runtime/engine/matcher.cpp runtime/engine/request.cpp)
+  ONLY runtime/collectives/message_runs.cpp runtime/engine/negotiation/matcher.cpp runtime/engine/request.cpp)

@@ -9,11 +9,11 @@
 #include "common/random.h"
 #include "common/strings.h"
 #include "common/wire.h"
-#include "runtime/algorithms/message_runs.h"
-#include "runtime/engine/matcher.h"
-#include "runtime/rendezvous/courier.h"
-#include "runtime/rendezvous/formation.h"
-#include "runtime/transport/notice_tree.h"
+#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/collectives/message_runs.h"
+#include "runtime/engine/negotiation/matcher.h"
+#include "runtime/transport/failure/notice_tree.h"
 #include "tests/fuzz/harness.h"
 
 namespace hvd::fuzz {
@@ -232,8 +232,8 @@ void pmi(const std::string& text) {
 }  // namespace
 
 Forms forms() {
-  return {{"handshake", handshake}, {"requests", requests}, {"round", round}, {"notices", notices},
-          {"directory", directory}, {"courier", courier},   {"pmi", pmi}};
+  return {{"handshake", handshake},  {"requests", requests}, {"round", round}, {"notices", notices},
+          {"peer_table", directory}, {"bootstrap", courier}, {"pmi", pmi}};
 }
 
 }  // namespace hvd::fuzz

@@ -24,6 +24,7 @@ from gpu_jobs import (
 from support import Launch, hvdrun
 
 ROOT = HERE.parents[1]
+DECLARATIONS = "runtime/gpu/libraries"
 # PyTorch's wheel brings all of these, so no toolkit is needed.
 PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]
 REAL_NCCL = PACKAGES / "nvidia" / "nccl" / "lib" / "libnccl.so.2"
@@ -46,7 +47,7 @@ def python(code, *arguments, **env):
 
 def declared(header, table):
     """The names in one of our tables of functions."""
-    text = (ROOT / "runtime" / "gpu" / header).read_text()
+    text = (ROOT / DECLARATIONS / header).read_text()
     names = re.findall(r"X\((\w+),", text.partition(f"#define {table}(X)")[2].partition("\n\n")[0])
     assert names
     return names
@@ -148,12 +149,12 @@ def test_the_wheel_holds_no_stand_in_and_links_nothing_of_nvidias():
     ],
 )
 def test_declarations_are_compared_with_the_headers(tmp_path, header, right, wrong, complaint):
-    text = (ROOT / "runtime" / "gpu" / header).read_text()
+    text = (ROOT / DECLARATIONS / header).read_text()
     assert right in text
-    (tmp_path / "runtime" / "gpu").mkdir(parents=True)
-    (tmp_path / "runtime" / "gpu" / header).write_text(text.replace(right, wrong))
+    (tmp_path / DECLARATIONS).mkdir(parents=True)
+    (tmp_path / DECLARATIONS / header).write_text(text.replace(right, wrong))
     command = ["c++", "-std=c++20", "-fsyntax-only", "-DHVD_CHECK_CUDA", "-DHVD_CHECK_NCCL"]
-    command += ["-I", tmp_path, "-I", ROOT, ROOT / "runtime" / "gpu" / "check_declarations.cpp"]
+    command += ["-I", tmp_path, "-I", ROOT, ROOT / DECLARATIONS / "check_declarations.cpp"]
     for folder in [*PACKAGES.glob("nvidia/*/include"), TRITON_TOOLKIT / "include"]:
         command += ["-isystem", folder]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -168,7 +169,7 @@ def test_the_build_checks_declarations_only_where_there_are_headers(tmp_path, to
         options.append(f"-DHVDRUN_CUDA_INCLUDE_DIR={TRITON_TOOLKIT / 'include'}")
     run = functools.partial(subprocess.check_output, text=True, timeout=120)
     run(["cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, "-DHVDRUN_LAUNCHER=OFF", *options])
-    target = "runtime/gpu/CMakeFiles/hvd_gpu.dir/check_declarations.cpp.o"
+    target = "runtime/gpu/CMakeFiles/hvd_gpu.dir/libraries/check_declarations.cpp.o"
     assert ("-DHVD_CHECK_CUDA" in run(["ninja", "-v", "-C", tmp_path, target])) == toolkit
     # It adds no code, so the library is the same either way.
     assert " T " not in run(["nm", tmp_path / target]).upper()

@@ -17,7 +17,7 @@ function(mutant name file text replacement)
   target_compile_options(${name} PRIVATE -w)
 endfunction()
 
-mutant(no_input_wait issuer.cpp "work->inputs_ready().precede(stream)" "{}")
+mutant(no_input_wait batch_launcher.cpp "work->inputs_ready().precede(stream)" "{}")
 mutant(no_output_wait work.cpp "done_->precede(static_cast<Stream>(stream))" "")
 mutant(early_release work.cpp "if (result.storage)" "if (false)")
 # On GPU 1, the second turn of the first process set comes after the next turn.

@@ -16,7 +16,7 @@ constexpr size_t kKeptTables = 4;
 constexpr int kBadAnswerStatus = 70;
 constexpr double kStallSeconds = 60;
 
-// The fields of runtime/rendezvous/formation.cpp, on a host with 128 cores and two networks.
+// The fields of runtime/bootstrap/peer_discovery.cpp, on a host with 128 cores and two networks.
 std::string first_contribution(const std::string& boot_id) {
   std::string bytes;
   WireWriter out(bytes);

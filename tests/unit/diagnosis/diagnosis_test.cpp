@@ -6,7 +6,7 @@
 #include "agent/worker_sampler.h"
 #include "common/io.h"
 #include "common/text.h"
-#include "runtime/engine/recorder.h"
+#include "runtime/engine/tracing/flight_recorder.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;

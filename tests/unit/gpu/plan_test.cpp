@@ -1,12 +1,12 @@
 // The GPU path's pure parts, at sizes and rank counts that the stand-ins cannot reach.
-#include "runtime/gpu/plan.h"
+#include "runtime/gpu/nccl/plan.h"
 
 #include <deque>
 #include <numeric>
 #include <random>
 #include <tuple>
 
-#include "runtime/gpu/turn_queue.h"
+#include "runtime/gpu/launch_queue.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;

@@ -1,5 +1,5 @@
 // Averages of 16-bit floats, at rank counts that the stand-ins cannot reach.
-#include "runtime/gpu/scaling.h"
+#include "runtime/gpu/device/scaling.h"
 
 #include <algorithm>
 #include <cmath>

@@ -13,7 +13,7 @@ target_link_libraries(hvd_job_tests PUBLIC hvd_catch hvd_runtime)
 target_compile_options(hvd_job_tests PRIVATE -O0)
 
 hvdrun_test(runtime_tests
-  SOURCES kernels_test.cpp launch_order_test.cpp matcher_test.cpp message_runs_test.cpp
+  SOURCES kernels_test.cpp launch_ahead_test.cpp matcher_test.cpp message_runs_test.cpp
     thread_ranks_test.cpp transport_test.cpp
   LIBRARIES hvd_job_tests hvd_ranks hvd_thread_ranks)
 # An emulator translates the code again in each process, so there only a few of them are.

@@ -1,7 +1,7 @@
-#include "runtime/engine/matcher.h"
+#include "runtime/engine/negotiation/matcher.h"
 
 #include "common/text.h"
-#include "runtime/engine/stall.h"
+#include "runtime/engine/negotiation/stall.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;

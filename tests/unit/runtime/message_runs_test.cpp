@@ -1,4 +1,4 @@
-#include "runtime/algorithms/message_runs.h"
+#include "runtime/collectives/message_runs.h"
 
 #include <functional>
 

@@ -1,4 +1,4 @@
-#include "runtime/transport/segment.h"
+#include "runtime/transport/shm/shared_region.h"
 #include "tests/unit/catch.h"
 #include "tests/unit/runtime/ranks.h"
 

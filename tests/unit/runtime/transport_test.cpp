@@ -2,12 +2,12 @@
 
 #include <numeric>
 
-#include "runtime/rendezvous/courier.h"
-#include "runtime/rendezvous/formation.h"
-#include "runtime/transport/dialer.h"
-#include "runtime/transport/fate.h"
-#include "runtime/transport/siphash.h"
-#include "runtime/transport/switchboard.h"
+#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/transport/failure/abort_state.h"
+#include "runtime/transport/tcp/acceptor.h"
+#include "runtime/transport/tcp/dialer.h"
+#include "runtime/transport/tcp/siphash.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;

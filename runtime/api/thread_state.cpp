@@ -1,0 +1,51 @@
+#include "runtime/api/thread_state.h"
+
+#include <pthread.h>
+
+#include "runtime/api/process.h"
+
+namespace hvd {
+namespace {
+
+// Not an object with a destructor, which exit() would run before the program's own handlers.
+thread_local Caller* this_caller = nullptr;
+
+Caller* make_caller() {
+  // Should the process have no key left, each thread that ends leaks its Caller.
+  static pthread_key_t owner;
+  static const bool has_owner =
+      ::pthread_key_create(&owner, [](void*) { delete std::exchange(this_caller, nullptr); }) == 0;
+  auto* caller = new Caller;
+  if (has_owner) ::pthread_setspecific(owner, caller);
+  return caller;
+}
+
+}  // namespace
+
+Caller& Caller::current() {
+  Caller*& caller = this_caller;
+  if (caller == nullptr) caller = make_caller();
+  return *caller;
+}
+
+const ProcessSet& Caller::global_set() {
+  if (const uint64_t epoch = process::epoch(); epoch != epoch_) {
+    global_set_ = process::runtime()->member_set(0);
+    epoch_ = epoch;
+  }
+  return *global_set_;
+}
+
+void Caller::recycle(OperationPtr op) {
+  if (op.use_count() != 1 || op->request.on_device) return;
+  // Pairs with the release by which the last other thread let go of it.
+  std::atomic_thread_fence(std::memory_order_acquire);
+#ifdef __SANITIZE_THREAD__
+  // ThreadSanitizer knows no fences. Changing the count acquires as well, but costs more.
+  OperationPtr(op).reset();
+#endif
+  op->reset();
+  spare_ = std::move(op);
+}
+
+}  // namespace hvd

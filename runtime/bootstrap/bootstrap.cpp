@@ -1,0 +1,164 @@
+#include "runtime/bootstrap/bootstrap.h"
+
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/local_socket.h"
+#include "common/rank_lock.h"
+#include "runtime/base/settings.h"
+#include "runtime/bootstrap/agent.h"
+#include "runtime/bootstrap/allgather.h"
+
+namespace hvd {
+namespace {
+
+bool is_set(const char* variable) {
+  return !environment_text(variable).empty();
+}
+
+// Kubeflow's PET_NNODES may be MIN:MAX.
+bool counts_several(const char* variable) {
+  const std::string text = environment_text(variable);
+  return std::strtol(text.substr(text.rfind(':') + 1).c_str(), nullptr, 10) > 1;
+}
+
+// The agent removes these from what a worker inherits, so whoever set one was started by the
+// worker.
+bool has_inner_launcher() {
+  return is_set("TORCHELASTIC_RUN_ID") || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE") ||
+         is_set("SLURM_STEP_NUM_TASKS");
+}
+
+// An inner launcher of one rank is only a wrapper, and must not split hvdrun's job.
+bool has_inner_job() {
+  // Ray's actors get hvdrun's variables last, on top of those that their node has.
+  if (is_set("HVDRUN_INNERMOST")) return false;
+  if (counts_several("PMI_SIZE") || counts_several("OMPI_COMM_WORLD_SIZE") ||
+      counts_several("SLURM_STEP_NUM_TASKS")) {
+    return true;
+  }
+  if (!counts_several("WORLD_SIZE") || !is_set("RANK")) return false;
+  if (is_set("TORCHELASTIC_RUN_ID")) return true;
+  // hvdrun and many scripts repeat the worker's place in PyTorch's variables.
+  const bool is_workers_place = environment_text("RANK") == environment_text("HOROVOD_RANK") &&
+                                environment_text("WORLD_SIZE") == environment_text("HOROVOD_SIZE");
+  return !is_workers_place && (is_set("MASTER_PORT") || !counts_several("HOROVOD_SIZE"));
+}
+
+// Null if the source names no rank. Throws if another process has the rank.
+std::shared_ptr<Descriptor> lock_rank(RankSource source, const char* rank_variable) {
+  const std::string name = rank_lock_name(source);
+  if (name.empty()) return nullptr;
+  // Another thread may not have let go of the last generation's runtime yet.
+  static std::weak_ptr<Descriptor> latest;
+  const std::optional<pid_t> holder = rank_lock_holder(name);
+  if (holder == ::getpid()) return latest.lock();
+  if (Fd socket = holder ? Fd() : listen_locally(name)) {
+    auto lock = std::make_shared<Descriptor>(socket.release(), "lock this process's rank");
+    latest = lock;
+    return lock;
+  }
+  // A name that another user has bound must not keep a job from starting.
+  const std::optional<pid_t> winner = holder ? holder : rank_lock_holder(name);
+  if (!winner) return nullptr;
+  fail(ErrorKind::invalid_argument, "rank ", environment_text(rank_variable),
+       " is taken by process ", *winner,
+       ", which has the same variables, so this one cannot join too. Do not call init() in a "
+       "rank's child, or give the child a job of its own: hvdrun -np 1 -H localhost COMMAND");
+}
+
+// Python's ways are PyTorch's store and MPI. Other callers may have ranks of their own making.
+std::shared_ptr<Descriptor> lock_callers_rank(const Courier& callers) {
+  const auto is_rank = [&](const char* name) {
+    return environment_text(name) == cat(callers.rank);
+  };
+  if (callers.size == 1) return nullptr;
+  if (is_rank("RANK") && environment_text("WORLD_SIZE") == cat(callers.size)) {
+    return lock_rank(RankSource::torch, "RANK");
+  }
+  if (is_rank("PMIX_RANK")) return lock_rank(RankSource::pmix, "PMIX_RANK");
+  return is_rank("PMI_RANK") ? lock_rank(RankSource::pmi, "PMI_RANK") : nullptr;
+}
+
+Courier job_of_one() {
+  return {"no launcher", 0, 1,
+          [](const std::string& mine, const Checkpoint&) { return std::vector{mine}; }};
+}
+
+// Training as N separate jobs of one would look like success.
+void refuse_if_several(const char* variable, const char* fix = "Start the job with hvdrun") {
+  if (!counts_several(variable)) return;
+  fail(ErrorKind::invalid_argument, variable, "=", environment_text(variable),
+       " says that this process is one of several ranks, but it has no way to find the others. ",
+       fix, ", or unset the variable to run alone");
+}
+
+// The innermost launcher first: mpirun inside a Slurm job inherits Slurm's variables.
+Courier find_courier(std::shared_ptr<Descriptor>& lock) {
+  if (is_set("PMI_FD") && counts_several("PMI_SIZE")) {
+    lock = lock_rank(RankSource::pmi, "PMI_RANK");
+    return pmi1_courier();
+  }
+  const bool mpirun_of_one =
+      environment_text("PMI_SIZE") == "1" || environment_text("OMPI_COMM_WORLD_SIZE") == "1";
+  if (is_set("PMIX_NAMESPACE") && !mpirun_of_one) {
+    const bool srun_of_one =
+        environment_text("SLURM_STEP_NUM_TASKS") == "1" && !is_set("OMPI_COMM_WORLD_SIZE");
+    if (!srun_of_one) lock = lock_rank(RankSource::pmix, "PMIX_RANK");
+    // The only rank of a PMIx job may have started several by other means.
+    if (Courier courier = pmix_courier(); courier.size > 1) return courier;
+  }
+  if (!is_set(frames::kAgentVariable)) refuse_if_several("HOROVOD_SIZE");
+  refuse_if_several("OMPI_COMM_WORLD_SIZE");
+  refuse_if_several("PMI_SIZE");
+  if (is_set("PMI_PORT")) {
+    fail(ErrorKind::invalid_argument,
+         "PMI_PORT is set: this mpirun offers PMI on a port, which is not supported. Leave out its "
+         "-pmi-port option, import mpi4py.MPI before init(), or start the job with hvdrun");
+  }
+  const bool under_torchrun = is_set("TORCHELASTIC_RUN_ID");
+  if (counts_several("SLURM_STEP_NUM_TASKS") && !mpirun_of_one && !under_torchrun) {
+    lock = lock_rank(RankSource::slurm, "SLURM_PROCID");
+    return slurm_directory_courier();
+  }
+  refuse_if_several("WORLD_SIZE",
+                    "Start the job with hvdrun, give a Python program RANK, MASTER_ADDR and "
+                    "MASTER_PORT too");
+  if (!under_torchrun) {
+    refuse_if_several("PET_NNODES",
+                      "Put torchrun, which reads Kubeflow's variables, in place of python, as in "
+                      "`torchrun train.py`");
+  }
+  return job_of_one();
+}
+
+}  // namespace
+
+std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
+                                            Duration start_timeout) {
+  // Once a process has joined hvdrun's job, what it then does to its variables starts no other.
+  static pid_t agents_worker = 0;
+  const std::string agent = environment_text(frames::kAgentVariable);
+  std::shared_ptr<Descriptor> lock;
+  std::unique_ptr<Rendezvous> found;
+  if (!agent.empty() && (agents_worker == ::getpid() || !has_inner_job())) {
+    const auto holder = rank_lock_holder(rank_lock_name(RankSource::hvdrun));
+    const bool is_child = holder && holder != ::getpid();
+    if (is_child && (has_inner_launcher() || environment_text("HOROVOD_SIZE") == "1")) {
+      return courier_rendezvous(job_of_one(), start_timeout);
+    }
+    lock = lock_rank(RankSource::hvdrun, "HOROVOD_RANK");
+    found = agent_rendezvous(
+        agent, {.worker = environment_text(frames::kWorkerVariable), .holding = holding});
+    agents_worker = ::getpid();
+  } else if (callers != nullptr) {
+    lock = lock_callers_rank(*callers);
+    found = courier_rendezvous(*callers, start_timeout);
+  } else {
+    found = courier_rendezvous(find_courier(lock), start_timeout);
+  }
+  found->keep(std::move(lock));
+  return found;
+}
+
+}  // namespace hvd

@@ -1,0 +1,153 @@
+#include "runtime/bootstrap/peer_discovery.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <map>
+
+#include "common/tcp.h"
+#include "common/wire.h"
+#include "runtime/base/machine.h"
+#include "runtime/transport/tcp/siphash.h"
+
+namespace hvd {
+namespace {
+
+std::vector<std::string> offered_addresses(const frames::Assignment& assignment,
+                                           const std::string& host) {
+  const std::vector<std::string>& patterns = assignment.interfaces;
+  std::vector<std::string> offered;
+  std::vector<std::string> all;
+  for (const InterfaceAddress& own : interface_addresses()) {
+    if (own.address.is_loopback()) continue;
+    all.push_back(cat(own.interface, " ", own.address.text()));
+    if (is_allowed(patterns, own)) offered.push_back(own.address.text());
+  }
+  if (all.empty()) fail(ErrorKind::system, host, " has no network address besides loopback");
+  if (offered.empty()) {
+    fail(ErrorKind::invalid_argument, "no interface of ", host, " matches --network-interfaces ",
+         join(patterns, ","), "; it has ", join(all));
+  }
+  return offered;
+}
+
+std::vector<std::string> exchange_all(Rendezvous& rendezvous, const std::string& mine, size_t size,
+                                      const Checkpoint& checkpoint) {
+  std::vector<std::string> all = rendezvous.exchange(mine, checkpoint);
+  if (all.size() != size) {
+    fail(ErrorKind::system, "the rendezvous reached ", all.size(), " ranks instead of ", size);
+  }
+  return all;
+}
+
+void write_autotune(WireWriter& out, const Autotune& autotune) {
+  out.number(autotune.enabled ? 1 : 0).number(autotune.warmup_samples);
+  out.number(autotune.steps_per_sample).number(autotune.most_samples);
+}
+
+Autotune read_autotune(WireReader& in) {
+  return {in.number() != 0, in.number(), in.number(), in.number()};
+}
+
+// Nobody outside the job can guess it, and so take it first. Random names would do too, but would
+// be most of what is left of an exchange once it is compressed.
+std::string unix_name_of(const Directory& directory, size_t rank) {
+  std::string message(1, 'S');  // A handshake's proofs begin with other letters.
+  WireWriter(message).number(directory.generation).number(rank);
+  return "hvdrun-rank-" + to_hex(siphash128(directory.secret, message));
+}
+
+// The other half is left to the program, and to other process sets.
+size_t half_of_open_files_limit() {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) fail_errno("cannot read the limit on open files");
+  return files.rlim_cur / 2;
+}
+
+// The first exchange: who shares what with whom.
+void meet(Directory& directory, const frames::Assignment& assignment, Rendezvous& rendezvous,
+          Switchboard& switchboard, const Checkpoint& checkpoint) {
+  const size_t size = assignment.host_of_rank.size();
+  const std::string kernel = kernel_id();
+  const std::string stack = network_stack_id();
+  if (size > 1) switchboard.listen(listen_unix(unix_name_of(directory, directory.rank)), true);
+  std::string mine;
+  WireWriter(mine).bytes(kernel).bytes(stack);
+  write_autotune(WireWriter(mine).number(directory.fusion_threshold), directory.autotune);
+  WireWriter(mine).number(directory.most_links).bytes(usable_cpus());
+
+  std::map<std::tuple<int, std::string_view, std::string_view>, int> nodes;
+  std::vector<std::string_view> neighbours_cpus;
+  const std::vector<std::string> all = exchange_all(rendezvous, mine, size, checkpoint);
+  for (size_t rank = 0; rank < size; ++rank) {
+    WireReader in(all[rank]);
+    const int host = assignment.host_of_rank[rank];
+    const std::string_view their_kernel = in.bytes();
+    const std::string_view their_stack = in.bytes();
+    Contact& contact = directory.contacts.emplace_back();
+    contact.node =
+        nodes.emplace(std::tuple(host, their_kernel, their_stack), nodes.size()).first->second;
+    contact.host = assignment.host_names.at(host);
+    directory.fusion_threshold = std::min<size_t>(directory.fusion_threshold, in.number());
+    if (const Autotune theirs = read_autotune(in); rank == 0) directory.autotune = theirs;
+    directory.most_links = std::min<size_t>(directory.most_links, in.number());
+    contact.on_my_network_stack = their_kernel == kernel && their_stack == stack;
+    if (contact.on_my_network_stack) contact.unix_name = unix_name_of(directory, rank);
+    if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
+  }
+  directory.crowded = neighbours_cpus.size() > cores_for(neighbours_cpus);
+}
+
+// The second exchange, which only a job on several nodes needs.
+void publish_addresses(Directory& directory, const frames::Assignment& assignment,
+                       Rendezvous& rendezvous, Switchboard& switchboard,
+                       const Checkpoint& checkpoint) {
+  const bool loopback_only = std::ranges::all_of(directory.contacts, &Contact::on_my_network_stack);
+  Descriptor listener = listen_tcp(loopback_only, assignment.first_port, assignment.last_port);
+  std::string mine;
+  WireWriter(mine).number(local_port(listener));
+  switchboard.listen(std::move(listener), false);
+  if (!loopback_only) {
+    for (const auto& text :
+         offered_addresses(assignment, directory.contacts[directory.rank].host)) {
+      WireWriter(mine).bytes(text);
+    }
+  }
+
+  const auto all = exchange_all(rendezvous, mine, directory.contacts.size(), checkpoint);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    WireReader in(all[rank]);
+    Contact& contact = directory.contacts[rank];
+    contact.port = static_cast<uint16_t>(in.number());
+    while (!in.done()) {
+      if (const auto address = IpAddress::parse(std::string(in.bytes()))) {
+        contact.addresses.push_back(*address);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Directory form_directory(const frames::Assignment& assignment, const Settings& settings,
+                         Rendezvous& rendezvous, Switchboard& switchboard,
+                         const Checkpoint& checkpoint) {
+  const auto is_named = [&](size_t host) { return host < assignment.host_names.size(); };
+  if (assignment.secret.size() != frames::kSecretBytes ||
+      static_cast<size_t>(assignment.rank) >= assignment.host_of_rank.size() ||
+      !std::ranges::all_of(assignment.host_of_rank, is_named)) {
+    fail(ErrorKind::system, "the rendezvous gave a malformed assignment");
+  }
+  Directory directory{assignment.rank, assignment.generation, assignment.secret};
+  directory.fusion_threshold = settings.fusion_threshold;
+  directory.autotune = settings.autotune;
+  directory.most_links = half_of_open_files_limit();
+  meet(directory, assignment, rendezvous, switchboard, checkpoint);
+  switchboard.expect_callers(std::min(directory.contacts.size(), directory.most_links));
+  if (std::ranges::any_of(directory.contacts, [](const Contact& c) { return c.node != 0; })) {
+    publish_addresses(directory, assignment, rendezvous, switchboard, checkpoint);
+  }
+  return directory;
+}
+
+}  // namespace hvd

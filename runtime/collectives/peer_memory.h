@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/base/shared_block.h"
+#include "runtime/collectives/scatter_gather_list.h"
+#include "runtime/transport/process_group.h"
+
+namespace hvd {
+
+// A tensor that lies in a shared block.
+struct Resident {
+  std::shared_ptr<SharedBlock> block;
+  std::byte* data;
+  size_t count;
+};
+
+// The shared blocks of a node's members, as mapped by this one. A block is handed round when it is
+// first used. Its owner numbers it, and gives the number to another once the block is freed.
+class PeerMemory {
+ public:
+  explicit PeerMemory(Team& team) : team_(team), mappings_(team.layout().local().size()) {}
+
+  // Collective within the node: every local member's tensors, by place. Empty on all of them if
+  // some block cannot be mapped by all. It includes a barrier.
+  std::vector<Pieces> locate(std::span<const Resident> mine, size_t element_bytes);
+
+ private:
+  struct Note;
+  struct Offered {
+    std::weak_ptr<SharedBlock> block;
+    bool refused = false;
+  };
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* memory) const;
+  };
+  using Mapping = std::unique_ptr<std::byte, Unmap>;
+
+  Note note_for(const Resident& tensor);
+  bool hand_round(size_t owner, size_t number, const SharedBlock* block);
+  static Mapping map(const Descriptor& file);
+
+  Team& team_;
+  std::vector<Offered> offered_;                // By number.
+  std::vector<std::vector<Mapping>> mappings_;  // By place and number.
+};
+
+}  // namespace hvd

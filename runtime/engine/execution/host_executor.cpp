@@ -1,0 +1,234 @@
+#include "runtime/engine/execution/host_executor.h"
+
+#include <algorithm>
+
+#include "runtime/collectives/adasum.h"
+#include "runtime/collectives/allgather.h"
+#include "runtime/collectives/alltoall.h"
+#include "runtime/kernels/float_mode.h"
+
+namespace hvd {
+namespace {
+
+// With a payload every rank reads every rank's data. Beyond this much in all, slices are faster.
+constexpr size_t kAllPayloadsBytes = size_t{64} << 10;
+
+Formula formula_of(const Request& request, const TensorSpec& tensor) {
+  return {tensor.dtype, request.reduce_op, request.prescale, request.postscale};
+}
+
+bool is_plain_reduction(const Request& request) {
+  return (request.kind == OpKind::allreduce || request.kind == OpKind::reducescatter) &&
+         request.reduce_op != ReduceOp::adasum;
+}
+
+void provide_buffers(Operation& op) {
+  for (size_t i = 0; i < op.buffers.size(); ++i) {
+    Buffer& buffer = op.buffers[i];
+    const TensorSpec& tensor = op.request.tensors[i];
+    if (op.request.is_uneven()) {
+      if (buffer.result_bytes > buffer.output_capacity) buffer.give_storage(buffer.result_bytes);
+    } else if (op.request.kind == OpKind::allreduce && buffer.input == nullptr) {
+      // The stand-in for a rank that has joined.
+      buffer.give_storage(tensor.bytes());
+      fill_neutral(static_cast<std::byte*>(buffer.output), tensor.elements(), tensor.dtype,
+                   op.request.reduce_op);
+      buffer.input = buffer.output;
+    }
+  }
+}
+
+void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
+               std::span<Pieces> by_member) {
+  for (size_t member = 0; member < by_member.size(); ++member) {
+    const Share rows = share_of(tensor.rows(), by_member.size(), member);
+    by_member[member].append(
+        static_cast<const std::byte*>(buffer.input) + rows.begin * tensor.row_bytes(),
+        member == me ? buffer.output : nullptr, rows.size() * tensor.row_elements());
+  }
+}
+
+// The round has told everything about members who split evenly. Any other costs an exchange.
+std::vector<int64_t> splits_for_me(Team& team, const Operation& op) {
+  std::vector<int64_t> splits;
+  splits.reserve(op.rows_by_member.size());
+  for (const std::vector<int64_t>& range : op.rows_by_member) {
+    if (range.at(0) != range.at(1)) return alltoall_numbers(team, op.request.numbers);
+    splits.push_back(range[0]);
+  }
+  return splits;
+}
+
+template <typename Visit>
+void for_each_tensor(const auto& operations, Visit visit) {
+  for (const auto& op : operations) {
+    for (size_t i = 0; i < op->buffers.size(); ++i) {
+      visit(op->request, op->request.tensors[i], op->buffers[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void HostExecutor::measure_results(Operation& op) {
+  const Layout& layout = team_.layout();
+  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(team_, op);
+  op.measure_results(layout.ranks.size(), layout.me);
+}
+
+void HostExecutor::run_on_host(std::span<Operation* const> operations) {
+  for (Operation* op : operations) provide_buffers(*op);
+  reduce(operations);
+  gather(operations);
+  for (const Operation* op : operations) {
+    if (op->request.kind == OpKind::alltoall) run_alltoall(*op);
+    if (op->request.reduce_op == ReduceOp::adasum) run_adasum(*op);
+  }
+}
+
+void HostExecutor::reduce(std::span<Operation* const> operations) {
+  struct Batch {
+    Formula formula;
+    Pieces copied;
+    std::vector<Resident> residents;
+    std::vector<Pieces> scattered;  // By member.
+  };
+  std::vector<Batch> batches;
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        if (!is_plain_reduction(request)) return;
+        const Formula formula = formula_of(request, tensor);
+        const Pieces empty(size_of(tensor.dtype));
+        auto batch = std::ranges::find(batches, formula, &Batch::formula);
+        if (batch == batches.end()) batch = batches.insert(batch, {formula, empty, {}, {}});
+        if (request.kind == OpKind::reducescatter) {
+          batch->scattered.resize(ranks().size(), empty);
+          deal_rows(tensor, buffer, my_member(), batch->scattered);
+        } else if (tensor.resident) {
+          batch->residents.push_back(
+              {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
+        } else {
+          batch->copied.append(buffer.input, buffer.output, tensor.elements());
+        }
+      });
+  for (const Batch& batch : batches) {
+    if (!batch.residents.empty()) allreduce_.run(batch.formula, batch.residents);
+    allreduce_.run(batch.formula, batch.copied);
+    allreduce_.scatter(batch.formula, batch.scattered);
+  }
+}
+
+// Broadcasts and allgathers are all bytes from some member to everyone, so they fuse into one.
+void HostExecutor::gather(std::span<Operation* const> operations) {
+  std::vector<Pieces> by_member;
+  for (const Operation* op : operations) {
+    const Request& request = op->request;
+    if (request.kind != OpKind::broadcast && request.kind != OpKind::allgather) continue;
+    by_member.resize(ranks().size());
+    for (size_t i = 0; i < op->buffers.size(); ++i) {
+      const Buffer& buffer = op->buffers[i];
+      auto* output = static_cast<std::byte*>(buffer.output);
+      const auto append = [&](size_t member, size_t bytes) {
+        const bool mine = static_cast<int>(member) == my_member();
+        by_member[member].append(mine ? buffer.input : nullptr, output, bytes);
+        output += bytes;
+      };
+      if (request.kind == OpKind::broadcast) {
+        append(std::ranges::lower_bound(ranks(), request.root_rank) - ranks().begin(),
+               buffer.result_bytes);
+      }
+      for (size_t member = 0; member < op->rows_by_member.size(); ++member) {
+        append(member, op->rows_by_member[member][i] * request.tensors[i].row_bytes());
+      }
+    }
+  }
+  gather_to_all(team_, by_member);
+}
+
+void HostExecutor::run_alltoall(const Operation& op) {
+  const size_t row_bytes = op.request.tensors[0].row_bytes();
+  Traffic traffic{.to = [&](int member) { return op.request.numbers[member] * row_bytes; },
+                  .from = [&](int member) { return op.received_splits[member] * row_bytes; }};
+  for (const int member : team_.layout().local()) {
+    traffic.largest = std::max(traffic.largest, op.rows_by_member[member].at(1) * row_bytes);
+  }
+  alltoall(team_, traffic, static_cast<const std::byte*>(op.buffers[0].input),
+           static_cast<std::byte*>(op.buffers[0].output));
+}
+
+// Never fused with other operations: the slices would move, and with them the dot products' bits.
+void HostExecutor::run_adasum(const Operation& op) {
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+    std::vector<Pieces::Piece> tensors;
+    for_each_tensor(
+        std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
+          if (tensor.dtype != dtype) return;
+          tensors.push_back({static_cast<const std::byte*>(buffer.input),
+                             static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
+        });
+    if (tensors.empty()) continue;
+    adasum(team_, allreduce_, formula_of(op.request, {dtype, {}}), tensors, op.request.on_device);
+  }
+}
+
+std::vector<std::string> HostExecutor::exchange(const std::string& mine) {
+  const auto gather_into = [&](const void* own, auto destination_of) {
+    std::vector<Pieces> by_member(ranks().size());
+    for (size_t member = 0; member < by_member.size(); ++member) {
+      const std::span<std::byte> to = destination_of(member);
+      by_member[member].append(static_cast<int>(member) == my_member() ? own : nullptr, to.data(),
+                               to.size());
+    }
+    gather_to_all(team_, by_member);
+  };
+  std::vector<uint64_t> sizes(ranks().size());
+  const uint64_t size = mine.size();
+  gather_into(&size,
+              [&](size_t member) { return std::as_writable_bytes(std::span(&sizes[member], 1)); });
+  std::vector<std::string> all(ranks().size());
+  gather_into(mine.data(), [&](size_t member) {
+    all[member].resize(sizes[member]);
+    return std::as_writable_bytes(std::span(all[member]));
+  });
+  return all;
+}
+
+size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) const {
+  size_t bytes = 0;
+  for (const OperationPtr& op : operations) {
+    const Request& request = op->request;
+    if (request.kind != OpKind::allreduce || !is_plain_reduction(request) || request.on_device) {
+      return SIZE_MAX;
+    }
+    for (const TensorSpec& tensor : request.tensors) {
+      bytes += tensor.elements() * Reducer::wire_bytes_of(formula_of(request, tensor));
+    }
+    if (bytes * ranks().size() > kAllPayloadsBytes) return SIZE_MAX;
+  }
+  return bytes;
+}
+
+void HostExecutor::pack_payload(std::span<const OperationPtr> operations, std::byte* payload) {
+  const DefaultFloatMode float_mode;
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        if (tensor.elements() == 0) return;
+        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
+        payload += tensor.elements() * reducer.wire_bytes();
+      });
+}
+
+void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
+                                   std::span<const std::byte*> by_member) {
+  for_each_tensor(
+      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
+        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
+                               tensor.elements());
+        for (const std::byte*& payload : by_member)
+          payload += tensor.elements() * reducer.wire_bytes();
+      });
+}
+
+}  // namespace hvd

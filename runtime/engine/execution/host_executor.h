@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/collectives/collectives.h"
+#include "runtime/engine/execution/device.h"
+#include "runtime/transport/process_group.h"
+
+namespace hvd {
+
+// Runs agreed operations on host memory, fusing those that are alike.
+class HostExecutor final : public SetInStep {
+ public:
+  explicit HostExecutor(Team& team) : team_(team), allreduce_(team) {}
+
+  [[nodiscard]] uint64_t serial() const override { return team_.serial(); }
+  [[nodiscard]] const std::vector<int>& ranks() const override { return team_.layout().ranks; }
+  [[nodiscard]] int my_member() const override { return team_.layout().me; }
+  [[nodiscard]] std::string describe(int member) const override { return team_.describe(member); }
+  std::vector<std::string> exchange(const std::string& mine) override;
+  void run_on_host(std::span<Operation* const> operations) override;
+
+  // Sets the extents of the results, once rows_by_member is known. Collective for an alltoall.
+  void measure_results(Operation& op);
+
+  // Small allreduces travel with the round that agrees on them, as a payload in each message.
+  // The bytes that these operations need there, or SIZE_MAX if they cannot travel so.
+  [[nodiscard]] size_t payload_bytes(std::span<const OperationPtr> operations) const;
+  void pack_payload(std::span<const OperationPtr> operations, std::byte* payload);
+  // Moves each pointer of `by_member` past the payload.
+  void reduce_payloads(std::span<const OperationPtr> operations,
+                       std::span<const std::byte*> by_member);
+
+ private:
+  void reduce(std::span<Operation* const> operations);
+  void gather(std::span<Operation* const> operations);
+  void run_adasum(const Operation& op);
+  void run_alltoall(const Operation& op);
+
+  Team& team_;
+  Allreduce allreduce_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,57 @@
+#include "runtime/engine/execution/tuned_executor.h"
+
+#include <fcntl.h>
+
+#include "common/wire.h"
+#include "runtime/base/log.h"
+
+namespace hvd {
+
+TunedExecutor::TunedExecutor(Team& team, HostExecutor& executor)
+    : team_(team),
+      executor_(executor),
+      tuner_(team.serial() == 0 ? team.directory().autotune : Autotune(), team.tuning(),
+             team.layout().size() > team.layout().nodes(), team.layout().nodes() > 1) {
+  if (team.serial() != 0 || team.layout().me != 0 || !team.directory().autotune.enabled) return;
+  open_log(team.settings().autotune_log);
+  if (team.layout().size() == 1)
+    log(LogLevel::warning, "a job of one rank has nothing to autotune");
+}
+
+void TunedExecutor::open_log(const std::string& path) {
+  if (path.empty()) return;
+  const std::string action = cat("write the autotune log ", path);
+  log_ = {::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), action.c_str()};
+  write_log(Autotuner::kLogHeader);
+}
+
+void TunedExecutor::write_log(std::string_view lines) {
+  if (!log_ || lines.empty() || ::write(log_.get(), lines.data(), lines.size()) >= 0) return;
+  log(LogLevel::warning, cat("cannot write the autotune log: ", errno_text(errno)));
+  log_.close();
+}
+
+void TunedExecutor::run(std::span<Operation* const> batch, size_t bytes) {
+  if (!tuner_.searching() || bytes < Autotuner::kLeastBatchBytes) {
+    return executor_.run_on_host(batch);
+  }
+  const Time begin = Clock::now();
+  executor_.run_on_host(batch);
+  elapsed_ += Clock::now() - begin;
+  if (!tuner_.count(bytes)) return;
+
+  std::string mine;
+  WireWriter(mine).real(std::chrono::duration<double, std::micro>(elapsed_).count());
+  elapsed_ = {};
+  double slowest = 0;
+  for (const std::string& theirs : executor_.exchange(mine)) {
+    slowest = std::max(slowest, WireReader(theirs).real());
+  }
+  write_log(tuner_.measured(slowest));
+  const Tuning& tuning = team_.tuning() = tuner_.tuning();
+  if (tuner_.searching() || team_.layout().me != 0) return;
+  log(LogLevel::info, cat("autotuning chose chunks of ", tuning.chunk_bytes >> 10,
+                          " KiB and parcels of ", tuning.parcel_bytes >> 10, " KiB"));
+}
+
+}  // namespace hvd

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/engine/execution/autotuner.h"
+#include "runtime/engine/execution/host_executor.h"
+
+namespace hvd {
+
+// Runs batches on a HostExecutor. While the global set is being autotuned it also times them, has
+// the members agree on the times, and writes the log on the first.
+class TunedExecutor {
+ public:
+  // Throws if the log cannot be opened.
+  TunedExecutor(Team& team, HostExecutor& executor);
+
+  // Collective. `bytes` is the batch's size as all members count it.
+  void run(std::span<Operation* const> batch, size_t bytes);
+
+ private:
+  void open_log(const std::string& path);
+  void write_log(std::string_view lines);
+
+  Team& team_;
+  HostExecutor& executor_;
+  Autotuner tuner_;
+  Duration elapsed_{};
+  Descriptor log_;
+};
+
+}  // namespace hvd

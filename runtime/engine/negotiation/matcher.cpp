@@ -1,0 +1,208 @@
+#include "runtime/engine/negotiation/matcher.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+struct Difference {
+  std::string what, first, second;
+};
+
+std::string set_change_text(const Request& request) {
+  const auto& numbers = request.numbers;
+  if (numbers.size() == 1 && numbers[0] < 0) {
+    return cat("removing set ", -static_cast<uint64_t>(numbers[0]));
+  }
+  return cat("adding ranks ", shape_text(numbers));
+}
+
+std::optional<Difference> compare_tensors(const TensorSpec& a, const TensorSpec& b, bool uneven) {
+  if (a.dtype != b.dtype) return Difference{"dtype", cat(name_of(a.dtype)), cat(name_of(b.dtype))};
+  const size_t skip = uneven && !a.shape.empty() ? 1 : 0;
+  if (a.shape.size() == b.shape.size() &&
+      std::equal(a.shape.begin() + skip, a.shape.end(), b.shape.begin() + skip)) {
+    return std::nullopt;
+  }
+  return Difference{uneven ? "shape after dimension 0" : "shape", shape_text(a.shape),
+                    shape_text(b.shape)};
+}
+
+std::optional<Difference> compare(const Request& a, const Request& b) {
+  const auto differ = [&](const char* what, auto text) {
+    return Difference{what, cat(text(a)), cat(text(b))};
+  };
+  if (a.kind != b.kind) return differ("operation", [](auto& r) { return name_of(r.kind); });
+  if (a.tensors.size() != b.tensors.size()) {
+    return differ("number of tensors", [](auto& r) { return r.tensors.size(); });
+  }
+  for (size_t i = 0; i < a.tensors.size(); ++i) {
+    if (auto difference = compare_tensors(a.tensors[i], b.tensors[i], a.is_uneven())) {
+      if (a.tensors.size() > 1)
+        difference->what += cat(" of tensor ", i + 1, " of ", a.tensors.size());
+      return difference;
+    }
+  }
+  if (a.reduce_op != b.reduce_op) {
+    return differ("reduce op", [](auto& r) { return name_of(r.reduce_op); });
+  }
+  if (a.prescale != b.prescale)
+    return differ("prescale factor", [](auto& r) { return r.prescale; });
+  if (a.postscale != b.postscale) {
+    return differ("postscale factor", [](auto& r) { return r.postscale; });
+  }
+  if (a.root_rank != b.root_rank) return differ("root rank", [](auto& r) { return r.root_rank; });
+  if (a.on_device != b.on_device) {
+    return differ("device", [](auto& r) { return r.on_device ? "GPU" : "CPU"; });
+  }
+  if (a.kind == OpKind::change_sets && a.numbers != b.numbers) {
+    return differ("change", set_change_text);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Matcher::EntryRef Matcher::next_of_name(EntryRef entry) {
+  if (!entry->name_is_reused) return entries_.end();
+  return std::find_if(std::next(entry), entries_.end(), [&](const Entry& later) {
+    return later.match.request.name == entry->match.request.name;
+  });
+}
+
+// A member's requests of one name go to that name's entries in turn.
+Matcher::EntryRef Matcher::entry_for(int member, std::string_view encoded, Time now) {
+  const auto known = by_name_.find(Request::name_in(encoded));
+  for (auto entry = known != by_name_.end() ? known->second : entries_.end();
+       entry != entries_.end();) {
+    const Match& match = entry->match;
+    if (!match.submitted[member]) return entry;
+    if (match.launch_place == 0 || !match.launched[member]) {
+      fail(ErrorKind::system, describe_(member), " announced '", match.request.name, "' twice");
+    }
+    entry->name_is_reused = true;
+    entry = next_of_name(entry);
+  }
+  const size_t members = joined_.size();
+  Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
+  if (match.request.is_uneven()) match.rows_by_member.resize(members);
+  const auto added =
+      entries_.insert(entries_.end(), {std::move(match), std::string(encoded), member, 0, now});
+  by_name_.emplace(added->match.request.name, added);
+  return added;
+}
+
+void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches,
+                   bool launched) {
+  const size_t members = joined_.size();
+  const auto entry = entry_for(member, encoded, now);
+  Match& match = entry->match;
+  if (launched && match.launch_place == 0) {
+    match.launch_place = ++launch_places_;
+    match.launched.resize(members);
+    ++unmatched_launches_;
+  }
+  if (launched) match.launched[member] = true;
+  match.submitted[member] = true;
+  match.last_member = member;
+  ++entry->heard;
+
+  const std::optional<Request> own =
+      encoded == entry->encoded ? std::nullopt : std::optional(Request::decode(encoded));
+  if (const auto difference =
+          own && match.problem.empty() ? compare(match.request, *own) : std::nullopt) {
+    match.problem = cat("Mismatched ", difference->what, " in '", match.request.name,
+                        "': ", describe_(entry->first_member), " has ", difference->first, ", but ",
+                        describe_(member), " has ", difference->second);
+  }
+  for (size_t i = 0; own && match.problem.empty() && i < own->tensors.size(); ++i) {
+    if (!own->tensors[i].resident) match.request.tensors[i].resident = false;
+  }
+  if (match.request.is_uneven())
+    match.rows_by_member[member] = (own ? *own : match.request).own_rows();
+
+  if (match.request.kind != OpKind::join) {
+    if (is_complete(*entry)) conclude(entry, matches);
+    return;
+  }
+  joined_[member] = true;
+  ++joined_count_;
+  for (auto other = entries_.begin(); other != entries_.end();) {
+    other = other != entry && is_complete(*other) ? conclude(other, matches) : std::next(other);
+  }
+  if (joined_count_ == members) {
+    conclude(entry, matches);
+    joined_.assign(members, false);
+    joined_count_ = 0;
+  }
+}
+
+bool Matcher::is_complete(const Entry& entry) const {
+  if (entry.heard + joined_count_ < joined_.size()) return false;
+  for (size_t member = 0; member < joined_.size(); ++member) {
+    if (!entry.match.submitted[member] && !joined_[member]) return false;
+  }
+  return true;
+}
+
+Matcher::EntryRef Matcher::conclude(EntryRef entry, std::vector<Match>& matches) {
+  Match& match = entry->match;
+  const OpKind kind = match.request.kind;
+  if (entry->heard < joined_.size() && match.problem.empty() && kind != OpKind::allreduce &&
+      kind != OpKind::barrier) {
+    const auto absent = std::find(match.submitted.begin(), match.submitted.end(), false);
+    match.problem = cat("'", match.request.name, "' cannot run, because ",
+                        describe_(static_cast<int>(absent - match.submitted.begin())),
+                        " has called join(), during which only allreduce is supported");
+  }
+  if (entry->heard < joined_.size()) {
+    for (TensorSpec& tensor : match.request.tensors) tensor.resident = false;
+  }
+  // Entries of one name are complete in their order, so this one is the first.
+  by_name_.erase(match.request.name);
+  if (const auto next = next_of_name(entry); next != entries_.end()) {
+    by_name_.emplace(next->match.request.name, next);
+  }
+  if (match.launch_place != 0) --unmatched_launches_;
+  matches.push_back(std::move(match));
+  return entries_.erase(entry);
+}
+
+std::vector<Unmatched> Matcher::unmatched_before(Time limit) const {
+  std::vector<Unmatched> result;
+  for (const Entry& entry : entries_) {
+    if (entry.since > limit) break;
+    if (entry.match.request.kind == OpKind::join) continue;
+    Unmatched& unmatched =
+        result.emplace_back(Unmatched{entry.match.request.name, entry.since, {}});
+    for (size_t member = 0; member < joined_.size(); ++member) {
+      if (!entry.match.submitted[member] && !joined_[member]) {
+        unmatched.missing.push_back(static_cast<int>(member));
+      }
+    }
+  }
+  return result;
+}
+
+std::optional<Matcher::MissedLaunch> Matcher::launch_missed_by(int member) const {
+  if (unmatched_launches_ == 0 || joined_[member]) return std::nullopt;
+  for (const Entry& entry : entries_) {
+    const Match& match = entry.match;
+    if (match.launch_place == 0 || match.submitted[member]) continue;
+    const auto launcher = std::ranges::find(match.launched, true) - match.launched.begin();
+    return MissedLaunch{match.request.name, entry.since, static_cast<int>(launcher)};
+  }
+  return std::nullopt;
+}
+
+Time Matcher::oldest_unmatched() const {
+  for (const Entry& entry : entries_) {
+    if (entry.match.request.kind != OpKind::join) return entry.since;
+  }
+  return kNever;
+}
+
+}  // namespace hvd

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/collectives/control_allgather.h"
+#include "runtime/engine/execution/host_executor.h"
+#include "runtime/engine/negotiation/matcher.h"
+#include "runtime/engine/tracer.h"
+
+namespace hvd {
+
+// What a complete round has settled. It is the same on every member.
+struct Agreement {
+  // The common case: all members posted the same operations, which are now agreed.
+  std::vector<OperationPtr> unanimous;
+  bool already_reduced = false;  // Their payloads came along, and the results are in place.
+  // Otherwise:
+  std::vector<Match> matches;
+  std::vector<uint64_t> turns;  // The sets that get the next turns on the GPU.
+  std::string refusal;          // If not empty, why a rank cannot follow the others' launches.
+};
+
+// Writes this rank's message for each round, and reads the round's outcome from everyone's.
+//
+// A message is some flags, a piece of the rank's stream of records, and maybe a payload. A record
+// is a request, which may have been launched ahead, a claim to a turn, or a refusal. What does not
+// fit a cell goes out in the following rounds.
+class Negotiator {
+ public:
+  Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer);
+
+  // Takes what is in `operations`.
+  void post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns);
+  // Goes out with the next message.
+  void refuse(std::string_view reason);
+  [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
+
+  // Call once the board is complete. The result lasts until the next call of either method.
+  Agreement& conclude();
+
+  [[nodiscard]] const Matcher& matcher() const { return matcher_; }
+
+ private:
+  [[nodiscard]] bool is_unanimous() const;
+  void read_records(int member, Time now);
+
+  const Layout& layout_;
+  Board& board_;
+  HostExecutor& executor_;
+  const Tracer& tracer_;
+  Matcher matcher_;
+  std::string unsent_;
+  std::vector<std::string> unread_;  // By member: the start of a record that is still arriving.
+  unsigned flags_ = 0;               // Of this round's message.
+  size_t head_bytes_ = 0;            // Where its payload starts.
+  std::vector<OperationPtr> posted_;
+  std::vector<const std::byte*> payloads_;
+  Agreement agreement_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/base/cancel_check.h"
+#include "runtime/gpu/batch.h"
+#include "runtime/gpu/nccl/plan.h"
+
+namespace hvd::gpu {
+
+// Queues batches on a device's collective stream. One thread at a time may use it.
+//
+// A process communicates through one device, which keeps all of its NCCL work in one order. Tensors
+// on its other devices are copied there and back.
+class Issuer final : private Stepper {
+ public:
+  Issuer(Gpu& gpu, Checkpoint checkpoint) : gpu_(gpu), checkpoint_(std::move(checkpoint)) {}
+
+  void connect(const Route& route) const;
+  // Returns the point at which the batch's results are in place.
+  std::shared_ptr<const Marker> issue(Batch& batch);
+
+ private:
+  Tensor bring_here(const Operation& op, size_t index);
+  void send_back(const Tensor& tensor) const;
+
+  std::byte* workspace(size_t bytes) override;
+  std::byte* temporary(size_t bytes) override;
+  void run(Step step) override;
+
+  Gpu& gpu_;
+  const Checkpoint checkpoint_;
+  Batch* batch_ = nullptr;
+  // The stream runs one step after another, so they can all use the same workspace.
+  Block workspace_;
+  size_t workspace_bytes_ = 0;
+};
+
+}  // namespace hvd::gpu

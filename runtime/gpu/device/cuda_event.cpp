@@ -1,0 +1,34 @@
+#include "runtime/gpu/device/cuda_event.h"
+
+namespace hvd::gpu {
+
+Marker::Marker(EventPool& pool) : pool_(pool) {
+  {
+    const std::lock_guard lock(pool.mutex);
+    if (!pool.spare.empty()) {
+      event_ = pool.spare.back();
+      pool.spare.pop_back();
+      return;
+    }
+  }
+  cuda().cuEventCreate(&event_, kEventDisableTiming);
+}
+
+Marker::Marker(EventPool& pool, Stream stream) : Marker(pool) {
+  cuda().cuEventRecord(event_, stream);
+}
+
+// Waits that are already queued keep their meaning when the event is recorded again.
+Marker::~Marker() {
+  const std::lock_guard lock(pool_.mutex);
+  pool_.spare.push_back(event_);
+}
+
+bool Marker::reached() const {
+  const int result = cuda().cuEventQuery.raw(event_);
+  if (result == kCudaNotReady) return false;
+  check_cuda(result, "work on the GPU");
+  return true;
+}
+
+}  // namespace hvd::gpu

@@ -1,0 +1,35 @@
+#include "runtime/gpu/libraries/cuda_api.h"
+
+#include "common/error.h"
+#include "runtime/gpu/libraries/library.h"
+
+namespace hvd::gpu {
+namespace {
+
+Cuda load() {
+  const Library library = Library::find("libcuda.so.1", {});
+  Cuda api;
+#define HVD_RESOLVE(function, ...) library.require_symbol(api.function.raw, api.function.name);
+  HVD_CUDA_FUNCTIONS(HVD_RESOLVE)
+#undef HVD_RESOLVE
+  api.path = library.path();
+  return api;
+}
+
+}  // namespace
+
+const Cuda& cuda() {
+  // Never destroyed: threads may still use it while the process exits.
+  static const Cuda* const api = new Cuda(load());
+  return *api;
+}
+
+void check_cuda(int result, const char* function) {
+  if (result == kCudaSuccess) return;
+  const char* text = nullptr;
+  cuda().cuGetErrorString.raw(result, &text);
+  fail(ErrorKind::system, function, " failed: ", text != nullptr ? text : "unknown error",
+       " (CUDA error ", result, ")");
+}
+
+}  // namespace hvd::gpu

@@ -1,0 +1,361 @@
+#include "runtime/gpu/nccl/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/gpu/device/scaling.h"
+#include "runtime/kernels/reducer.h"
+
+namespace hvd::gpu {
+namespace {
+
+using Function = NcclCall::Function;
+
+// From about this many lanes on, copying in and out takes longer than a call of its own.
+constexpr size_t kLargeLanes = size_t{4} << 20;
+// Old releases refuse a group that needs more than 2048 slots on one channel.
+constexpr size_t kGroupCalls = 128;
+// What must be copied for its scaling goes in pieces of at least this size, even without fusion.
+constexpr size_t kLeastPieceBytes = size_t{4} << 20;
+
+// Each place in the workspace starts at a multiple of a vector, as frameworks' tensors do. What
+// pads them travels too, and is never read.
+size_t padded(size_t bytes) {
+  return (bytes + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
+}
+
+// Tensors with equal traits can share a call. Whatever is not reduced is only bytes.
+struct Traits {
+  OpKind kind = OpKind::allreduce;
+  Formula formula{DType::uint8};
+  int root_rank = 0;
+
+  bool operator==(const Traits&) const = default;
+};
+
+const TensorSpec& spec_of(const Tensor& tensor) {
+  return tensor.op->request.tensors[tensor.index];
+}
+
+Traits traits_of(const Tensor& tensor) {
+  const Request& request = tensor.op->request;
+  Traits traits{.kind = request.kind, .root_rank = request.root_rank};
+  if (request.kind == OpKind::allreduce || request.kind == OpKind::reducescatter) {
+    traits.formula = {spec_of(tensor).dtype, request.reduce_op, request.prescale,
+                      request.postscale};
+  }
+  return traits;
+}
+
+// A sum of bytes could wrap, so bool takes the maximum for "or" and the minimum for "and".
+NcclReduction reduction_of(const Formula& formula) {
+  const bool logical = formula.dtype == DType::boolean;
+  switch (formula.op) {
+    case ReduceOp::min:
+      return NcclReduction::min;
+    case ReduceOp::max:
+      return NcclReduction::max;
+    case ReduceOp::product:
+      return logical ? NcclReduction::min : NcclReduction::product;
+    default:
+      return logical ? NcclReduction::max : NcclReduction::sum;
+  }
+}
+
+// Lays stretches of the given sizes end to end.
+std::vector<Share> end_to_end(size_t count, const auto& size_of_part) {
+  std::vector<Share> parts;
+  for (size_t i = 0, at = 0; i < count; ++i, at = parts.back().end) {
+    parts.push_back({at, at + static_cast<size_t>(size_of_part(i))});
+  }
+  return parts;
+}
+
+size_t longest(const std::vector<Share>& parts) {
+  return std::ranges::max(parts, {}, &Share::size).size();
+}
+
+bool are_equal(const std::vector<Share>& parts) {
+  return std::ranges::all_of(parts, [&](Share part) { return part.size() == parts[0].size(); });
+}
+
+// Plans the tensors that have one set of traits.
+class Planner {
+ public:
+  Planner(const Route& route, const Traits& traits, Stepper& stepper)
+      : route_(route), traits_(traits), stepper_(stepper), step_(blank_step()) {}
+
+  void plan(std::span<const Tensor> tensors);
+
+ private:
+  [[nodiscard]] size_t members() const { return route_.ranks.size(); }
+  [[nodiscard]] int root() const {
+    return static_cast<int>(std::ranges::find(route_.ranks, traits_.root_rank) -
+                            route_.ranks.begin());
+  }
+  [[nodiscard]] Step blank_step() const;
+  [[nodiscard]] std::vector<Share> parts_of(const Tensor& tensor) const;
+  [[nodiscard]] size_t packed_bytes(const Tensor& tensor) const;
+  void call(Function function, const void* input, void* output, size_t bytes, int member = 0);
+  void finish_step() { stepper_.run(std::exchange(step_, blank_step())); }
+
+  void plan_alone(std::span<const Tensor> tensors);
+  void pack_whole(std::span<const Tensor> tensors);
+  void pack_by_member(std::span<const Tensor> tensors, Share window = {0, SIZE_MAX});
+  void pack_in_pieces(const Tensor& tensor);
+  void add_direct(const Tensor& tensor);
+  void add_allreduce(const Tensor& tensor);
+  void add_reducescatter(const Tensor& tensor);
+  void add_allgather(const Tensor& tensor);
+  void plan_alltoall(const Tensor& tensor);
+
+  const Route& route_;
+  const Traits traits_;
+  Stepper& stepper_;
+  Step step_;
+};
+
+Step Planner::blank_step() const {
+  const Formula& formula = traits_.formula;
+  const Scaling scaling = scaling_of(formula, members());
+  return {formula.dtype, formula.op, scaling.before, scaling.after};
+}
+
+// Each member's bytes: within an allgather's output, or a reducescatter's input. Other tensors are
+// all one part.
+std::vector<Share> Planner::parts_of(const Tensor& tensor) const {
+  const TensorSpec& spec = spec_of(tensor);
+  if (traits_.kind == OpKind::allgather) {
+    return end_to_end(members(), [&](size_t member) {
+      return tensor.op->rows_by_member[member][tensor.index] * spec.row_bytes();
+    });
+  }
+  if (traits_.kind == OpKind::reducescatter) {
+    return end_to_end(members(), [&](size_t member) {
+      return share_of(spec.rows(), members(), member).size() * spec.row_bytes();
+    });
+  }
+  return {{0, spec.bytes()}};
+}
+
+// At most this much, if each part is padded to the longest.
+size_t Planner::packed_bytes(const Tensor& tensor) const {
+  const std::vector<Share> parts = parts_of(tensor);
+  return parts.size() * padded(longest(parts));
+}
+
+void Planner::call(Function function, const void* input, void* output, size_t bytes, int member) {
+  if (bytes == 0) return;
+  // Sends and receives can only make progress together.
+  const bool splits = traits_.kind != OpKind::alltoall;
+  if (step_.groups.empty() || (splits && step_.groups.back().size() == kGroupCalls)) {
+    step_.groups.emplace_back();
+  }
+  const DType dtype = traits_.formula.dtype;
+  const size_t count = bytes / size_of(dtype) * (is_complex(dtype) ? 2 : 1);
+  step_.groups.back().push_back({function, input, output, count, member, *nccl_type_of(dtype),
+                                 reduction_of(traits_.formula)});
+}
+
+void Planner::plan(std::span<const Tensor> tensors) {
+  if (members() == 1) return plan_alone(tensors);
+  if (traits_.kind == OpKind::alltoall) {
+    for (const Tensor& tensor : tensors) plan_alltoall(tensor);
+    return;
+  }
+  const size_t limit = route_.abilities.fusion_bytes;
+  const size_t large = std::min(limit, kLargeLanes * size_of(lane_of(traits_.formula.dtype)));
+  std::vector<Tensor> direct;
+  std::vector<std::vector<Tensor>> buckets;
+  size_t room = 0;
+  for (const Tensor& tensor : tensors) {
+    const size_t bytes = packed_bytes(tensor);
+    if (bytes == 0) continue;
+    if (bytes >= large) {
+      direct.push_back(tensor);
+      continue;
+    }
+    if (bytes > room) {
+      buckets.emplace_back();
+      room = limit;
+    }
+    buckets.back().push_back(tensor);
+    room -= bytes;
+  }
+  for (const std::vector<Tensor>& bucket : buckets) {
+    if (bucket.size() == 1 && are_equal(parts_of(bucket[0]))) {
+      direct.push_back(bucket[0]);
+    } else if (traits_.kind == OpKind::allreduce || traits_.kind == OpKind::broadcast) {
+      pack_whole(bucket);
+    } else {
+      pack_by_member(bucket);
+    }
+  }
+  // A reducescatter's output has no room for its scaled input.
+  const bool copies = traits_.kind == OpKind::reducescatter && step_.prescale.factor != 1;
+  for (const Tensor& tensor : direct) copies ? pack_in_pieces(tensor) : add_direct(tensor);
+  finish_step();
+}
+
+// In a set of one, every operation is a copy.
+void Planner::plan_alone(std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    const size_t bytes = tensor.op->buffers[tensor.index].result_bytes;
+    step_.before.push_back({tensor.output, tensor.input, bytes});
+    step_.after.push_back({tensor.output, tensor.output, bytes});
+  }
+  finish_step();
+}
+
+void Planner::pack_whole(std::span<const Tensor> tensors) {
+  const std::vector<Share> places =
+      end_to_end(tensors.size(), [&](size_t i) { return packed_bytes(tensors[i]); });
+  const size_t total = places.back().end;
+  std::byte* const packed = stepper_.workspace(total);
+  const bool reduces = traits_.kind == OpKind::allreduce;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = tensors[i];
+    std::byte* const place = packed + places[i].begin;
+    if (tensor.output == nullptr) {
+      step_.neutral = {{packed, total}};
+      continue;
+    }
+    const size_t bytes = spec_of(tensor).bytes();
+    const bool sends = reduces || root() == route_.my_member;
+    if (sends) step_.before.push_back({place, tensor.input, bytes});
+    if (reduces || !sends || tensor.input != tensor.output) {
+      step_.after.push_back({tensor.output, place, bytes});
+    }
+  }
+  call(reduces ? Function::all_reduce : Function::broadcast, packed, packed, total,
+       reduces ? 0 : root());
+  finish_step();
+}
+
+// The workspace has a segment for each member, all of one length, which holds that member's part of
+// every tensor. Of each part, only the bytes within `window` go.
+void Planner::pack_by_member(std::span<const Tensor> tensors, Share window) {
+  std::vector<std::vector<Share>> parts;
+  std::vector<size_t> used(members());
+  for (const Tensor& tensor : tensors) {
+    parts.push_back(parts_of(tensor));
+    for (size_t member = 0; member < members(); ++member) {
+      Share& part = parts.back()[member];
+      part = {part.begin + std::min(window.begin, part.size()),
+              part.begin + std::min(window.end, part.size())};
+      used[member] += padded(part.size());
+    }
+  }
+  const size_t segment = std::ranges::max(used);
+  std::byte* const packed = stepper_.workspace(segment * members());
+  const bool gathers = traits_.kind == OpKind::allgather;
+  for (size_t member = 0; member < members(); ++member) {
+    const bool mine = std::cmp_equal(member, route_.my_member);
+    std::byte* place = packed + member * segment;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Share part = parts[i][member];
+      if (part.size() == 0) continue;
+      const std::byte* const input = tensors[i].input + (gathers ? window.begin : part.begin);
+      std::byte* const output = tensors[i].output + (gathers ? part.begin : window.begin);
+      if (mine || !gathers) step_.before.push_back({place, input, part.size()});
+      if (mine || gathers) step_.after.push_back({output, place, part.size()});
+      place += padded(part.size());
+    }
+  }
+  std::byte* const own = packed + route_.my_member * segment;
+  if (gathers) {
+    call(Function::all_gather, own, packed, segment);
+  } else {
+    call(Function::reduce_scatter, packed, own, segment);
+  }
+  finish_step();
+}
+
+void Planner::pack_in_pieces(const Tensor& tensor) {
+  const size_t room = std::max(route_.abilities.fusion_bytes, kLeastPieceBytes);
+  const size_t piece = std::max<size_t>(room / members() / kVectorBytes, 1) * kVectorBytes;
+  const size_t end = longest(parts_of(tensor));
+  for (size_t at = 0; at < end; at += piece) pack_by_member({&tensor, 1}, {at, at + piece});
+}
+
+void Planner::add_direct(const Tensor& tensor) {
+  if (traits_.kind == OpKind::allreduce) return add_allreduce(tensor);
+  if (traits_.kind == OpKind::reducescatter) return add_reducescatter(tensor);
+  if (traits_.kind == OpKind::allgather) return add_allgather(tensor);
+  call(Function::broadcast, root() == route_.my_member ? tensor.input : tensor.output,
+       tensor.output, spec_of(tensor).bytes(), root());
+}
+
+void Planner::add_allreduce(const Tensor& tensor) {
+  const size_t bytes = spec_of(tensor).bytes();
+  if (tensor.output == nullptr) {
+    std::byte* const stand_in = stepper_.temporary(bytes);
+    step_.neutral.emplace_back(stand_in, bytes);
+    return call(Function::all_reduce, stand_in, stand_in, bytes);
+  }
+  const bool prescales = step_.prescale.factor != 1;
+  if (prescales) step_.before.push_back({tensor.output, tensor.input, bytes});
+  call(Function::all_reduce, prescales ? tensor.output : tensor.input, tensor.output, bytes);
+  step_.after.push_back({tensor.output, tensor.output, bytes});
+}
+
+void Planner::add_reducescatter(const Tensor& tensor) {
+  const std::vector<Share> parts = parts_of(tensor);
+  if (are_equal(parts)) {
+    call(Function::reduce_scatter, tensor.input, tensor.output, parts[0].size());
+  } else {
+    for (int member = 0; std::cmp_less(member, members()); ++member) {
+      call(Function::reduce, tensor.input + parts[member].begin,
+           member == route_.my_member ? tensor.output : nullptr, parts[member].size(), member);
+    }
+  }
+  step_.after.push_back({tensor.output, tensor.output, parts[route_.my_member].size()});
+}
+
+void Planner::add_allgather(const Tensor& tensor) {
+  const std::vector<Share> parts = parts_of(tensor);
+  if (are_equal(parts)) {
+    return call(Function::all_gather, tensor.input, tensor.output, parts[0].size());
+  }
+  for (int member = 0; std::cmp_less(member, members()); ++member) {
+    std::byte* const place = tensor.output + parts[member].begin;
+    call(Function::broadcast, member == route_.my_member ? tensor.input : place, place,
+         parts[member].size(), member);
+  }
+}
+
+// A group may have only one send and one receive for each peer, so these are never fused.
+void Planner::plan_alltoall(const Tensor& tensor) {
+  const auto blocks_of = [&](const std::vector<int64_t>& rows) {
+    return end_to_end(members(), [&](size_t i) { return rows[i] * spec_of(tensor).row_bytes(); });
+  };
+  const std::vector<Share> sent = blocks_of(tensor.op->request.numbers);
+  const std::vector<Share> got = blocks_of(tensor.op->received_splits);
+  for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
+    const std::byte* const input = tensor.input + sent[peer].begin;
+    std::byte* const output = tensor.output + got[peer].begin;
+    if (peer == route_.my_member) {
+      step_.before.push_back({output, input, got[peer].size()});
+    } else {
+      call(Function::send, input, nullptr, sent[peer].size(), peer);
+      call(Function::receive, nullptr, output, got[peer].size(), peer);
+    }
+  }
+  finish_step();
+}
+
+}  // namespace
+
+void run_plan(const Route& route, std::span<const Tensor> tensors, Stepper& stepper) {
+  using Alike = std::pair<Traits, std::vector<Tensor>>;
+  std::vector<Alike> classes;
+  for (const Tensor& tensor : tensors) {
+    const Traits traits = traits_of(tensor);
+    auto alike = std::ranges::find(classes, traits, &Alike::first);
+    if (alike == classes.end()) alike = classes.insert(alike, {traits, {}});
+    alike->second.push_back(tensor);
+  }
+  for (const auto& [traits, alike] : classes) Planner(route, traits, stepper).plan(alike);
+}
+
+}  // namespace hvd::gpu
