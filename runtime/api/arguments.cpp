@@ -17,7 +17,7 @@ static_assert(HVD_PRODUCT + 1 == kReduceOpNames.size() &&
 constexpr int32_t kMaxDimensions = 64;
 constexpr int64_t kMaxBytes = int64_t{1} << 48;
 // Smaller operations travel with the round that agrees on them.
-constexpr size_t kLeastResidentBytes = size_t{16} << 10;
+constexpr size_t kMinSharedBytes = size_t{16} << 10;
 
 template <typename... Parts>
 [[noreturn]] void refuse(const Request& request, const Parts&... parts) {
@@ -64,7 +64,7 @@ void read_spec(const Request& request, const hvd_tensor& tensor, TensorSpec& spe
   }
   spec.dtype = static_cast<DType>(tensor.dtype);
   spec.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
-  spec.resident = false;
+  spec.is_shared = false;
   auto bound = static_cast<int64_t>(size_of(spec.dtype));
   for (const int64_t extent : spec.shape) {
     if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||
@@ -84,8 +84,8 @@ Extent check_buffers(const Request& request, const TensorSpec& spec, const hvd_t
   const bool reads = request.kind != OpKind::broadcast || request.root_rank == rank;
   size_t written = request.is_uneven() ? tensor.output_capacity : spec.bytes();
   if (request.kind == OpKind::reducescatter) {
-    const auto member = std::ranges::lower_bound(set.ranks, rank) - set.ranks.begin();
-    written = share_of(spec.rows(), set.ranks.size(), member).size() * spec.row_bytes();
+    const auto group_rank = std::ranges::lower_bound(set.ranks, rank) - set.ranks.begin();
+    written = part_of(spec.rows(), set.ranks.size(), group_rank).size() * spec.row_bytes();
   }
   if (reads && spec.bytes() > 0 && tensor.input == nullptr) refuse(request, "the input is NULL");
   if (written > 0 && tensor.output == nullptr) refuse(request, "the output is NULL");
@@ -126,10 +126,10 @@ void read_splits(Request& request, const hvd_options& options, int64_t members) 
   }
 }
 
-void find_residents(Operation& op) {
+void find_shared_tensors(Operation& op) {
   Request& request = op.request;
   if (request.kind != OpKind::allreduce || request.reduce_op == ReduceOp::adasum ||
-      request.on_device || request.bytes() < kLeastResidentBytes) {
+      request.on_device || request.bytes() < kMinSharedBytes) {
     return;
   }
   for (size_t i = 0; i < op.buffers.size(); ++i) {
@@ -137,8 +137,8 @@ void find_residents(Operation& op) {
     TensorSpec& tensor = request.tensors[i];
     const size_t wire_bytes = Reducer::wire_bytes_of({tensor.dtype, request.reduce_op});
     if (buffer.input != buffer.output || wire_bytes != size_of(tensor.dtype)) continue;
-    buffer.block = SharedBlock::holding(buffer.input, tensor.bytes());
-    tensor.resident = buffer.block != nullptr;
+    buffer.block = SharedBlock::containing(buffer.input, tensor.bytes());
+    tensor.is_shared = buffer.block != nullptr;
   }
 }
 
@@ -162,13 +162,14 @@ bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, s
   if (request.on_device && options.allocate != nullptr) {
     op.allocate = std::bind_front(options.allocate, options.allocate_context);
   }
-  if (kind == OpKind::join && set.serial != 0) refuse(request, "only the global set can be joined");
+  if (kind == OpKind::join && set.context_id != 0)
+    refuse(request, "only the global set can be joined");
   if (kind == OpKind::allreduce || kind == OpKind::reducescatter) read_reduction(request, options);
   if (kind == OpKind::broadcast) {
     request.root_rank = options.root_rank;
     if (!std::ranges::binary_search(set.ranks, options.root_rank)) {
       refuse(request, "root rank ", options.root_rank, " is not among the process set's ranks, ",
-             set.serial == 0 ? cat("0 to ", set.ranks.back()) : join(set.ranks));
+             set.context_id == 0 ? cat("0 to ", set.ranks.back()) : join(set.ranks));
     }
   }
 
@@ -185,7 +186,7 @@ bool describe_operation(Operation& op, OpKind kind, const hvd_tensor* tensors, s
   }
   if (kind == OpKind::alltoall) read_splits(request, options, std::ssize(set.ranks));
   if (count > 1) separate_repeats(op);
-  find_residents(op);
+  find_shared_tensors(op);
   return !named && kind != OpKind::join;
 }
 

@@ -42,7 +42,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
     }
     if (timeout_seconds == 0) {
       // In case the submitter promised a wait, and only ever looks.
-      if (const auto engine = handle.engine.lock()) engine->desk().nudge();
+      if (const auto engine = handle.engine.lock()) engine->queue().request_progress();
       return HVD_PENDING;
     }
     if (!wait_for(op, handle.engine, stage, deadline_in(timeout_seconds))) return HVD_PENDING;
@@ -73,7 +73,7 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
   return guarded([&] {
     if (out != nullptr) *out = nullptr;
     const auto options = read_struct<hvd_options>(given, HVD_OPTIONS_INIT, "hvd_options");
-    Caller& caller = Caller::current();
+    ThreadState& state = ThreadState::current();
     const bool is_intercepted = interception::is_on.load(std::memory_order_relaxed);
     if (is_intercepted && options.process_set != HVD_GLOBAL_SET) {
       interception::intercept_in_set(kind, options);
@@ -81,8 +81,8 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     const auto subset = options.process_set == HVD_GLOBAL_SET
                             ? nullptr
                             : process::runtime()->member_set(options.process_set);
-    const ProcessSet& set = subset ? *subset : caller.global_set();
-    OperationPtr op = caller.new_operation();
+    const ProcessSet& set = subset ? *subset : state.global_set();
+    OperationPtr op = state.new_operation();
     const bool numbered = describe_operation(*op, kind, tensors, count, options, set);
     const bool wait_follows = out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
     process::buffers_in_use().check(*op);
@@ -95,7 +95,8 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     } else if (out == nullptr) {
       set.engine->run(op, numbered);
     } else {
-      set.engine->desk().submit(op, numbered, wait_follows ? Desk::Wait::next : Desk::Wait::later);
+      set.engine->queue().submit(
+          op, numbered, wait_follows ? SubmissionQueue::Wait::next : SubmissionQueue::Wait::later);
     }
     if (out != nullptr) {
       // A caller that waits at once submits nothing meanwhile.
@@ -108,7 +109,7 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     }
     const hvd_status status = outcome(*op);
     if (record != nullptr && status == HVD_OK) interception::record(*op, record);
-    caller.recycle(std::move(op));
+    state.recycle(std::move(op));
     return status;
   });
 }
@@ -127,17 +128,17 @@ const Buffer& result_buffer(hvd_op* handle, size_t index) {
   return op.buffers.empty() ? none : op.buffers[index];
 }
 
-int32_t publish(gpu::Finding finding, const char** description) {
-  std::string& text = Caller::current().last_finding;
-  text = std::move(finding.text);
+int32_t publish(gpu::LibraryInfo info, const char** description) {
+  std::string& text = ThreadState::current().last_library_text;
+  text = std::move(info.text);
   if (description != nullptr) *description = text.c_str();
-  return finding.version;
+  return info.version;
 }
 
 }  // namespace
 
 const char* hvd_last_error(void) {
-  return Caller::current().last_error.c_str();
+  return ThreadState::current().last_error.c_str();
 }
 
 const char* hvd_version(void) {
@@ -172,7 +173,7 @@ hvd_status hvd_prepare_to_rejoin(uint64_t commit, int intact) {
 }
 
 hvd_status hvd_fail_job(const char* reason) {
-  return guarded([&] { process::runtime()->rendezvous().fail_job(&required(reason, "reason")); });
+  return guarded([&] { process::runtime()->bootstrap().fail_job(&required(reason, "reason")); });
 }
 
 hvd_status hvd_set_interceptor(hvd_interceptor interceptor, void* context) {
@@ -283,7 +284,7 @@ void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
   if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
   op->free_buffers();
-  guarded([&] { Caller::current().recycle(std::move(op->op)); });
+  guarded([&] { ThreadState::current().recycle(std::move(op->op)); });
   delete op;
 }
 

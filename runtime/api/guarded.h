@@ -25,7 +25,7 @@ inline hvd_status status_of(const Error& error) {
 }
 
 inline hvd_status report(const Error& error) {
-  Caller::current().last_error = error.what();
+  ThreadState::current().last_error = error.what();
   return status_of(error);
 }
 

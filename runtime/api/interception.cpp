@@ -16,7 +16,7 @@ thread_local bool is_intercepting = false;
 std::string signature_of(Request request) {
   request.numbers.clear();
   for (TensorSpec& tensor : request.tensors) {
-    tensor.resident = false;
+    tensor.is_shared = false;
     if (request.is_uneven()) tensor.shape.front() = 0;
   }
   std::string signature;

@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-struct Range {
+struct AddressRange {
   uintptr_t begin = 0;
   uintptr_t end = 0;
   bool is_written = false;
@@ -17,8 +17,8 @@ struct Range {
   [[nodiscard]] int length_class() const { return static_cast<int>(std::bit_width(end - begin)); }
 };
 
-std::vector<Range> ranges_of(const Operation& op) {
-  std::vector<Range> ranges;
+std::vector<AddressRange> ranges_of(const Operation& op) {
+  std::vector<AddressRange> ranges;
   ranges.reserve(op.extents.size());
   for (size_t i = 0; i < op.extents.size(); ++i) {
     const auto& [input, input_bytes, output, output_bytes] = op.extents[i];
@@ -45,12 +45,12 @@ bool are_alike_broadcasts(const Operation& a, const Operation& b) {
 }  // namespace
 
 void separate_repeats(Operation& op) {
-  std::vector<Range> ranges = ranges_of(op);
-  std::ranges::stable_sort(ranges, {}, &Range::begin);
+  std::vector<AddressRange> ranges = ranges_of(op);
+  std::ranges::stable_sort(ranges, {}, &AddressRange::begin);
   // Of the ranges so far, the written one and the read one that reach furthest.
-  Range written;
-  Range read;
-  for (const Range& range : ranges) {
+  AddressRange written;
+  AddressRange read;
+  for (const AddressRange& range : ranges) {
     const bool hits_written = range.begin < written.end;
     if (hits_written && range.is_written && repeats(op, written.tensor, range.tensor)) {
       op.buffers[range.tensor].is_repeat = true;
@@ -61,7 +61,7 @@ void separate_repeats(Operation& op) {
            op.request.name, "' overlap in memory that receives a result, without being the same ",
            "tensor. Pass one of them, or use the form that is not in place");
     }
-    Range& furthest = range.is_written ? written : read;
+    AddressRange& furthest = range.is_written ? written : read;
     if (range.end > furthest.end) furthest = range;
   }
   // Other ranks may not have the repeat, and need this rank's part of both tensors.
@@ -76,11 +76,11 @@ void separate_repeats(Operation& op) {
 }
 
 void BuffersInUse::check_each(const Operation& op) {
-  const std::vector<Range> ranges = ranges_of(op);
+  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
   for (const auto& [length_class, uses] : uses_) {
     const uintptr_t longest = uintptr_t{1} << length_class;
-    for (const Range& range : ranges) {
+    for (const AddressRange& range : ranges) {
       for (auto use = uses.lower_bound(range.begin - std::min(range.begin, longest));
            use != uses.end() && use->first < range.end; ++use) {
         const auto& [end, is_written, other] = use->second;
@@ -95,18 +95,18 @@ void BuffersInUse::check_each(const Operation& op) {
 }
 
 void BuffersInUse::add(const Operation& op) {
-  const std::vector<Range> ranges = ranges_of(op);
+  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
-  for (const Range& range : ranges) {
+  for (const AddressRange& range : ranges) {
     uses_[range.length_class()].emplace(range.begin, Use{range.end, range.is_written, &op});
   }
   count_ += ranges.size();
 }
 
 void BuffersInUse::remove(const Operation& op) {
-  const std::vector<Range> ranges = ranges_of(op);
+  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
-  for (const Range& range : ranges) {
+  for (const AddressRange& range : ranges) {
     auto& uses = uses_[range.length_class()];
     const auto [first, last] = uses.equal_range(range.begin);
     const auto own = std::find_if(first, last, [&](auto& use) { return use.second.op == &op; });

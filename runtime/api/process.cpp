@@ -56,16 +56,16 @@ hvd_topology topology_of(const frames::Assignment& assignment) {
 
 // The callback moves blocks of one size, so the sizes go first and the blocks are padded.
 std::vector<std::string> exchange_by_callback(const hvd_init_options& options, std::string mine) {
-  const auto allgather = [&](const void* own, size_t bytes, void* all) {
+  const auto gather_blocks = [&](const void* own, size_t bytes, void* all) {
     if (options.allgather(options.context, own, bytes, all) == 0) return;
     fail(ErrorKind::aborted, "the allgather given to hvd_init failed");
   };
   const uint64_t size = mine.size();
   std::vector<uint64_t> sizes(options.size);
-  allgather(&size, sizeof size, sizes.data());
+  gather_blocks(&size, sizeof size, sizes.data());
   mine.resize(std::ranges::max(sizes));
   std::string blocks(mine.size() * sizes.size(), '\0');
-  allgather(mine.data(), mine.size(), blocks.data());
+  gather_blocks(mine.data(), mine.size(), blocks.data());
   std::vector<std::string> all;
   all.reserve(sizes.size());
   for (const uint64_t theirs : sizes)
@@ -106,17 +106,18 @@ void note_lost_results(const hvd_init_options& options, const Error& cause) {
 void init(const hvd_init_options& options) {
   const std::lock_guard starting(state->lifecycle);
   if (is_initialized()) return;
-  const Checkpoint interrupt = [options] {
+  const CancelCheck interrupt = [options] {
     if (options.interrupted != nullptr && options.interrupted(options.context) != 0) {
       fail(ErrorKind::interrupted, "interrupted while waiting for the other ranks");
     }
   };
   const Settings settings = Settings::from_environment();
-  const Courier callers{"the caller", options.rank, options.size,
-                        [options](const std::string& mine, const Checkpoint& /*checkpoint*/) {
-                          return exchange_by_callback(options, mine);
-                        }};
-  const Courier* const courier = options.allgather != nullptr ? &callers : nullptr;
+  const BootstrapAllgather callers{
+      "the caller", options.rank, options.size,
+      [options](const std::string& mine, const CancelCheck& /*checkpoint*/) {
+        return exchange_by_callback(options, mine);
+      }};
+  const BootstrapAllgather* const given = options.allgather != nullptr ? &callers : nullptr;
   const frames::Holding holding = [] {
     const std::lock_guard lock(state->mutex);
     return state->holding;
@@ -125,7 +126,7 @@ void init(const hvd_init_options& options) {
   while (!started) {
     try {
       started = std::make_shared<Runtime>(settings,
-                                          find_rendezvous(courier, holding, settings.start_timeout),
+                                          find_bootstrap(given, holding, settings.start_timeout),
                                           interrupt, std::bind_front(note_lost_results, options));
     } catch (const GenerationLost& error) {
       // The launcher ends a job whose generations keep failing, and then refuses to let us join.
@@ -144,7 +145,7 @@ void prepare_to_rejoin(frames::Holding holding) {
   state->holding = holding;
   const std::shared_ptr<Runtime> current = state->runtime;
   lock.unlock();
-  if (current) current->rendezvous().announce_return();
+  if (current) current->bootstrap().announce_return();
 }
 
 void shutdown() {
@@ -179,7 +180,7 @@ hvd_membership membership() {
           assignment.commit,
           assignment.elastic ? 1 : 0,
           assignment.synchronise ? 1 : 0,
-          static_cast<uint32_t>(current->rendezvous().changes())};
+          static_cast<uint32_t>(current->bootstrap().changes())};
 }
 
 std::shared_ptr<Runtime> runtime() {

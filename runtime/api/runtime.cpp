@@ -24,17 +24,17 @@ bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Sta
     if (const auto alive = engine.lock()) alive->help(op, deadline);
   } else if (op.launched_ahead && op.stage() < stage && stage == Operation::Stage::ended) {
     // It cannot end before it is agreed, for which the progress thread would otherwise linger.
-    if (const auto alive = engine.lock()) alive->desk().nudge();
+    if (const auto alive = engine.lock()) alive->queue().request_progress();
   }
   return op.wait_for(stage, deadline);
 }
 
-Runtime::Runtime(Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt,
+Runtime::Runtime(Settings settings, std::unique_ptr<Bootstrap> bootstrap, CancelCheck interrupt,
                  std::function<void(const Error&)> results_lost)
     : settings_(std::move(settings)),
       interrupt_(std::move(interrupt)),
       results_lost_(std::move(results_lost)),
-      rendezvous_(std::move(rendezvous)) {
+      bootstrap_(std::move(bootstrap)) {
   try {
     open();
   } catch (const Error& error) {
@@ -52,22 +52,22 @@ void Runtime::open() {
   // Ranks may take any time to reach init, but someone should hear who is late.
   const StallInspector stalls(settings_);
   Time due = stalls.due(Clock::now());
-  assignment_ = rendezvous_->join([&] {
+  assignment_ = bootstrap_->join([&] {
     interrupt_();
     if (Clock::now() < due) return;
     stalled(false);
     due = stalls.due(Clock::now());
   });
-  switchboard_ = std::make_unique<Switchboard>(
+  acceptor_ = std::make_unique<Acceptor>(
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
-  directory_ = form_directory(assignment_, settings_, *rendezvous_, *switchboard_, interrupt_);
+  peer_table_ = discover_peers(assignment_, settings_, *bootstrap_, *acceptor_, interrupt_);
   device_ = make_gpu_backend(
       settings_, {[this](const Error& error) { abort_job(error.what()); },
-                  [this](const std::string& reason) { rendezvous_->ask_to_be_killed(reason); },
+                  [this](const std::string& reason) { bootstrap_->ask_to_be_killed(reason); },
                   [this](bool fatal) { stalled(fatal); }, results_lost_});
-  rendezvous_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
+  bootstrap_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
 
-  std::vector<int> everyone(directory_.contacts.size());
+  std::vector<int> everyone(peer_table_.by_rank.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   install_set(0, 0, std::move(everyone));
   global_ = find_set(0);
@@ -80,17 +80,17 @@ void Runtime::open() {
 // An operation that was launched ahead is on the stream, and the other ranks cannot tell whether
 // its kernel ran or was aborted. So it is either agreed before this rank leaves, or fails the job.
 void Runtime::finish_launches() {
-  Desk& desk = global_->engine->desk();
+  SubmissionQueue& queue = global_->engine->queue();
   // A program that has been given a result would have waited for the others there.
   const auto is_taken = [](const Operation& op) { return op.result_taken.load(); };
   try {
-    while (!desk.await_launches(is_taken, Clock::now() + kCheckpointInterval)) interrupt_();
+    while (!queue.await_launches(is_taken, Clock::now() + kCancelCheckInterval)) interrupt_();
   } catch (const Error& error) {
     log(LogLevel::debug, error.what());
   }
-  if (!desk.await_launches([](const Operation&) { return true; }, Clock::now() + kLinger)) {
-    abort_job(cat(directory_.describe(directory_.rank), " has shut down or exited before the ",
-                  "other ranks submitted '", desk.some_name(), "', which it had launched"));
+  if (!queue.await_launches([](const Operation&) { return true; }, Clock::now() + kLinger)) {
+    abort_job(cat(peer_table_.describe(peer_table_.rank), " has shut down or exited before the ",
+                  "other ranks submitted '", queue.some_name(), "', which it had launched"));
   }
 }
 
@@ -102,14 +102,14 @@ void Runtime::close() {
     if (std::exchange(closed_, true)) return;
     if (!aborted_) aborted_ = kShutDown;
     // In the sets that it did not strike, this farewell may be all that others hear of it.
-    if (harm_) cause = cat("; before that, ", *harm_);
+    if (first_error_) cause = cat("; before that, ", *first_error_);
   }
   if (device_) device_->linger();
-  rendezvous_->stop_watching();
+  bootstrap_->stop_watching();
   for (const auto& engine : engines()) {
     engine->close(kShutDown,
-                  {0, directory_.rank, true,
-                   cat(directory_.describe(directory_.rank), " has shut down or exited", cause)});
+                  {0, peer_table_.rank, true,
+                   cat(peer_table_.describe(peer_table_.rank), " has shut down or exited", cause)});
   }
   // Destroyed outside the lock, which a submitter would otherwise wait on while the GPU drains.
   std::unique_lock lifetime(device_lifetime_);
@@ -139,7 +139,7 @@ std::shared_ptr<const ProcessSet> Runtime::member_set(int id) const {
   if (id == 0) return global_;
   auto set = find_set(id);
   if (!set->engine) {
-    fail(ErrorKind::invalid_argument, "rank ", directory_.rank, " is not a member of process set ",
+    fail(ErrorKind::invalid_argument, "rank ", peer_table_.rank, " is not a member of process set ",
          id, ", which has ranks ", join(set->ranks));
   }
   return set;
@@ -156,17 +156,18 @@ std::vector<std::shared_ptr<Engine>> Runtime::engines() const {
 
 void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbered,
                      bool wait_follows) {
-  Desk& desk = set.engine->desk();
-  const Desk::Wait wait = wait_follows ? Desk::Wait::next : Desk::Wait::later;
-  if (!op->request.on_device) return void(desk.submit(op, numbered, wait));
+  SubmissionQueue& queue = set.engine->queue();
+  const SubmissionQueue::Wait wait =
+      wait_follows ? SubmissionQueue::Wait::next : SubmissionQueue::Wait::later;
+  if (!op->request.on_device) return void(queue.submit(op, numbered, wait));
   const std::shared_lock lifetime(device_lifetime_);
   if (!device_) fail(ErrorKind::aborted, kShutDown);
   device_->accept(*op);
-  if (!op->ordered || op->request.is_uneven() || set.serial != 0 || !settings_.launch_ahead) {
-    return void(desk.submit(op, numbered, wait));
+  if (!op->ordered || op->request.is_uneven() || set.context_id != 0 || !settings_.launch_ahead) {
+    return void(queue.submit(op, numbered, wait));
   }
   op->measure_results(set.ranks.size(), set.own_rank);
-  desk.submit(op, numbered, wait, device_.get());
+  queue.submit(op, numbered, wait, device_.get());
   if (op->launched_ahead) device_->help_to_launch(*op);
 }
 
@@ -174,21 +175,21 @@ bool Runtime::check_results(Time deadline) {
   const std::shared_lock lifetime(device_lifetime_);
   if (!device_) return true;
   if (device_->check_results(Clock::now())) return true;
-  global_->engine->desk().nudge();
+  global_->engine->queue().request_progress();
   return device_->check_results(deadline);
 }
 
-void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
+void Runtime::install_set(int id, uint64_t context_id, std::vector<int> ranks) {
   // All members have just heard from each other, so only a fault can make this slow. The limit
   // leaves a rank that cannot connect the time to say why.
   const Time deadline = Clock::now() + 2 * settings_.failure_timeout;
   const auto check_aborted = [this] {
     if (aborted_) fail(ErrorKind::aborted, *aborted_);
   };
-  const Checkpoint checkpoint = [&] {
+  const CancelCheck check_cancel = [&] {
     if (Clock::now() > deadline) {
       fail(ErrorKind::aborted, "other ranks did not connect to ",
-           directory_.describe(directory_.rank), " within ",
+           peer_table_.describe(peer_table_.rank), " within ",
            whole_seconds(2 * settings_.failure_timeout), " s");
     }
     interrupt_();
@@ -197,22 +198,23 @@ void Runtime::install_set(int id, uint64_t serial, std::vector<int> ranks) {
     if (departure_) fail(ErrorKind::aborted, departure_->reason);
   };
 
-  auto set =
-      std::make_shared<ProcessSet>(ProcessSet{serial, std::move(ranks), nullptr, directory_.rank});
-  std::unique_ptr<Team> team;
-  if (std::ranges::binary_search(set->ranks, directory_.rank)) {
-    team = std::make_unique<Team>(Fabric{settings_, directory_, reactor_, *switchboard_}, serial,
-                                  set->ranks, checkpoint);
+  auto set = std::make_shared<ProcessSet>(
+      ProcessSet{context_id, std::move(ranks), nullptr, peer_table_.rank});
+  std::unique_ptr<ProcessGroup> group;
+  if (std::ranges::binary_search(set->ranks, peer_table_.rank)) {
+    group = std::make_unique<ProcessGroup>(
+        TransportContext{settings_, peer_table_, reactor_, *acceptor_}, context_id, set->ranks,
+        check_cancel);
     set->engine =
-        std::make_shared<Engine>(std::move(team), reactor_, static_cast<EngineHost&>(*this),
+        std::make_shared<Engine>(std::move(group), reactor_, static_cast<EngineOwner&>(*this),
                                  id == 0 ? "" : cat(" (process set ", id, ")"));
   }
   const std::lock_guard lock(mutex_);
   // An abort or a close() that came meanwhile has missed this engine.
   check_aborted();
   if (set->engine) {
-    my_serials_.insert(serial);
-    recorder_.set_membership(serial, true);
+    my_context_ids_.insert(context_id);
+    recorder_.set_membership(context_id, true);
   }
   sets_[id] = set;
 }
@@ -225,13 +227,13 @@ void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
   submit(*global_, op, false, true);
   try {
     while (!wait_for(*op, global_->engine, Operation::Stage::ended,
-                     Clock::now() + kCheckpointInterval)) {
+                     Clock::now() + kCancelCheckInterval)) {
       interrupt_();
     }
   } catch (const Error&) {
     // The others may still see the change through, and then the ranks' sets would differ.
-    abort_job(
-        cat(directory_.describe(directory_.rank), " was interrupted while changing process sets"));
+    abort_job(cat(peer_table_.describe(peer_table_.rank),
+                  " was interrupted while changing process sets"));
     throw;
   }
   // Not a copy, which would share its text with the driver's thread unseen by ThreadSanitizer.
@@ -240,7 +242,7 @@ void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
 
 int Runtime::add_process_set(std::vector<int> ranks) {
   std::ranges::sort(ranks);
-  const auto size = static_cast<int>(directory_.contacts.size());
+  const auto size = static_cast<int>(peer_table_.by_rank.size());
   if (ranks.empty() || ranks.front() < 0 || ranks.back() >= size ||
       std::ranges::adjacent_find(ranks) != ranks.end()) {
     fail(ErrorKind::invalid_argument, "a process set needs distinct ranks from 0 to ", size - 1,
@@ -260,7 +262,7 @@ int Runtime::add_process_set(std::vector<int> ranks) {
   const int id = free_ids_.front();
   free_ids_.pop_front();
   try {
-    install_set(id, ++last_serial_, std::move(ranks));
+    install_set(id, ++last_context_id_, std::move(ranks));
   } catch (const Error& error) {
     abandon_forming(error);
   }
@@ -299,52 +301,52 @@ void Runtime::remove_process_set(int id) {
       log(LogLevel::debug, error.what());  // The set had ended already.
     }
     set->engine->close(reason, {.orderly = true, .reason = reason});
-    recorder_.set_membership(set->serial, false);
+    recorder_.set_membership(set->context_id, false);
     const std::shared_lock lifetime(device_lifetime_);
-    if (device_) device_->forget_set(set->serial);
+    if (device_) device_->forget_set(set->context_id);
   }
   free_ids_.push_back(id);
   const std::lock_guard lock(mutex_);
-  my_serials_.erase(set->serial);
+  my_context_ids_.erase(set->context_id);
   sets_.erase(id);
 }
 
 void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
-  if (directory_.rank == 0) timeline_.start(path, mark_cycles);
+  if (peer_table_.rank == 0) timeline_.start(path, mark_cycles);
 }
 
-void Runtime::request_turn(uint64_t serial) {
-  global_->engine->desk().request_turn(serial);
+void Runtime::request_launch(uint64_t context_id) {
+  global_->engine->queue().request_launch(context_id);
 }
 
-void Runtime::turn_granted(uint64_t serial) {
+void Runtime::launch_granted(uint64_t context_id) {
   std::unique_lock lock(mutex_);
-  const bool is_member = my_serials_.contains(serial);
+  const bool is_member = my_context_ids_.contains(context_id);
   lock.unlock();
   // A set's last turns may come after its removal.
-  if (is_member || device_->has_batches_of(serial)) device_->grant_turn(serial);
+  if (is_member || device_->has_batches_of(context_id)) device_->grant_launch(context_id);
 }
 
-void Runtime::job_is_ending(const Ending& ending) {
-  if (ending.culprit == directory_.rank) return;
-  if (ending.culprit < 0) return abort_job(ending.reason);
-  if (!ending.orderly) device_->peer_died({ErrorKind::aborted, ending.reason});
+void Runtime::on_abort_notice(const AbortNotice& notice) {
+  if (notice.failed_rank == peer_table_.rank) return;
+  if (notice.failed_rank < 0) return abort_job(notice.reason);
+  if (!notice.orderly) device_->peer_died({ErrorKind::aborted, notice.reason});
   const std::lock_guard lock(mutex_);
-  if (!departure_) departure_ = ending;
+  if (!departure_) departure_ = notice;
 }
 
-void Runtime::blame(const Ending& ending) {
-  if (ending.culprit == directory_.rank) return;
-  rendezvous_->blame(ending.culprit);
+void Runtime::blame(const AbortNotice& notice) {
+  if (notice.failed_rank == peer_table_.rank) return;
+  bootstrap_->blame(notice.failed_rank);
   const std::lock_guard lock(mutex_);
-  if (!harm_) harm_ = ending.reason;
+  if (!first_error_) first_error_ = notice.reason;
 }
 
 // An elastic job can go on without its host, and a rank of this host is out of reach only once it
 // has failed. Otherwise our own error says most.
 void Runtime::cannot_reach(int rank) {
   const auto& hosts = assignment_.host_of_rank;
-  if (assignment_.elastic || hosts.at(rank) == hosts.at(assignment_.rank)) rendezvous_->blame(rank);
+  if (assignment_.elastic || hosts.at(rank) == hosts.at(assignment_.rank)) bootstrap_->blame(rank);
 }
 
 void Runtime::abort_job(const std::string& reason) {

@@ -13,7 +13,7 @@
 namespace hvd {
 
 struct ProcessSet {
-  uint64_t serial = 0;
+  uint64_t context_id = 0;
   std::vector<int> ranks;          // Ascending.
   std::shared_ptr<Engine> engine;  // Null on ranks that are not members.
   int own_rank = 0;
@@ -30,26 +30,26 @@ struct GenerationLost : Error {
 
 // One rank's life in one generation of a job, from hvd_init to hvd_shutdown. It has no global
 // state, so tests run whole jobs as threads.
-class Runtime final : private EngineHost {
+class Runtime final : private EngineOwner {
  public:
   // Collective. `interrupt` is polled by this and by the changes of process sets.
-  // `results_lost` is as in GpuAlarms.
+  // `results_lost` is as in GpuCallbacks.
   Runtime(
-      Settings settings, std::unique_ptr<Rendezvous> rendezvous, Checkpoint interrupt,
+      Settings settings, std::unique_ptr<Bootstrap> bootstrap, CancelCheck interrupt,
       std::function<void(const Error&)> results_lost = [](const Error&) {});
   ~Runtime() override { close(); }
   // Other threads may be in any method meanwhile, and may call them afterwards.
   void close();
 
   [[nodiscard]] const frames::Assignment& assignment() const { return assignment_; }
-  Rendezvous& rendezvous() { return *rendezvous_; }
+  Bootstrap& bootstrap() { return *bootstrap_; }
 
   // These throw unless the set exists.
   [[nodiscard]] std::shared_ptr<const ProcessSet> find_set(int id) const;
   [[nodiscard]] int id_of_set(std::span<const int> ranks) const;
   // Throws unless the set exists and this rank is in it.
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
-  // `numbered` is as in Desk::submit.
+  // `numbered` is as in SubmissionQueue::submit.
   void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, bool wait_follows);
   // As hvd_check_results. False at the deadline.
   bool check_results(Time deadline);
@@ -62,33 +62,33 @@ class Runtime final : private EngineHost {
   void stop_timeline() { timeline_.stop(); }
 
  private:
-  Recorder& recorder() override { return recorder_; }
+  FlightRecorder& recorder() override { return recorder_; }
   Timeline& timeline() override { return timeline_; }
   DeviceBackend& device() override { return *device_; }
-  void request_turn(uint64_t serial) override;
-  void turn_granted(uint64_t serial) override;
-  void job_is_ending(const Ending& ending) override;
-  void blame(const Ending& ending) override;
+  void request_launch(uint64_t context_id) override;
+  void launch_granted(uint64_t context_id) override;
+  void on_abort_notice(const AbortNotice& notice) override;
+  void blame(const AbortNotice& notice) override;
   void cannot_reach(int rank) override;
-  void stalled(bool fatal) override { rendezvous_->report_stall(fatal); }
+  void stalled(bool fatal) override { bootstrap_->report_stall(fatal); }
   void abort_job(const std::string& reason) override;
 
   void open();
   void finish_launches();
-  void install_set(int id, uint64_t serial, std::vector<int> ranks);
+  void install_set(int id, uint64_t context_id, std::vector<int> ranks);
   void agree_on_change(const char* name, std::vector<int64_t> change);
   [[noreturn]] void abandon_forming(const Error& error);
   [[nodiscard]] std::vector<std::shared_ptr<Engine>> engines() const;
 
   const Settings settings_;
-  const Checkpoint interrupt_;
+  const CancelCheck interrupt_;
   const std::function<void(const Error&)> results_lost_;
-  Recorder recorder_{Recorder::process_ring()};
+  FlightRecorder recorder_{FlightRecorder::process_buffer()};
   Reactor reactor_;
-  std::unique_ptr<Rendezvous> rendezvous_;
+  std::unique_ptr<Bootstrap> bootstrap_;
   frames::Assignment assignment_;
-  std::unique_ptr<Switchboard> switchboard_;
-  Directory directory_;
+  std::unique_ptr<Acceptor> acceptor_;
+  PeerTable peer_table_;
   Timeline timeline_;
   std::shared_mutex device_lifetime_;  // Submitters share it; close() takes it to end the backend.
   std::unique_ptr<DeviceBackend> device_;
@@ -98,15 +98,16 @@ class Runtime final : private EngineHost {
   std::mutex change_mutex_;
   std::deque<int> free_ids_;
   int last_id_ = 0;
-  uint64_t last_serial_ = 0;
+  uint64_t last_context_id_ = 0;
 
   // Taken last, and never held across a call out of this class.
   mutable std::mutex mutex_;
   std::map<int, std::shared_ptr<const ProcessSet>> sets_;
-  std::set<uint64_t> my_serials_;
+  std::set<uint64_t> my_context_ids_;
   std::optional<std::string> aborted_;
-  std::optional<Ending> departure_;  // The first that the global set heard of.
-  std::optional<std::string> harm_;  // The first loss of a peer that failed an operation here.
+  std::optional<AbortNotice> departure_;  // The first that the global set heard of.
+  std::optional<std::string>
+      first_error_;  // The first loss of a peer that failed an operation here.
   bool closed_ = false;
 };
 

@@ -8,27 +8,28 @@ namespace hvd {
 namespace {
 
 // Not an object with a destructor, which exit() would run before the program's own handlers.
-thread_local Caller* this_caller = nullptr;
+thread_local ThreadState* this_thread_state = nullptr;
 
-Caller* make_caller() {
+ThreadState* make_state() {
   // Should the process have no key left, each thread that ends leaks its Caller.
   static pthread_key_t owner;
-  static const bool has_owner =
-      ::pthread_key_create(&owner, [](void*) { delete std::exchange(this_caller, nullptr); }) == 0;
-  auto* caller = new Caller;
-  if (has_owner) ::pthread_setspecific(owner, caller);
-  return caller;
+  static const bool has_owner = ::pthread_key_create(&owner, [](void*) {
+                                  delete std::exchange(this_thread_state, nullptr);
+                                }) == 0;
+  auto* state = new ThreadState;
+  if (has_owner) ::pthread_setspecific(owner, state);
+  return state;
 }
 
 }  // namespace
 
-Caller& Caller::current() {
-  Caller*& caller = this_caller;
-  if (caller == nullptr) caller = make_caller();
-  return *caller;
+ThreadState& ThreadState::current() {
+  ThreadState*& state = this_thread_state;
+  if (state == nullptr) state = make_state();
+  return *state;
 }
 
-const ProcessSet& Caller::global_set() {
+const ProcessSet& ThreadState::global_set() {
   if (const uint64_t epoch = process::epoch(); epoch != epoch_) {
     global_set_ = process::runtime()->member_set(0);
     epoch_ = epoch;
@@ -36,7 +37,7 @@ const ProcessSet& Caller::global_set() {
   return *global_set_;
 }
 
-void Caller::recycle(OperationPtr op) {
+void ThreadState::recycle(OperationPtr op) {
   if (op.use_count() != 1 || op->request.on_device) return;
   // Pairs with the release by which the last other thread let go of it.
   std::atomic_thread_fence(std::memory_order_acquire);

@@ -6,10 +6,10 @@ namespace hvd {
 
 // What a thread keeps between its calls, so that a small operation on the global set takes no
 // process-wide lock and allocates nothing.
-class Caller {
+class ThreadState {
  public:
   // It lasts until the thread ends, and so through the handlers that run when the process exits.
-  static Caller& current();
+  static ThreadState& current();
 
   // Throws unless the runtime is initialised. The set stays valid until this is next called, though
   // its engine may close.
@@ -23,7 +23,7 @@ class Caller {
 
   // The texts that the C API has pointed this thread to.
   std::string last_error;
-  std::string last_finding;
+  std::string last_library_text;
 
  private:
   uint64_t epoch_ = 0;

@@ -5,9 +5,9 @@
 
 namespace hvd {
 
-// Called every kCheckpointInterval by a slow, blocking step. It throws to abandon the step.
-using Checkpoint = std::function<void()>;
+// Called every kCancelCheckInterval by a slow, blocking step. It throws to abandon the step.
+using CancelCheck = std::function<void()>;
 
-inline constexpr std::chrono::milliseconds kCheckpointInterval{50};
+inline constexpr std::chrono::milliseconds kCancelCheckInterval{50};
 
 }  // namespace hvd

@@ -51,13 +51,13 @@ void Descriptor::close() noexcept {
   fd_.reset();
 }
 
-Event::Event() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd") {}
+EventFd::EventFd() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd") {}
 
-void Event::signal() const {
+void EventFd::signal() const {
   ::eventfd_write(fd_.get(), 1);
 }
 
-void Event::clear() const {
+void EventFd::clear() const {
   eventfd_t count = 0;
   ::eventfd_read(fd_.get(), &count);
 }

@@ -25,10 +25,10 @@ class Descriptor {
 };
 
 // An eventfd: readable from signal() until clear().
-class Event {
+class EventFd {
  public:
-  Event();
-  explicit Event(Descriptor received) : fd_(std::move(received)) {}
+  EventFd();
+  explicit EventFd(Descriptor received) : fd_(std::move(received)) {}
 
   [[nodiscard]] int get() const { return fd_.get(); }
   void signal() const;

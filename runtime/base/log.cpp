@@ -14,7 +14,7 @@
 namespace hvd {
 namespace {
 
-LogLevel least_level() {
+LogLevel min_level() {
   static constexpr std::array kNames{"trace", "debug", "info", "warning", "error", "fatal"};
   const char* text = std::getenv("HOROVOD_LOG_LEVEL");
   for (size_t i = 0; text != nullptr && i < kNames.size(); ++i) {
@@ -37,9 +37,9 @@ std::string timestamp() {
 }  // namespace
 
 void log(LogLevel level, std::string_view text, std::source_location where) {
-  static const LogLevel least = least_level();
+  static const LogLevel min = min_level();
   static const bool hide_time = environment_flag("HOROVOD_LOG_HIDE_TIME");
-  if (level < least) return;
+  if (level < min) return;
   std::string_view file = where.file_name();
   file.remove_prefix(file.rfind('/') + 1);
   const std::string line = cat('[', hide_time ? "" : timestamp(), "TDIWEF"[static_cast<int>(level)],

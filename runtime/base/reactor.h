@@ -30,7 +30,7 @@ class Reactor {
   void run();
 
   Descriptor epoll_;
-  Event stop_;
+  EventFd stop_;
   std::recursive_mutex mutex_;
   std::unordered_map<int, std::shared_ptr<std::function<void()>>> handlers_;
   bool stopping_ = false;

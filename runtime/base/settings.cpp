@@ -42,7 +42,7 @@ Autotune read_autotune() {
   if (!autotune.enabled) return autotune;
   read_count("HOROVOD_AUTOTUNE_WARMUP_SAMPLES", autotune.warmup_samples);
   read_count("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", autotune.steps_per_sample);
-  read_count("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", autotune.most_samples);
+  read_count("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", autotune.max_samples);
   if (autotune.steps_per_sample == 0) {
     fail(ErrorKind::invalid_argument, "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE must be at least 1");
   }

@@ -9,10 +9,10 @@ namespace hvd {
 
 // The sizes in which data moves. They affect speed, and never a result.
 struct Tuning {
-  // Through a host's window between two barriers: at most Settings::local_chunk_bytes.
-  size_t chunk_bytes = size_t{256} << 10;
+  // Through a host's window between two barriers: at most Settings::max_shm_chunk_bytes.
+  size_t shm_chunk_bytes = size_t{256} << 10;
   // Of a reduction, over one connection in one beat.
-  size_t parcel_bytes = size_t{512} << 10;
+  size_t network_chunk_bytes = size_t{512} << 10;
 };
 
 // HOROVOD_AUTOTUNE, and its _WARMUP_SAMPLES, _STEPS_PER_SAMPLE and _BAYES_OPT_MAX_SAMPLES.
@@ -20,7 +20,7 @@ struct Autotune {
   bool enabled = false;
   size_t warmup_samples = 3;
   size_t steps_per_sample = 10;
-  size_t most_samples = 20;
+  size_t max_samples = 20;
 };
 
 // Everything configurable in the runtime, read once for each hvd_init.
@@ -44,9 +44,9 @@ struct Settings {
 
   // Not read from the environment. Tests shrink them so that small inputs take the long paths.
   Tuning tuning;
-  size_t local_chunk_bytes = size_t{1} << 20;
-  size_t ring_bytes = size_t{12} << 20;
-  size_t board_cell_bytes = size_t{16} << 10;
+  size_t max_shm_chunk_bytes = size_t{1} << 20;
+  size_t network_staging_bytes = size_t{12} << 20;
+  size_t mailbox_bytes = size_t{16} << 10;
 
   // Throws if a variable cannot be read, naming it.
   static Settings from_environment();

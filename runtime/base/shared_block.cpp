@@ -61,7 +61,7 @@ void SharedBlock::release(const void* memory) {
   }
 }
 
-std::shared_ptr<SharedBlock> SharedBlock::holding(const void* begin, size_t bytes) {
+std::shared_ptr<SharedBlock> SharedBlock::containing(const void* begin, size_t bytes) {
   const std::lock_guard lock(registry().mutex);
   const auto after = registry().blocks.upper_bound(begin);
   if (after == registry().blocks.begin()) return nullptr;
@@ -99,7 +99,7 @@ bool SharedBlock::map_privately() noexcept {
                                            MAP_PRIVATE | MAP_FIXED, file_.get(), 0) != MAP_FAILED;
 }
 
-void SharedBlock::withdraw() noexcept {
+void SharedBlock::make_private() noexcept {
   // Whoever comes second must not return before the first has finished.
   const std::lock_guard lock(registry().mutex);
   if (!map_privately()) return;

@@ -16,7 +16,7 @@ class SharedBlock {
   // The block goes when its last operation has. Throws unless allocate() returned `memory`.
   static void release(const void* memory);
   // The block that holds all of this range and is still shared, or null.
-  static std::shared_ptr<SharedBlock> holding(const void* begin, size_t bytes);
+  static std::shared_ptr<SharedBlock> containing(const void* begin, size_t bytes);
 
   explicit SharedBlock(size_t bytes);
   SharedBlock(const SharedBlock&) = delete;
@@ -30,7 +30,7 @@ class SharedBlock {
   // Makes the memory this process's own for good, at the same address and with the same contents.
   // Other threads may be writing to it meanwhile. It is how a rank leaves an operation in which
   // others may still be at work: they neither write to its memory afterwards, nor see it change.
-  void withdraw() noexcept;
+  void make_private() noexcept;
 
  private:
   struct Registry;

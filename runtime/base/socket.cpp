@@ -25,7 +25,7 @@ const sockaddr* generic(const Address& address) {
   return reinterpret_cast<const sockaddr*>(&address);
 }
 
-Moved outcome(ssize_t result) {
+IoResult outcome(ssize_t result) {
   if (result >= 0) return {static_cast<size_t>(result), 0};
   return {0, errno == EAGAIN || errno == EINTR ? 0 : errno};
 }
@@ -96,7 +96,7 @@ void tune_tcp(const Descriptor& socket, Duration timeout) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
 }
 
-void set_wake_up_bytes(const Descriptor& socket, size_t bytes) {
+void set_receive_low_water(const Descriptor& socket, size_t bytes) {
   // Older kernels do not grow the buffer to fit the mark, which might then never be reached.
   int buffer = 0;
   socklen_t length = sizeof buffer;
@@ -104,44 +104,44 @@ void set_wake_up_bytes(const Descriptor& socket, size_t bytes) {
   set_option(socket, SOL_SOCKET, SO_RCVLOWAT, std::min(static_cast<int>(bytes), buffer / 4));
 }
 
-std::string Moved::problem() const {
+std::string IoResult::problem() const {
   return error == kClosed ? "the connection was closed" : errno_text(error);
 }
 
-Moved send_some(const Descriptor& socket, std::span<const iovec> parts) {
+IoResult send_some(const Descriptor& socket, std::span<const iovec> parts) {
   const msghdr message = message_of(parts);
   return outcome(::sendmsg(socket.get(), &message, MSG_NOSIGNAL));
 }
 
-Moved send_some(const Descriptor& socket, std::string_view bytes) {
+IoResult send_some(const Descriptor& socket, std::string_view bytes) {
   return outcome(::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
 }
 
-Moved receive_some(const Descriptor& socket, std::span<const iovec> parts) {
+IoResult receive_some(const Descriptor& socket, std::span<const iovec> parts) {
   msghdr message = message_of(parts);
   const ssize_t result = ::recvmsg(socket.get(), &message, 0);
-  return result == 0 ? Moved{0, Moved::kClosed} : outcome(result);
+  return result == 0 ? IoResult{0, IoResult::kClosed} : outcome(result);
 }
 
-Moved receive_some(const Descriptor& socket, std::string& inbox, size_t most) {
+IoResult receive_some(const Descriptor& socket, std::string& inbox, size_t max_bytes) {
   char buffer[16384];
-  const iovec part{buffer, std::min(most, sizeof buffer)};
-  const Moved moved = receive_some(socket, {&part, 1});
-  inbox.append(buffer, moved.bytes);
-  return moved;
+  const iovec part{buffer, std::min(max_bytes, sizeof buffer)};
+  const IoResult io = receive_some(socket, {&part, 1});
+  inbox.append(buffer, io.bytes);
+  return io;
 }
 
-void wait_for_socket(const Descriptor& socket, short events, const Checkpoint& checkpoint) {
+void wait_for_socket(const Descriptor& socket, short events, const CancelCheck& check_cancel) {
   pollfd entry{socket.get(), events, 0};
-  while (::poll(&entry, 1, kCheckpointInterval.count()) <= 0) checkpoint();
+  while (::poll(&entry, 1, kCancelCheckInterval.count()) <= 0) check_cancel();
 }
 
-void send_all(const Descriptor& socket, std::string_view bytes, const Checkpoint& checkpoint) {
+void send_all(const Descriptor& socket, std::string_view bytes, const CancelCheck& check_cancel) {
   while (!bytes.empty()) {
-    const Moved moved = send_some(socket, bytes);
-    if (moved.error != 0) fail(ErrorKind::aborted, moved.problem());
-    if (moved.bytes == 0) wait_for_socket(socket, POLLOUT, checkpoint);
-    bytes.remove_prefix(moved.bytes);
+    const IoResult io = send_some(socket, bytes);
+    if (io.error != 0) fail(ErrorKind::aborted, io.problem());
+    if (io.bytes == 0) wait_for_socket(socket, POLLOUT, check_cancel);
+    bytes.remove_prefix(io.bytes);
   }
 }
 

@@ -30,26 +30,26 @@ Descriptor start_connecting(const IpAddress& address, uint16_t port);
 // No delay, and probes that break an idle connection once its peer is silent for `timeout`.
 void tune_tcp(const Descriptor& socket, Duration timeout);
 // From now on poll() calls the socket readable only once up to this much has arrived.
-void set_wake_up_bytes(const Descriptor& socket, size_t bytes);
+void set_receive_low_water(const Descriptor& socket, size_t bytes);
 
 // The bytes moved, which are none if the socket would block. `error` is set when the connection is
 // over, to kClosed or an errno.
-struct Moved {
+struct IoResult {
   static constexpr int kClosed = -1;
   size_t bytes = 0;
   int error = 0;
   [[nodiscard]] std::string problem() const;
 };
 
-Moved send_some(const Descriptor& socket, std::span<const iovec> parts);
-Moved send_some(const Descriptor& socket, std::string_view bytes);
-Moved receive_some(const Descriptor& socket, std::span<const iovec> parts);
+IoResult send_some(const Descriptor& socket, std::span<const iovec> parts);
+IoResult send_some(const Descriptor& socket, std::string_view bytes);
+IoResult receive_some(const Descriptor& socket, std::span<const iovec> parts);
 // Appends what has arrived, up to `most` bytes.
-Moved receive_some(const Descriptor& socket, std::string& inbox, size_t most = 16384);
+IoResult receive_some(const Descriptor& socket, std::string& inbox, size_t max_bytes = 16384);
 
 // These block.
-void wait_for_socket(const Descriptor& socket, short events, const Checkpoint& checkpoint);
-void send_all(const Descriptor& socket, std::string_view bytes, const Checkpoint& checkpoint);
+void wait_for_socket(const Descriptor& socket, short events, const CancelCheck& check_cancel);
+void send_all(const Descriptor& socket, std::string_view bytes, const CancelCheck& check_cancel);
 
 // False, with the cause in errno, if they were not sent.
 bool send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors);

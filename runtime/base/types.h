@@ -60,13 +60,13 @@ constexpr bool is_complex(DType type) {
 inline constexpr size_t kLineBytes = 128;
 
 // Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
-struct Share {
+struct Range {
   size_t begin = 0;
   size_t end = 0;
   [[nodiscard]] constexpr size_t size() const { return end - begin; }
 };
 
-constexpr Share share_of(size_t total, size_t parts, size_t index) {
+constexpr Range part_of(size_t total, size_t parts, size_t index) {
   const size_t base = total / parts;
   const size_t longer = total % parts;
   const size_t begin = index * base + (index < longer ? index : longer);

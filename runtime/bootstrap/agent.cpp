@@ -10,19 +10,19 @@
 namespace hvd {
 namespace {
 
-class AgentRendezvous final : public Rendezvous {
+class AgentBootstrap final : public Bootstrap {
  public:
-  AgentRendezvous(Descriptor socket, frames::Join request)
+  AgentBootstrap(Descriptor socket, frames::Join request)
       : socket_(std::move(socket)), request_(std::move(request)) {}
-  ~AgentRendezvous() override { stop_watching(); }
+  ~AgentBootstrap() override { stop_watching(); }
 
-  frames::Assignment join(const Checkpoint& checkpoint) override {
-    return ask<frames::Assignment>(request_, checkpoint);
+  frames::Assignment join(const CancelCheck& check_cancel) override {
+    return ask<frames::Assignment>(request_, check_cancel);
   }
 
   std::vector<std::string> exchange(const std::string& mine,
-                                    const Checkpoint& checkpoint) override {
-    return ask<frames::Gathered>(frames::Contribution{mine}, checkpoint).by_rank;
+                                    const CancelCheck& check_cancel) override {
+    return ask<frames::Gathered>(frames::Contribution{mine}, check_cancel).by_rank;
   }
 
   void watch(Reactor& reactor, const std::function<void(const std::string&)>& on_abort) override {
@@ -51,12 +51,12 @@ class AgentRendezvous final : public Rendezvous {
   [[nodiscard]] int changes() const override { return changes_; }
   void announce_return() override { tell(frames::Returning{}); }
   void fail_job(const std::string& reason) override {
-    tell(frames::Fatal{reason.substr(0, kLongestReason)});
+    tell(frames::Fatal{reason.substr(0, kMaxReasonBytes)});
   }
 
  private:
   // A frame this small goes out whole without waiting.
-  static constexpr size_t kLongestReason = 4096;
+  static constexpr size_t kMaxReasonBytes = 4096;
 
   void tell(const frames::Frame& frame) { send_some(socket_, frames::encode(frame)); }
 
@@ -76,23 +76,23 @@ class AgentRendezvous final : public Rendezvous {
         continue;
       }
       std::string bytes;
-      const Moved moved = receive_some(socket_, bytes);
-      if (moved.error != 0) fail(ErrorKind::aborted, "hvdrun's agent on this host is gone");
-      if (moved.bytes == 0) return std::nullopt;
+      const IoResult io = receive_some(socket_, bytes);
+      if (io.error != 0) fail(ErrorKind::aborted, "hvdrun's agent on this host is gone");
+      if (io.bytes == 0) return std::nullopt;
       decoder_.feed(bytes);
     }
   }
 
   template <typename Answer>
-  Answer ask(const frames::Frame& question, const Checkpoint& checkpoint) {
+  Answer ask(const frames::Frame& question, const CancelCheck& check_cancel) {
     try {
-      send_all(socket_, frames::encode(question), checkpoint);
+      send_all(socket_, frames::encode(question), check_cancel);
     } catch (const Error& error) {
       // If the agent has hung up, what it said before that is the better message.
       if (error.kind() != ErrorKind::aborted) throw;
     }
     std::optional<frames::Frame> frame;
-    while (!(frame = next_frame())) wait_for_socket(socket_, POLLIN, checkpoint);
+    while (!(frame = next_frame())) wait_for_socket(socket_, POLLIN, check_cancel);
     auto* answer = std::get_if<Answer>(&*frame);
     if (answer == nullptr) fail(ErrorKind::system, "hvdrun's agent sent an unexpected message");
     return std::move(*answer);
@@ -107,7 +107,7 @@ class AgentRendezvous final : public Rendezvous {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name, frames::Join request) {
+std::unique_ptr<Bootstrap> agent_bootstrap(const std::string& socket_name, frames::Join request) {
   Descriptor socket;
   try {
     socket = connect_unix(socket_name);
@@ -116,7 +116,7 @@ std::unique_ptr<Rendezvous> agent_rendezvous(const std::string& socket_name, fra
          "). The job has ended, or this process is in another network namespace than the agent, as "
          "in a container without --network=host");
   }
-  return std::make_unique<AgentRendezvous>(std::move(socket), std::move(request));
+  return std::make_unique<AgentBootstrap>(std::move(socket), std::move(request));
 }
 
 }  // namespace hvd

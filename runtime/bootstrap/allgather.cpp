@@ -27,30 +27,30 @@ void derive_local_ranks(frames::Assignment& assignment) {
   assignment.cross_size = std::ranges::count_if(ranks_on, has_my_twin);
 }
 
-class CourierRendezvous final : public Rendezvous {
+class AllgatherBootstrap final : public Bootstrap {
  public:
-  CourierRendezvous(Courier courier, Duration patience)
-      : courier_(std::move(courier)), patience_(patience) {
-    if (courier_.rank < 0 || courier_.rank >= courier_.size) {
-      fail(ErrorKind::invalid_argument, "there is no rank ", courier_.rank, " in a job of ",
-           courier_.size);
+  AllgatherBootstrap(BootstrapAllgather allgather, Duration timeout)
+      : allgather_(std::move(allgather)), timeout_(timeout) {
+    if (allgather_.rank < 0 || allgather_.rank >= allgather_.size) {
+      fail(ErrorKind::invalid_argument, "there is no rank ", allgather_.rank, " in a job of ",
+           allgather_.size);
     }
   }
 
-  frames::Assignment join(const Checkpoint& checkpoint) override {
+  frames::Assignment join(const CancelCheck& check_cancel) override {
     std::string mine;
     WireWriter(mine)
         .number(frames::kVersion)
         .bytes(host_name())
-        .bytes(courier_.rank == 0 ? random_bytes(frames::kSecretBytes) : "");
+        .bytes(allgather_.rank == 0 ? random_bytes(frames::kSecretBytes) : "");
 
-    frames::Assignment assignment{.rank = courier_.rank};
+    frames::Assignment assignment{.rank = allgather_.rank};
     std::map<std::string, int, std::less<>> hosts;
-    for (const std::string& theirs : exchange(mine, checkpoint)) {
+    for (const std::string& theirs : exchange(mine, check_cancel)) {
       WireReader in(theirs);
       if (in.number() != frames::kVersion) {
         fail(ErrorKind::system, "rank ", assignment.host_of_rank.size(),
-             " has another version of hvdrun than rank ", courier_.rank,
+             " has another version of hvdrun than rank ", allgather_.rank,
              ". Install the same one on all hosts");
       }
       const auto [host, is_new] = hosts.emplace(in.bytes(), hosts.size());
@@ -58,9 +58,9 @@ class CourierRendezvous final : public Rendezvous {
       assignment.host_of_rank.push_back(host->second);
       assignment.secret += in.bytes();
     }
-    if (std::ssize(assignment.host_of_rank) != courier_.size) {
+    if (std::ssize(assignment.host_of_rank) != allgather_.size) {
       fail(ErrorKind::system, "the rendezvous reached ", assignment.host_of_rank.size(),
-           " ranks instead of ", courier_.size);
+           " ranks instead of ", allgather_.size);
     }
     derive_local_ranks(assignment);
     if (std::string name = environment_text("HOROVOD_GLOO_IFACE"); !name.empty()) {
@@ -70,32 +70,32 @@ class CourierRendezvous final : public Rendezvous {
   }
 
   std::vector<std::string> exchange(const std::string& mine,
-                                    const Checkpoint& checkpoint) override {
+                                    const CancelCheck& check_cancel) override {
     // Nobody here would tell us of a rank that exited without calling init.
     const Time start = Clock::now();
     Duration warn_after = std::chrono::seconds(30);
-    return courier_.exchange(mine, [&] {
-      checkpoint();
+    return allgather_.exchange(mine, [&] {
+      check_cancel();
       const Duration waited = Clock::now() - start;
-      if (waited < std::min(patience_, warn_after)) return;
+      if (waited < std::min(timeout_, warn_after)) return;
       const std::string text =
-          cat("rank ", courier_.rank, " has waited ", whole_seconds(waited), " s for all ",
-              courier_.size, " ranks (as counted by ", courier_.origin, ") to call init()");
-      if (waited >= patience_) fail(ErrorKind::aborted, text, ", which is HOROVOD_START_TIMEOUT");
+          cat("rank ", allgather_.rank, " has waited ", whole_seconds(waited), " s for all ",
+              allgather_.size, " ranks (as counted by ", allgather_.origin, ") to call init()");
+      if (waited >= timeout_) fail(ErrorKind::aborted, text, ", which is HOROVOD_START_TIMEOUT");
       log(LogLevel::warning, text);
       warn_after *= 4;
     });
   }
 
  private:
-  Courier courier_;
-  Duration patience_;
+  BootstrapAllgather allgather_;
+  Duration timeout_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> courier_rendezvous(Courier courier, Duration patience) {
-  return std::make_unique<CourierRendezvous>(std::move(courier), patience);
+std::unique_ptr<Bootstrap> allgather_bootstrap(BootstrapAllgather allgather, Duration timeout) {
+  return std::make_unique<AllgatherBootstrap>(std::move(allgather), timeout);
 }
 
 int required_number(const char* variable) {

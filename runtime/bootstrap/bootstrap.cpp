@@ -68,7 +68,7 @@ std::shared_ptr<Descriptor> lock_rank(RankSource source, const char* rank_variab
 }
 
 // Python's ways are PyTorch's store and MPI. Other callers may have ranks of their own making.
-std::shared_ptr<Descriptor> lock_callers_rank(const Courier& callers) {
+std::shared_ptr<Descriptor> lock_callers_rank(const BootstrapAllgather& callers) {
   const auto is_rank = [&](const char* name) {
     return environment_text(name) == cat(callers.rank);
   };
@@ -80,9 +80,9 @@ std::shared_ptr<Descriptor> lock_callers_rank(const Courier& callers) {
   return is_rank("PMI_RANK") ? lock_rank(RankSource::pmi, "PMI_RANK") : nullptr;
 }
 
-Courier job_of_one() {
+BootstrapAllgather job_of_one() {
   return {"no launcher", 0, 1,
-          [](const std::string& mine, const Checkpoint&) { return std::vector{mine}; }};
+          [](const std::string& mine, const CancelCheck&) { return std::vector{mine}; }};
 }
 
 // Training as N separate jobs of one would look like success.
@@ -94,10 +94,10 @@ void refuse_if_several(const char* variable, const char* fix = "Start the job wi
 }
 
 // The innermost launcher first: mpirun inside a Slurm job inherits Slurm's variables.
-Courier find_courier(std::shared_ptr<Descriptor>& lock) {
+BootstrapAllgather find_allgather(std::shared_ptr<Descriptor>& lock) {
   if (is_set("PMI_FD") && counts_several("PMI_SIZE")) {
     lock = lock_rank(RankSource::pmi, "PMI_RANK");
-    return pmi1_courier();
+    return pmi1_allgather();
   }
   const bool mpirun_of_one =
       environment_text("PMI_SIZE") == "1" || environment_text("OMPI_COMM_WORLD_SIZE") == "1";
@@ -106,7 +106,7 @@ Courier find_courier(std::shared_ptr<Descriptor>& lock) {
         environment_text("SLURM_STEP_NUM_TASKS") == "1" && !is_set("OMPI_COMM_WORLD_SIZE");
     if (!srun_of_one) lock = lock_rank(RankSource::pmix, "PMIX_RANK");
     // The only rank of a PMIx job may have started several by other means.
-    if (Courier courier = pmix_courier(); courier.size > 1) return courier;
+    if (BootstrapAllgather allgather = pmix_allgather(); allgather.size > 1) return allgather;
   }
   if (!is_set(frames::kAgentVariable)) refuse_if_several("HOROVOD_SIZE");
   refuse_if_several("OMPI_COMM_WORLD_SIZE");
@@ -119,7 +119,7 @@ Courier find_courier(std::shared_ptr<Descriptor>& lock) {
   const bool under_torchrun = is_set("TORCHELASTIC_RUN_ID");
   if (counts_several("SLURM_STEP_NUM_TASKS") && !mpirun_of_one && !under_torchrun) {
     lock = lock_rank(RankSource::slurm, "SLURM_PROCID");
-    return slurm_directory_courier();
+    return slurm_directory_allgather();
   }
   refuse_if_several("WORLD_SIZE",
                     "Start the job with hvdrun, give a Python program RANK, MASTER_ADDR and "
@@ -134,28 +134,28 @@ Courier find_courier(std::shared_ptr<Descriptor>& lock) {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
-                                            Duration start_timeout) {
+std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
+                                          frames::Holding holding, Duration start_timeout) {
   // Once a process has joined hvdrun's job, what it then does to its variables starts no other.
   static pid_t agents_worker = 0;
   const std::string agent = environment_text(frames::kAgentVariable);
   std::shared_ptr<Descriptor> lock;
-  std::unique_ptr<Rendezvous> found;
+  std::unique_ptr<Bootstrap> found;
   if (!agent.empty() && (agents_worker == ::getpid() || !has_inner_job())) {
     const auto holder = rank_lock_holder(rank_lock_name(RankSource::hvdrun));
     const bool is_child = holder && holder != ::getpid();
     if (is_child && (has_inner_launcher() || environment_text("HOROVOD_SIZE") == "1")) {
-      return courier_rendezvous(job_of_one(), start_timeout);
+      return allgather_bootstrap(job_of_one(), start_timeout);
     }
     lock = lock_rank(RankSource::hvdrun, "HOROVOD_RANK");
-    found = agent_rendezvous(
+    found = agent_bootstrap(
         agent, {.worker = environment_text(frames::kWorkerVariable), .holding = holding});
     agents_worker = ::getpid();
   } else if (callers != nullptr) {
     lock = lock_callers_rank(*callers);
-    found = courier_rendezvous(*callers, start_timeout);
+    found = allgather_bootstrap(*callers, start_timeout);
   } else {
-    found = courier_rendezvous(find_courier(lock), start_timeout);
+    found = allgather_bootstrap(find_allgather(lock), start_timeout);
   }
   found->keep(std::move(lock));
   return found;

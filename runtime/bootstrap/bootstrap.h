@@ -14,15 +14,15 @@
 namespace hvd {
 
 // The little that ranks need from outside to find each other. One serves one generation.
-class Rendezvous {
+class Bootstrap {
  public:
-  virtual ~Rendezvous() = default;
+  virtual ~Bootstrap() = default;
 
   // Returns when all ranks have called it.
-  virtual frames::Assignment join(const Checkpoint& checkpoint) = 0;
+  virtual frames::Assignment join(const CancelCheck& check_cancel) = 0;
   // Collective: everyone's bytes, by rank.
   virtual std::vector<std::string> exchange(const std::string& mine,
-                                            const Checkpoint& checkpoint) = 0;
+                                            const CancelCheck& check_cancel) = 0;
 
   // After the last exchange, until stop_watching(): has the reactor call `on_abort` if the job is
   // stopped from outside.
@@ -49,12 +49,12 @@ class Rendezvous {
   std::shared_ptr<Descriptor> rank_lock_;
 };
 
-struct Courier;
+struct BootstrapAllgather;
 
 // hvdrun's agent, unless its worker has started another launcher's job; else the caller's courier,
 // unless null; else whatever other launcher the environment shows; else a job of one. Throws if
 // another process has this one's rank. Only one thread may call it at a time.
-std::unique_ptr<Rendezvous> find_rendezvous(const Courier* callers, frames::Holding holding,
-                                            Duration start_timeout);
+std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
+                                          frames::Holding holding, Duration start_timeout);
 
 }  // namespace hvd

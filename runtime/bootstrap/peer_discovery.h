@@ -9,8 +9,7 @@ namespace hvd {
 
 // Collective: starts listening, and learns how to reach every other rank. A job on one node listens
 // on no network address, and one on a single network stack only on loopback.
-Directory form_directory(const frames::Assignment& assignment, const Settings& settings,
-                         Rendezvous& rendezvous, Switchboard& switchboard,
-                         const Checkpoint& checkpoint);
+PeerTable discover_peers(const frames::Assignment& assignment, const Settings& settings,
+                         Bootstrap& bootstrap, Acceptor& acceptor, const CancelCheck& check_cancel);
 
 }  // namespace hvd

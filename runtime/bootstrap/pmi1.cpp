@@ -41,8 +41,8 @@ class Pmi1 {
   }
 
   std::vector<std::string> exchange(int rank, int size, const std::string& mine,
-                                    const Checkpoint& checkpoint) {
-    if (store_.empty()) greet(checkpoint);
+                                    const CancelCheck& check_cancel) {
+    if (store_.empty()) greet(check_cancel);
     const auto key = [round = rounds_++](int owner, int part) {
       return cat(" key=hvdrun-", round, '-', owner, '-', part);
     };
@@ -52,15 +52,15 @@ class Pmi1 {
     for (size_t at = 0; at == 0 || at < text.size(); at += part_length_) {
       ask(cat("cmd=put", store_, key(rank, part++), " value=",
               at + part_length_ < text.size() ? 'M' : 'L', text.substr(at, part_length_)),
-          checkpoint);
+          check_cancel);
     }
-    ask("cmd=barrier_in", checkpoint);
+    ask("cmd=barrier_in", check_cancel);
 
     std::vector<std::string> all(size);
     for (int owner = 0; owner < size; ++owner) {
       std::string value = "M";
       for (part = 0; value.starts_with('M'); ++part) {
-        value = field(ask(cat("cmd=get", store_, key(owner, part)), checkpoint), "value");
+        value = field(ask(cat("cmd=get", store_, key(owner, part)), check_cancel), "value");
         if (value.empty())
           fail(ErrorKind::system, "the launcher has lost the address of rank ", owner);
         all[owner] += from_hex(value.substr(1));
@@ -83,13 +83,13 @@ class Pmi1 {
     return ::fstat(fd_, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
   }
 
-  void greet(const Checkpoint& checkpoint) {
-    ask("cmd=init pmi_version=1 pmi_subversion=1", checkpoint);
+  void greet(const CancelCheck& check_cancel) {
+    ask("cmd=init pmi_version=1 pmi_subversion=1", check_cancel);
     std::atexit([] { instance().finalize(); });
-    const std::string longest = field(ask("cmd=get_maxes", checkpoint), "vallen_max");
+    const std::string longest = field(ask("cmd=get_maxes", check_cancel), "vallen_max");
     part_length_ =
         (std::clamp<size_t>(std::strtoul(longest.c_str(), nullptr, 10), 64, 512) - 4) / 2 * 2;
-    store_ = " kvsname=" + field(ask("cmd=get_my_kvsname", checkpoint), "kvsname");
+    store_ = " kvsname=" + field(ask("cmd=get_my_kvsname", check_cancel), "kvsname");
   }
 
   // mpirun takes an exit without this for a crash, and kills the ranks that are still saving.
@@ -106,7 +106,7 @@ class Pmi1 {
     }
   }
 
-  std::string ask(const std::string& request, const Checkpoint& checkpoint) {
+  std::string ask(const std::string& request, const CancelCheck& check_cancel) {
     if (std::exchange(in_request_, true)) {
       fail(ErrorKind::aborted, "an earlier init() was abandoned, so this process cannot rejoin");
     }
@@ -117,7 +117,7 @@ class Pmi1 {
     std::string reply;
     while (!reply.ends_with('\n')) {
       pollfd entry{fd_, POLLIN, 0};
-      while (::poll(&entry, 1, kCheckpointInterval.count()) <= 0) checkpoint();
+      while (::poll(&entry, 1, kCancelCheckInterval.count()) <= 0) check_cancel();
       char bytes[2048];
       const ssize_t count = ::read(fd_, bytes, sizeof bytes);
       if (count <= 0) fail(ErrorKind::aborted, "the launcher has closed its PMI socket");
@@ -142,11 +142,12 @@ class Pmi1 {
 
 }  // namespace
 
-Courier pmi1_courier() {
+BootstrapAllgather pmi1_allgather() {
   const int rank = required_number("PMI_RANK");
   const int size = required_number("PMI_SIZE");
-  return {"PMI", rank, size, [rank, size](const std::string& mine, const Checkpoint& checkpoint) {
-            return Pmi1::instance().exchange(rank, size, mine, checkpoint);
+  return {"PMI", rank, size,
+          [rank, size](const std::string& mine, const CancelCheck& check_cancel) {
+            return Pmi1::instance().exchange(rank, size, mine, check_cancel);
           }};
 }
 

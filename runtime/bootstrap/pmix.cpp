@@ -72,12 +72,12 @@ class Pmix {
   [[nodiscard]] int rank() const { return static_cast<int>(me_.rank); }
   [[nodiscard]] int size() const { return size_; }
 
-  std::vector<std::string> exchange(std::string mine, const Checkpoint& checkpoint) {
+  std::vector<std::string> exchange(std::string mine, const CancelCheck& check_cancel) {
     const std::string key = cat("hvdrun.", rounds_++);
     Value value{kByteObject, {.bytes = {mine.data(), mine.size()}}};
     call("PMIx_Put", kGlobalScope, key.c_str(), &value);
     call("PMIx_Commit");
-    fence(checkpoint);
+    fence(check_cancel);
     std::vector<std::string> all;
     all.reserve(size_);
     for (int owner = 0; owner < size_; ++owner) {
@@ -134,7 +134,7 @@ class Pmix {
     return value;
   }
 
-  void fence(const Checkpoint& checkpoint) const {
+  void fence(const CancelCheck& check_cancel) const {
     // The library may use these after an abandoned wait has returned.
     static const Info collect{"pmix.collect", 0, {kBool, {.flag = true}}};
     auto* outcome = new std::promise<int>;
@@ -147,7 +147,7 @@ class Pmix {
     if (call("PMIx_Fence_nb", everyone, size_t{0}, &collect, size_t{1}, done, outcome) != 0) {
       done(0, outcome);
     }
-    while (status.wait_for(kCheckpointInterval) != std::future_status::ready) checkpoint();
+    while (status.wait_for(kCancelCheckInterval) != std::future_status::ready) check_cancel();
     if (const int result = status.get(); result != 0) refused("PMIx_Fence_nb", result);
   }
 
@@ -163,11 +163,11 @@ class Pmix {
 
 }  // namespace
 
-Courier pmix_courier() {
+BootstrapAllgather pmix_allgather() {
   Pmix& pmix = Pmix::instance();
   return {"PMIx", pmix.rank(), pmix.size(),
-          [&pmix](const std::string& mine, const Checkpoint& checkpoint) {
-            return pmix.exchange(mine, checkpoint);
+          [&pmix](const std::string& mine, const CancelCheck& check_cancel) {
+            return pmix.exchange(mine, check_cancel);
           }};
 }
 

@@ -36,9 +36,9 @@ fs::path private_directory() {
   return path;
 }
 
-class Mailbox {
+class SharedDirectory {
  public:
-  Mailbox(fs::path directory, std::string prefix)
+  SharedDirectory(fs::path directory, std::string prefix)
       : directory_(std::move(directory)), prefix_(std::move(prefix)) {}
 
   // Written under a name that nobody waits for, so that a reader never sees a part.
@@ -58,8 +58,8 @@ class Mailbox {
   }
 
   // Lists the directory instead of trying the names: NFS remembers a failed look-up for a minute.
-  void await(std::set<std::string> names, const Checkpoint& checkpoint) const {
-    for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kCheckpointInterval)) {
+  void await(std::set<std::string> names, const CancelCheck& check_cancel) const {
+    for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, kCancelCheckInterval)) {
       for (const fs::directory_entry& entry : fs::directory_iterator(directory_)) {
         const std::string name = entry.path().filename();
         if (name.starts_with(prefix_)) names.erase(name.substr(prefix_.size()));
@@ -67,7 +67,7 @@ class Mailbox {
       if (names.empty()) return;
       std::this_thread::sleep_for(pause);
       try {
-        checkpoint();
+        check_cancel();
       } catch (const Error& error) {
         fail(error.kind(), error.what(), ". Waited for ", path_of(*names.begin()).native(),
              "; all hosts must share that directory, which ", kVariable, " chooses");
@@ -99,8 +99,8 @@ class Mailbox {
   std::string prefix_;
 };
 
-std::vector<std::string> exchange(const Mailbox& mailbox, int rank, int size,
-                                  const std::string& mine, const Checkpoint& checkpoint) {
+std::vector<std::string> exchange(const SharedDirectory& shared, int rank, int size,
+                                  const std::string& mine, const CancelCheck& check_cancel) {
   const auto from = [](int other) { return cat("from-rank-", other); };
   const auto to = [](int other) { return cat("to-rank-", other); };
   std::string collection;
@@ -110,15 +110,15 @@ std::vector<std::string> exchange(const Mailbox& mailbox, int rank, int size,
       senders.insert(from(other));
       receivers.insert(to(other));
     }
-    mailbox.await(senders, checkpoint);
+    shared.await(senders, check_cancel);
     WireWriter(collection).bytes(mine);
     for (int other = 1; other < size; ++other)
-      WireWriter(collection).bytes(mailbox.take(from(other)));
-    mailbox.deliver(collection, rank, receivers);
+      WireWriter(collection).bytes(shared.take(from(other)));
+    shared.deliver(collection, rank, receivers);
   } else {
-    mailbox.deliver(mine, rank, {from(rank)});
-    mailbox.await({to(rank)}, checkpoint);
-    collection = mailbox.take(to(rank));
+    shared.deliver(mine, rank, {from(rank)});
+    shared.await({to(rank)}, check_cancel);
+    collection = shared.take(to(rank));
   }
   std::vector<std::string> all;
   for (WireReader in(collection); !in.done();) all.emplace_back(in.bytes());
@@ -127,7 +127,7 @@ std::vector<std::string> exchange(const Mailbox& mailbox, int rank, int size,
 
 }  // namespace
 
-Courier slurm_directory_courier() {
+BootstrapAllgather slurm_directory_allgather() {
   const int rank = required_number("SLURM_PROCID");
   const int size = required_number("SLURM_STEP_NUM_TASKS");
   // Job numbers are used again, by other clusters and by a job that is requeued.
@@ -135,10 +135,10 @@ Courier slurm_directory_courier() {
       cat(to_hex(environment_text("SLURM_CLUSTER_NAME")), '-', required_number("SLURM_JOB_ID"), '.',
           required_number("SLURM_STEP_ID"), '-', to_hex(environment_text("SLURM_RESTART_COUNT")),
           '-', to_hex(environment_text("SLURM_STEP_LAUNCHER_PORT")));
-  return {"srun", rank, size, [=](const std::string& mine, const Checkpoint& checkpoint) {
+  return {"srun", rank, size, [=](const std::string& mine, const CancelCheck& check_cancel) {
             static uint64_t rounds = 0;
-            const Mailbox mailbox(private_directory(), cat(step, '-', rounds++, '-'));
-            return exchange(mailbox, rank, size, mine, checkpoint);
+            const SharedDirectory shared(private_directory(), cat(step, '-', rounds++, '-'));
+            return exchange(shared, rank, size, mine, check_cancel);
           }};
 }
 

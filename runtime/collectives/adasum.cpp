@@ -14,30 +14,32 @@
 namespace hvd {
 namespace {
 
-using Piece = Pieces::Piece;
+using Piece = ScatterGatherList::Piece;
 using Values = std::vector<double>;
 
 // Every member's values in this member's slice.
-std::vector<Values> collect_slices(Team& team, const Formula& formula, const Pieces& data) {
-  const size_t members = team.layout().ranks.size();
-  const size_t width = size_of(formula.dtype);
-  const size_t count = share_of(data.total(), members, team.layout().me).size();
+std::vector<Values> collect_slices(ProcessGroup& group, const ReduceSpec& reduce_spec,
+                                   const ScatterGatherList& data) {
+  const size_t members = group.layout().ranks.size();
+  const size_t width = size_of(reduce_spec.dtype);
+  const size_t count = part_of(data.total(), members, group.layout().group_rank).size();
   std::vector<std::byte> flat(data.total() * width);
   data.visit({0, data.total()}, [&](const Piece& piece) {
     std::memcpy(&flat[piece.position * width], piece.input, piece.count * width);
   });
   std::vector<std::byte> received(members * count * width);
-  const Traffic traffic{
-      .to = [&](int member) { return share_of(data.total(), members, member).size() * width; },
+  const AlltoallSizes sizes{
+      .to =
+          [&](int group_rank) { return part_of(data.total(), members, group_rank).size() * width; },
       .from = [&](int /*member*/) { return count * width; },
       .largest = divide_up(data.total(), members) * width};
-  alltoall(team, traffic, flat.data(), received.data());
+  alltoall(group, sizes, flat.data(), received.data());
 
   std::vector<Values> slices(members, Values(count));
-  for (size_t member = 0; member < members; ++member) {
-    widen_floats(slices[member].data(), received.data() + member * count * width, count,
-                 formula.dtype);
-    for (double& value : slices[member]) value *= formula.prescale;
+  for (size_t group_rank = 0; group_rank < members; ++group_rank) {
+    widen_floats(slices[group_rank].data(), received.data() + group_rank * count * width, count,
+                 reduce_spec.dtype);
+    for (double& value : slices[group_rank]) value *= reduce_spec.prescale;
   }
   return slices;
 }
@@ -46,8 +48,8 @@ std::vector<Values> node_means(const Layout& layout, const std::vector<Values>& 
   std::vector<Values> means;
   for (const std::vector<int>& members : layout.members) {
     Values& mean = means.emplace_back(slices[0].size());
-    for (const int member : members) {
-      for (size_t i = 0; i < mean.size(); ++i) mean[i] += slices[member][i];
+    for (const int group_rank : members) {
+      for (size_t i = 0; i < mean.size(); ++i) mean[i] += slices[group_rank][i];
     }
     for (double& value : mean) value /= static_cast<double>(members.size());
   }
@@ -64,7 +66,7 @@ double coefficient(double dot, double squared_norm) {
 
 // Replaces each pair of operands with its Adasum. `parts` says where each tensor lies in the slice.
 void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
-                   const std::vector<Share>& parts) {
+                   const std::vector<Range>& parts) {
   const size_t pairs = operands.size() / 2;
   std::vector<Products> products(pairs * parts.size());
   const auto each_part = [&](auto act) {
@@ -74,15 +76,15 @@ void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
     }
   };
 
-  each_part([](const Values& a, const Values& b, Share part, Products& sums) {
+  each_part([](const Values& a, const Values& b, Range part, Products& sums) {
     for (size_t i = part.begin; i < part.end; ++i) {
       sums = {sums.ab + a[i] * b[i], sums.aa + a[i] * a[i], sums.bb + b[i] * b[i]};
     }
   });
-  Pieces shared(sizeof(double));
+  ScatterGatherList shared(sizeof(double));
   shared.append(products.data(), products.data(), 3 * products.size());
   allreduce.run({DType::float64, ReduceOp::sum}, shared);
-  each_part([](Values& a, const Values& b, Share part, const Products& sums) {
+  each_part([](Values& a, const Values& b, Range part, const Products& sums) {
     const double of_a = coefficient(sums.ab, sums.aa);
     const double of_b = coefficient(sums.ab, sums.bb);
     for (size_t i = part.begin; i < part.end; ++i) a[i] = of_a * a[i] + of_b * b[i];
@@ -93,45 +95,45 @@ void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
   operands.resize(left);
 }
 
-void publish(Team& team, DType dtype, const Pieces& data, const Values& mine) {
-  const size_t members = team.layout().ranks.size();
+void publish(ProcessGroup& group, DType dtype, const ScatterGatherList& data, const Values& mine) {
+  const size_t members = group.layout().ranks.size();
   const size_t width = size_of(dtype);
   std::vector<std::byte> narrowed(mine.size() * width);
   narrow_floats(narrowed.data(), mine.data(), mine.size(), dtype);
-  std::vector<Pieces> by_member(members);
-  for (size_t member = 0; member < members; ++member) {
-    const bool own = static_cast<int>(member) == team.layout().me;
-    data.visit(share_of(data.total(), members, member), [&](const Piece& piece) {
-      by_member[member].append(own ? &narrowed[piece.position * width] : nullptr, piece.output,
-                               piece.count * width);
+  std::vector<ScatterGatherList> by_member(members);
+  for (size_t group_rank = 0; group_rank < members; ++group_rank) {
+    const bool own = static_cast<int>(group_rank) == group.layout().group_rank;
+    data.visit(part_of(data.total(), members, group_rank), [&](const Piece& piece) {
+      by_member[group_rank].append(own ? &narrowed[piece.position * width] : nullptr, piece.output,
+                                   piece.count * width);
     });
   }
-  gather_to_all(team, by_member);
+  gather_to_all(group, by_member);
 }
 
 }  // namespace
 
-void adasum(Team& team, Allreduce& allreduce, const Formula& formula,
+void adasum(ProcessGroup& group, Allreduce& allreduce, const ReduceSpec& reduce_spec,
             std::span<const Piece> tensors, bool average_nodes_first) {
   const DefaultFloatMode float_mode;
-  const Layout& layout = team.layout();
-  Pieces data(size_of(formula.dtype));
-  std::vector<Share> parts;
+  const Layout& layout = group.layout();
+  ScatterGatherList data(size_of(reduce_spec.dtype));
+  std::vector<Range> parts;
   for (const Piece& tensor : tensors) {
     parts.push_back({data.total(), data.total() + tensor.count});
     data.append(tensor.input, tensor.output, tensor.count);
   }
-  const Share slice = share_of(data.total(), layout.ranks.size(), layout.me);
+  const Range slice = part_of(data.total(), layout.ranks.size(), layout.group_rank);
   const auto within_slice = [&](size_t at) {
     return std::clamp(at, slice.begin, slice.end) - slice.begin;
   };
-  for (Share& part : parts) part = {within_slice(part.begin), within_slice(part.end)};
+  for (Range& part : parts) part = {within_slice(part.begin), within_slice(part.end)};
 
-  std::vector<Values> operands = collect_slices(team, formula, data);
+  std::vector<Values> operands = collect_slices(group, reduce_spec, data);
   if (average_nodes_first) operands = node_means(layout, operands);
   while (operands.size() > 1) combine_level(allreduce, operands, parts);
-  for (double& value : operands[0]) value *= formula.postscale;
-  publish(team, formula.dtype, data, operands[0]);
+  for (double& value : operands[0]) value *= reduce_spec.postscale;
+  publish(group, reduce_spec.dtype, data, operands[0]);
 }
 
 }  // namespace hvd

@@ -9,7 +9,7 @@ namespace hvd {
 // Collective: Adasum of each tensor, along a balanced tree of neighbouring members. Where a level
 // has an odd number, the last passes up unchanged. With `average_nodes_first`, each node's mean
 // takes the place of its members. `tensors` are real floats of formula.dtype.
-void adasum(Team& team, Allreduce& allreduce, const Formula& formula,
-            std::span<const Pieces::Piece> tensors, bool average_nodes_first);
+void adasum(ProcessGroup& group, Allreduce& allreduce, const ReduceSpec& reduce_spec,
+            std::span<const ScatterGatherList::Piece> tensors, bool average_nodes_first);
 
 }  // namespace hvd

@@ -11,19 +11,20 @@
 namespace hvd {
 
 // An alltoall as one member sees it, in bytes.
-struct Traffic {
-  std::function<size_t(int member)> to;
-  std::function<size_t(int member)> from;
+struct AlltoallSizes {
+  std::function<size_t(int group_rank)> to;
+  std::function<size_t(int group_rank)> from;
   // No member of this node has more for another, and all of them give the same number.
   size_t largest = 0;
 };
 
 // Collective. `input` holds this rank's blocks in order of receiver; `output` gets the blocks for
 // it in order of sender.
-void alltoall(Team& team, const Traffic& traffic, const std::byte* input, std::byte* output);
+void alltoall(ProcessGroup& group, const AlltoallSizes& sizes, const std::byte* input,
+              std::byte* output);
 
 // Collective: the alltoall of one number for each member. It takes ceil(log2(members)) steps, with
 // two links for each, and no member ever holds more numbers than it began with.
-std::vector<int64_t> alltoall_numbers(Team& team, std::span<const int64_t> by_receiver);
+std::vector<int64_t> alltoall_numbers(ProcessGroup& group, std::span<const int64_t> by_receiver);
 
 }  // namespace hvd

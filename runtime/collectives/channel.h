@@ -14,38 +14,38 @@ namespace hvd {
 //
 // A parcel goes through a fixed list of steps, each an exchange with one peer, and takes two beats
 // for each. So while one beat's data is being combined, the next beat's is on the wire.
-class Lane {
+class Channel {
  public:
   // With P seats, and N bytes. A node that stands in for a neighbour also sends it the result.
-  enum class Route {
-    exchange_all,  // log2(P) steps of N bytes.
-    halve,         // log2(P) steps, under N bytes in all. Each seat is left with its segment.
-    halve_double,  // Twice that, after which all have everything.
+  enum class Pattern {
+    recursive_doubling,  // log2(P) steps of N bytes.
+    recursive_halving,   // log2(P) steps, under N bytes in all. Each seat is left with its segment.
+    rabenseifner,        // Twice that, after which all have everything.
   };
 
   // Wire elements, which are read from the pieces' inputs and reduced in their outputs. If the
   // reducer keeps the elements' width, the result has been through Reducer::store.
-  struct Parcel {
-    Pieces data;
+  struct Chunk {
+    ScatterGatherList data;
     std::vector<size_t> cuts;  // Where each seat's segment begins, and the last one ends.
   };
 
-  explicit Lane(Team& team) : team_(team), conveyor_(team) {}
+  explicit Channel(ProcessGroup& group) : group_(group), conveyor_(group) {}
 
   // How many beats after it was started a parcel is complete. The same on all nodes.
-  static size_t beats_under_way(const NodeTree& tree, Route route);
+  static size_t pipeline_depth(const NodeTree& tree, Pattern pattern);
 
-  void open(const Reducer& reducer, Route route, size_t parcels);
+  void open(const Reducer& reducer, Pattern pattern, size_t chunks);
   // Call for each beat in turn, until the last parcel is complete.
-  void begin_beat(size_t beat);
+  void begin_step(size_t step);
   // Then, while there are any, fill and start the parcel that has the beat's number.
-  Parcel& parcel(size_t index) { return parcels_[index % parcels_.size()]; }
+  Chunk& chunk(size_t index) { return chunks_[index % chunks_.size()]; }
   void start(size_t index);
 
  private:
-  struct Step {
-    int peer = -1;     // None if this node sits the step out.
-    Share give, take;  // In segments.
+  struct Exchange {
+    int peer = -1;        // None if this node sits the step out.
+    Range send, receive;  // In segments.
     bool merges = false;
     bool mine_first = false;
     bool is_first = false;  // It reads the inputs.
@@ -53,19 +53,19 @@ class Lane {
     int level = -1;  // In the tree of seats.
   };
 
-  void plan(Route route);
-  void post(size_t step, size_t index);
-  void merge(size_t step, size_t index);
-  std::vector<std::byte>& scratch(size_t step, size_t index) {
-    return scratch_[2 * step + index % 2];
+  void plan(Pattern pattern);
+  void post(size_t exchange, size_t index);
+  void merge(size_t exchange, size_t index);
+  std::vector<std::byte>& scratch(size_t exchange, size_t index) {
+    return scratch_[2 * exchange + index % 2];
   }
 
-  Team& team_;
-  Conveyor conveyor_;
+  ProcessGroup& group_;
+  RemotePeers conveyor_;
   const Reducer* reducer_ = nullptr;
-  size_t parcel_count_ = 0;
-  std::vector<Step> steps_;
-  std::vector<Parcel> parcels_;
+  size_t chunk_count_ = 0;
+  std::vector<Exchange> exchanges_;
+  std::vector<Chunk> chunks_;
   std::vector<std::vector<std::byte>> scratch_;
 };
 

@@ -17,34 +17,34 @@ namespace hvd {
 // on which of the methods below ran.
 class Allreduce {
  public:
-  explicit Allreduce(Team& team)
-      : team_(team), stages_(stages_of(team.layout())), peer_memory_(team), network_(team) {}
+  explicit Allreduce(ProcessGroup& group)
+      : group_(group), tree_(tree_of(group.layout())), peer_memory_(group), network_(group) {}
 
   // Valid until the next call of any method.
-  const Reducer& reducer_for(const Formula& formula) {
-    if (!reducer_ || reducer_->formula() != formula) make_reducer(formula);
+  const Reducer& reducer_for(const ReduceSpec& reduce_spec) {
+    if (!reducer_ || reducer_->reduce_spec() != reduce_spec) make_reducer(reduce_spec);
     return *reducer_;
   }
 
   // Collective.
-  void run(const Formula& formula, const Pieces& data);
+  void run(const ReduceSpec& reduce_spec, const ScatterGatherList& data);
   // Collective, for tensors that every member has in shared blocks. The formula must keep the
   // elements' width.
-  void run(const Formula& formula, std::span<const Resident> tensors);
+  void run(const ReduceSpec& reduce_spec, std::span<const SharedTensor> tensors);
   // Collective: each member gets the total of `by_member[member]`, as an allreduce would give it.
-  void scatter(const Formula& formula, std::span<const Pieces> by_member);
+  void scatter(const ReduceSpec& reduce_spec, std::span<const ScatterGatherList> by_member);
 
   // For payloads that came with a round's messages: reduces every member's `count` loaded elements.
   void run_locally(const Reducer& reducer, std::span<const std::byte* const> by_member,
                    std::byte* output, size_t count);
 
  private:
-  static Stages stages_of(const Layout& layout);
-  void make_reducer(const Formula& formula);
-  bool run_in_place(const Formula& formula, std::span<const Resident> tensors);
+  static ReductionTree tree_of(const Layout& layout);
+  void make_reducer(const ReduceSpec& reduce_spec);
+  bool run_in_place(const ReduceSpec& reduce_spec, std::span<const SharedTensor> tensors);
 
-  Team& team_;
-  const Stages stages_;
+  ProcessGroup& group_;
+  const ReductionTree tree_;
   std::optional<Reducer> reducer_;  // The latest, which is nearly always the next too.
   PeerMemory peer_memory_;
   NetworkReduction network_;

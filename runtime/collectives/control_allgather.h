@@ -21,30 +21,30 @@ namespace hvd {
 //
 // Rounds alternate between two cells. A member can post round r + 2 only after all have posted
 // r + 1, which they do only after they have finished with r.
-class Board {
+class ControlAllgather {
  public:
-  explicit Board(Team& team);
+  explicit ControlAllgather(ProcessGroup& group);
 
   [[nodiscard]] uint64_t round() const { return round_; }
   [[nodiscard]] bool posted() const { return posted_; }
 
   // Before posting: whether another member has begun the round.
-  bool begun();
+  bool has_begun();
   [[nodiscard]] std::span<char> draft() const {
-    return {cell_at(layout_.my_place).data(), segment_.cell_capacity()};
+    return {mailbox_at(layout_.local_index).data(), region_.mailbox_capacity()};
   }
   void post(size_t length);
 
   // After posting: moves the round on, and says whether all messages can be read.
   bool complete();
-  [[nodiscard]] std::string_view message(int member) const {
-    if (layout_.nodes() == 1) return message_at(member);
-    if (*digest_.all_alike) return message_at(layout_.my_place);
-    const Digest::Place place = digest_.by_member[member];
-    return {digest_.texts + place.begin, place.length};
+  [[nodiscard]] std::string_view message(int group_rank) const {
+    if (layout_.nodes() == 1) return message_at(group_rank);
+    if (*gathered_.all_equal) return message_at(layout_.local_index);
+    const GatheredMessages::Place local_index = gathered_.by_member[group_rank];
+    return {gathered_.texts + local_index.begin, local_index.length};
   }
   // If true, nobody needs to compare them.
-  [[nodiscard]] bool known_alike() const { return layout_.nodes() > 1 && *digest_.all_alike; }
+  [[nodiscard]] bool known_equal() const { return layout_.nodes() > 1 && *gathered_.all_equal; }
   // The local members that have not posted.
   [[nodiscard]] std::vector<int> awaited() const;
   void next_round();
@@ -52,7 +52,7 @@ class Board {
   // `ready` should call begun() or complete(), whichever applies.
   template <typename Ready>
   bool wait(Ready ready, bool spin, Time deadline) {
-    return team_.await(ready, spin, deadline, hops_.empty() ? nullptr : &sockets_);
+    return group_.await(ready, spin, deadline, hops_.empty() ? nullptr : &sockets_);
   }
 
  private:
@@ -62,24 +62,26 @@ class Board {
     std::string inbox;
   };
 
-  [[nodiscard]] Cell& cell_at(int place) const { return segment_.cell(place, round_); }
-  [[nodiscard]] std::string_view message_at(int place) const {
-    Cell& cell = cell_at(place);
-    return {cell.data(), cell.length};
+  [[nodiscard]] Mailbox& mailbox_at(int local_index) const {
+    return region_.mailbox(local_index, round_);
   }
-  [[nodiscard]] bool has_posted(int place) const {
-    return cell_at(place).round.load(std::memory_order_acquire) == round_;
+  [[nodiscard]] std::string_view message_at(int local_index) const {
+    Mailbox& mailbox = mailbox_at(local_index);
+    return {mailbox.data(), mailbox.length};
+  }
+  [[nodiscard]] bool has_posted(int local_index) const {
+    return mailbox_at(local_index).round.load(std::memory_order_acquire) == round_;
   }
   bool local_complete();
   bool relay();
   bool advance_hop(Hop& hop);
-  void write_digest();
-  void check(const Moved& moved, int node);
+  void publish_gathered();
+  void check(const IoResult& io, int node);
 
-  Team& team_;
+  ProcessGroup& group_;
   const Layout& layout_;
-  const Segment& segment_;
-  const Digest digest_;
+  const SharedRegion& region_;
+  const GatheredMessages gathered_;
   uint64_t round_ = 1;
   bool posted_ = false;
   int local_seen_ = 0;
@@ -87,7 +89,7 @@ class Board {
   // A leader's progress through the hops.
   std::vector<Hop> hops_;
   size_t hop_ = 0;
-  MessageRuns gathered_;  // Of my node and those after it, in that order.
+  MessageRuns runs_;  // Of my node and those after it, in that order.
   std::string outbox_;
   size_t sent_ = 0;
   std::vector<pollfd> sockets_;  // What the last look found itself waiting for.

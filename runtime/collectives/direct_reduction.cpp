@@ -23,31 +23,35 @@ void reduce_into_all(const Reducer& reducer, std::span<std::byte* const> arrays,
 
 }  // namespace
 
-InPlaceReduction::InPlaceReduction(Team& team) : team_(team) {
-  team_.segment().seat(team_.layout().my_place).chunks_taken.store(0, std::memory_order_relaxed);
+DirectReduction::DirectReduction(ProcessGroup& group) : group_(group) {
+  group_.region()
+      .flags(group_.layout().local_index)
+      .chunks_taken.store(0, std::memory_order_relaxed);
 }
 
-void InPlaceReduction::run(const Reducer& reducer, std::span<const Pieces> by_place) {
-  const size_t places = by_place.size();
+void DirectReduction::run(const Reducer& reducer,
+                          std::span<const ScatterGatherList> by_local_index) {
+  const size_t local_size = by_local_index.size();
   const size_t chunk_size =
-      std::min(kChunkBytes, team_.settings().local_chunk_bytes) / reducer.wire_bytes();
-  std::vector<std::byte*> arrays(places);
-  for (size_t turn = 0; turn < places; ++turn) {
-    const size_t owner = (team_.layout().my_place + turn) % places;
-    const Share share = slice_of({0, by_place[0].total()}, places, owner, reducer.wire_bytes());
-    std::atomic<uint64_t>& taken = team_.segment().seat(static_cast<int>(owner)).chunks_taken;
-    const size_t chunks = divide_up(share.size(), chunk_size);
+      std::min(kChunkBytes, group_.settings().max_shm_chunk_bytes) / reducer.wire_bytes();
+  std::vector<std::byte*> arrays(local_size);
+  for (size_t i = 0; i < local_size; ++i) {
+    const size_t owner = (group_.layout().local_index + i) % local_size;
+    const Range owned =
+        slice_of({0, by_local_index[0].total()}, local_size, owner, reducer.wire_bytes());
+    std::atomic<uint64_t>& taken = group_.region().flags(static_cast<int>(owner)).chunks_taken;
+    const size_t chunks = divide_up(owned.size(), chunk_size);
     while (taken.load(std::memory_order_relaxed) < chunks) {
-      const Share chunk = chunk_of(share, chunk_size, taken.fetch_add(1));
-      by_place[0].visit(chunk, [&](const Pieces::Piece& piece) {
-        for (size_t place = 0; place < places; ++place) {
-          arrays[place] = by_place[place].output_at(chunk.begin + piece.position);
+      const Range chunk = chunk_of(owned, chunk_size, taken.fetch_add(1));
+      by_local_index[0].visit(chunk, [&](const ScatterGatherList::Piece& piece) {
+        for (size_t local_index = 0; local_index < local_size; ++local_index) {
+          arrays[local_index] = by_local_index[local_index].output_at(chunk.begin + piece.position);
         }
         reduce_into_all(reducer, arrays, piece.count);
       });
     }
   }
-  team_.sync_local();
+  group_.sync_local();
 }
 
 }  // namespace hvd

@@ -9,19 +9,19 @@
 namespace hvd {
 
 // For a team on one node: replaces every member's array with the reduction of all, where they lie.
-// `by_place` is from PeerMemory::locate, and the reducer must keep the elements' width.
+// `by_local_index` is from PeerMemory::locate, and the reducer must keep the elements' width.
 //
 // There is no barrier until the end. Each member starts on its own share of the chunks and then
 // helps with the others', so one that is busy computing or has lost its core holds nobody up.
-class InPlaceReduction {
+class DirectReduction {
  public:
   // Construct it before the barrier that precedes run().
-  explicit InPlaceReduction(Team& team);
+  explicit DirectReduction(ProcessGroup& group);
 
-  void run(const Reducer& reducer, std::span<const Pieces> by_place);
+  void run(const Reducer& reducer, std::span<const ScatterGatherList> by_local_index);
 
  private:
-  Team& team_;
+  ProcessGroup& group_;
 };
 
 }  // namespace hvd

@@ -11,9 +11,9 @@ void reduce_like_nodes(const Reducer& reducer, std::span<std::byte* const> by_no
     reducer.combine_pair(by_node[left], operands, count, level);
   };
   for (size_t pair = 0; pair < tree.pairs; ++pair) absorb(2 * pair, 2 * pair + 1, -1);
-  for (size_t bit = 1; bit < tree.seats; bit *= 2) {
-    for (size_t seat = 0; seat < tree.seats; seat += 2 * bit) {
-      absorb(tree.node_in(seat), tree.node_in(seat + bit), std::countr_zero(bit));
+  for (size_t bit = 1; bit < tree.leaves; bit *= 2) {
+    for (size_t leaf = 0; leaf < tree.leaves; leaf += 2 * bit) {
+      absorb(tree.node_in(leaf), tree.node_in(leaf + bit), std::countr_zero(bit));
     }
   }
 }

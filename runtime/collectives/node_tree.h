@@ -14,22 +14,23 @@
 namespace hvd {
 
 struct NodeTree {
-  explicit NodeTree(size_t nodes) : seats(std::bit_floor(nodes)), pairs(nodes - seats) {}
+  explicit NodeTree(size_t nodes) : leaves(std::bit_floor(nodes)), pairs(nodes - leaves) {}
 
   // Of a pair, the first node takes the seat.
-  [[nodiscard]] size_t node_in(size_t seat) const { return seat < pairs ? 2 * seat : seat + pairs; }
-  [[nodiscard]] size_t seat_of(size_t node) const {
+  [[nodiscard]] size_t node_in(size_t leaf) const { return leaf < pairs ? 2 * leaf : leaf + pairs; }
+  [[nodiscard]] size_t leaf_of(size_t node) const {
     return node < 2 * pairs ? node / 2 : node - pairs;
   }
   // When an array of one segment for each seat is halved up the tree, the one that a seat is left
   // with. The lowest bit of the seat chooses first.
-  [[nodiscard]] size_t segment_of(size_t seat) const {
+  [[nodiscard]] size_t segment_of(size_t leaf) const {
     size_t segment = 0;
-    for (size_t bit = 1; bit < seats; bit *= 2) segment = 2 * segment + ((seat & bit) != 0 ? 1 : 0);
+    for (size_t bit = 1; bit < leaves; bit *= 2)
+      segment = 2 * segment + ((leaf & bit) != 0 ? 1 : 0);
     return segment;
   }
 
-  size_t seats;
+  size_t leaves;
   size_t pairs;
 };
 

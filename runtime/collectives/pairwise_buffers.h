@@ -8,25 +8,25 @@ namespace hvd {
 // The window as a tray for every ordered pair of local members. In each beat a member fills its
 // trays, waits at a barrier, and empties those for it. The two trays of a pair change direction
 // with every beat, so a member fills the one that it has just emptied, which is in its cache.
-class Trays {
+class PairwiseBuffers {
  public:
   // Claims the window. `largest` is the most bytes that any member has for another.
-  Trays(Team& team, size_t largest)
-      : window_(team.claim_window()), places_(team.layout().local().size()) {
-    constexpr size_t kWorthTwoBeats = size_t{64} << 10;
-    const size_t room = team.tuning().chunk_bytes / places_;
-    const size_t wanted = largest >= kWorthTwoBeats ? divide_up(largest, 2) : room;
+  PairwiseBuffers(ProcessGroup& group, size_t largest)
+      : staging_(group.claim_staging()), local_size_(group.layout().local().size()) {
+    constexpr size_t kWorthTwoSteps = size_t{64} << 10;
+    const size_t room = group.tuning().shm_chunk_bytes / local_size_;
+    const size_t wanted = largest >= kWorthTwoSteps ? divide_up(largest, 2) : room;
     bytes_ = divide_up(std::min(room, wanted), kLineBytes) * kLineBytes;
   }
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
-  [[nodiscard]] std::byte* at(size_t from, size_t to, size_t beat) const {
-    return window_ + (beat % 2 == 0 ? from * places_ + to : to * places_ + from) * bytes_;
+  [[nodiscard]] std::byte* at(size_t from, size_t to, size_t step) const {
+    return staging_ + (step % 2 == 0 ? from * local_size_ + to : to * local_size_ + from) * bytes_;
   }
 
  private:
-  std::byte* window_;
-  size_t places_;
+  std::byte* staging_;
+  size_t local_size_;
   size_t bytes_;
 };
 

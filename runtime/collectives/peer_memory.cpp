@@ -13,7 +13,7 @@ constexpr uint32_t kNoBlock = UINT32_MAX;
 }  // namespace
 
 // Where one tensor lies. Members write these in their slots of the window.
-struct PeerMemory::Note {
+struct PeerMemory::Location {
   uint32_t number = kNoBlock;
   bool is_new = false;
   uint64_t offset = 0;
@@ -23,7 +23,7 @@ void PeerMemory::Unmap::operator()(std::byte* memory) const {
   ::munmap(memory, bytes);
 }
 
-PeerMemory::Note PeerMemory::note_for(const Resident& tensor) {
+PeerMemory::Location PeerMemory::location_of(const SharedTensor& tensor) {
   auto entry = std::ranges::find_if(offered_, [&](const Offered& offered) {
     return !offered.block.owner_before(tensor.block) && !tensor.block.owner_before(offered.block);
   });
@@ -40,45 +40,48 @@ PeerMemory::Note PeerMemory::note_for(const Resident& tensor) {
           static_cast<uint64_t>(tensor.data - tensor.block->data())};
 }
 
-std::vector<Pieces> PeerMemory::locate(std::span<const Resident> mine, size_t element_bytes) {
-  const size_t slot_bytes = team_.settings().local_chunk_bytes;
-  if (mine.size() * sizeof(Note) > slot_bytes) return {};
-  std::byte* window = team_.claim_window();
-  const auto notes_of = [&](size_t place) {
-    return reinterpret_cast<Note*>(window + place * slot_bytes);
+std::vector<ScatterGatherList> PeerMemory::locate(std::span<const SharedTensor> mine,
+                                                  size_t element_bytes) {
+  const size_t slot_bytes = group_.settings().max_shm_chunk_bytes;
+  if (mine.size() * sizeof(Location) > slot_bytes) return {};
+  std::byte* staging = group_.claim_staging();
+  const auto locations_of = [&](size_t local_index) {
+    return reinterpret_cast<Location*>(staging + local_index * slot_bytes);
   };
-  const auto me = static_cast<size_t>(team_.layout().my_place);
-  for (size_t i = 0; i < mine.size(); ++i) notes_of(me)[i] = note_for(mine[i]);
-  team_.sync_local();
+  const auto me = static_cast<size_t>(group_.layout().local_index);
+  for (size_t i = 0; i < mine.size(); ++i) locations_of(me)[i] = location_of(mine[i]);
+  group_.sync_local();
 
-  std::vector<Pieces> by_place(mappings_.size(), Pieces(element_bytes));
+  std::vector<ScatterGatherList> by_local_index(mappings_.size(), ScatterGatherList(element_bytes));
   bool usable = true;
-  for (size_t place = 0; place < by_place.size(); ++place) {
+  for (size_t local_index = 0; local_index < by_local_index.size(); ++local_index) {
     for (size_t i = 0; i < mine.size(); ++i) {
-      const Note note = notes_of(place)[i];
-      const SharedBlock* own = place == me ? mine[i].block.get() : nullptr;
+      const Location location = locations_of(local_index)[i];
+      const SharedBlock* own = local_index == me ? mine[i].block.get() : nullptr;
       // Even once this call is lost: the owner now takes the block for known.
-      const bool refused = note.is_new && !hand_round(place, note.number, own);
-      usable = usable && !refused && note.number != kNoBlock;
+      const bool refused = location.is_new && !distribute(local_index, location.number, own);
+      usable = usable && !refused && location.number != kNoBlock;
       if (!usable) continue;
-      std::byte* block = own != nullptr ? own->data() : mappings_[place][note.number].get();
-      by_place[place].append(block + note.offset, block + note.offset, mine[i].count);
+      std::byte* block =
+          own != nullptr ? own->data() : mappings_[local_index][location.number].get();
+      by_local_index[local_index].append(block + location.offset, block + location.offset,
+                                         mine[i].count);
     }
   }
-  if (!usable) by_place.clear();
-  return by_place;
+  if (!usable) by_local_index.clear();
+  return by_local_index;
 }
 
 // Collective within the node. Only the owner has `block`.
-bool PeerMemory::hand_round(size_t owner, size_t number, const SharedBlock* block) {
-  const bool shown =
-      block != nullptr && block->is_shared() && team_.hatch().show(block->descriptor());
-  team_.sync_local();
+bool PeerMemory::distribute(size_t owner, size_t number, const SharedBlock* block) {
+  const bool shown = block != nullptr && block->is_shared() &&
+                     group_.descriptor_socket().show(block->descriptor());
+  group_.sync_local();
   std::vector<Mapping>& theirs = mappings_[owner];
   if (theirs.size() <= number) theirs.resize(number + 1);
-  if (block == nullptr) theirs[number] = map(team_.hatch().copy());
-  const bool mapped_by_all = team_.all_local(shown || theirs[number] != nullptr);
-  if (shown) team_.hatch().clear();
+  if (block == nullptr) theirs[number] = map(group_.descriptor_socket().copy());
+  const bool mapped_by_all = group_.all_local(shown || theirs[number] != nullptr);
+  if (shown) group_.descriptor_socket().clear();
   if (block != nullptr) offered_[number].refused = !mapped_by_all;
   return mapped_by_all;
 }

@@ -11,7 +11,7 @@
 namespace hvd {
 
 // A tensor that lies in a shared block.
-struct Resident {
+struct SharedTensor {
   std::shared_ptr<SharedBlock> block;
   std::byte* data;
   size_t count;
@@ -21,14 +21,15 @@ struct Resident {
 // first used. Its owner numbers it, and gives the number to another once the block is freed.
 class PeerMemory {
  public:
-  explicit PeerMemory(Team& team) : team_(team), mappings_(team.layout().local().size()) {}
+  explicit PeerMemory(ProcessGroup& group)
+      : group_(group), mappings_(group.layout().local().size()) {}
 
   // Collective within the node: every local member's tensors, by place. Empty on all of them if
   // some block cannot be mapped by all. It includes a barrier.
-  std::vector<Pieces> locate(std::span<const Resident> mine, size_t element_bytes);
+  std::vector<ScatterGatherList> locate(std::span<const SharedTensor> mine, size_t element_bytes);
 
  private:
-  struct Note;
+  struct Location;
   struct Offered {
     std::weak_ptr<SharedBlock> block;
     bool refused = false;
@@ -39,11 +40,11 @@ class PeerMemory {
   };
   using Mapping = std::unique_ptr<std::byte, Unmap>;
 
-  Note note_for(const Resident& tensor);
-  bool hand_round(size_t owner, size_t number, const SharedBlock* block);
+  Location location_of(const SharedTensor& tensor);
+  bool distribute(size_t owner, size_t number, const SharedBlock* block);
   static Mapping map(const Descriptor& file);
 
-  Team& team_;
+  ProcessGroup& group_;
   std::vector<Offered> offered_;                // By number.
   std::vector<std::vector<Mapping>> mappings_;  // By place and number.
 };

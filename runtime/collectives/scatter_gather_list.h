@@ -13,19 +13,19 @@ constexpr size_t divide_up(size_t total, size_t part) {
 }
 
 // Chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
-constexpr Share chunk_of(Share range, size_t size, size_t index) {
+constexpr Range chunk_of(Range range, size_t size, size_t index) {
   const size_t begin = std::min(range.end, range.begin + index * size);
   return {begin, std::min(range.end, begin + size)};
 }
 
 // Slice `index` of `range`, cut into `parts` on cache lines, so that no two ranks write to one.
-constexpr Share slice_of(Share range, size_t parts, size_t index, size_t element_bytes) {
+constexpr Range slice_of(Range range, size_t parts, size_t index, size_t element_bytes) {
   const size_t line = kLineBytes / element_bytes;
   return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
 }
 
 // Several tensors seen as one array, which is how operations fuse without a fusion buffer.
-class Pieces {
+class ScatterGatherList {
  public:
   struct Piece {
     const std::byte* input;
@@ -34,7 +34,7 @@ class Pieces {
     size_t position;  // Of its first element: in the array, or in the range being visited.
   };
 
-  explicit Pieces(size_t element_bytes = 1) : element_bytes_(element_bytes) {}
+  explicit ScatterGatherList(size_t element_bytes = 1) : element_bytes_(element_bytes) {}
 
   void append(const void* input, void* output, size_t count) {
     if (count == 0) return;
@@ -43,7 +43,7 @@ class Pieces {
     total_ += count;
   }
 
-  void append(const Pieces& other, Share range) {
+  void append(const ScatterGatherList& other, Range range) {
     other.visit(range, [&](const Piece& piece) { append(piece.input, piece.output, piece.count); });
   }
   // Empties it, and keeps its capacity.
@@ -63,7 +63,7 @@ class Pieces {
 
   // Calls `visit` with the part of each piece that lies in `range`.
   template <typename Visit>
-  void visit(Share range, Visit visit) const {
+  void visit(Range range, Visit visit) const {
     if (range.size() == 0) return;
     auto piece = piece_at(range.begin);
     for (size_t at = range.begin; at < range.end; ++piece) {

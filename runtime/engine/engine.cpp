@@ -5,23 +5,23 @@
 
 namespace hvd {
 
-Engine::Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host,
+Engine::Engine(std::unique_ptr<ProcessGroup> group, Reactor& reactor, EngineOwner& owner,
                std::string row_suffix)
     : reactor_(reactor),
-      team_(std::move(team)),
-      tracer_(host.recorder(), team_->serial(), host.timeline(), std::move(row_suffix)),
-      desk_(tracer_, [this] { team_->wake_driver(); }),
-      driver_(std::make_unique<Driver>(*team_, desk_, host, tracer_)) {
-  const bool is_global = team_->serial() == 0;
-  team_->listen({[this] { desk_.nudge(); },
-                 [this, &host, is_global](const Ending& ending) {
-                   if (!is_global) return;
-                   if (ending.orderly) driver_->hear_departure(ending.reason);
-                   host.job_is_ending(ending);
-                 },
-                 [this](Time since) { return driver_->watch_transfer(since); }});
+      group_(std::move(group)),
+      tracer_(owner.recorder(), group_->context_id(), owner.timeline(), std::move(row_suffix)),
+      queue_(tracer_, [this] { group_->wake_progress(); }),
+      progress_(std::make_unique<ProgressEngine>(*group_, queue_, owner, tracer_)) {
+  const bool is_global = group_->context_id() == 0;
+  group_->listen({[this] { queue_.request_progress(); },
+                  [this, &owner, is_global](const AbortNotice& notice) {
+                    if (!is_global) return;
+                    if (notice.orderly) progress_->on_peer_shutdown(notice.reason);
+                    owner.on_abort_notice(notice);
+                  },
+                  [this](Time since) { return progress_->watch_transfer(since); }});
   progress_thread_ = start_thread("hvd-progress", [this] {
-    while (desk_.take_role_when_needed()) driver_->drive(nullptr, kNever);
+    while (queue_.lock_progress_when_needed()) progress_->run(nullptr, kNever);
   });
 }
 
@@ -30,31 +30,32 @@ Engine::~Engine() {
 }
 
 void Engine::run(const OperationPtr& op, bool numbered) {
-  if (desk_.submit(op, numbered, Desk::Wait::now)) return driver_->drive(op.get(), kNever);
+  if (queue_.submit(op, numbered, SubmissionQueue::Wait::now))
+    return progress_->run(op.get(), kNever);
   help(*op, kNever);
 }
 
 void Engine::help(const Operation& op, Time deadline) {
-  if (desk_.take_role_for(op, deadline)) driver_->drive(&op, deadline);
+  if (queue_.lock_progress_for(op, deadline)) progress_->run(&op, deadline);
 }
 
 void Engine::abort(const std::string& reason) {
   const auto guard = reactor_.lock();
-  if (team_) team_->abort(reason);
+  if (group_) group_->abort(reason);
 }
 
-void Engine::close(const std::string& own_reason, const Ending& farewell) {
+void Engine::close(const std::string& own_reason, const AbortNotice& leave_notice) {
   const std::lock_guard closing(close_mutex_);
   if (!progress_thread_.joinable()) return;
   // Whoever drives next meets this ending and fails the desk, after which nobody drives again.
-  team_->stop(own_reason);
-  desk_.nudge();
+  group_->stop(own_reason);
+  queue_.request_progress();
   progress_thread_.join();
-  desk_.forget_harm();
+  queue_.drop_error_callback();
   const auto guard = reactor_.lock();
-  team_->leave(farewell);
-  driver_.reset();
-  team_.reset();
+  group_->leave(leave_notice);
+  progress_.reset();
+  group_.reset();
 }
 
 }  // namespace hvd

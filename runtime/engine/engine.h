@@ -11,19 +11,19 @@
 namespace hvd {
 
 // What an engine needs from the runtime around it.
-class EngineHost {
+class EngineOwner {
  public:
-  virtual ~EngineHost() = default;
-  virtual Recorder& recorder() = 0;
+  virtual ~EngineOwner() = default;
+  virtual FlightRecorder& recorder() = 0;
   virtual Timeline& timeline() = 0;
   virtual DeviceBackend& device() = 0;
   // See device.h. The first goes to the global set's engine, and the second comes from it.
-  virtual void request_turn(uint64_t serial) = 0;
-  virtual void turn_granted(uint64_t serial) = 0;
+  virtual void request_launch(uint64_t context_id) = 0;
+  virtual void launch_granted(uint64_t context_id) = 0;
   // News has reached the global set. Called holding the reactor's lock.
-  virtual void job_is_ending(const Ending& ending) = 0;
+  virtual void on_abort_notice(const AbortNotice& notice) = 0;
   // Operations are about to fail because this ending's culprit died or left.
-  virtual void blame(const Ending& ending) = 0;
+  virtual void blame(const AbortNotice& notice) = 0;
   // As far as anyone knows, that rank lives.
   virtual void cannot_reach(int rank) = 0;
   // A stall has been reported.
@@ -32,15 +32,16 @@ class EngineHost {
   virtual void abort_job(const std::string& reason) = 0;
 };
 
-class Driver;
+class ProgressEngine;
 
 // Runs one process set's operations. All methods may be called from any thread, also after close().
 class Engine {
  public:
-  Engine(std::unique_ptr<Team> team, Reactor& reactor, EngineHost& host, std::string row_suffix);
+  Engine(std::unique_ptr<ProcessGroup> group, Reactor& reactor, EngineOwner& owner,
+         std::string row_suffix);
   ~Engine();
 
-  Desk& desk() { return desk_; }
+  SubmissionQueue& queue() { return queue_; }
   // Submits `op`, which is on the CPU, and returns when it has ended.
   void run(const OperationPtr& op, bool numbered);
   // Helps until `op` has ended or gone to the device, or until the deadline.
@@ -49,14 +50,15 @@ class Engine {
   // Ends the set on all its members. Not to be called once the reactor is gone.
   void abort(const std::string& reason);
   // Fails what is in flight with `own_reason`, tells the others `farewell`, and frees all.
-  void close(const std::string& own_reason, const Ending& farewell);
+  void close(const std::string& own_reason, const AbortNotice& leave_notice);
 
  private:
   Reactor& reactor_;
-  std::unique_ptr<Team> team_;  // Changed only under the reactor's lock, with no driver left.
+  std::unique_ptr<ProcessGroup>
+      group_;  // Changed only under the reactor's lock, with no driver left.
   Tracer tracer_;
-  Desk desk_;
-  std::unique_ptr<Driver> driver_;
+  SubmissionQueue queue_;
+  std::unique_ptr<ProgressEngine> progress_;
   std::thread progress_thread_;
   std::mutex close_mutex_;  // A shutdown may meet the removal of this set.
 };

@@ -32,11 +32,11 @@ void Operation::measure_results(size_t members, size_t me) {
     const TensorSpec& tensor = request.tensors[i];
     int64_t rows = request.is_uneven() ? 0 : tensor.rows();
     if (request.kind == OpKind::reducescatter) {
-      rows = static_cast<int64_t>(share_of(rows, members, me).size());
+      rows = static_cast<int64_t>(part_of(rows, members, me).size());
     }
-    for (size_t member = 0; member < rows_by_member.size(); ++member) {
-      rows +=
-          request.kind == OpKind::alltoall ? received_splits[member] : rows_by_member[member].at(i);
+    for (size_t group_rank = 0; group_rank < rows_by_member.size(); ++group_rank) {
+      rows += request.kind == OpKind::alltoall ? received_splits[group_rank]
+                                               : rows_by_member[group_rank].at(i);
     }
     buffers[i].result_rows = rows;
     buffers[i].result_bytes = static_cast<size_t>(rows) * tensor.row_bytes();
@@ -45,7 +45,7 @@ void Operation::measure_results(size_t members, size_t me) {
 
 void Operation::record_wait(flight_recorder::Wait wait) {
   const std::lock_guard lock(mutex_);
-  if (recorder != nullptr && stage() != Stage::ended) recorder->set_wait(ring_ticket, wait);
+  if (recorder != nullptr && stage() != Stage::ended) recorder->set_wait(record_id, wait);
 }
 
 void Operation::note_waiter(Time now) {
@@ -55,7 +55,7 @@ void Operation::note_waiter(Time now) {
 
 // The caller holds the mutex.
 void Operation::set_stage(Stage stage) {
-  if (recorder != nullptr && stage == Stage::ended) recorder->end_on_device(ring_ticket);
+  if (recorder != nullptr && stage == Stage::ended) recorder->end_on_device(record_id);
   stage_.store(stage, std::memory_order_release);
   advanced_.notify_all();
 }

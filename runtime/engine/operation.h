@@ -81,8 +81,8 @@ class Operation {
   std::vector<int64_t> received_splits;
   int last_joined_rank = -1;
 
-  uint64_t ring_ticket = 0;      // From Recorder::begin, while it is in flight.
-  Recorder* recorder = nullptr;  // Set for a GPU operation, and valid until that has ended.
+  uint64_t record_id = 0;              // From FlightRecorder::begin, while it is in flight.
+  FlightRecorder* recorder = nullptr;  // Set for a GPU operation, and valid until that has ended.
   // NameTable's.
   size_t name_hash = 0;
   std::shared_ptr<Operation> next_by_name;

@@ -24,8 +24,8 @@ class NumberWriter {
   explicit NumberWriter(std::string& out) : out_(out) {}
 
   void put(uint64_t value) {
-    constexpr size_t kMostBytes = 10;
-    if (size_ + kMostBytes > buffer_.size()) flush();
+    constexpr size_t kMaxBytes = 10;
+    if (size_ + kMaxBytes > buffer_.size()) flush();
     for (; value >= 0x80; value >>= 7) buffer_[size_++] = static_cast<char>(value | 0x80);
     buffer_[size_++] = static_cast<char>(value);
   }
@@ -70,7 +70,7 @@ void Request::encode_without_name(std::string& out) const {
   writer.put(tensors.size());
   for (const TensorSpec& tensor : tensors) {
     writer.put(static_cast<uint8_t>(tensor.dtype));
-    writer.put(tensor.resident ? 1 : 0);
+    writer.put(tensor.is_shared ? 1 : 0);
     writer.put(tensor.shape);
   }
   if (kind == OpKind::alltoall) {
@@ -98,7 +98,7 @@ Request Request::decode(std::string_view bytes) {
   request.tensors.resize(in.count());
   for (TensorSpec& tensor : request.tensors) {
     tensor.dtype = read_enum<DType>(in, kDTypeNames);
-    tensor.resident = in.number() != 0;
+    tensor.is_shared = in.number() != 0;
     tensor.shape = read_numbers(in);
   }
   request.numbers = read_numbers(in);
@@ -111,8 +111,8 @@ Request Request::decode(std::string_view bytes) {
 
 std::vector<int64_t> Request::own_rows() const {
   if (kind == OpKind::alltoall && !numbers.empty()) {
-    const auto [fewest, most] = std::ranges::minmax(numbers);
-    return {fewest, most};
+    const auto [min, max] = std::ranges::minmax(numbers);
+    return {min, max};
   }
   std::vector<int64_t> rows;
   if (kind == OpKind::allgather) {

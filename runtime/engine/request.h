@@ -13,7 +13,7 @@ struct TensorSpec {
   DType dtype = DType::float32;
   std::vector<int64_t> shape;
   // Whether it can be reduced where it lies: on this rank, and once agreed, on all of them.
-  bool resident = false;
+  bool is_shared = false;
 
   [[nodiscard]] int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
   [[nodiscard]] size_t row_elements() const {

@@ -8,16 +8,17 @@ namespace {
 constexpr std::chrono::microseconds kLingerTime{500};
 constexpr size_t kLingerBytes = size_t{512} << 10;
 // A rank that is this far ahead of the others waits for them, which bounds what all must keep.
-constexpr size_t kMostLaunchesAhead = 256;
+constexpr size_t kMaxLaunchesAhead = 256;
 
 }  // namespace
 
-bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait, DeviceBackend* launcher) {
+bool SubmissionQueue::submit(const OperationPtr& op, bool numbered, Wait wait,
+                             DeviceBackend* launcher) {
   Request& request = op->request;
   const std::lock_guard lock(mutex_);
   if (numbered) append_text(request.name, ++unnamed_[static_cast<size_t>(request.kind)]);
   if (failure_) {
-    note_harm();
+    note_first_error();
     throw op->failure_from(*failure_);
   }
   if (!in_flight_.add(op)) {
@@ -29,26 +30,26 @@ bool Desk::submit(const OperationPtr& op, bool numbered, Wait wait, DeviceBacken
     wait = Wait::later;
   } else if (request.on_device || request.kind == OpKind::join ||
              request.kind == OpKind::change_sets) {
-    ++unplaced_;
+    ++unsequenced_;
   }
   unposted_.push_back(op);
-  if (wait == Wait::now && !driven_) {
-    take_role();
+  if (wait == Wait::now && !progress_locked_) {
+    lock_progress();
     return true;
   }
-  has_news_.store(true, std::memory_order_release);
-  if (driven_) {
+  has_pending_.store(true, std::memory_order_release);
+  if (progress_locked_) {
     // A driver that knows of earlier news is busy with a round, and will come back for both.
-    if (unposted_.size() == 1) wake_driver_();
+    if (unposted_.size() == 1) wake_progress_();
   } else if (wait == Wait::later) {
     call_progress_thread(*op);
   }
   return false;
 }
 
-bool Desk::launch_ahead(const OperationPtr& op, DeviceBackend& launcher) {
-  if (unplaced_ > 0 || launched_.size() >= kMostLaunchesAhead || !predictor_.expects(op->request) ||
-      !launcher.launch_ahead(op)) {
+bool SubmissionQueue::launch_ahead(const OperationPtr& op, DeviceBackend& launcher) {
+  if (unsequenced_ > 0 || launched_.size() >= kMaxLaunchesAhead ||
+      !predictor_.expects(op->request) || !launcher.launch_ahead(op)) {
     return false;
   }
   predictor_.record(op->request);
@@ -57,7 +58,7 @@ bool Desk::launch_ahead(const OperationPtr& op, DeviceBackend& launcher) {
   return true;
 }
 
-bool Desk::await_launches(bool (*wanted)(const Operation&), Time deadline) {
+bool SubmissionQueue::await_launches(bool (*wanted)(const Operation&), Time deadline) {
   const auto agreed = [&] {
     return std::ranges::none_of(launched_, [&](const OperationPtr& op) { return wanted(*op); });
   };
@@ -66,7 +67,7 @@ bool Desk::await_launches(bool (*wanted)(const Operation&), Time deadline) {
   return agreed();
 }
 
-void Desk::call_progress_thread(const Operation& op) {
+void SubmissionQueue::call_progress_thread(const Operation& op) {
   if (!op.launched_ahead) unposted_bytes_ += op.request.bytes();
   if ((op.request.on_device && !op.launched_ahead) || unposted_bytes_ >= kLingerBytes) {
     needed_ = true;
@@ -78,24 +79,24 @@ void Desk::call_progress_thread(const Operation& op) {
   progress_thread_.notify_one();
 }
 
-void Desk::request_turn(uint64_t serial) {
+void SubmissionQueue::request_launch(uint64_t context_id) {
   const std::lock_guard lock(mutex_);
   if (failure_) throw Error(*failure_);
-  turns_.push_back(serial);
-  has_turns_.store(true, std::memory_order_release);
-  has_news_.store(true, std::memory_order_release);
-  if (driven_) return wake_driver_();
+  launch_requests_.push_back(context_id);
+  has_launch_requests_.store(true, std::memory_order_release);
+  has_pending_.store(true, std::memory_order_release);
+  if (progress_locked_) return wake_progress_();
   needed_ = true;
   progress_thread_.notify_one();
 }
 
-void Desk::take_role() {
-  driven_ = true;
+void SubmissionQueue::lock_progress() {
+  progress_locked_ = true;
   needed_ = false;
-  collect_news();
+  collect_pending();
 }
 
-void Desk::collect_news() {
+void SubmissionQueue::collect_pending() {
   if (collected_.empty()) {
     collected_.swap(unposted_);
   } else {
@@ -103,94 +104,95 @@ void Desk::collect_news() {
     unposted_.clear();
   }
   unposted_bytes_ = 0;
-  has_news_.store(!turns_.empty(), std::memory_order_relaxed);
+  has_pending_.store(!launch_requests_.empty(), std::memory_order_relaxed);
 }
 
-void Desk::nudge() {
+void SubmissionQueue::request_progress() {
   const std::lock_guard lock(mutex_);
   needed_ = true;
-  if (!driven_) progress_thread_.notify_one();
+  if (!progress_locked_) progress_thread_.notify_one();
 }
 
-bool Desk::take_role_for(const Operation& op, Time deadline) {
+bool SubmissionQueue::lock_progress_for(const Operation& op, Time deadline) {
   const auto has_left = [&] { return op.stage() != Operation::Stage::submitted; };
   std::unique_lock lock(mutex_);
-  wait_until(callers_, lock, deadline, [&] { return !driven_ || has_left(); });
-  if (driven_ || has_left()) return false;
-  take_role();
+  wait_until(callers_, lock, deadline, [&] { return !progress_locked_ || has_left(); });
+  if (progress_locked_ || has_left()) return false;
+  lock_progress();
   return true;
 }
 
-bool Desk::take_role_when_needed() {
+bool SubmissionQueue::lock_progress_when_needed() {
   std::unique_lock lock(mutex_);
   for (;;) {
     const Time now = Clock::now();
-    if (now >= alarm_) {
-      alarm_ = kNever;
+    if (now >= timer_) {
+      timer_ = kNever;
       needed_ = true;
     }
     if (now >= linger_until_) {
       linger_until_ = kNever;
-      needed_ = needed_ || (!driven_ && !unposted_.empty());
+      needed_ = needed_ || (!progress_locked_ && !unposted_.empty());
     }
-    if (!driven_ && (needed_ || failure_)) break;
-    wait_until(progress_thread_, lock, std::min(alarm_, linger_until_));
+    if (!progress_locked_ && (needed_ || failure_)) break;
+    wait_until(progress_thread_, lock, std::min(timer_, linger_until_));
   }
   needed_ = false;
-  driven_ = !failure_;
-  return driven_;
+  progress_locked_ = !failure_;
+  return progress_locked_;
 }
 
-void Desk::leave_role(bool unfinished, Time alarm) {
+void SubmissionQueue::unlock_progress(bool unfinished, Time timer) {
   const std::lock_guard lock(mutex_);
-  driven_ = false;
-  needed_ = needed_ || unfinished || has_operations() || !turns_.empty();
+  progress_locked_ = false;
+  needed_ = needed_ || unfinished || has_operations() || !launch_requests_.empty();
   // An alarm is only ever brought forward: one that proves needless costs a single wake-up.
-  if (needed_ || failure_ || alarm < alarm_) progress_thread_.notify_one();
-  alarm_ = std::min(alarm_, alarm);
+  if (needed_ || failure_ || timer < timer_) progress_thread_.notify_one();
+  timer_ = std::min(timer_, timer);
   callers_.notify_all();
 }
 
-bool Desk::is_empty() {
+bool SubmissionQueue::is_empty() {
   const std::lock_guard lock(mutex_);
-  return !has_operations() && turns_.empty();
+  return !has_operations() && launch_requests_.empty();
 }
 
-void Desk::take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns) {
+void SubmissionQueue::take_pending(std::vector<OperationPtr>& operations,
+                                   std::vector<uint64_t>& launch_requests) {
   operations.clear();
-  turns.clear();
-  if (has_news_.load(std::memory_order_acquire)) {
+  launch_requests.clear();
+  if (has_pending_.load(std::memory_order_acquire)) {
     const std::lock_guard lock(mutex_);
-    turns.swap(turns_);
-    has_turns_.store(false, std::memory_order_relaxed);
-    collect_news();
+    launch_requests.swap(launch_requests_);
+    has_launch_requests_.store(false, std::memory_order_relaxed);
+    collect_pending();
   }
   operations.swap(collected_);
 }
 
-OperationPtr Desk::find(std::string_view name) {
+OperationPtr SubmissionQueue::find(std::string_view name) {
   const std::lock_guard lock(mutex_);
   OperationPtr op = in_flight_.find(name);
   if (!op) fail(ErrorKind::system, "'", name, "' was agreed, but is not in flight");
   return op;
 }
 
-std::string Desk::some_name() {
+std::string SubmissionQueue::some_name() {
   const std::lock_guard lock(mutex_);
   if (!launched_.empty()) return launched_.front()->request.name;
   return in_flight_.empty() ? "a round of agreement" : in_flight_.all()[0]->request.name;
 }
 
-void Desk::release_launched() {
+void SubmissionQueue::release_launched() {
   const std::lock_guard lock(mutex_);
   const OperationPtr op = std::move(launched_.at(0));
   launched_.pop_front();
   tracer_.agreed(op->request);
-  tracer_.left_desk(*op);
+  tracer_.dequeued(*op);
   callers_.notify_all();
 }
 
-OperationPtr Desk::awaited_on_device(Time limit) {
+OperationPtr SubmissionQueue::awaited_on_device(Time limit) {
   const std::lock_guard lock(mutex_);
   for (const OperationPtr& op : in_flight_.all()) {
     if (op->awaited_since() <= limit) return op;
@@ -198,21 +200,21 @@ OperationPtr Desk::awaited_on_device(Time limit) {
   return nullptr;
 }
 
-void Desk::note_launches(std::span<const OperationPtr> operations) {
+void SubmissionQueue::note_launches(std::span<const OperationPtr> operations) {
   const std::lock_guard lock(mutex_);
   for (const OperationPtr& op : operations) {
     predictor_.record(op->request);
-    if (op->device_work) --unplaced_;
+    if (op->device_work) --unsequenced_;
   }
 }
 
-void Desk::release(std::span<const OperationPtr> operations, Operation::Stage stage,
-                   const Error* error) {
+void SubmissionQueue::release(std::span<const OperationPtr> operations, Operation::Stage stage,
+                              const Error* error) {
   const std::lock_guard lock(mutex_);
   for (const OperationPtr& op : operations) {
-    tracer_.left_desk(*op);
+    tracer_.dequeued(*op);
     in_flight_.remove(*op);
-    if (op->request.kind == OpKind::join || (op->device_work && error != nullptr)) --unplaced_;
+    if (op->request.kind == OpKind::join || (op->device_work && error != nullptr)) --unsequenced_;
     if (error != nullptr) {
       op->fail(*error);
     } else {
@@ -222,34 +224,34 @@ void Desk::release(std::span<const OperationPtr> operations, Operation::Stage st
   callers_.notify_all();
 }
 
-void Desk::restart_numbering() {
+void SubmissionQueue::restart_numbering() {
   const std::lock_guard lock(mutex_);
   unnamed_ = {};
 }
 
-void Desk::note_harm() {
-  if (on_harm_) std::exchange(on_harm_, nullptr)();
+void SubmissionQueue::note_first_error() {
+  if (on_first_error_) std::exchange(on_first_error_, nullptr)();
 }
 
-void Desk::forget_harm() {
+void SubmissionQueue::drop_error_callback() {
   const std::lock_guard lock(mutex_);
-  on_harm_ = nullptr;
+  on_first_error_ = nullptr;
 }
 
-bool Desk::fail_all(const Error& error, std::function<void()> on_harm) {
+bool SubmissionQueue::fail_all(const Error& error, std::function<void()> on_first_error) {
   const std::lock_guard lock(mutex_);
   failure_ = error;
-  on_harm_ = std::move(on_harm);
-  if (has_operations()) note_harm();
+  on_first_error_ = std::move(on_first_error);
+  if (has_operations()) note_first_error();
   for (const OperationPtr& op : in_flight_.all()) {
     in_flight_.remove(*op);
-    tracer_.left_desk(*op);
+    tracer_.dequeued(*op);
     op->fail_because(error);
   }
-  for (const OperationPtr& op : launched_) tracer_.left_desk(*op);
+  for (const OperationPtr& op : launched_) tracer_.dequeued(*op);
   collected_.clear();
   unposted_.clear();
-  turns_.clear();
+  launch_requests_.clear();
   callers_.notify_all();
   return !std::exchange(launched_, {}).empty();
 }

@@ -24,12 +24,12 @@ namespace hvd {
 // role if it is free, so a blocking operation involves no other thread. Otherwise the progress
 // thread takes it for as long as anything is in flight, and sleeps here when nothing is. It lets
 // small operations gather for a moment, because each round takes the core from their submitter.
-class Desk {
+class SubmissionQueue {
  public:
-  // `wake_driver` makes a driver that sleeps on the team look again. It is not called once the
+  // `wake_progress` makes a driver that sleeps on the team look again. It is not called once the
   // desk has failed and has no driver.
-  Desk(const Tracer& tracer, std::function<void()> wake_driver)
-      : tracer_(tracer), wake_driver_(std::move(wake_driver)) {}
+  SubmissionQueue(const Tracer& tracer, std::function<void()> wake_progress)
+      : tracer_(tracer), wake_progress_(std::move(wake_progress)) {}
 
   // ---- Any thread ----
 
@@ -43,29 +43,29 @@ class Desk {
   // Waits until no operation that is `wanted` has been launched ahead but not agreed. False at the
   // deadline.
   bool await_launches(bool (*wanted)(const Operation&), Time deadline);
-  void request_turn(uint64_t serial);
+  void request_launch(uint64_t context_id);
   // Has the progress thread look for work, such as a summons or a caller that never came.
-  void nudge();
+  void request_progress();
 
   // ---- Taking the role ----
 
   // False if `op` left the desk or the deadline passed first.
-  bool take_role_for(const Operation& op, Time deadline);
+  bool lock_progress_for(const Operation& op, Time deadline);
   // For the progress thread. False once the desk has failed.
-  bool take_role_when_needed();
+  bool lock_progress_when_needed();
   // `unfinished` says that the driver leaves a round open; `alarm` is when it next has a duty.
-  void leave_role(bool unfinished, Time alarm);
+  void unlock_progress(bool unfinished, Time timer);
 
   // ---- The driver ----
 
-  [[nodiscard]] bool has_news() const {
-    return !collected_.empty() || has_news_.load(std::memory_order_acquire);
+  [[nodiscard]] bool has_pending() const {
+    return !collected_.empty() || has_pending_.load(std::memory_order_acquire);
   }
-  [[nodiscard]] bool has_turn_requests() const {
-    return has_turns_.load(std::memory_order_acquire);
+  [[nodiscard]] bool has_launch_requests() const {
+    return has_launch_requests_.load(std::memory_order_acquire);
   }
   [[nodiscard]] bool is_empty();
-  void take_news(std::vector<OperationPtr>& operations, std::vector<uint64_t>& turns);
+  void take_pending(std::vector<OperationPtr>& operations, std::vector<uint64_t>& launch_requests);
   OperationPtr find(std::string_view name);
   [[nodiscard]] std::string some_name();
   // Takes the oldest operation that was launched ahead off the desk, now that it is agreed.
@@ -79,25 +79,25 @@ class Desk {
                const Error* error = nullptr);
   // Ranks that joined early have missed some numbers.
   void restart_numbering();
-  // Fails everything in flight, and every later submission. `on_harm` is called just before the
-  // first operation that this costs, if there ever is one. Operations that were launched ahead are
-  // left for the backend to fail, and it returns whether there are any.
-  bool fail_all(const Error& error, std::function<void()> on_harm);
+  // Fails everything in flight, and every later submission. `on_first_error` is called just before
+  // the first operation that this costs, if there ever is one. Operations that were launched ahead
+  // are left for the backend to fail, and it returns whether there are any.
+  bool fail_all(const Error& error, std::function<void()> on_first_error);
   // After that, and with no driver left: from now on the desk calls nothing outside itself.
-  void forget_harm();
+  void drop_error_callback();
 
  private:
   bool launch_ahead(const OperationPtr& op, DeviceBackend& launcher);
   [[nodiscard]] bool has_operations() const { return !in_flight_.empty() || !launched_.empty(); }
   void call_progress_thread(const Operation& op);
-  void take_role();
-  void collect_news();
-  void note_harm();
+  void lock_progress();
+  void collect_pending();
+  void note_first_error();
 
   const Tracer& tracer_;
-  std::function<void()> wake_driver_;
-  std::atomic<bool> has_news_{false};
-  std::atomic<bool> has_turns_{false};
+  std::function<void()> wake_progress_;
+  std::atomic<bool> has_pending_{false};
+  std::atomic<bool> has_launch_requests_{false};
   std::vector<OperationPtr> collected_;  // The driver's: news that it needs no lock for.
 
   std::mutex mutex_;
@@ -108,17 +108,17 @@ class Desk {
   LaunchPredictor predictor_;
   // This rank's operations whose place in the sequence of launches is open. A join counts as one,
   // and so does a change of process sets, for good: other sets' turns have no place in it.
-  size_t unplaced_ = 0;
+  size_t unsequenced_ = 0;
   std::vector<OperationPtr> unposted_;
   size_t unposted_bytes_ = 0;  // Of those that the progress thread is to post.
   Time linger_until_ = kNever;
-  std::vector<uint64_t> turns_;
+  std::vector<uint64_t> launch_requests_;
   std::array<uint64_t, kOpKindNames.size()> unnamed_{};
-  bool driven_ = false;
+  bool progress_locked_ = false;
   bool needed_ = false;
-  Time alarm_ = kNever;
+  Time timer_ = kNever;
   std::optional<Error> failure_;
-  std::function<void()> on_harm_;
+  std::function<void()> on_first_error_;
 };
 
 }  // namespace hvd

@@ -15,9 +15,9 @@ namespace hvd {
 class Tracer {
  public:
   // Sets may use the same names at the same time, so `row_suffix` tells their rows apart.
-  Tracer(Recorder& recorder, uint64_t serial, Timeline& timeline, std::string row_suffix)
+  Tracer(FlightRecorder& recorder, uint64_t context_id, Timeline& timeline, std::string row_suffix)
       : recorder_(recorder),
-        serial_(serial),
+        context_id_(context_id),
         timeline_(timeline),
         row_suffix_(std::move(row_suffix)) {}
 
@@ -26,11 +26,11 @@ class Tracer {
   }
   void submitted(Operation& op) const {
     const Request& request = op.request;
-    op.ring_ticket = recorder_.begin(serial_, request.name);
+    op.record_id = recorder_.begin(context_id_, request.name);
     if (request.on_device) op.recorder = &recorder_;
     if (timeline_.active()) timeline_.begin(row(request.name), "NEGOTIATE_" + label(request));
   }
-  void heard(std::string_view encoded, int rank) const {
+  void received(std::string_view encoded, int rank) const {
     if (timeline_.active()) timeline_.mark_ready(row(Request::name_in(encoded)), rank);
   }
   void agreed(const Request& request, bool runs = true) const {
@@ -41,11 +41,11 @@ class Tracer {
     }
   }
   // A GPU operation keeps its entry in the ring, and closes that itself when it ends.
-  void left_desk(Operation& op) const {
+  void dequeued(Operation& op) const {
     if (op.recorder != nullptr) {
       recorder_.stop_waiting();
-    } else if (op.ring_ticket != 0) {
-      recorder_.end(std::exchange(op.ring_ticket, 0));
+    } else if (op.record_id != 0) {
+      recorder_.end(std::exchange(op.record_id, 0));
     }
     if (timeline_.active()) timeline_.end(row(op.request.name), describe_result(op));
   }
@@ -68,8 +68,8 @@ class Tracer {
                '"', op.buffers.size() > 1 ? cat(R"(, "tensors": )", op.buffers.size()) : "");
   }
 
-  Recorder& recorder_;
-  uint64_t serial_;
+  FlightRecorder& recorder_;
+  uint64_t context_id_;
   Timeline& timeline_;
   std::string row_suffix_;
 };

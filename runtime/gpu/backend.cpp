@@ -27,9 +27,9 @@ void warn_of_host_path(const Request& request, const std::string& reason) {
 
 class Backend final : public DeviceBackend {
  public:
-  Backend(const Settings& settings, GpuAlarms alarms)
+  Backend(const Settings& settings, GpuCallbacks callbacks)
       : fusion_bytes_(settings.fusion_threshold),
-        pipeline_(std::make_shared<Pipeline>(settings, std::move(alarms))) {}
+        pipeline_(std::make_shared<Pipeline>(settings, std::move(callbacks))) {}
   ~Backend() override { pipeline_->stop(); }
 
   void accept(Operation& op) override {
@@ -37,7 +37,7 @@ class Backend final : public DeviceBackend {
     op.device_work = std::make_unique<Work>(op, pipeline_->failure(), ticket_);
   }
 
-  bool run(SetInStep& set, std::vector<OperationPtr> operations) override;
+  bool run(HostCollectives& set, std::vector<OperationPtr> operations) override;
 
   bool launch_ahead(const OperationPtr& op) override;
   void help_to_launch(const Operation& op) override { pipeline_->help_to_launch(op); }
@@ -48,26 +48,28 @@ class Backend final : public DeviceBackend {
   void linger() override {
     const Time deadline = Clock::now() + kLinger;
     poll_until([&] {
-      return ticket_.use_count() == 1 || !pipeline_->takes_turns() || Clock::now() > deadline;
+      return ticket_.use_count() == 1 || !pipeline_->takes_grants() || Clock::now() > deadline;
     });
   }
 
-  void grant_turn(uint64_t serial) override { pipeline_->grant(serial); }
-  void end_turns(const Error& reason) override { pipeline_->drain(reason); }
+  void grant_launch(uint64_t context_id) override { pipeline_->grant(context_id); }
+  void end_grants(const Error& reason) override { pipeline_->drain(reason); }
 
-  void forget_set(uint64_t serial) override {
-    pipeline_->forget(serial);
+  void forget_set(uint64_t context_id) override {
+    pipeline_->forget(context_id);
     const std::lock_guard lock(mutex_);
-    routes_.erase(serial);
+    routes_.erase(context_id);
   }
 
-  bool has_batches_of(uint64_t serial) override { return pipeline_->has_batches_of(serial); }
+  bool has_batches_of(uint64_t context_id) override {
+    return pipeline_->has_batches_of(context_id);
+  }
 
   void peer_died(const Error& error) override { pipeline_->fail_soon(error); }
   void abort(const Error& error) override { pipeline_->fail(error, false); }
 
  private:
-  std::shared_ptr<const Route> route_of(SetInStep& set,
+  std::shared_ptr<const Route> route_of(HostCollectives& set,
                                         const std::vector<OperationPtr>& operations);
 
   const size_t fusion_bytes_;
@@ -77,38 +79,40 @@ class Backend final : public DeviceBackend {
   std::map<uint64_t, std::shared_ptr<const Route>> routes_;
 };
 
-std::shared_ptr<const Route> Backend::route_of(SetInStep& set,
+std::shared_ptr<const Route> Backend::route_of(HostCollectives& set,
                                                const std::vector<OperationPtr>& operations) {
   std::unique_lock lock(mutex_);
-  if (const auto known = routes_[set.serial()]) return known;
+  if (const auto known = routes_[set.context_id()]) return known;
   lock.unlock();
-  Gpu* home = nullptr;
+  Gpu* nccl_device = nullptr;
   for (const OperationPtr& op : operations) {
-    if (home == nullptr) home = pipeline_->home(op->device);
+    if (nccl_device == nullptr) nccl_device = pipeline_->nccl_device(op->device);
   }
-  auto route = agree_on_route(set, home, fusion_bytes_);
+  auto route = agree_on_route(set, nccl_device, fusion_bytes_);
   lock.lock();
-  return routes_[set.serial()] = std::move(route);
+  return routes_[set.context_id()] = std::move(route);
 }
 
 bool Backend::launch_ahead(const OperationPtr& op) {
   std::unique_lock lock(mutex_);
   std::shared_ptr<const Route> route = routes_[0];
   lock.unlock();
-  return route && route->abilities.obstacle(op->request).empty() &&
+  return route && route->capabilities.fallback_reason(op->request).empty() &&
          pipeline_->deliver_ahead(
              std::make_shared<Batch>(Batch{.route = std::move(route), .operations = {op}}));
 }
 
-bool Backend::run(SetInStep& set, std::vector<OperationPtr> operations) {
+bool Backend::run(HostCollectives& set, std::vector<OperationPtr> operations) {
   const auto batch = std::make_shared<Batch>(Batch{route_of(set, operations)});
   std::vector<OperationPtr> through_host;
   for (OperationPtr& op : operations) {
-    const std::string obstacle = batch->route ? batch->route->abilities.obstacle(op->request) : "";
-    if (!obstacle.empty() && set.my_member() == 0) warn_of_host_path(op->request, obstacle);
+    const std::string fallback_reason =
+        batch->route ? batch->route->capabilities.fallback_reason(op->request) : "";
+    if (!fallback_reason.empty() && set.my_group_rank() == 0)
+      warn_of_host_path(op->request, fallback_reason);
     if (op->allocate) Work::provide_results(*op);
     op->record_wait(flight_recorder::Wait::own_gpu);
-    const bool stays = batch->route && obstacle.empty();
+    const bool stays = batch->route && fallback_reason.empty();
     (stays ? batch->operations : through_host).push_back(std::move(op));
   }
   // First the batch: another member may ask for its turn while this one waits for its GPU below.
@@ -126,8 +130,8 @@ bool Backend::run(SetInStep& set, std::vector<OperationPtr> operations) {
 
 namespace hvd {
 
-std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuAlarms alarms) {
-  return std::make_unique<gpu::Backend>(settings, std::move(alarms));
+std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuCallbacks callbacks) {
+  return std::make_unique<gpu::Backend>(settings, std::move(callbacks));
 }
 
 }  // namespace hvd

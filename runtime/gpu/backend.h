@@ -10,7 +10,7 @@
 namespace hvd {
 
 // How the backend reports upwards. It calls them on its own threads, and not after its destruction.
-struct GpuAlarms {
+struct GpuCallbacks {
   // The GPU path has failed for good, which the other ranks have yet to hear.
   std::function<void(const Error&)> failed;
   // NCCL cannot be aborted, so the program may be stuck in CUDA until somebody kills it.
@@ -22,6 +22,6 @@ struct GpuAlarms {
 };
 
 // Cheap: nothing is loaded and no thread starts before the first GPU operation.
-std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuAlarms alarms);
+std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuCallbacks callbacks);
 
 }  // namespace hvd

@@ -15,7 +15,7 @@ std::string Batch::describe() const {
 bool Batch::inputs_are_ready() const {
   return std::ranges::all_of(operations, [](const OperationPtr& op) {
     const Work* work = Work::of(*op);
-    return work == nullptr || work->inputs_ready().reached();
+    return work == nullptr || work->inputs_ready().is_complete();
   });
 }
 

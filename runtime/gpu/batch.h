@@ -12,9 +12,9 @@ namespace hvd::gpu {
 struct Batch {
   std::shared_ptr<const Route> route;
   std::vector<OperationPtr> operations;
-  std::vector<Block> scratch;          // Held until the stream has reached `done`.
-  std::shared_ptr<const Marker> done;  // Null until everything is queued.
-  bool agreed = true;                  // False while it is only launched ahead.
+  std::vector<Block> scratch;             // Held until the stream has reached `done`.
+  std::shared_ptr<const CudaEvent> done;  // Null until everything is queued.
+  bool agreed = true;                     // False while it is only launched ahead.
 
   // "rank 1 on host2, in allreduce.loss and 3 more"
   [[nodiscard]] std::string describe() const;

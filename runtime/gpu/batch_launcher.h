@@ -13,24 +13,25 @@ namespace hvd::gpu {
 //
 // A process communicates through one device, which keeps all of its NCCL work in one order. Tensors
 // on its other devices are copied there and back.
-class Issuer final : private Stepper {
+class BatchLauncher final : private PlanRunner {
  public:
-  Issuer(Gpu& gpu, Checkpoint checkpoint) : gpu_(gpu), checkpoint_(std::move(checkpoint)) {}
+  BatchLauncher(Gpu& gpu, CancelCheck check_cancel)
+      : gpu_(gpu), check_cancel_(std::move(check_cancel)) {}
 
   void connect(const Route& route) const;
   // Returns the point at which the batch's results are in place.
-  std::shared_ptr<const Marker> issue(Batch& batch);
+  std::shared_ptr<const CudaEvent> launch(Batch& batch);
 
  private:
-  Tensor bring_here(const Operation& op, size_t index);
-  void send_back(const Tensor& tensor) const;
+  Tensor stage_in(const Operation& op, size_t index);
+  void stage_out(const Tensor& tensor) const;
 
   std::byte* workspace(size_t bytes) override;
   std::byte* temporary(size_t bytes) override;
-  void run(Step step) override;
+  void run(PlanStep step) override;
 
   Gpu& gpu_;
-  const Checkpoint checkpoint_;
+  const CancelCheck check_cancel_;
   Batch* batch_ = nullptr;
   // The stream runs one step after another, so they can all use the same workspace.
   Block workspace_;

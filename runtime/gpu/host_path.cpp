@@ -47,7 +47,7 @@ void download(const Operation& op, Operation& twin, bool reads_input, std::vecto
               Copies& copies) {
   Gpu& gpu = Work::of(op)->gpu();
   const Gpu::Scope scope(gpu);
-  gpu.pinned_memory().tidy();
+  gpu.pinned_memory().trim();
   const auto take = [&](size_t bytes) {
     return pinned.emplace_back(gpu.pinned_memory().take(bytes)).get();
   };
@@ -75,8 +75,8 @@ void upload(Operation& op, const Operation& twin, Copies& copies) {
 
 }  // namespace
 
-void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
-                      const Checkpoint& checkpoint) {
+void run_through_host(HostCollectives& set, std::span<const OperationPtr> operations,
+                      const CancelCheck& check_cancel) {
   std::deque<Operation> twins;
   std::vector<Operation*> on_host;
   std::vector<Block> pinned;
@@ -91,12 +91,12 @@ void run_through_host(SetInStep& set, std::span<const OperationPtr> operations,
     const Work* work = Work::of(*op);
     if (work == nullptr) continue;
     poll_until([&] {
-      checkpoint();
+      check_cancel();
       const Gpu::Scope scope(work->gpu());
-      return work->inputs_ready().reached();
+      return work->inputs_ready().is_complete();
     });
     const bool reads_input = op->request.kind != OpKind::broadcast ||
-                             op->request.root_rank == set.ranks()[set.my_member()];
+                             op->request.root_rank == set.ranks()[set.my_group_rank()];
     download(*op, twin, reads_input, pinned, copies);
   }
   copies.wait();

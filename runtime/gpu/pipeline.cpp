@@ -36,14 +36,16 @@ void Pipeline::check_process() {
   }
 }
 
-Gpu* Pipeline::home(int offered_ordinal) {
+Gpu* Pipeline::nccl_device(int offered_ordinal) {
   Gpu* const offered = offered_ordinal >= 0 ? &Gpu::get(offered_ordinal) : nullptr;
   const std::lock_guard lock(mutex_);
   if (gpu_ == nullptr && offered != nullptr) {
     gpu_ = offered;
-    issuer_.emplace(*gpu_, [this] { failure_->throw_if_set(); });
-    issuing_thread_ = start_thread("hvd-gpu-issue", [self = shared_from_this()] { self->issue(); });
-    watcher_ = start_thread("hvd-gpu-watch", [self = shared_from_this()] { self->watch(); });
+    launcher_.emplace(*gpu_, [this] { failure_->throw_if_set(); });
+    launch_thread_ =
+        start_thread("hvd-gpu-launch", [self = shared_from_this()] { self->launch_loop(); });
+    watchdog_ =
+        start_thread("hvd-gpu-watch", [self = shared_from_this()] { self->watchdog_loop(); });
   }
   return gpu_;
 }
@@ -54,11 +56,11 @@ void Pipeline::deliver(const BatchPtr& batch) {
   const Route& route = *batch->route;
   queue_.deliver(batch);
   if (drain_reason_) {
-    for (const BatchPtr& late : queue_.take_those_without_turn()) late->end(&*drain_reason_);
+    for (const BatchPtr& late : queue_.take_ungranted()) late->end(&*drain_reason_);
   } else if (!route.communicator) {
-    queue_.grant(route.serial);
+    queue_.grant(route.context_id);
   }
-  if (queue_.next()) issuer_wake_.notify_all();
+  if (queue_.next()) launcher_wake_.notify_all();
 }
 
 bool Pipeline::deliver_ahead(const BatchPtr& batch) {
@@ -71,15 +73,15 @@ bool Pipeline::deliver_ahead(const BatchPtr& batch) {
   batch->agreed = false;
   unconfirmed_.push_back(batch);
   queue_.deliver(batch);
-  queue_.grant(batch->route->serial);
+  queue_.grant(batch->route->context_id);
   return true;
 }
 
 void Pipeline::help_to_launch(const Operation& op) {
   std::unique_lock lock(mutex_);
   const BatchPtr next = queue_.next();
-  if (!issuer_is_taken_ && next && next->operations.front().get() == &op) issue_next(lock);
-  if (queue_.next() || drain_reason_ || failure_->get() != nullptr) issuer_wake_.notify_all();
+  if (!launcher_is_busy_ && next && next->operations.front().get() == &op) launch_next(lock);
+  if (queue_.next() || drain_reason_ || failure_->get() != nullptr) launcher_wake_.notify_all();
 }
 
 void Pipeline::confirm_launch() {
@@ -91,7 +93,7 @@ void Pipeline::confirm_launch() {
 void Pipeline::fail_after_confirmed(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (!failure_after_confirmed_) failure_after_confirmed_ = error;
-  watcher_wake_.notify_all();
+  watchdog_wake_.notify_all();
 }
 
 bool Pipeline::check_results(Time deadline) {
@@ -107,27 +109,28 @@ bool Pipeline::check_results(Time deadline) {
   return is_known();
 }
 
-void Pipeline::grant(uint64_t serial) {
+void Pipeline::grant(uint64_t context_id) {
   const std::lock_guard lock(mutex_);
   if (drain_reason_ || failure_->get() != nullptr) return;
-  queue_.grant(serial);
-  if (queue_.next()) issuer_wake_.notify_all();
+  queue_.grant(context_id);
+  if (queue_.next()) launcher_wake_.notify_all();
 }
 
-bool Pipeline::takes_turns() {
+bool Pipeline::takes_grants() {
   const std::lock_guard lock(mutex_);
   return !drain_reason_ && failure_->get() == nullptr;
 }
 
-void Pipeline::forget(uint64_t serial) {
+void Pipeline::forget(uint64_t context_id) {
   const std::lock_guard lock(mutex_);
-  if (communicators_.contains(serial) || queue_.has_batches_of(serial)) forgotten_.insert(serial);
-  watcher_wake_.notify_all();
+  if (communicators_.contains(context_id) || queue_.has_batches_of(context_id))
+    forgotten_.insert(context_id);
+  watchdog_wake_.notify_all();
 }
 
-bool Pipeline::has_batches_of(uint64_t serial) {
+bool Pipeline::has_batches_of(uint64_t context_id) {
   const std::lock_guard lock(mutex_);
-  return queue_.has_batches_of(serial);
+  return queue_.has_batches_of(context_id);
 }
 
 void Pipeline::drain(const Error& reason) {
@@ -142,25 +145,25 @@ void Pipeline::drain(const Error& reason) {
               cat(reason.what(), ", and the GPUs' last operations did not finish within ",
                   whole_seconds(settings_.failure_timeout), " s"));
   }
-  for (const BatchPtr& batch : queue_.take_those_without_turn()) batch->end(&reason);
-  issuer_wake_.notify_all();
-  watcher_wake_.notify_all();
+  for (const BatchPtr& batch : queue_.take_ungranted()) batch->end(&reason);
+  launcher_wake_.notify_all();
+  watchdog_wake_.notify_all();
 }
 
-void Pipeline::fail(const Error& error, bool raise_alarm) {
+void Pipeline::fail(const Error& error, bool report) {
   std::vector<BatchPtr> untouched;
   {
     const std::lock_guard lock(mutex_);
     if (!failure_->set(error)) return;
     untouched = queue_.take_all();
     callers_wake_.notify_all();
-    issuer_wake_.notify_all();
-    watcher_wake_.notify_all();
+    launcher_wake_.notify_all();
+    watchdog_wake_.notify_all();
   }
-  if (raise_alarm) {
+  if (report) {
     // The program may be past its wait for the operation, and would not hear of this for a while.
     log(LogLevel::error, error.what());
-    alarms_.failed(error);
+    callbacks_.failed(error);
   }
   for (const BatchPtr& batch : untouched) batch->end(&error);
 }
@@ -171,10 +174,10 @@ void Pipeline::fail_in(const Batch* batch, const std::exception& cause) {
     callers_wake_.wait_for(lock, kDeathNoticeTimeout,
                            [&] { return peer_has_died_ || failure_->get() != nullptr; });
   }
-  const bool is_news = !peer_has_died_;
-  const Error error = is_news ? during(batch, cause) : *coming_failure_;
+  const bool is_local_fault = !peer_has_died_;
+  const Error error = is_local_fault ? during(batch, cause) : *coming_failure_;
   lock.unlock();
-  fail(error, is_news);
+  fail(error, is_local_fault);
 }
 
 void Pipeline::fail_soon(const Error& error) {
@@ -193,68 +196,68 @@ void Pipeline::stop() {
   drain(Error(ErrorKind::aborted, "this rank has shut the runtime down"));
   std::unique_lock lock(mutex_);
   if (gpu_ == nullptr) return;
-  queue_.drop_turns_without_batch();
-  issuer_wake_.notify_all();
-  watcher_wake_.notify_all();
+  queue_.drop_grants_without_batch();
+  launcher_wake_.notify_all();
+  watchdog_wake_.notify_all();
   lock.unlock();
-  watcher_.join();
+  watchdog_.join();
   lock.lock();
   const bool is_blocked =
       process_is_stuck || std::ranges::any_of(communicators_, [](const auto& entry) {
         return entry.second->is_left_behind();
       });
-  const Duration patience = is_blocked ? Duration::zero() : settings_.failure_timeout;
-  const bool ended = watcher_wake_.wait_for(lock, patience, [&] { return memory_is_freed_; });
+  const Duration timeout = is_blocked ? Duration::zero() : settings_.failure_timeout;
+  const bool ended = watchdog_wake_.wait_for(lock, timeout, [&] { return memory_is_freed_; });
   lock.unlock();
   if (ended) {
-    issuing_thread_.join();
+    launch_thread_.join();
   } else {
-    issuing_thread_.detach();
+    launch_thread_.detach();
   }
 }
 
 // ---- The issuing thread ----
 
-void Pipeline::issue() {
+void Pipeline::launch_loop() {
   std::unique_lock lock(mutex_);
   for (;;) {
-    issuer_wake_.wait(lock, [&] {
-      return !issuer_is_taken_ && (failure_->get() != nullptr || queue_.next() ||
-                                   (drain_reason_ && !queue_.has_turns()));
+    launcher_wake_.wait(lock, [&] {
+      return !launcher_is_busy_ && (failure_->get() != nullptr || queue_.next() ||
+                                    (drain_reason_ && !queue_.has_grants()));
     });
     if (!queue_.next()) break;
-    issue_next(lock);
+    launch_next(lock);
   }
-  issuer_wake_.wait(lock, [&] { return watcher_is_done_; });
+  launcher_wake_.wait(lock, [&] { return watchdog_is_done_; });
   if (process_is_stuck) return;
-  issuer_.reset();
+  launcher_.reset();
   lock.unlock();
   for (Gpu* gpu : Gpu::in_use()) gpu->free_spare_memory();
   lock.lock();
   memory_is_freed_ = true;
-  watcher_wake_.notify_all();
+  watchdog_wake_.notify_all();
 }
 
 // The queue has a next batch, and no other thread has taken the issuer.
-void Pipeline::issue_next(std::unique_lock<std::mutex>& lock) {
+void Pipeline::launch_next(std::unique_lock<std::mutex>& lock) {
   const BatchPtr batch = queue_.next();
   const Route& route = *batch->route;
-  issuer_is_taken_ = true;
+  launcher_is_busy_ = true;
   try {
     // The batch stays in the queue while NCCL connects, where a failure can end it at once.
-    if (route.communicator && communicators_.emplace(route.serial, route.communicator).second) {
-      watcher_wake_.notify_all();
+    if (route.communicator && communicators_.emplace(route.context_id, route.communicator).second) {
+      watchdog_wake_.notify_all();
       lock.unlock();
-      issuer_->connect(route);
+      launcher_->connect(route);
       lock.lock();
       failure_->throw_if_set();
     }
     queue_.pop();
     in_flight_.push_back(batch);
-    if (in_flight_.size() == 1) watcher_wake_.notify_all();
+    if (in_flight_.size() == 1) watchdog_wake_.notify_all();
     launching_ = true;
     lock.unlock();
-    const auto done = issuer_->issue(*batch);
+    const auto done = launcher_->launch(*batch);
     lock.lock();
     failure_->throw_if_set();
     batch->done = done;
@@ -265,12 +268,12 @@ void Pipeline::issue_next(std::unique_lock<std::mutex>& lock) {
     lock.lock();
   }
   launching_ = false;
-  issuer_is_taken_ = false;
+  launcher_is_busy_ = false;
 }
 
 // ---- The watching thread ----
 
-void Pipeline::watch() {
+void Pipeline::watchdog_loop() {
   std::optional<Gpu::Scope> scope;
   try {
     scope.emplace(*gpu_);
@@ -284,8 +287,8 @@ void Pipeline::watch() {
     log(LogLevel::warning, "NCCL is slow to close its communicators; going on without waiting");
   }
   const std::lock_guard lock(mutex_);
-  watcher_is_done_ = true;
-  issuer_wake_.notify_all();
+  watchdog_is_done_ = true;
+  launcher_wake_.notify_all();
 }
 
 // Returns on a failure, or when draining is complete.
@@ -297,9 +300,9 @@ void Pipeline::watch_batches() {
   while (failure_->get() == nullptr) {
     if (Clock::now() >= failure_due_ || (peer_has_died_ && in_flight_.empty())) {
       const Error error = *coming_failure_;
-      const bool is_news = !peer_has_died_;
+      const bool is_local_fault = !peer_has_died_;
       lock.unlock();
-      return fail(error, is_news);
+      return fail(error, is_local_fault);
     }
     const BatchPtr oldest = in_flight_.empty() ? queue_.next() : in_flight_.front();
     const bool agreed = oldest && oldest->agreed;
@@ -309,9 +312,9 @@ void Pipeline::watch_batches() {
       return fail(error, false);
     }
     close_forgotten_sets();
-    if (in_flight_.empty() && !queue_.has_turns()) {
+    if (in_flight_.empty() && !queue_.has_grants()) {
       if (drain_reason_) return;
-      watcher_wake_.wait(lock);
+      watchdog_wake_.wait(lock);
       stall = {last_progress = Clock::now()};
       continue;
     }
@@ -323,7 +326,7 @@ void Pipeline::watch_batches() {
         lock.lock();
         continue;
       }
-      if (Clock::now() - last_check >= kCheckpointInterval) {
+      if (Clock::now() - last_check >= kCancelCheckInterval) {
         last_check = Clock::now();
         check_health(oldest.get(), agreed, stall);
       }
@@ -331,13 +334,13 @@ void Pipeline::watch_batches() {
       return fail_in(oldest.get(), error);
     }
     lock.lock();
-    watcher_wake_.wait_for(lock, polling_pause(Clock::now() - last_progress));
+    watchdog_wake_.wait_for(lock, polling_pause(Clock::now() - last_progress));
   }
 }
 
 // Ends the oldest batch if the stream has passed it, and if that means that it has succeeded.
 bool Pipeline::retire(const BatchPtr& batch) {
-  if (!batch->done->reached()) return false;
+  if (!batch->done->is_complete()) return false;
   if (batch->route->communicator) batch->route->communicator->check();
   {
     const std::lock_guard lock(mutex_);
@@ -372,23 +375,25 @@ void Pipeline::check_health(const Batch* oldest, bool agreed, Stall& stall) {
   if (exceeds(settings_.stall_shutdown != Duration::zero()
                   ? settings_.stall_shutdown
                   : kStallPeriods * settings_.stall_warning)) {
-    alarms_.stalled(true);
+    callbacks_.stalled(true);
     std::this_thread::sleep_for(kTimeToBeObserved);
     hvd::fail(ErrorKind::system, symptom());
   }
   if (exceeds(settings_.stall_warning) && oldest != nullptr &&
       !std::exchange(stall.reported, true)) {
     log(LogLevel::warning, cat(oldest->describe(), ": ", symptom()));
-    alarms_.stalled(false);
+    callbacks_.stalled(false);
   }
 }
 
 void Pipeline::close_forgotten_sets() {
-  std::erase_if(forgotten_, [&](uint64_t serial) {
-    const auto is_its = [&](const BatchPtr& batch) { return batch->route->serial == serial; };
-    if (queue_.has_batches_of(serial) || std::ranges::any_of(in_flight_, is_its)) return false;
+  std::erase_if(forgotten_, [&](uint64_t context_id) {
+    const auto is_its = [&](const BatchPtr& batch) {
+      return batch->route->context_id == context_id;
+    };
+    if (queue_.has_batches_of(context_id) || std::ranges::any_of(in_flight_, is_its)) return false;
     std::erase_if(communicators_, [](const auto& entry) { return entry.second->closed(); });
-    if (communicators_.contains(serial)) communicators_.at(serial)->begin_close(false);
+    if (communicators_.contains(context_id)) communicators_.at(context_id)->begin_close(false);
     return true;
   });
 }
@@ -401,7 +406,7 @@ bool Pipeline::close_communicators(Time deadline) {
   bool closed = false;
   poll_until([&] {
     closed = true;
-    for (const auto& [serial, communicator] : communicators) {
+    for (const auto& [context_id, communicator] : communicators) {
       communicator->begin_close(failure_->get() != nullptr);
       closed = closed && communicator->closed();
     }
@@ -416,7 +421,7 @@ void Pipeline::report_lost_results() {
   results_are_lost_ = true;
   callers_wake_.notify_all();
   lock.unlock();
-  alarms_.results_lost(*failure_->get());
+  callbacks_.results_lost(*failure_->get());
 }
 
 bool Pipeline::device_is_quiet() const {
@@ -445,7 +450,7 @@ void Pipeline::abort() {
     const std::string text =
         cat("NCCL could not be aborted, so this process cannot recover from: ", error.what());
     log(LogLevel::error, text);
-    alarms_.stuck(text);
+    callbacks_.stuck(text);
   }
   for (const BatchPtr& batch : batches) batch->end(&error);
 }

@@ -27,15 +27,15 @@ namespace hvd::gpu {
 // Its threads share it, because one that is stuck in NCCL has to be left behind.
 class Pipeline : public std::enable_shared_from_this<Pipeline> {
  public:
-  Pipeline(Settings settings, GpuAlarms alarms)
-      : settings_(std::move(settings)), alarms_(std::move(alarms)) {}
+  Pipeline(Settings settings, GpuCallbacks callbacks)
+      : settings_(std::move(settings)), callbacks_(std::move(callbacks)) {}
 
   // Throws if an earlier pipeline has left this process's GPU stuck.
   static void check_process();
   [[nodiscard]] std::shared_ptr<const FirstFailure> failure() const { return failure_; }
 
   // The device that communicates: the first that is offered here. Null until then.
-  Gpu* home(int offered_ordinal);
+  Gpu* nccl_device(int offered_ordinal);
 
   // A batch without a communicator needs no turn.
   void deliver(const BatchPtr& batch);
@@ -46,16 +46,16 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   void fail_after_confirmed(const Error& error);
   bool check_results(Time deadline);
 
-  void grant(uint64_t serial);
-  [[nodiscard]] bool takes_turns();
-  void forget(uint64_t serial);
-  [[nodiscard]] bool has_batches_of(uint64_t serial);
+  void grant(uint64_t context_id);
+  [[nodiscard]] bool takes_grants();
+  void forget(uint64_t context_id);
+  [[nodiscard]] bool has_batches_of(uint64_t context_id);
 
   // Finishes the batches that have a turn, fails the others with `reason`, and then closes the
   // communicators, for which a rank that is leaving waits.
   void drain(const Error& reason);
-  // Fails everything. `raise_alarm` if the rest of the runtime does not know yet.
-  void fail(const Error& error, bool raise_alarm);
+  // Fails everything. `report` if the rest of the runtime does not know yet.
+  void fail(const Error& error, bool report);
   // First gives the batches in flight a moment, since the dead rank may have finished them.
   void fail_soon(const Error& error);
   // Drains, and waits for the threads. Nothing may be delivered any more.
@@ -68,10 +68,10 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
     bool reported = false;
   };
 
-  void issue();
-  void issue_next(std::unique_lock<std::mutex>& lock);
+  void launch_loop();
+  void launch_next(std::unique_lock<std::mutex>& lock);
   void fail_in(const Batch* batch, const std::exception& cause);
-  void watch();
+  void watchdog_loop();
   void watch_batches();
   bool retire(const BatchPtr& batch);
   void check_health(const Batch* oldest, bool agreed, Stall& stall);
@@ -82,18 +82,18 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   [[nodiscard]] bool device_is_quiet() const;
 
   const Settings settings_;
-  const GpuAlarms alarms_;
+  const GpuCallbacks callbacks_;
   const std::shared_ptr<FirstFailure> failure_ = std::make_shared<FirstFailure>();
 
   std::mutex mutex_;
-  std::condition_variable issuer_wake_;
-  std::condition_variable watcher_wake_;
+  std::condition_variable launcher_wake_;
+  std::condition_variable watchdog_wake_;
   std::condition_variable callers_wake_;
   Gpu* gpu_ = nullptr;
-  std::optional<Issuer> issuer_;
-  bool issuer_is_taken_ = false;
+  std::optional<BatchLauncher> launcher_;
+  bool launcher_is_busy_ = false;
   std::atomic<bool> launching_ = false;  // A thread may be putting work on the stream.
-  TurnQueue queue_;
+  LaunchQueue queue_;
   std::deque<BatchPtr> unconfirmed_;
   std::optional<Error> failure_after_confirmed_;
   bool results_are_lost_ = false;
@@ -105,10 +105,10 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::optional<Error> coming_failure_;
   Time failure_due_ = kNever;
   bool peer_has_died_ = false;
-  bool watcher_is_done_ = false;
+  bool watchdog_is_done_ = false;
   bool memory_is_freed_ = false;
-  std::thread issuing_thread_;
-  std::thread watcher_;
+  std::thread launch_thread_;
+  std::thread watchdog_;
 };
 
 }  // namespace hvd::gpu

@@ -66,12 +66,12 @@ Work::Work(Operation& op, std::shared_ptr<const FirstFailure> failure,
     if (!buffer.is_repeat) continue;
     const Block copy = gpu_.device_memory().take(op.extents[i].output_bytes);
     copy_async(copy.get(), buffer.input, op.extents[i].input_bytes, stream);
-    gpu_.device_memory().hold_until(copy, gpu_.mark(stream));
+    gpu_.device_memory().hold_until(copy, gpu_.record_event(stream));
     buffer.storage = copy;
     buffer.input = buffer.output = copy.get();
   }
   range_.emplace(op.request.name);
-  inputs_ready_ = gpu_.mark(stream);
+  inputs_ready_ = gpu_.record_event(stream);
 }
 
 void Work::provide_results(Operation& op) {
@@ -96,10 +96,10 @@ void Work::provide_results(Operation& op) {
     }
   }
   // A caching allocator hands out memory that work on the caller's stream may still be using.
-  if (from_caller) work.inputs_ready_ = work.gpu_.mark(static_cast<Stream>(op.stream));
+  if (from_caller) work.inputs_ready_ = work.gpu_.record_event(static_cast<Stream>(op.stream));
 }
 
-void Work::mark_issued(Operation& op, const std::shared_ptr<const Marker>& done) {
+void Work::mark_issued(Operation& op, const std::shared_ptr<const CudaEvent>& done) {
   if (Work* work = of(op)) {
     work->done_ = done;
     work->ticket_.reset();
@@ -126,7 +126,7 @@ void Work::order_before(void* stream) {
     return;
   }
   const Gpu::Scope scope(gpu_);
-  done_->precede(static_cast<Stream>(stream));
+  done_->block_stream(static_cast<Stream>(stream));
   // Either this sees a failure, or whoever handles that failure sees the result as taken.
   const bool was_taken = op_.result_taken.exchange(true);
   // The operation ends only when its kernels have stopped, but its result is lost already.
@@ -142,7 +142,7 @@ void Work::copy_result(const Buffer& result, void* destination, void* stream) {
   const Gpu::Scope scope(gpu_);
   copy_async(destination, result.output, result.result_bytes, static_cast<Stream>(stream));
   if (result.storage) {
-    gpu_.device_memory().hold_until(result.storage, gpu_.mark(static_cast<Stream>(stream)));
+    gpu_.device_memory().hold_until(result.storage, gpu_.record_event(static_cast<Stream>(stream)));
   }
 }
 

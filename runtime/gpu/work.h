@@ -39,13 +39,13 @@ class Work final : public DeviceWork {
   static Work* of(const Operation& op) { return static_cast<Work*>(op.device_work.get()); }
 
   [[nodiscard]] Gpu& gpu() const { return gpu_; }
-  [[nodiscard]] const Marker& inputs_ready() const { return *inputs_ready_; }
+  [[nodiscard]] const CudaEvent& inputs_ready() const { return *inputs_ready_; }
 
   // Gives the results that do not fit the caller's buffers memory of their own. It must not
   // be called once the operation is in the pipeline, if the caller provides that memory.
   static void provide_results(Operation& op);
   // The results are in place once the stream has reached `done`.
-  static void mark_issued(Operation& op, const std::shared_ptr<const Marker>& done);
+  static void mark_issued(Operation& op, const std::shared_ptr<const CudaEvent>& done);
   // Nothing may still be queued that uses the operation's buffers. `error` may be null.
   static void end(Operation& op, const Error* error);
 
@@ -58,8 +58,8 @@ class Work final : public DeviceWork {
   std::shared_ptr<const FirstFailure> failure_;
   std::shared_ptr<const void> ticket_;
   std::optional<NvtxRange> range_;
-  std::unique_ptr<const Marker> inputs_ready_;
-  std::shared_ptr<const Marker> done_;  // Null if the operation went through the host.
+  std::unique_ptr<const CudaEvent> inputs_ready_;
+  std::shared_ptr<const CudaEvent> done_;  // Null if the operation went through the host.
 };
 
 }  // namespace hvd::gpu

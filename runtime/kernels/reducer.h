@@ -8,41 +8,41 @@
 namespace hvd {
 
 // What is to be computed: postscale * op(prescale * input).
-struct Formula {
+struct ReduceSpec {
   DType dtype = DType::float32;
   ReduceOp op = ReduceOp::sum;
   double prescale = 1;
   double postscale = 1;
 
-  bool operator==(const Formula&) const = default;
+  bool operator==(const ReduceSpec&) const = default;
 };
 
 // The steps in which a reduction's operands are combined: within each node, and then in pairs.
-struct Stages {
+struct ReductionTree {
   size_t members = 1;
-  size_t most_before_pairs = 1;  // No first operand of a pair holds more members than this.
-  int pair_levels = 0;           // 0 if a single combine sees every member's input.
+  size_t max_before_pairs = 1;  // No first operand of a pair holds more members than this.
+  int pair_levels = 0;          // 0 if a single combine sees every member's input.
 };
 
-// A Formula in the three stages that algorithms arrange: each rank `load`s its input into the wire
-// type, wire values are `combine`d, and each rank `store`s the total in its output. The wire type
-// is the tensor's own, except that integer averages widen so that their sums are exact.
+// A ReduceSpec in the three stages that algorithms arrange: each rank `load`s its input into the
+// wire type, wire values are `combine`d, and each rank `store`s the total in its output. The wire
+// type is the tensor's own, except that integer averages widen so that their sums are exact.
 //
 // A single combine scales floats before they are rounded, which leaves nothing for `store` to do.
 // Where there are several, float16 sums that are to be scaled down shrink by powers of two on the
 // way. They then stay near the size of an average, where they neither overflow nor vanish.
 class Reducer {
  public:
-  Reducer(const Formula& formula, const Stages& stages);
+  Reducer(const ReduceSpec& reduce_spec, const ReductionTree& tree);
 
-  static size_t wire_bytes_of(const Formula& formula) {
-    const size_t bytes = size_of(formula.dtype);
-    if (!is_integer(formula.dtype) || formula.op != ReduceOp::average) return bytes;
+  static size_t wire_bytes_of(const ReduceSpec& reduce_spec) {
+    const size_t bytes = size_of(reduce_spec.dtype);
+    if (!is_integer(reduce_spec.dtype) || reduce_spec.op != ReduceOp::average) return bytes;
     return bytes == 8 ? 16 : 8;
   }
-  [[nodiscard]] const Formula& formula() const { return formula_; }
+  [[nodiscard]] const ReduceSpec& reduce_spec() const { return reduce_spec_; }
   [[nodiscard]] size_t wire_bytes() const { return wire_bytes_; }
-  [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(formula_.dtype); }
+  [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(reduce_spec_.dtype); }
   // Whether the stage is a plain copy, which an algorithm may then skip.
   [[nodiscard]] bool loads_verbatim() const { return loads_verbatim_; }
   [[nodiscard]] bool stores_verbatim() const { return stores_verbatim_; }
@@ -55,7 +55,8 @@ class Reducer {
                size_t count) const {
     kernel_({result, copy, sources.data(), sources.size(), count * kernel_lanes_, combine_scale_});
   }
-  // Of two nodes' partial results, at a level from 0. Below 0 are the pairs that Stages leaves out.
+  // Of two nodes' partial results, at a level from 0. Below 0 are the pairs that ReductionTree
+  // leaves out.
   void combine_pair(std::byte* result, std::span<const std::byte* const, 2> sources, size_t count,
                     int level) const {
     const double scale = level >= 0 && level < halving_levels_ ? 0.5 : 1;
@@ -64,10 +65,10 @@ class Reducer {
   void store(std::byte* output, const std::byte* wire, size_t count) const;
 
  private:
-  void shrink_float16(const Stages& stages);
+  void shrink_float16(const ReductionTree& tree);
   void scale_floats(std::byte* to, const std::byte* from, size_t count, double factor) const;
 
-  Formula formula_;
+  ReduceSpec reduce_spec_;
   size_t members_;
   size_t wire_bytes_;
   CombineKernel kernel_ = nullptr;

@@ -11,7 +11,7 @@
 namespace hvd {
 
 // How to reach one rank.
-struct Contact {
+struct PeerAddress {
   // Ranks of one node share memory. A node is the ranks of one host that also have one network
   // namespace, which they need to pass each other a descriptor.
   int node = 0;
@@ -24,22 +24,22 @@ struct Contact {
 };
 
 // What a rank knows about its job, fixed for one generation.
-struct Directory {
+struct PeerTable {
   int rank = 0;
   uint64_t generation = 0;
   std::string secret;
-  std::vector<Contact> contacts;  // By rank.
+  std::vector<PeerAddress> by_rank;  // By rank.
   // More of the job's ranks run on this machine than it has cores for them, so spinning would take
   // the time that the awaited rank needs.
-  bool crowded = false;
+  bool oversubscribed = false;
   // The least of the ranks' settings: they must all cut their batches alike.
   size_t fusion_threshold = 0;
   // The connections that an operation may need at once, by the lowest limit on open files.
-  size_t most_links = 0;
+  size_t max_links = 0;
   Autotune autotune;  // Rank 0's.
 
   [[nodiscard]] std::string describe(int other) const {
-    return cat("rank ", other, " on ", contacts[other].host);
+    return cat("rank ", other, " on ", by_rank[other].host);
   }
 };
 

@@ -24,44 +24,45 @@ void futex_wake(std::atomic<uint32_t>& word) {
 
 }  // namespace
 
-Team::Team(const Fabric& fabric, uint64_t serial, std::vector<int> ranks,
-           const Checkpoint& checkpoint)
-    : fabric_(fabric),
-      serial_(serial),
-      layout_(fabric.directory, std::move(ranks)),
-      tuning_(fabric.settings.tuning),
-      fate_(fabric.settings.failure_timeout),
-      notices_(fabric.reactor,
+ProcessGroup::ProcessGroup(const TransportContext& transport, uint64_t context_id,
+                           std::vector<int> ranks, const CancelCheck& check_cancel)
+    : transport_(transport),
+      context_id_(context_id),
+      layout_(transport.peer_table, std::move(ranks)),
+      tuning_(transport.settings.tuning),
+      abort_state_(transport.settings.failure_timeout),
+      notices_(transport.reactor,
                {[this](uint64_t round) { return hear_summons(round); },
-                [this](const Ending& ending) { return hear_ending(ending); },
-                [this](int member, int error) { return vanished(member, error); }}) {
-  if (layout_.i_lead()) link_leaders(checkpoint);
-  share_memory(checkpoint);
+                [this](const AbortNotice& notice) { return hear_ending(notice); },
+                [this](int group_rank, int error) { return vanished(group_rank, error); }}) {
+  if (layout_.is_leader()) link_leaders(check_cancel);
+  share_memory(check_cancel);
 }
 
-void Team::listen(Listener listener) {
-  const auto guard = fabric_.reactor.lock();
+void ProcessGroup::listen(Listener listener) {
+  const auto guard = transport_.reactor.lock();
   listener_ = std::move(listener);
-  for (auto& [member, socket] : unheard_neighbours_)
-    notices_.add_neighbour(member, std::move(socket));
+  for (auto& [group_rank, socket] : unheard_neighbours_)
+    notices_.add_neighbour(group_rank, std::move(socket));
   unheard_neighbours_.clear();
 }
 
-bool Team::sleep_until(const std::function<bool()>& ready, Time deadline,
-                       const std::vector<pollfd>* sockets) {
-  std::atomic<uint32_t>& sleep = my_seat().sleep;
+bool ProcessGroup::sleep_until(const std::function<bool()>& ready, Time deadline,
+                               const std::vector<pollfd>* sockets) {
+  std::atomic<uint32_t>& sleep = my_flags().sleep;
   const Time since = Clock::now();
   for (;;) {
-    sleep.store(sockets != nullptr ? Seat::on_poll : Seat::on_futex, std::memory_order_relaxed);
+    sleep.store(sockets != nullptr ? RankFlags::on_poll : RankFlags::on_futex,
+                std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     const bool is_ready = ready();
     const Time limit = is_ready ? kNever : std::min(deadline, wake_up_time(since));
     if (is_ready || Clock::now() >= deadline) {
-      sleep.store(Seat::awake, std::memory_order_relaxed);
+      sleep.store(RankFlags::awake, std::memory_order_relaxed);
       return is_ready;
     }
     if (sockets == nullptr) {
-      futex_wait(sleep, Seat::on_futex, limit);
+      futex_wait(sleep, RankFlags::on_futex, limit);
     } else {
       std::vector<pollfd> watched = *sockets;
       watched.push_back({leader_bell_.get(), POLLIN, 0});
@@ -71,153 +72,158 @@ bool Team::sleep_until(const std::function<bool()>& ready, Time deadline,
   }
 }
 
-int Team::note_processor() {
+int ProcessGroup::note_processor() {
   const int mine = ::sched_getcpu() + 1;
-  std::atomic<int>& noted = my_seat().processor;
+  std::atomic<int>& noted = my_flags().processor;
   if (noted.load(std::memory_order_relaxed) != mine) noted.store(mine, std::memory_order_relaxed);
   return mine;
 }
 
 // A member that is queued behind this one gains nothing from its spinning, and yielding does not
 // reach it if the scheduler has it in another group. Waking from a sleep also finds a free core.
-bool Team::shares_processor() {
+bool ProcessGroup::shares_processor() {
   const int mine = note_processor();
-  for (int place = 0; mine > 0 && place < layout_.local_size(); ++place) {
-    const Seat& seat = segment_->seat(place);
-    if (place != layout_.my_place && seat.processor.load(std::memory_order_relaxed) == mine &&
-        seat.sleep.load(std::memory_order_relaxed) == Seat::awake) {
+  for (int local_index = 0; mine > 0 && local_index < layout_.local_size(); ++local_index) {
+    const RankFlags& flags = region_->flags(local_index);
+    if (local_index != layout_.local_index &&
+        flags.processor.load(std::memory_order_relaxed) == mine &&
+        flags.sleep.load(std::memory_order_relaxed) == RankFlags::awake) {
       return true;
     }
   }
   return false;
 }
 
-void Team::rouse(int place) {
-  std::atomic<uint32_t>& sleep = segment_->seat(place).sleep;
-  const uint32_t was = sleep.exchange(Seat::awake);
-  if (was == Seat::on_futex) futex_wake(sleep);
-  if (was == Seat::on_poll) leader_bell_.signal();
+void ProcessGroup::rouse(int local_index) {
+  std::atomic<uint32_t>& sleep = region_->flags(local_index).sleep;
+  const uint32_t was = sleep.exchange(RankFlags::awake);
+  if (was == RankFlags::on_futex) futex_wake(sleep);
+  if (was == RankFlags::on_poll) leader_bell_.signal();
 }
 
-void Team::wake_driver() {
+void ProcessGroup::wake_progress() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  wake(layout_.my_place);
+  wake(layout_.local_index);
 }
 
-void Team::sync_local() {
+void ProcessGroup::sync_local() {
   const int count = layout_.local_size();
   if (count == 1) return;
-  my_seat().barriers.store(++barriers_, std::memory_order_release);
+  my_flags().barriers.store(++barriers_, std::memory_order_release);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   int arrived = 0;
   const auto all_arrived = [&] {
     while (arrived < count &&
-           segment_->seat(arrived).barriers.load(std::memory_order_acquire) >= barriers_) {
+           region_->flags(arrived).barriers.load(std::memory_order_acquire) >= barriers_) {
       ++arrived;
     }
     return arrived == count;
   };
   // The rank whose fence is the last sees all arrivals here, so the others need wake nobody.
   if (all_arrived()) {
-    for (int place = 0; place < count; ++place) wake(place);
+    for (int local_index = 0; local_index < count; ++local_index) wake(local_index);
   } else {
     await(all_arrived, true);
   }
 }
 
-bool Team::all_local(bool vote) {
-  my_seat().vote.store(vote, std::memory_order_relaxed);
+bool ProcessGroup::all_local(bool vote) {
+  my_flags().vote.store(vote, std::memory_order_relaxed);
   sync_local();
-  for (int place = 0; place < layout_.local_size(); ++place) {
-    if (!segment_->seat(place).vote.load(std::memory_order_relaxed)) return false;
+  for (int local_index = 0; local_index < layout_.local_size(); ++local_index) {
+    if (!region_->flags(local_index).vote.load(std::memory_order_relaxed)) return false;
   }
   return true;
 }
 
-std::vector<int> Team::laggards() const {
+std::vector<int> ProcessGroup::stragglers() const {
   std::vector<int> members;
-  for (int place = 0; place < layout_.local_size(); ++place) {
-    const Seat& seat = segment_->seat(place);
-    if (seat.barriers < barriers_ && !seat.on_network) members.push_back(layout_.local()[place]);
+  for (int local_index = 0; local_index < layout_.local_size(); ++local_index) {
+    const RankFlags& flags = region_->flags(local_index);
+    if (flags.barriers < barriers_ && !flags.on_network)
+      members.push_back(layout_.local()[local_index]);
   }
   return members;
 }
 
-std::byte* Team::claim_window() {
-  if (std::exchange(window_in_use_, true)) sync_local();
-  return segment_->window();
+std::byte* ProcessGroup::claim_staging() {
+  if (std::exchange(staging_in_use_, true)) sync_local();
+  return region_->staging();
 }
 
-bool Team::hear_summons(uint64_t round) {
+bool ProcessGroup::hear_summons(uint64_t round) {
   if (round <= summoned_round_.load()) return false;
   summoned_round_.store(round);
-  wake_driver();
+  wake_progress();
   listener_.summoned();
   return true;
 }
 
-bool Team::hear_ending(const Ending& ending) {
+bool ProcessGroup::hear_ending(const AbortNotice& notice) {
   {
     const std::lock_guard lock(fate_mutex_);
-    if (!fate_.hear(ending, Clock::now())) return false;
+    if (!abort_state_.add(notice, Clock::now())) return false;
   }
   has_ending_.store(true);
   ending_heard_.signal();
-  wake_driver();
-  listener_.ending(ending);
+  wake_progress();
+  listener_.notice(notice);
   return true;
 }
 
-Ending Team::vanished(int member, int error) const {
-  const int rank = layout_.ranks[member];
-  if (error != Moved::kClosed && error != ECONNRESET) {
-    return {0, rank, false, cat(describe(member), " is unreachable (", errno_text(error), ")")};
+AbortNotice ProcessGroup::vanished(int group_rank, int error) const {
+  const int rank = layout_.ranks[group_rank];
+  if (error != IoResult::kClosed && error != ECONNRESET) {
+    return {0, rank, false, cat(describe(group_rank), " is unreachable (", errno_text(error), ")")};
   }
-  Ending ending{Ending::kUnknownStep, rank, false, cat(describe(member), " has died")};
-  if (layout_.node_of[member] == layout_.my_node) {
-    const auto place = std::ranges::find(layout_.local(), member) - layout_.local().begin();
-    ending.last_good_step = segment_->seat(static_cast<int>(place)).steps.load();
+  AbortNotice notice{AbortNotice::kUnknownSequence, rank, false,
+                     cat(describe(group_rank), " has died")};
+  if (layout_.node_of[group_rank] == layout_.node) {
+    const auto local_index =
+        std::ranges::find(layout_.local(), group_rank) - layout_.local().begin();
+    notice.last_good_sequence = region_->flags(static_cast<int>(local_index)).steps.load();
   }
-  return ending;
+  return notice;
 }
 
-Time Team::give_up_time(Time since) {
+Time ProcessGroup::give_up_time(Time since) {
   if (!has_ending_.load()) return kNever;
   const std::lock_guard lock(fate_mutex_);
-  const Fate::Verdict verdict = fate_.judge(steps_ + 1, since);
-  if (Clock::now() < verdict.give_up_at) return verdict.give_up_at;
-  fatal_ = *verdict.ending;
+  const AbortState::Deadline deadline = abort_state_.deadline_for(steps_ + 1, since);
+  if (Clock::now() < deadline.give_up_at) return deadline.give_up_at;
+  fatal_ = *deadline.notice;
   throw Error(ErrorKind::aborted, fatal_->reason);
 }
 
-Time Team::wake_up_time(Time since) {
+Time ProcessGroup::wake_up_time(Time since) {
   const Time alarm = listener_.sleeping(since);
   return std::min(alarm, give_up_time(since));
 }
 
-void Team::abort(const std::string& reason, int culprit) {
-  notices_.announce({0, culprit, false, reason});
+void ProcessGroup::abort(const std::string& reason, int failed_rank) {
+  notices_.announce({0, failed_rank, false, reason});
 }
 
-void Team::stop(const std::string& reason) {
-  const auto guard = fabric_.reactor.lock();
-  hear_ending({0, fabric_.directory.rank, true, reason});
+void ProcessGroup::stop(const std::string& reason) {
+  const auto guard = transport_.reactor.lock();
+  hear_ending({0, transport_.peer_table.rank, true, reason});
 }
 
-void Team::lost(int member, const std::string& problem) {
+void ProcessGroup::lost(int group_rank, const std::string& problem) {
   // That member may only have followed another out. The notice with the real cause is on its way.
   constexpr std::chrono::milliseconds kTimeForNotice{500};
   await([] { return false; }, false, Clock::now() + kTimeForNotice);
-  abort(problem, layout_.ranks[member]);
-  check_next_step();
+  abort(problem, layout_.ranks[group_rank]);
+  throw_if_aborted();
   throw Error(ErrorKind::aborted, problem);
 }
 
-void Team::leave(const Ending& farewell) {
+void ProcessGroup::leave(const AbortNotice& leave_notice) {
   // A rank that leaves because another has keeps the blame where it belongs.
-  Ending ending = fatal_ && fatal_->culprit != fabric_.directory.rank ? *fatal_ : farewell;
-  ending.last_good_step = steps_;
-  notices_.leave(ending);
+  AbortNotice notice =
+      fatal_ && fatal_->failed_rank != transport_.peer_table.rank ? *fatal_ : leave_notice;
+  notice.last_good_sequence = steps_;
+  notices_.leave(notice);
 }
 
 }  // namespace hvd

@@ -16,11 +16,11 @@
 namespace hvd {
 
 // What the teams of one generation have in common.
-struct Fabric {
+struct TransportContext {
   const Settings& settings;
-  const Directory& directory;
+  const PeerTable& peer_table;
   Reactor& reactor;
-  Switchboard& switchboard;
+  Acceptor& acceptor;
 };
 
 // The members of one process set, connected: by shared memory within a node, by TCP between nodes,
@@ -28,29 +28,30 @@ struct Fabric {
 //
 // One thread at a time, the driver, moves data and waits; a method that others may call says so.
 // Every wait ends with data, with its deadline, or by throwing the team's ending.
-class Team {
+class ProcessGroup {
  public:
   struct Listener {
     // These two are called holding the reactor's lock.
     std::function<void()> summoned;
-    std::function<void(const Ending&)> ending;
+    std::function<void(const AbortNotice&)> notice;
     // Called by the driver before it sleeps in a wait that began at `since`, and again at the time
     // that it returns.
     std::function<Time(Time since)> sleeping;
   };
 
   // Collective. `serial` tells this team's connections from other teams'.
-  Team(const Fabric& fabric, uint64_t serial, std::vector<int> ranks, const Checkpoint& checkpoint);
+  ProcessGroup(const TransportContext& transport, uint64_t context_id, std::vector<int> ranks,
+               const CancelCheck& check_cancel);
   // Starts listening for notices. Those sent earlier are not lost.
   void listen(Listener listener);
 
-  [[nodiscard]] uint64_t serial() const { return serial_; }
+  [[nodiscard]] uint64_t context_id() const { return context_id_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] const Settings& settings() const { return fabric_.settings; }
-  [[nodiscard]] const Directory& directory() const { return fabric_.directory; }
-  [[nodiscard]] const Segment& segment() const { return *segment_; }
-  [[nodiscard]] std::string describe(int member) const {
-    return fabric_.directory.describe(layout_.ranks[member]);
+  [[nodiscard]] const Settings& settings() const { return transport_.settings; }
+  [[nodiscard]] const PeerTable& peer_table() const { return transport_.peer_table; }
+  [[nodiscard]] const SharedRegion& region() const { return *region_; }
+  [[nodiscard]] std::string describe(int group_rank) const {
+    return transport_.peer_table.describe(layout_.ranks[group_rank]);
   }
 
   // Every member must change it at the same step, when none is still using the window.
@@ -74,11 +75,12 @@ class Team {
   // sleeper has one between saying that it sleeps and looking for news. Such fences have one order,
   // and the later of the two sees what came before the earlier. The news may be a third rank's, if
   // that rank's fence is known to be earlier than the caller's.
-  void wake(int place) {
-    if (segment_->seat(place).sleep.load(std::memory_order_relaxed) != Seat::awake) rouse(place);
+  void wake(int local_index) {
+    if (region_->flags(local_index).sleep.load(std::memory_order_relaxed) != RankFlags::awake)
+      rouse(local_index);
   }
   // Any thread: makes this rank's driver look again.
-  void wake_driver();
+  void wake_progress();
 
   // ---- Moving data ----
 
@@ -86,23 +88,23 @@ class Team {
   void sync_local();
   // The same, which also says whether all gave true. Another barrier must precede the next one.
   bool all_local(bool vote);
-  [[nodiscard]] const Hatch& hatch() const { return hatch_; }
+  [[nodiscard]] const DescriptorSocket& descriptor_socket() const { return descriptor_socket_; }
   // The local members that have not reached this rank's latest barrier, and have no excuse.
-  [[nodiscard]] std::vector<int> laggards() const;
+  [[nodiscard]] std::vector<int> stragglers() const;
   // The window, once no local member is still reading an earlier algorithm's data from it.
-  std::byte* claim_window();
+  std::byte* claim_staging();
   // Call when all local members are known to have left the window.
-  void window_is_free() { window_in_use_ = false; }
+  void release_staging() { staging_in_use_ = false; }
 
   // Made at first use, which both ends must come to. A later member dials, an earlier one waits.
-  enum class Tenure { lasting, passing };
-  const Descriptor& data_link(int member, Tenure tenure);
+  enum class Lifetime { persistent, transient };
+  const Descriptor& data_link(int group_rank, Lifetime lifetime);
   // Both ends of each must have done this before either asks for it again.
   void close_passing_links() { passing_links_.clear(); }
-  void set_on_network(bool is) { my_seat().on_network.store(is, std::memory_order_relaxed); }
+  void set_on_network(bool is) { my_flags().on_network.store(is, std::memory_order_relaxed); }
   // Returns whether `move_some()` soon became true. It is not tried where a caller is computing.
-  template <typename Move>
-  bool spin_on_network(Move& move_some) {
+  template <typename Copy>
+  bool spin_on_network(Copy& move_some) {
     return !in_background_ && spin_until(move_some);
   }
   // Sleeps until a socket may be ready, in a wait that has seen no progress since `since`.
@@ -110,57 +112,58 @@ class Team {
   // For leaders: the link to a leader at a distance that is a power of two.
   [[nodiscard]] const Descriptor& agreement_link(int node) const;
   // Throws the best explanation for a broken connection.
-  [[noreturn]] void lost(int member, const std::string& problem);
-  [[noreturn]] void lost(int member, const Moved& last) {
-    lost(member, cat("lost the connection to ", describe(member), " (", last.problem(), ")"));
+  [[noreturn]] void lost(int group_rank, const std::string& problem);
+  [[noreturn]] void lost(int group_rank, const IoResult& last) {
+    lost(group_rank,
+         cat("lost the connection to ", describe(group_rank), " (", last.problem(), ")"));
   }
 
   // ---- Steps and endings ----
 
-  void finish_step() { my_seat().steps.store(++steps_, std::memory_order_release); }
+  void advance_sequence() { my_flags().steps.store(++steps_, std::memory_order_release); }
   // Throws if the step that comes next cannot be finished.
-  void check_next_step() {
+  void throw_if_aborted() {
     if (has_ending_.load(std::memory_order_acquire)) give_up_time(Clock::now());
   }
   // Any thread: calls every member to this round, even those that have nothing to wait for.
-  void summon(uint64_t round) { notices_.summon(round); }
-  [[nodiscard]] uint64_t summoned_round() const { return summoned_round_.load(); }
+  void send_wake_up(uint64_t round) { notices_.send_wake_up(round); }
+  [[nodiscard]] uint64_t wake_up_round() const { return summoned_round_.load(); }
   // Any thread: ends every wait of every member.
-  void abort(const std::string& reason, int culprit = -1);
+  void abort(const std::string& reason, int failed_rank = -1);
   // Any thread: ends this rank's waits.
   void stop(const std::string& reason);
   // The ending that a wait has thrown, if any.
-  [[nodiscard]] const std::optional<Ending>& fatal_ending() const { return fatal_; }
+  [[nodiscard]] const std::optional<AbortNotice>& fatal_notice() const { return fatal_; }
   // Once there is no driver any more: tells the others how far this rank got.
-  void leave(const Ending& farewell);
+  void leave(const AbortNotice& leave_notice);
 
  private:
   template <typename Ready>
   bool spin_until(Ready& ready);
   bool sleep_until(const std::function<bool()>& ready, Time deadline,
                    const std::vector<pollfd>* sockets);
-  void rouse(int place);
+  void rouse(int local_index);
   [[nodiscard]] bool shares_processor();
-  [[nodiscard]] Seat& my_seat() const { return segment_->seat(layout_.my_place); }
+  [[nodiscard]] RankFlags& my_flags() const { return region_->flags(layout_.local_index); }
 
-  void share_memory(const Checkpoint& checkpoint);
-  void link_leaders(const Checkpoint& checkpoint);
-  Descriptor connect(int member, LinkId::Purpose purpose, const Checkpoint& checkpoint);
+  void share_memory(const CancelCheck& check_cancel);
+  void link_leaders(const CancelCheck& check_cancel);
+  Descriptor connect(int group_rank, LinkId::Purpose purpose, const CancelCheck& check_cancel);
 
   bool hear_summons(uint64_t round);
-  bool hear_ending(const Ending& ending);
-  [[nodiscard]] Ending vanished(int member, int error) const;
+  bool hear_ending(const AbortNotice& notice);
+  [[nodiscard]] AbortNotice vanished(int group_rank, int error) const;
   // When a wait that began at `since` must be given up; throws if that time has come.
   Time give_up_time(Time since);
   // That, or the listener's alarm if it is earlier.
   Time wake_up_time(Time since);
 
-  Fabric fabric_;
-  uint64_t serial_;
+  TransportContext transport_;
+  uint64_t context_id_;
   Layout layout_;
-  std::unique_ptr<Segment> segment_;
-  Hatch hatch_;
-  Event leader_bell_;  // Wakes the leader when it sleeps in poll() instead of on its futex.
+  std::unique_ptr<SharedRegion> region_;
+  DescriptorSocket descriptor_socket_;
+  EventFd leader_bell_;  // Wakes the leader when it sleeps in poll() instead of on its futex.
   std::map<int, Descriptor> agreement_links_;  // By node.
   std::map<int, Descriptor> data_links_;       // By member, made on demand.
   std::map<int, Descriptor> passing_links_;    // The same.
@@ -170,14 +173,14 @@ class Team {
   bool in_background_ = false;
   uint64_t barriers_ = 0;
   uint64_t steps_ = 0;
-  bool window_in_use_ = false;
-  std::optional<Ending> fatal_;
+  bool staging_in_use_ = false;
+  std::optional<AbortNotice> fatal_;
 
   std::atomic<uint64_t> summoned_round_{0};
   std::atomic<bool> has_ending_{false};
-  Event ending_heard_;
+  EventFd ending_heard_;
   std::mutex fate_mutex_;
-  Fate fate_;
+  AbortState abort_state_;
   Listener listener_;
   NoticeTree notices_;  // Last, so that no notice arrives while the rest is destroyed.
 };
@@ -194,15 +197,15 @@ inline void relax_processor() {
 
 // Sleeping and waking cost tens of microseconds, so it pays to look for about that long first.
 template <typename Ready>
-bool Team::spin_until(Ready& ready) {
+bool ProcessGroup::spin_until(Ready& ready) {
   constexpr std::chrono::microseconds kSpinTime{100};
   constexpr int kLooksPerYield = 64;
-  constexpr int kCrowdedYields = 4;
-  constexpr std::chrono::microseconds kCrowdedTime{30};
-  if (fabric_.directory.crowded) {
+  constexpr int kOversubscribedYields = 4;
+  constexpr std::chrono::microseconds kOversubscribedTime{30};
+  if (transport_.peer_table.oversubscribed) {
     // Yields alone would be over at once on a core that nobody else wants.
-    const Time limit = Clock::now() + kCrowdedTime;
-    for (int i = 0; i < kCrowdedYields || Clock::now() < limit; ++i) {
+    const Time limit = Clock::now() + kOversubscribedTime;
+    for (int i = 0; i < kOversubscribedYields || Clock::now() < limit; ++i) {
       ::sched_yield();
       if (ready()) return true;
     }

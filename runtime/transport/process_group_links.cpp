@@ -18,7 +18,7 @@ using Purpose = LinkId::Purpose;
 constexpr int kLocalBranches = 16;
 
 void pass_memory(const Descriptor& socket, std::span<const int> shared, const std::string& receiver,
-                 const Checkpoint& checkpoint) {
+                 const CancelCheck& check_cancel) {
   while (!send_descriptors(socket, shared)) {
     if (errno == EPIPE || errno == ECONNRESET) {
       fail(ErrorKind::aborted, receiver, " left before it was given its host's shared memory");
@@ -26,14 +26,14 @@ void pass_memory(const Descriptor& socket, std::span<const int> shared, const st
     // The limit on open files also holds for all that a user's processes have sent each other and
     // not yet received.
     if (errno != ETOOMANYREFS) fail_errno("cannot pass shared memory to ", receiver);
-    checkpoint();
+    check_cancel();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 std::vector<Descriptor> receive_memory(const Descriptor& socket, size_t count, int sender_rank,
-                                       const std::string& sender, const Checkpoint& checkpoint) {
-  wait_for_socket(socket, POLLIN, checkpoint);
+                                       const std::string& sender, const CancelCheck& check_cancel) {
+  wait_for_socket(socket, POLLIN, check_cancel);
   auto received = receive_descriptors(socket, count);
   if (!received) {
     throw PeerUnreachable(sender_rank, cat(sender, " left before it shared its host's memory"));
@@ -47,13 +47,14 @@ std::vector<Descriptor> receive_memory(const Descriptor& socket, size_t count, i
 }  // namespace
 
 // The later member dials. Dialling needs only the peer's reactor, so no order of calls deadlocks.
-Descriptor Team::connect(int member, Purpose purpose, const Checkpoint& checkpoint) {
+Descriptor ProcessGroup::connect(int group_rank, Purpose purpose, const CancelCheck& check_cancel) {
   const Duration timeout = settings().failure_timeout;
-  const LinkId link{serial_, purpose, layout_.ranks[std::max(member, layout_.me)]};
-  Descriptor socket = member < layout_.me ? dial(fabric_.directory, layout_.ranks[member], link,
-                                                 timeout, checkpoint)
-                                          : fabric_.switchboard.await(link, checkpoint);
-  if (layout_.node_of[member] == layout_.my_node) return socket;
+  const LinkId link{context_id_, purpose, layout_.ranks[std::max(group_rank, layout_.group_rank)]};
+  Descriptor socket =
+      group_rank < layout_.group_rank
+          ? dial(transport_.peer_table, layout_.ranks[group_rank], link, timeout, check_cancel)
+          : transport_.acceptor.await(link, check_cancel);
+  if (layout_.node_of[group_rank] == layout_.node) return socket;
   tune_tcp(socket, timeout);
   if (purpose == Purpose::notices) {
     // Probes stop while data is unacknowledged. Data links cannot have this limit, because it also
@@ -64,8 +65,8 @@ Descriptor Team::connect(int member, Purpose purpose, const Checkpoint& checkpoi
   return socket;
 }
 
-void Team::link_leaders(const Checkpoint& checkpoint) {
-  const int node = layout_.my_node;
+void ProcessGroup::link_leaders(const CancelCheck& check_cancel) {
+  const int node = layout_.node;
   // Ascending, so that all dialling is done before any waiting.
   std::set<std::pair<int, Purpose>> wanted;
   if (node > 0) wanted.emplace((node - 1) / 2, Purpose::notices);
@@ -78,7 +79,7 @@ void Team::link_leaders(const Checkpoint& checkpoint) {
   }
   for (const auto& [other, purpose] : wanted) {
     const int leader = layout_.members[other][0];
-    Descriptor socket = connect(leader, purpose, checkpoint);
+    Descriptor socket = connect(leader, purpose, check_cancel);
     if (purpose == Purpose::notices) {
       unheard_neighbours_.emplace_back(leader, std::move(socket));
     } else {
@@ -88,53 +89,54 @@ void Team::link_leaders(const Checkpoint& checkpoint) {
 }
 
 // The sockets that carry the memory stay on as the local branches of the notice tree.
-void Team::share_memory(const Checkpoint& checkpoint) {
+void ProcessGroup::share_memory(const CancelCheck& check_cancel) {
   const std::vector<int>& local = layout_.local();
   Descriptor memory;
-  if (layout_.i_lead()) {
-    memory = Segment::create(layout_, settings());
-    if (local.size() > 1) hatch_ = Hatch::create();
+  if (layout_.is_leader()) {
+    memory = SharedRegion::create(layout_, settings());
+    if (local.size() > 1) descriptor_socket_ = DescriptorSocket::create();
   } else {
-    const int parent = local[(layout_.my_place - 1) / kLocalBranches];
-    Descriptor socket = connect(parent, Purpose::notices, checkpoint);
+    const int parent = local[(layout_.local_index - 1) / kLocalBranches];
+    Descriptor socket = connect(parent, Purpose::notices, check_cancel);
     std::vector<Descriptor> received =
-        receive_memory(socket, 4, layout_.ranks[parent], describe(parent), checkpoint);
-    hatch_ = {std::move(received[2]), std::move(received[3])};
+        receive_memory(socket, 4, layout_.ranks[parent], describe(parent), check_cancel);
+    descriptor_socket_ = {std::move(received[2]), std::move(received[3])};
     memory = std::move(received[0]);
-    leader_bell_ = Event(std::move(received[1]));
+    leader_bell_ = EventFd(std::move(received[1]));
     unheard_neighbours_.emplace_back(parent, std::move(socket));
   }
-  const std::array shared{memory.get(), leader_bell_.get(), hatch_.entrance.get(),
-                          hatch_.exit.get()};
-  const int first = kLocalBranches * layout_.my_place + 1;
-  for (int place = first; place < std::min(first + kLocalBranches, layout_.local_size()); ++place) {
-    Descriptor socket = connect(local[place], Purpose::notices, checkpoint);
-    pass_memory(socket, shared, describe(local[place]), checkpoint);
-    unheard_neighbours_.emplace_back(local[place], std::move(socket));
+  const std::array shared{memory.get(), leader_bell_.get(), descriptor_socket_.entrance.get(),
+                          descriptor_socket_.exit.get()};
+  const int first = kLocalBranches * layout_.local_index + 1;
+  for (int local_index = first;
+       local_index < std::min(first + kLocalBranches, layout_.local_size()); ++local_index) {
+    Descriptor socket = connect(local[local_index], Purpose::notices, check_cancel);
+    pass_memory(socket, shared, describe(local[local_index]), check_cancel);
+    unheard_neighbours_.emplace_back(local[local_index], std::move(socket));
   }
-  segment_ = std::make_unique<Segment>(memory, layout_, settings());
+  region_ = std::make_unique<SharedRegion>(memory, layout_, settings());
 }
 
-const Descriptor& Team::agreement_link(int node) const {
+const Descriptor& ProcessGroup::agreement_link(int node) const {
   return agreement_links_.at(node);
 }
 
-const Descriptor& Team::data_link(int member, Tenure tenure) {
-  const bool lasts = tenure == Tenure::lasting;
-  Descriptor& link = (lasts ? data_links_ : passing_links_)[member];
+const Descriptor& ProcessGroup::data_link(int group_rank, Lifetime lifetime) {
+  const bool lasts = lifetime == Lifetime::persistent;
+  Descriptor& link = (lasts ? data_links_ : passing_links_)[group_rank];
   if (link) return link;
   const Time since = Clock::now();
   try {
-    link = connect(member, lasts ? Purpose::data : Purpose::passing_data,
+    link = connect(group_rank, lasts ? Purpose::data : Purpose::transient_data,
                    [&] { wake_up_time(since); });
   } catch (const Error& error) {
     if (fatal_ || error.kind() != ErrorKind::aborted) throw;
-    lost(member, error.what());
+    lost(group_rank, error.what());
   }
   return link;
 }
 
-void Team::wait_for_sockets(std::vector<pollfd> sockets, Time since) {
+void ProcessGroup::wait_for_sockets(std::vector<pollfd> sockets, Time since) {
   // The event is cleared before the endings are judged, so a later one always ends the poll.
   if (has_ending_.load()) ending_heard_.clear();
   const Time limit = wake_up_time(since);

@@ -6,22 +6,22 @@ namespace hvd {
 namespace {
 
 // A sleeper is woken for this much, not for each packet, where it shares a core with computation.
-constexpr uint64_t kBytesPerWakeUp = 128 << 10;
+constexpr uint64_t kLowWaterBytes = 128 << 10;
 
 }  // namespace
 
-void Conveyor::Queue::push(const std::byte* data, size_t bytes) {
+void RemotePeers::Queue::push(const std::byte* data, size_t bytes) {
   parts.erase(parts.begin(), parts.begin() + static_cast<long>(std::exchange(first_part, 0)));
   parts.push_back({const_cast<std::byte*>(data), bytes});
   queued += bytes;
 }
 
-std::span<const iovec> Conveyor::Queue::waiting() const {
+std::span<const iovec> RemotePeers::Queue::waiting() const {
   return std::span(parts).subspan(first_part, std::min<size_t>(parts.size() - first_part, IOV_MAX));
 }
 
-void Conveyor::Queue::drop(size_t bytes) {
-  moved += bytes;
+void RemotePeers::Queue::drop(size_t bytes) {
+  io += bytes;
   while (bytes > 0) {
     iovec& part = parts[first_part];
     const size_t taken = std::min(bytes, part.iov_len);
@@ -31,81 +31,81 @@ void Conveyor::Queue::drop(size_t bytes) {
   }
 }
 
-void Conveyor::open(std::span<const int> members) {
+void RemotePeers::open(std::span<const int> members) {
   links_.clear();
-  for (const int member : members) links_.push_back({member});
+  for (const int group_rank : members) links_.push_back({group_rank});
   // Earlier members first: those links are dialled, and the others may have to be waited for.
-  std::ranges::sort(links_, {}, &Link::member);
-  links_.erase(std::ranges::unique(links_, {}, &Link::member).begin(), links_.end());
-  team_.set_on_network(true);
-  for (Link& link : links_) link.socket = &team_.data_link(link.member, tenure_);
-  team_.set_on_network(false);
+  std::ranges::sort(links_, {}, &Link::group_rank);
+  links_.erase(std::ranges::unique(links_, {}, &Link::group_rank).begin(), links_.end());
+  group_.set_on_network(true);
+  for (Link& link : links_) link.socket = &group_.data_link(link.group_rank, lifetime_);
+  group_.set_on_network(false);
 }
 
-Conveyor::Link& Conveyor::link_to(int member) {
-  return *std::ranges::lower_bound(links_, member, {}, &Link::member);
+RemotePeers::Link& RemotePeers::link_to(int group_rank) {
+  return *std::ranges::lower_bound(links_, group_rank, {}, &Link::group_rank);
 }
 
-void Conveyor::send(int member, const std::byte* data, size_t bytes) {
-  if (bytes > 0) link_to(member).out.push(data, bytes);
+void RemotePeers::send(int group_rank, const std::byte* data, size_t bytes) {
+  if (bytes > 0) link_to(group_rank).out.push(data, bytes);
 }
 
-void Conveyor::receive(int member, std::byte* data, size_t bytes) {
-  if (bytes > 0) link_to(member).in.push(data, bytes);
+void RemotePeers::receive(int group_rank, std::byte* data, size_t bytes) {
+  if (bytes > 0) link_to(group_rank).in.push(data, bytes);
 }
 
-bool Conveyor::pump() {
+bool RemotePeers::pump() {
   size_t bytes = 0;
   for (Link& link : links_) {
-    const auto account = [&](Queue& queue, const Moved& moved) {
-      if (moved.error != 0) team_.lost(link.member, moved);
-      queue.drop(moved.bytes);
-      bytes += moved.bytes;
+    const auto account = [&](Queue& queue, const IoResult& io) {
+      if (io.error != 0) group_.lost(link.group_rank, io);
+      queue.drop(io.bytes);
+      bytes += io.bytes;
     };
-    if (link.out.moved < link.out.queued) {
+    if (link.out.io < link.out.queued) {
       account(link.out, send_some(*link.socket, link.out.waiting()));
     }
     // What is not due yet can wait in the kernel, and is then still in cache when it is needed.
-    if (link.in.moved < link.in.due) {
+    if (link.in.io < link.in.due) {
       account(link.in, receive_some(*link.socket, link.in.waiting()));
     }
   }
   return bytes > 0;
 }
 
-bool Conveyor::has_caught_up() const {
+bool RemotePeers::has_caught_up() const {
   return std::ranges::all_of(links_, [](const Link& link) {
-    return link.out.moved >= link.out.due && link.in.moved >= link.in.due;
+    return link.out.io >= link.out.due && link.in.io >= link.in.due;
   });
 }
 
-void Conveyor::finish_previous_beat() {
+void RemotePeers::finish_previous_step() {
   for (Link& link : links_) {
     for (Queue* queue : {&link.out, &link.in}) {
       queue->due = std::exchange(queue->beat_start, queue->queued);
     }
   }
-  team_.set_on_network(true);
+  group_.set_on_network(true);
   const auto move_some = [this] { return pump(); };
   while (!has_caught_up()) {
-    if (pump() || team_.spin_on_network(move_some)) continue;
+    if (pump() || group_.spin_on_network(move_some)) continue;
     const Time since = Clock::now();
     do {
       sleep(since);
     } while (!pump());
   }
-  team_.set_on_network(false);
+  group_.set_on_network(false);
 }
 
-void Conveyor::finish() {
+void RemotePeers::finish() {
   for (Link& link : links_) {
     for (Queue* queue : {&link.out, &link.in}) queue->beat_start = queue->queued;
   }
-  finish_previous_beat();
+  finish_previous_step();
 }
 
-void Conveyor::swap(int to, std::span<const std::byte> outgoing, int from,
-                    std::span<std::byte> incoming) {
+void RemotePeers::swap(int to, std::span<const std::byte> outgoing, int from,
+                       std::span<std::byte> incoming) {
   const std::array ends{to, from};
   open({ends.begin() + (outgoing.empty() ? 1 : 0), ends.end() - (incoming.empty() ? 1 : 0)});
   send(to, outgoing.data(), outgoing.size());
@@ -113,15 +113,15 @@ void Conveyor::swap(int to, std::span<const std::byte> outgoing, int from,
   finish();
 }
 
-void Conveyor::sleep(Time since) {
+void RemotePeers::sleep(Time since) {
   std::vector<pollfd> sockets;
   for (const Link& link : links_) {
-    if (link.out.moved < link.out.queued) sockets.push_back({link.socket->get(), POLLOUT, 0});
-    if (link.in.moved >= link.in.due) continue;
-    set_wake_up_bytes(*link.socket, std::min(link.in.due - link.in.moved, kBytesPerWakeUp));
+    if (link.out.io < link.out.queued) sockets.push_back({link.socket->get(), POLLOUT, 0});
+    if (link.in.io >= link.in.due) continue;
+    set_receive_low_water(*link.socket, std::min(link.in.due - link.in.io, kLowWaterBytes));
     sockets.push_back({link.socket->get(), POLLIN, 0});
   }
-  team_.wait_for_sockets(std::move(sockets), since);
+  group_.wait_for_sockets(std::move(sockets), since);
 }
 
 }  // namespace hvd

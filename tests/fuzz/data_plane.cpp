@@ -43,31 +43,32 @@ void handshake(const std::string& noise) {
     }
     return message;
   };
-  Handshake caller(kSecret, 7, 1);
-  Handshake answerer(kSecret, 7, 1);
+  Handshake client(kSecret, 7, 1);
+  Handshake server(kSecret, 7, 1);
   const LinkId link{noise.size(), LinkId::Purpose::data, 0};
-  const auto claim = caller.claim(carry(answerer.answer(carry(caller.call()))), link);
-  const auto admitted = claim ? answerer.admit(carry(*claim)) : std::nullopt;
+  const auto client_proof =
+      client.client_proof(carry(server.server_hello(carry(client.client_hello()))), link);
+  const auto admitted = client_proof ? server.verify(carry(*client_proof)) : std::nullopt;
   require(changed ? !admitted : admitted == link, changed ? "a forgery passes" : "a peer does not");
 }
 
 // Each message is a member's number and its request.
 void requests(const std::string& bytes) {
   constexpr int kMembers = 3;
-  Matcher matcher(kMembers, [](int member) { return cat("rank ", member); });
+  Matcher matcher(kMembers, [](int group_rank) { return cat("rank ", group_rank); });
   std::vector<Match> matches;
   for (WireReader in(bytes); !in.done();) {
-    const int member = in.index() % kMembers;
+    const int group_rank = in.index() % kMembers;
     const std::string_view encoded = in.bytes();
     std::string once;
     std::string twice;
     Request::decode(encoded).encode(once);
     surely("a request cannot be read back", [&] { Request::decode(once).encode(twice); });
     require(once == twice, "a request changes when it is read and written");
-    matcher.hear(member, encoded, Time(), matches);
+    matcher.receive(group_rank, encoded, Time(), matches);
   }
   for (const Match& match : matches) {
-    require(match.submitted.at(match.last_member), "a match lacks its last member");
+    require(match.submitted.at(match.last_group_rank), "a match lacks its last member");
   }
   for (const Unmatched& waiting : matcher.unmatched_before(Time())) {
     require(!waiting.missing.empty(), "an operation waits for nobody");
@@ -116,7 +117,7 @@ struct Hearing {
 };
 
 // One neighbour sends `bytes` and hangs up, and another listens.
-Hearing hear(const std::string& bytes) {
+Hearing receive(const std::string& bytes) {
   Hearing hearing;
   auto [source, from_source] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
   auto [other, to_other] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
@@ -126,13 +127,13 @@ Hearing hear(const std::string& bytes) {
   };
   {
     NoticeTree tree(reactor(), {[&](uint64_t round) { return note(round); },
-                                [&](const Ending& e) {
-                                  return note(e.last_good_step, ' ', e.culprit,
+                                [&](const AbortNotice& e) {
+                                  return note(e.last_good_sequence, ' ', e.failed_rank,
                                               e.orderly ? " orderly " : " ", e.reason);
                                 },
                                 [&](int, int error) {
                                   hearing.error = error;
-                                  return Ending();
+                                  return AbortNotice();
                                 }});
     tree.add_neighbour(1, Descriptor(to_other.release(), "link"));
     tree.add_neighbour(2, Descriptor(from_source.release(), "link"));
@@ -146,17 +147,17 @@ Hearing hear(const std::string& bytes) {
 
 void notices(const std::string& bytes) {
   // More notices than this could fill the listening neighbour's socket.
-  const Hearing first = hear(bytes.substr(0, 512));
-  require(hear(first.passed_on).news == first.news, "news changes as it is passed on");
+  const Hearing first = receive(bytes.substr(0, 512));
+  require(receive(first.passed_on).news == first.news, "news changes as it is passed on");
   if (first.error == EPROTO) fail(ErrorKind::system, "a notice is malformed");
 }
 
-std::unique_ptr<Rendezvous> rendezvous_by(int rank, int size, Courier::Exchange exchange) {
-  return courier_rendezvous({"the input", rank, size, std::move(exchange)}, std::chrono::hours(1));
+std::unique_ptr<Bootstrap> bootstrap_by(int rank, int size, BootstrapAllgather::Exchange exchange) {
+  return allgather_bootstrap({"the input", rank, size, std::move(exchange)}, std::chrono::hours(1));
 }
 
 // The messages are an assignment's frame, then each rank's part of one exchange after another.
-void directory(const std::string& bytes) {
+void peer_table(const std::string& bytes) {
   const std::vector<std::string> messages = messages_in(bytes);
   frames::Decoder decoder;
   if (!messages.empty()) decoder.feed(with_length(messages[0]));
@@ -168,7 +169,7 @@ void directory(const std::string& bytes) {
   assignment->secret = random_bytes(assignment->secret.size());
 
   size_t next = 1;
-  const auto exchange = [&](const std::string& mine, const Checkpoint&) {
+  const auto exchange = [&](const std::string& mine, const CancelCheck&) {
     // Every rank is on our kernel and network stack, so that we listen only on loopback.
     std::string place;
     if (WireReader in(mine); next == 1) WireWriter(place).bytes(in.bytes()).bytes(in.bytes());
@@ -179,17 +180,17 @@ void directory(const std::string& bytes) {
     return all;
   };
   const int size = std::max<int>(1, std::ssize(assignment->host_of_rank));
-  Switchboard switchboard(reactor(), Handshake(kSecret, 0, 0));
-  const Directory formed = form_directory(*assignment, Settings(),
-                                          *rendezvous_by(0, size, exchange), switchboard, [] {});
-  require(std::ssize(formed.contacts) == size && formed.rank < size, "a rank has no contact");
-  for (const Contact& contact : formed.contacts) require(contact.node < size, "too many nodes");
+  Acceptor acceptor(reactor(), Handshake(kSecret, 0, 0));
+  const PeerTable formed =
+      discover_peers(*assignment, Settings(), *bootstrap_by(0, size, exchange), acceptor, [] {});
+  require(std::ssize(formed.by_rank) == size && formed.rank < size, "a rank has no contact");
+  for (const PeerAddress& peer : formed.by_rank) require(peer.node < size, "too many nodes");
 }
 
 // What the three ranks of another launcher's job say when they join.
-void courier(const std::string& bytes) {
-  const auto exchange = [&](const std::string&, const Checkpoint&) { return messages_in(bytes); };
-  const frames::Assignment mine = rendezvous_by(1, 3, exchange)->join([] {});
+void bootstrap(const std::string& bytes) {
+  const auto exchange = [&](const std::string&, const CancelCheck&) { return messages_in(bytes); };
+  const frames::Assignment mine = bootstrap_by(1, 3, exchange)->join([] {});
   require(mine.host_of_rank.size() == 3, "the job's size has changed");
   require(mine.local_rank < mine.local_size && mine.cross_rank < mine.cross_size, "a bad place");
 }
@@ -216,7 +217,7 @@ class Mpirun {
     replies.resize(std::min<size_t>(replies.size(), 32));
     replies.resize(replies.size() + 4);
     for (const std::string& reply : replies) write_all(ours_.get(), reply.substr(0, 1024) + '\n');
-    return pmi1_courier().exchange("mine", [] { found("it waits for more than it was sent"); });
+    return pmi1_allgather().exchange("mine", [] { found("it waits for more than it was sent"); });
   }
 
  private:
@@ -232,8 +233,9 @@ void pmi(const std::string& text) {
 }  // namespace
 
 Forms forms() {
-  return {{"handshake", handshake},  {"requests", requests}, {"round", round}, {"notices", notices},
-          {"peer_table", directory}, {"bootstrap", courier}, {"pmi", pmi}};
+  return {
+      {"handshake", handshake},   {"requests", requests},   {"round", round}, {"notices", notices},
+      {"peer_table", peer_table}, {"bootstrap", bootstrap}, {"pmi", pmi}};
 }
 
 }  // namespace hvd::fuzz

@@ -10,28 +10,28 @@ namespace {
 
 constexpr size_t kMeasurementsPerTrial = 5;
 // A smaller gain is more likely noise than a reason to leave a default.
-constexpr double kLeastGain = 1.03;
+constexpr double kMinGain = 1.03;
 
 std::string log_line(const Tuning& tuning, double score) {
-  return cat(tuning.chunk_bytes >> 10, ',', tuning.parcel_bytes >> 10, ',',
+  return cat(tuning.shm_chunk_bytes >> 10, ',', tuning.network_chunk_bytes >> 10, ',',
              std::round(score * 10) / 10, '\n');
 }
 
 }  // namespace
 
-Autotuner::Autotuner(const Autotune& budget, const Tuning& start, bool chunks_matter,
-                     bool parcels_matter)
+Autotuner::Autotuner(const Autotune& budget, const Tuning& start, bool tunes_shm,
+                     bool tunes_network)
     : budget_(budget), tuning_(start), best_(start) {
-  if (!budget.enabled || (!chunks_matter && !parcels_matter)) return;
+  if (!budget.enabled || (!tunes_shm && !tunes_network)) return;
   const auto add = [&](size_t Tuning::* size, std::initializer_list<size_t> kibibytes) {
     for (const size_t kib : kibibytes) {
       if (kib << 10 != start.*size) trials_.push_back({size, kib << 10});
     }
   };
-  trials_.push_back({&Tuning::chunk_bytes, start.chunk_bytes});
-  if (parcels_matter) add(&Tuning::parcel_bytes, {256, 1024, 512, 128, 2048});
-  if (chunks_matter) add(&Tuning::chunk_bytes, {128, 512, 256, 64, 1024, 32});
-  trials_.resize(std::min(trials_.size(), budget.most_samples));
+  trials_.push_back({&Tuning::shm_chunk_bytes, start.shm_chunk_bytes});
+  if (tunes_network) add(&Tuning::network_chunk_bytes, {256, 1024, 512, 128, 2048});
+  if (tunes_shm) add(&Tuning::shm_chunk_bytes, {128, 512, 256, 64, 1024, 32});
+  trials_.resize(std::min(trials_.size(), budget.max_samples));
 }
 
 bool Autotuner::count(size_t bytes) {
@@ -52,7 +52,7 @@ std::string Autotuner::measured(double microseconds) {
 
 std::string Autotuner::conclude_trial(double score) {
   std::string lines = log_line(tuning_, score);
-  if (score > best_score_ * kLeastGain) {
+  if (score > best_score_ * kMinGain) {
     best_ = tuning_;
     best_score_ = score;
   }

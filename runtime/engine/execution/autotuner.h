@@ -14,10 +14,10 @@ class Autotuner {
  public:
   static constexpr std::string_view kLogHeader = "chunk_kib,parcel_kib,score\n";
   // The sizes make no difference to smaller batches.
-  static constexpr size_t kLeastBatchBytes = size_t{256} << 10;
+  static constexpr size_t kMinBatchBytes = size_t{256} << 10;
 
   // Chunks matter where a node has several members, and parcels where there are several nodes.
-  Autotuner(const Autotune& budget, const Tuning& start, bool chunks_matter, bool parcels_matter);
+  Autotuner(const Autotune& budget, const Tuning& start, bool tunes_shm, bool tunes_network);
 
   [[nodiscard]] bool searching() const { return next_ < trials_.size(); }
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }

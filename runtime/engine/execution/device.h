@@ -20,15 +20,15 @@ inline constexpr std::chrono::milliseconds kLinger{250};
 
 // A process set at a moment when all its members are in the same DeviceBackend::run call. Its
 // collective methods must be called by all of them alike, and throw if a member is lost.
-class SetInStep {
+class HostCollectives {
  public:
-  virtual ~SetInStep() = default;
+  virtual ~HostCollectives() = default;
   // Identifies the set on every rank, and is never reused. The global set's is 0.
-  [[nodiscard]] virtual uint64_t serial() const = 0;
+  [[nodiscard]] virtual uint64_t context_id() const = 0;
   [[nodiscard]] virtual const std::vector<int>& ranks() const = 0;
-  [[nodiscard]] virtual int my_member() const = 0;
+  [[nodiscard]] virtual int my_group_rank() const = 0;
   // "rank 3 on host2"
-  [[nodiscard]] virtual std::string describe(int member) const = 0;
+  [[nodiscard]] virtual std::string describe(int group_rank) const = 0;
 
   // Collective: everyone's bytes, by member.
   virtual std::vector<std::string> exchange(const std::string& mine) = 0;
@@ -51,7 +51,7 @@ class DeviceBackend {
   // inputs and outputs are null stands in for a rank that has joined: it was not accept()ed, its
   // device is the one given to join (maybe -1), and it contributes the neutral element.
   // Returns whether a batch now waits for a turn, which must be the same on all members.
-  virtual bool run(SetInStep& set, std::vector<OperationPtr> operations) = 0;
+  virtual bool run(HostCollectives& set, std::vector<OperationPtr> operations) = 0;
 
   // For the global set: takes over one operation that has not been agreed, as its next batch and
   // with its turn. Sets launched_ahead, or returns false if the operation would need the other
@@ -69,12 +69,12 @@ class DeviceBackend {
 
   // The next turn goes to this set's oldest waiting batch, which run() may be about to deliver on
   // another thread. Only members are told.
-  virtual void grant_turn(uint64_t serial) = 0;
+  virtual void grant_launch(uint64_t context_id) = 0;
 
   // The set has been removed on all ranks; batches that it has delivered still run.
-  virtual void forget_set(uint64_t serial) = 0;
+  virtual void forget_set(uint64_t context_id) = 0;
   // Whether any of those has yet to run, so that this rank must still be told of the set's turns.
-  [[nodiscard]] virtual bool has_batches_of(uint64_t serial) = 0;
+  [[nodiscard]] virtual bool has_batches_of(uint64_t context_id) = 0;
 
   // This rank is about to shut down, and the engines still run. Waits briefly for accepted
   // operations to be issued: ranks that left in the middle of a round would not agree on whether it
@@ -83,7 +83,7 @@ class DeviceBackend {
 
   // The global set has ended, as it does when any rank shuts down. Batches that have had their turn
   // still run, and all others fail.
-  virtual void end_turns(const Error& reason) = 0;
+  virtual void end_grants(const Error& reason) = 0;
 
   // A rank is gone without hvd_shutdown. Called on a thread that must not block.
   virtual void peer_died(const Error& error) = 0;

@@ -13,7 +13,7 @@ namespace {
 // With a payload every rank reads every rank's data. Beyond this much in all, slices are faster.
 constexpr size_t kAllPayloadsBytes = size_t{64} << 10;
 
-Formula formula_of(const Request& request, const TensorSpec& tensor) {
+ReduceSpec reduce_spec_of(const Request& request, const TensorSpec& tensor) {
   return {tensor.dtype, request.reduce_op, request.prescale, request.postscale};
 }
 
@@ -39,21 +39,21 @@ void provide_buffers(Operation& op) {
 }
 
 void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
-               std::span<Pieces> by_member) {
-  for (size_t member = 0; member < by_member.size(); ++member) {
-    const Share rows = share_of(tensor.rows(), by_member.size(), member);
-    by_member[member].append(
+               std::span<ScatterGatherList> by_member) {
+  for (size_t group_rank = 0; group_rank < by_member.size(); ++group_rank) {
+    const Range rows = part_of(tensor.rows(), by_member.size(), group_rank);
+    by_member[group_rank].append(
         static_cast<const std::byte*>(buffer.input) + rows.begin * tensor.row_bytes(),
-        member == me ? buffer.output : nullptr, rows.size() * tensor.row_elements());
+        group_rank == me ? buffer.output : nullptr, rows.size() * tensor.row_elements());
   }
 }
 
 // The round has told everything about members who split evenly. Any other costs an exchange.
-std::vector<int64_t> splits_for_me(Team& team, const Operation& op) {
+std::vector<int64_t> splits_for_me(ProcessGroup& group, const Operation& op) {
   std::vector<int64_t> splits;
   splits.reserve(op.rows_by_member.size());
   for (const std::vector<int64_t>& range : op.rows_by_member) {
-    if (range.at(0) != range.at(1)) return alltoall_numbers(team, op.request.numbers);
+    if (range.at(0) != range.at(1)) return alltoall_numbers(group, op.request.numbers);
     splits.push_back(range[0]);
   }
   return splits;
@@ -71,9 +71,9 @@ void for_each_tensor(const auto& operations, Visit visit) {
 }  // namespace
 
 void HostExecutor::measure_results(Operation& op) {
-  const Layout& layout = team_.layout();
-  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(team_, op);
-  op.measure_results(layout.ranks.size(), layout.me);
+  const Layout& layout = group_.layout();
+  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(group_, op);
+  op.measure_results(layout.ranks.size(), layout.group_rank);
 }
 
 void HostExecutor::run_on_host(std::span<Operation* const> operations) {
@@ -88,39 +88,39 @@ void HostExecutor::run_on_host(std::span<Operation* const> operations) {
 
 void HostExecutor::reduce(std::span<Operation* const> operations) {
   struct Batch {
-    Formula formula;
-    Pieces copied;
-    std::vector<Resident> residents;
-    std::vector<Pieces> scattered;  // By member.
+    ReduceSpec reduce_spec;
+    ScatterGatherList copied;
+    std::vector<SharedTensor> shared;
+    std::vector<ScatterGatherList> scattered;  // By member.
   };
   std::vector<Batch> batches;
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (!is_plain_reduction(request)) return;
-        const Formula formula = formula_of(request, tensor);
-        const Pieces empty(size_of(tensor.dtype));
-        auto batch = std::ranges::find(batches, formula, &Batch::formula);
-        if (batch == batches.end()) batch = batches.insert(batch, {formula, empty, {}, {}});
+        const ReduceSpec reduce_spec = reduce_spec_of(request, tensor);
+        const ScatterGatherList empty(size_of(tensor.dtype));
+        auto batch = std::ranges::find(batches, reduce_spec, &Batch::reduce_spec);
+        if (batch == batches.end()) batch = batches.insert(batch, {reduce_spec, empty, {}, {}});
         if (request.kind == OpKind::reducescatter) {
           batch->scattered.resize(ranks().size(), empty);
-          deal_rows(tensor, buffer, my_member(), batch->scattered);
-        } else if (tensor.resident) {
-          batch->residents.push_back(
+          deal_rows(tensor, buffer, my_group_rank(), batch->scattered);
+        } else if (tensor.is_shared) {
+          batch->shared.push_back(
               {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
         } else {
           batch->copied.append(buffer.input, buffer.output, tensor.elements());
         }
       });
   for (const Batch& batch : batches) {
-    if (!batch.residents.empty()) allreduce_.run(batch.formula, batch.residents);
-    allreduce_.run(batch.formula, batch.copied);
-    allreduce_.scatter(batch.formula, batch.scattered);
+    if (!batch.shared.empty()) allreduce_.run(batch.reduce_spec, batch.shared);
+    allreduce_.run(batch.reduce_spec, batch.copied);
+    allreduce_.scatter(batch.reduce_spec, batch.scattered);
   }
 }
 
 // Broadcasts and allgathers are all bytes from some member to everyone, so they fuse into one.
 void HostExecutor::gather(std::span<Operation* const> operations) {
-  std::vector<Pieces> by_member;
+  std::vector<ScatterGatherList> by_member;
   for (const Operation* op : operations) {
     const Request& request = op->request;
     if (request.kind != OpKind::broadcast && request.kind != OpKind::allgather) continue;
@@ -128,38 +128,39 @@ void HostExecutor::gather(std::span<Operation* const> operations) {
     for (size_t i = 0; i < op->buffers.size(); ++i) {
       const Buffer& buffer = op->buffers[i];
       auto* output = static_cast<std::byte*>(buffer.output);
-      const auto append = [&](size_t member, size_t bytes) {
-        const bool mine = static_cast<int>(member) == my_member();
-        by_member[member].append(mine ? buffer.input : nullptr, output, bytes);
+      const auto append = [&](size_t group_rank, size_t bytes) {
+        const bool mine = static_cast<int>(group_rank) == my_group_rank();
+        by_member[group_rank].append(mine ? buffer.input : nullptr, output, bytes);
         output += bytes;
       };
       if (request.kind == OpKind::broadcast) {
         append(std::ranges::lower_bound(ranks(), request.root_rank) - ranks().begin(),
                buffer.result_bytes);
       }
-      for (size_t member = 0; member < op->rows_by_member.size(); ++member) {
-        append(member, op->rows_by_member[member][i] * request.tensors[i].row_bytes());
+      for (size_t group_rank = 0; group_rank < op->rows_by_member.size(); ++group_rank) {
+        append(group_rank, op->rows_by_member[group_rank][i] * request.tensors[i].row_bytes());
       }
     }
   }
-  gather_to_all(team_, by_member);
+  gather_to_all(group_, by_member);
 }
 
 void HostExecutor::run_alltoall(const Operation& op) {
   const size_t row_bytes = op.request.tensors[0].row_bytes();
-  Traffic traffic{.to = [&](int member) { return op.request.numbers[member] * row_bytes; },
-                  .from = [&](int member) { return op.received_splits[member] * row_bytes; }};
-  for (const int member : team_.layout().local()) {
-    traffic.largest = std::max(traffic.largest, op.rows_by_member[member].at(1) * row_bytes);
+  AlltoallSizes sizes{
+      .to = [&](int group_rank) { return op.request.numbers[group_rank] * row_bytes; },
+      .from = [&](int group_rank) { return op.received_splits[group_rank] * row_bytes; }};
+  for (const int group_rank : group_.layout().local()) {
+    sizes.largest = std::max(sizes.largest, op.rows_by_member[group_rank].at(1) * row_bytes);
   }
-  alltoall(team_, traffic, static_cast<const std::byte*>(op.buffers[0].input),
+  alltoall(group_, sizes, static_cast<const std::byte*>(op.buffers[0].input),
            static_cast<std::byte*>(op.buffers[0].output));
 }
 
 // Never fused with other operations: the slices would move, and with them the dot products' bits.
 void HostExecutor::run_adasum(const Operation& op) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
-    std::vector<Pieces::Piece> tensors;
+    std::vector<ScatterGatherList::Piece> tensors;
     for_each_tensor(
         std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
           if (tensor.dtype != dtype) return;
@@ -167,28 +168,30 @@ void HostExecutor::run_adasum(const Operation& op) {
                              static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
         });
     if (tensors.empty()) continue;
-    adasum(team_, allreduce_, formula_of(op.request, {dtype, {}}), tensors, op.request.on_device);
+    adasum(group_, allreduce_, reduce_spec_of(op.request, {dtype, {}}), tensors,
+           op.request.on_device);
   }
 }
 
 std::vector<std::string> HostExecutor::exchange(const std::string& mine) {
   const auto gather_into = [&](const void* own, auto destination_of) {
-    std::vector<Pieces> by_member(ranks().size());
-    for (size_t member = 0; member < by_member.size(); ++member) {
-      const std::span<std::byte> to = destination_of(member);
-      by_member[member].append(static_cast<int>(member) == my_member() ? own : nullptr, to.data(),
-                               to.size());
+    std::vector<ScatterGatherList> by_member(ranks().size());
+    for (size_t group_rank = 0; group_rank < by_member.size(); ++group_rank) {
+      const std::span<std::byte> to = destination_of(group_rank);
+      by_member[group_rank].append(static_cast<int>(group_rank) == my_group_rank() ? own : nullptr,
+                                   to.data(), to.size());
     }
-    gather_to_all(team_, by_member);
+    gather_to_all(group_, by_member);
   };
   std::vector<uint64_t> sizes(ranks().size());
   const uint64_t size = mine.size();
-  gather_into(&size,
-              [&](size_t member) { return std::as_writable_bytes(std::span(&sizes[member], 1)); });
+  gather_into(&size, [&](size_t group_rank) {
+    return std::as_writable_bytes(std::span(&sizes[group_rank], 1));
+  });
   std::vector<std::string> all(ranks().size());
-  gather_into(mine.data(), [&](size_t member) {
-    all[member].resize(sizes[member]);
-    return std::as_writable_bytes(std::span(all[member]));
+  gather_into(mine.data(), [&](size_t group_rank) {
+    all[group_rank].resize(sizes[group_rank]);
+    return std::as_writable_bytes(std::span(all[group_rank]));
   });
   return all;
 }
@@ -201,7 +204,7 @@ size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) con
       return SIZE_MAX;
     }
     for (const TensorSpec& tensor : request.tensors) {
-      bytes += tensor.elements() * Reducer::wire_bytes_of(formula_of(request, tensor));
+      bytes += tensor.elements() * Reducer::wire_bytes_of(reduce_spec_of(request, tensor));
     }
     if (bytes * ranks().size() > kAllPayloadsBytes) return SIZE_MAX;
   }
@@ -213,7 +216,7 @@ void HostExecutor::pack_payload(std::span<const OperationPtr> operations, std::b
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (tensor.elements() == 0) return;
-        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        const Reducer& reducer = allreduce_.reducer_for(reduce_spec_of(request, tensor));
         reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
         payload += tensor.elements() * reducer.wire_bytes();
       });
@@ -223,7 +226,7 @@ void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
                                    std::span<const std::byte*> by_member) {
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        const Reducer& reducer = allreduce_.reducer_for(formula_of(request, tensor));
+        const Reducer& reducer = allreduce_.reducer_for(reduce_spec_of(request, tensor));
         allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
                                tensor.elements());
         for (const std::byte*& payload : by_member)

@@ -9,14 +9,16 @@
 namespace hvd {
 
 // Runs agreed operations on host memory, fusing those that are alike.
-class HostExecutor final : public SetInStep {
+class HostExecutor final : public HostCollectives {
  public:
-  explicit HostExecutor(Team& team) : team_(team), allreduce_(team) {}
+  explicit HostExecutor(ProcessGroup& group) : group_(group), allreduce_(group) {}
 
-  [[nodiscard]] uint64_t serial() const override { return team_.serial(); }
-  [[nodiscard]] const std::vector<int>& ranks() const override { return team_.layout().ranks; }
-  [[nodiscard]] int my_member() const override { return team_.layout().me; }
-  [[nodiscard]] std::string describe(int member) const override { return team_.describe(member); }
+  [[nodiscard]] uint64_t context_id() const override { return group_.context_id(); }
+  [[nodiscard]] const std::vector<int>& ranks() const override { return group_.layout().ranks; }
+  [[nodiscard]] int my_group_rank() const override { return group_.layout().group_rank; }
+  [[nodiscard]] std::string describe(int group_rank) const override {
+    return group_.describe(group_rank);
+  }
   std::vector<std::string> exchange(const std::string& mine) override;
   void run_on_host(std::span<Operation* const> operations) override;
 
@@ -37,7 +39,7 @@ class HostExecutor final : public SetInStep {
   void run_adasum(const Operation& op);
   void run_alltoall(const Operation& op);
 
-  Team& team_;
+  ProcessGroup& group_;
   Allreduce allreduce_;
 };
 

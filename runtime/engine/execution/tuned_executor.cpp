@@ -7,14 +7,16 @@
 
 namespace hvd {
 
-TunedExecutor::TunedExecutor(Team& team, HostExecutor& executor)
-    : team_(team),
+TunedExecutor::TunedExecutor(ProcessGroup& group, HostExecutor& executor)
+    : group_(group),
       executor_(executor),
-      tuner_(team.serial() == 0 ? team.directory().autotune : Autotune(), team.tuning(),
-             team.layout().size() > team.layout().nodes(), team.layout().nodes() > 1) {
-  if (team.serial() != 0 || team.layout().me != 0 || !team.directory().autotune.enabled) return;
-  open_log(team.settings().autotune_log);
-  if (team.layout().size() == 1)
+      tuner_(group.context_id() == 0 ? group.peer_table().autotune : Autotune(), group.tuning(),
+             group.layout().size() > group.layout().nodes(), group.layout().nodes() > 1) {
+  if (group.context_id() != 0 || group.layout().group_rank != 0 ||
+      !group.peer_table().autotune.enabled)
+    return;
+  open_log(group.settings().autotune_log);
+  if (group.layout().size() == 1)
     log(LogLevel::warning, "a job of one rank has nothing to autotune");
 }
 
@@ -32,7 +34,7 @@ void TunedExecutor::write_log(std::string_view lines) {
 }
 
 void TunedExecutor::run(std::span<Operation* const> batch, size_t bytes) {
-  if (!tuner_.searching() || bytes < Autotuner::kLeastBatchBytes) {
+  if (!tuner_.searching() || bytes < Autotuner::kMinBatchBytes) {
     return executor_.run_on_host(batch);
   }
   const Time begin = Clock::now();
@@ -48,10 +50,10 @@ void TunedExecutor::run(std::span<Operation* const> batch, size_t bytes) {
     slowest = std::max(slowest, WireReader(theirs).real());
   }
   write_log(tuner_.measured(slowest));
-  const Tuning& tuning = team_.tuning() = tuner_.tuning();
-  if (tuner_.searching() || team_.layout().me != 0) return;
-  log(LogLevel::info, cat("autotuning chose chunks of ", tuning.chunk_bytes >> 10,
-                          " KiB and parcels of ", tuning.parcel_bytes >> 10, " KiB"));
+  const Tuning& tuning = group_.tuning() = tuner_.tuning();
+  if (tuner_.searching() || group_.layout().group_rank != 0) return;
+  log(LogLevel::info, cat("autotuning chose chunks of ", tuning.shm_chunk_bytes >> 10,
+                          " KiB and parcels of ", tuning.network_chunk_bytes >> 10, " KiB"));
 }
 
 }  // namespace hvd

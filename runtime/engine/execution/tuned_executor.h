@@ -10,7 +10,7 @@ namespace hvd {
 class TunedExecutor {
  public:
   // Throws if the log cannot be opened.
-  TunedExecutor(Team& team, HostExecutor& executor);
+  TunedExecutor(ProcessGroup& group, HostExecutor& executor);
 
   // Collective. `bytes` is the batch's size as all members count it.
   void run(std::span<Operation* const> batch, size_t bytes);
@@ -19,7 +19,7 @@ class TunedExecutor {
   void open_log(const std::string& path);
   void write_log(std::string_view lines);
 
-  Team& team_;
+  ProcessGroup& group_;
   HostExecutor& executor_;
   Autotuner tuner_;
   Duration elapsed_{};

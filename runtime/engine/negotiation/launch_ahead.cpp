@@ -72,11 +72,11 @@ void LaunchPredictor::record(const Request& request) {
   recent_.pop_front();
 }
 
-std::vector<OperationPtr> LaunchSequencer::take_batch(uint64_t places) {
-  if (places_taken_ == places) return std::exchange(held_, {});
-  auto next = launched_.extract(places_taken_ + 1);
+std::vector<OperationPtr> LaunchSequencer::take_batch(uint64_t count) {
+  if (taken_ == count) return std::exchange(held_, {});
+  auto next = launched_.extract(taken_ + 1);
   if (next.empty()) return {};
-  ++places_taken_;
+  ++taken_;
   return {std::move(next.mapped())};
 }
 

@@ -55,16 +55,16 @@ class LaunchSequencer {
  public:
   // An operation that some rank launched ahead, and its place among those, counted from 1. It is
   // null if this rank did, and so has nothing left to launch.
-  void add_launched(uint64_t place, OperationPtr op) { launched_[place] = std::move(op); }
+  void add_launched(uint64_t index, OperationPtr op) { launched_[index] = std::move(op); }
   void add(OperationPtr op) { held_.push_back(std::move(op)); }
 
   // The next batch, or none. `places` is how many launches ahead all ranks have heard of. Each of
   // those is a batch of its own.
-  std::vector<OperationPtr> take_batch(uint64_t places);
+  std::vector<OperationPtr> take_batch(uint64_t count);
 
  private:
   std::map<uint64_t, OperationPtr> launched_;
-  uint64_t places_taken_ = 0;
+  uint64_t taken_ = 0;
   std::vector<OperationPtr> held_;
 };
 

@@ -74,14 +74,14 @@ Matcher::EntryRef Matcher::next_of_name(EntryRef entry) {
 }
 
 // A member's requests of one name go to that name's entries in turn.
-Matcher::EntryRef Matcher::entry_for(int member, std::string_view encoded, Time now) {
+Matcher::EntryRef Matcher::entry_for(int group_rank, std::string_view encoded, Time now) {
   const auto known = by_name_.find(Request::name_in(encoded));
   for (auto entry = known != by_name_.end() ? known->second : entries_.end();
        entry != entries_.end();) {
     const Match& match = entry->match;
-    if (!match.submitted[member]) return entry;
-    if (match.launch_place == 0 || !match.launched[member]) {
-      fail(ErrorKind::system, describe_(member), " announced '", match.request.name, "' twice");
+    if (!match.submitted[group_rank]) return entry;
+    if (match.launch_index == 0 || !match.launched[group_rank]) {
+      fail(ErrorKind::system, describe_(group_rank), " announced '", match.request.name, "' twice");
     }
     entry->name_is_reused = true;
     entry = next_of_name(entry);
@@ -90,45 +90,45 @@ Matcher::EntryRef Matcher::entry_for(int member, std::string_view encoded, Time 
   Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
   if (match.request.is_uneven()) match.rows_by_member.resize(members);
   const auto added =
-      entries_.insert(entries_.end(), {std::move(match), std::string(encoded), member, 0, now});
+      entries_.insert(entries_.end(), {std::move(match), std::string(encoded), group_rank, 0, now});
   by_name_.emplace(added->match.request.name, added);
   return added;
 }
 
-void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches,
-                   bool launched) {
+void Matcher::receive(int group_rank, std::string_view encoded, Time now,
+                      std::vector<Match>& matches, bool launched) {
   const size_t members = joined_.size();
-  const auto entry = entry_for(member, encoded, now);
+  const auto entry = entry_for(group_rank, encoded, now);
   Match& match = entry->match;
-  if (launched && match.launch_place == 0) {
-    match.launch_place = ++launch_places_;
+  if (launched && match.launch_index == 0) {
+    match.launch_index = ++launches_ahead_;
     match.launched.resize(members);
     ++unmatched_launches_;
   }
-  if (launched) match.launched[member] = true;
-  match.submitted[member] = true;
-  match.last_member = member;
-  ++entry->heard;
+  if (launched) match.launched[group_rank] = true;
+  match.submitted[group_rank] = true;
+  match.last_group_rank = group_rank;
+  ++entry->received;
 
   const std::optional<Request> own =
       encoded == entry->encoded ? std::nullopt : std::optional(Request::decode(encoded));
   if (const auto difference =
           own && match.problem.empty() ? compare(match.request, *own) : std::nullopt) {
     match.problem = cat("Mismatched ", difference->what, " in '", match.request.name,
-                        "': ", describe_(entry->first_member), " has ", difference->first, ", but ",
-                        describe_(member), " has ", difference->second);
+                        "': ", describe_(entry->first_group_rank), " has ", difference->first,
+                        ", but ", describe_(group_rank), " has ", difference->second);
   }
   for (size_t i = 0; own && match.problem.empty() && i < own->tensors.size(); ++i) {
-    if (!own->tensors[i].resident) match.request.tensors[i].resident = false;
+    if (!own->tensors[i].is_shared) match.request.tensors[i].is_shared = false;
   }
   if (match.request.is_uneven())
-    match.rows_by_member[member] = (own ? *own : match.request).own_rows();
+    match.rows_by_member[group_rank] = (own ? *own : match.request).own_rows();
 
   if (match.request.kind != OpKind::join) {
     if (is_complete(*entry)) conclude(entry, matches);
     return;
   }
-  joined_[member] = true;
+  joined_[group_rank] = true;
   ++joined_count_;
   for (auto other = entries_.begin(); other != entries_.end();) {
     other = other != entry && is_complete(*other) ? conclude(other, matches) : std::next(other);
@@ -141,9 +141,9 @@ void Matcher::hear(int member, std::string_view encoded, Time now, std::vector<M
 }
 
 bool Matcher::is_complete(const Entry& entry) const {
-  if (entry.heard + joined_count_ < joined_.size()) return false;
-  for (size_t member = 0; member < joined_.size(); ++member) {
-    if (!entry.match.submitted[member] && !joined_[member]) return false;
+  if (entry.received + joined_count_ < joined_.size()) return false;
+  for (size_t group_rank = 0; group_rank < joined_.size(); ++group_rank) {
+    if (!entry.match.submitted[group_rank] && !joined_[group_rank]) return false;
   }
   return true;
 }
@@ -151,22 +151,22 @@ bool Matcher::is_complete(const Entry& entry) const {
 Matcher::EntryRef Matcher::conclude(EntryRef entry, std::vector<Match>& matches) {
   Match& match = entry->match;
   const OpKind kind = match.request.kind;
-  if (entry->heard < joined_.size() && match.problem.empty() && kind != OpKind::allreduce &&
+  if (entry->received < joined_.size() && match.problem.empty() && kind != OpKind::allreduce &&
       kind != OpKind::barrier) {
     const auto absent = std::find(match.submitted.begin(), match.submitted.end(), false);
     match.problem = cat("'", match.request.name, "' cannot run, because ",
                         describe_(static_cast<int>(absent - match.submitted.begin())),
                         " has called join(), during which only allreduce is supported");
   }
-  if (entry->heard < joined_.size()) {
-    for (TensorSpec& tensor : match.request.tensors) tensor.resident = false;
+  if (entry->received < joined_.size()) {
+    for (TensorSpec& tensor : match.request.tensors) tensor.is_shared = false;
   }
   // Entries of one name are complete in their order, so this one is the first.
   by_name_.erase(match.request.name);
   if (const auto next = next_of_name(entry); next != entries_.end()) {
     by_name_.emplace(next->match.request.name, next);
   }
-  if (match.launch_place != 0) --unmatched_launches_;
+  if (match.launch_index != 0) --unmatched_launches_;
   matches.push_back(std::move(match));
   return entries_.erase(entry);
 }
@@ -178,20 +178,20 @@ std::vector<Unmatched> Matcher::unmatched_before(Time limit) const {
     if (entry.match.request.kind == OpKind::join) continue;
     Unmatched& unmatched =
         result.emplace_back(Unmatched{entry.match.request.name, entry.since, {}});
-    for (size_t member = 0; member < joined_.size(); ++member) {
-      if (!entry.match.submitted[member] && !joined_[member]) {
-        unmatched.missing.push_back(static_cast<int>(member));
+    for (size_t group_rank = 0; group_rank < joined_.size(); ++group_rank) {
+      if (!entry.match.submitted[group_rank] && !joined_[group_rank]) {
+        unmatched.missing.push_back(static_cast<int>(group_rank));
       }
     }
   }
   return result;
 }
 
-std::optional<Matcher::MissedLaunch> Matcher::launch_missed_by(int member) const {
-  if (unmatched_launches_ == 0 || joined_[member]) return std::nullopt;
+std::optional<Matcher::MissedLaunch> Matcher::launch_missed_by(int group_rank) const {
+  if (unmatched_launches_ == 0 || joined_[group_rank]) return std::nullopt;
   for (const Entry& entry : entries_) {
     const Match& match = entry.match;
-    if (match.launch_place == 0 || match.submitted[member]) continue;
+    if (match.launch_index == 0 || match.submitted[group_rank]) continue;
     const auto launcher = std::ranges::find(match.launched, true) - match.launched.begin();
     return MissedLaunch{match.request.name, entry.since, static_cast<int>(launcher)};
   }

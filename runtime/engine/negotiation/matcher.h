@@ -19,9 +19,9 @@ struct Match {
   std::string problem;  // If not empty, why the operation cannot run.
   std::vector<std::vector<int64_t>> rows_by_member;
   std::vector<bool> submitted;  // By member.
-  int last_member = 0;          // Whose request completed it.
+  int last_group_rank = 0;      // Whose request completed it.
   // If any member launched it ahead: its place among such operations, from 1, and who did.
-  uint64_t launch_place = 0;
+  uint64_t launch_index = 0;
   std::vector<bool> launched;
 };
 
@@ -42,10 +42,10 @@ class Matcher {
 
   // Appends to `matches` whatever this encoded request completes.
   // A member that has `launched` the operation ahead may use its name again before the match.
-  void hear(int member, std::string_view encoded, Time now, std::vector<Match>& matches,
-            bool launched = false);
+  void receive(int group_rank, std::string_view encoded, Time now, std::vector<Match>& matches,
+               bool launched = false);
 
-  [[nodiscard]] uint64_t launch_places() const { return launch_places_; }
+  [[nodiscard]] uint64_t launches_ahead() const { return launches_ahead_; }
   [[nodiscard]] bool has_unmatched_launches() const { return unmatched_launches_ > 0; }
   // The first operation that others have launched ahead, and that `member` has yet to submit.
   struct MissedLaunch {
@@ -53,7 +53,7 @@ class Matcher {
     Time since;
     int launcher = 0;
   };
-  [[nodiscard]] std::optional<MissedLaunch> launch_missed_by(int member) const;
+  [[nodiscard]] std::optional<MissedLaunch> launch_missed_by(int group_rank) const;
 
   [[nodiscard]] bool anyone_joined() const { return joined_count_ > 0; }
   // Oldest first. A join is left out: it is meant to wait.
@@ -64,14 +64,14 @@ class Matcher {
   struct Entry {
     Match match;
     std::string encoded;
-    int first_member = 0;
-    size_t heard = 0;
+    int first_group_rank = 0;
+    size_t received = 0;
     Time since;
     bool name_is_reused = false;  // A later entry has the same name.
   };
   using EntryRef = std::list<Entry>::iterator;
 
-  EntryRef entry_for(int member, std::string_view encoded, Time now);
+  EntryRef entry_for(int group_rank, std::string_view encoded, Time now);
   EntryRef next_of_name(EntryRef entry);
 
   [[nodiscard]] bool is_complete(const Entry& entry) const;
@@ -82,7 +82,7 @@ class Matcher {
   std::unordered_map<std::string_view, EntryRef> by_name_;  // The first entry of each name.
   std::vector<bool> joined_;
   size_t joined_count_ = 0;
-  uint64_t launch_places_ = 0;
+  uint64_t launches_ahead_ = 0;
   size_t unmatched_launches_ = 0;
 };
 

@@ -14,8 +14,8 @@ enum Flags : uint8_t {
 
 constexpr char kRequestRecord = 'r';
 constexpr char kLaunchedRecord = 'l';
-constexpr char kTurnRecord = 't';
-constexpr char kRefusalRecord = 'x';
+constexpr char kGrantRecord = 't';
+constexpr char kMismatchRecord = 'x';
 
 // A message starts with the piece's length, and the flags below that.
 using Head = uint32_t;
@@ -26,31 +26,33 @@ constexpr size_t kAllRequestsBytes = size_t{128} << 10;
 
 }  // namespace
 
-Negotiator::Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer)
-    : layout_(team.layout()),
-      board_(board),
+Negotiator::Negotiator(ProcessGroup& group, ControlAllgather& control, HostExecutor& executor,
+                       const Tracer& tracer)
+    : layout_(group.layout()),
+      control_(control),
       executor_(executor),
       tracer_(tracer),
-      matcher_(layout_.size(), [&team](int member) { return team.describe(member); }),
+      matcher_(layout_.size(), [&group](int group_rank) { return group.describe(group_rank); }),
       unread_(layout_.size()),
       payloads_(layout_.size()) {}
 
-void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns) {
+void Negotiator::post(std::vector<OperationPtr>& operations,
+                      std::span<const uint64_t> launch_requests) {
   posted_.clear();
   posted_.swap(operations);
   // While a launch is unmatched, one name may mean different operations on different members.
-  bool plain =
-      unsent_.empty() && turns.empty() && !posted_.empty() && !matcher_.has_unmatched_launches();
+  bool plain = unsent_.empty() && launch_requests.empty() && !posted_.empty() &&
+               !matcher_.has_unmatched_launches();
   for (const OperationPtr& op : posted_) {
     const char type = op->launched_ahead ? kLaunchedRecord : kRequestRecord;
     append_with_length(unsent_, [&] { op->request.encode(unsent_ += type); });
     plain = plain && op->request.kind != OpKind::join && !op->launched_ahead;
   }
-  for (const uint64_t serial : turns) {
-    append_with_length(unsent_, [&] { WireWriter(unsent_ += kTurnRecord).number(serial); });
+  for (const uint64_t context_id : launch_requests) {
+    append_with_length(unsent_, [&] { WireWriter(unsent_ += kGrantRecord).number(context_id); });
   }
 
-  const std::span<char> draft = board_.draft();
+  const std::span<char> draft = control_.draft();
   const size_t room = draft.size() - sizeof(Head);
   const size_t piece = std::min(unsent_.size(), room);
   plain = plain && piece == unsent_.size();
@@ -67,67 +69,69 @@ void Negotiator::post(std::vector<OperationPtr>& operations, std::span<const uin
   std::memcpy(draft.data() + sizeof(Head), unsent_.data(), piece);
   const auto head = static_cast<Head>(piece << kFlagBits | flags_);
   std::memcpy(draft.data(), &head, sizeof head);
-  board_.post(head_bytes_ + (has_payload ? payload : 0));
+  control_.post(head_bytes_ + (has_payload ? payload : 0));
   unsent_.erase(0, piece);
 }
 
-void Negotiator::refuse(std::string_view reason) {
-  append_with_length(unsent_, [&] { (unsent_ += kRefusalRecord) += reason; });
+void Negotiator::report_order_mismatch(std::string_view reason) {
+  append_with_length(unsent_, [&] { (unsent_ += kMismatchRecord) += reason; });
 }
 
 bool Negotiator::is_unanimous() const {
   if ((flags_ & kPlain) == 0) return false;
-  if (board_.known_alike()) return true;
-  const std::string_view mine = board_.message(layout_.me).substr(0, head_bytes_);
-  for (int member = 0; member < layout_.size(); ++member) {
-    if (member != layout_.me && !board_.message(member).starts_with(mine)) return false;
+  if (control_.known_equal()) return true;
+  const std::string_view mine = control_.message(layout_.group_rank).substr(0, head_bytes_);
+  for (int group_rank = 0; group_rank < layout_.size(); ++group_rank) {
+    if (group_rank != layout_.group_rank && !control_.message(group_rank).starts_with(mine))
+      return false;
   }
   return true;
 }
 
-Agreement& Negotiator::conclude() {
-  agreement_.unanimous.clear();
-  agreement_.matches.clear();
-  agreement_.turns.clear();
-  agreement_.already_reduced = false;
+RoundResult& Negotiator::conclude() {
+  result_.unanimous.clear();
+  result_.matches.clear();
+  result_.launch_requests.clear();
+  result_.already_reduced = false;
   if (!is_unanimous()) {
     posted_.clear();
     const Time now = Clock::now();
-    for (int member = 0; member < layout_.size(); ++member) read_records(member, now);
-    return agreement_;
+    for (int group_rank = 0; group_rank < layout_.size(); ++group_rank)
+      read_records(group_rank, now);
+    return result_;
   }
 
   // No member had these names in flight before, so the matcher need not hear of them.
-  agreement_.unanimous.swap(posted_);
-  for (const OperationPtr& op : agreement_.unanimous) {
+  result_.unanimous.swap(posted_);
+  for (const OperationPtr& op : result_.unanimous) {
     if (op->request.is_uneven()) op->rows_by_member.assign(layout_.size(), op->request.own_rows());
   }
   if ((flags_ & kHasPayload) != 0) {
-    for (int member = 0; member < layout_.size(); ++member) {
-      payloads_[member] =
-          reinterpret_cast<const std::byte*>(board_.message(member).data() + head_bytes_);
+    for (int group_rank = 0; group_rank < layout_.size(); ++group_rank) {
+      payloads_[group_rank] =
+          reinterpret_cast<const std::byte*>(control_.message(group_rank).data() + head_bytes_);
     }
-    executor_.reduce_payloads(agreement_.unanimous, payloads_);
-    agreement_.already_reduced = true;
+    executor_.reduce_payloads(result_.unanimous, payloads_);
+    result_.already_reduced = true;
   }
-  return agreement_;
+  return result_;
 }
 
-void Negotiator::read_records(int member, Time now) {
-  const std::string_view message = board_.message(member);
+void Negotiator::read_records(int group_rank, Time now) {
+  const std::string_view message = control_.message(group_rank);
   Head head = 0;
   message.copy(reinterpret_cast<char*>(&head), sizeof head);
-  std::string& unread = unread_[member];
+  std::string& unread = unread_[group_rank];
   std::string_view stream = unread += message.substr(sizeof head, head >> kFlagBits);
   while (const auto record = first_with_length(stream)) {
-    if (record->starts_with(kTurnRecord)) {
-      agreement_.turns.push_back(WireReader(record->substr(1)).number());
-    } else if (record->starts_with(kRefusalRecord)) {
-      agreement_.refusal = record->substr(1);
+    if (record->starts_with(kGrantRecord)) {
+      result_.launch_requests.push_back(WireReader(record->substr(1)).number());
+    } else if (record->starts_with(kMismatchRecord)) {
+      result_.order_mismatch = record->substr(1);
     } else {
-      tracer_.heard(record->substr(1), layout_.ranks[member]);
-      matcher_.hear(member, record->substr(1), now, agreement_.matches,
-                    record->starts_with(kLaunchedRecord));
+      tracer_.received(record->substr(1), layout_.ranks[group_rank]);
+      matcher_.receive(group_rank, record->substr(1), now, result_.matches,
+                       record->starts_with(kLaunchedRecord));
     }
     stream.remove_prefix(kLengthBytes + record->size());
   }

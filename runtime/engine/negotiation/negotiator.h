@@ -12,14 +12,14 @@
 namespace hvd {
 
 // What a complete round has settled. It is the same on every member.
-struct Agreement {
+struct RoundResult {
   // The common case: all members posted the same operations, which are now agreed.
   std::vector<OperationPtr> unanimous;
   bool already_reduced = false;  // Their payloads came along, and the results are in place.
   // Otherwise:
   std::vector<Match> matches;
-  std::vector<uint64_t> turns;  // The sets that get the next turns on the GPU.
-  std::string refusal;          // If not empty, why a rank cannot follow the others' launches.
+  std::vector<uint64_t> launch_requests;  // The sets that get the next turns on the GPU.
+  std::string order_mismatch;  // If not empty, why a rank cannot follow the others' launches.
 };
 
 // Writes this rank's message for each round, and reads the round's outcome from everyone's.
@@ -29,25 +29,26 @@ struct Agreement {
 // fit a cell goes out in the following rounds.
 class Negotiator {
  public:
-  Negotiator(Team& team, Board& board, HostExecutor& executor, const Tracer& tracer);
+  Negotiator(ProcessGroup& group, ControlAllgather& control, HostExecutor& executor,
+             const Tracer& tracer);
 
   // Takes what is in `operations`.
-  void post(std::vector<OperationPtr>& operations, std::span<const uint64_t> turns);
+  void post(std::vector<OperationPtr>& operations, std::span<const uint64_t> launch_requests);
   // Goes out with the next message.
-  void refuse(std::string_view reason);
+  void report_order_mismatch(std::string_view reason);
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
 
   // Call once the board is complete. The result lasts until the next call of either method.
-  Agreement& conclude();
+  RoundResult& conclude();
 
   [[nodiscard]] const Matcher& matcher() const { return matcher_; }
 
  private:
   [[nodiscard]] bool is_unanimous() const;
-  void read_records(int member, Time now);
+  void read_records(int group_rank, Time now);
 
   const Layout& layout_;
-  Board& board_;
+  ControlAllgather& control_;
   HostExecutor& executor_;
   const Tracer& tracer_;
   Matcher matcher_;
@@ -57,7 +58,7 @@ class Negotiator {
   size_t head_bytes_ = 0;            // Where its payload starts.
   std::vector<OperationPtr> posted_;
   std::vector<const std::byte*> payloads_;
-  Agreement agreement_;
+  RoundResult result_;
 };
 
 }  // namespace hvd

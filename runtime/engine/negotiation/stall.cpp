@@ -18,7 +18,7 @@ StallInspector::StallInspector(const Settings& settings)
     : warning_(settings.stall_warning),
       shutdown_(settings.stall_shutdown >= warning_ ? settings.stall_shutdown : Duration::zero()) {}
 
-Duration StallInspector::summon_after() const {
+Duration StallInspector::wake_up_after() const {
   return std::min<Duration>(warning_ / 8, std::chrono::seconds(2));
 }
 
@@ -41,8 +41,8 @@ StallReport StallInspector::report_unmatched(const Matcher& matcher, std::span<c
   std::map<int, Absence> by_rank;
   StallReport report;
   for (const Unmatched& operation : matcher.unmatched_before(now - warning_)) {
-    for (const int member : operation.missing) {
-      Absence& absence = by_rank[ranks[member]];
+    for (const int group_rank : operation.missing) {
+      Absence& absence = by_rank[ranks[group_rank]];
       absence.names.insert(operation.name);
       if (is_fatal(operation.since, now)) absence.fatal = report.fatal = true;
     }

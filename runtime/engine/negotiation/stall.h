@@ -24,7 +24,7 @@ class StallInspector {
 
   // How long an operation waits before idle members are called to a round, so that the set's first
   // rank learns of it. Zero if stalls are not checked.
-  [[nodiscard]] Duration summon_after() const;
+  [[nodiscard]] Duration wake_up_after() const;
 
   // When something that has waited since `since` is next due for a report.
   [[nodiscard]] Time due(Time since) const;

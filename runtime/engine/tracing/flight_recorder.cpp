@@ -15,7 +15,7 @@ namespace hvd {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
-constexpr uint64_t kNotInRing = UINT64_MAX;
+constexpr uint64_t kNotRecorded = UINT64_MAX;
 
 // There is one writer at a time, so this needs no locked instruction.
 template <typename T>
@@ -34,7 +34,7 @@ void write_name(flight_recorder::Entry& entry, std::string_view name) {
   write_name(entry, cat(name.substr(0, kRoom - tail.size()), tail));
 }
 
-flight_recorder::Buffer* map_ring(const std::string& path) {
+flight_recorder::Buffer* map_buffer(const std::string& path) {
   const Fd file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
   struct stat status{};
   if (!file || ::fstat(file.get(), &status) != 0 ||
@@ -48,55 +48,55 @@ flight_recorder::Buffer* map_ring(const std::string& path) {
 
 }  // namespace
 
-flight_recorder::Buffer* Recorder::process_ring() {
+flight_recorder::Buffer* FlightRecorder::process_buffer() {
   // A process can outlive its launcher, as a Ray actor does, and join another's job.
   static std::mutex mutex;
-  static auto& rings = *new std::map<std::string, flight_recorder::Buffer*>;
+  static auto& buffers = *new std::map<std::string, flight_recorder::Buffer*>;
   const std::string path = environment_text(flight_recorder::kBufferVariable);
   const std::lock_guard lock(mutex);
-  flight_recorder::Buffer*& mapped = rings[path];
-  if (mapped == nullptr) mapped = map_ring(path);
+  flight_recorder::Buffer*& mapped = buffers[path];
+  if (mapped == nullptr) mapped = map_buffer(path);
   return mapped;
 }
 
-Recorder::Recorder(flight_recorder::Buffer* ring) : ring_(ring) {
-  if (ring_ == nullptr) return;
-  ring_->process = ::getpid();
-  ring_->thread = static_cast<int32_t>(::syscall(SYS_gettid));
-  ring_->waiting_since = 0;
-  for (auto& set : ring_->sets) set.store(0, kRelaxed);
+FlightRecorder::FlightRecorder(flight_recorder::Buffer* buffer) : buffer_(buffer) {
+  if (buffer_ == nullptr) return;
+  buffer_->process = ::getpid();
+  buffer_->thread = static_cast<int32_t>(::syscall(SYS_gettid));
+  buffer_->waiting_since = 0;
+  for (auto& set : buffer_->sets) set.store(0, kRelaxed);
   // Numbers go on from an earlier generation's, and nothing of that one is in flight any more.
-  for (flight_recorder::Entry& entry : ring_->entries) {
+  for (flight_recorder::Entry& entry : buffer_->entries) {
     last_number_ = std::max(last_number_, entry.number.load(kRelaxed));
     if (entry.ended_at.load(kRelaxed) == 0) entry.number.store(0, kRelaxed);
   }
   enter(flight_recorder::Phase::in_init);
 }
 
-void Recorder::enter(flight_recorder::Phase phase) {
-  if (ring_ == nullptr) return;
-  ring_->phase_since = flight_recorder::now();
-  ring_->phase = phase;
+void FlightRecorder::enter(flight_recorder::Phase phase) {
+  if (buffer_ == nullptr) return;
+  buffer_->phase_since = flight_recorder::now();
+  buffer_->phase = phase;
 }
 
-void Recorder::set_membership(uint64_t serial, bool is_member) {
-  if (ring_ == nullptr) return;
-  for (auto& slot : ring_->sets) {
-    uint64_t expected = is_member ? 0 : serial;
-    if (slot.compare_exchange_strong(expected, is_member ? serial : 0)) return;
+void FlightRecorder::set_membership(uint64_t context_id, bool is_member) {
+  if (buffer_ == nullptr) return;
+  for (auto& slot : buffer_->sets) {
+    uint64_t expected = is_member ? 0 : context_id;
+    if (slot.compare_exchange_strong(expected, is_member ? context_id : 0)) return;
   }
 }
 
-uint64_t Recorder::begin(uint64_t set, std::string_view name) {
-  if (ring_ == nullptr) return kNotInRing;
+uint64_t FlightRecorder::begin(uint64_t set, std::string_view name) {
+  if (buffer_ == nullptr) return kNotRecorded;
   const int64_t now = flight_recorder::now();
   const std::lock_guard lock(mutex_);
   ++in_flight_;
-  if (waiting_++ == 0) ring_->waiting_since.store(now, kRelaxed);
+  if (waiting_++ == 0) buffer_->waiting_since.store(now, kRelaxed);
   // An operation in flight keeps its entry however many follow it: it is the one to report.
-  for (size_t tries = 0; tries < ring_->entries.size() && in_flight_ <= ring_->entries.size();
+  for (size_t tries = 0; tries < buffer_->entries.size() && in_flight_ <= buffer_->entries.size();
        ++tries) {
-    flight_recorder::Entry& entry = ring_->entries[++last_number_ % ring_->entries.size()];
+    flight_recorder::Entry& entry = buffer_->entries[++last_number_ % buffer_->entries.size()];
     if (entry.number.load(kRelaxed) != 0 && entry.ended_at.load(kRelaxed) == 0) continue;
     entry.number.store(0, kRelaxed);
     std::atomic_thread_fence(std::memory_order_release);
@@ -108,47 +108,47 @@ uint64_t Recorder::begin(uint64_t set, std::string_view name) {
     entry.number.store(last_number_, std::memory_order_release);
     return last_number_;
   }
-  return kNotInRing;
+  return kNotRecorded;
 }
 
-void Recorder::end(uint64_t ticket) {
-  if (ring_ == nullptr) return;
+void FlightRecorder::end(uint64_t record_id) {
+  if (buffer_ == nullptr) return;
   const int64_t now = flight_recorder::now();
   const std::lock_guard lock(mutex_);
-  close_entry(ticket, now);
+  close_entry(record_id, now);
   close_wait(now);
 }
 
-void Recorder::stop_waiting() {
-  if (ring_ == nullptr) return;
+void FlightRecorder::stop_waiting() {
+  if (buffer_ == nullptr) return;
   const std::lock_guard lock(mutex_);
   close_wait(flight_recorder::now());
 }
 
-void Recorder::end_on_device(uint64_t ticket) {
-  if (ring_ == nullptr) return;
+void FlightRecorder::end_on_device(uint64_t record_id) {
+  if (buffer_ == nullptr) return;
   const std::lock_guard lock(mutex_);
-  close_entry(ticket, flight_recorder::now());
+  close_entry(record_id, flight_recorder::now());
 }
 
-void Recorder::set_wait(uint64_t ticket, flight_recorder::Wait wait) {
-  if (ticket == kNotInRing) return;
-  ring_->entries[ticket % ring_->entries.size()].waits_for.store(wait, kRelaxed);
+void FlightRecorder::set_wait(uint64_t record_id, flight_recorder::Wait wait) {
+  if (record_id == kNotRecorded) return;
+  buffer_->entries[record_id % buffer_->entries.size()].waits_for.store(wait, kRelaxed);
 }
 
-void Recorder::close_entry(uint64_t ticket, int64_t now) {
-  if (ticket != kNotInRing) {
-    ring_->entries[ticket % ring_->entries.size()].ended_at.store(now, kRelaxed);
+void FlightRecorder::close_entry(uint64_t record_id, int64_t now) {
+  if (record_id != kNotRecorded) {
+    buffer_->entries[record_id % buffer_->entries.size()].ended_at.store(now, kRelaxed);
   }
-  add<uint64_t>(ring_->ended, 1);
+  add<uint64_t>(buffer_->ended, 1);
   --in_flight_;
 }
 
-void Recorder::close_wait(int64_t now) {
+void FlightRecorder::close_wait(int64_t now) {
   if (--waiting_ > 0) return;
-  const int64_t since = ring_->waiting_since.load(kRelaxed);
-  ring_->waiting_since.store(0, kRelaxed);
-  add(ring_->waited, now - since);
+  const int64_t since = buffer_->waiting_since.load(kRelaxed);
+  buffer_->waiting_since.store(0, kRelaxed);
+  add(buffer_->waited, now - since);
 }
 
 }  // namespace hvd

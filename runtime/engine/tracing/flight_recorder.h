@@ -9,32 +9,32 @@ namespace hvd {
 
 // Writes this rank's ring (proto/flight_recorder.h). Any thread may call it. Without a ring it does
 // nothing.
-class Recorder {
+class FlightRecorder {
  public:
   // The ring that this process's agent has provided, or null. It stays mapped for good.
-  static flight_recorder::Buffer* process_ring();
+  static flight_recorder::Buffer* process_buffer();
 
   // Marks the start of init, on the calling thread.
-  explicit Recorder(flight_recorder::Buffer* ring);
+  explicit FlightRecorder(flight_recorder::Buffer* buffer);
 
   void enter(flight_recorder::Phase phase);
-  void set_membership(uint64_t serial, bool is_member);
+  void set_membership(uint64_t context_id, bool is_member);
 
   // Returns a ticket for end(), which is never 0.
   uint64_t begin(uint64_t set, std::string_view name);
-  void end(uint64_t ticket);
+  void end(uint64_t record_id);
 
   // A GPU operation ends in two steps, in either order. Its time on the device does not count as
   // waiting, or a rank with a slow GPU would seem to wait as much as those that it holds up.
   void stop_waiting();
-  void end_on_device(uint64_t ticket);
-  void set_wait(uint64_t ticket, flight_recorder::Wait wait);
+  void end_on_device(uint64_t record_id);
+  void set_wait(uint64_t record_id, flight_recorder::Wait wait);
 
  private:
-  void close_entry(uint64_t ticket, int64_t now);
+  void close_entry(uint64_t record_id, int64_t now);
   void close_wait(int64_t now);
 
-  flight_recorder::Buffer* ring_;
+  flight_recorder::Buffer* buffer_;
   std::mutex mutex_;
   size_t in_flight_ = 0;
   size_t waiting_ = 0;

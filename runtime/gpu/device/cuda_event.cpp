@@ -2,7 +2,7 @@
 
 namespace hvd::gpu {
 
-Marker::Marker(EventPool& pool) : pool_(pool) {
+CudaEvent::CudaEvent(EventPool& pool) : pool_(pool) {
   {
     const std::lock_guard lock(pool.mutex);
     if (!pool.spare.empty()) {
@@ -14,17 +14,17 @@ Marker::Marker(EventPool& pool) : pool_(pool) {
   cuda().cuEventCreate(&event_, kEventDisableTiming);
 }
 
-Marker::Marker(EventPool& pool, Stream stream) : Marker(pool) {
+CudaEvent::CudaEvent(EventPool& pool, Stream stream) : CudaEvent(pool) {
   cuda().cuEventRecord(event_, stream);
 }
 
 // Waits that are already queued keep their meaning when the event is recorded again.
-Marker::~Marker() {
+CudaEvent::~CudaEvent() {
   const std::lock_guard lock(pool_.mutex);
   pool_.spare.push_back(event_);
 }
 
-bool Marker::reached() const {
+bool CudaEvent::is_complete() const {
   const int result = cuda().cuEventQuery.raw(event_);
   if (result == kCudaNotReady) return false;
   check_cuda(result, "work on the GPU");

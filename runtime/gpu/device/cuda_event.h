@@ -15,21 +15,21 @@ struct EventPool {
 
 // A point in a stream's work. It is an event that has always been recorded: CUDA counts one that
 // has not as reached, so waiting for it would silently wait for nothing.
-class Marker {
+class CudaEvent {
  public:
   // Marks the end of what is queued now. The pool's context must be current.
-  Marker(EventPool& pool, Stream stream);
-  Marker(const Marker&) = delete;
-  Marker& operator=(const Marker&) = delete;
-  ~Marker();
+  CudaEvent(EventPool& pool, Stream stream);
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent();
 
   // Throws if the device has failed.
-  [[nodiscard]] bool reached() const;
+  [[nodiscard]] bool is_complete() const;
   // What is queued on `stream` from now on runs after this point. It may be another device's.
-  void precede(Stream stream) const { cuda().cuStreamWaitEvent(stream, event_, 0); }
+  void block_stream(Stream stream) const { cuda().cuStreamWaitEvent(stream, event_, 0); }
 
  private:
-  explicit Marker(EventPool& pool);
+  explicit CudaEvent(EventPool& pool);
 
   EventPool& pool_;
   EventHandle event_ = nullptr;

@@ -57,10 +57,10 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   api.cuStreamCreateWithPriority(&copy_stream_, kStreamNonBlocking, highest);
 }
 
-const Mover& Gpu::mover() {
-  const std::lock_guard lock(mover_mutex_);
-  if (!mover_) mover_.emplace(device_memory_, copy_stream_);
-  return *mover_;
+const CopyKernel& Gpu::copy_kernel() {
+  const std::lock_guard lock(copy_kernel_mutex_);
+  if (!copy_kernel_) copy_kernel_.emplace(device_memory_, copy_stream_);
+  return *copy_kernel_;
 }
 
 void Gpu::free_spare_memory() try {

@@ -45,10 +45,12 @@ class Gpu {
   [[nodiscard]] Stream copy_stream() const { return copy_stream_; }
 
   // These need a Scope.
-  std::unique_ptr<Marker> mark(Stream stream) { return std::make_unique<Marker>(events_, stream); }
+  std::unique_ptr<CudaEvent> record_event(Stream stream) {
+    return std::make_unique<CudaEvent>(events_, stream);
+  }
   MemoryPool& device_memory() { return device_memory_; }
   MemoryPool& pinned_memory() { return pinned_memory_; }
-  const Mover& mover();
+  const CopyKernel& copy_kernel();
 
   // Waits for everything on the device. Does not throw.
   void free_spare_memory();
@@ -64,8 +66,8 @@ class Gpu {
   EventPool events_;
   MemoryPool device_memory_{MemoryPool::Kind::device};
   MemoryPool pinned_memory_{MemoryPool::Kind::pinned_host};
-  std::mutex mover_mutex_;
-  std::optional<Mover> mover_;
+  std::mutex copy_kernel_mutex_;
+  std::optional<CopyKernel> copy_kernel_;
 };
 
 }  // namespace hvd::gpu

@@ -31,7 +31,7 @@ Block MemoryPool::take(size_t bytes) {
     return wrap(spare.mapped().data, spare.key());
   }
   lock.unlock();
-  if (hoarding()) free_spares();
+  if (has_excess()) free_spares();
   std::byte* data = allocate(size);
   if (data == nullptr) {
     free_spares();
@@ -64,9 +64,9 @@ Block MemoryPool::wrap(std::byte* data, size_t size) {
           }};
 }
 
-void MemoryPool::hold_until(std::shared_ptr<void> block, std::unique_ptr<Marker> marker) {
+void MemoryPool::hold_until(std::shared_ptr<void> block, std::unique_ptr<CudaEvent> event) {
   const std::lock_guard lock(mutex_);
-  held_.push_back({std::move(block), std::move(marker)});
+  held_.push_back({std::move(block), std::move(event)});
 }
 
 void MemoryPool::release_held() {
@@ -74,18 +74,18 @@ void MemoryPool::release_held() {
   const std::lock_guard lock(mutex_);
   for (auto next = held_.begin(); next != held_.end();) {
     const auto held = next++;
-    if (held->marker->reached()) released.splice(released.end(), held_, held);
+    if (held->event->is_complete()) released.splice(released.end(), held_, held);
   }
 }
 
-bool MemoryPool::hoarding() {
+bool MemoryPool::has_excess() {
   const std::lock_guard lock(mutex_);
   return spare_bytes_ > kSpareBytes;
 }
 
-void MemoryPool::tidy() {
+void MemoryPool::trim() {
   release_held();
-  if (hoarding()) free_unused_since(Clock::now() - kSpareLife);
+  if (has_excess()) free_unused_since(Clock::now() - kSpareLife);
 }
 
 void MemoryPool::free_unused_since(Time limit) {

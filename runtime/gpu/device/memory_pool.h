@@ -26,9 +26,9 @@ class MemoryPool {
   // The block's size is `bytes` rounded up to a multiple of 512, or more.
   Block take(size_t bytes);
   // Holds a block on behalf of work on somebody else's stream.
-  void hold_until(std::shared_ptr<void> block, std::unique_ptr<Marker> marker);
+  void hold_until(std::shared_ptr<void> block, std::unique_ptr<CudaEvent> event);
   // Frees the spare blocks that have been unused for a while, if they add up to much.
-  void tidy();
+  void trim();
   void free_spares() { free_unused_since(kNever); }
 
  private:
@@ -38,12 +38,12 @@ class MemoryPool {
   };
   struct Held {
     std::shared_ptr<void> block;
-    std::unique_ptr<Marker> marker;
+    std::unique_ptr<CudaEvent> event;
   };
 
   std::byte* allocate(size_t size);
   Block wrap(std::byte* data, size_t size);
-  bool hoarding();
+  bool has_excess();
   void release_held();
   void free_unused_since(Time limit);
 

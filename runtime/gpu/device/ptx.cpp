@@ -5,7 +5,7 @@
 namespace hvd::gpu {
 namespace {
 
-static_assert(sizeof(MoveEntry) == 24 && kVectorBytes == 16, "the PTX has these numbers");
+static_assert(sizeof(CopyEntry) == 24 && kVectorBytes == 16, "the PTX has these numbers");
 
 // A move has %head bytes before its first vector, %body bytes in vectors, and %ends bytes outside
 // them, the head included. The thread is number %thread of its row's %threads.
@@ -75,8 +75,8 @@ constexpr std::string_view kRoundToBfloat16 = R"(
 )";
 
 // Scales the element in the register `name`.
-std::string scale(DType lane, std::string_view name) {
-  switch (lane) {
+std::string scale(DType scalar_type, std::string_view name) {
+  switch (scalar_type) {
     case DType::float16:
       return cat("  cvt.f32.f16 %x, ", name, ';', kLimitedProduct, "  cvt.rn.f16.f32 ", name,
                  ", %x;\n");
@@ -100,22 +100,22 @@ std::string transfer(std::string_view type, std::string_view registers, std::str
              " [%target], ", registers, ";\n");
 }
 
-std::string move_element(DType lane) {
-  if (lane == DType::float64) return transfer("f64", "%d0", scale(lane, "%d0"));
-  if (lane == DType::float32) return transfer("f32", "%w0", scale(lane, "%w0"));
-  return transfer(lane == DType::uint8 ? "u8" : "b16", "%low", scale(lane, "%low"));
+std::string copy_element(DType scalar_type) {
+  if (scalar_type == DType::float64) return transfer("f64", "%d0", scale(scalar_type, "%d0"));
+  if (scalar_type == DType::float32) return transfer("f32", "%w0", scale(scalar_type, "%w0"));
+  return transfer(scalar_type == DType::uint8 ? "u8" : "b16", "%low", scale(scalar_type, "%low"));
 }
 
-std::string move_vector(DType lane) {
-  if (lane == DType::float64) {
-    return transfer("v2.f64", "{%d0, %d1}", scale(lane, "%d0") + scale(lane, "%d1"));
+std::string copy_vector(DType scalar_type) {
+  if (scalar_type == DType::float64) {
+    return transfer("v2.f64", "{%d0, %d1}", scale(scalar_type, "%d0") + scale(scalar_type, "%d1"));
   }
   std::string code;
   for (const std::string_view word : {"%w0", "%w1", "%w2", "%w3"}) {
-    code += size_of(lane) != 2
-                ? scale(lane, word)
-                : cat("  mov.b32 {%low, %high}, ", word, ";\n", scale(lane, "%low"),
-                      scale(lane, "%high"), "  mov.b32 ", word, ", {%low, %high};\n");
+    code += size_of(scalar_type) != 2
+                ? scale(scalar_type, word)
+                : cat("  mov.b32 {%low, %high}, ", word, ";\n", scale(scalar_type, "%low"),
+                      scale(scalar_type, "%high"), "  mov.b32 ", word, ", {%low, %high};\n");
   }
   return transfer("v4.b32", "{%w0, %w1, %w2, %w3}", code);
 }
@@ -137,17 +137,18 @@ constexpr std::string_view kOffsetOfElement = R"(
 
 }  // namespace
 
-std::string kernel_name(DType lane) {
-  return cat("hvd_move_", name_of(lane));
+std::string kernel_name(DType scalar_type) {
+  return cat("hvd_move_", name_of(scalar_type));
 }
 
 std::string ptx_module() {
   std::string text = ".version 6.0\n.target sm_50\n.address_size 64\n";
-  for (const DType lane : kLanes) {
-    text += cat("\n.visible .entry ", kernel_name(lane), "(.param .align 8 .b8 table[",
-                sizeof(MoveTable), "], .param .f64 factor, .param .f64 limit)\n{", kPrologue);
-    text += loop("VECTORS", kVectorBytes, "%body", cat(kOffsetOfVector, move_vector(lane)));
-    text += loop("ELEMENTS", size_of(lane), "%ends", cat(kOffsetOfElement, move_element(lane)));
+  for (const DType scalar_type : kScalarTypes) {
+    text += cat("\n.visible .entry ", kernel_name(scalar_type), "(.param .align 8 .b8 table[",
+                sizeof(CopyTable), "], .param .f64 factor, .param .f64 limit)\n{", kPrologue);
+    text += loop("VECTORS", kVectorBytes, "%body", cat(kOffsetOfVector, copy_vector(scalar_type)));
+    text += loop("ELEMENTS", size_of(scalar_type), "%ends",
+                 cat(kOffsetOfElement, copy_element(scalar_type)));
     text += "DONE:\n  ret;\n}\n";
   }
   return text;

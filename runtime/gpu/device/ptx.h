@@ -12,24 +12,24 @@
 namespace hvd::gpu {
 
 // The module has a kernel named kernel_name(lane) for each of these. That for uint8 only copies.
-inline constexpr std::array kLanes{DType::uint8, DType::float16, DType::bfloat16, DType::float32,
-                                   DType::float64};
+inline constexpr std::array kScalarTypes{DType::uint8, DType::float16, DType::bfloat16,
+                                         DType::float32, DType::float64};
 
 // A move whose two addresses are equal modulo this goes in vectors of this size, except at its
 // ends. Any other goes element by element.
 inline constexpr size_t kVectorBytes = 16;
 
-// The kernels take a MoveTable, a factor and a limit, the last two as doubles. A finite 16-bit
+// The kernels take a CopyTable, a factor and a limit, the last two as doubles. A finite 16-bit
 // float whose product exceeds the limit in magnitude becomes the limit, with the product's sign.
 // Row y of the grid works on entry y, whatever its width.
-struct MoveEntry {
+struct CopyEntry {
   uint64_t to = 0;
   uint64_t from = 0;
   uint64_t bytes = 0;
 };
-using MoveTable = std::array<MoveEntry, 128>;
+using CopyTable = std::array<CopyEntry, 128>;
 
-std::string kernel_name(DType lane);
+std::string kernel_name(DType scalar_type);
 std::string ptx_module();
 
 }  // namespace hvd::gpu

@@ -5,7 +5,7 @@
 
 namespace hvd::gpu {
 
-Finding find_driver() try {
+LibraryInfo find_driver() try {
   const Cuda& api = cuda();
   api.cuInit(0);
   int version = 0;
@@ -18,7 +18,7 @@ Finding find_driver() try {
   return {0, error.what()};
 }
 
-Finding find_nccl() try {
+LibraryInfo find_nccl() try {
   const Nccl& api = nccl();
   return {api.version, cat(nccl_version_text(api.version), " (", api.path, ')')};
 } catch (const Error& error) {

@@ -15,48 +15,49 @@ constexpr std::chrono::seconds kBlockedCallTimeout{1};
 
 int make_call(const NcclCall& call, ncclComm* handle, Stream stream) {
   const Nccl& api = nccl();
-  const auto& [function, input, output, count, member, type, reduction] = call;
+  const auto& [function, input, output, count, group_rank, type, reduction] = call;
   switch (function) {
     case NcclCall::Function::all_reduce:
       return api.ncclAllReduce(input, output, count, type, reduction, handle, stream);
     case NcclCall::Function::reduce:
-      return api.ncclReduce(input, output, count, type, reduction, member, handle, stream);
+      return api.ncclReduce(input, output, count, type, reduction, group_rank, handle, stream);
     case NcclCall::Function::reduce_scatter:
       return api.ncclReduceScatter(input, output, count, type, reduction, handle, stream);
     case NcclCall::Function::broadcast:
-      return api.ncclBroadcast(input, output, count, type, member, handle, stream);
+      return api.ncclBroadcast(input, output, count, type, group_rank, handle, stream);
     case NcclCall::Function::all_gather:
       return api.ncclAllGather(input, output, count, type, handle, stream);
     case NcclCall::Function::send:
-      return api.ncclSend(input, count, type, member, handle, stream);
+      return api.ncclSend(input, count, type, group_rank, handle, stream);
     case NcclCall::Function::receive:
       break;
   }
-  return api.ncclRecv(output, count, type, member, handle, stream);
+  return api.ncclRecv(output, count, type, group_rank, handle, stream);
 }
 
 }  // namespace
 
-void Communicator::connect(const Checkpoint& checkpoint) {
+void Communicator::connect(const CancelCheck& check_cancel) {
   const std::lock_guard lock(in_nccl_);
-  checkpoint();
+  check_cancel();
   if (handle_ != nullptr) return;
   const Nccl& api = nccl();
   config_.blocking = api.version >= kNcclDefersEveryLaunch ? 1 : 0;
   in_init_ = true;
-  const int result = api.ncclCommInitRankConfig != nullptr
-                         ? api.ncclCommInitRankConfig(&created_, size_, id_, my_member_, &config_)
-                         : api.ncclCommInitRank(&created_, size_, id_, my_member_);
+  const int result =
+      api.ncclCommInitRankConfig != nullptr
+          ? api.ncclCommInitRankConfig(&created_, size_, id_, my_group_rank_, &config_)
+          : api.ncclCommInitRank(&created_, size_, id_, my_group_rank_);
   handle_ = created_;
   in_init_ = false;
   settle(result);
 }
 
 void Communicator::launch(std::span<const NcclCall> calls, Stream stream,
-                          const Checkpoint& checkpoint) {
+                          const CancelCheck& check_cancel) {
   if (calls.empty()) return;
   const std::lock_guard lock(in_nccl_);
-  checkpoint();
+  check_cancel();
   const Nccl& api = nccl();
   api.check(api.ncclGroupStart());
   try {

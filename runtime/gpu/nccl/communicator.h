@@ -19,7 +19,7 @@ struct NcclCall {
   const void* input = nullptr;
   void* output = nullptr;
   size_t count = 0;
-  int member = 0;  // The root or the peer.
+  int group_rank = 0;  // The root or the peer.
   NcclType type = NcclType::uint8;
   NcclReduction reduction = NcclReduction::sum;
 };
@@ -32,14 +32,14 @@ struct NcclCall {
 // blocks for long only while it connects to a peer that has died.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
-  Communicator(const Gpu& gpu, const UniqueId& id, int size, int my_member)
-      : gpu_(gpu), id_(id), size_(size), my_member_(my_member) {}
+  Communicator(const Gpu& gpu, const UniqueId& id, int size, int my_group_rank)
+      : gpu_(gpu), id_(id), size_(size), my_group_rank_(my_group_rank) {}
 
   // For one thread at a time. `checkpoint` is called before NCCL is; if either throws, only an
   // abort may follow.
-  void connect(const Checkpoint& checkpoint);
+  void connect(const CancelCheck& check_cancel);
   // Returns when the calls are on the stream, as one group.
-  void launch(std::span<const NcclCall> calls, Stream stream, const Checkpoint& checkpoint);
+  void launch(std::span<const NcclCall> calls, Stream stream, const CancelCheck& check_cancel);
 
   // Throws if NCCL has noticed a failure. Never blocks.
   void check();
@@ -60,7 +60,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const Gpu& gpu_;
   const UniqueId id_;
   const int size_;
-  const int my_member_;
+  const int my_group_rank_;
   std::timed_mutex in_nccl_;  // NCCL allows one thread at a time on a communicator.
   NcclConfig config_;
   ncclComm* created_ = nullptr;  // NCCL may write this at any time until the creation has settled.

@@ -12,11 +12,11 @@ namespace {
 using Function = NcclCall::Function;
 
 // From about this many lanes on, copying in and out takes longer than a call of its own.
-constexpr size_t kLargeLanes = size_t{4} << 20;
+constexpr size_t kLargeScalars = size_t{4} << 20;
 // Old releases refuse a group that needs more than 2048 slots on one channel.
 constexpr size_t kGroupCalls = 128;
 // What must be copied for its scaling goes in pieces of at least this size, even without fusion.
-constexpr size_t kLeastPieceBytes = size_t{4} << 20;
+constexpr size_t kMinPieceBytes = size_t{4} << 20;
 
 // Each place in the workspace starts at a multiple of a vector, as frameworks' tensors do. What
 // pads them travels too, and is never read.
@@ -27,7 +27,7 @@ size_t padded(size_t bytes) {
 // Tensors with equal traits can share a call. Whatever is not reduced is only bytes.
 struct Traits {
   OpKind kind = OpKind::allreduce;
-  Formula formula{DType::uint8};
+  ReduceSpec reduce_spec{DType::uint8};
   int root_rank = 0;
 
   bool operator==(const Traits&) const = default;
@@ -41,16 +41,16 @@ Traits traits_of(const Tensor& tensor) {
   const Request& request = tensor.op->request;
   Traits traits{.kind = request.kind, .root_rank = request.root_rank};
   if (request.kind == OpKind::allreduce || request.kind == OpKind::reducescatter) {
-    traits.formula = {spec_of(tensor).dtype, request.reduce_op, request.prescale,
-                      request.postscale};
+    traits.reduce_spec = {spec_of(tensor).dtype, request.reduce_op, request.prescale,
+                          request.postscale};
   }
   return traits;
 }
 
 // A sum of bytes could wrap, so bool takes the maximum for "or" and the minimum for "and".
-NcclReduction reduction_of(const Formula& formula) {
-  const bool logical = formula.dtype == DType::boolean;
-  switch (formula.op) {
+NcclReduction reduction_of(const ReduceSpec& reduce_spec) {
+  const bool logical = reduce_spec.dtype == DType::boolean;
+  switch (reduce_spec.op) {
     case ReduceOp::min:
       return NcclReduction::min;
     case ReduceOp::max:
@@ -63,27 +63,27 @@ NcclReduction reduction_of(const Formula& formula) {
 }
 
 // Lays stretches of the given sizes end to end.
-std::vector<Share> end_to_end(size_t count, const auto& size_of_part) {
-  std::vector<Share> parts;
+std::vector<Range> end_to_end(size_t count, const auto& size_of_part) {
+  std::vector<Range> parts;
   for (size_t i = 0, at = 0; i < count; ++i, at = parts.back().end) {
     parts.push_back({at, at + static_cast<size_t>(size_of_part(i))});
   }
   return parts;
 }
 
-size_t longest(const std::vector<Share>& parts) {
-  return std::ranges::max(parts, {}, &Share::size).size();
+size_t longest(const std::vector<Range>& parts) {
+  return std::ranges::max(parts, {}, &Range::size).size();
 }
 
-bool are_equal(const std::vector<Share>& parts) {
-  return std::ranges::all_of(parts, [&](Share part) { return part.size() == parts[0].size(); });
+bool are_equal(const std::vector<Range>& parts) {
+  return std::ranges::all_of(parts, [&](Range part) { return part.size() == parts[0].size(); });
 }
 
 // Plans the tensors that have one set of traits.
 class Planner {
  public:
-  Planner(const Route& route, const Traits& traits, Stepper& stepper)
-      : route_(route), traits_(traits), stepper_(stepper), step_(blank_step()) {}
+  Planner(const Route& route, const Traits& traits, PlanRunner& runner)
+      : route_(route), traits_(traits), runner_(runner), step_(blank_step()) {}
 
   void plan(std::span<const Tensor> tensors);
 
@@ -93,15 +93,15 @@ class Planner {
     return static_cast<int>(std::ranges::find(route_.ranks, traits_.root_rank) -
                             route_.ranks.begin());
   }
-  [[nodiscard]] Step blank_step() const;
-  [[nodiscard]] std::vector<Share> parts_of(const Tensor& tensor) const;
+  [[nodiscard]] PlanStep blank_step() const;
+  [[nodiscard]] std::vector<Range> parts_of(const Tensor& tensor) const;
   [[nodiscard]] size_t packed_bytes(const Tensor& tensor) const;
-  void call(Function function, const void* input, void* output, size_t bytes, int member = 0);
-  void finish_step() { stepper_.run(std::exchange(step_, blank_step())); }
+  void call(Function function, const void* input, void* output, size_t bytes, int group_rank = 0);
+  void finish_step() { runner_.run(std::exchange(step_, blank_step())); }
 
   void plan_alone(std::span<const Tensor> tensors);
   void pack_whole(std::span<const Tensor> tensors);
-  void pack_by_member(std::span<const Tensor> tensors, Share window = {0, SIZE_MAX});
+  void pack_by_member(std::span<const Tensor> tensors, Range part_range = {0, SIZE_MAX});
   void pack_in_pieces(const Tensor& tensor);
   void add_direct(const Tensor& tensor);
   void add_allreduce(const Tensor& tensor);
@@ -111,28 +111,28 @@ class Planner {
 
   const Route& route_;
   const Traits traits_;
-  Stepper& stepper_;
-  Step step_;
+  PlanRunner& runner_;
+  PlanStep step_;
 };
 
-Step Planner::blank_step() const {
-  const Formula& formula = traits_.formula;
-  const Scaling scaling = scaling_of(formula, members());
-  return {formula.dtype, formula.op, scaling.before, scaling.after};
+PlanStep Planner::blank_step() const {
+  const ReduceSpec& reduce_spec = traits_.reduce_spec;
+  const Scaling scaling = scaling_of(reduce_spec, members());
+  return {reduce_spec.dtype, reduce_spec.op, scaling.before, scaling.after};
 }
 
 // Each member's bytes: within an allgather's output, or a reducescatter's input. Other tensors are
 // all one part.
-std::vector<Share> Planner::parts_of(const Tensor& tensor) const {
+std::vector<Range> Planner::parts_of(const Tensor& tensor) const {
   const TensorSpec& spec = spec_of(tensor);
   if (traits_.kind == OpKind::allgather) {
-    return end_to_end(members(), [&](size_t member) {
-      return tensor.op->rows_by_member[member][tensor.index] * spec.row_bytes();
+    return end_to_end(members(), [&](size_t group_rank) {
+      return tensor.op->rows_by_member[group_rank][tensor.index] * spec.row_bytes();
     });
   }
   if (traits_.kind == OpKind::reducescatter) {
-    return end_to_end(members(), [&](size_t member) {
-      return share_of(spec.rows(), members(), member).size() * spec.row_bytes();
+    return end_to_end(members(), [&](size_t group_rank) {
+      return part_of(spec.rows(), members(), group_rank).size() * spec.row_bytes();
     });
   }
   return {{0, spec.bytes()}};
@@ -140,21 +140,22 @@ std::vector<Share> Planner::parts_of(const Tensor& tensor) const {
 
 // At most this much, if each part is padded to the longest.
 size_t Planner::packed_bytes(const Tensor& tensor) const {
-  const std::vector<Share> parts = parts_of(tensor);
+  const std::vector<Range> parts = parts_of(tensor);
   return parts.size() * padded(longest(parts));
 }
 
-void Planner::call(Function function, const void* input, void* output, size_t bytes, int member) {
+void Planner::call(Function function, const void* input, void* output, size_t bytes,
+                   int group_rank) {
   if (bytes == 0) return;
   // Sends and receives can only make progress together.
   const bool splits = traits_.kind != OpKind::alltoall;
   if (step_.groups.empty() || (splits && step_.groups.back().size() == kGroupCalls)) {
     step_.groups.emplace_back();
   }
-  const DType dtype = traits_.formula.dtype;
+  const DType dtype = traits_.reduce_spec.dtype;
   const size_t count = bytes / size_of(dtype) * (is_complex(dtype) ? 2 : 1);
-  step_.groups.back().push_back({function, input, output, count, member, *nccl_type_of(dtype),
-                                 reduction_of(traits_.formula)});
+  step_.groups.back().push_back({function, input, output, count, group_rank, *nccl_type_of(dtype),
+                                 reduction_of(traits_.reduce_spec)});
 }
 
 void Planner::plan(std::span<const Tensor> tensors) {
@@ -163,8 +164,9 @@ void Planner::plan(std::span<const Tensor> tensors) {
     for (const Tensor& tensor : tensors) plan_alltoall(tensor);
     return;
   }
-  const size_t limit = route_.abilities.fusion_bytes;
-  const size_t large = std::min(limit, kLargeLanes * size_of(lane_of(traits_.formula.dtype)));
+  const size_t limit = route_.capabilities.fusion_bytes;
+  const size_t large =
+      std::min(limit, kLargeScalars * size_of(scalar_type_of(traits_.reduce_spec.dtype)));
   std::vector<Tensor> direct;
   std::vector<std::vector<Tensor>> buckets;
   size_t room = 0;
@@ -208,10 +210,10 @@ void Planner::plan_alone(std::span<const Tensor> tensors) {
 }
 
 void Planner::pack_whole(std::span<const Tensor> tensors) {
-  const std::vector<Share> places =
+  const std::vector<Range> places =
       end_to_end(tensors.size(), [&](size_t i) { return packed_bytes(tensors[i]); });
   const size_t total = places.back().end;
-  std::byte* const packed = stepper_.workspace(total);
+  std::byte* const packed = runner_.workspace(total);
   const bool reduces = traits_.kind == OpKind::allreduce;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& tensor = tensors[i];
@@ -221,7 +223,7 @@ void Planner::pack_whole(std::span<const Tensor> tensors) {
       continue;
     }
     const size_t bytes = spec_of(tensor).bytes();
-    const bool sends = reduces || root() == route_.my_member;
+    const bool sends = reduces || root() == route_.my_group_rank;
     if (sends) step_.before.push_back({place, tensor.input, bytes});
     if (reduces || !sends || tensor.input != tensor.output) {
       step_.after.push_back({tensor.output, place, bytes});
@@ -234,35 +236,35 @@ void Planner::pack_whole(std::span<const Tensor> tensors) {
 
 // The workspace has a segment for each member, all of one length, which holds that member's part of
 // every tensor. Of each part, only the bytes within `window` go.
-void Planner::pack_by_member(std::span<const Tensor> tensors, Share window) {
-  std::vector<std::vector<Share>> parts;
+void Planner::pack_by_member(std::span<const Tensor> tensors, Range part_range) {
+  std::vector<std::vector<Range>> parts;
   std::vector<size_t> used(members());
   for (const Tensor& tensor : tensors) {
     parts.push_back(parts_of(tensor));
-    for (size_t member = 0; member < members(); ++member) {
-      Share& part = parts.back()[member];
-      part = {part.begin + std::min(window.begin, part.size()),
-              part.begin + std::min(window.end, part.size())};
-      used[member] += padded(part.size());
+    for (size_t group_rank = 0; group_rank < members(); ++group_rank) {
+      Range& part = parts.back()[group_rank];
+      part = {part.begin + std::min(part_range.begin, part.size()),
+              part.begin + std::min(part_range.end, part.size())};
+      used[group_rank] += padded(part.size());
     }
   }
   const size_t segment = std::ranges::max(used);
-  std::byte* const packed = stepper_.workspace(segment * members());
+  std::byte* const packed = runner_.workspace(segment * members());
   const bool gathers = traits_.kind == OpKind::allgather;
-  for (size_t member = 0; member < members(); ++member) {
-    const bool mine = std::cmp_equal(member, route_.my_member);
-    std::byte* place = packed + member * segment;
+  for (size_t group_rank = 0; group_rank < members(); ++group_rank) {
+    const bool mine = std::cmp_equal(group_rank, route_.my_group_rank);
+    std::byte* place = packed + group_rank * segment;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const Share part = parts[i][member];
+      const Range part = parts[i][group_rank];
       if (part.size() == 0) continue;
-      const std::byte* const input = tensors[i].input + (gathers ? window.begin : part.begin);
-      std::byte* const output = tensors[i].output + (gathers ? part.begin : window.begin);
+      const std::byte* const input = tensors[i].input + (gathers ? part_range.begin : part.begin);
+      std::byte* const output = tensors[i].output + (gathers ? part.begin : part_range.begin);
       if (mine || !gathers) step_.before.push_back({place, input, part.size()});
       if (mine || gathers) step_.after.push_back({output, place, part.size()});
       place += padded(part.size());
     }
   }
-  std::byte* const own = packed + route_.my_member * segment;
+  std::byte* const own = packed + route_.my_group_rank * segment;
   if (gathers) {
     call(Function::all_gather, own, packed, segment);
   } else {
@@ -272,7 +274,7 @@ void Planner::pack_by_member(std::span<const Tensor> tensors, Share window) {
 }
 
 void Planner::pack_in_pieces(const Tensor& tensor) {
-  const size_t room = std::max(route_.abilities.fusion_bytes, kLeastPieceBytes);
+  const size_t room = std::max(route_.capabilities.fusion_bytes, kMinPieceBytes);
   const size_t piece = std::max<size_t>(room / members() / kVectorBytes, 1) * kVectorBytes;
   const size_t end = longest(parts_of(tensor));
   for (size_t at = 0; at < end; at += piece) pack_by_member({&tensor, 1}, {at, at + piece});
@@ -282,14 +284,14 @@ void Planner::add_direct(const Tensor& tensor) {
   if (traits_.kind == OpKind::allreduce) return add_allreduce(tensor);
   if (traits_.kind == OpKind::reducescatter) return add_reducescatter(tensor);
   if (traits_.kind == OpKind::allgather) return add_allgather(tensor);
-  call(Function::broadcast, root() == route_.my_member ? tensor.input : tensor.output,
+  call(Function::broadcast, root() == route_.my_group_rank ? tensor.input : tensor.output,
        tensor.output, spec_of(tensor).bytes(), root());
 }
 
 void Planner::add_allreduce(const Tensor& tensor) {
   const size_t bytes = spec_of(tensor).bytes();
   if (tensor.output == nullptr) {
-    std::byte* const stand_in = stepper_.temporary(bytes);
+    std::byte* const stand_in = runner_.temporary(bytes);
     step_.neutral.emplace_back(stand_in, bytes);
     return call(Function::all_reduce, stand_in, stand_in, bytes);
   }
@@ -300,27 +302,28 @@ void Planner::add_allreduce(const Tensor& tensor) {
 }
 
 void Planner::add_reducescatter(const Tensor& tensor) {
-  const std::vector<Share> parts = parts_of(tensor);
+  const std::vector<Range> parts = parts_of(tensor);
   if (are_equal(parts)) {
     call(Function::reduce_scatter, tensor.input, tensor.output, parts[0].size());
   } else {
-    for (int member = 0; std::cmp_less(member, members()); ++member) {
-      call(Function::reduce, tensor.input + parts[member].begin,
-           member == route_.my_member ? tensor.output : nullptr, parts[member].size(), member);
+    for (int group_rank = 0; std::cmp_less(group_rank, members()); ++group_rank) {
+      call(Function::reduce, tensor.input + parts[group_rank].begin,
+           group_rank == route_.my_group_rank ? tensor.output : nullptr, parts[group_rank].size(),
+           group_rank);
     }
   }
-  step_.after.push_back({tensor.output, tensor.output, parts[route_.my_member].size()});
+  step_.after.push_back({tensor.output, tensor.output, parts[route_.my_group_rank].size()});
 }
 
 void Planner::add_allgather(const Tensor& tensor) {
-  const std::vector<Share> parts = parts_of(tensor);
+  const std::vector<Range> parts = parts_of(tensor);
   if (are_equal(parts)) {
     return call(Function::all_gather, tensor.input, tensor.output, parts[0].size());
   }
-  for (int member = 0; std::cmp_less(member, members()); ++member) {
-    std::byte* const place = tensor.output + parts[member].begin;
-    call(Function::broadcast, member == route_.my_member ? tensor.input : place, place,
-         parts[member].size(), member);
+  for (int group_rank = 0; std::cmp_less(group_rank, members()); ++group_rank) {
+    std::byte* const place = tensor.output + parts[group_rank].begin;
+    call(Function::broadcast, group_rank == route_.my_group_rank ? tensor.input : place, place,
+         parts[group_rank].size(), group_rank);
   }
 }
 
@@ -329,12 +332,12 @@ void Planner::plan_alltoall(const Tensor& tensor) {
   const auto blocks_of = [&](const std::vector<int64_t>& rows) {
     return end_to_end(members(), [&](size_t i) { return rows[i] * spec_of(tensor).row_bytes(); });
   };
-  const std::vector<Share> sent = blocks_of(tensor.op->request.numbers);
-  const std::vector<Share> got = blocks_of(tensor.op->received_splits);
+  const std::vector<Range> sent = blocks_of(tensor.op->request.numbers);
+  const std::vector<Range> got = blocks_of(tensor.op->received_splits);
   for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
     const std::byte* const input = tensor.input + sent[peer].begin;
     std::byte* const output = tensor.output + got[peer].begin;
-    if (peer == route_.my_member) {
+    if (peer == route_.my_group_rank) {
       step_.before.push_back({output, input, got[peer].size()});
     } else {
       call(Function::send, input, nullptr, sent[peer].size(), peer);
@@ -346,7 +349,7 @@ void Planner::plan_alltoall(const Tensor& tensor) {
 
 }  // namespace
 
-void run_plan(const Route& route, std::span<const Tensor> tensors, Stepper& stepper) {
+void run_plan(const Route& route, std::span<const Tensor> tensors, PlanRunner& runner) {
   using Alike = std::pair<Traits, std::vector<Tensor>>;
   std::vector<Alike> classes;
   for (const Tensor& tensor : tensors) {
@@ -355,7 +358,7 @@ void run_plan(const Route& route, std::span<const Tensor> tensors, Stepper& step
     if (alike == classes.end()) alike = classes.insert(alike, {traits, {}});
     alike->second.push_back(tensor);
   }
-  for (const auto& [traits, alike] : classes) Planner(route, traits, stepper).plan(alike);
+  for (const auto& [traits, alike] : classes) Planner(route, traits, runner).plan(alike);
 }
 
 }  // namespace hvd::gpu

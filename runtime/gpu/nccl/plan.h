@@ -23,30 +23,30 @@ struct Tensor {
 };
 
 // Its parts run in the order in which they are listed.
-struct Step {
+struct PlanStep {
   DType dtype = DType::uint8;
   ReduceOp op = ReduceOp::sum;
   Scale prescale;
   Scale postscale;
 
   std::vector<std::span<std::byte>> neutral;  // To be filled with what `op` ignores.
-  std::vector<Move> before;                   // Multiplied by prescale.
+  std::vector<Copy> before;                   // Multiplied by prescale.
   std::vector<std::vector<NcclCall>> groups;
-  std::vector<Move> after;  // Multiplied by postscale.
+  std::vector<Copy> after;  // Multiplied by postscale.
 };
 
 // What a plan runs on.
-class Stepper {
+class PlanRunner {
  public:
-  virtual ~Stepper() = default;
+  virtual ~PlanRunner() = default;
   // Device memory for the next step only. It is the same memory each time, if that is large enough.
   virtual std::byte* workspace(size_t bytes) = 0;
   // Device memory that no other step uses.
   virtual std::byte* temporary(size_t bytes) = 0;
-  virtual void run(Step step) = 0;
+  virtual void run(PlanStep step) = 0;
 };
 
 // The route's abilities must find no obstacle in any of the operations.
-void run_plan(const Route& route, std::span<const Tensor> tensors, Stepper& stepper);
+void run_plan(const Route& route, std::span<const Tensor> tensors, PlanRunner& runner);
 
 }  // namespace hvd::gpu

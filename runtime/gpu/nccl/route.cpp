@@ -10,24 +10,25 @@ namespace hvd::gpu {
 namespace {
 
 // Larger buffers gain nothing, and are memory that the model cannot have.
-constexpr size_t kMostFusionBytes = size_t{64} << 20;
+constexpr size_t kMaxFusionBytes = size_t{64} << 20;
 
-Offer make_offer(Gpu* gpu, bool alone, size_t fusion_bytes) {
-  Offer offer{.fusion_bytes = fusion_bytes};
-  if (gpu == nullptr) return offer;
+RankCapabilities own_capabilities(Gpu* gpu, bool alone, size_t fusion_bytes) {
+  RankCapabilities rank{.fusion_bytes = fusion_bytes};
+  if (gpu == nullptr) return rank;
   // NCCL_HOSTID makes NCCL treat processes as being on different hosts.
-  offer.gpu = std::string(gpu->uuid().begin(), gpu->uuid().end()) + environment_text("NCCL_HOSTID");
+  rank.gpu = std::string(gpu->uuid().begin(), gpu->uuid().end()) + environment_text("NCCL_HOSTID");
   const Gpu::Scope scope(*gpu);
-  offer.kernel_problem = gpu->mover().problem();
+  rank.kernel_problem = gpu->copy_kernel().problem();
   try {
-    if (!alone) offer.nccl_version = nccl().version;
+    if (!alone) rank.nccl_version = nccl().version;
   } catch (const Error& error) {
-    offer.nccl_problem = error.what();
+    rank.nccl_problem = error.what();
   }
-  return offer;
+  return rank;
 }
 
-std::vector<Offer> exchange_offers(SetInStep& set, const Offer& mine) {
+std::vector<RankCapabilities> exchange_capabilities(HostCollectives& set,
+                                                    const RankCapabilities& mine) {
   std::string bytes;
   WireWriter(bytes)
       .bytes(mine.gpu)
@@ -35,26 +36,26 @@ std::vector<Offer> exchange_offers(SetInStep& set, const Offer& mine) {
       .bytes(mine.nccl_problem)
       .bytes(mine.kernel_problem)
       .number(mine.fusion_bytes);
-  std::vector<Offer> offers;
+  std::vector<RankCapabilities> ranks;
   for (const std::string& theirs : set.exchange(bytes)) {
     WireReader reader(theirs);
-    offers.push_back({set.describe(static_cast<int>(offers.size())), std::string(reader.bytes()),
-                      reader.index(), std::string(reader.bytes()), std::string(reader.bytes()),
-                      reader.number()});
+    ranks.push_back({set.describe(static_cast<int>(ranks.size())), std::string(reader.bytes()),
+                     reader.index(), std::string(reader.bytes()), std::string(reader.bytes()),
+                     reader.number()});
   }
-  return offers;
+  return ranks;
 }
 
-std::string nccl_problem_of(std::span<const Offer> offers) {
-  std::map<std::string_view, const Offer*> users;
-  for (const Offer& offer : offers) {
-    if (!offer.nccl_problem.empty()) return cat(offer.who, " has no NCCL: ", offer.nccl_problem);
-    if (offer.nccl_version != offers[0].nccl_version) {
-      return cat(offers[0].who, " has NCCL ", nccl_version_text(offers[0].nccl_version), " but ",
-                 offer.who, " has ", nccl_version_text(offer.nccl_version));
+std::string nccl_problem_of(std::span<const RankCapabilities> ranks) {
+  std::map<std::string_view, const RankCapabilities*> users;
+  for (const RankCapabilities& rank : ranks) {
+    if (!rank.nccl_problem.empty()) return cat(rank.who, " has no NCCL: ", rank.nccl_problem);
+    if (rank.nccl_version != ranks[0].nccl_version) {
+      return cat(ranks[0].who, " has NCCL ", nccl_version_text(ranks[0].nccl_version), " but ",
+                 rank.who, " has ", nccl_version_text(rank.nccl_version));
     }
-    if (const auto [user, first] = users.emplace(offer.gpu, &offer); !first) {
-      return cat(user->second->who, " and ", offer.who,
+    if (const auto [user, first] = users.emplace(rank.gpu, &rank); !first) {
+      return cat(user->second->who, " and ", rank.who,
                  " share a GPU, which NCCL does not allow; choose each rank's GPU by its local "
                  "rank before its first GPU operation");
     }
@@ -63,11 +64,11 @@ std::string nccl_problem_of(std::span<const Offer> offers) {
 }
 
 // The first member sends its id or its excuse, so that all fail alike.
-UniqueId exchange_unique_id(SetInStep& set) {
+UniqueId exchange_unique_id(HostCollectives& set) {
   UniqueId id{};
   std::string problem;
   std::string bytes;
-  if (set.my_member() == 0) {
+  if (set.my_group_rank() == 0) {
     try {
       nccl().check(nccl().ncclGetUniqueId(&id));
     } catch (const Error& error) {
@@ -103,19 +104,19 @@ std::optional<NcclType> nccl_type_of(DType dtype) {
   // clang-format on
 }
 
-Abilities Abilities::of(std::span<const Offer> offers) {
-  Abilities all{offers.size(), offers[0].nccl_version, nccl_problem_of(offers), "",
-                kMostFusionBytes};
-  for (const Offer& offer : offers) {
-    all.fusion_bytes = std::min(all.fusion_bytes, offer.fusion_bytes);
-    if (all.kernel_problem.empty() && !offer.kernel_problem.empty()) {
-      all.kernel_problem = cat(offer.who, " cannot run the scaling kernel: ", offer.kernel_problem);
+Capabilities Capabilities::of(std::span<const RankCapabilities> ranks) {
+  Capabilities all{ranks.size(), ranks[0].nccl_version, nccl_problem_of(ranks), "",
+                   kMaxFusionBytes};
+  for (const RankCapabilities& rank : ranks) {
+    all.fusion_bytes = std::min(all.fusion_bytes, rank.fusion_bytes);
+    if (all.kernel_problem.empty() && !rank.kernel_problem.empty()) {
+      all.kernel_problem = cat(rank.who, " cannot run the scaling kernel: ", rank.kernel_problem);
     }
   }
   return all;
 }
 
-std::string Abilities::obstacle(const Request& request) const {
+std::string Capabilities::fallback_reason(const Request& request) const {
   if (!nccl_problem.empty()) return nccl_problem;
   if (request.kind != OpKind::allreduce && request.kind != OpKind::reducescatter) return "";
   const ReduceOp op = request.reduce_op;
@@ -124,7 +125,7 @@ std::string Abilities::obstacle(const Request& request) const {
   if (op == ReduceOp::adasum && members > 1) return "NCCL has no Adasum";
   for (const TensorSpec& tensor : request.tensors) {
     const DType dtype = tensor.dtype;
-    if (scales && lane_of(dtype) == DType::uint8) {
+    if (scales && scalar_type_of(dtype) == DType::uint8) {
       return "NCCL cannot average or scale integers exactly";
     }
     if (members == 1) continue;
@@ -139,15 +140,16 @@ std::string Abilities::obstacle(const Request& request) const {
   return scales ? kernel_problem : "";
 }
 
-std::shared_ptr<const Route> agree_on_route(SetInStep& set, Gpu* gpu, size_t fusion_bytes) {
+std::shared_ptr<const Route> agree_on_route(HostCollectives& set, Gpu* gpu, size_t fusion_bytes) {
   const int size = static_cast<int>(set.ranks().size());
-  const std::vector<Offer> offers = exchange_offers(set, make_offer(gpu, size == 1, fusion_bytes));
-  if (std::ranges::any_of(offers, &std::string::empty, &Offer::gpu)) return nullptr;
-  Route route{set.serial(), set.ranks(), set.my_member(), set.describe(set.my_member()),
-              Abilities::of(offers)};
-  if (size > 1 && route.abilities.nccl_problem.empty()) {
+  const std::vector<RankCapabilities> ranks =
+      exchange_capabilities(set, own_capabilities(gpu, size == 1, fusion_bytes));
+  if (std::ranges::any_of(ranks, &std::string::empty, &RankCapabilities::gpu)) return nullptr;
+  Route route{set.context_id(), set.ranks(), set.my_group_rank(), set.describe(set.my_group_rank()),
+              Capabilities::of(ranks)};
+  if (size > 1 && route.capabilities.nccl_problem.empty()) {
     route.communicator =
-        std::make_shared<Communicator>(*gpu, exchange_unique_id(set), size, set.my_member());
+        std::make_shared<Communicator>(*gpu, exchange_unique_id(set), size, set.my_group_rank());
   }
   return std::make_shared<const Route>(std::move(route));
 }

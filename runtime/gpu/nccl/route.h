@@ -14,7 +14,7 @@
 namespace hvd::gpu {
 
 // What one member can do.
-struct Offer {
+struct RankCapabilities {
   std::string who;  // "rank 3 on host2"
   std::string gpu;  // Equal for members that NCCL takes to share a GPU. Empty without one.
   int nccl_version = 0;
@@ -24,30 +24,30 @@ struct Offer {
 };
 
 // What the members can do together.
-struct Abilities {
+struct Capabilities {
   size_t members = 1;
   int nccl_version = 0;
   std::string nccl_problem;    // Why nothing can go through NCCL, or "".
   std::string kernel_problem;  // Why nothing can be scaled on the device, or "".
   size_t fusion_bytes = 0;
 
-  static Abilities of(std::span<const Offer> offers);
+  static Capabilities of(std::span<const RankCapabilities> ranks);
   // Why the request must go through the host, or "".
-  [[nodiscard]] std::string obstacle(const Request& request) const;
+  [[nodiscard]] std::string fallback_reason(const Request& request) const;
 };
 
 struct Route {
-  uint64_t serial = 0;
+  uint64_t context_id = 0;
   std::vector<int> ranks;
-  int my_member = 0;
+  int my_group_rank = 0;
   std::string me;  // "rank 3 on host2"
-  Abilities abilities;
+  Capabilities capabilities;
   std::shared_ptr<Communicator> communicator;  // Null for one member, or if NCCL cannot be used.
 };
 
 // Collective. `gpu` is null on a rank that has joined without ever naming one. The result is then
 // null on all members, who should go through the host and ask again next time.
-std::shared_ptr<const Route> agree_on_route(SetInStep& set, Gpu* gpu, size_t fusion_bytes);
+std::shared_ptr<const Route> agree_on_route(HostCollectives& set, Gpu* gpu, size_t fusion_bytes);
 
 // NCCL's type for reducing elements of `dtype`; complex numbers are pairs of it.
 std::optional<NcclType> nccl_type_of(DType dtype);

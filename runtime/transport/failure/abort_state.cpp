@@ -2,17 +2,18 @@
 
 namespace hvd {
 
-bool Fate::hear(const Ending& ending, Time now) {
-  std::optional<Heard>& slot = ending.last_good_step == Ending::kUnknownStep ? unknown_ : earliest_;
-  if (slot && slot->ending.last_good_step <= ending.last_good_step) return false;
-  slot = Heard{ending, now};
+bool AbortState::add(const AbortNotice& notice, Time now) {
+  std::optional<Received>& slot =
+      notice.last_good_sequence == AbortNotice::kUnknownSequence ? unknown_ : earliest_;
+  if (slot && slot->notice.last_good_sequence <= notice.last_good_sequence) return false;
+  slot = Received{notice, now};
   return true;
 }
 
-Fate::Verdict Fate::judge(uint64_t step, Time since) const {
-  if (earliest_ && step > earliest_->ending.last_good_step) return {Time{}, &earliest_->ending};
-  if (unknown_) return {std::max(since, unknown_->at) + kUnknownStepGrace, &unknown_->ending};
-  if (earliest_) return {std::max(since, earliest_->at) + patience_, &earliest_->ending};
+AbortState::Deadline AbortState::deadline_for(uint64_t step, Time since) const {
+  if (earliest_ && step > earliest_->notice.last_good_sequence) return {Time{}, &earliest_->notice};
+  if (unknown_) return {std::max(since, unknown_->at) + kUnknownSequenceGrace, &unknown_->notice};
+  if (earliest_) return {std::max(since, earliest_->at) + timeout_, &earliest_->notice};
   return {};
 }
 

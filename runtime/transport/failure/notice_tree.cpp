@@ -8,18 +8,18 @@
 namespace hvd {
 namespace {
 
-enum class Type : uint8_t { summons, ending, farewell };
+enum class Type : uint8_t { wake_up, abort_notice, leave_notice };
 
 constexpr size_t kMaxReasonBytes = 8192;
 
-std::string encode(Type type, const Ending& ending) {
+std::string encode(Type type, const AbortNotice& abort_notice) {
   std::string notice;
   WireWriter(notice)
       .number(static_cast<uint8_t>(type))
-      .number(ending.last_good_step)
-      .number(ending.culprit + 1)
-      .number(ending.orderly ? 1 : 0)
-      .bytes(ending.reason.substr(0, kMaxReasonBytes));
+      .number(abort_notice.last_good_sequence)
+      .number(abort_notice.failed_rank + 1)
+      .number(abort_notice.orderly ? 1 : 0)
+      .bytes(abort_notice.reason.substr(0, kMaxReasonBytes));
   return notice;
 }
 
@@ -30,28 +30,28 @@ NoticeTree::~NoticeTree() {
   for (Neighbour& neighbour : neighbours_) drop(neighbour);
 }
 
-void NoticeTree::add_neighbour(int member, Descriptor socket) {
+void NoticeTree::add_neighbour(int group_rank, Descriptor socket) {
   const auto guard = reactor_.lock();
-  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{member, std::move(socket), {}});
-  reactor_.watch(neighbour.socket.get(), [this, &neighbour] { hear(neighbour); });
+  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{group_rank, std::move(socket), {}});
+  reactor_.watch(neighbour.socket.get(), [this, &neighbour] { receive(neighbour); });
 }
 
-void NoticeTree::summon(uint64_t round, const Neighbour* source) {
+void NoticeTree::send_wake_up(uint64_t round, const Neighbour* source) {
   const auto guard = reactor_.lock();
-  if (!listener_.summoned(round)) return;
+  if (!listener_.on_wake_up(round)) return;
   std::string notice;
-  WireWriter(notice).number(static_cast<uint8_t>(Type::summons)).number(round);
+  WireWriter(notice).number(static_cast<uint8_t>(Type::wake_up)).number(round);
   send(notice, source);
 }
 
-void NoticeTree::announce(const Ending& ending, const Neighbour* source) {
+void NoticeTree::announce(const AbortNotice& abort_notice, const Neighbour* source) {
   const auto guard = reactor_.lock();
-  if (listener_.ending(ending)) send(encode(Type::ending, ending), source);
+  if (listener_.abort_notice(abort_notice)) send(encode(Type::abort_notice, abort_notice), source);
 }
 
-void NoticeTree::leave(const Ending& ending) {
+void NoticeTree::leave(const AbortNotice& abort_notice) {
   const auto guard = reactor_.lock();
-  send(encode(Type::farewell, ending), nullptr);
+  send(encode(Type::leave_notice, abort_notice), nullptr);
   for (Neighbour& neighbour : neighbours_) drop(neighbour);
 }
 
@@ -61,17 +61,16 @@ void NoticeTree::send(const std::string& notice, const Neighbour* except) {
     if (&neighbour == except || !neighbour.socket) continue;
     // A neighbour that has stopped reading also stops the rounds, so little can pile up for it.
     // Should its buffer fill all the same, closing the link is how it hears that all is lost.
-    const Moved moved = send_some(neighbour.socket, framed);
-    if (moved.error == 0 && moved.bytes < framed.size())
-      ::shutdown(neighbour.socket.get(), SHUT_RDWR);
+    const IoResult io = send_some(neighbour.socket, framed);
+    if (io.error == 0 && io.bytes < framed.size()) ::shutdown(neighbour.socket.get(), SHUT_RDWR);
   }
 }
 
-void NoticeTree::hear(Neighbour& neighbour) {
+void NoticeTree::receive(Neighbour& neighbour) {
   int error = receive_some(neighbour.socket, neighbour.inbox).error;
   try {
     while (const auto notice = first_with_length(neighbour.inbox)) {
-      act_on(*notice, neighbour);
+      dispatch(*notice, neighbour);
       neighbour.inbox.erase(0, kLengthBytes + notice->size());
     }
   } catch (const Error&) {
@@ -79,17 +78,18 @@ void NoticeTree::hear(Neighbour& neighbour) {
   }
   if (error != 0 && neighbour.socket) {
     drop(neighbour);
-    announce(listener_.vanished(neighbour.member, error), &neighbour);
+    announce(listener_.on_disconnect(neighbour.group_rank, error), &neighbour);
   }
 }
 
-void NoticeTree::act_on(std::string_view notice, Neighbour& source) {
+void NoticeTree::dispatch(std::string_view notice, Neighbour& source) {
   WireReader in(notice);
   const auto type = static_cast<Type>(in.number());
-  if (type == Type::summons) return summon(in.number(), &source);
-  const Ending ending{in.number(), in.index() - 1, in.number() != 0, std::string(in.bytes())};
-  if (type == Type::farewell) drop(source);
-  announce(ending, &source);
+  if (type == Type::wake_up) return send_wake_up(in.number(), &source);
+  const AbortNotice abort_notice{in.number(), in.index() - 1, in.number() != 0,
+                                 std::string(in.bytes())};
+  if (type == Type::leave_notice) drop(source);
+  announce(abort_notice, &source);
 }
 
 void NoticeTree::drop(Neighbour& neighbour) {

@@ -15,36 +15,36 @@ class NoticeTree {
  public:
   // The first two return whether the news was new, and so is passed on.
   struct Listener {
-    std::function<bool(uint64_t round)> summoned;
-    std::function<bool(const Ending&)> ending;
-    // The ending that a neighbour's vanishing amounts to. `error` is as in Moved.
-    std::function<Ending(int member, int error)> vanished;
+    std::function<bool(uint64_t round)> on_wake_up;
+    std::function<bool(const AbortNotice&)> abort_notice;
+    // The ending that a neighbour's vanishing amounts to. `error` is as in IoResult.
+    std::function<AbortNotice(int group_rank, int error)> on_disconnect;
   };
 
   NoticeTree(Reactor& reactor, Listener listener)
       : reactor_(reactor), listener_(std::move(listener)) {}
   ~NoticeTree();
 
-  void add_neighbour(int member, Descriptor socket);
+  void add_neighbour(int group_rank, Descriptor socket);
 
   // These tell this rank's own listener too.
-  void summon(uint64_t round) { summon(round, nullptr); }
-  void announce(const Ending& ending) { announce(ending, nullptr); }
+  void send_wake_up(uint64_t round) { send_wake_up(round, nullptr); }
+  void announce(const AbortNotice& abort_notice) { announce(abort_notice, nullptr); }
   // Tells the neighbours, news or not, so that they do not take what follows for a death.
-  void leave(const Ending& ending);
+  void leave(const AbortNotice& abort_notice);
 
  private:
   struct Neighbour {
-    int member;
+    int group_rank;
     Descriptor socket;
     std::string inbox;
   };
 
-  void summon(uint64_t round, const Neighbour* source);
-  void announce(const Ending& ending, const Neighbour* source);
+  void send_wake_up(uint64_t round, const Neighbour* source);
+  void announce(const AbortNotice& abort_notice, const Neighbour* source);
   void send(const std::string& notice, const Neighbour* except);
-  void hear(Neighbour& neighbour);
-  void act_on(std::string_view notice, Neighbour& source);
+  void receive(Neighbour& neighbour);
+  void dispatch(std::string_view notice, Neighbour& source);
   void drop(Neighbour& neighbour);
 
   Reactor& reactor_;

@@ -6,22 +6,22 @@
 
 namespace hvd {
 
-Hatch Hatch::create() {
+DescriptorSocket DescriptorSocket::create() {
   int ends[2] = {-1, -1};
   ::socketpair(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends);
   return {{ends[0], "create a socket pair"}, {ends[1], "create a socket pair"}};
 }
 
-bool Hatch::show(int descriptor) const {
+bool DescriptorSocket::show(int descriptor) const {
   return send_descriptors(entrance, {&descriptor, 1});
 }
 
-Descriptor Hatch::copy() const {
+Descriptor DescriptorSocket::copy() const {
   auto shown = receive_descriptors(exit, 1, MSG_PEEK);
   return shown && !shown->empty() ? std::move(shown->front()) : Descriptor();
 }
 
-void Hatch::clear() const {
+void DescriptorSocket::clear() const {
   receive_descriptors(exit, 1);
 }
 

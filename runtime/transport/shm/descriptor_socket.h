@@ -7,8 +7,8 @@ namespace hvd {
 // How any member of a node gives a descriptor to all the others without a connection to each: a
 // socket pair of which they all hold both ends. One shows a descriptor, the others copy it without
 // taking it out, and the first clears it. The callers keep those steps apart. Nothing blocks.
-struct Hatch {
-  static Hatch create();
+struct DescriptorSocket {
+  static DescriptorSocket create();
 
   [[nodiscard]] bool show(int descriptor) const;
   // None if nothing is shown, or if this process has too many.

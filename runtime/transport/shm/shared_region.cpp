@@ -13,35 +13,37 @@ namespace {
 
 // Cells shrink in large teams, to keep a round's messages within about this much. But a
 // request that is cut across rounds has to be parsed once for each member, so a large group's fits.
-constexpr size_t kBoardBytes = size_t{4} << 20;
-constexpr size_t kLeastCellBytes = size_t{2} << 10;
+constexpr size_t kAllMailboxesBytes = size_t{4} << 20;
+constexpr size_t kMinMailboxBytes = size_t{2} << 10;
 // Room in each of a reduction's slots for some elements for every lane and node. A gathering
 // needs some lines for every member besides.
-constexpr size_t kLeastRingBytesPerNode = size_t{16} << 10;
+constexpr size_t kMinNetworkStagingBytesPerNode = size_t{16} << 10;
 
 }  // namespace
 
-Segment::Plan::Plan(const Layout& layout, const Settings& settings) {
+SharedRegion::Plan::Plan(const Layout& layout, const Settings& settings) {
   const auto members = static_cast<size_t>(layout.size());
   const size_t wanted =
-      std::min(settings.board_cell_bytes, std::max(kBoardBytes / members, kLeastCellBytes));
-  cell_bytes = (wanted / kLineBytes + 2) * kLineBytes;
-  const size_t places = layout.local().size();
-  board = places * sizeof(Seat);
-  digest = texts = window = board + 2 * places * cell_bytes;
+      std::min(settings.mailbox_bytes, std::max(kAllMailboxesBytes / members, kMinMailboxBytes));
+  mailbox_bytes = (wanted / kLineBytes + 2) * kLineBytes;
+  const size_t local_size = layout.local().size();
+  control = local_size * sizeof(RankFlags);
+  gathered = texts = staging = control + 2 * local_size * mailbox_bytes;
   if (layout.nodes() > 1) {
-    texts = digest + (members * sizeof(Digest::Place) / kLineBytes + 2) * kLineBytes;
-    window = texts + members * cell_bytes;
+    texts = gathered + (members * sizeof(GatheredMessages::Place) / kLineBytes + 2) * kLineBytes;
+    staging = texts + members * mailbox_bytes;
   }
-  ring = window + 2 * (places + 1) * std::max(settings.local_chunk_bytes, places * kLineBytes);
-  total = ring;
+  network_staging = staging + 2 * (local_size + 1) *
+                                  std::max(settings.max_shm_chunk_bytes, local_size * kLineBytes);
+  total = network_staging;
   if (layout.nodes() > 1) {
-    total += std::max(settings.ring_bytes,
-                      layout.members.size() * kLeastRingBytesPerNode + 4 * members * kLineBytes);
+    total +=
+        std::max(settings.network_staging_bytes,
+                 layout.members.size() * kMinNetworkStagingBytesPerNode + 4 * members * kLineBytes);
   }
 }
 
-Descriptor Segment::create(const Layout& layout, const Settings& settings) {
+Descriptor SharedRegion::create(const Layout& layout, const Settings& settings) {
   Descriptor memory(::memfd_create("hvdrun", MFD_CLOEXEC), "create shared memory");
   if (::ftruncate(memory.get(), static_cast<off_t>(Plan(layout, settings).total)) != 0) {
     fail(ErrorKind::system, "cannot size shared memory: ", write_error_text(errno));
@@ -49,7 +51,7 @@ Descriptor Segment::create(const Layout& layout, const Settings& settings) {
   return memory;
 }
 
-Segment::Segment(const Descriptor& memory, const Layout& layout, const Settings& settings)
+SharedRegion::SharedRegion(const Descriptor& memory, const Layout& layout, const Settings& settings)
     : plan_(layout, settings) {
   struct stat status{};
   if (::fstat(memory.get(), &status) != 0 || static_cast<size_t>(status.st_size) != plan_.total) {
@@ -61,7 +63,7 @@ Segment::Segment(const Descriptor& memory, const Layout& layout, const Settings&
   base_ = static_cast<std::byte*>(base);
 }
 
-Segment::~Segment() {
+SharedRegion::~SharedRegion() {
   ::munmap(base_, plan_.total);
 }
 

@@ -16,22 +16,22 @@ static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics are shared be
 
 // One local rank's flags, each on its own line.
 //
-// Plain data passes between ranks only through `barriers`, `relayed_round` and Cell::round: each
+// Plain data passes between ranks only through `barriers`, `relayed_round` and Mailbox::round: each
 // has one writer, only grows, and is stored with release and loaded with acquire. That covers a
 // buffer's reuse too, since its readers pass one of them before it is written again. Fences order
-// no data; they only keep a wake-up from being lost (see Team::wake). `vote` and the resetting of
-// `chunks_taken` are ordered by a barrier. `processor` and `on_network` are hints.
-struct Seat {
+// no data; they only keep a wake-up from being lost (see ProcessGroup::wake). `vote` and the
+// resetting of `chunks_taken` are ordered by a barrier. `processor` and `on_network` are hints.
+struct RankFlags {
   enum Sleep : uint32_t { awake, on_futex, on_poll };
 
   alignas(kLineBytes) std::atomic<uint32_t> sleep;
   std::atomic<int> processor;  // One more than that on which it last drove, or 0.
   // The local barriers that the rank has reached.
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
-  std::atomic<bool> vote;  // For Team::all_local.
-  // How many chunks of its share of an InPlaceReduction have been taken, by any rank.
+  std::atomic<bool> vote;  // For ProcessGroup::all_local.
+  // How many chunks of its share of an DirectReduction have been taken, by any rank.
   alignas(kLineBytes) std::atomic<uint64_t> chunks_taken;
-  // The steps that it has finished (see Ending). Others read this only after its death.
+  // The steps that it has finished (see AbortNotice). Others read this only after its death.
   alignas(kLineBytes) std::atomic<uint64_t> steps;
   // Whether it is in a transfer with another node, and so is not itself what others wait for.
   alignas(kLineBytes) std::atomic<bool> on_network;
@@ -40,7 +40,7 @@ struct Seat {
 };
 
 // One member's message in a round. A short message shares the line of the flag that announces it.
-struct Cell {
+struct Mailbox {
   std::atomic<uint64_t> round;
   uint64_t length;
 
@@ -49,12 +49,12 @@ struct Cell {
 
 // All members' messages in a round, as a leader has gathered them from the other nodes. It is
 // written again only after every local member has posted the next round.
-struct Digest {
+struct GatheredMessages {
   struct Place {
     uint32_t begin, length;  // In `texts`.
   };
 
-  bool* all_alike;  // If so, the rest is not written.
+  bool* all_equal;  // If so, the rest is not written.
   Place* by_member;
   char* texts;
 };
@@ -62,39 +62,41 @@ struct Digest {
 // The memory that one node's members of a team share: their seats, two cells each, a digest, and a
 // window and a ring for data. Its size does not depend on any tensor's. It is a memfd, which is
 // outside /dev/shm's limit, takes room only where it is written, and leaves nothing behind.
-class Segment {
+class SharedRegion {
  public:
   // The leader creates it, zeroed, and everyone maps it.
   static Descriptor create(const Layout& layout, const Settings& settings);
-  Segment(const Descriptor& memory, const Layout& layout, const Settings& settings);
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
-  ~Segment();
+  SharedRegion(const Descriptor& memory, const Layout& layout, const Settings& settings);
+  SharedRegion(const SharedRegion&) = delete;
+  SharedRegion& operator=(const SharedRegion&) = delete;
+  ~SharedRegion();
 
-  [[nodiscard]] Seat& seat(int place) const { return reinterpret_cast<Seat*>(base_)[place]; }
-  [[nodiscard]] Cell& cell(int place, uint64_t round) const {
-    const size_t index = static_cast<size_t>(place) * 2 + round % 2;
-    return *reinterpret_cast<Cell*>(base_ + plan_.board + index * plan_.cell_bytes);
+  [[nodiscard]] RankFlags& flags(int local_index) const {
+    return reinterpret_cast<RankFlags*>(base_)[local_index];
+  }
+  [[nodiscard]] Mailbox& mailbox(int local_index, uint64_t round) const {
+    const size_t index = static_cast<size_t>(local_index) * 2 + round % 2;
+    return *reinterpret_cast<Mailbox*>(base_ + plan_.control + index * plan_.mailbox_bytes);
   }
   // The same on every node.
-  [[nodiscard]] size_t cell_capacity() const { return plan_.cell_bytes - sizeof(Cell); }
+  [[nodiscard]] size_t mailbox_capacity() const { return plan_.mailbox_bytes - sizeof(Mailbox); }
   // Only where there are several nodes.
-  [[nodiscard]] Digest digest() const {
-    return {reinterpret_cast<bool*>(base_ + plan_.digest),
-            reinterpret_cast<Digest::Place*>(base_ + plan_.digest + kLineBytes),
+  [[nodiscard]] GatheredMessages gathered() const {
+    return {reinterpret_cast<bool*>(base_ + plan_.gathered),
+            reinterpret_cast<GatheredMessages::Place*>(base_ + plan_.gathered + kLineBytes),
             reinterpret_cast<char*>(base_ + plan_.texts)};
   }
   // Holds 2 * (local size + 1) local chunks.
-  [[nodiscard]] std::byte* window() const { return base_ + plan_.window; }
+  [[nodiscard]] std::byte* staging() const { return base_ + plan_.staging; }
   // For data that crosses the network; empty on one node. Claiming the window claims it too.
-  [[nodiscard]] std::span<std::byte> ring() const {
-    return {base_ + plan_.ring, base_ + plan_.total};
+  [[nodiscard]] std::span<std::byte> network_staging() const {
+    return {base_ + plan_.network_staging, base_ + plan_.total};
   }
 
  private:
   struct Plan {
     Plan(const Layout& layout, const Settings& settings);
-    size_t cell_bytes, board, digest, texts, window, ring, total;
+    size_t mailbox_bytes, control, gathered, texts, staging, network_staging, total;
   };
 
   Plan plan_;

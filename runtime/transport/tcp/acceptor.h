@@ -15,44 +15,44 @@ namespace hvd {
 
 // Answers other ranks' calls on the reactor's thread, whatever this rank is doing, and holds each
 // proved connection until it is asked for. So dialling never waits for the peer's progress.
-class Switchboard {
+class Acceptor {
  public:
   // `identity` is the answerer's side of a handshake that has not begun.
-  Switchboard(Reactor& reactor, Handshake identity)
+  Acceptor(Reactor& reactor, Handshake identity)
       : reactor_(reactor), identity_(std::move(identity)) {}
-  ~Switchboard();
+  ~Acceptor();
 
   void listen(Descriptor listener, bool is_unix);
   // That many ranks may call at the same moment.
   void expect_callers(size_t count);
-  Descriptor await(const LinkId& link, const Checkpoint& checkpoint);
+  Descriptor await(const LinkId& link, const CancelCheck& check_cancel);
 
  private:
-  struct Call {
+  struct Incoming {
     Descriptor socket;
     Handshake handshake;
-    bool answered = false;
+    bool said_hello = false;
     std::string inbox;
   };
-  using CallRef = std::list<Call>::iterator;
+  using IncomingRef = std::list<Incoming>::iterator;
 
   void accept(int listener, bool is_unix);
   void warn_of_exhaustion();
-  void hear(CallRef call);
-  void hang_up(CallRef call);
+  void advance(IncomingRef incoming);
+  void drop(IncomingRef incoming);
 
   Reactor& reactor_;
   const Handshake identity_;
   // Under the reactor's lock.
   std::vector<Descriptor> listeners_;
-  std::list<Call> calls_;  // Not yet proved, oldest first.
+  std::list<Incoming> incoming_;  // Not yet proved, oldest first.
   // Strangers that connect and stay silent can hold this many descriptors, and no more.
-  size_t most_unproved_ = 300;
+  size_t max_unverified_ = 300;
   bool has_warned_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<LinkId, Descriptor> proved_;
+  std::map<LinkId, Descriptor> verified_;
   std::optional<Error> broken_;
 };
 

@@ -28,23 +28,24 @@ class Attempt {
 
   [[nodiscard]] bool alive() const { return static_cast<bool>(socket_); }
   [[nodiscard]] pollfd interest() const {
-    return {socket_.get(), static_cast<short>(called_ ? POLLIN : POLLOUT), 0};
+    return {socket_.get(), static_cast<short>(said_hello_ ? POLLIN : POLLOUT), 0};
   }
   [[nodiscard]] std::string report() const { return cat(label_, ": ", problem_); }
   Descriptor take() { return std::move(socket_); }
 
   // Call when the socket is ready. True once the link is established.
   bool advance(const LinkId& link) {
-    if (!called_) {
-      called_ = true;
-      send(handshake_.call());
+    if (!said_hello_) {
+      said_hello_ = true;
+      send(handshake_.client_hello());
       return false;
     }
-    const Moved moved = receive_some(socket_, answer_, Handshake::kAnswerBytes - answer_.size());
-    if (moved.error != 0) give_up(moved.problem());
-    if (answer_.size() < Handshake::kAnswerBytes) return false;
-    if (const auto claim = handshake_.claim(answer_, link)) {
-      send(*claim);
+    const IoResult io =
+        receive_some(socket_, answer_, Handshake::kServerHelloBytes - answer_.size());
+    if (io.error != 0) give_up(io.problem());
+    if (answer_.size() < Handshake::kServerHelloBytes) return false;
+    if (const auto client_proof = handshake_.client_proof(answer_, link)) {
+      send(*client_proof);
     } else {
       give_up("answered by something else");
     }
@@ -54,8 +55,8 @@ class Attempt {
  private:
   // A few bytes always fit a new socket's buffer. A failed connect reports its error here.
   void send(const std::string& bytes) {
-    const Moved moved = send_some(socket_, bytes);
-    if (moved.bytes != bytes.size()) give_up(moved.problem());
+    const IoResult io = send_some(socket_, bytes);
+    if (io.bytes != bytes.size()) give_up(io.problem());
   }
   void give_up(std::string problem) {
     problem_ = std::move(problem);
@@ -65,42 +66,42 @@ class Attempt {
   std::string label_;
   Handshake handshake_;
   Descriptor socket_;
-  bool called_ = false;
+  bool said_hello_ = false;
   std::string answer_;
   std::string problem_ = "no answer";
 };
 
-struct Route {
+struct Target {
   std::string label;
   std::function<Descriptor()> connect;
 };
 
-std::vector<Route> routes_to(const Contact& peer, const Contact& me) {
+std::vector<Target> targets_for(const PeerAddress& peer, const PeerAddress& me) {
   if (peer.node == me.node) {
     return {{"its Unix socket", [&peer] { return connect_unix(peer.unix_name); }}};
   }
   const std::vector<IpAddress> addresses =
       peer.on_my_network_stack ? std::vector{*IpAddress::parse("127.0.0.1")}
                                : candidate_addresses(peer.addresses, interface_addresses());
-  std::vector<Route> routes;
-  routes.reserve(addresses.size());
+  std::vector<Target> targets;
+  targets.reserve(addresses.size());
   for (const IpAddress& address : addresses) {
-    routes.push_back({cat(address.text(), " port ", peer.port),
-                      [address, &peer] { return start_connecting(address, peer.port); }});
+    targets.push_back({cat(address.text(), " port ", peer.port),
+                       [address, &peer] { return start_connecting(address, peer.port); }});
   }
-  return routes;
+  return targets;
 }
 
-[[noreturn]] void unreachable(const Directory& directory, int peer,
+[[noreturn]] void unreachable(const PeerTable& peer_table, int peer,
                               const std::vector<Attempt>& attempts) {
   std::vector<std::string> reports;
   reports.reserve(attempts.size());
   for (const Attempt& attempt : attempts) reports.push_back(attempt.report());
   if (reports.empty()) reports.emplace_back("it has no address that this host does not have too");
-  const bool is_local = directory.contacts[peer].node == directory.contacts[directory.rank].node;
+  const bool is_local = peer_table.by_rank[peer].node == peer_table.by_rank[peer_table.rank].node;
   throw PeerUnreachable(
-      peer, cat(directory.describe(directory.rank), " cannot connect to ", directory.describe(peer),
-                " (", join(reports, "; "),
+      peer, cat(peer_table.describe(peer_table.rank), " cannot connect to ",
+                peer_table.describe(peer), " (", join(reports, "; "),
                 is_local ? "). That rank has probably failed, and says why"
                          : "). If that rank is running, check firewalls and --network-interfaces"));
 }
@@ -124,19 +125,19 @@ std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
   return candidates;
 }
 
-Descriptor dial(const Directory& directory, int peer, const LinkId& link, Duration timeout,
-                const Checkpoint& checkpoint) {
-  const std::vector<Route> routes =
-      routes_to(directory.contacts[peer], directory.contacts[directory.rank]);
+Descriptor dial(const PeerTable& peer_table, int peer, const LinkId& link, Duration timeout,
+                const CancelCheck& check_cancel) {
+  const std::vector<Target> targets =
+      targets_for(peer_table.by_rank[peer], peer_table.by_rank[peer_table.rank]);
   std::vector<Attempt> attempts;
   const Time deadline = Clock::now() + timeout;
   Time next_start = Clock::now();
   while (Clock::now() < deadline) {
     const bool any_alive = std::ranges::any_of(attempts, &Attempt::alive);
-    if (attempts.size() < routes.size() && (!any_alive || Clock::now() >= next_start)) {
-      const Route& route = routes[attempts.size()];
-      attempts.emplace_back(route.label, Handshake(directory.secret, directory.generation, peer))
-          .start(route.connect);
+    if (attempts.size() < targets.size() && (!any_alive || Clock::now() >= next_start)) {
+      const Target& target = targets[attempts.size()];
+      attempts.emplace_back(target.label, Handshake(peer_table.secret, peer_table.generation, peer))
+          .start(target.connect);
       next_start = Clock::now() + kHeadStart;
       continue;
     }
@@ -144,12 +145,13 @@ Descriptor dial(const Directory& directory, int peer, const LinkId& link, Durati
 
     std::vector<pollfd> interests(attempts.size());
     std::ranges::transform(attempts, interests.begin(), &Attempt::interest);
-    if (::poll(interests.data(), interests.size(), kCheckpointInterval.count()) <= 0) checkpoint();
+    if (::poll(interests.data(), interests.size(), kCancelCheckInterval.count()) <= 0)
+      check_cancel();
     for (size_t i = 0; i < attempts.size(); ++i) {
       if (interests[i].revents != 0 && attempts[i].advance(link)) return attempts[i].take();
     }
   }
-  unreachable(directory, peer, attempts);
+  unreachable(peer_table, peer, attempts);
 }
 
 }  // namespace hvd

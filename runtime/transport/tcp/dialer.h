@@ -24,7 +24,7 @@ struct PeerUnreachable : Error {
 
 // Opens an authenticated connection to `peer`. An address that is slow to answer does not hold up
 // the next. Throws with what happened at each address if none leads to the peer within `timeout`.
-Descriptor dial(const Directory& directory, int peer, const LinkId& link, Duration timeout,
-                const Checkpoint& checkpoint);
+Descriptor dial(const PeerTable& peer_table, int peer, const LinkId& link, Duration timeout,
+                const CancelCheck& check_cancel);
 
 }  // namespace hvd

@@ -19,11 +19,11 @@
 namespace hvd {
 
 struct LinkId {
-  enum class Purpose : uint32_t { notices, agreement, data, passing_data };
+  enum class Purpose : uint32_t { notices, agreement, data, transient_data };
 
-  uint64_t team = 0;
+  uint64_t group = 0;
   Purpose purpose = Purpose::data;
-  int32_t caller = 0;
+  int32_t client = 0;
 
   auto operator<=>(const LinkId&) const = default;
 };
@@ -31,26 +31,26 @@ struct LinkId {
 class Handshake {
  public:
   static constexpr size_t kNonceBytes = 16;
-  static constexpr size_t kAnswerBytes = 32;
-  static constexpr size_t kClaimBytes = sizeof(LinkId) + 16;
+  static constexpr size_t kServerHelloBytes = 32;
+  static constexpr size_t kClientProofBytes = sizeof(LinkId) + 16;
 
-  Handshake(std::string secret, uint64_t generation, int answerer)
-      : secret_(std::move(secret)), generation_(generation), answerer_(answerer) {}
+  Handshake(std::string secret, uint64_t generation, int server)
+      : secret_(std::move(secret)), generation_(generation), server_(server) {}
 
   // The caller's two steps. The second gives nothing if the answer is not the answerer's.
-  std::string call();
-  std::optional<std::string> claim(std::string_view answer, const LinkId& link);
+  std::string client_hello();
+  std::optional<std::string> client_proof(std::string_view server_hello, const LinkId& link);
 
   // The answerer's two steps. The second gives nothing if the claim is not proved.
-  std::string answer(std::string_view call);
-  [[nodiscard]] std::optional<LinkId> admit(std::string_view claim) const;
+  std::string server_hello(std::string_view client_hello);
+  [[nodiscard]] std::optional<LinkId> verify(std::string_view client_proof) const;
 
  private:
   [[nodiscard]] std::string proof(char role, std::string_view subject) const;
 
   std::string secret_;
   uint64_t generation_;
-  int answerer_;
+  int server_;
   std::string nonces_;
 };
 

@@ -17,13 +17,13 @@ function(mutant name file text replacement)
   target_compile_options(${name} PRIVATE -w)
 endfunction()
 
-mutant(no_input_wait batch_launcher.cpp "work->inputs_ready().precede(stream)" "{}")
-mutant(no_output_wait work.cpp "done_->precede(static_cast<Stream>(stream))" "")
+mutant(no_input_wait batch_launcher.cpp "work->inputs_ready().block_stream(stream)" "{}")
+mutant(no_output_wait work.cpp "done_->block_stream(static_cast<Stream>(stream))" "")
 mutant(early_release work.cpp "if (result.storage)" "if (false)")
-# On GPU 1, the second turn of the first process set comes after the next turn.
-mutant(swapped_order pipeline.cpp "  queue_.grant(serial);" [[
+# On GPU 1, the second grant of the first process set comes after the next grant.
+mutant(swapped_order pipeline.cpp "  queue_.grant(context_id);" [[
   static bool held = false;
-  static int turns = 0;
-  if (serial == 1 && gpu_->ordinal() == 1 && ++turns == 2) return void(held = true);
-  queue_.grant(serial);
+  static int grants = 0;
+  if (context_id == 1 && gpu_->ordinal() == 1 && ++grants == 2) return void(held = true);
+  queue_.grant(context_id);
   if (std::exchange(held, false)) queue_.grant(1);]])

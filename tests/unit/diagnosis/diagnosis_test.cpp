@@ -131,7 +131,7 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   void* memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ | PROT_WRITE,
                         MAP_SHARED, file.get(), 0);
   REQUIRE(memory != MAP_FAILED);
-  Recorder recorder(static_cast<flight_recorder::Buffer*>(memory));
+  FlightRecorder recorder(static_cast<flight_recorder::Buffer*>(memory));
   recorder.enter(flight_recorder::Phase::running);
   recorder.set_membership(7, true);
   const std::string long_name(200, 'x');

@@ -22,9 +22,9 @@ std::byte* address(size_t index) {
 // What every member must agree on, for each call of each group.
 using Signature = std::tuple<NcclCall::Function, size_t, int, NcclType, NcclReduction>;
 
-struct CallLog final : Stepper {
+struct CallLog final : PlanRunner {
   std::vector<std::vector<Signature>> groups;
-  std::vector<Move> moves;
+  std::vector<Copy> copies;
   size_t largest_workspace = 0;
   size_t temporaries = 0;
 
@@ -36,12 +36,12 @@ struct CallLog final : Stepper {
     ++temporaries;
     return address(1);
   }
-  void run(Step step) override {
-    moves.insert(moves.end(), step.before.begin(), step.before.end());
+  void run(PlanStep step) override {
+    copies.insert(copies.end(), step.before.begin(), step.before.end());
     for (const std::vector<NcclCall>& group : step.groups) {
       groups.emplace_back();
       for (const NcclCall& call : group) {
-        groups.back().emplace_back(call.function, call.count, call.member, call.type,
+        groups.back().emplace_back(call.function, call.count, call.group_rank, call.type,
                                    call.reduction);
       }
     }
@@ -68,9 +68,9 @@ struct Round {
   }
 
   [[nodiscard]] CallLog plan(size_t fusion_bytes) const {
-    Route route{.ranks = std::vector<int>(members), .my_member = me};
+    Route route{.ranks = std::vector<int>(members), .my_group_rank = me};
     std::iota(route.ranks.begin(), route.ranks.end(), 0);
-    route.abilities.fusion_bytes = fusion_bytes;
+    route.capabilities.fusion_bytes = fusion_bytes;
     CallLog log;
     run_plan(route, tensors, log);
     return log;
@@ -89,14 +89,15 @@ CallLog plan_random_round(unsigned seed, int members, int me, size_t fusion_byte
     const bool reduces = kind == OpKind::allreduce || kind == OpKind::reducescatter;
     if (reduces && dtype != DType::uint8 && averages) op.request.reduce_op = ReduceOp::average;
     if (kind != OpKind::allgather) continue;
-    for (int member = 0; member < members; ++member) op.rows_by_member.push_back({rows() / 64});
+    for (int group_rank = 0; group_rank < members; ++group_rank)
+      op.rows_by_member.push_back({rows() / 64});
     op.request.tensors[0].shape = op.rows_by_member[me];
   }
   return round.plan(fusion_bytes);
 }
 
-BatchPtr batch_of(uint64_t serial) {
-  return std::make_shared<Batch>(Batch{std::make_shared<Route>(Route{serial})});
+BatchPtr batch_of(uint64_t context_id) {
+  return std::make_shared<Batch>(Batch{std::make_shared<Route>(Route{context_id})});
 }
 
 }  // namespace
@@ -138,8 +139,8 @@ TEST_CASE("every place in the workspace is aligned for vectors") {
       round.add(kind, DType::float16, rows).rows_by_member = {{rows}, {1}, {rows + 2}};
     }
     const CallLog log = round.plan(1 << 20);
-    REQUIRE(log.moves.size() >= round.tensors.size());
-    for (const Move& move : log.moves) CHECK(device_pointer(move.to) % 16 == 0);
+    REQUIRE(log.copies.size() >= round.tensors.size());
+    for (const Copy& move : log.copies) CHECK(device_pointer(move.to) % 16 == 0);
   }
 }
 
@@ -151,12 +152,12 @@ TEST_CASE("a reducescatter that is scaled first needs no more memory than the wo
   CHECK(log.temporaries == 0);
   CHECK(log.largest_workspace <= 64 << 20);
   size_t scaled = 0;
-  for (const Move& move : log.moves) scaled += move.bytes;
+  for (const Copy& move : log.copies) scaled += move.bytes;
   CHECK(scaled == 2 * kRows);
 }
 
 TEST_CASE("batches run in the order of the turns, whichever comes first") {
-  TurnQueue queue;
+  LaunchQueue queue;
   const BatchPtr first = batch_of(1);
   const BatchPtr second = batch_of(2);
   queue.deliver(second);
@@ -169,19 +170,19 @@ TEST_CASE("batches run in the order of the turns, whichever comes first") {
   queue.pop();
   CHECK(queue.next() == second);
   queue.pop();
-  CHECK(!queue.has_turns());
+  CHECK(!queue.has_grants());
 }
 
 TEST_CASE("at the end only what has both a turn and a batch is left") {
-  TurnQueue queue;
+  LaunchQueue queue;
   const BatchPtr granted = batch_of(2);
   const BatchPtr surplus = batch_of(2);
   queue.grant(1);
   queue.grant(2);
   queue.deliver(granted);
   queue.deliver(surplus);
-  CHECK(queue.take_those_without_turn() == std::vector{surplus});
-  queue.drop_turns_without_batch();
+  CHECK(queue.take_ungranted() == std::vector{surplus});
+  queue.drop_grants_without_batch();
   CHECK(queue.next() == granted);
   CHECK(queue.take_all() == std::vector{granted});
   CHECK(!queue.has_batches_of(2));

@@ -35,13 +35,13 @@ std::vector<double> worst_sums(double value, size_t most, DType dtype) {
 }  // namespace
 
 TEST_CASE("no order of additions takes an average of 16-bit floats out of range") {
-  constexpr size_t kMostMembers = 9000;
+  constexpr size_t kMaxMembers = 9000;
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     const double top = largest_finite(dtype);
     for (const double prescale : {1.0, 1.0 / 3, 0.3, 1e-3, 5.0}) {
       // The shrinking is a power of two, which changes no rounding.
-      const auto sums = worst_sums(rounded(top * prescale, dtype), kMostMembers, dtype);
-      for (size_t members = 2; members <= kMostMembers; ++members) {
+      const auto sums = worst_sums(rounded(top * prescale, dtype), kMaxMembers, dtype);
+      for (size_t members = 2; members <= kMaxMembers; ++members) {
         CAPTURE(name_of(dtype), prescale, members);
         const auto [before, after] =
             scaling_of({dtype, ReduceOp::average, prescale, 1 / prescale}, members);
@@ -71,9 +71,9 @@ TEST_CASE("an average shrinks no more than it must") {
 }
 
 TEST_CASE("only averages of 16-bit floats shrink, and only those that must fit are clamped") {
-  for (const Formula& formula : {Formula{DType::float32, ReduceOp::average},
-                                 Formula{DType::float16, ReduceOp::sum, 1, 1.0 / 8}}) {
-    const auto [before, after] = scaling_of(formula, 8);
+  for (const ReduceSpec& reduce_spec : {ReduceSpec{DType::float32, ReduceOp::average},
+                                        ReduceSpec{DType::float16, ReduceOp::sum, 1, 1.0 / 8}}) {
+    const auto [before, after] = scaling_of(reduce_spec, 8);
     CHECK(before.factor == 1);
     CHECK(after.factor == 1.0 / 8);
     CHECK(std::isinf(after.limit));

@@ -26,7 +26,7 @@ struct Job {
   ~Job() { hvd_shutdown(); }
 };
 
-std::string refusal(hvd_status status) {
+std::string order_mismatch(hvd_status status) {
   return status == HVD_INVALID_ARGUMENT ? hvd_last_error() : "not refused";
 }
 
@@ -60,8 +60,8 @@ TEST_CASE("a handler that runs at exit gets its errors too") {
 
 TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked child") {
   void* memory = nullptr;
-  CHECK_THAT(refusal(hvd_alloc_shared(0, &memory)), mentions("at least one byte"));
-  CHECK_THAT(refusal(hvd_alloc_shared(1, nullptr)), mentions("NULL"));
+  CHECK_THAT(order_mismatch(hvd_alloc_shared(0, &memory)), mentions("at least one byte"));
+  CHECK_THAT(order_mismatch(hvd_alloc_shared(1, nullptr)), mentions("NULL"));
   CHECK(hvd_alloc_shared(SIZE_MAX, &memory) == HVD_SYSTEM_ERROR);
   REQUIRE(hvd_alloc_shared(5000, &memory) == HVD_OK);
   auto* bytes = static_cast<char*>(memory);
@@ -76,9 +76,9 @@ TEST_CASE("shared memory needs no job, outlasts one, and is safe from a forked c
   ::waitpid(child, &status, 0);
   CHECK(status == 0);
   CHECK(bytes[4999] == 7);
-  CHECK_THAT(refusal(hvd_free_shared(bytes + 1)), mentions("not from hvd_alloc_shared"));
+  CHECK_THAT(order_mismatch(hvd_free_shared(bytes + 1)), mentions("not from hvd_alloc_shared"));
   CHECK(hvd_free_shared(memory) == HVD_OK);
-  CHECK_THAT(refusal(hvd_free_shared(memory)), mentions("is freed"));
+  CHECK_THAT(order_mismatch(hvd_free_shared(memory)), mentions("is freed"));
   CHECK(hvd_free_shared(nullptr) == HVD_OK);
 }
 
@@ -90,19 +90,21 @@ TEST_CASE_METHOD(Job, "a process set is found by its id or its ranks") {
   REQUIRE(hvd_find_process_set(ranks, 1, &id) == HVD_OK);
   REQUIRE(hvd_get_process_set(id, &size, &place) == HVD_OK);
   CHECK(std::array{id, size, place} == std::array{HVD_GLOBAL_SET, 1, 0});
-  CHECK_THAT(refusal(hvd_find_process_set(ranks, 2, &id)), mentions("of the ranks 0, 1"));
-  CHECK_THAT(refusal(hvd_get_process_set(3, &size, &place)), mentions("no process set 3"));
+  CHECK_THAT(order_mismatch(hvd_find_process_set(ranks, 2, &id)), mentions("of the ranks 0, 1"));
+  CHECK_THAT(order_mismatch(hvd_get_process_set(3, &size, &place)), mentions("no process set 3"));
 }
 
 TEST_CASE("a variable that cannot be read is named") {
   ::setenv("HOROVOD_FUSION_THRESHOLD", "64MB", 1);
-  CHECK_THAT(refusal(hvd_init(nullptr)), mentions("HOROVOD_FUSION_THRESHOLD"));
+  CHECK_THAT(order_mismatch(hvd_init(nullptr)), mentions("HOROVOD_FUSION_THRESHOLD"));
   ::unsetenv("HOROVOD_FUSION_THRESHOLD");
   CHECK(hvd_is_initialized() == 0);
 }
 
 TEST_CASE_METHOD(Job, "bad arguments are refused with their cause") {
-  const auto allreduce = [&] { return refusal(hvd_allreduce(&tensor, 1, &options, nullptr)); };
+  const auto allreduce = [&] {
+    return order_mismatch(hvd_allreduce(&tensor, 1, &options, nullptr));
+  };
   const auto with = [&](auto& field, auto value) {
     const auto saved = std::exchange(field, value);
     std::string message = allreduce();
@@ -124,11 +126,11 @@ TEST_CASE_METHOD(Job, "bad arguments are refused with their cause") {
   CHECK_THAT(with(options.prescale, NAN), mentions("finite"));
   CHECK_THAT(with(options.process_set, 3), mentions("no process set 3"));
   options.root_rank = 1;
-  CHECK_THAT(refusal(hvd_broadcast(&tensor, 1, &options, nullptr)), mentions("root rank 1"));
+  CHECK_THAT(order_mismatch(hvd_broadcast(&tensor, 1, &options, nullptr)), mentions("root rank 1"));
   const int32_t ranks[] = {0, 0};
   int32_t id = 0;
-  CHECK_THAT(refusal(hvd_add_process_set(ranks, 2, &id)), mentions("distinct ranks"));
-  CHECK_THAT(refusal(hvd_add_process_set(ranks, 1, &id)), mentions("already process set 0"));
+  CHECK_THAT(order_mismatch(hvd_add_process_set(ranks, 2, &id)), mentions("distinct ranks"));
+  CHECK_THAT(order_mismatch(hvd_add_process_set(ranks, 1, &id)), mentions("already process set 0"));
 }
 
 TEST_CASE_METHOD(Job, "a program built against a later header, with longer structs, works") {
@@ -169,7 +171,8 @@ TEST_CASE_METHOD(Job, "nothing of a thread's call shows in its next, even in ano
 
 TEST_CASE_METHOD(Job, "a result that does not fit is kept, also past shutdown") {
   tensor.output = nullptr;
-  CHECK_THAT(refusal(hvd_allgather(&tensor, 1, nullptr, nullptr)), mentions("output_capacity"));
+  CHECK_THAT(order_mismatch(hvd_allgather(&tensor, 1, nullptr, nullptr)),
+             mentions("output_capacity"));
   hvd_op* op = nullptr;
   REQUIRE(hvd_allgather(&tensor, 1, nullptr, &op) == HVD_OK);
   REQUIRE(hvd_wait(op, 60) == HVD_OK);
@@ -180,7 +183,7 @@ TEST_CASE_METHOD(Job, "a result that does not fit is kept, also past shutdown") 
   std::array<float, 4> copy{};
   REQUIRE(hvd_copy_result(op, 0, copy.data(), nullptr) == HVD_OK);
   CHECK(copy == data);
-  CHECK_THAT(refusal(hvd_get_result(op, 1, &result)), mentions("no tensor 1"));
+  CHECK_THAT(order_mismatch(hvd_get_result(op, 1, &result)), mentions("no tensor 1"));
   hvd_release(op);
 }
 

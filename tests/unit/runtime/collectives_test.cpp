@@ -191,15 +191,15 @@ TEST_CASE("reducescatter gives each rank its rows of the allreduce") {
   on_every_placement([](const Rank& me, const Placement& placement) {
     const std::vector<float> input = noise(me.rank, size_t{7} * 3001);
     const std::vector<float> sum = sum_in_order(placement, input.size());
-    const Share rows = share_of(7, me.size, me.rank);
-    std::vector<float> output(rows.size() * 3001), flat(share_of(5, me.size, me.rank).size());
+    const Range rows = part_of(7, me.size, me.rank);
+    std::vector<float> output(rows.size() * 3001), flat(part_of(5, me.size, me.rank).size());
     me.submit(OpKind::reducescatter,
               {{input.data(), output.data(), HVD_FLOAT32, {7, 3001}},
                {input.data(), flat.data(), HVD_FLOAT32, {5}}},
               options("scatter"))
         .finish();
     expect(std::equal(output.begin(), output.end(), sum.data() + rows.begin * 3001), "its rows");
-    expect(std::equal(flat.begin(), flat.end(), &sum[share_of(5, me.size, me.rank).begin]),
+    expect(std::equal(flat.begin(), flat.end(), &sum[part_of(5, me.size, me.rank).begin]),
            "its rows of the second tensor");
   });
 }
@@ -212,8 +212,8 @@ TEST_CASE("averages are scaled once, also where they widen, and leave a separate
     const std::vector<float> reals = noise(me.rank, count);
     const std::vector<int32_t> integers = counting(INT32_MAX - 30000 + 2 * me.rank, count);
     for (const OpKind kind : {OpKind::allreduce, OpKind::reducescatter}) {
-      const Share mine =
-          kind == OpKind::allreduce ? Share{0, count} : share_of(count, me.size, me.rank);
+      const Range mine =
+          kind == OpKind::allreduce ? Range{0, count} : part_of(count, me.size, me.rank);
       std::vector<float> real_output(mine.size());
       std::vector<int32_t> integer_output(mine.size());
       me.submit(kind,

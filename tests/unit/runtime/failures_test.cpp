@@ -56,10 +56,10 @@ TEST_CASE("whichever rank leaves, all others fail and name it") {
     for (int leaver = 0; leaver < std::ssize(placement); ++leaver) {
       check_job(placement, Settings(), [&](const Rank& me) {
         if (me.rank == leaver) return;
-        const std::string culprit =
+        const std::string failed_rank =
             cat("rank ", leaver, " on host", placement[leaver], " has shut");
-        expect_mention(sum_outcome(me, "pending"), culprit);
-        expect_mention(sum_outcome(me, "later"), culprit);
+        expect_mention(sum_outcome(me, "pending"), failed_rank);
+        expect_mention(sum_outcome(me, "later"), failed_rank);
       });
     }
   }

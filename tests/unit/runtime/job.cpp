@@ -11,11 +11,11 @@ struct Job {
   Meeting meeting{static_cast<int>(host_of_rank.size())};
 };
 
-class InMemory final : public Rendezvous {
+class InMemory final : public Bootstrap {
  public:
   InMemory(const Job& job, int rank) : job_(job), rank_(rank) {}
 
-  frames::Assignment join(const Checkpoint& /*checkpoint*/) override {
+  frames::Assignment join(const CancelCheck& /*checkpoint*/) override {
     frames::Assignment assignment{.secret = job_.secret, .rank = rank_};
     assignment.host_of_rank = job_.host_of_rank;
     for (size_t i = 0; i < assignment.host_of_rank.size(); ++i) {
@@ -25,7 +25,7 @@ class InMemory final : public Rendezvous {
   }
 
   std::vector<std::string> exchange(const std::string& mine,
-                                    const Checkpoint& /*checkpoint*/) override {
+                                    const CancelCheck& /*checkpoint*/) override {
     return job_.meeting.exchange(exchanges_++, rank_, mine);
   }
 
@@ -42,7 +42,7 @@ class InMemory final : public Rendezvous {
 }  // namespace
 
 std::string Pending::outcome() const {
-  expect(wait_for(*op, engine, Operation::Stage::ended, Clock::now() + kPatience), "'",
+  expect(wait_for(*op, engine, Operation::Stage::ended, Clock::now() + kTimeout), "'",
          op->request.name, "' to end");
   return op->error() != nullptr ? op->error()->what() : "";
 }
@@ -69,10 +69,10 @@ Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
 
 Settings tiny_settings() {
   Settings settings;
-  settings.local_chunk_bytes = 1024;
+  settings.max_shm_chunk_bytes = 1024;
   settings.tuning = {1024, 4096};
-  settings.ring_bytes = 0;
-  settings.board_cell_bytes = 0;
+  settings.network_staging_bytes = 0;
+  settings.mailbox_bytes = 0;
   return settings;
 }
 
@@ -83,9 +83,9 @@ std::string run_job(const std::vector<int>& host_of_rank, const Settings& settin
   return run_ranks(size, [&](int rank) {
     Settings own = settings;
     if (quirk) quirk(rank, own);
-    auto rendezvous = std::make_unique<InMemory>(job, rank);
-    const std::atomic<int>& blames = rendezvous->blames;
-    Runtime runtime(own, std::move(rendezvous), [] {});
+    auto bootstrap = std::make_unique<InMemory>(job, rank);
+    const std::atomic<int>& blames = bootstrap->blames;
+    Runtime runtime(own, std::move(bootstrap), [] {});
     body({runtime, rank, size, blames});
   });
 }

@@ -20,9 +20,9 @@ Bytes bytes_of(const std::vector<T>& values) {
 }
 
 // The three stages, as one node runs them.
-Bytes reduce(const Formula& formula, const std::vector<Bytes>& inputs) {
-  const Reducer reducer(formula, {inputs.size()});
-  const size_t count = inputs[0].size() / size_of(formula.dtype);
+Bytes reduce(const ReduceSpec& reduce_spec, const std::vector<Bytes>& inputs) {
+  const Reducer reducer(reduce_spec, {inputs.size()});
+  const size_t count = inputs[0].size() / size_of(reduce_spec.dtype);
   std::vector<Bytes> wires(inputs.size(), Bytes(count * reducer.wire_bytes()));
   std::vector<const std::byte*> sources;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -36,12 +36,12 @@ Bytes reduce(const Formula& formula, const std::vector<Bytes>& inputs) {
 }
 
 template <typename T>
-bool gives(const Formula& formula, const std::vector<std::vector<T>>& inputs,
+bool gives(const ReduceSpec& reduce_spec, const std::vector<std::vector<T>>& inputs,
            const std::vector<T>& expected) {
   std::vector<Bytes> raw;
   raw.reserve(inputs.size());
   for (const auto& input : inputs) raw.push_back(bytes_of(input));
-  return reduce(formula, raw) == bytes_of(expected);
+  return reduce(reduce_spec, raw) == bytes_of(expected);
 }
 
 Bytes run_kernel(CombineKernel kernel, const std::vector<Bytes>& inputs, size_t count,

@@ -77,24 +77,24 @@ TEST_CASE("agreed operations wait for those that were launched ahead of them") {
 }
 
 TEST_CASE("a name that was launched ahead may be used again, and matches in order") {
-  Matcher matcher(2, [](int member) { return cat("member ", member); });
+  Matcher matcher(2, [](int group_rank) { return cat("member ", group_rank); });
   std::vector<Match> matches;
-  const auto hear = [&](int member, int64_t length, bool launched) {
+  const auto receive = [&](int group_rank, int64_t length, bool launched) {
     std::string encoded;
     request("loss", length).encode(encoded);
-    matcher.hear(member, encoded, Time(), matches, launched);
+    matcher.receive(group_rank, encoded, Time(), matches, launched);
   };
-  hear(0, 1, true);
-  hear(0, 2, true);
-  hear(0, 3, false);
-  CHECK_THROWS_WITH(hear(0, 4, false), Catch::Contains("twice"));
+  receive(0, 1, true);
+  receive(0, 2, true);
+  receive(0, 3, false);
+  CHECK_THROWS_WITH(receive(0, 4, false), Catch::Contains("twice"));
   CHECK(matcher.launch_missed_by(1).has_value());
   CHECK_FALSE(matcher.launch_missed_by(0).has_value());
-  for (const int64_t length : {1, 2, 3}) hear(1, length, false);
+  for (const int64_t length : {1, 2, 3}) receive(1, length, false);
   REQUIRE(matches.size() == 3);
   for (size_t i = 0; i < 3; ++i) {
     CHECK(matches[i].problem.empty());
-    CHECK(matches[i].launch_place == (i + 1) % 3);
+    CHECK(matches[i].launch_index == (i + 1) % 3);
   }
   CHECK_FALSE(matcher.has_unmatched_launches());
 }

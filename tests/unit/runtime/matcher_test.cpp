@@ -18,23 +18,23 @@ Request request(const std::string& name, OpKind kind = OpKind::allreduce) {
 }
 
 struct Table {
-  Matcher matcher{3, [](int member) { return cat("member ", member); }};
+  Matcher matcher{3, [](int group_rank) { return cat("member ", group_rank); }};
 
-  std::vector<Match> hear(int member, const Request& heard, Time now = kStart) {
+  std::vector<Match> receive(int group_rank, const Request& received, Time now = kStart) {
     std::string encoded;
-    heard.encode(encoded);
+    received.encode(encoded);
     std::vector<Match> matches;
-    matcher.hear(member, encoded, now, matches);
+    matcher.receive(group_rank, encoded, now, matches);
     return matches;
   }
 
   // The match when the last member's request has been altered.
   Match with_last(OpKind kind, const std::function<void(Request&)>& alter) {
     Request last = request("t", kind);
-    hear(0, last);
-    hear(1, last);
+    receive(0, last);
+    receive(1, last);
     alter(last);
-    return hear(2, last).at(0);
+    return receive(2, last).at(0);
   }
 };
 
@@ -42,10 +42,10 @@ struct Table {
 
 TEST_CASE("an operation matches when its last member submits it, whatever else waits") {
   Table table;
-  for (const int member : {0, 1}) CHECK(table.hear(member, request("a")).empty());
-  for (const int member : {2, 1}) CHECK(table.hear(member, request("b")).empty());
-  CHECK(table.hear(0, request("b")).at(0).request.name == "b");
-  CHECK(table.hear(2, request("a")).at(0).problem.empty());
+  for (const int group_rank : {0, 1}) CHECK(table.receive(group_rank, request("a")).empty());
+  for (const int group_rank : {2, 1}) CHECK(table.receive(group_rank, request("b")).empty());
+  CHECK(table.receive(0, request("b")).at(0).request.name == "b");
+  CHECK(table.receive(2, request("a")).at(0).problem.empty());
   CHECK(table.matcher.oldest_unmatched() == kNever);
 }
 
@@ -88,19 +88,19 @@ TEST_CASE("what all hear of an alltoall does not grow with its splits") {
 
 TEST_CASE("a join completes what waited for that member, and then starts afresh") {
   Table table;
-  for (const int member : {0, 1}) {
-    table.hear(member, request("sum"));
-    table.hear(member, request("copy", OpKind::broadcast));
+  for (const int group_rank : {0, 1}) {
+    table.receive(group_rank, request("sum"));
+    table.receive(group_rank, request("copy", OpKind::broadcast));
   }
   const Request join = request("join", OpKind::join);
-  const std::vector<Match> matches = table.hear(2, join);
+  const std::vector<Match> matches = table.receive(2, join);
   REQUIRE(matches.size() == 2);
   CHECK(matches[0].problem.empty());
   CHECK(matches[0].submitted == std::vector{true, true, false});
   CHECK_THAT(matches[1].problem, mentions("member 2 has called join()"));
-  CHECK(table.hear(1, join).empty());
-  CHECK(table.hear(0, join).at(0).last_member == 0);
-  for (const int member : {0, 1}) CHECK(table.hear(member, request("sum")).empty());
+  CHECK(table.receive(1, join).empty());
+  CHECK(table.receive(0, join).at(0).last_group_rank == 0);
+  for (const int group_rank : {0, 1}) CHECK(table.receive(group_rank, request("sum")).empty());
 }
 
 TEST_CASE("stalls are reported once a period, until the shutdown time") {
@@ -109,9 +109,9 @@ TEST_CASE("stalls are reported once a period, until the shutdown time") {
   settings.stall_shutdown = 90s;
   StallInspector inspector(settings);
   const std::vector ranks{4, 5, 9};
-  for (int i = 0; i < 7; ++i) table.hear(0, request(cat("t", i)));
-  table.hear(1, request("t0"));
-  table.hear(0, request("young"), kStart + 59s);
+  for (int i = 0; i < 7; ++i) table.receive(0, request(cat("t", i)));
+  table.receive(1, request("t0"));
+  table.receive(0, request("young"), kStart + 59s);
 
   CHECK(inspector.due(kStart) == kStart + 60s);
   const StallReport warning = inspector.report_unmatched(table.matcher, ranks, kStart + 60s);

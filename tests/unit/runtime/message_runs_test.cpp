@@ -17,8 +17,8 @@ struct Round {
 // The hops of a Board, for nodes that have `each` members.
 Round play(size_t nodes, size_t each, const std::function<std::string(size_t)>& message_of) {
   Round round{std::vector<MessageRuns>(nodes)};
-  for (size_t member = 0; member < nodes * each; ++member) {
-    round.gathered[member / each].append(message_of(member));
+  for (size_t group_rank = 0; group_rank < nodes * each; ++group_rank) {
+    round.gathered[group_rank / each].append(message_of(group_rank));
   }
   for (size_t distance = 1; distance < nodes; distance *= 2) {
     const size_t count = std::min(distance, nodes - distance) * each;
@@ -45,7 +45,9 @@ TEST_CASE("32,768 members that say the same cost a node one message for each hop
 TEST_CASE("every node learns every member's message, whichever are equal") {
   constexpr size_t kNodes = 11, kEach = 3;
   for (const size_t stretch : {1, 2, 3, 7, 32}) {
-    const auto message_of = [&](size_t member) { return std::string(member / stretch % 3, 'm'); };
+    const auto message_of = [&](size_t group_rank) {
+      return std::string(group_rank / stretch % 3, 'm');
+    };
     const Round round = play(kNodes, kEach, message_of);
     for (size_t node = 0; node < kNodes; ++node) {
       std::vector<std::string> found, wanted(kNodes * kEach);

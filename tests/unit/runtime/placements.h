@@ -20,7 +20,7 @@ inline const std::vector<Placement> kPlacements{
 inline void on_every_placement(const std::function<void(const Rank&, const Placement&)>& body) {
   for (const Placement& placement : kPlacements) {
     for (const Settings& settings : {Settings(), tiny_settings()}) {
-      INFO("hosts " << join(placement) << ", chunks of " << settings.local_chunk_bytes);
+      INFO("hosts " << join(placement) << ", chunks of " << settings.max_shm_chunk_bytes);
       check_job(placement, settings, [&](const Rank& me) { body(me, placement); });
     }
   }

@@ -17,7 +17,7 @@ std::vector<std::string> start_and_await(int size, const std::function<void(int 
     if (children[rank] < 0) fail_errno("cannot start a rank");
     if (children[rank] > 0) continue;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::alarm(3 * kPatience.count());
+    ::alarm(3 * kTimeout.count());
     body(rank);
     ::_exit(0);
   }

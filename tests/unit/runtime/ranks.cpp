@@ -5,7 +5,7 @@
 namespace hvd::testing {
 
 void eventually(const std::function<bool()>& holds, const char* what) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kTimeout;
   while (!holds()) {
     expect(std::chrono::steady_clock::now() < deadline, what);
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -13,14 +13,14 @@ void eventually(const std::function<bool()>& holds, const char* what) {
 }
 
 std::vector<std::string> Meeting::exchange(int round, int rank, std::string_view mine) const {
-  expect(round < kMostRounds && mine.size() <= sizeof(Slip::bytes), "room at the meeting");
+  expect(round < kMaxRounds && mine.size() <= sizeof(Slip::bytes), "room at the meeting");
   Slip* slips = &slips_[round * size_];
   slips[rank].write(mine);
   Round& now = rounds_[round];
   if (++now.arrived == size_) {
     for (int i = 0; i < size_; ++i) ::sem_post(&now.complete);
   }
-  const timespec deadline{std::time(nullptr) + kPatience.count(), 0};
+  const timespec deadline{std::time(nullptr) + kTimeout.count(), 0};
   while (::sem_timedwait(&now.complete, &deadline) != 0) {
     expect(errno == EINTR, "all ranks at the meeting");
   }

@@ -17,7 +17,7 @@
 
 namespace hvd::testing {
 
-inline constexpr std::chrono::seconds kPatience{60};
+inline constexpr std::chrono::seconds kTimeout{60};
 
 extern const bool kRanksAreThreads;
 
@@ -64,13 +64,13 @@ struct Slip {
 // Where ranks swap bytes before they have a runtime.
 class Meeting {
  public:
-  explicit Meeting(int size) : size_(size), rounds_(kMostRounds), slips_(size * kMostRounds) {}
+  explicit Meeting(int size) : size_(size), rounds_(kMaxRounds), slips_(size * kMaxRounds) {}
 
   // Collective: everyone's bytes, by rank. Each rank counts its rounds from 0.
   [[nodiscard]] std::vector<std::string> exchange(int round, int rank, std::string_view mine) const;
 
  private:
-  static constexpr int kMostRounds = 8;
+  static constexpr int kMaxRounds = 8;
 
   struct Round {
     Round() { ::sem_init(&complete, 1, 0); }

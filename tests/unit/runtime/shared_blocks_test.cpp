@@ -30,7 +30,7 @@ class InBlock {
   }
   [[nodiscard]] std::vector<float> values() const { return {values_.begin(), values_.end()}; }
   [[nodiscard]] std::shared_ptr<SharedBlock> block() const {
-    return SharedBlock::holding(memory_.get(), 1);
+    return SharedBlock::containing(memory_.get(), 1);
   }
 
  private:
@@ -130,7 +130,7 @@ TEST_CASE("a withdrawn block keeps its contents, and is cut off from other mappi
   const std::shared_ptr<SharedBlock> block = mine.block();
   auto* theirs = static_cast<float*>(::mmap(nullptr, kCount * sizeof(float), PROT_READ | PROT_WRITE,
                                             MAP_SHARED, block->descriptor(), 0));
-  block->withdraw();
+  block->make_private();
   std::fill_n(theirs, kCount, 1);
   CHECK(mine.values() == noise(0, kCount));
   *reinterpret_cast<float*>(block->data()) = 2;

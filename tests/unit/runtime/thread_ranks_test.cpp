@@ -7,14 +7,14 @@ using namespace hvd::testing;
 
 // Hidden. Under ThreadSanitizer CTest runs it, and expects a report.
 TEST_CASE("two ranks write to one byte of their window", "[.][race]") {
-  const Layout layout(Directory{.contacts = {{}, {}}}, {0, 1});
-  const Descriptor memory = Segment::create(layout, Settings());
-  const Segment segments[] = {{memory, layout, Settings()}, {memory, layout, Settings()}};
+  const Layout layout(PeerTable{.by_rank = {{}, {}}}, {0, 1});
+  const Descriptor memory = SharedRegion::create(layout, Settings());
+  const SharedRegion segments[] = {{memory, layout, Settings()}, {memory, layout, Settings()}};
   std::atomic<int> turn = 0;
   run_ranks(2, [&](int rank) {
     // In turn, but with nothing that orders the writes.
     eventually([&] { return turn.load(std::memory_order_relaxed) == rank; }, "its turn");
-    *segments[rank].window() = std::byte(rank);
+    *segments[rank].staging() = std::byte(rank);
     turn.store(rank + 1, std::memory_order_relaxed);
   });
 }

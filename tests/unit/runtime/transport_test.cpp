@@ -19,25 +19,25 @@ IpAddress ip(const char* text) {
   return *IpAddress::parse(text);
 }
 
-Checkpoint deadline(Duration patience = 30s) {
-  return [limit = Clock::now() + patience] {
+CancelCheck deadline(Duration timeout = 30s) {
+  return [limit = Clock::now() + timeout] {
     if (Clock::now() > limit) throw std::runtime_error("the test's deadline");
   };
 }
 
 // Rank 1 of a job of two, listening on loopback, and the directory of rank 0.
 struct Callee {
-  Directory directory{0, 7, "0123456789abcdef", {{0, "a"}, {1, "b", "", true}}};
+  PeerTable peer_table{0, 7, "0123456789abcdef", {{0, "a"}, {1, "b", "", true}}};
   Reactor reactor;
-  Switchboard switchboard{reactor, Handshake(directory.secret, directory.generation, 1)};
+  Acceptor acceptor{reactor, Handshake(peer_table.secret, peer_table.generation, 1)};
   LinkId link{0, LinkId::Purpose::data, 0};
 
   Callee() {
     Descriptor listener = listen_tcp(true, 0, 0);
-    directory.contacts[1].port = local_port(listener);
-    switchboard.listen(std::move(listener), false);
+    peer_table.by_rank[1].port = local_port(listener);
+    acceptor.listen(std::move(listener), false);
   }
-  [[nodiscard]] Descriptor call() const { return dial(directory, 1, link, 30s, deadline()); }
+  [[nodiscard]] Descriptor call() const { return dial(peer_table, 1, link, 30s, deadline()); }
 };
 
 }  // namespace
@@ -52,39 +52,39 @@ TEST_CASE("SipHash gives its authors' test vectors") {
 
 TEST_CASE("a rank with the secret gets its link, and nothing sent after the handshake is lost") {
   Callee callee;
-  const Descriptor caller = callee.call();
-  send_all(caller, "hello", deadline());
-  const Descriptor answerer = callee.switchboard.await(callee.link, deadline());
+  const Descriptor client = callee.call();
+  send_all(client, "hello", deadline());
+  const Descriptor server = callee.acceptor.await(callee.link, deadline());
   std::string received;
-  wait_for_socket(answerer, POLLIN, deadline());
-  receive_some(answerer, received);
+  wait_for_socket(server, POLLIN, deadline());
+  receive_some(server, received);
   CHECK(received == "hello");
 }
 
 TEST_CASE("another job or generation is not taken for the peer") {
   Callee callee;
   SECTION("secret") {
-    callee.directory.secret[0] = 'x';
+    callee.peer_table.secret[0] = 'x';
   }
   SECTION("generation") {
-    callee.directory.generation = 6;
+    callee.peer_table.generation = 6;
   }
   CHECK_THROWS_WITH(callee.call(), mentions("answered by something else"));
 }
 
 TEST_CASE("a caller without a proof is hung up on, and disturbs nobody") {
   Callee callee;
-  const Descriptor stranger = start_connecting(ip("127.0.0.1"), callee.directory.contacts[1].port);
+  const Descriptor stranger = start_connecting(ip("127.0.0.1"), callee.peer_table.by_rank[1].port);
   wait_for_socket(stranger, POLLOUT, deadline());
   // A nonce and a claim of zeros, which would be a valid link id.
-  send_all(stranger, std::string(Handshake::kNonceBytes + Handshake::kClaimBytes, '\0'),
+  send_all(stranger, std::string(Handshake::kNonceBytes + Handshake::kClientProofBytes, '\0'),
            deadline());
   std::string received;
   do {
     wait_for_socket(stranger, POLLIN, deadline());
   } while (receive_some(stranger, received).error == 0);
-  CHECK(received.size() == Handshake::kAnswerBytes);
-  CHECK_THROWS(callee.switchboard.await(LinkId{0, LinkId::Purpose::notices, 0}, deadline(0s)));
+  CHECK(received.size() == Handshake::kServerHelloBytes);
+  CHECK_THROWS(callee.acceptor.await(LinkId{0, LinkId::Purpose::notices, 0}, deadline(0s)));
   CHECK(callee.call());
 }
 
@@ -98,31 +98,31 @@ TEST_CASE("addresses on a shared subnet come first, and our own are never tried"
 
 TEST_CASE("a departure dooms later steps at once, and earlier ones only after a long wait") {
   const Time now = Time{} + 1000s;
-  Fate fate(30s);
-  CHECK(fate.judge(1, now).give_up_at == kNever);
-  CHECK(fate.hear({5, 1, true, "left"}, now));
-  CHECK_FALSE(fate.hear({5, 2, true, "left too"}, now));
-  CHECK(fate.judge(6, now).give_up_at < now);
-  CHECK(fate.judge(5, now + 1s).give_up_at == now + 31s);
+  AbortState abort_state(30s);
+  CHECK(abort_state.deadline_for(1, now).give_up_at == kNever);
+  CHECK(abort_state.add({5, 1, true, "left"}, now));
+  CHECK_FALSE(abort_state.add({5, 2, true, "left too"}, now));
+  CHECK(abort_state.deadline_for(6, now).give_up_at < now);
+  CHECK(abort_state.deadline_for(5, now + 1s).give_up_at == now + 31s);
 
-  CHECK(fate.hear({Ending::kUnknownStep, 3, false, "vanished"}, now));
-  CHECK(fate.judge(5, now).give_up_at == now + Fate::kUnknownStepGrace);
-  CHECK(fate.hear({4, 4, false, "died"}, now));
-  CHECK(fate.judge(5, now).ending->reason == "died");
+  CHECK(abort_state.add({AbortNotice::kUnknownSequence, 3, false, "vanished"}, now));
+  CHECK(abort_state.deadline_for(5, now).give_up_at == now + AbortState::kUnknownSequenceGrace);
+  CHECK(abort_state.add({4, 4, false, "died"}, now));
+  CHECK(abort_state.deadline_for(5, now).notice->reason == "died");
 }
 
 TEST_CASE("a rendezvous that leaves out a rank or a host is refused") {
-  const auto only_mine = [](const std::string& mine, const Checkpoint&) {
+  const auto only_mine = [](const std::string& mine, const CancelCheck&) {
     return std::vector{mine};
   };
-  CHECK_THROWS_WITH(courier_rendezvous({"the test", 1, 2, only_mine}, 1min)->join([] {}),
+  CHECK_THROWS_WITH(allgather_bootstrap({"the test", 1, 2, only_mine}, 1min)->join([] {}),
                     mentions("reached 1 ranks instead of 2"));
 
-  const auto alone = courier_rendezvous({"the test", 0, 1, only_mine}, 1min);
+  const auto alone = allgather_bootstrap({"the test", 0, 1, only_mine}, 1min);
   frames::Assignment assignment = alone->join([] {});
   assignment.host_names.clear();
   Reactor reactor;
-  Switchboard switchboard(reactor, Handshake(assignment.secret, 0, 0));
-  CHECK_THROWS_WITH(form_directory(assignment, Settings(), *alone, switchboard, [] {}),
+  Acceptor acceptor(reactor, Handshake(assignment.secret, 0, 0));
+  CHECK_THROWS_WITH(discover_peers(assignment, Settings(), *alone, acceptor, [] {}),
                     mentions("malformed assignment"));
 }
