@@ -1,11 +1,10 @@
 #include "agent/probe.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <chrono>
 
 #include "agent/problems.h"
+#include "common/address_race.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/random.h"
@@ -26,17 +25,6 @@ struct Attempt {
   int address;
   Fd socket;
 };
-
-Fd begin_connecting(const std::string& ip, int port) {
-  sockaddr_storage address;
-  const socklen_t size = IpAddress::parse(ip)->to_sockaddr(static_cast<uint16_t>(port), address);
-  Fd socket(::socket(address.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  // Closing with a reset leaves no TIME_WAIT on a port that a rank is about to want.
-  const linger reset{.l_onoff = 1, .l_linger = 0};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-  const int result = ::connect(socket.get(), reinterpret_cast<sockaddr*>(&address), size);
-  return result == 0 || errno == EINPROGRESS ? std::move(socket) : Fd();
-}
 
 }  // namespace
 
@@ -89,26 +77,30 @@ pb::Probed probe_targets(const pb::Probe& request) {
     result.add_targets();
     const pb::Listener& listener = request.targets(target);
     for (int address = 0; address < listener.addresses_size(); ++address) {
-      Fd socket = begin_connecting(listener.addresses(address).ip(), listener.port());
-      if (socket) attempts.push_back({target, address, std::move(socket)});
+      attempts.push_back({target, address, Fd()});
     }
   }
+  AddressRace race(attempts.size());
+  race.start_due([&](size_t i) {
+    auto& [target, address, socket] = attempts[i];
+    const pb::Listener& listener = request.targets(target);
+    socket = start_connecting(*IpAddress::parse(listener.addresses(address).ip()),
+                              static_cast<uint16_t>(listener.port()));
+    // Closing with a reset leaves no TIME_WAIT on a port that a rank is about to want.
+    const linger reset{.l_onoff = 1, .l_linger = 0};
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    race.watch(i, socket.get(), POLLIN);
+  });
   const auto start = Clock::now();
-  for (auto deadline = start + kTimeToReach; !attempts.empty() && Clock::now() < deadline;) {
-    std::vector<pollfd> events;
-    events.reserve(attempts.size());
-    for (const Attempt& attempt : attempts) events.push_back({attempt.socket.get(), POLLIN, 0});
-    const auto left = std::chrono::ceil<milliseconds>(deadline - Clock::now()).count();
-    ::poll(events.data(), events.size(), std::max(0, static_cast<int>(left)));
-    for (size_t i = 0; i < attempts.size(); ++i) {
-      if (events[i].revents == 0) continue;
+  for (auto deadline = start + kTimeToReach; !race.all_ended() && Clock::now() < deadline;) {
+    for (const size_t i : race.wait(std::chrono::ceil<milliseconds>(deadline - Clock::now()))) {
       auto& [target, address, socket] = attempts[i];
       if (read_some(socket.get()) == request.targets(target).token()) {
         result.mutable_targets(target)->add_addresses(address);
       }
       socket.reset();
+      race.end(i);
     }
-    std::erase_if(attempts, [](const Attempt& attempt) { return !attempt.socket; });
     const auto answered = [](const auto& target) { return !target.addresses().empty(); };
     if (std::ranges::all_of(result.targets(), answered)) {
       deadline = std::min(deadline, Clock::now() + (Clock::now() - start) + kTimeForOthers);

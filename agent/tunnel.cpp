@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <cstdlib>
-#include <cstring>
 
 #include "agent/agent.h"
 #include "common/error.h"
@@ -18,19 +17,6 @@
 namespace hvd {
 namespace {
 
-// Some text, with room for one descriptor beside it.
-struct Parcel {
-  explicit Parcel(size_t size) : text(size, '\0') {}
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
-
-  std::string text;
-  iovec data{text.data(), text.size()};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  msghdr header{
-      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
-};
-
 void await(int fd, short events) {
   pollfd event{fd, events, 0};
   while (::poll(&event, 1, -1) < 0 && errno == EINTR) {
@@ -38,27 +24,17 @@ void await(int fd, short events) {
 }
 
 void hand_over(Fd call) {
-  Parcel parcel(1);
   const int fd = call.get();
-  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
-  rights->cmsg_level = SOL_SOCKET;
-  rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof fd);
-  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  ::sendmsg(STDIN_FILENO, &parcel.header, MSG_NOSIGNAL);
+  send_descriptors(STDIN_FILENO, {&fd, 1});
 }
 
 // Text without a descriptor says why there is none.
 Fd take_over(int driver) {
-  Parcel parcel(4096);
   await(driver, POLLIN);
-  const ssize_t size = ::recvmsg(driver, &parcel.header, MSG_CMSG_CLOEXEC);
-  if (size <= 0) fail(ErrorKind::system, "the driver has stopped");
-  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
-  if (rights == nullptr) fail(ErrorKind::system, parcel.text.substr(0, size));
-  int fd = -1;
-  std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-  return Fd(fd);
+  DescriptorMessage message = receive_descriptors(driver, 1, 4096);
+  if (message.text.empty()) fail(ErrorKind::system, "the driver has stopped");
+  if (message.descriptors.empty()) fail(ErrorKind::system, message.text);
+  return std::move(message.descriptors[0]);
 }
 
 // At the end of the input, the relay sends what it holds and hangs up, which ends the output too.

@@ -3,7 +3,9 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 
 namespace hvd {
 namespace {
@@ -23,6 +25,13 @@ std::optional<ucred> peer_of(int socket) {
   socklen_t size = sizeof peer;
   if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
   return peer;
+}
+
+msghdr message_of(iovec& text, std::vector<char>& control) {
+  return {.msg_iov = &text,
+          .msg_iovlen = 1,
+          .msg_control = control.data(),
+          .msg_controllen = control.size()};
 }
 
 }  // namespace
@@ -45,6 +54,34 @@ std::optional<uid_t> peer_user(int socket) {
 std::optional<pid_t> peer_process(int socket) {
   const auto peer = peer_of(socket);
   return peer ? std::optional(peer->pid) : std::nullopt;
+}
+
+bool send_descriptors(int socket, std::span<const int> descriptors) {
+  char byte = 0;
+  iovec text{&byte, 1};
+  std::vector<char> control(CMSG_SPACE(descriptors.size_bytes()));
+  const msghdr message = message_of(text, control);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+  std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
+  return ::sendmsg(socket, &message, MSG_NOSIGNAL) == 1;
+}
+
+DescriptorMessage receive_descriptors(int socket, size_t max_count, size_t max_text, int flags) {
+  DescriptorMessage received{std::string(max_text, '\0')};
+  iovec text{received.text.data(), max_text};
+  std::vector<char> control(CMSG_SPACE(max_count * sizeof(int)));
+  msghdr message = message_of(text, control);
+  received.text.resize(std::max<ssize_t>(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC | flags), 0));
+  const cmsghdr* rights = received.text.empty() ? nullptr : CMSG_FIRSTHDR(&message);
+  for (size_t at = 0; rights != nullptr && CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
+    int fd = -1;
+    std::memcpy(&fd, CMSG_DATA(rights) + at, sizeof fd);
+    received.descriptors.emplace_back(fd);
+  }
+  return received;
 }
 
 }  // namespace hvd

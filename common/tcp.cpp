@@ -63,4 +63,16 @@ uint16_t bound_port(int socket) {
   return ntohs(address.sin6_port);
 }
 
+Fd start_connecting(const IpAddress& address, uint16_t port) {
+  sockaddr_storage target;
+  const socklen_t length = address.to_sockaddr(port, target);
+  Fd socket(::socket(target.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket) fail_errno("cannot create a socket");
+  if (::connect(socket.get(), reinterpret_cast<sockaddr*>(&target), length) != 0 &&
+      errno != EINPROGRESS) {
+    fail(ErrorKind::system, errno_text(errno));
+  }
+  return socket;
+}
+
 }  // namespace hvd

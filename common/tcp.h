@@ -1,4 +1,4 @@
-// Listening within the limits that a user may set: --network-interfaces and --port-range.
+// Connecting, and listening within a user's limits: --network-interfaces and --port-range.
 #pragma once
 
 #include <cstdint>
@@ -20,5 +20,9 @@ Fd try_to_listen(const IpAddress& address, int port);
 Fd open_tcp_listener(bool loopback_only, int first_port, int last_port);
 
 uint16_t bound_port(int socket);
+
+// Returns a non-blocking socket that becomes writable when the attempt ends. Throws if the attempt
+// fails at once.
+Fd start_connecting(const IpAddress& address, uint16_t port);
 
 }  // namespace hvd

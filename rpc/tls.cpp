@@ -15,6 +15,7 @@
 #include <boost/asio/write.hpp>
 
 #include "common/address.h"
+#include "common/address_race.h"
 #include "common/error.h"
 #include "common/resource_limits.h"
 
@@ -179,10 +180,10 @@ struct Race {
   void finished(size_t index, std::shared_ptr<TlsConnection> connection) {
     if (!on_done) return;
     if (!connection->socket) {
-      errors.push_back(cat(connection->address, ": ", connection->failure.text));
+      attempts.end(index, connection->failure.text);
       if (!best || !best->failure.reached) best = std::move(connection);
-      if (errors.size() < relays.size()) return;
-      if (!best->failure.reached) best->failure.text = join(errors);
+      if (!attempts.all_ended()) return;
+      if (!best->failure.reached) best->failure.text = join(attempts.report(addresses));
       return std::exchange(on_done, nullptr)(best);
     }
     relays[index].lock()->on_closed = on_closed;
@@ -194,8 +195,9 @@ struct Race {
 
   OnTlsConnection on_done;
   std::function<void(const TlsFailure&)> on_closed;
-  std::vector<std::weak_ptr<Relay>> relays;
-  std::vector<std::string> errors;
+  std::vector<std::string> addresses;
+  AddressRace attempts{addresses.size()};
+  std::vector<std::weak_ptr<Relay>> relays{addresses.size()};
   std::shared_ptr<TlsConnection> best;
 };
 
@@ -275,15 +277,15 @@ void TlsListener::replace_context(TlsContext context) {
 
 void tls_connect(const std::vector<std::string>& addresses, uint16_t port, TlsContext context,
                  OnTlsConnection on_done, std::function<void(const TlsFailure&)> on_closed) {
-  const auto race = std::make_shared<Race>(Race{std::move(on_done), std::move(on_closed)});
-  race->relays.resize(addresses.size());
+  const auto race =
+      std::make_shared<Race>(Race{std::move(on_done), std::move(on_closed), addresses});
   asio::post(relay_context(), [=, context = std::move(context)] {
-    for (size_t i = 0; i < addresses.size(); ++i) {
+    race->attempts.start_due([&](size_t i) {
       const auto relay = std::make_shared<Relay>(
           context, [race, i](auto connection) { race->finished(i, std::move(connection)); });
       race->relays[i] = relay;
       relay->connect(addresses[i], port);
-    }
+    });
   });
 }
 

@@ -18,10 +18,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(hvd_transport STATIC
-  transport/process_group.cpp transport/process_group_links.cpp transport/remote_peers.cpp
-  transport/failure/abort_state.cpp transport/failure/notice_tree.cpp
-  transport/shm/descriptor_socket.cpp transport/shm/shared_region.cpp transport/tcp/acceptor.cpp
-  transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/siphash.cpp)
+  transport/control_links.cpp transport/process_group.cpp transport/remote_peers.cpp
+  transport/failure/abort_state.cpp transport/failure/failure_monitor.cpp
+  transport/failure/notice_tree.cpp transport/shm/descriptor_socket.cpp
+  transport/shm/local_peers.cpp transport/shm/shared_region.cpp transport/tcp/acceptor.cpp
+  transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/link.cpp
+  transport/tcp/siphash.cpp)
 target_link_libraries(hvd_transport PUBLIC hvd_base)
 
 add_library(hvd_bootstrap STATIC
@@ -30,10 +32,11 @@ add_library(hvd_bootstrap STATIC
 target_link_libraries(hvd_bootstrap PUBLIC hvd_transport hvd_frames ${CMAKE_DL_LIBS})
 
 add_library(hvd_collectives STATIC
-  collectives/adasum.cpp collectives/allgather.cpp collectives/alltoall.cpp collectives/channel.cpp
-  collectives/collectives.cpp collectives/control_allgather.cpp collectives/direct_reduction.cpp
-  collectives/message_runs.cpp collectives/network_reduction.cpp collectives/node_reduction.cpp
-  collectives/node_tree.cpp collectives/peer_memory.cpp)
+  collectives/adasum.cpp collectives/algorithms.cpp collectives/allgather.cpp
+  collectives/alltoall.cpp collectives/channel.cpp collectives/control_allgather.cpp
+  collectives/direct_reduction.cpp collectives/message_runs.cpp collectives/network_reduction.cpp
+  collectives/node_reduction.cpp collectives/node_tree.cpp collectives/peer_memory.cpp
+  collectives/reductions.cpp)
 target_link_libraries(hvd_collectives PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC

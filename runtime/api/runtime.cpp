@@ -7,7 +7,6 @@
 #include "runtime/bootstrap/peer_discovery.h"
 #include "runtime/engine/negotiation/stall.h"
 #include "runtime/gpu/backend.h"
-#include "runtime/transport/tcp/dialer.h"
 
 namespace hvd {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/engine/engine.h"
+#include "runtime/transport/tcp/acceptor.h"
 
 namespace hvd {
 

@@ -12,6 +12,7 @@ class Descriptor {
   Descriptor() = default;
   // Takes a system call's result; if that is negative, throws with errno and `action`.
   Descriptor(int fd, const char* action);
+  Descriptor(Fd fd, const char* action) : Descriptor(fd.release(), action) {}
   Descriptor(Descriptor&&) noexcept = default;
   Descriptor& operator=(Descriptor&& other) noexcept;
   ~Descriptor() { close(); }

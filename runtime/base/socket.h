@@ -3,34 +3,18 @@
 
 #include <sys/uio.h>
 
-#include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "common/address.h"
 #include "runtime/base/cancel_check.h"
-#include "runtime/base/clock.h"
+
 #include "runtime/base/descriptor.h"
 
 namespace hvd {
 
-// Unix sockets live in the abstract namespace, so a crash leaves no file behind.
-Descriptor listen_unix(const std::string& name);
+// Connects to a name of common/local_socket.h, and waits while its backlog is full.
 Descriptor connect_unix(const std::string& name);
-bool peer_is_same_user(const Descriptor& unix_socket);
-
-// Listens on the first free port of the range, or on any port if `first_port` is 0.
-Descriptor listen_tcp(bool loopback_only, int first_port, int last_port);
-uint16_t local_port(const Descriptor& socket);
-// The socket becomes writable when the attempt ends. Throws if it ends at once, badly.
-Descriptor start_connecting(const IpAddress& address, uint16_t port);
-// No delay, and probes that break an idle connection once its peer is silent for `timeout`.
-void tune_tcp(const Descriptor& socket, Duration timeout);
-// From now on poll() calls the socket readable only once up to this much has arrived.
-void set_receive_low_water(const Descriptor& socket, size_t bytes);
 
 // The bytes moved, which are none if the socket would block. `error` is set when the connection is
 // over, to kClosed or an errno.
@@ -50,11 +34,5 @@ IoResult receive_some(const Descriptor& socket, std::string& inbox, size_t max_b
 // These block.
 void wait_for_socket(const Descriptor& socket, short events, const CancelCheck& check_cancel);
 void send_all(const Descriptor& socket, std::string_view bytes, const CancelCheck& check_cancel);
-
-// False, with the cause in errno, if they were not sent.
-bool send_descriptors(const Descriptor& unix_socket, std::span<const int> descriptors);
-// Nothing if no message is there, and fewer than `count` if this process has too many open.
-std::optional<std::vector<Descriptor>> receive_descriptors(const Descriptor& unix_socket,
-                                                           size_t count, int flags = 0);
 
 }  // namespace hvd

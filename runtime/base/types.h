@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 namespace hvd {
 
@@ -59,18 +60,27 @@ constexpr bool is_complex(DType type) {
 // Two lines of x86, whose prefetcher pairs them; one of POWER and of some Arm processors.
 inline constexpr size_t kLineBytes = 128;
 
-// Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
 struct Range {
   size_t begin = 0;
   size_t end = 0;
   [[nodiscard]] constexpr size_t size() const { return end - begin; }
 };
 
+// Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
 constexpr Range part_of(size_t total, size_t parts, size_t index) {
   const size_t base = total / parts;
   const size_t longer = total % parts;
   const size_t begin = index * base + (index < longer ? index : longer);
   return {begin, begin + base + (index < longer ? 1 : 0)};
+}
+
+// Lays `count` parts end to end.
+std::vector<Range> end_to_end(size_t count, const auto& size_of_part) {
+  std::vector<Range> parts(count);
+  for (size_t i = 0, at = 0; i < count; at = parts[i++].end) {
+    parts[i] = {at, at + static_cast<size_t>(size_of_part(i))};
+  }
+  return parts;
 }
 
 }  // namespace hvd

@@ -54,7 +54,7 @@ std::shared_ptr<Descriptor> lock_rank(RankSource source, const char* rank_variab
   const std::optional<pid_t> holder = rank_lock_holder(name);
   if (holder == ::getpid()) return latest.lock();
   if (Fd socket = holder ? Fd() : listen_locally(name)) {
-    auto lock = std::make_shared<Descriptor>(socket.release(), "lock this process's rank");
+    auto lock = std::make_shared<Descriptor>(std::move(socket), "lock this process's rank");
     latest = lock;
     return lock;
   }

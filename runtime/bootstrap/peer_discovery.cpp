@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "common/local_socket.h"
 #include "common/tcp.h"
 #include "common/wire.h"
 #include "runtime/base/machine.h"
@@ -70,7 +71,7 @@ void exchange_placement(PeerTable& peer_table, const frames::Assignment& assignm
   const size_t size = assignment.host_of_rank.size();
   const std::string kernel = kernel_id();
   const std::string stack = network_stack_id();
-  if (size > 1) acceptor.listen(listen_unix(unix_name_of(peer_table, peer_table.rank)), true);
+  if (size > 1) acceptor.listen(listen_locally(unix_name_of(peer_table, peer_table.rank)), true);
   std::string mine;
   WireWriter(mine).bytes(kernel).bytes(stack);
   write_autotune(WireWriter(mine).number(peer_table.fusion_threshold), peer_table.autotune);
@@ -103,9 +104,9 @@ void publish_addresses(PeerTable& peer_table, const frames::Assignment& assignme
                        Bootstrap& bootstrap, Acceptor& acceptor, const CancelCheck& check_cancel) {
   const bool loopback_only =
       std::ranges::all_of(peer_table.by_rank, &PeerAddress::on_my_network_stack);
-  Descriptor listener = listen_tcp(loopback_only, assignment.first_port, assignment.last_port);
+  Fd listener = open_tcp_listener(loopback_only, assignment.first_port, assignment.last_port);
   std::string mine;
-  WireWriter(mine).number(local_port(listener));
+  WireWriter(mine).number(bound_port(listener.get()));
   acceptor.listen(std::move(listener), false);
   if (!loopback_only) {
     for (const auto& text :

@@ -7,39 +7,34 @@
 #include <cmath>
 #include <cstring>
 
-#include "runtime/collectives/allgather.h"
 #include "runtime/collectives/alltoall.h"
 #include "runtime/kernels/float_mode.h"
 
 namespace hvd {
 namespace {
 
-using Piece = ScatterGatherList::Piece;
 using Values = std::vector<double>;
 
 // Every member's values in this member's slice.
-std::vector<Values> collect_slices(ProcessGroup& group, const ReduceSpec& reduce_spec,
-                                   const ScatterGatherList& data) {
-  const size_t members = group.layout().ranks.size();
-  const size_t width = size_of(reduce_spec.dtype);
-  const size_t count = part_of(data.total(), members, group.layout().group_rank).size();
+std::vector<Values> collect_slices(Peers& peers, const ReduceSpec& spec, const SgList& data) {
+  const size_t members = peers.layout.ranks.size();
+  const size_t width = size_of(spec.dtype);
+  const size_t count = part_of(data.total(), members, peers.layout.group_rank).size();
   std::vector<std::byte> flat(data.total() * width);
   data.visit({0, data.total()}, [&](const Piece& piece) {
     std::memcpy(&flat[piece.position * width], piece.input, piece.count * width);
   });
   std::vector<std::byte> received(members * count * width);
   const AlltoallSizes sizes{
-      .to =
-          [&](int group_rank) { return part_of(data.total(), members, group_rank).size() * width; },
-      .from = [&](int /*member*/) { return count * width; },
+      .to = [&](size_t i) { return part_of(data.total(), members, i).size() * width; },
+      .from = [&](size_t) { return count * width; },
       .largest = divide_up(data.total(), members) * width};
-  alltoall(group, sizes, flat.data(), received.data());
+  alltoall(peers, sizes, flat.data(), received.data());
 
   std::vector<Values> slices(members, Values(count));
-  for (size_t group_rank = 0; group_rank < members; ++group_rank) {
-    widen_floats(slices[group_rank].data(), received.data() + group_rank * count * width, count,
-                 reduce_spec.dtype);
-    for (double& value : slices[group_rank]) value *= reduce_spec.prescale;
+  for (size_t i = 0; i < members; ++i) {
+    widen_floats(slices[i].data(), received.data() + i * count * width, count, spec.dtype);
+    for (double& value : slices[i]) value *= spec.prescale;
   }
   return slices;
 }
@@ -65,7 +60,7 @@ double coefficient(double dot, double squared_norm) {
 }
 
 // Replaces each pair of operands with its Adasum. `parts` says where each tensor lies in the slice.
-void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
+void combine_level(Reductions& reductions, std::vector<Values>& operands,
                    const std::vector<Range>& parts) {
   const size_t pairs = operands.size() / 2;
   std::vector<Products> products(pairs * parts.size());
@@ -81,9 +76,9 @@ void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
       sums = {sums.ab + a[i] * b[i], sums.aa + a[i] * a[i], sums.bb + b[i] * b[i]};
     }
   });
-  ScatterGatherList shared(sizeof(double));
+  SgList shared(sizeof(double));
   shared.append(products.data(), products.data(), 3 * products.size());
-  allreduce.run({DType::float64, ReduceOp::sum}, shared);
+  reductions.allreduce({DType::float64, ReduceOp::sum}, shared);
   each_part([](Values& a, const Values& b, Range part, const Products& sums) {
     const double of_a = coefficient(sums.ab, sums.aa);
     const double of_b = coefficient(sums.ab, sums.bb);
@@ -95,29 +90,29 @@ void combine_level(Allreduce& allreduce, std::vector<Values>& operands,
   operands.resize(left);
 }
 
-void publish(ProcessGroup& group, DType dtype, const ScatterGatherList& data, const Values& mine) {
-  const size_t members = group.layout().ranks.size();
+void publish(Peers& peers, DType dtype, const SgList& data, const Values& mine) {
+  const size_t members = peers.layout.ranks.size();
   const size_t width = size_of(dtype);
   std::vector<std::byte> narrowed(mine.size() * width);
   narrow_floats(narrowed.data(), mine.data(), mine.size(), dtype);
-  std::vector<ScatterGatherList> by_member(members);
-  for (size_t group_rank = 0; group_rank < members; ++group_rank) {
-    const bool own = static_cast<int>(group_rank) == group.layout().group_rank;
-    data.visit(part_of(data.total(), members, group_rank), [&](const Piece& piece) {
-      by_member[group_rank].append(own ? &narrowed[piece.position * width] : nullptr, piece.output,
-                                   piece.count * width);
+  std::vector<SgList> by_member(members);
+  for (size_t i = 0; i < members; ++i) {
+    const bool own = static_cast<int>(i) == peers.layout.group_rank;
+    data.visit(part_of(data.total(), members, i), [&](const Piece& piece) {
+      by_member[i].append(own ? &narrowed[piece.position * width] : nullptr, piece.output,
+                          piece.count * width);
     });
   }
-  gather_to_all(group, by_member);
+  run_collective(OpKind::allgather, {peers, by_member});
 }
 
 }  // namespace
 
-void adasum(ProcessGroup& group, Allreduce& allreduce, const ReduceSpec& reduce_spec,
+void adasum(Peers& peers, Reductions& reductions, const ReduceSpec& spec,
             std::span<const Piece> tensors, bool average_nodes_first) {
   const DefaultFloatMode float_mode;
-  const Layout& layout = group.layout();
-  ScatterGatherList data(size_of(reduce_spec.dtype));
+  const Layout& layout = peers.layout;
+  SgList data(size_of(spec.dtype));
   std::vector<Range> parts;
   for (const Piece& tensor : tensors) {
     parts.push_back({data.total(), data.total() + tensor.count});
@@ -129,11 +124,11 @@ void adasum(ProcessGroup& group, Allreduce& allreduce, const ReduceSpec& reduce_
   };
   for (Range& part : parts) part = {within_slice(part.begin), within_slice(part.end)};
 
-  std::vector<Values> operands = collect_slices(group, reduce_spec, data);
+  std::vector<Values> operands = collect_slices(peers, spec, data);
   if (average_nodes_first) operands = node_means(layout, operands);
-  while (operands.size() > 1) combine_level(allreduce, operands, parts);
-  for (double& value : operands[0]) value *= reduce_spec.postscale;
-  publish(group, reduce_spec.dtype, data, operands[0]);
+  while (operands.size() > 1) combine_level(reductions, operands, parts);
+  for (double& value : operands[0]) value *= spec.postscale;
+  publish(peers, spec.dtype, data, operands[0]);
 }
 
 }  // namespace hvd

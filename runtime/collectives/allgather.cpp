@@ -3,14 +3,11 @@
 // then everyone unpacks it. Two stages alternate, so the next beat's packing overlaps this one's
 // unpacking. For a member that is alone on its node, the stage is its own outputs.
 // Two members of one node that both contribute use trays instead.
-#include "runtime/collectives/allgather.h"
-
-#include <array>
 #include <bit>
 
+#include "runtime/collectives/algorithms.h"
 #include "runtime/collectives/pairwise_buffers.h"
 #include "runtime/kernels/copy.h"
-#include "runtime/transport/remote_peers.h"
 
 namespace hvd {
 namespace {
@@ -21,13 +18,11 @@ constexpr size_t kMinStagingBytes = size_t{40} << 10;
 // From here on, a lone contributor does not send everything in every hop.
 constexpr size_t kScatterBytes = size_t{256} << 10;
 
-using Piece = ScatterGatherList::Piece;
-
 // A leader's exchanges with the others, on a stage that has a block for each node.
 class LeaderExchange {
  public:
-  LeaderExchange(ProcessGroup& group, const ScatterGatherList& staging, std::vector<size_t> starts)
-      : layout_(group.layout()), conveyor_(group), staging_(staging), starts_(std::move(starts)) {}
+  LeaderExchange(Peers& peers, const SgList& staging, std::vector<size_t> starts)
+      : peers_(peers), layout_(peers.layout), staging_(staging), starts_(std::move(starts)) {}
 
   void complete() {
     const int nodes = layout_.nodes();
@@ -36,8 +31,9 @@ class LeaderExchange {
     }
     for (int distance = 1; distance < nodes; distance *= 2) {
       const int count = std::min(distance, nodes - distance);
-      hop({layout_.node_at(-distance), layout_.node, count},
-          {layout_.node_at(distance), layout_.node_at(distance), count});
+      const int from = layout_.node_at(distance);
+      hop({.node = layout_.node_at(-distance), .first = layout_.node, .count = count},
+          {.node = from, .first = from, .count = count});
     }
   }
 
@@ -76,29 +72,30 @@ class LeaderExchange {
   }
 
   void hop(const Transfer& out, const Transfer& in) {
-    std::vector<int> peers;
+    std::vector<int> leaders;
     for (const Transfer& transfer : {out, in}) {
-      visit(transfer, [&](int peer, const Piece&) { peers.push_back(peer); });
+      visit(transfer, [&](int peer, const Piece&) { leaders.push_back(peer); });
     }
-    conveyor_.open(peers);
-    visit(out, [&](int to, const Piece& piece) { conveyor_.send(to, piece.output, piece.count); });
+    peers_.remote.open(leaders);
+    visit(out,
+          [&](int to, const Piece& piece) { peers_.remote.send(to, piece.output, piece.count); });
     visit(in, [&](int from, const Piece& piece) {
-      conveyor_.receive(from, piece.output, piece.count);
+      peers_.remote.receive(from, piece.output, piece.count);
     });
-    conveyor_.finish();
+    peers_.remote.finish_all();
   }
 
+  Peers& peers_;
   const Layout& layout_;
-  RemotePeers conveyor_;
-  const ScatterGatherList& staging_;
+  const SgList& staging_;
   std::vector<size_t> starts_;  // Each node's offset, then the total.
 };
 
 class StagedAllgather {
  public:
-  StagedAllgather(ProcessGroup& group, std::span<const ScatterGatherList> by_member, size_t steps)
-      : group_(group),
-        layout_(group.layout()),
+  StagedAllgather(Peers& peers, std::span<const SgList> by_member, size_t steps)
+      : peers_(peers),
+        layout_(peers.layout),
         by_member_(by_member),
         steps_(steps),
         offsets_(by_member.size()),
@@ -117,106 +114,100 @@ class StagedAllgather {
         copy_bytes(own, piece.input, piece.count);
       }
     });
-    group_.sync_local();
+    peers_.local.barrier();
     if (layout_.nodes() > 1) {
       if (layout_.is_leader()) exchange_between_leaders(alone ? nullptr : staging);
-      group_.sync_local();
+      peers_.local.barrier();
     }
-    for (int group_rank = 0; !alone && group_rank < layout_.size(); ++group_rank) {
-      if (group_rank == layout_.group_rank) continue;
-      by_member_[group_rank].visit(part(group_rank), [&](const Piece& piece) {
-        copy_bytes(piece.output, staging + offsets_[group_rank] + piece.position, piece.count);
+    for (int i = 0; !alone && i < layout_.size(); ++i) {
+      if (i == layout_.group_rank) continue;
+      by_member_[i].visit(part(i), [&](const Piece& piece) {
+        copy_bytes(piece.output, staging + offsets_[i] + piece.position, piece.count);
       });
     }
   }
 
  private:
-  [[nodiscard]] Range part(int group_rank) const {
-    return slice_of({0, by_member_[group_rank].total()}, steps_, step_, 1);
+  [[nodiscard]] Range part(int i) const {
+    return slice_of({0, by_member_[i].total()}, steps_, step_, 1);
   }
 
   void lay_out() {
     size_t filled = 0;
     for (int node = 0; node < layout_.nodes(); ++node) {
-      for (const int group_rank : layout_.members[node]) {
-        offsets_[group_rank] = filled;
-        filled += part(group_rank).size();
+      for (const int i : layout_.members[node]) {
+        offsets_[i] = filled;
+        filled += part(i).size();
       }
       starts_[node + 1] = filled;
     }
   }
 
   void exchange_between_leaders(std::byte* shared) {
-    ScatterGatherList staging;
+    SgList staging;
     if (shared != nullptr) {
       staging.append(shared, shared, starts_.back());
     } else {
       for (const std::vector<int>& members : layout_.members) {
-        for (const int group_rank : members)
-          staging.append(by_member_[group_rank], part(group_rank));
+        for (const int i : members) staging.append(by_member_[i], part(i));
       }
     }
-    LeaderExchange(group_, staging, starts_).complete();
+    LeaderExchange(peers_, staging, starts_).complete();
   }
 
-  ProcessGroup& group_;
+  Peers& peers_;
   const Layout& layout_;
-  std::span<const ScatterGatherList> by_member_;
+  std::span<const SgList> by_member_;
   size_t steps_;
   size_t step_ = 0;
   std::vector<size_t> offsets_;  // In the stage, by member.
   std::vector<size_t> starts_;   // The same by node, then the total.
 };
 
-// With one reader for each byte, trays serve, whose lines cross between the cores half as often.
-void gather_as_pair(ProcessGroup& group, std::span<const ScatterGatherList> by_member) {
-  const auto me = static_cast<size_t>(group.layout().group_rank);
+}  // namespace
+
+// Each byte has one reader, so pairwise buffers serve, whose cache lines cross between the cores
+// half as often as the staging buffer's.
+void allgather_two_ranks(const CollectiveCall& call, const CallShape& /*shape*/) {
+  Peers& peers = call.peers;
+  const std::span<const SgList> by_member = call.lists;
+  const auto me = static_cast<size_t>(peers.layout.group_rank);
   const size_t other = 1 - me;
   const size_t largest = std::max(by_member[0].total(), by_member[1].total());
-  const PairwiseBuffers buffers(group, largest);
+  const PairwiseBuffers buffers(peers, largest);
   for (size_t step = 0; step < divide_up(largest, buffers.bytes()); ++step) {
     by_member[me].visit_chunk(buffers.bytes(), step, [&](const Piece& piece) {
       copy_bytes(buffers.at(me, other, step) + piece.position, piece.input, piece.count,
                  piece.output != piece.input ? piece.output : nullptr);
     });
-    group.sync_local();
+    peers.local.barrier();
     by_member[other].visit_chunk(buffers.bytes(), step, [&](const Piece& piece) {
       take_bytes(piece.output, buffers.at(other, me, step) + piece.position, piece.count);
     });
   }
 }
 
-}  // namespace
-
-void gather_to_all(ProcessGroup& group, std::span<const ScatterGatherList> by_member) {
-  size_t total = 0;
-  size_t contributors = 0;
-  for (const ScatterGatherList& bytes : by_member) {
-    total += bytes.total();
-    contributors += bytes.total() > 0 ? 1 : 0;
-  }
-  if (total == 0) return;
-  if (by_member.size() == 2 && contributors == 2 && group.layout().nodes() == 1) {
-    return gather_as_pair(group, by_member);
-  }
-  std::byte* buffers = group.claim_staging();
+void allgather_staged(const CollectiveCall& call, const CallShape& shape) {
+  Peers& peers = call.peers;
+  const size_t total = shape.bytes;
+  const size_t contributors = shape.contributors;
+  std::byte* buffers = peers.local.claim_staging();
   // Half a chunk each leaves room in the cache for the outputs, which are many times the input.
-  size_t staging_bytes = contributors * (group.tuning().shm_chunk_bytes / 2 + kLineBytes);
-  if (contributors == 1 && !group.peer_table().oversubscribed) {
+  size_t bytes = contributors * (peers.tuning.shm_chunk_bytes / 2 + kLineBytes);
+  if (contributors == 1 && !peers.table.oversubscribed) {
     // Nobody unpacks during the first beat, nor packs during the last, so those should be short.
-    staging_bytes = std::min(staging_bytes, std::max(total / kMinBroadcastSteps, kMinStagingBytes));
+    bytes = std::min(bytes, std::max(total / kMinBroadcastSteps, kMinStagingBytes));
   }
-  if (group.layout().nodes() > 1) {
-    buffers = group.region().network_staging().data();
-    staging_bytes = std::min(group.region().network_staging().size() / 2,
-                             kNetworkStagingBytes + 2 * contributors * kLineBytes);
+  if (peers.layout.nodes() > 1) {
+    buffers = peers.local.region().network_staging().data();
+    bytes = std::min(peers.local.region().network_staging().size() / 2,
+                     kNetworkStagingBytes + 2 * contributors * kLineBytes);
   }
-  staging_bytes -= staging_bytes % kLineBytes;
+  bytes -= bytes % kLineBytes;
   // Rounding up gives each contributor at most one line more than its fraction.
-  const size_t steps = divide_up(total, staging_bytes - contributors * kLineBytes);
-  StagedAllgather allgather(group, by_member, steps);
-  for (size_t step = 0; step < steps; ++step)
-    allgather.run(step, buffers + step % 2 * staging_bytes);
+  const size_t steps = divide_up(total, bytes - contributors * kLineBytes);
+  StagedAllgather allgather(peers, call.lists, steps);
+  for (size_t step = 0; step < steps; ++step) allgather.run(step, buffers + step % 2 * bytes);
 }
 
 }  // namespace hvd

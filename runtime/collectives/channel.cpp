@@ -5,8 +5,6 @@ namespace {
 
 constexpr size_t kStepsPerExchange = 2;
 
-using Piece = ScatterGatherList::Piece;
-
 Range elements_of(const Channel::Chunk& chunk, Range segments) {
   return {chunk.cuts[segments.begin], chunk.cuts[segments.end]};
 }
@@ -20,7 +18,7 @@ size_t Channel::pipeline_depth(const NodeTree& tree, Pattern pattern) {
 }
 
 void Channel::plan(Pattern pattern) {
-  const Layout& layout = group_.layout();
+  const Layout& layout = peers_.layout;
   const NodeTree tree(layout.members.size());
   const auto node = static_cast<size_t>(layout.node);
   const size_t leaf = tree.leaf_of(node);
@@ -37,7 +35,11 @@ void Channel::plan(Pattern pattern) {
   }
   const bool stands_in = leaf < tree.pairs;
   if (stands_in) {
-    exchanges_.front() = {peer_on(node + 1), {}, all, true, true, true};
+    exchanges_.front() = {.peer = peer_on(node + 1),
+                          .receive = all,
+                          .merges = true,
+                          .mine_first = true,
+                          .is_first = true};
     exchanges_.back() = {.peer = peer_on(node + 1), .send = result};
   }
   size_t up = tree.pairs > 0 ? 1 : 0;
@@ -51,11 +53,16 @@ void Channel::plan(Pattern pattern) {
       keep.end = send.begin;
       if (!earlier) std::swap(keep, send);
     }
-    exchanges_[up] = {
-        peer, send, keep, true, earlier, bit == 1 && !stands_in, 2 * bit == tree.leaves};
-    exchanges_[up].level = std::countr_zero(bit);
-    if (pattern == Pattern::rabenseifner)
-      exchanges_[exchanges_.size() - 1 - up] = {peer, keep, send};
+    exchanges_[up] = {.peer = peer,
+                      .send = send,
+                      .receive = keep,
+                      .merges = true,
+                      .mine_first = earlier,
+                      .is_first = bit == 1 && !stands_in,
+                      .completes = 2 * bit == tree.leaves,
+                      .level = std::countr_zero(bit)};
+    if (pattern != Pattern::rabenseifner) continue;
+    exchanges_[exchanges_.size() - 1 - up] = {.peer = peer, .send = keep, .receive = send};
   }
 }
 
@@ -69,11 +76,11 @@ void Channel::open(const Reducer& reducer, Pattern pattern, size_t chunks) {
   for (const Exchange& exchange : exchanges_) {
     if (exchange.peer >= 0) peers.push_back(exchange.peer);
   }
-  conveyor_.open(peers);
+  peers_.remote.open(peers);
 }
 
 void Channel::begin_step(size_t step) {
-  conveyor_.finish_previous_step();
+  peers_.remote.finish_previous_step();
   // The oldest parcel first, which frees each step's scratch before the next parcel needs it.
   for (size_t exchange = std::min(exchanges_.size(), step / kStepsPerExchange); exchange-- > 0;) {
     const size_t index = step - kStepsPerExchange * (exchange + 1);
@@ -83,41 +90,37 @@ void Channel::begin_step(size_t step) {
   }
 }
 
-void Channel::start(size_t index) {
-  post(0, index);
-}
-
 void Channel::post(size_t exchange, size_t index) {
-  const Exchange& current = exchanges_[exchange];
-  if (current.peer < 0) return;
+  const Exchange& now = exchanges_[exchange];
+  if (now.peer < 0) return;
   const Chunk& mine = chunk(index);
   const size_t wire = reducer_->wire_bytes();
-  mine.data.visit(elements_of(mine, current.send), [&](const Piece& piece) {
-    conveyor_.send(current.peer, current.is_first ? piece.input : piece.output, piece.count * wire);
+  mine.data.visit(elements_of(mine, now.send), [&](const Piece& piece) {
+    peers_.remote.send(now.peer, now.is_first ? piece.input : piece.output, piece.count * wire);
   });
-  const Range receive = elements_of(mine, current.receive);
-  if (current.merges) {
+  const Range receive = elements_of(mine, now.receive);
+  if (now.merges) {
     std::vector<std::byte>& theirs = scratch(exchange, index);
     if (theirs.size() < receive.size() * wire) theirs.resize(receive.size() * wire);
-    conveyor_.receive(current.peer, theirs.data(), receive.size() * wire);
+    peers_.remote.receive(now.peer, theirs.data(), receive.size() * wire);
   } else {
     mine.data.visit(receive, [&](const Piece& piece) {
-      conveyor_.receive(current.peer, piece.output, piece.count * wire);
+      peers_.remote.receive(now.peer, piece.output, piece.count * wire);
     });
   }
-  conveyor_.pump();
+  peers_.remote.progress();
 }
 
 void Channel::merge(size_t exchange, size_t index) {
-  const Exchange& current = exchanges_[exchange];
+  const Exchange& now = exchanges_[exchange];
   const Chunk& mine = chunk(index);
-  const bool stores = current.completes && reducer_->keeps_width() && !reducer_->stores_verbatim();
-  mine.data.visit(elements_of(mine, current.receive), [&](const Piece& piece) {
+  const bool stores = now.completes && reducer_->keeps_width() && !reducer_->stores_verbatim();
+  mine.data.visit(elements_of(mine, now.receive), [&](const Piece& piece) {
     std::array<const std::byte*, 2> operands{
-        current.is_first ? piece.input : piece.output,
+        now.is_first ? piece.input : piece.output,
         scratch(exchange, index).data() + piece.position * reducer_->wire_bytes()};
-    if (!current.mine_first) std::swap(operands[0], operands[1]);
-    reducer_->combine_pair(piece.output, operands, piece.count, current.level);
+    if (!now.mine_first) std::swap(operands[0], operands[1]);
+    reducer_->combine_pair(piece.output, operands, piece.count, now.level);
     if (stores) reducer_->store(piece.output, piece.output, piece.count);
   });
 }

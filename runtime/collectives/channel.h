@@ -1,11 +1,8 @@
 #pragma once
 
-#include <array>
-#include <vector>
-
 #include "runtime/collectives/node_tree.h"
 #include "runtime/collectives/scatter_gather_list.h"
-#include "runtime/transport/remote_peers.h"
+#include "runtime/transport/peers.h"
 
 namespace hvd {
 
@@ -26,11 +23,11 @@ class Channel {
   // Wire elements, which are read from the pieces' inputs and reduced in their outputs. If the
   // reducer keeps the elements' width, the result has been through Reducer::store.
   struct Chunk {
-    ScatterGatherList data;
+    SgList data;
     std::vector<size_t> cuts;  // Where each seat's segment begins, and the last one ends.
   };
 
-  explicit Channel(ProcessGroup& group) : group_(group), conveyor_(group) {}
+  explicit Channel(Peers& peers) : peers_(peers) {}
 
   // How many beats after it was started a parcel is complete. The same on all nodes.
   static size_t pipeline_depth(const NodeTree& tree, Pattern pattern);
@@ -40,7 +37,7 @@ class Channel {
   void begin_step(size_t step);
   // Then, while there are any, fill and start the parcel that has the beat's number.
   Chunk& chunk(size_t index) { return chunks_[index % chunks_.size()]; }
-  void start(size_t index);
+  void start(size_t index) { post(0, index); }
 
  private:
   struct Exchange {
@@ -60,8 +57,7 @@ class Channel {
     return scratch_[2 * exchange + index % 2];
   }
 
-  ProcessGroup& group_;
-  RemotePeers conveyor_;
+  Peers& peers_;
   const Reducer* reducer_ = nullptr;
   size_t chunk_count_ = 0;
   std::vector<Exchange> exchanges_;

@@ -1,12 +1,7 @@
 #pragma once
 
-#include <span>
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "runtime/collectives/message_runs.h"
-#include "runtime/transport/process_group.h"
+#include "runtime/transport/peers.h"
 
 namespace hvd {
 
@@ -23,7 +18,7 @@ namespace hvd {
 // r + 1, which they do only after they have finished with r.
 class ControlAllgather {
  public:
-  explicit ControlAllgather(ProcessGroup& group);
+  explicit ControlAllgather(Peers& peers);
 
   [[nodiscard]] uint64_t round() const { return round_; }
   [[nodiscard]] bool posted() const { return posted_; }
@@ -36,12 +31,12 @@ class ControlAllgather {
   void post(size_t length);
 
   // After posting: moves the round on, and says whether all messages can be read.
-  bool complete();
+  bool complete() { return layout_.nodes() == 1 ? local_complete() : global_complete(); }
   [[nodiscard]] std::string_view message(int group_rank) const {
     if (layout_.nodes() == 1) return message_at(group_rank);
     if (*gathered_.all_equal) return message_at(layout_.local_index);
-    const GatheredMessages::Place local_index = gathered_.by_member[group_rank];
-    return {gathered_.texts + local_index.begin, local_index.length};
+    const auto [begin, length] = gathered_.by_member[group_rank];
+    return {gathered_.texts + begin, length};
   }
   // If true, nobody needs to compare them.
   [[nodiscard]] bool known_equal() const { return layout_.nodes() > 1 && *gathered_.all_equal; }
@@ -52,14 +47,13 @@ class ControlAllgather {
   // `ready` should call begun() or complete(), whichever applies.
   template <typename Ready>
   bool wait(Ready ready, bool spin, Time deadline) {
-    return group_.await(ready, spin, deadline, hops_.empty() ? nullptr : &sockets_);
+    return peers_.local.wait(ready, spin, deadline, hops_.empty() ? nullptr : &links_);
   }
 
  private:
   struct Hop {
     int distance;
     size_t sent, received;  // How many members' messages travel.
-    std::string inbox;
   };
 
   [[nodiscard]] Mailbox& mailbox_at(int local_index) const {
@@ -72,13 +66,16 @@ class ControlAllgather {
   [[nodiscard]] bool has_posted(int local_index) const {
     return mailbox_at(local_index).round.load(std::memory_order_acquire) == round_;
   }
-  bool local_complete();
+  bool local_complete() {
+    while (local_seen_ < layout_.local_size() && has_posted(local_seen_)) ++local_seen_;
+    return local_seen_ == layout_.local_size();
+  }
+  bool global_complete();
   bool relay();
-  bool advance_hop(Hop& hop);
-  void publish_gathered();
-  void check(const IoResult& io, int node);
 
-  ProcessGroup& group_;
+  void publish_gathered();
+
+  Peers& peers_;
   const Layout& layout_;
   const SharedRegion& region_;
   const GatheredMessages gathered_;
@@ -90,9 +87,7 @@ class ControlAllgather {
   std::vector<Hop> hops_;
   size_t hop_ = 0;
   MessageRuns runs_;  // Of my node and those after it, in that order.
-  std::string outbox_;
-  size_t sent_ = 0;
-  std::vector<pollfd> sockets_;  // What the last look found itself waiting for.
+  PollSet links_;     // What the last look found itself waiting for.
 };
 
 }  // namespace hvd

@@ -1,5 +1,7 @@
-#include "runtime/collectives/direct_reduction.h"
-
+// An allreduce on one node of tensors in shared blocks, which every rank has mapped. It works on
+// them where they are, and has no barrier until the end. Each rank starts on its own part of the
+// chunks and then steals from the others', so one that is busy or has lost its core delays nobody.
+#include "runtime/collectives/algorithms.h"
 #include "runtime/kernels/copy.h"
 
 namespace hvd {
@@ -23,35 +25,31 @@ void reduce_into_all(const Reducer& reducer, std::span<std::byte* const> arrays,
 
 }  // namespace
 
-DirectReduction::DirectReduction(ProcessGroup& group) : group_(group) {
-  group_.region()
-      .flags(group_.layout().local_index)
-      .chunks_taken.store(0, std::memory_order_relaxed);
-}
-
-void DirectReduction::run(const Reducer& reducer,
-                          std::span<const ScatterGatherList> by_local_index) {
-  const size_t local_size = by_local_index.size();
+void allreduce_direct(const CollectiveCall& call, const CallShape& /*shape*/) {
+  Peers& peers = call.peers;
+  const Reducer& reducer = *call.reducer;
+  const std::span<const SgList> mapped = call.mapped;
+  const size_t local_size = mapped.size();
   const size_t chunk_size =
-      std::min(kChunkBytes, group_.settings().max_shm_chunk_bytes) / reducer.wire_bytes();
+      std::min(kChunkBytes, peers.settings.max_shm_chunk_bytes) / reducer.wire_bytes();
   std::vector<std::byte*> arrays(local_size);
   for (size_t i = 0; i < local_size; ++i) {
-    const size_t owner = (group_.layout().local_index + i) % local_size;
-    const Range owned =
-        slice_of({0, by_local_index[0].total()}, local_size, owner, reducer.wire_bytes());
-    std::atomic<uint64_t>& taken = group_.region().flags(static_cast<int>(owner)).chunks_taken;
+    const size_t owner = (peers.layout.local_index + i) % local_size;
+    const Range owned = slice_of({0, mapped[0].total()}, local_size, owner, reducer.wire_bytes());
+    std::atomic<uint64_t>& taken = peers.local.region().flags(static_cast<int>(owner)).chunks_taken;
     const size_t chunks = divide_up(owned.size(), chunk_size);
     while (taken.load(std::memory_order_relaxed) < chunks) {
       const Range chunk = chunk_of(owned, chunk_size, taken.fetch_add(1));
-      by_local_index[0].visit(chunk, [&](const ScatterGatherList::Piece& piece) {
-        for (size_t local_index = 0; local_index < local_size; ++local_index) {
-          arrays[local_index] = by_local_index[local_index].output_at(chunk.begin + piece.position);
+      mapped[0].visit(chunk, [&](const Piece& piece) {
+        for (size_t j = 0; j < local_size; ++j) {
+          arrays[j] = mapped[j].output_at(chunk.begin + piece.position);
         }
         reduce_into_all(reducer, arrays, piece.count);
       });
     }
   }
-  group_.sync_local();
+  peers.local.barrier();
+  peers.local.release_staging();
 }
 
 }  // namespace hvd

@@ -5,24 +5,19 @@
 
 namespace hvd {
 
-using Piece = ScatterGatherList::Piece;
-
-NodeReduction::NodeReduction(ProcessGroup& group, const Reducer& reducer,
-                             const ScatterGatherList& data,
-                             std::span<const ScatterGatherList> by_local_index)
-    : group_(group),
-      reducer_(reducer),
+NodeReduction::NodeReduction(const CollectiveCall& call, const SgList& data)
+    : peers_(call.peers),
+      reducer_(*call.reducer),
       data_(data),
-      by_local_index_(by_local_index),
-      staging_(group.claim_staging()),
-      local_size_(group.layout().local().size()),
-      me_(static_cast<size_t>(group.layout().local_index)),
-      wire_(reducer.wire_bytes()),
-      chunk_size_(group.tuning().shm_chunk_bytes / wire_),
+      mapped_(call.mapped),
+      staging_(peers_.local.claim_staging()),
+      local_size_(peers_.layout.local().size()),
+      me_(static_cast<size_t>(peers_.layout.local_index)),
+      wire_(reducer_.wire_bytes()),
+      chunk_size_(peers_.tuning.shm_chunk_bytes / wire_),
       sources_(local_size_) {}
 
 void NodeReduction::run() {
-  if (local_size_ == 2 && reducer_.stores_verbatim()) return run_as_pair();
   const Range all{0, data_.total()};
   const size_t chunks = divide_up(all.size(), chunk_size_);
   // Where storing is a plain copy, a slice's owner writes its output as it reduces.
@@ -33,7 +28,7 @@ void NodeReduction::run() {
       reduce(chunk_of(all, chunk_size_, step - 1), step - 1, slot(local_size_, step - 1), direct);
     }
     if (step >= 2) unpack(chunk_of(all, chunk_size_, step - 2), step - 2, direct);
-    if (step <= chunks) group_.sync_local();
+    if (step <= chunks) peers_.local.barrier();
   }
 }
 
@@ -54,7 +49,7 @@ void NodeReduction::run_as_pair() {
     if (step >= 1 && step <= chunks) {
       reduce(chunk_of(all, chunk_size_, step - 1), step - 1, slot(1 - me_, step - 1), true);
     }
-    if (step <= chunks) group_.sync_local();
+    if (step <= chunks) peers_.local.barrier();
   }
 }
 
@@ -80,9 +75,9 @@ void NodeReduction::take_and_pack(Range done, Range next, size_t step) const {
 }
 
 void NodeReduction::collect(Range range, std::byte* to) {
-  if (!by_local_index_.empty()) {
+  if (!mapped_.empty()) {
     reduce(range, 0, to, false);
-    return group_.sync_local();
+    return peers_.local.barrier();
   }
   const size_t chunks = divide_up(range.size(), chunk_size_);
   for (size_t step = 0; step <= chunks; ++step) {
@@ -91,7 +86,7 @@ void NodeReduction::collect(Range range, std::byte* to) {
       reduce(chunk_of(range, chunk_size_, step - 1), step - 1,
              to + (step - 1) * chunk_size_ * wire_, false);
     }
-    group_.sync_local();
+    peers_.local.barrier();
   }
 }
 
@@ -117,10 +112,8 @@ void NodeReduction::reduce(Range chunk, size_t step, std::byte* results, bool to
   data_.visit(mine, [&](const Piece& piece) {
     const size_t position = mine.begin + piece.position;
     const size_t offset = (position - chunk.begin) * wire_;
-    for (size_t local_index = 0; local_index < local_size_; ++local_index) {
-      sources_[local_index] = by_local_index_.empty()
-                                  ? slot(local_index, step) + offset
-                                  : by_local_index_[local_index].output_at(position);
+    for (size_t i = 0; i < local_size_; ++i) {
+      sources_[i] = mapped_.empty() ? slot(i, step) + offset : mapped_[i].output_at(position);
     }
     if (reducer_.loads_verbatim()) sources_[me_] = piece.input;
     reducer_.combine(results + offset, to_output_too ? piece.output : nullptr, sources_,
@@ -137,14 +130,25 @@ void NodeReduction::unpack(Range chunk, size_t step, bool skip_mine) const {
   });
 }
 
-void scatter_through_window(ProcessGroup& group, const Reducer& reducer,
-                            std::span<const ScatterGatherList> by_member) {
+void allreduce_staged(const CollectiveCall& call, const CallShape& /*shape*/) {
+  NodeReduction(call, call.lists[0]).run();
+}
+
+void allreduce_two_ranks(const CollectiveCall& call, const CallShape& /*shape*/) {
+  NodeReduction(call, call.lists[0]).run_as_pair();
+}
+
+// Each rank sends every other its rows, and reduces only its own.
+void reducescatter_pairwise(const CollectiveCall& call, const CallShape& /*shape*/) {
+  Peers& peers = call.peers;
+  const Reducer& reducer = *call.reducer;
+  const std::span<const SgList> by_member = call.lists;
   const size_t local_size = by_member.size();
-  const auto me = static_cast<size_t>(group.layout().group_rank);
+  const auto me = static_cast<size_t>(peers.layout.group_rank);
   const size_t wire = reducer.wire_bytes();
   size_t largest = 0;
-  for (const ScatterGatherList& rows : by_member) largest = std::max(largest, rows.total());
-  const PairwiseBuffers buffers(group, largest * wire);
+  for (const SgList& rows : by_member) largest = std::max(largest, rows.total());
+  const PairwiseBuffers buffers(peers, largest * wire);
   const size_t buffer_size = buffers.bytes() / wire;
   std::vector<const std::byte*> sources(local_size);
   for (size_t step = 0; step < divide_up(largest, buffer_size); ++step) {
@@ -157,7 +161,7 @@ void scatter_through_window(ProcessGroup& group, const Reducer& reducer,
         reducer.load(buffer(me, to, piece), piece.input, piece.count);
       });
     }
-    group.sync_local();
+    peers.local.barrier();
     by_member[me].visit_chunk(buffer_size, step, [&](const Piece& piece) {
       for (size_t from = 0; from < local_size; ++from) sources[from] = buffer(from, me, piece);
       if (reducer.loads_verbatim()) sources[me] = piece.input;

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "runtime/collectives/scatter_gather_list.h"
-#include "runtime/kernels/reducer.h"
-#include "runtime/transport/process_group.h"
+#include "runtime/collectives/algorithms.h"
 
 namespace hvd {
 
@@ -17,13 +12,13 @@ namespace hvd {
 // costs one barrier.
 class NodeReduction {
  public:
-  // Claims the window. Given `by_local_index`, the members' arrays are read where they lie instead
+  // Claims the window. Given `mapped`, the members' arrays are read where they lie instead
   // of being packed; the reducer must then load verbatim.
-  NodeReduction(ProcessGroup& group, const Reducer& reducer, const ScatterGatherList& data,
-                std::span<const ScatterGatherList> by_local_index = {});
+  NodeReduction(const CollectiveCall& call, const SgList& data);
 
-  // For a team on one node: the whole allreduce.
+  // Each of these is a whole allreduce on one node.
   void run();
+  void run_as_pair();
   // Leaves the node's total of `range` at `to`, in wire elements. It ends with a barrier.
   void collect(Range range, std::byte* to);
 
@@ -38,24 +33,19 @@ class NodeReduction {
   template <typename Act>
   void around_my_slice(Range chunk, bool skip_mine, Act act) const;
 
-  void run_as_pair();
   void take(Range chunk, size_t step) const;
   void take_and_pack(Range done, Range next, size_t step) const;
   void pack(Range chunk, size_t step) const;
   void reduce(Range chunk, size_t step, std::byte* results, bool to_output_too);
   void unpack(Range chunk, size_t step, bool skip_mine) const;
 
-  ProcessGroup& group_;
+  Peers& peers_;
   const Reducer& reducer_;
-  const ScatterGatherList& data_;
-  std::span<const ScatterGatherList> by_local_index_;
+  const SgList& data_;
+  std::span<const SgList> mapped_;
   std::byte* staging_;
   size_t local_size_, me_, wire_, chunk_size_;
   std::vector<const std::byte*> sources_;
 };
-
-// For a team on one node: each member gets the total of `by_member[member]`, and reduces only that.
-void scatter_through_window(ProcessGroup& group, const Reducer& reducer,
-                            std::span<const ScatterGatherList> by_member);
 
 }  // namespace hvd

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/collectives/scatter_gather_list.h"
-#include "runtime/transport/process_group.h"
+#include "runtime/transport/peers.h"
 
 namespace hvd {
 
@@ -11,10 +11,10 @@ namespace hvd {
 class PairwiseBuffers {
  public:
   // Claims the window. `largest` is the most bytes that any member has for another.
-  PairwiseBuffers(ProcessGroup& group, size_t largest)
-      : staging_(group.claim_staging()), local_size_(group.layout().local().size()) {
+  PairwiseBuffers(Peers& peers, size_t largest)
+      : staging_(peers.local.claim_staging()), local_size_(peers.layout.local().size()) {
     constexpr size_t kWorthTwoSteps = size_t{64} << 10;
-    const size_t room = group.tuning().shm_chunk_bytes / local_size_;
+    const size_t room = peers.tuning.shm_chunk_bytes / local_size_;
     const size_t wanted = largest >= kWorthTwoSteps ? divide_up(largest, 2) : room;
     bytes_ = divide_up(std::min(room, wanted), kLineBytes) * kLineBytes;
   }

@@ -36,52 +36,50 @@ PeerMemory::Location PeerMemory::location_of(const SharedTensor& tensor) {
   } else if (entry->refused || !tensor.block->is_shared()) {
     return {};
   }
-  return {static_cast<uint32_t>(entry - offered_.begin()), is_new,
-          static_cast<uint64_t>(tensor.data - tensor.block->data())};
+  return {.number = static_cast<uint32_t>(entry - offered_.begin()),
+          .is_new = is_new,
+          .offset = static_cast<uint64_t>(tensor.data - tensor.block->data())};
 }
 
-std::vector<ScatterGatherList> PeerMemory::locate(std::span<const SharedTensor> mine,
-                                                  size_t element_bytes) {
-  const size_t slot_bytes = group_.settings().max_shm_chunk_bytes;
+std::vector<SgList> PeerMemory::locate(std::span<const SharedTensor> mine, size_t element_bytes) {
+  const size_t slot_bytes = peers_.settings.max_shm_chunk_bytes;
   if (mine.size() * sizeof(Location) > slot_bytes) return {};
-  std::byte* staging = group_.claim_staging();
-  const auto locations_of = [&](size_t local_index) {
-    return reinterpret_cast<Location*>(staging + local_index * slot_bytes);
+  std::byte* staging = peers_.local.claim_staging();
+  const auto locations_of = [&](size_t owner) {
+    return reinterpret_cast<Location*>(staging + owner * slot_bytes);
   };
-  const auto me = static_cast<size_t>(group_.layout().local_index);
+  const auto me = static_cast<size_t>(peers_.layout.local_index);
   for (size_t i = 0; i < mine.size(); ++i) locations_of(me)[i] = location_of(mine[i]);
-  group_.sync_local();
+  peers_.local.barrier();
 
-  std::vector<ScatterGatherList> by_local_index(mappings_.size(), ScatterGatherList(element_bytes));
+  std::vector<SgList> mapped(mappings_.size(), SgList(element_bytes));
   bool usable = true;
-  for (size_t local_index = 0; local_index < by_local_index.size(); ++local_index) {
+  for (size_t owner = 0; owner < mapped.size(); ++owner) {
     for (size_t i = 0; i < mine.size(); ++i) {
-      const Location location = locations_of(local_index)[i];
-      const SharedBlock* own = local_index == me ? mine[i].block.get() : nullptr;
+      const Location location = locations_of(owner)[i];
+      const SharedBlock* own = owner == me ? mine[i].block.get() : nullptr;
       // Even once this call is lost: the owner now takes the block for known.
-      const bool refused = location.is_new && !distribute(local_index, location.number, own);
+      const bool refused = location.is_new && !distribute(owner, location.number, own);
       usable = usable && !refused && location.number != kNoBlock;
       if (!usable) continue;
-      std::byte* block =
-          own != nullptr ? own->data() : mappings_[local_index][location.number].get();
-      by_local_index[local_index].append(block + location.offset, block + location.offset,
-                                         mine[i].count);
+      std::byte* block = own != nullptr ? own->data() : mappings_[owner][location.number].get();
+      mapped[owner].append(block + location.offset, block + location.offset, mine[i].count);
     }
   }
-  if (!usable) by_local_index.clear();
-  return by_local_index;
+  if (!usable) mapped.clear();
+  return mapped;
 }
 
 // Collective within the node. Only the owner has `block`.
 bool PeerMemory::distribute(size_t owner, size_t number, const SharedBlock* block) {
-  const bool shown = block != nullptr && block->is_shared() &&
-                     group_.descriptor_socket().show(block->descriptor());
-  group_.sync_local();
+  const bool posted = block != nullptr && block->is_shared() &&
+                      peers_.local.descriptor_socket().post(block->descriptor());
+  peers_.local.barrier();
   std::vector<Mapping>& theirs = mappings_[owner];
   if (theirs.size() <= number) theirs.resize(number + 1);
-  if (block == nullptr) theirs[number] = map(group_.descriptor_socket().copy());
-  const bool mapped_by_all = group_.all_local(shown || theirs[number] != nullptr);
-  if (shown) group_.descriptor_socket().clear();
+  if (block == nullptr) theirs[number] = map(peers_.local.descriptor_socket().peek());
+  const bool mapped_by_all = peers_.local.barrier_and(posted || theirs[number] != nullptr);
+  if (posted) peers_.local.descriptor_socket().clear();
   if (block != nullptr) offered_[number].refused = !mapped_by_all;
   return mapped_by_all;
 }

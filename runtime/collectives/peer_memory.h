@@ -6,7 +6,7 @@
 
 #include "runtime/base/shared_block.h"
 #include "runtime/collectives/scatter_gather_list.h"
-#include "runtime/transport/process_group.h"
+#include "runtime/transport/peers.h"
 
 namespace hvd {
 
@@ -21,12 +21,11 @@ struct SharedTensor {
 // first used. Its owner numbers it, and gives the number to another once the block is freed.
 class PeerMemory {
  public:
-  explicit PeerMemory(ProcessGroup& group)
-      : group_(group), mappings_(group.layout().local().size()) {}
+  explicit PeerMemory(Peers& peers) : peers_(peers), mappings_(peers.layout.local().size()) {}
 
   // Collective within the node: every local member's tensors, by place. Empty on all of them if
   // some block cannot be mapped by all. It includes a barrier.
-  std::vector<ScatterGatherList> locate(std::span<const SharedTensor> mine, size_t element_bytes);
+  std::vector<SgList> locate(std::span<const SharedTensor> mine, size_t element_bytes);
 
  private:
   struct Location;
@@ -44,7 +43,7 @@ class PeerMemory {
   bool distribute(size_t owner, size_t number, const SharedBlock* block);
   static Mapping map(const Descriptor& file);
 
-  ProcessGroup& group_;
+  Peers& peers_;
   std::vector<Offered> offered_;                // By number.
   std::vector<std::vector<Mapping>> mappings_;  // By place and number.
 };

@@ -24,17 +24,19 @@ constexpr Range slice_of(Range range, size_t parts, size_t index, size_t element
   return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
 }
 
-// Several tensors seen as one array, which is how operations fuse without a fusion buffer.
-class ScatterGatherList {
- public:
-  struct Piece {
-    const std::byte* input;
-    std::byte* output;  // Null if this rank does not want that part of the result.
-    size_t count;
-    size_t position;  // Of its first element: in the array, or in the range being visited.
-  };
+// A contiguous part of an SgList.
+struct Piece {
+  const std::byte* input;
+  std::byte* output;  // Null if this rank does not want that part of the result.
+  size_t count;
+  size_t position;  // Of its first element: in the whole list, or in the range being visited.
+};
 
-  explicit ScatterGatherList(size_t element_bytes = 1) : element_bytes_(element_bytes) {}
+// A scatter-gather list: several tensors seen as one array. This is how operations fuse without a
+// fusion buffer.
+class SgList {
+ public:
+  explicit SgList(size_t element_bytes = 1) : element_bytes_(element_bytes) {}
 
   void append(const void* input, void* output, size_t count) {
     if (count == 0) return;
@@ -43,7 +45,7 @@ class ScatterGatherList {
     total_ += count;
   }
 
-  void append(const ScatterGatherList& other, Range range) {
+  void append(const SgList& other, Range range) {
     other.visit(range, [&](const Piece& piece) { append(piece.input, piece.output, piece.count); });
   }
   // Empties it, and keeps its capacity.

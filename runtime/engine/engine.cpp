@@ -10,16 +10,17 @@ Engine::Engine(std::unique_ptr<ProcessGroup> group, Reactor& reactor, EngineOwne
     : reactor_(reactor),
       group_(std::move(group)),
       tracer_(owner.recorder(), group_->context_id(), owner.timeline(), std::move(row_suffix)),
-      queue_(tracer_, [this] { group_->wake_progress(); }),
+      queue_(tracer_, [this] { group_->peers().local.wake_self(); }),
       progress_(std::make_unique<ProgressEngine>(*group_, queue_, owner, tracer_)) {
   const bool is_global = group_->context_id() == 0;
-  group_->listen({[this] { queue_.request_progress(); },
-                  [this, &owner, is_global](const AbortNotice& notice) {
-                    if (!is_global) return;
-                    if (notice.orderly) progress_->on_peer_shutdown(notice.reason);
-                    owner.on_abort_notice(notice);
-                  },
-                  [this](Time since) { return progress_->watch_transfer(since); }});
+  group_->listen({.on_wake_up = [this] { queue_.request_progress(); },
+                  .on_abort_notice =
+                      [this, &owner, is_global](const AbortNotice& notice) {
+                        if (!is_global) return;
+                        if (notice.orderly) progress_->on_peer_shutdown(notice.reason);
+                        owner.on_abort_notice(notice);
+                      },
+                  .before_sleep = [this](Time since) { return progress_->watch_transfer(since); }});
   progress_thread_ = start_thread("hvd-progress", [this] {
     while (queue_.lock_progress_when_needed()) progress_->run(nullptr, kNever);
   });
@@ -41,19 +42,19 @@ void Engine::help(const Operation& op, Time deadline) {
 
 void Engine::abort(const std::string& reason) {
   const auto guard = reactor_.lock();
-  if (group_) group_->abort(reason);
+  if (group_) group_->failures().abort(reason);
 }
 
 void Engine::close(const std::string& own_reason, const AbortNotice& leave_notice) {
   const std::lock_guard closing(close_mutex_);
   if (!progress_thread_.joinable()) return;
   // Whoever drives next meets this ending and fails the desk, after which nobody drives again.
-  group_->stop(own_reason);
+  group_->failures().stop(own_reason);
   queue_.request_progress();
   progress_thread_.join();
   queue_.drop_error_callback();
   const auto guard = reactor_.lock();
-  group_->leave(leave_notice);
+  group_->failures().leave(leave_notice);
   progress_.reset();
   group_.reset();
 }

@@ -4,7 +4,6 @@
 #include <thread>
 
 #include "runtime/base/log.h"
-#include "runtime/transport/tcp/dialer.h"
 
 namespace hvd {
 
@@ -27,17 +26,18 @@ struct OrderMismatch : Error {
 ProgressEngine::ProgressEngine(ProcessGroup& group, SubmissionQueue& queue, EngineOwner& owner,
                                const Tracer& tracer)
     : group_(group),
+      failures_(group.failures()),
       queue_(queue),
       owner_(owner),
       tracer_(tracer),
-      control_(group),
+      control_(group.peers()),
       executor_(group),
       tuned_executor_(group, executor_),
       negotiator_(group, control_, executor_, tracer),
       stalls_(group.settings()) {}
 
 void ProgressEngine::run(const Operation* awaited, Time deadline) {
-  group_.set_in_background(awaited == nullptr);
+  group_.peers().remote.set_spinning(awaited != nullptr);
   try {
     run_rounds(awaited, deadline);
   } catch (const OrderMismatch& error) {
@@ -64,8 +64,8 @@ void ProgressEngine::run_rounds(const Operation* awaited, Time deadline) {
   // for ranks that may be a whole layer behind.
   const bool spin = awaited != nullptr;
   while (awaited == nullptr || awaited->stage() == Stage::submitted) {
-    group_.throw_if_aborted();
-    if (must_send_wake_up()) group_.send_wake_up(control_.round());
+    failures_.throw_if_aborted();
+    if (must_send_wake_up()) failures_.send_wake_up(control_.round());
     const Time timer = next_timer();
     if (awaited == nullptr && !owes_a_round() && queue_.is_empty()) {
       if (timer != kNever) run_timers(Clock::now());
@@ -116,7 +116,7 @@ void ProgressEngine::post() {
 void ProgressEngine::conclude() {
   RoundResult& result = negotiator_.conclude();
   control_.next_round();
-  group_.release_staging();
+  group_.peers().local.release_staging();
   group_.advance_sequence();
   sending_launch_requests_ = sending_launch_requests_ && negotiator_.has_unsent();
 
@@ -219,7 +219,7 @@ void ProgressEngine::run(std::vector<OperationPtr>& agreed) {
     batch_.clear();
     size_t bytes = 0;
     for (const OperationPtr& op : rest) {
-      if (bytes + weight(*op) > group_.peer_table().fusion_threshold && !batch_.empty()) break;
+      if (bytes + weight(*op) > group_.peers().table.fusion_threshold && !batch_.empty()) break;
       bytes += weight(*op);
       batch_.push_back(op.get());
     }
@@ -255,7 +255,7 @@ void ProgressEngine::run_on_device(std::vector<OperationPtr> operations) {
 
 void ProgressEngine::give_up(const Error& error) {
   std::function<void()> blame;
-  if (const std::optional<AbortNotice>& notice = group_.fatal_notice()) {
+  if (const std::optional<AbortNotice>& notice = failures_.fatal_notice()) {
     if (notice->failed_rank >= 0)
       blame = [&owner = owner_, cause = *notice] { owner.blame(cause); };
   } else {
@@ -311,7 +311,7 @@ void ProgressEngine::run_timers(Time now) {
   if (now < next_report()) return;
   const Matcher& matcher = negotiator_.matcher();
   if (control_.posted() && !has_wake_up()) {
-    group_.send_wake_up(control_.round());
+    failures_.send_wake_up(control_.round());
   } else if (control_.posted() && now >= stalls_.due(posted_at_)) {
     report_silence(control_.awaited(), posted_at_, now);
   } else {
@@ -322,7 +322,7 @@ void ProgressEngine::run_timers(Time now) {
 Time ProgressEngine::watch_transfer(Time since) {
   if (!transferring_) return kNever;
   const Time now = Clock::now();
-  if (now >= stalls_.due(since)) report_silence(group_.stragglers(), since, now);
+  if (now >= stalls_.due(since)) report_silence(group_.peers().local.stragglers(), since, now);
   return stalls_.due(since);
 }
 
@@ -344,7 +344,7 @@ void ProgressEngine::publish(const StallReport& report) {
   if (report.fatal) {
     std::this_thread::sleep_for(kTimeToBeObserved);
     owner_.abort_job(report.text);
-    group_.throw_if_aborted();
+    failures_.throw_if_aborted();
   }
 }
 

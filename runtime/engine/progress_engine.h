@@ -30,7 +30,7 @@ class ProgressEngine {
 
  private:
   void run_rounds(const Operation* awaited, Time deadline);
-  [[nodiscard]] bool has_wake_up() const { return group_.wake_up_round() >= control_.round(); }
+  [[nodiscard]] bool has_wake_up() const { return failures_.wake_up_round() >= control_.round(); }
   [[nodiscard]] bool owes_a_round() const;
   [[nodiscard]] bool must_send_wake_up() const;
   void post();
@@ -52,6 +52,7 @@ class ProgressEngine {
   void publish(const StallReport& report);
 
   ProcessGroup& group_;
+  FailureMonitor& failures_;
   SubmissionQueue& queue_;
   EngineOwner& owner_;
   const Tracer& tracer_;

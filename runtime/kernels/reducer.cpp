@@ -123,12 +123,12 @@ bool is_or(ReduceOp op) {
 
 }  // namespace
 
-Reducer::Reducer(const ReduceSpec& reduce_spec, const ReductionTree& tree)
-    : reduce_spec_(reduce_spec), members_(tree.members), wire_bytes_(wire_bytes_of(reduce_spec)) {
-  const DType dtype = reduce_spec.dtype;
-  const bool average = reduce_spec.op == ReduceOp::average;
-  const ReduceOp op = average ? ReduceOp::sum : reduce_spec.op;
-  loads_verbatim_ = reduce_spec.prescale == 1;
+Reducer::Reducer(const ReduceSpec& spec, const ReductionTree& tree)
+    : spec_(spec), members_(tree.members), wire_bytes_(wire_bytes_of(spec)) {
+  const DType dtype = spec.dtype;
+  const bool average = spec.op == ReduceOp::average;
+  const ReduceOp op = average ? ReduceOp::sum : spec.op;
+  loads_verbatim_ = spec.prescale == 1;
 
   if (dtype == DType::boolean) {
     kernel_ = best_kernel(DType::uint8, is_or(op) ? ReduceOp::max : ReduceOp::min);
@@ -137,7 +137,7 @@ Reducer::Reducer(const ReduceSpec& reduce_spec, const ReductionTree& tree)
     loads_verbatim_ = stores_verbatim_ = false;
   } else if (is_integer(dtype)) {
     kernel_ = best_kernel(dtype, op);
-    stores_verbatim_ = reduce_spec.postscale == 1;
+    stores_verbatim_ = spec.postscale == 1;
   } else {
     if (is_complex(dtype) && op == ReduceOp::product) {
       kernel_ = dtype == DType::complex64 ? combine_scalars<ComplexProduct<float>>
@@ -146,7 +146,7 @@ Reducer::Reducer(const ReduceSpec& reduce_spec, const ReductionTree& tree)
       kernel_ = best_kernel(real_part(dtype), op);
       kernel_lanes_ = is_complex(dtype) ? 2 : 1;
     }
-    const double scale = reduce_spec.postscale / (average ? static_cast<double>(members_) : 1);
+    const double scale = spec.postscale / (average ? static_cast<double>(members_) : 1);
     (tree.pair_levels == 0 ? combine_scale_ : store_scale_) = scale;
     if (dtype == DType::float16 && op == ReduceOp::sum) shrink_float16(tree);
     stores_verbatim_ = store_scale_ == 1;
@@ -163,7 +163,7 @@ void Reducer::shrink_float16(const ReductionTree& tree) {
   combine_scale_ = std::ldexp(1, -first);
   store_scale_ = std::ldexp(store_scale_, first + halving_levels_);
   // The exact result then fits whatever the finite inputs, so only rounding could make it infinite.
-  const double gain = scale * std::abs(reduce_spec_.prescale) * static_cast<double>(members_);
+  const double gain = scale * std::abs(spec_.prescale) * static_cast<double>(members_);
   if (gain < 1 + 1e-9 && std::abs(store_scale_) > 1) {
     const double limit = kLargestFloat16 / std::abs(store_scale_);
     largest_total_ = float_to_float16(static_cast<float>(limit));
@@ -179,12 +179,12 @@ void Reducer::scale_floats(std::byte* to, const std::byte* from, size_t count,
 void Reducer::load(std::byte* wire, const std::byte* input, size_t count) const {
   if (loads_verbatim_) {
     copy_bytes(wire, input, count * wire_bytes_);
-  } else if (!is_integer(reduce_spec_.dtype)) {
-    scale_floats(wire, input, count, reduce_spec_.prescale);
+  } else if (!is_integer(spec_.dtype)) {
+    scale_floats(wire, input, count, spec_.prescale);
   } else {
-    with_integer(reduce_spec_.dtype, [&]<typename T>(T) {
+    with_integer(spec_.dtype, [&]<typename T>(T) {
       const auto run = wire_bytes_ == sizeof(T) ? load_integers<T, T> : load_integers<T, Wide<T>>;
-      run(wire, input, count, reduce_spec_.prescale);
+      run(wire, input, count, spec_.prescale);
     });
   }
 }
@@ -195,14 +195,14 @@ void Reducer::store(std::byte* output, const std::byte* wire, size_t count) cons
   } else if (largest_total_ != 0) {
     clamp_finite_float16(output, wire, count, largest_total_);
     scale_floats(output, output, count, store_scale_);
-  } else if (!is_integer(reduce_spec_.dtype)) {
+  } else if (!is_integer(spec_.dtype)) {
     scale_floats(output, wire, count, store_scale_);
   } else {
-    with_integer(reduce_spec_.dtype, [&]<typename T>(T) {
-      if (reduce_spec_.op == ReduceOp::average) {
-        store_integers<T, Wide<T>>(output, wire, count, reduce_spec_.postscale, members_);
+    with_integer(spec_.dtype, [&]<typename T>(T) {
+      if (spec_.op == ReduceOp::average) {
+        store_integers<T, Wide<T>>(output, wire, count, spec_.postscale, members_);
       } else {
-        store_integers<T, T>(output, wire, count, reduce_spec_.postscale, 1);
+        store_integers<T, T>(output, wire, count, spec_.postscale, 1);
       }
     });
   }

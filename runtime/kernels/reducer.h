@@ -33,16 +33,16 @@ struct ReductionTree {
 // way. They then stay near the size of an average, where they neither overflow nor vanish.
 class Reducer {
  public:
-  Reducer(const ReduceSpec& reduce_spec, const ReductionTree& tree);
+  Reducer(const ReduceSpec& spec, const ReductionTree& tree);
 
-  static size_t wire_bytes_of(const ReduceSpec& reduce_spec) {
-    const size_t bytes = size_of(reduce_spec.dtype);
-    if (!is_integer(reduce_spec.dtype) || reduce_spec.op != ReduceOp::average) return bytes;
+  static size_t wire_bytes_of(const ReduceSpec& spec) {
+    const size_t bytes = size_of(spec.dtype);
+    if (!is_integer(spec.dtype) || spec.op != ReduceOp::average) return bytes;
     return bytes == 8 ? 16 : 8;
   }
-  [[nodiscard]] const ReduceSpec& reduce_spec() const { return reduce_spec_; }
+  [[nodiscard]] const ReduceSpec& spec() const { return spec_; }
   [[nodiscard]] size_t wire_bytes() const { return wire_bytes_; }
-  [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(reduce_spec_.dtype); }
+  [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(spec_.dtype); }
   // Whether the stage is a plain copy, which an algorithm may then skip.
   [[nodiscard]] bool loads_verbatim() const { return loads_verbatim_; }
   [[nodiscard]] bool stores_verbatim() const { return stores_verbatim_; }
@@ -68,7 +68,7 @@ class Reducer {
   void shrink_float16(const ReductionTree& tree);
   void scale_floats(std::byte* to, const std::byte* from, size_t count, double factor) const;
 
-  ReduceSpec reduce_spec_;
+  ReduceSpec spec_;
   size_t members_;
   size_t wire_bytes_;
   CombineKernel kernel_ = nullptr;

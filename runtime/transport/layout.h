@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <vector>
 
@@ -39,6 +40,9 @@ struct Layout {
   [[nodiscard]] int nodes() const { return static_cast<int>(members.size()); }
   [[nodiscard]] const std::vector<int>& local() const { return members[node]; }
   [[nodiscard]] int local_size() const { return static_cast<int>(local().size()); }
+  [[nodiscard]] int local_index_of(int local_group_rank) const {
+    return static_cast<int>(std::ranges::lower_bound(local(), local_group_rank) - local().begin());
+  }
   [[nodiscard]] bool is_leader() const { return local_index == 0; }
   // The node `offset` places after mine, cyclically; |offset| is at most nodes().
   [[nodiscard]] int node_at(int offset) const { return (node + offset + nodes()) % nodes(); }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/address.h"
-#include "common/text.h"
+#include "common/error.h"
 #include "runtime/base/settings.h"
 
 namespace hvd {
@@ -41,6 +41,12 @@ struct PeerTable {
   [[nodiscard]] std::string describe(int other) const {
     return cat("rank ", other, " on ", by_rank[other].host);
   }
+};
+
+struct PeerUnreachable : Error {
+  PeerUnreachable(int peer, const std::string& text)
+      : Error(ErrorKind::aborted, text), rank(peer) {}
+  int rank;
 };
 
 }  // namespace hvd

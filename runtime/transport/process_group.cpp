@@ -1,229 +1,145 @@
-// A team's waiting and its endings. Its connections are in team_links.cpp.
 #include "runtime/transport/process_group.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
+#include <set>
+#include <thread>
 
-#include <algorithm>
+#include "common/local_socket.h"
+#include "runtime/transport/tcp/acceptor.h"
+#include "runtime/transport/tcp/dialer.h"
 
 namespace hvd {
 namespace {
 
-// Not FUTEX_PRIVATE, and not std::atomic::wait: the word is shared between processes.
-void futex_wait(std::atomic<uint32_t>& word, uint32_t expected, Time deadline) {
-  // The steady clock is CLOCK_MONOTONIC, which this operation's absolute timeout uses.
-  const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
-  const timespec limit{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  ::syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, expected, deadline == kNever ? nullptr : &limit,
-            nullptr, FUTEX_BITSET_MATCH_ANY);
+// The fan-out of the notice tree within a node. If all ranks were the leader's children, a few
+// process sets of a large host would use up its descriptors.
+constexpr int kLocalBranches = 16;
+
+void send_handles(const Descriptor& socket, const NodeHandles& handles, const std::string& receiver,
+                  const CancelCheck& check_cancel) {
+  const std::array fds{handles.memory.get(), handles.leader_event.get(),
+                       handles.descriptor_socket.write_end.get(),
+                       handles.descriptor_socket.read_end.get()};
+  while (!send_descriptors(socket.get(), fds)) {
+    if (errno == EPIPE || errno == ECONNRESET) {
+      fail(ErrorKind::aborted, receiver, " left before it was given its host's shared memory");
+    }
+    // The limit on open files also holds for all that a user's processes have sent each other and
+    // not yet received.
+    if (errno != ETOOMANYREFS) fail_errno("cannot pass shared memory to ", receiver);
+    check_cancel();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
-void futex_wake(std::atomic<uint32_t>& word) {
-  ::syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+NodeHandles receive_handles(const Descriptor& socket, int sender_rank, const std::string& sender,
+                            const CancelCheck& check_cancel) {
+  constexpr size_t kCount = 4;
+  wait_for_socket(socket, POLLIN, check_cancel);
+  DescriptorMessage message = receive_descriptors(socket.get(), kCount, 1);
+  if (message.text.empty()) {
+    throw PeerUnreachable(sender_rank, cat(sender, " left before it shared its host's memory"));
+  }
+  if (message.descriptors.size() != kCount) {
+    fail(ErrorKind::system, "cannot receive shared memory: too many open files (see ulimit -n)");
+  }
+  auto fd = message.descriptors.begin();
+  const auto next = [&] { return Descriptor(std::move(*fd++), "receive a descriptor"); };
+  return {.memory = next(),
+          .leader_event = EventFd(next()),
+          .descriptor_socket = {.write_end = next(), .read_end = next()}};
 }
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(const TransportContext& transport, uint64_t context_id,
+ProcessGroup::ProcessGroup(const TransportContext& context, uint64_t context_id,
                            std::vector<int> ranks, const CancelCheck& check_cancel)
-    : transport_(transport),
+    : context_(context),
       context_id_(context_id),
-      layout_(transport.peer_table, std::move(ranks)),
-      tuning_(transport.settings.tuning),
-      abort_state_(transport.settings.failure_timeout),
-      notices_(transport.reactor,
-               {[this](uint64_t round) { return hear_summons(round); },
-                [this](const AbortNotice& notice) { return hear_ending(notice); },
-                [this](int group_rank, int error) { return vanished(group_rank, error); }}) {
-  if (layout_.is_leader()) link_leaders(check_cancel);
-  share_memory(check_cancel);
+      layout_(context.peer_table, std::move(ranks)),
+      failures_(layout_, context.peer_table, context.reactor, context.settings.failure_timeout) {
+  std::map<int, Link> control_links = connect_leaders(check_cancel);
+  peers_.emplace(layout_, context.peer_table, context.settings, share_memory(check_cancel),
+                 failures_, [this](int group_rank, LinkPurpose purpose, const CancelCheck& check) {
+                   return Link(connect(group_rank, purpose, check));
+                 });
+  for (auto& [node, link] : control_links) peers_->control.add(node, std::move(link));
 }
 
-void ProcessGroup::listen(Listener listener) {
-  const auto guard = transport_.reactor.lock();
-  listener_ = std::move(listener);
-  for (auto& [group_rank, socket] : unheard_neighbours_)
-    notices_.add_neighbour(group_rank, std::move(socket));
-  unheard_neighbours_.clear();
-}
-
-bool ProcessGroup::sleep_until(const std::function<bool()>& ready, Time deadline,
-                               const std::vector<pollfd>* sockets) {
-  std::atomic<uint32_t>& sleep = my_flags().sleep;
-  const Time since = Clock::now();
-  for (;;) {
-    sleep.store(sockets != nullptr ? RankFlags::on_poll : RankFlags::on_futex,
-                std::memory_order_relaxed);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    const bool is_ready = ready();
-    const Time limit = is_ready ? kNever : std::min(deadline, wake_up_time(since));
-    if (is_ready || Clock::now() >= deadline) {
-      sleep.store(RankFlags::awake, std::memory_order_relaxed);
-      return is_ready;
-    }
-    if (sockets == nullptr) {
-      futex_wait(sleep, RankFlags::on_futex, limit);
-    } else {
-      std::vector<pollfd> watched = *sockets;
-      watched.push_back({leader_bell_.get(), POLLIN, 0});
-      ::poll(watched.data(), watched.size(), poll_timeout(limit));
-      if (watched.back().revents != 0) leader_bell_.clear();
-    }
-  }
-}
-
-int ProcessGroup::note_processor() {
-  const int mine = ::sched_getcpu() + 1;
-  std::atomic<int>& noted = my_flags().processor;
-  if (noted.load(std::memory_order_relaxed) != mine) noted.store(mine, std::memory_order_relaxed);
-  return mine;
-}
-
-// A member that is queued behind this one gains nothing from its spinning, and yielding does not
-// reach it if the scheduler has it in another group. Waking from a sleep also finds a free core.
-bool ProcessGroup::shares_processor() {
-  const int mine = note_processor();
-  for (int local_index = 0; mine > 0 && local_index < layout_.local_size(); ++local_index) {
-    const RankFlags& flags = region_->flags(local_index);
-    if (local_index != layout_.local_index &&
-        flags.processor.load(std::memory_order_relaxed) == mine &&
-        flags.sleep.load(std::memory_order_relaxed) == RankFlags::awake) {
-      return true;
-    }
-  }
-  return false;
-}
-
-void ProcessGroup::rouse(int local_index) {
-  std::atomic<uint32_t>& sleep = region_->flags(local_index).sleep;
-  const uint32_t was = sleep.exchange(RankFlags::awake);
-  if (was == RankFlags::on_futex) futex_wake(sleep);
-  if (was == RankFlags::on_poll) leader_bell_.signal();
-}
-
-void ProcessGroup::wake_progress() {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  wake(layout_.local_index);
-}
-
-void ProcessGroup::sync_local() {
-  const int count = layout_.local_size();
-  if (count == 1) return;
-  my_flags().barriers.store(++barriers_, std::memory_order_release);
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  int arrived = 0;
-  const auto all_arrived = [&] {
-    while (arrived < count &&
-           region_->flags(arrived).barriers.load(std::memory_order_acquire) >= barriers_) {
-      ++arrived;
-    }
-    return arrived == count;
+void ProcessGroup::listen(FailureMonitor::Hooks hooks) {
+  const auto after_waking = [this](auto hook) {
+    return [this, hook](const auto&... arguments) {
+      peers_->local.wake_self();
+      hook(arguments...);
+    };
   };
-  // The rank whose fence is the last sees all arrivals here, so the others need wake nobody.
-  if (all_arrived()) {
-    for (int local_index = 0; local_index < count; ++local_index) wake(local_index);
+  hooks.on_wake_up = after_waking(hooks.on_wake_up);
+  hooks.on_abort_notice = after_waking(hooks.on_abort_notice);
+  hooks.last_sequence_of = [this](int group_rank) {
+    if (layout_.node_of[group_rank] != layout_.node) return AbortNotice::kUnknownSequence;
+    return peers_->local.region().flags(layout_.local_index_of(group_rank)).sequence.load();
+  };
+  failures_.listen(std::move(hooks));
+}
+
+// The higher rank dials. Dialling needs only the peer's reactor, so no order of calls deadlocks.
+Descriptor ProcessGroup::connect(int group_rank, LinkPurpose purpose,
+                                 const CancelCheck& check_cancel) {
+  const Duration timeout = settings().failure_timeout;
+  const LinkId id{context_id_, purpose, layout_.ranks[std::max(group_rank, layout_.group_rank)]};
+  Descriptor socket =
+      group_rank < layout_.group_rank
+          ? dial(context_.peer_table, layout_.ranks[group_rank], id, timeout, check_cancel)
+          : context_.acceptor.await(id, check_cancel);
+  if (layout_.node_of[group_rank] != layout_.node) tune_tcp(socket, purpose, timeout);
+  return socket;
+}
+
+// Makes the notice tree between the nodes, and returns the control links by node.
+std::map<int, Link> ProcessGroup::connect_leaders(const CancelCheck& check_cancel) {
+  if (!layout_.is_leader()) return {};
+  // The set is in ascending order, so all dialling is done before any waiting.
+  std::set<std::pair<int, LinkPurpose>> wanted;
+  if (layout_.node > 0) wanted.emplace((layout_.node - 1) / 2, LinkPurpose::notices);
+  for (const int child : {2 * layout_.node + 1, 2 * layout_.node + 2}) {
+    if (child < layout_.nodes()) wanted.emplace(child, LinkPurpose::notices);
+  }
+  for (int distance = 1; distance < layout_.nodes(); distance *= 2) {
+    wanted.emplace(layout_.node_at(distance), LinkPurpose::control);
+    wanted.emplace(layout_.node_at(-distance), LinkPurpose::control);
+  }
+  std::map<int, Link> control_links;
+  for (const auto& [node, purpose] : wanted) {
+    const int leader = layout_.members[node][0];
+    Descriptor socket = connect(leader, purpose, check_cancel);
+    if (purpose == LinkPurpose::notices) {
+      failures_.add_neighbour(leader, std::move(socket));
+    } else {
+      control_links.emplace(node, std::move(socket));
+    }
+  }
+  return control_links;
+}
+
+// The sockets that carry the handles stay on as the local branches of the notice tree.
+NodeHandles ProcessGroup::share_memory(const CancelCheck& check_cancel) {
+  const std::vector<int>& local = layout_.local();
+  NodeHandles handles;
+  if (layout_.is_leader()) {
+    handles.memory = SharedRegion::create(layout_, settings());
+    if (local.size() > 1) handles.descriptor_socket = DescriptorSocket::create();
   } else {
-    await(all_arrived, true);
+    const int parent = local[(layout_.local_index - 1) / kLocalBranches];
+    Descriptor socket = connect(parent, LinkPurpose::notices, check_cancel);
+    handles = receive_handles(socket, layout_.ranks[parent], describe(parent), check_cancel);
+    failures_.add_neighbour(parent, std::move(socket));
   }
-}
-
-bool ProcessGroup::all_local(bool vote) {
-  my_flags().vote.store(vote, std::memory_order_relaxed);
-  sync_local();
-  for (int local_index = 0; local_index < layout_.local_size(); ++local_index) {
-    if (!region_->flags(local_index).vote.load(std::memory_order_relaxed)) return false;
+  const int first = kLocalBranches * layout_.local_index + 1;
+  for (int i = first; i < std::min(first + kLocalBranches, layout_.local_size()); ++i) {
+    Descriptor socket = connect(local[i], LinkPurpose::notices, check_cancel);
+    send_handles(socket, handles, describe(local[i]), check_cancel);
+    failures_.add_neighbour(local[i], std::move(socket));
   }
-  return true;
-}
-
-std::vector<int> ProcessGroup::stragglers() const {
-  std::vector<int> members;
-  for (int local_index = 0; local_index < layout_.local_size(); ++local_index) {
-    const RankFlags& flags = region_->flags(local_index);
-    if (flags.barriers < barriers_ && !flags.on_network)
-      members.push_back(layout_.local()[local_index]);
-  }
-  return members;
-}
-
-std::byte* ProcessGroup::claim_staging() {
-  if (std::exchange(staging_in_use_, true)) sync_local();
-  return region_->staging();
-}
-
-bool ProcessGroup::hear_summons(uint64_t round) {
-  if (round <= summoned_round_.load()) return false;
-  summoned_round_.store(round);
-  wake_progress();
-  listener_.summoned();
-  return true;
-}
-
-bool ProcessGroup::hear_ending(const AbortNotice& notice) {
-  {
-    const std::lock_guard lock(fate_mutex_);
-    if (!abort_state_.add(notice, Clock::now())) return false;
-  }
-  has_ending_.store(true);
-  ending_heard_.signal();
-  wake_progress();
-  listener_.notice(notice);
-  return true;
-}
-
-AbortNotice ProcessGroup::vanished(int group_rank, int error) const {
-  const int rank = layout_.ranks[group_rank];
-  if (error != IoResult::kClosed && error != ECONNRESET) {
-    return {0, rank, false, cat(describe(group_rank), " is unreachable (", errno_text(error), ")")};
-  }
-  AbortNotice notice{AbortNotice::kUnknownSequence, rank, false,
-                     cat(describe(group_rank), " has died")};
-  if (layout_.node_of[group_rank] == layout_.node) {
-    const auto local_index =
-        std::ranges::find(layout_.local(), group_rank) - layout_.local().begin();
-    notice.last_good_sequence = region_->flags(static_cast<int>(local_index)).steps.load();
-  }
-  return notice;
-}
-
-Time ProcessGroup::give_up_time(Time since) {
-  if (!has_ending_.load()) return kNever;
-  const std::lock_guard lock(fate_mutex_);
-  const AbortState::Deadline deadline = abort_state_.deadline_for(steps_ + 1, since);
-  if (Clock::now() < deadline.give_up_at) return deadline.give_up_at;
-  fatal_ = *deadline.notice;
-  throw Error(ErrorKind::aborted, fatal_->reason);
-}
-
-Time ProcessGroup::wake_up_time(Time since) {
-  const Time alarm = listener_.sleeping(since);
-  return std::min(alarm, give_up_time(since));
-}
-
-void ProcessGroup::abort(const std::string& reason, int failed_rank) {
-  notices_.announce({0, failed_rank, false, reason});
-}
-
-void ProcessGroup::stop(const std::string& reason) {
-  const auto guard = transport_.reactor.lock();
-  hear_ending({0, transport_.peer_table.rank, true, reason});
-}
-
-void ProcessGroup::lost(int group_rank, const std::string& problem) {
-  // That member may only have followed another out. The notice with the real cause is on its way.
-  constexpr std::chrono::milliseconds kTimeForNotice{500};
-  await([] { return false; }, false, Clock::now() + kTimeForNotice);
-  abort(problem, layout_.ranks[group_rank]);
-  throw_if_aborted();
-  throw Error(ErrorKind::aborted, problem);
-}
-
-void ProcessGroup::leave(const AbortNotice& leave_notice) {
-  // A rank that leaves because another has keeps the blame where it belongs.
-  AbortNotice notice =
-      fatal_ && fatal_->failed_rank != transport_.peer_table.rank ? *fatal_ : leave_notice;
-  notice.last_good_sequence = steps_;
-  notices_.leave(notice);
+  return handles;
 }
 
 }  // namespace hvd

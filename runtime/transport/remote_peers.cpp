@@ -1,5 +1,6 @@
 #include "runtime/transport/remote_peers.h"
 
+#include <array>
 #include <climits>
 
 namespace hvd {
@@ -21,7 +22,7 @@ std::span<const iovec> RemotePeers::Queue::waiting() const {
 }
 
 void RemotePeers::Queue::drop(size_t bytes) {
-  io += bytes;
+  done += bytes;
   while (bytes > 0) {
     iovec& part = parts[first_part];
     const size_t taken = std::min(bytes, part.iov_len);
@@ -31,97 +32,113 @@ void RemotePeers::Queue::drop(size_t bytes) {
   }
 }
 
-void RemotePeers::open(std::span<const int> members) {
-  links_.clear();
-  for (const int group_rank : members) links_.push_back({group_rank});
-  // Earlier members first: those links are dialled, and the others may have to be waited for.
-  std::ranges::sort(links_, {}, &Link::group_rank);
-  links_.erase(std::ranges::unique(links_, {}, &Link::group_rank).begin(), links_.end());
-  group_.set_on_network(true);
-  for (Link& link : links_) link.socket = &group_.data_link(link.group_rank, lifetime_);
-  group_.set_on_network(false);
+const Link& RemotePeers::link_to(int group_rank, Lifetime lifetime) {
+  const bool persists = lifetime == Lifetime::persistent;
+  std::map<int, Link>& links = persists ? persistent_links_ : transient_links_;
+  if (const auto known = links.find(group_rank); known != links.end()) return known->second;
+  const Time since = Clock::now();
+  try {
+    const LinkPurpose purpose = persists ? LinkPurpose::data : LinkPurpose::transient_data;
+    links.emplace(group_rank, connect_(group_rank, purpose, [&] { failures_.check_wait(since); }));
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::aborted) failures_.peer_lost(group_rank, error.what());
+    throw;
+  }
+  return links.at(group_rank);
 }
 
-RemotePeers::Link& RemotePeers::link_to(int group_rank) {
-  return *std::ranges::lower_bound(links_, group_rank, {}, &Link::group_rank);
+void RemotePeers::open(std::span<const int> group_ranks, Lifetime lifetime) {
+  opened_.clear();
+  for (const int group_rank : group_ranks) opened_.push_back({group_rank});
+  // Earlier members first: those links are dialled, and the others may have to be waited for.
+  std::ranges::sort(opened_, {}, &Peer::group_rank);
+  opened_.erase(std::ranges::unique(opened_, {}, &Peer::group_rank).begin(), opened_.end());
+  local_.set_on_network(true);
+  for (Peer& peer : opened_) peer.link = &link_to(peer.group_rank, lifetime);
+  local_.set_on_network(false);
+}
+
+RemotePeers::Peer& RemotePeers::opened(int group_rank) {
+  return *std::ranges::lower_bound(opened_, group_rank, {}, &Peer::group_rank);
 }
 
 void RemotePeers::send(int group_rank, const std::byte* data, size_t bytes) {
-  if (bytes > 0) link_to(group_rank).out.push(data, bytes);
+  if (bytes > 0) opened(group_rank).out.push(data, bytes);
 }
 
 void RemotePeers::receive(int group_rank, std::byte* data, size_t bytes) {
-  if (bytes > 0) link_to(group_rank).in.push(data, bytes);
+  if (bytes > 0) opened(group_rank).in.push(data, bytes);
 }
 
-bool RemotePeers::pump() {
+bool RemotePeers::progress() {
   size_t bytes = 0;
-  for (Link& link : links_) {
+  for (Peer& peer : opened_) {
     const auto account = [&](Queue& queue, const IoResult& io) {
-      if (io.error != 0) group_.lost(link.group_rank, io);
+      if (io.error != 0) failures_.link_broken(peer.group_rank, io);
       queue.drop(io.bytes);
       bytes += io.bytes;
     };
-    if (link.out.io < link.out.queued) {
-      account(link.out, send_some(*link.socket, link.out.waiting()));
+    if (peer.out.done < peer.out.queued) {
+      account(peer.out, peer.link->send(peer.out.waiting()));
     }
     // What is not due yet can wait in the kernel, and is then still in cache when it is needed.
-    if (link.in.io < link.in.due) {
-      account(link.in, receive_some(*link.socket, link.in.waiting()));
+    if (peer.in.done < peer.in.due) {
+      account(peer.in, peer.link->receive(peer.in.waiting()));
     }
   }
   return bytes > 0;
 }
 
 bool RemotePeers::has_caught_up() const {
-  return std::ranges::all_of(links_, [](const Link& link) {
-    return link.out.io >= link.out.due && link.in.io >= link.in.due;
+  return std::ranges::all_of(opened_, [](const Peer& peer) {
+    return peer.out.done >= peer.out.due && peer.in.done >= peer.in.due;
   });
 }
 
 void RemotePeers::finish_previous_step() {
-  for (Link& link : links_) {
-    for (Queue* queue : {&link.out, &link.in}) {
-      queue->due = std::exchange(queue->beat_start, queue->queued);
+  for (Peer& peer : opened_) {
+    for (Queue* queue : {&peer.out, &peer.in}) {
+      queue->due = std::exchange(queue->step_start, queue->queued);
     }
   }
-  group_.set_on_network(true);
-  const auto move_some = [this] { return pump(); };
+  local_.set_on_network(true);
+  const auto progressed = [this] { return progress(); };
   while (!has_caught_up()) {
-    if (pump() || group_.spin_on_network(move_some)) continue;
+    if (progress() || (spins_ && local_.spin_until(progressed))) continue;
     const Time since = Clock::now();
     do {
       sleep(since);
-    } while (!pump());
+    } while (!progress());
   }
-  group_.set_on_network(false);
+  local_.set_on_network(false);
 }
 
-void RemotePeers::finish() {
-  for (Link& link : links_) {
-    for (Queue* queue : {&link.out, &link.in}) queue->beat_start = queue->queued;
+void RemotePeers::finish_all() {
+  for (Peer& peer : opened_) {
+    for (Queue* queue : {&peer.out, &peer.in}) queue->step_start = queue->queued;
   }
   finish_previous_step();
 }
 
-void RemotePeers::swap(int to, std::span<const std::byte> outgoing, int from,
-                       std::span<std::byte> incoming) {
+void RemotePeers::send_receive(int to, std::span<const std::byte> outgoing, int from,
+                               std::span<std::byte> incoming, Lifetime lifetime) {
   const std::array ends{to, from};
-  open({ends.begin() + (outgoing.empty() ? 1 : 0), ends.end() - (incoming.empty() ? 1 : 0)});
+  open({ends.begin() + (outgoing.empty() ? 1 : 0), ends.end() - (incoming.empty() ? 1 : 0)},
+       lifetime);
   send(to, outgoing.data(), outgoing.size());
   receive(from, incoming.data(), incoming.size());
-  finish();
+  finish_all();
 }
 
 void RemotePeers::sleep(Time since) {
-  std::vector<pollfd> sockets;
-  for (const Link& link : links_) {
-    if (link.out.io < link.out.queued) sockets.push_back({link.socket->get(), POLLOUT, 0});
-    if (link.in.io >= link.in.due) continue;
-    set_receive_low_water(*link.socket, std::min(link.in.due - link.in.io, kLowWaterBytes));
-    sockets.push_back({link.socket->get(), POLLIN, 0});
+  PollSet links;
+  for (const Peer& peer : opened_) {
+    if (peer.out.done < peer.out.queued) links.push_back(peer.link->writable());
+    if (peer.in.done >= peer.in.due) continue;
+    peer.link->set_low_water(std::min(peer.in.due - peer.in.done, kLowWaterBytes));
+    links.push_back(peer.link->readable());
   }
-  group_.wait_for_sockets(std::move(sockets), since);
+  failures_.sleep_on(std::move(links), since);
 }
 
 }  // namespace hvd

@@ -1,66 +1,76 @@
 #pragma once
 
-#include <array>
-#include <span>
-#include <vector>
+#include <map>
 
-#include "runtime/transport/process_group.h"
+#include "runtime/transport/shm/local_peers.h"
 
 namespace hvd {
 
-// Moves bytes to and from several members of other nodes at once. Transfers are queued in beats,
-// and a beat's can stay under way while the caller computes, which is what keeps a link busy. The
-// two ends of a link must queue the same bytes in the same order and the same beats.
+// Returns once the other end has made the same call.
+using ConnectLink = std::function<Link(int group_rank, LinkPurpose, const CancelCheck&)>;
+
+// Send and receive queues to several ranks of other nodes. Transfers are queued in pipeline steps,
+// and one step's can stay in flight while the caller computes, which keeps the links busy. The two
+// ends of a link must queue the same bytes in the same order and in the same steps.
 class RemotePeers {
  public:
-  explicit RemotePeers(ProcessGroup& group,
-                       ProcessGroup::Lifetime lifetime = ProcessGroup::Lifetime::persistent)
-      : group_(group), lifetime_(lifetime) {}
+  RemotePeers(LocalPeers& local, FailureHandler& failures, ConnectLink connect)
+      : local_(local), failures_(failures), connect_(std::move(connect)) {}
 
-  // Names the members of the transfers that follow, and connects to them. They must do the same.
-  void open(std::span<const int> members);
+  enum class Lifetime { persistent, transient };
+  // Names the peers of the transfers that follow, and connects to those that have no link yet. They
+  // must do the same. All earlier transfers must have finished.
+  void open(std::span<const int> group_ranks, Lifetime lifetime = Lifetime::persistent);
+  // Both ends must have closed a transient link before either opens it again.
+  void close_transient_links() { transient_links_.clear(); }
 
-  // The memory is in use until its beat has been finished.
+  // The memory is in use until its step has finished.
   void send(int group_rank, const std::byte* data, size_t bytes);
   void receive(int group_rank, std::byte* data, size_t bytes);
 
-  // Moves what can be moved without waiting, and says whether anything was.
-  bool pump();
-  // Ends this beat, and waits for all the earlier ones.
+  // Moves what it can without waiting, and returns whether it moved anything.
+  bool progress();
+  // Ends this step, and waits for all earlier ones.
   void finish_previous_step();
-  // Waits for everything.
-  void finish();
+  void finish_all();
+  // Opens, queues and finishes one transfer each way. An empty one needs no link.
+  void send_receive(int to, std::span<const std::byte> outgoing, int from,
+                    std::span<std::byte> incoming, Lifetime lifetime);
 
-  // All of that at once, for one transfer each way. An empty one needs no link.
-  void swap(int to, std::span<const std::byte> outgoing, int from, std::span<std::byte> incoming);
+  // The progress thread turns spinning off, because it shares its core with the program's work.
+  void set_spinning(bool spins) { spins_ = spins; }
 
  private:
   // One direction of a link. Its positions count bytes.
   struct Queue {
     std::vector<iovec> parts;
     size_t first_part = 0;
-    uint64_t io = 0;
-    uint64_t due = 0;         // The end of the beats that are waited for.
-    uint64_t beat_start = 0;  // Of the present beat.
+    uint64_t done = 0;
+    uint64_t due = 0;         // The end of the steps that are waited for.
+    uint64_t step_start = 0;  // The start of the present step.
     uint64_t queued = 0;
 
     void push(const std::byte* data, size_t bytes);
     [[nodiscard]] std::span<const iovec> waiting() const;
     void drop(size_t bytes);
   };
-  struct Link {
+  struct Peer {
     int group_rank = 0;
-    const Descriptor* socket = nullptr;
+    const Link* link = nullptr;
     Queue out, in;
   };
 
-  Link& link_to(int group_rank);
+  const Link& link_to(int group_rank, Lifetime lifetime);
+  Peer& opened(int group_rank);
   [[nodiscard]] bool has_caught_up() const;
   void sleep(Time since);
 
-  ProcessGroup& group_;
-  ProcessGroup::Lifetime lifetime_;
-  std::vector<Link> links_;  // By ascending member.
+  LocalPeers& local_;
+  FailureHandler& failures_;
+  ConnectLink connect_;
+  std::map<int, Link> persistent_links_, transient_links_;  // By group rank.
+  std::vector<Peer> opened_;                                // By ascending group rank.
+  bool spins_ = true;
 };
 
 }  // namespace hvd

@@ -45,7 +45,7 @@ void handshake(const std::string& noise) {
   };
   Handshake client(kSecret, 7, 1);
   Handshake server(kSecret, 7, 1);
-  const LinkId link{noise.size(), LinkId::Purpose::data, 0};
+  const LinkId link{noise.size(), LinkPurpose::data, 0};
   const auto client_proof =
       client.client_proof(carry(server.server_hello(carry(client.client_hello()))), link);
   const auto admitted = client_proof ? server.verify(carry(*client_proof)) : std::nullopt;
@@ -137,6 +137,7 @@ Hearing receive(const std::string& bytes) {
                                 }});
     tree.add_neighbour(1, Descriptor(to_other.release(), "link"));
     tree.add_neighbour(2, Descriptor(from_source.release(), "link"));
+    tree.listen();
     write_all(source.get(), bytes);
     ::shutdown(source.get(), SHUT_WR);
     require(read_to_end(source).empty(), "news goes back to its source");

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "runtime/collectives/adasum.h"
-#include "runtime/collectives/allgather.h"
 #include "runtime/collectives/alltoall.h"
 #include "runtime/kernels/float_mode.h"
 
@@ -39,7 +38,7 @@ void provide_buffers(Operation& op) {
 }
 
 void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
-               std::span<ScatterGatherList> by_member) {
+               std::span<SgList> by_member) {
   for (size_t group_rank = 0; group_rank < by_member.size(); ++group_rank) {
     const Range rows = part_of(tensor.rows(), by_member.size(), group_rank);
     by_member[group_rank].append(
@@ -53,7 +52,7 @@ std::vector<int64_t> splits_for_me(ProcessGroup& group, const Operation& op) {
   std::vector<int64_t> splits;
   splits.reserve(op.rows_by_member.size());
   for (const std::vector<int64_t>& range : op.rows_by_member) {
-    if (range.at(0) != range.at(1)) return alltoall_numbers(group, op.request.numbers);
+    if (range.at(0) != range.at(1)) return alltoall_numbers(group.peers(), op.request.numbers);
     splits.push_back(range[0]);
   }
   return splits;
@@ -88,19 +87,19 @@ void HostExecutor::run_on_host(std::span<Operation* const> operations) {
 
 void HostExecutor::reduce(std::span<Operation* const> operations) {
   struct Batch {
-    ReduceSpec reduce_spec;
-    ScatterGatherList copied;
+    ReduceSpec spec;
+    SgList copied;
     std::vector<SharedTensor> shared;
-    std::vector<ScatterGatherList> scattered;  // By member.
+    std::vector<SgList> scattered;  // By member.
   };
   std::vector<Batch> batches;
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (!is_plain_reduction(request)) return;
-        const ReduceSpec reduce_spec = reduce_spec_of(request, tensor);
-        const ScatterGatherList empty(size_of(tensor.dtype));
-        auto batch = std::ranges::find(batches, reduce_spec, &Batch::reduce_spec);
-        if (batch == batches.end()) batch = batches.insert(batch, {reduce_spec, empty, {}, {}});
+        const ReduceSpec spec = reduce_spec_of(request, tensor);
+        const SgList empty(size_of(tensor.dtype));
+        auto batch = std::ranges::find(batches, spec, &Batch::spec);
+        if (batch == batches.end()) batch = batches.insert(batch, {spec, empty, {}, {}});
         if (request.kind == OpKind::reducescatter) {
           batch->scattered.resize(ranks().size(), empty);
           deal_rows(tensor, buffer, my_group_rank(), batch->scattered);
@@ -112,15 +111,15 @@ void HostExecutor::reduce(std::span<Operation* const> operations) {
         }
       });
   for (const Batch& batch : batches) {
-    if (!batch.shared.empty()) allreduce_.run(batch.reduce_spec, batch.shared);
-    allreduce_.run(batch.reduce_spec, batch.copied);
-    allreduce_.scatter(batch.reduce_spec, batch.scattered);
+    if (!batch.shared.empty()) reductions_.allreduce_shared(batch.spec, batch.shared);
+    reductions_.allreduce(batch.spec, batch.copied);
+    if (!batch.scattered.empty()) reductions_.reducescatter(batch.spec, batch.scattered);
   }
 }
 
 // Broadcasts and allgathers are all bytes from some member to everyone, so they fuse into one.
 void HostExecutor::gather(std::span<Operation* const> operations) {
-  std::vector<ScatterGatherList> by_member;
+  std::vector<SgList> by_member;
   for (const Operation* op : operations) {
     const Request& request = op->request;
     if (request.kind != OpKind::broadcast && request.kind != OpKind::allgather) continue;
@@ -142,25 +141,24 @@ void HostExecutor::gather(std::span<Operation* const> operations) {
       }
     }
   }
-  gather_to_all(group_, by_member);
+  run_collective(OpKind::allgather, {group_.peers(), by_member});
 }
 
 void HostExecutor::run_alltoall(const Operation& op) {
   const size_t row_bytes = op.request.tensors[0].row_bytes();
-  AlltoallSizes sizes{
-      .to = [&](int group_rank) { return op.request.numbers[group_rank] * row_bytes; },
-      .from = [&](int group_rank) { return op.received_splits[group_rank] * row_bytes; }};
+  AlltoallSizes sizes{.to = [&](size_t to) { return op.request.numbers[to] * row_bytes; },
+                      .from = [&](size_t from) { return op.received_splits[from] * row_bytes; }};
   for (const int group_rank : group_.layout().local()) {
     sizes.largest = std::max(sizes.largest, op.rows_by_member[group_rank].at(1) * row_bytes);
   }
-  alltoall(group_, sizes, static_cast<const std::byte*>(op.buffers[0].input),
+  alltoall(group_.peers(), sizes, static_cast<const std::byte*>(op.buffers[0].input),
            static_cast<std::byte*>(op.buffers[0].output));
 }
 
 // Never fused with other operations: the slices would move, and with them the dot products' bits.
 void HostExecutor::run_adasum(const Operation& op) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
-    std::vector<ScatterGatherList::Piece> tensors;
+    std::vector<Piece> tensors;
     for_each_tensor(
         std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
           if (tensor.dtype != dtype) return;
@@ -168,20 +166,20 @@ void HostExecutor::run_adasum(const Operation& op) {
                              static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
         });
     if (tensors.empty()) continue;
-    adasum(group_, allreduce_, reduce_spec_of(op.request, {dtype, {}}), tensors,
+    adasum(group_.peers(), reductions_, reduce_spec_of(op.request, {dtype, {}}), tensors,
            op.request.on_device);
   }
 }
 
 std::vector<std::string> HostExecutor::exchange(const std::string& mine) {
   const auto gather_into = [&](const void* own, auto destination_of) {
-    std::vector<ScatterGatherList> by_member(ranks().size());
+    std::vector<SgList> by_member(ranks().size());
     for (size_t group_rank = 0; group_rank < by_member.size(); ++group_rank) {
       const std::span<std::byte> to = destination_of(group_rank);
       by_member[group_rank].append(static_cast<int>(group_rank) == my_group_rank() ? own : nullptr,
                                    to.data(), to.size());
     }
-    gather_to_all(group_, by_member);
+    run_collective(OpKind::allgather, {group_.peers(), by_member});
   };
   std::vector<uint64_t> sizes(ranks().size());
   const uint64_t size = mine.size();
@@ -216,7 +214,7 @@ void HostExecutor::pack_payload(std::span<const OperationPtr> operations, std::b
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
         if (tensor.elements() == 0) return;
-        const Reducer& reducer = allreduce_.reducer_for(reduce_spec_of(request, tensor));
+        const Reducer& reducer = reductions_.reducer_for(reduce_spec_of(request, tensor));
         reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
         payload += tensor.elements() * reducer.wire_bytes();
       });
@@ -226,9 +224,9 @@ void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
                                    std::span<const std::byte*> by_member) {
   for_each_tensor(
       operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        const Reducer& reducer = allreduce_.reducer_for(reduce_spec_of(request, tensor));
-        allreduce_.run_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
-                               tensor.elements());
+        const Reducer& reducer = reductions_.reducer_for(reduce_spec_of(request, tensor));
+        reductions_.reduce_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
+                                   tensor.elements());
         for (const std::byte*& payload : by_member)
           payload += tensor.elements() * reducer.wire_bytes();
       });

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "runtime/collectives/collectives.h"
+#include "runtime/collectives/reductions.h"
 #include "runtime/engine/execution/device.h"
 #include "runtime/transport/process_group.h"
 
@@ -11,7 +11,7 @@ namespace hvd {
 // Runs agreed operations on host memory, fusing those that are alike.
 class HostExecutor final : public HostCollectives {
  public:
-  explicit HostExecutor(ProcessGroup& group) : group_(group), allreduce_(group) {}
+  explicit HostExecutor(ProcessGroup& group) : group_(group), reductions_(group.peers()) {}
 
   [[nodiscard]] uint64_t context_id() const override { return group_.context_id(); }
   [[nodiscard]] const std::vector<int>& ranks() const override { return group_.layout().ranks; }
@@ -40,7 +40,7 @@ class HostExecutor final : public HostCollectives {
   void run_alltoall(const Operation& op);
 
   ProcessGroup& group_;
-  Allreduce allreduce_;
+  Reductions reductions_;
 };
 
 }  // namespace hvd

@@ -10,10 +10,11 @@ namespace hvd {
 TunedExecutor::TunedExecutor(ProcessGroup& group, HostExecutor& executor)
     : group_(group),
       executor_(executor),
-      tuner_(group.context_id() == 0 ? group.peer_table().autotune : Autotune(), group.tuning(),
-             group.layout().size() > group.layout().nodes(), group.layout().nodes() > 1) {
+      tuner_(group.context_id() == 0 ? group.peers().table.autotune : Autotune(),
+             group.peers().tuning, group.layout().size() > group.layout().nodes(),
+             group.layout().nodes() > 1) {
   if (group.context_id() != 0 || group.layout().group_rank != 0 ||
-      !group.peer_table().autotune.enabled)
+      !group.peers().table.autotune.enabled)
     return;
   open_log(group.settings().autotune_log);
   if (group.layout().size() == 1)
@@ -50,7 +51,7 @@ void TunedExecutor::run(std::span<Operation* const> batch, size_t bytes) {
     slowest = std::max(slowest, WireReader(theirs).real());
   }
   write_log(tuner_.measured(slowest));
-  const Tuning& tuning = group_.tuning() = tuner_.tuning();
+  const Tuning& tuning = group_.peers().tuning = tuner_.tuning();
   if (tuner_.searching() || group_.layout().group_rank != 0) return;
   log(LogLevel::info, cat("autotuning chose chunks of ", tuning.shm_chunk_bytes >> 10,
                           " KiB and parcels of ", tuning.network_chunk_bytes >> 10, " KiB"));

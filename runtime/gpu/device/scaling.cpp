@@ -34,21 +34,21 @@ double largest_finite(DType dtype) {
   return dtype == DType::float16 ? 0x1.ffcp15 : 0x1.fep127;
 }
 
-Scaling scaling_of(const ReduceSpec& reduce_spec, size_t members) {
-  Scaling scaling{{reduce_spec.prescale}, {reduce_spec.postscale}};
-  if (reduce_spec.op != ReduceOp::average || members == 1) return scaling;
+Scaling scaling_of(const ReduceSpec& spec, size_t members) {
+  Scaling scaling{{spec.prescale}, {spec.postscale}};
+  if (spec.op != ReduceOp::average || members == 1) return scaling;
   scaling.after.factor /= static_cast<double>(members);
-  const DType dtype = reduce_spec.dtype;
+  const DType dtype = spec.dtype;
   if (dtype != DType::float16 && dtype != DType::bfloat16) return scaling;
-  if (!std::isnormal(reduce_spec.prescale)) return scaling;
+  if (!std::isnormal(spec.prescale)) return scaling;
 
   const int shrink =
-      std::max(0, growth_of_sum(members, dtype) + ceil_log2(std::abs(reduce_spec.prescale)));
+      std::max(0, growth_of_sum(members, dtype) + ceil_log2(std::abs(spec.prescale)));
   scaling.before.factor = std::ldexp(scaling.before.factor, -shrink);
   scaling.after.factor = std::ldexp(scaling.after.factor, shrink);
   // Such an average is no larger than its largest input, so only rounding can take it out of range.
   // The sum is infinite only if an input was, and then stays so.
-  if (std::abs(reduce_spec.prescale * reduce_spec.postscale) <= kAboutOne) {
+  if (std::abs(spec.prescale * spec.postscale) <= kAboutOne) {
     scaling.after.limit = largest_finite(dtype);
   }
   return scaling;

@@ -24,7 +24,7 @@ struct Scaling {
   Scale after;
 };
 
-Scaling scaling_of(const ReduceSpec& reduce_spec, size_t members);
+Scaling scaling_of(const ReduceSpec& spec, size_t members);
 
 // For float16 or bfloat16.
 double largest_finite(DType dtype);

@@ -62,15 +62,6 @@ NcclReduction reduction_of(const ReduceSpec& reduce_spec) {
   }
 }
 
-// Lays stretches of the given sizes end to end.
-std::vector<Range> end_to_end(size_t count, const auto& size_of_part) {
-  std::vector<Range> parts;
-  for (size_t i = 0, at = 0; i < count; ++i, at = parts.back().end) {
-    parts.push_back({at, at + static_cast<size_t>(size_of_part(i))});
-  }
-  return parts;
-}
-
 size_t longest(const std::vector<Range>& parts) {
   return std::ranges::max(parts, {}, &Range::size).size();
 }

@@ -10,8 +10,9 @@ bool AbortState::add(const AbortNotice& notice, Time now) {
   return true;
 }
 
-AbortState::Deadline AbortState::deadline_for(uint64_t step, Time since) const {
-  if (earliest_ && step > earliest_->notice.last_good_sequence) return {Time{}, &earliest_->notice};
+AbortState::Deadline AbortState::deadline_for(uint64_t sequence, Time since) const {
+  if (earliest_ && sequence > earliest_->notice.last_good_sequence)
+    return {Time{}, &earliest_->notice};
   if (unknown_) return {std::max(since, unknown_->at) + kUnknownSequenceGrace, &unknown_->notice};
   if (earliest_) return {std::max(since, earliest_->at) + timeout_, &earliest_->notice};
   return {};

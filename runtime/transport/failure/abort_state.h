@@ -40,7 +40,7 @@ class AbortState {
     const AbortNotice* notice = nullptr;
   };
   // For a wait in `step` that has seen no progress since `since`.
-  [[nodiscard]] Deadline deadline_for(uint64_t step, Time since) const;
+  [[nodiscard]] Deadline deadline_for(uint64_t sequence, Time since) const;
 
  private:
   struct Received {

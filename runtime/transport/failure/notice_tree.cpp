@@ -12,15 +12,15 @@ enum class Type : uint8_t { wake_up, abort_notice, leave_notice };
 
 constexpr size_t kMaxReasonBytes = 8192;
 
-std::string encode(Type type, const AbortNotice& abort_notice) {
-  std::string notice;
-  WireWriter(notice)
+std::string encode(Type type, const AbortNotice& notice) {
+  std::string message;
+  WireWriter(message)
       .number(static_cast<uint8_t>(type))
-      .number(abort_notice.last_good_sequence)
-      .number(abort_notice.failed_rank + 1)
-      .number(abort_notice.orderly ? 1 : 0)
-      .bytes(abort_notice.reason.substr(0, kMaxReasonBytes));
-  return notice;
+      .number(notice.last_good_sequence)
+      .number(notice.failed_rank + 1)
+      .number(notice.orderly ? 1 : 0)
+      .bytes(notice.reason.substr(0, kMaxReasonBytes));
+  return message;
 }
 
 }  // namespace
@@ -30,33 +30,34 @@ NoticeTree::~NoticeTree() {
   for (Neighbour& neighbour : neighbours_) drop(neighbour);
 }
 
-void NoticeTree::add_neighbour(int group_rank, Descriptor socket) {
+void NoticeTree::listen() {
   const auto guard = reactor_.lock();
-  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{group_rank, std::move(socket), {}});
-  reactor_.watch(neighbour.socket.get(), [this, &neighbour] { receive(neighbour); });
+  for (Neighbour& neighbour : neighbours_) {
+    reactor_.watch(neighbour.socket.get(), [this, &neighbour] { receive(neighbour); });
+  }
 }
 
 void NoticeTree::send_wake_up(uint64_t round, const Neighbour* source) {
   const auto guard = reactor_.lock();
   if (!listener_.on_wake_up(round)) return;
-  std::string notice;
-  WireWriter(notice).number(static_cast<uint8_t>(Type::wake_up)).number(round);
-  send(notice, source);
+  std::string message;
+  WireWriter(message).number(static_cast<uint8_t>(Type::wake_up)).number(round);
+  send(message, source);
 }
 
-void NoticeTree::announce(const AbortNotice& abort_notice, const Neighbour* source) {
+void NoticeTree::announce(const AbortNotice& notice, const Neighbour* source) {
   const auto guard = reactor_.lock();
-  if (listener_.abort_notice(abort_notice)) send(encode(Type::abort_notice, abort_notice), source);
+  if (listener_.on_abort_notice(notice)) send(encode(Type::abort_notice, notice), source);
 }
 
-void NoticeTree::leave(const AbortNotice& abort_notice) {
+void NoticeTree::leave(const AbortNotice& notice) {
   const auto guard = reactor_.lock();
-  send(encode(Type::leave_notice, abort_notice), nullptr);
+  send(encode(Type::leave_notice, notice), nullptr);
   for (Neighbour& neighbour : neighbours_) drop(neighbour);
 }
 
-void NoticeTree::send(const std::string& notice, const Neighbour* except) {
-  const std::string framed = with_length(notice);
+void NoticeTree::send(const std::string& message, const Neighbour* except) {
+  const std::string framed = with_length(message);
   for (const Neighbour& neighbour : neighbours_) {
     if (&neighbour == except || !neighbour.socket) continue;
     // A neighbour that has stopped reading also stops the rounds, so little can pile up for it.
@@ -69,9 +70,9 @@ void NoticeTree::send(const std::string& notice, const Neighbour* except) {
 void NoticeTree::receive(Neighbour& neighbour) {
   int error = receive_some(neighbour.socket, neighbour.inbox).error;
   try {
-    while (const auto notice = first_with_length(neighbour.inbox)) {
-      dispatch(*notice, neighbour);
-      neighbour.inbox.erase(0, kLengthBytes + notice->size());
+    while (const auto message = first_with_length(neighbour.inbox)) {
+      dispatch(*message, neighbour);
+      neighbour.inbox.erase(0, kLengthBytes + message->size());
     }
   } catch (const Error&) {
     error = EPROTO;
@@ -82,14 +83,16 @@ void NoticeTree::receive(Neighbour& neighbour) {
   }
 }
 
-void NoticeTree::dispatch(std::string_view notice, Neighbour& source) {
-  WireReader in(notice);
+void NoticeTree::dispatch(std::string_view message, Neighbour& source) {
+  WireReader in(message);
   const auto type = static_cast<Type>(in.number());
   if (type == Type::wake_up) return send_wake_up(in.number(), &source);
-  const AbortNotice abort_notice{in.number(), in.index() - 1, in.number() != 0,
-                                 std::string(in.bytes())};
+  const AbortNotice notice{.last_good_sequence = in.number(),
+                           .failed_rank = in.index() - 1,
+                           .orderly = in.number() != 0,
+                           .reason = std::string(in.bytes())};
   if (type == Type::leave_notice) drop(source);
-  announce(abort_notice, &source);
+  announce(notice, &source);
 }
 
 void NoticeTree::drop(Neighbour& neighbour) {

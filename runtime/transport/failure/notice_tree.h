@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <list>
+#include <vector>
 
 #include "runtime/base/reactor.h"
 #include "runtime/transport/failure/abort_state.h"
@@ -16,7 +16,7 @@ class NoticeTree {
   // The first two return whether the news was new, and so is passed on.
   struct Listener {
     std::function<bool(uint64_t round)> on_wake_up;
-    std::function<bool(const AbortNotice&)> abort_notice;
+    std::function<bool(const AbortNotice&)> on_abort_notice;
     // The ending that a neighbour's vanishing amounts to. `error` is as in IoResult.
     std::function<AbortNotice(int group_rank, int error)> on_disconnect;
   };
@@ -25,13 +25,17 @@ class NoticeTree {
       : reactor_(reactor), listener_(std::move(listener)) {}
   ~NoticeTree();
 
-  void add_neighbour(int group_rank, Descriptor socket);
+  // Nothing is read from the neighbours until listen(), after which none may be added.
+  void add_neighbour(int group_rank, Descriptor socket) {
+    neighbours_.push_back({group_rank, std::move(socket), {}});
+  }
+  void listen();
 
   // These tell this rank's own listener too.
   void send_wake_up(uint64_t round) { send_wake_up(round, nullptr); }
-  void announce(const AbortNotice& abort_notice) { announce(abort_notice, nullptr); }
+  void announce(const AbortNotice& notice) { announce(notice, nullptr); }
   // Tells the neighbours, news or not, so that they do not take what follows for a death.
-  void leave(const AbortNotice& abort_notice);
+  void leave(const AbortNotice& notice);
 
  private:
   struct Neighbour {
@@ -41,15 +45,15 @@ class NoticeTree {
   };
 
   void send_wake_up(uint64_t round, const Neighbour* source);
-  void announce(const AbortNotice& abort_notice, const Neighbour* source);
-  void send(const std::string& notice, const Neighbour* except);
+  void announce(const AbortNotice& notice, const Neighbour* source);
+  void send(const std::string& message, const Neighbour* except);
   void receive(Neighbour& neighbour);
-  void dispatch(std::string_view notice, Neighbour& source);
+  void dispatch(std::string_view message, Neighbour& source);
   void drop(Neighbour& neighbour);
 
   Reactor& reactor_;
   Listener listener_;
-  std::list<Neighbour> neighbours_;
+  std::vector<Neighbour> neighbours_;
 };
 
 }  // namespace hvd

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "runtime/base/socket.h"
+#include "common/local_socket.h"
 
 namespace hvd {
 
@@ -12,17 +12,17 @@ DescriptorSocket DescriptorSocket::create() {
   return {{ends[0], "create a socket pair"}, {ends[1], "create a socket pair"}};
 }
 
-bool DescriptorSocket::show(int descriptor) const {
-  return send_descriptors(entrance, {&descriptor, 1});
+bool DescriptorSocket::post(int descriptor) const {
+  return send_descriptors(write_end.get(), {&descriptor, 1});
 }
 
-Descriptor DescriptorSocket::copy() const {
-  auto shown = receive_descriptors(exit, 1, MSG_PEEK);
-  return shown && !shown->empty() ? std::move(shown->front()) : Descriptor();
+Descriptor DescriptorSocket::peek() const {
+  std::vector<Fd> posted = receive_descriptors(read_end.get(), 1, 1, MSG_PEEK).descriptors;
+  return posted.empty() ? Descriptor() : Descriptor(std::move(posted[0]), "receive a descriptor");
 }
 
 void DescriptorSocket::clear() const {
-  receive_descriptors(exit, 1);
+  receive_descriptors(read_end.get(), 1, 1);
 }
 
 }  // namespace hvd

@@ -10,12 +10,12 @@ namespace hvd {
 struct DescriptorSocket {
   static DescriptorSocket create();
 
-  [[nodiscard]] bool show(int descriptor) const;
-  // None if nothing is shown, or if this process has too many.
-  [[nodiscard]] Descriptor copy() const;
+  [[nodiscard]] bool post(int descriptor) const;
+  // None if nothing is posted, or if this process has too many.
+  [[nodiscard]] Descriptor peek() const;
   void clear() const;
 
-  Descriptor entrance, exit;
+  Descriptor write_end, read_end;
 };
 
 }  // namespace hvd

@@ -21,16 +21,16 @@ constexpr size_t kMinNetworkStagingBytesPerNode = size_t{16} << 10;
 
 }  // namespace
 
-SharedRegion::Plan::Plan(const Layout& layout, const Settings& settings) {
+SharedRegion::Offsets::Offsets(const Layout& layout, const Settings& settings) {
   const auto members = static_cast<size_t>(layout.size());
   const size_t wanted =
       std::min(settings.mailbox_bytes, std::max(kAllMailboxesBytes / members, kMinMailboxBytes));
   mailbox_bytes = (wanted / kLineBytes + 2) * kLineBytes;
   const size_t local_size = layout.local().size();
-  control = local_size * sizeof(RankFlags);
-  gathered = texts = staging = control + 2 * local_size * mailbox_bytes;
+  mailboxes = local_size * sizeof(RankFlags);
+  gathered = texts = staging = mailboxes + 2 * local_size * mailbox_bytes;
   if (layout.nodes() > 1) {
-    texts = gathered + (members * sizeof(GatheredMessages::Place) / kLineBytes + 2) * kLineBytes;
+    texts = gathered + (members * sizeof(GatheredMessages::Location) / kLineBytes + 2) * kLineBytes;
     staging = texts + members * mailbox_bytes;
   }
   network_staging = staging + 2 * (local_size + 1) *
@@ -45,26 +45,27 @@ SharedRegion::Plan::Plan(const Layout& layout, const Settings& settings) {
 
 Descriptor SharedRegion::create(const Layout& layout, const Settings& settings) {
   Descriptor memory(::memfd_create("hvdrun", MFD_CLOEXEC), "create shared memory");
-  if (::ftruncate(memory.get(), static_cast<off_t>(Plan(layout, settings).total)) != 0) {
+  if (::ftruncate(memory.get(), static_cast<off_t>(Offsets(layout, settings).total)) != 0) {
     fail(ErrorKind::system, "cannot size shared memory: ", write_error_text(errno));
   }
   return memory;
 }
 
 SharedRegion::SharedRegion(const Descriptor& memory, const Layout& layout, const Settings& settings)
-    : plan_(layout, settings) {
+    : offsets_(layout, settings) {
   struct stat status{};
-  if (::fstat(memory.get(), &status) != 0 || static_cast<size_t>(status.st_size) != plan_.total) {
+  if (::fstat(memory.get(), &status) != 0 ||
+      static_cast<size_t>(status.st_size) != offsets_.total) {
     fail(ErrorKind::system, "the ranks of this host disagree about their shared memory's size");
   }
-  void* base = ::mmap(nullptr, plan_.total, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
-  if (base == MAP_FAILED) fail_errno("cannot map ", plan_.total, " bytes of shared memory");
-  ::madvise(base, plan_.total, MADV_DONTFORK);
+  void* base = ::mmap(nullptr, offsets_.total, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+  if (base == MAP_FAILED) fail_errno("cannot map ", offsets_.total, " bytes of shared memory");
+  ::madvise(base, offsets_.total, MADV_DONTFORK);
   base_ = static_cast<std::byte*>(base);
 }
 
 SharedRegion::~SharedRegion() {
-  ::munmap(base_, plan_.total);
+  ::munmap(base_, offsets_.total);
 }
 
 }  // namespace hvd

@@ -28,11 +28,11 @@ struct RankFlags {
   std::atomic<int> processor;  // One more than that on which it last drove, or 0.
   // The local barriers that the rank has reached.
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
-  std::atomic<bool> vote;  // For ProcessGroup::all_local.
+  std::atomic<bool> barrier_value;  // For LocalPeers::barrier_and.
   // How many chunks of its share of an DirectReduction have been taken, by any rank.
   alignas(kLineBytes) std::atomic<uint64_t> chunks_taken;
   // The steps that it has finished (see AbortNotice). Others read this only after its death.
-  alignas(kLineBytes) std::atomic<uint64_t> steps;
+  alignas(kLineBytes) std::atomic<uint64_t> sequence;
   // Whether it is in a transfer with another node, and so is not itself what others wait for.
   alignas(kLineBytes) std::atomic<bool> on_network;
   // The leader's only: the latest round whose messages from other nodes are on the board.
@@ -50,12 +50,12 @@ struct Mailbox {
 // All members' messages in a round, as a leader has gathered them from the other nodes. It is
 // written again only after every local member has posted the next round.
 struct GatheredMessages {
-  struct Place {
+  struct Location {
     uint32_t begin, length;  // In `texts`.
   };
 
   bool* all_equal;  // If so, the rest is not written.
-  Place* by_member;
+  Location* by_member;
   char* texts;
 };
 
@@ -76,30 +76,30 @@ class SharedRegion {
   }
   [[nodiscard]] Mailbox& mailbox(int local_index, uint64_t round) const {
     const size_t index = static_cast<size_t>(local_index) * 2 + round % 2;
-    return *reinterpret_cast<Mailbox*>(base_ + plan_.control + index * plan_.mailbox_bytes);
+    return *reinterpret_cast<Mailbox*>(base_ + offsets_.mailboxes + index * offsets_.mailbox_bytes);
   }
   // The same on every node.
-  [[nodiscard]] size_t mailbox_capacity() const { return plan_.mailbox_bytes - sizeof(Mailbox); }
+  [[nodiscard]] size_t mailbox_capacity() const { return offsets_.mailbox_bytes - sizeof(Mailbox); }
   // Only where there are several nodes.
   [[nodiscard]] GatheredMessages gathered() const {
-    return {reinterpret_cast<bool*>(base_ + plan_.gathered),
-            reinterpret_cast<GatheredMessages::Place*>(base_ + plan_.gathered + kLineBytes),
-            reinterpret_cast<char*>(base_ + plan_.texts)};
+    return {reinterpret_cast<bool*>(base_ + offsets_.gathered),
+            reinterpret_cast<GatheredMessages::Location*>(base_ + offsets_.gathered + kLineBytes),
+            reinterpret_cast<char*>(base_ + offsets_.texts)};
   }
   // Holds 2 * (local size + 1) local chunks.
-  [[nodiscard]] std::byte* staging() const { return base_ + plan_.staging; }
+  [[nodiscard]] std::byte* staging() const { return base_ + offsets_.staging; }
   // For data that crosses the network; empty on one node. Claiming the window claims it too.
   [[nodiscard]] std::span<std::byte> network_staging() const {
-    return {base_ + plan_.network_staging, base_ + plan_.total};
+    return {base_ + offsets_.network_staging, base_ + offsets_.total};
   }
 
  private:
-  struct Plan {
-    Plan(const Layout& layout, const Settings& settings);
-    size_t mailbox_bytes, control, gathered, texts, staging, network_staging, total;
+  struct Offsets {
+    Offsets(const Layout& layout, const Settings& settings);
+    size_t mailbox_bytes, mailboxes, gathered, texts, staging, network_staging, total;
   };
 
-  Plan plan_;
+  Offsets offsets_;
   std::byte* base_;
 };
 

@@ -1,5 +1,8 @@
 #include "runtime/transport/tcp/acceptor.h"
 
+#include <sys/socket.h>
+
+#include "common/local_socket.h"
 #include "runtime/base/log.h"
 
 namespace hvd {
@@ -10,9 +13,10 @@ Acceptor::~Acceptor() {
   while (!incoming_.empty()) drop(incoming_.begin());
 }
 
-void Acceptor::listen(Descriptor listener, bool is_unix) {
+void Acceptor::listen(Fd listener, bool is_unix) {
+  Descriptor socket(std::move(listener), "listen for other ranks");
   const auto guard = reactor_.lock();
-  const int fd = listeners_.emplace_back(std::move(listener)).get();
+  const int fd = listeners_.emplace_back(std::move(socket)).get();
   reactor_.watch(fd, [this, fd, is_unix] { accept(fd, is_unix); });
 }
 
@@ -31,7 +35,7 @@ void Acceptor::accept(int listener, bool is_unix) {
       if (exhausted) return warn_of_exhaustion();
     }
     Descriptor socket(fd, "accept a connection (see ulimit -n)");
-    if (is_unix && !peer_is_same_user(socket)) return;
+    if (is_unix && peer_user(fd) != ::geteuid()) return;
     const auto incoming = incoming_.insert(incoming_.end(), {std::move(socket), identity_});
     reactor_.watch(fd, [this, incoming] { advance(incoming); });
   } catch (const Error& error) {

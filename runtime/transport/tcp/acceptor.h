@@ -22,7 +22,7 @@ class Acceptor {
       : reactor_(reactor), identity_(std::move(identity)) {}
   ~Acceptor();
 
-  void listen(Descriptor listener, bool is_unix);
+  void listen(Fd listener, bool is_unix);
   // That many ranks may call at the same moment.
   void expect_callers(size_t count);
   Descriptor await(const LinkId& link, const CancelCheck& check_cancel);

@@ -1,10 +1,9 @@
 #include "runtime/transport/tcp/dialer.h"
 
-#include <poll.h>
-
 #include <algorithm>
 
-#include "common/error.h"
+#include "common/address_race.h"
+#include "common/tcp.h"
 
 namespace hvd {
 namespace {
@@ -12,96 +11,42 @@ namespace {
 // How long one address has before the next is tried beside it.
 constexpr std::chrono::milliseconds kHeadStart{100};
 
-// One try at one address, from connecting to the end of the handshake.
-class Attempt {
- public:
-  Attempt(std::string label, Handshake handshake)
-      : label_(std::move(label)), handshake_(std::move(handshake)) {}
-
-  void start(const std::function<Descriptor()>& connect) {
-    try {
-      socket_ = connect();
-    } catch (const Error& error) {
-      problem_ = error.what();
-    }
-  }
-
-  [[nodiscard]] bool alive() const { return static_cast<bool>(socket_); }
-  [[nodiscard]] pollfd interest() const {
-    return {socket_.get(), static_cast<short>(said_hello_ ? POLLIN : POLLOUT), 0};
-  }
-  [[nodiscard]] std::string report() const { return cat(label_, ": ", problem_); }
-  Descriptor take() { return std::move(socket_); }
-
-  // Call when the socket is ready. True once the link is established.
+// The client's side of the handshake on one socket.
+struct Attempt {
+  // Call when the socket is ready. Returns true once the link is established, and throws if it
+  // cannot be.
   bool advance(const LinkId& link) {
-    if (!said_hello_) {
-      said_hello_ = true;
-      send(handshake_.client_hello());
+    if (!std::exchange(said_hello, true)) {
+      send(handshake.client_hello());
       return false;
     }
-    const IoResult io =
-        receive_some(socket_, answer_, Handshake::kServerHelloBytes - answer_.size());
-    if (io.error != 0) give_up(io.problem());
-    if (answer_.size() < Handshake::kServerHelloBytes) return false;
-    if (const auto client_proof = handshake_.client_proof(answer_, link)) {
-      send(*client_proof);
-    } else {
-      give_up("answered by something else");
-    }
-    return alive();
+    const IoResult io = receive_some(socket, inbox, Handshake::kServerHelloBytes - inbox.size());
+    if (io.error != 0) fail(ErrorKind::aborted, io.problem());
+    if (inbox.size() < Handshake::kServerHelloBytes) return false;
+    const std::optional<std::string> proof = handshake.client_proof(inbox, link);
+    if (!proof) fail(ErrorKind::aborted, "answered by something else");
+    send(*proof);
+    return true;
   }
 
- private:
   // A few bytes always fit a new socket's buffer. A failed connect reports its error here.
-  void send(const std::string& bytes) {
-    const IoResult io = send_some(socket_, bytes);
-    if (io.bytes != bytes.size()) give_up(io.problem());
-  }
-  void give_up(std::string problem) {
-    problem_ = std::move(problem);
-    socket_.close();
+  void send(const std::string& bytes) const {
+    const IoResult io = send_some(socket, bytes);
+    if (io.bytes != bytes.size()) fail(ErrorKind::aborted, io.problem());
   }
 
-  std::string label_;
-  Handshake handshake_;
-  Descriptor socket_;
-  bool said_hello_ = false;
-  std::string answer_;
-  std::string problem_ = "no answer";
+  Handshake handshake;
+  Descriptor socket;
+  bool said_hello = false;
+  std::string inbox;
 };
 
-struct Target {
-  std::string label;
-  std::function<Descriptor()> connect;
-};
-
-std::vector<Target> targets_for(const PeerAddress& peer, const PeerAddress& me) {
-  if (peer.node == me.node) {
-    return {{"its Unix socket", [&peer] { return connect_unix(peer.unix_name); }}};
-  }
-  const std::vector<IpAddress> addresses =
-      peer.on_my_network_stack ? std::vector{*IpAddress::parse("127.0.0.1")}
-                               : candidate_addresses(peer.addresses, interface_addresses());
-  std::vector<Target> targets;
-  targets.reserve(addresses.size());
-  for (const IpAddress& address : addresses) {
-    targets.push_back({cat(address.text(), " port ", peer.port),
-                       [address, &peer] { return start_connecting(address, peer.port); }});
-  }
-  return targets;
-}
-
-[[noreturn]] void unreachable(const PeerTable& peer_table, int peer,
-                              const std::vector<Attempt>& attempts) {
-  std::vector<std::string> reports;
-  reports.reserve(attempts.size());
-  for (const Attempt& attempt : attempts) reports.push_back(attempt.report());
+[[noreturn]] void unreachable(const PeerTable& table, int peer, bool is_local,
+                              std::vector<std::string> reports) {
   if (reports.empty()) reports.emplace_back("it has no address that this host does not have too");
-  const bool is_local = peer_table.by_rank[peer].node == peer_table.by_rank[peer_table.rank].node;
   throw PeerUnreachable(
-      peer, cat(peer_table.describe(peer_table.rank), " cannot connect to ",
-                peer_table.describe(peer), " (", join(reports, "; "),
+      peer, cat(table.describe(table.rank), " cannot connect to ", table.describe(peer), " (",
+                join(reports, "; "),
                 is_local ? "). That rank has probably failed, and says why"
                          : "). If that rank is running, check firewalls and --network-interfaces"));
 }
@@ -125,33 +70,44 @@ std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
   return candidates;
 }
 
-Descriptor dial(const PeerTable& peer_table, int peer, const LinkId& link, Duration timeout,
+Descriptor dial(const PeerTable& table, int peer, const LinkId& link, Duration timeout,
                 const CancelCheck& check_cancel) {
-  const std::vector<Target> targets =
-      targets_for(peer_table.by_rank[peer], peer_table.by_rank[peer_table.rank]);
+  const PeerAddress& target = table.by_rank[peer];
+  const bool is_local = target.node == table.by_rank[table.rank].node;
+  std::vector<IpAddress> addresses;
+  std::vector<std::string> labels;
+  if (is_local) {
+    labels.emplace_back("its Unix socket");
+  } else {
+    addresses = target.on_my_network_stack
+                    ? std::vector{*IpAddress::parse("127.0.0.1")}
+                    : candidate_addresses(target.addresses, interface_addresses());
+    for (const IpAddress& ip : addresses) labels.push_back(cat(ip.text(), " port ", target.port));
+  }
+  AddressRace race(labels.size(), kHeadStart);
   std::vector<Attempt> attempts;
-  const Time deadline = Clock::now() + timeout;
-  Time next_start = Clock::now();
-  while (Clock::now() < deadline) {
-    const bool any_alive = std::ranges::any_of(attempts, &Attempt::alive);
-    if (attempts.size() < targets.size() && (!any_alive || Clock::now() >= next_start)) {
-      const Target& target = targets[attempts.size()];
-      attempts.emplace_back(target.label, Handshake(peer_table.secret, peer_table.generation, peer))
-          .start(target.connect);
-      next_start = Clock::now() + kHeadStart;
-      continue;
-    }
-    if (!any_alive) break;
-
-    std::vector<pollfd> interests(attempts.size());
-    std::ranges::transform(attempts, interests.begin(), &Attempt::interest);
-    if (::poll(interests.data(), interests.size(), kCancelCheckInterval.count()) <= 0)
-      check_cancel();
-    for (size_t i = 0; i < attempts.size(); ++i) {
-      if (interests[i].revents != 0 && attempts[i].advance(link)) return attempts[i].take();
+  for (const Time deadline = Clock::now() + timeout; Clock::now() < deadline;) {
+    race.start_due([&](size_t i) {
+      attempts.push_back({Handshake(table.secret, table.generation, peer)});
+      attempts[i].socket = is_local
+                               ? connect_unix(target.unix_name)
+                               : Descriptor(start_connecting(addresses[i], target.port), "connect");
+      race.watch(i, attempts[i].socket.get(), POLLOUT);
+    });
+    if (race.all_ended()) break;
+    const std::vector<size_t> ready = race.wait(kCancelCheckInterval);
+    if (ready.empty()) check_cancel();
+    for (const size_t i : ready) {
+      try {
+        if (attempts[i].advance(link)) return std::move(attempts[i].socket);
+        race.watch(i, attempts[i].socket.get(), POLLIN);
+      } catch (const Error& error) {
+        attempts[i].socket.close();
+        race.end(i, error.what());
+      }
     }
   }
-  unreachable(peer_table, peer, attempts);
+  unreachable(table, peer, is_local, race.report(labels));
 }
 
 }  // namespace hvd

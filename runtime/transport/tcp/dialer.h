@@ -3,7 +3,6 @@
 #include <span>
 #include <vector>
 
-#include "common/error.h"
 #include "runtime/base/socket.h"
 #include "runtime/transport/peer_table.h"
 #include "runtime/transport/tcp/handshake.h"
@@ -15,16 +14,13 @@ namespace hvd {
 std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
                                            std::span<const InterfaceAddress> mine);
 
-struct PeerUnreachable : Error {
-  PeerUnreachable(int peer, const std::string& text)
-      : Error(ErrorKind::aborted, text), rank(peer) {}
-
-  int rank;
-};
-
 // Opens an authenticated connection to `peer`. An address that is slow to answer does not hold up
 // the next. Throws with what happened at each address if none leads to the peer within `timeout`.
-Descriptor dial(const PeerTable& peer_table, int peer, const LinkId& link, Duration timeout,
+Descriptor dial(const PeerTable& table, int peer, const LinkId& link, Duration timeout,
                 const CancelCheck& check_cancel);
+
+// Sets TCP_NODELAY, and keep-alive probes that break an idle connection once its peer has been
+// silent for `timeout`.
+void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout);
 
 }  // namespace hvd

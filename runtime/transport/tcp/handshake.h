@@ -1,12 +1,12 @@
 // How two ranks prove to each other that they hold the job's secret. Every message has a fixed
 // size, and nothing in one is interpreted until its proof holds:
 //
-//   caller                                    answerer
+//   client                                    server
 //   nonce C                              ->
-//                                        <-   nonce A, proof(C, A, answerer's rank)
-//   link id, proof(C, A, link id, rank)  ->
+//                                        <-   nonce S, proof(C, S, server's rank)
+//   link id, proof(C, S, link id, rank)  ->
 //
-// The answerer goes first so that a caller can try several addresses at once, and go on with the
+// The server proves itself first, so that a client can try several addresses at once and keep the
 // one that leads to the right process. Proofs cover the generation, which shuts out older ones.
 #pragma once
 
@@ -16,14 +16,14 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/transport/link.h"
+
 namespace hvd {
 
 struct LinkId {
-  enum class Purpose : uint32_t { notices, agreement, data, transient_data };
-
-  uint64_t group = 0;
-  Purpose purpose = Purpose::data;
-  int32_t client = 0;
+  uint64_t context_id = 0;
+  LinkPurpose purpose = LinkPurpose::data;
+  int32_t client = 0;  // The rank that dials.
 
   auto operator<=>(const LinkId&) const = default;
 };

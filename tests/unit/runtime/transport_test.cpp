@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "common/tcp.h"
 #include "runtime/bootstrap/allgather.h"
 #include "runtime/bootstrap/peer_discovery.h"
 #include "runtime/transport/failure/abort_state.h"
@@ -30,11 +31,11 @@ struct Callee {
   PeerTable peer_table{0, 7, "0123456789abcdef", {{0, "a"}, {1, "b", "", true}}};
   Reactor reactor;
   Acceptor acceptor{reactor, Handshake(peer_table.secret, peer_table.generation, 1)};
-  LinkId link{0, LinkId::Purpose::data, 0};
+  LinkId link{0, LinkPurpose::data, 0};
 
   Callee() {
-    Descriptor listener = listen_tcp(true, 0, 0);
-    peer_table.by_rank[1].port = local_port(listener);
+    Fd listener = open_tcp_listener(true, 0, 0);
+    peer_table.by_rank[1].port = bound_port(listener.get());
     acceptor.listen(std::move(listener), false);
   }
   [[nodiscard]] Descriptor call() const { return dial(peer_table, 1, link, 30s, deadline()); }
@@ -74,7 +75,8 @@ TEST_CASE("another job or generation is not taken for the peer") {
 
 TEST_CASE("a caller without a proof is hung up on, and disturbs nobody") {
   Callee callee;
-  const Descriptor stranger = start_connecting(ip("127.0.0.1"), callee.peer_table.by_rank[1].port);
+  const Descriptor stranger(start_connecting(ip("127.0.0.1"), callee.peer_table.by_rank[1].port),
+                            "connect");
   wait_for_socket(stranger, POLLOUT, deadline());
   // A nonce and a claim of zeros, which would be a valid link id.
   send_all(stranger, std::string(Handshake::kNonceBytes + Handshake::kClientProofBytes, '\0'),
@@ -84,7 +86,7 @@ TEST_CASE("a caller without a proof is hung up on, and disturbs nobody") {
     wait_for_socket(stranger, POLLIN, deadline());
   } while (receive_some(stranger, received).error == 0);
   CHECK(received.size() == Handshake::kServerHelloBytes);
-  CHECK_THROWS(callee.acceptor.await(LinkId{0, LinkId::Purpose::notices, 0}, deadline(0s)));
+  CHECK_THROWS(callee.acceptor.await(LinkId{0, LinkPurpose::notices, 0}, deadline(0s)));
   CHECK(callee.call());
 }
 

@@ -1,0 +1,53 @@
+// What the transports have in common. shm/, tcp/ and failure/ know each other only through this.
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/base/clock.h"
+#include "runtime/base/socket.h"
+
+namespace hvd {
+
+// Two ranks of a process group have at most one link for each purpose.
+enum class LinkPurpose : uint32_t { notices, control, data, transient_data };
+
+// A reliable, ordered, non-blocking stream of bytes to a rank on another node. tcp/link.cpp
+// implements it. The methods are not virtual, because waits spin on them.
+class Link {
+ public:
+  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+
+  [[nodiscard]] IoResult send(std::span<const iovec> parts) const;
+  [[nodiscard]] IoResult receive(std::span<const iovec> parts) const;
+
+  // These return what to poll for after a call above has moved nothing.
+  [[nodiscard]] pollfd writable() const;
+  [[nodiscard]] pollfd readable() const;
+  // From now on the link counts as readable only once up to this much has arrived.
+  void set_low_water(size_t bytes) const;
+
+ private:
+  Descriptor socket_;
+};
+
+using PollSet = std::vector<pollfd>;
+
+// How a transport's waits learn of failures, and report them. Only slow paths call it. `since` is
+// when the wait last made progress.
+class FailureHandler {
+ public:
+  virtual ~FailureHandler() = default;
+
+  // Throws if the wait must be given up. Otherwise returns when to call again.
+  virtual Time check_wait(Time since) = 0;
+  // Does the same check, and then sleeps until a link may be ready or the next check is due.
+  virtual void sleep_on(PollSet links, Time since) = 0;
+  // Both throw the best explanation for a link that has broken, or could not be made.
+  virtual void link_broken(int group_rank, const IoResult& last) = 0;
+  virtual void peer_lost(int group_rank, const std::string& problem) = 0;
+};
+
+}  // namespace hvd

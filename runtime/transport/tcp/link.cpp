@@ -1,0 +1,57 @@
+#include "runtime/transport/link.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "runtime/transport/tcp/dialer.h"
+
+namespace hvd {
+namespace {
+
+void set_option(const Descriptor& socket, int level, int option, int value) {
+  ::setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+}  // namespace
+
+void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout) {
+  constexpr int kProbes = 5;
+  const auto interval =
+      static_cast<int>(std::clamp(whole_seconds(timeout) / (kProbes + 1), 1L, 32767L));
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
+  // Probes stop while data is unacknowledged. Data links cannot have this limit, because it also
+  // ends a connection whose reader is merely slow.
+  if (purpose == LinkPurpose::notices) {
+    set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, poll_timeout(Clock::now() + timeout));
+  }
+}
+
+IoResult Link::send(std::span<const iovec> parts) const {
+  return send_some(socket_, parts);
+}
+
+IoResult Link::receive(std::span<const iovec> parts) const {
+  return receive_some(socket_, parts);
+}
+
+pollfd Link::writable() const {
+  return {socket_.get(), POLLOUT, 0};
+}
+
+pollfd Link::readable() const {
+  return {socket_.get(), POLLIN, 0};
+}
+
+void Link::set_low_water(size_t bytes) const {
+  // Older kernels do not grow the buffer to fit the mark, which might then never be reached.
+  int buffer = 0;
+  socklen_t length = sizeof buffer;
+  ::getsockopt(socket_.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &length);
+  set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::min(static_cast<int>(bytes), buffer / 4));
+}
+
+}  // namespace hvd
