@@ -19,8 +19,7 @@ endif()
 
 add_library(hvd_transport STATIC
   transport/control_links.cpp transport/process_group.cpp transport/remote_peers.cpp
-  transport/failure/abort_state.cpp transport/failure/failure_monitor.cpp
-  transport/failure/notice_tree.cpp transport/shm/descriptor_socket.cpp
+  transport/failure/failure_monitor.cpp transport/failure/notice_tree.cpp
   transport/shm/local_peers.cpp transport/shm/shared_region.cpp transport/tcp/acceptor.cpp
   transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/link.cpp
   transport/tcp/siphash.cpp)
@@ -34,18 +33,16 @@ target_link_libraries(hvd_bootstrap PUBLIC hvd_transport hvd_frames ${CMAKE_DL_L
 add_library(hvd_collectives STATIC
   collectives/adasum.cpp collectives/algorithms.cpp collectives/allgather.cpp
   collectives/alltoall.cpp collectives/channel.cpp collectives/control_allgather.cpp
-  collectives/direct_reduction.cpp collectives/message_runs.cpp collectives/network_reduction.cpp
-  collectives/node_reduction.cpp collectives/node_tree.cpp collectives/peer_memory.cpp
-  collectives/reductions.cpp)
+  collectives/direct_reduction.cpp collectives/network_reduction.cpp collectives/node_reduction.cpp
+  collectives/peer_memory.cpp collectives/reductions.cpp)
 target_link_libraries(hvd_collectives PUBLIC hvd_transport hvd_kernels)
 
 add_library(hvd_engine STATIC
-  engine/engine.cpp engine/name_table.cpp engine/operation.cpp engine/progress_engine.cpp
-  engine/request.cpp engine/submission_queue.cpp engine/execution/autotuner.cpp
-  engine/execution/host_executor.cpp engine/execution/tuned_executor.cpp
-  engine/negotiation/launch_ahead.cpp engine/negotiation/matcher.cpp
-  engine/negotiation/negotiator.cpp engine/negotiation/stall.cpp engine/tracing/flight_recorder.cpp
-  engine/tracing/timeline.cpp)
+  engine/engine.cpp engine/operation.cpp engine/progress_engine.cpp engine/request.cpp
+  engine/submission_queue.cpp engine/execution/autotuner.cpp engine/execution/host_executor.cpp
+  engine/execution/tuned_executor.cpp engine/negotiation/launch_ahead.cpp
+  engine/negotiation/matcher.cpp engine/negotiation/negotiator.cpp engine/negotiation/stall.cpp
+  engine/tracing/flight_recorder.cpp engine/tracing/timeline.cpp)
 target_link_libraries(hvd_engine PUBLIC hvd_collectives)
 
 add_subdirectory(gpu)

@@ -80,26 +80,23 @@ void read_spec(const Request& request, const hvd_tensor& tensor, TensorSpec& spe
 
 Extent check_buffers(const Request& request, const TensorSpec& spec, const hvd_tensor& tensor,
                      const ProcessSet& set) {
-  const int rank = set.own_rank;
-  const bool reads = request.kind != OpKind::broadcast || request.root_rank == rank;
-  size_t written = request.is_uneven() ? tensor.output_capacity : spec.bytes();
+  const bool reads = request.kind != OpKind::broadcast || request.root_rank == set.own_rank;
+  const size_t bytes = spec.bytes();
+  const size_t read = reads ? bytes : 0;
+  size_t written = request.is_uneven() ? tensor.output_capacity : bytes;
   if (request.kind == OpKind::reducescatter) {
-    const auto group_rank = std::ranges::lower_bound(set.ranks, rank) - set.ranks.begin();
+    const auto group_rank = std::ranges::lower_bound(set.ranks, set.own_rank) - set.ranks.begin();
     written = part_of(spec.rows(), set.ranks.size(), group_rank).size() * spec.row_bytes();
   }
-  if (reads && spec.bytes() > 0 && tensor.input == nullptr) refuse(request, "the input is NULL");
+  if (read > 0 && tensor.input == nullptr) refuse(request, "the input is NULL");
   if (written > 0 && tensor.output == nullptr) refuse(request, "the output is NULL");
-
   const auto input = reinterpret_cast<uintptr_t>(tensor.input);
   const auto output = reinterpret_cast<uintptr_t>(tensor.output);
-  const bool overlap = reads && written > 0 && spec.bytes() > 0 && input < output + written &&
-                       output < input + spec.bytes();
-  const bool works_in_place =
-      request.kind == OpKind::allreduce || request.kind == OpKind::broadcast;
-  if (overlap && !(works_in_place && input == output)) {
+  const bool overlap = read > 0 && written > 0 && input < output + written && output < input + read;
+  if (overlap && !(works_in_place(request.kind) && input == output)) {
     refuse(request, "the output overlaps the input");
   }
-  return {input, reads ? spec.bytes() : 0, output, written};
+  return {.input = input, .input_bytes = read, .output = output, .output_bytes = written};
 }
 
 void read_splits(Request& request, const hvd_options& options, int64_t members) {
@@ -109,17 +106,17 @@ void read_splits(Request& request, const hvd_options& options, int64_t members) 
       refuse(request, "without splits, dimension 0 (", rows, ") must be a multiple of the ",
              members, " ranks");
     }
-    request.numbers.assign(members, rows / members);
+    request.splits.assign(members, rows / members);
     return;
   }
   if (options.split_count != members) {
     refuse(request, "splits has ", options.split_count, " entries for ", members, " ranks");
   }
-  request.numbers.assign(options.splits, options.splits + members);
+  request.splits.assign(options.splits, options.splits + members);
   int64_t left = rows;
-  for (const int64_t split : request.numbers) {
+  for (const int64_t split : request.splits) {
     if (split < 0 || split > left) {
-      refuse(request, "splits ", shape_text(request.numbers),
+      refuse(request, "splits ", shape_text(request.splits),
              " must not be negative or add up to more than dimension 0 (", rows, ")");
     }
     left -= split;

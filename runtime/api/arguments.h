@@ -1,7 +1,6 @@
-// Turns the C API's structs into operations, refusing whatever this rank alone can see is wrong.
+// These functions turn the C API's structs into operations, and refuse what is plainly wrong.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstring>
 

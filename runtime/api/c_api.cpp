@@ -4,7 +4,7 @@
 #include "runtime/api/process.h"
 #include "runtime/api/thread_state.h"
 #include "runtime/base/shared_block.h"
-#include "runtime/gpu/libraries/support.h"
+#include "runtime/gpu/libraries/nccl_api.h"
 #include "runtime/include/hvd.h"
 
 using namespace hvd;
@@ -41,7 +41,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
       fail(ErrorKind::aborted, "'", op.request.name, "' was submitted before this process forked");
     }
     if (timeout_seconds == 0) {
-      // In case the submitter promised a wait, and only ever looks.
+      // The submitter may have promised a wait, and then only ever poll.
       if (const auto engine = handle.engine.lock()) engine->queue().request_progress();
       return HVD_PENDING;
     }
@@ -55,7 +55,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
   return error != nullptr ? report(*error) : HVD_OK;
 }
 
-// The outcome of an operation that has ended, for a caller that has no handle to it.
+// Returns the outcome of an operation that has ended, for a caller that has no handle to it.
 hvd_status outcome(const Operation& op) {
   if (const Error* error = op.error()) return report(*error);
   for (const Buffer& buffer : op.buffers) {
@@ -85,18 +85,18 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     OperationPtr op = state.new_operation();
     const bool numbered = describe_operation(*op, kind, tensors, count, options, set);
     const bool wait_follows = out == nullptr || (options.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
+    const WaitHint hint = wait_follows ? WaitHint::next : WaitHint::later;
     process::buffers_in_use().check(*op);
     std::byte* const record = is_intercepted && !subset ? interception::intercept(*op) : nullptr;
     if (op->stage() == Stage::ended) {
       // The interceptor has supplied the result.
     } else if (op->request.on_device) {
-      process::runtime()->submit(set, op, numbered, wait_follows);
+      process::runtime()->submit(set, op, numbered, hint);
       if (out == nullptr) wait_for(*op, set.engine, Stage::ended, kNever);
     } else if (out == nullptr) {
       set.engine->run(op, numbered);
     } else {
-      set.engine->queue().submit(
-          op, numbered, wait_follows ? SubmissionQueue::Wait::next : SubmissionQueue::Wait::later);
+      set.engine->queue().submit(op, numbered, hint);
     }
     if (out != nullptr) {
       // A caller that waits at once submits nothing meanwhile.
@@ -264,8 +264,12 @@ hvd_status hvd_get_result(hvd_op* op, size_t index, hvd_result* result) {
     const Buffer& buffer = result_buffer(op, index);
     const std::vector<int64_t>& splits = op->op->received_splits;
     write_struct(result,
-                 {0, buffer.output, buffer.result_bytes, buffer.result_rows, splits.data(),
-                  static_cast<int32_t>(splits.size()), op->op->last_joined_rank},
+                 {.data = buffer.output,
+                  .bytes = buffer.result_bytes,
+                  .rows = buffer.result_rows,
+                  .received_splits = splits.data(),
+                  .split_count = static_cast<int32_t>(splits.size()),
+                  .last_joined_rank = op->op->last_joined_rank},
                  "hvd_result");
   });
 }

@@ -14,7 +14,7 @@ void* current_context = nullptr;
 thread_local bool is_intercepting = false;
 
 std::string signature_of(Request request) {
-  request.numbers.clear();
+  request.splits.clear();
   for (TensorSpec& tensor : request.tensors) {
     tensor.is_shared = false;
     if (request.is_uneven()) tensor.shape.front() = 0;
@@ -32,7 +32,7 @@ bool can_be_replayed(OpKind kind) {
 void copy(const Operation& op, void* to, const void* from, size_t bytes, gpu::Stream stream) {
   if (bytes == 0) return;
   if (!op.request.on_device) return void(std::memcpy(to, from, bytes));
-  gpu::cuda().cuMemcpyAsync(gpu::device_pointer(to), gpu::device_pointer(from), bytes, stream);
+  gpu::copy_async(to, from, bytes, stream);
   gpu::cuda().cuStreamSynchronize(stream);
 }
 

@@ -19,7 +19,7 @@ std::byte* intercept(Operation& op);
 // The same for any other set, which need not exist. The interceptor can only refuse.
 void intercept_in_set(OpKind kind, const hvd_options& options);
 
-// For an operation that has been issued. It waits for one that is still on the GPU.
+// Copies the result of an operation that has been issued. It waits for one still on the GPU.
 void record(Operation& op, std::byte* destination);
 
 }  // namespace hvd::interception

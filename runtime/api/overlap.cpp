@@ -17,26 +17,21 @@ struct AddressRange {
   [[nodiscard]] int length_class() const { return static_cast<int>(std::bit_width(end - begin)); }
 };
 
-std::vector<AddressRange> ranges_of(const Operation& op) {
-  std::vector<AddressRange> ranges;
-  ranges.reserve(op.extents.size());
+void for_each_range(const Operation& op, const auto& visit) {
   for (size_t i = 0; i < op.extents.size(); ++i) {
     const auto& [input, input_bytes, output, output_bytes] = op.extents[i];
-    if (output_bytes > 0) ranges.push_back({output, output + output_bytes, true, i});
+    if (output_bytes > 0) visit(AddressRange{output, output + output_bytes, true, i});
     if (input_bytes > 0 && input != output)
-      ranges.push_back({input, input + input_bytes, false, i});
+      visit(AddressRange{input, input + input_bytes, false, i});
   }
-  return ranges;
 }
 
 bool repeats(const Operation& op, size_t a, size_t b) {
-  const OpKind kind = op.request.kind;
-  return (kind == OpKind::allreduce || kind == OpKind::broadcast) &&
-         op.extents[a] == op.extents[b] &&
+  return works_in_place(op.request.kind) && op.extents[a] == op.extents[b] &&
          op.request.tensors[a].dtype == op.request.tensors[b].dtype;
 }
 
-// Each writes what the other does, to the same place.
+// Such broadcasts write the same bytes to the same place.
 bool are_alike_broadcasts(const Operation& a, const Operation& b) {
   return a.request.kind == OpKind::broadcast && b.request.kind == OpKind::broadcast &&
          a.request.root_rank == b.request.root_rank && a.extents == b.extents;
@@ -45,9 +40,11 @@ bool are_alike_broadcasts(const Operation& a, const Operation& b) {
 }  // namespace
 
 void separate_repeats(Operation& op) {
-  std::vector<AddressRange> ranges = ranges_of(op);
+  std::vector<AddressRange> ranges;
+  ranges.reserve(op.extents.size());
+  for_each_range(op, [&](const AddressRange& range) { ranges.push_back(range); });
   std::ranges::stable_sort(ranges, {}, &AddressRange::begin);
-  // Of the ranges so far, the written one and the read one that reach furthest.
+  // Of the ranges so far, these are the written one and the read one that reach furthest.
   AddressRange written;
   AddressRange read;
   for (const AddressRange& range : ranges) {
@@ -76,11 +73,10 @@ void separate_repeats(Operation& op) {
 }
 
 void BuffersInUse::check_each(const Operation& op) {
-  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
-  for (const auto& [length_class, uses] : uses_) {
-    const uintptr_t longest = uintptr_t{1} << length_class;
-    for (const AddressRange& range : ranges) {
+  for_each_range(op, [&](const AddressRange& range) {
+    for (const auto& [length_class, uses] : uses_) {
+      const uintptr_t longest = uintptr_t{1} << length_class;
       for (auto use = uses.lower_bound(range.begin - std::min(range.begin, longest));
            use != uses.end() && use->first < range.end; ++use) {
         const auto& [end, is_written, other] = use->second;
@@ -91,29 +87,27 @@ void BuffersInUse::check_each(const Operation& op) {
              "Wait for that one first, or submit both tensors as one group");
       }
     }
-  }
+  });
 }
 
 void BuffersInUse::add(const Operation& op) {
-  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
-  for (const AddressRange& range : ranges) {
+  for_each_range(op, [&](const AddressRange& range) {
     uses_[range.length_class()].emplace(range.begin, Use{range.end, range.is_written, &op});
-  }
-  count_ += ranges.size();
+    ++count_;
+  });
 }
 
 void BuffersInUse::remove(const Operation& op) {
-  const std::vector<AddressRange> ranges = ranges_of(op);
   const std::lock_guard lock(mutex_);
-  for (const AddressRange& range : ranges) {
+  for_each_range(op, [&](const AddressRange& range) {
     auto& uses = uses_[range.length_class()];
     const auto [first, last] = uses.equal_range(range.begin);
     const auto own = std::find_if(first, last, [&](auto& use) { return use.second.op == &op; });
-    if (own == last) continue;
+    if (own == last) return;
     uses.erase(own);
     --count_;
-  }
+  });
 }
 
 void BuffersInUse::clear() {

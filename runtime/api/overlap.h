@@ -27,7 +27,7 @@ class BuffersInUse {
   }
   void add(const Operation& op);
   void remove(const Operation& op);
-  // The runtime has shut down, and touches none of them any more.
+  // Call this once the runtime has shut down, and so touches no buffer any more.
   void clear();
 
  private:
@@ -41,7 +41,7 @@ class BuffersInUse {
 
   std::atomic<size_t> count_ = 0;
   std::mutex mutex_;
-  // By the bit width of their length, which bounds how far back a search must look, and by start.
+  // Ranges are filed by their length's bit width, which bounds a search, and then by start.
   std::map<int, std::multimap<uintptr_t, Use>> uses_;
 };
 

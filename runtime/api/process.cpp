@@ -13,16 +13,16 @@ namespace hvd::process {
 namespace {
 
 struct State {
-  std::mutex lifecycle;  // Held through init and shutdown.
+  std::mutex lifecycle;  // It is held through init and shutdown.
   std::mutex mutex;
   std::shared_ptr<Runtime> runtime;
-  std::optional<hvd_topology> topology;  // Without a runtime, only in a forked child.
+  std::optional<hvd_topology> topology;  // Only a forked child has it without a runtime.
   frames::Holding holding;
   std::optional<Error> lost_results;  // Since the latest init.
   BuffersInUse buffers_in_use;
 };
 
-// Never destroyed: other threads may use it while the process exits.
+// The state is never destroyed, because other threads may use it while the process exits.
 State* state = new State;
 unsigned forks = 0;
 std::atomic<uint64_t> epochs{1};
@@ -44,14 +44,14 @@ hvd_topology topology_of(const frames::Assignment& assignment) {
   for (const int host : assignment.host_of_rank) ++ranks_on[host];
   const bool homogeneous = std::ranges::all_of(
       ranks_on, [&](const auto& host) { return host.second == ranks_on.begin()->second; });
-  return {sizeof(hvd_topology),
-          assignment.rank,
-          static_cast<int>(assignment.host_of_rank.size()),
-          assignment.local_rank,
-          assignment.local_size,
-          assignment.cross_rank,
-          assignment.cross_size,
-          homogeneous ? 1 : 0};
+  return {.struct_size = sizeof(hvd_topology),
+          .rank = assignment.rank,
+          .size = static_cast<int>(assignment.host_of_rank.size()),
+          .local_rank = assignment.local_rank,
+          .local_size = assignment.local_size,
+          .cross_rank = assignment.cross_rank,
+          .cross_size = assignment.cross_size,
+          .is_homogeneous = homogeneous ? 1 : 0};
 }
 
 // The callback moves blocks of one size, so the sizes go first and the blocks are padded.
@@ -149,7 +149,7 @@ void prepare_to_rejoin(frames::Holding holding) {
 }
 
 void shutdown() {
-  // Without waiting for an init that another thread may never finish.
+  // Return without waiting for an init that another thread may never finish.
   if (!is_initialized()) return;
   const std::lock_guard stopping(state->lifecycle);
   std::unique_lock lock(state->mutex);
@@ -175,12 +175,12 @@ hvd_topology topology() {
 hvd_membership membership() {
   const std::shared_ptr<Runtime> current = runtime();
   const frames::Assignment& assignment = current->assignment();
-  return {sizeof(hvd_membership),
-          assignment.generation,
-          assignment.commit,
-          assignment.elastic ? 1 : 0,
-          assignment.synchronise ? 1 : 0,
-          static_cast<uint32_t>(current->bootstrap().changes())};
+  return {.struct_size = sizeof(hvd_membership),
+          .generation = assignment.generation,
+          .commit = assignment.commit,
+          .is_elastic = assignment.elastic ? 1 : 0,
+          .synchronise = assignment.synchronise ? 1 : 0,
+          .changes = static_cast<uint32_t>(current->bootstrap().changes())};
 }
 
 std::shared_ptr<Runtime> runtime() {

@@ -22,7 +22,7 @@ bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Sta
     if (op.request.on_device) op.note_waiter(Clock::now());
     if (const auto alive = engine.lock()) alive->help(op, deadline);
   } else if (op.launched_ahead && op.stage() < stage && stage == Operation::Stage::ended) {
-    // It cannot end before it is agreed, for which the progress thread would otherwise linger.
+    // The operation cannot end before it is agreed, and the progress thread would linger first.
     if (const auto alive = engine.lock()) alive->queue().request_progress();
   }
   return op.wait_for(stage, deadline);
@@ -61,9 +61,10 @@ void Runtime::open() {
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
   peer_table_ = discover_peers(assignment_, settings_, *bootstrap_, *acceptor_, interrupt_);
   device_ = make_gpu_backend(
-      settings_, {[this](const Error& error) { abort_job(error.what()); },
-                  [this](const std::string& reason) { bootstrap_->ask_to_be_killed(reason); },
-                  [this](bool fatal) { stalled(fatal); }, results_lost_});
+      settings_, {.failed = [this](const Error& error) { abort_job(error.what()); },
+                  .stuck = [this](const std::string& why) { bootstrap_->ask_to_be_killed(why); },
+                  .stalled = [this](bool fatal) { stalled(fatal); },
+                  .results_lost = results_lost_});
   bootstrap_->watch(reactor_, [this](const std::string& reason) { abort_job(reason); });
 
   std::vector<int> everyone(peer_table_.by_rank.size());
@@ -100,17 +101,18 @@ void Runtime::close() {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
     if (!aborted_) aborted_ = kShutDown;
-    // In the sets that it did not strike, this farewell may be all that others hear of it.
+    // In the sets that the error did not reach, the leave notice may be all that others hear of it.
     if (first_error_) cause = cat("; before that, ", *first_error_);
   }
   if (device_) device_->linger();
   bootstrap_->stop_watching();
   for (const auto& engine : engines()) {
-    engine->close(kShutDown,
-                  {0, peer_table_.rank, true,
-                   cat(peer_table_.describe(peer_table_.rank), " has shut down or exited", cause)});
+    engine->close(kShutDown, {.failed_rank = peer_table_.rank,
+                              .orderly = true,
+                              .reason = cat(peer_table_.describe(peer_table_.rank),
+                                            " has shut down or exited", cause)});
   }
-  // Destroyed outside the lock, which a submitter would otherwise wait on while the GPU drains.
+  // Destroy the backend outside the lock, or submitters would wait while the GPU drains.
   std::unique_lock lifetime(device_lifetime_);
   std::unique_ptr<DeviceBackend> device = std::move(device_);
   lifetime.unlock();
@@ -153,20 +155,17 @@ std::vector<std::shared_ptr<Engine>> Runtime::engines() const {
   return engines;
 }
 
-void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbered,
-                     bool wait_follows) {
-  SubmissionQueue& queue = set.engine->queue();
-  const SubmissionQueue::Wait wait =
-      wait_follows ? SubmissionQueue::Wait::next : SubmissionQueue::Wait::later;
-  if (!op->request.on_device) return void(queue.submit(op, numbered, wait));
-  const std::shared_lock lifetime(device_lifetime_);
-  if (!device_) fail(ErrorKind::aborted, kShutDown);
-  device_->accept(*op);
-  if (!op->ordered || op->request.is_uneven() || set.context_id != 0 || !settings_.launch_ahead) {
-    return void(queue.submit(op, numbered, wait));
+void Runtime::submit(const ProcessSet& set, const OperationPtr& op, bool numbered, WaitHint wait) {
+  std::shared_lock lifetime(device_lifetime_, std::defer_lock);
+  const bool may_launch_ahead = op->request.on_device && op->ordered && !op->request.is_uneven() &&
+                                set.context_id == 0 && settings_.launch_ahead;
+  if (op->request.on_device) {
+    lifetime.lock();
+    if (!device_) fail(ErrorKind::aborted, kShutDown);
+    device_->accept(*op);
+    if (may_launch_ahead) op->measure_results(set.ranks.size(), set.own_rank);
   }
-  op->measure_results(set.ranks.size(), set.own_rank);
-  queue.submit(op, numbered, wait, device_.get());
+  set.engine->queue().submit(op, numbered, wait, may_launch_ahead ? device_.get() : nullptr);
   if (op->launched_ahead) device_->help_to_launch(*op);
 }
 
@@ -199,9 +198,8 @@ void Runtime::install_set(int id, uint64_t context_id, std::vector<int> ranks) {
 
   auto set = std::make_shared<ProcessSet>(
       ProcessSet{context_id, std::move(ranks), nullptr, peer_table_.rank});
-  std::unique_ptr<ProcessGroup> group;
   if (std::ranges::binary_search(set->ranks, peer_table_.rank)) {
-    group = std::make_unique<ProcessGroup>(
+    auto group = std::make_unique<ProcessGroup>(
         TransportContext{settings_, peer_table_, reactor_, *acceptor_}, context_id, set->ranks,
         check_cancel);
     set->engine =
@@ -218,12 +216,12 @@ void Runtime::install_set(int id, uint64_t context_id, std::vector<int> ranks) {
   sets_[id] = set;
 }
 
-void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
+void Runtime::agree_on_change(const char* name, SetChange change) {
   const auto op = std::make_shared<Operation>();
   op->request.kind = OpKind::change_sets;
   op->request.name = name;
-  op->request.numbers = std::move(change);
-  submit(*global_, op, false, true);
+  op->request.set_change = std::move(change);
+  submit(*global_, op, false, WaitHint::next);
   try {
     while (!wait_for(*op, global_->engine, Operation::Stage::ended,
                      Clock::now() + kCancelCheckInterval)) {
@@ -235,7 +233,7 @@ void Runtime::agree_on_change(const char* name, std::vector<int64_t> change) {
                   " was interrupted while changing process sets"));
     throw;
   }
-  // Not a copy, which would share its text with the driver's thread unseen by ThreadSanitizer.
+  // Do not copy the error: its text would be shared with another thread, unseen by ThreadSanitizer.
   if (const Error* error = op->error()) fail(error->kind(), error->what());
 }
 
@@ -255,7 +253,7 @@ int Runtime::add_process_set(std::vector<int> ranks) {
       fail(ErrorKind::invalid_argument, "ranks [", join(ranks), "] are already process set ", id);
     }
   }
-  agree_on_change(kChange, {ranks.begin(), ranks.end()});
+  agree_on_change(kChange, {.added_ranks = {ranks.begin(), ranks.end()}});
 
   if (free_ids_.empty()) free_ids_.push_back(++last_id_);
   const int id = free_ids_.front();
@@ -287,14 +285,14 @@ void Runtime::remove_process_set(int id) {
   if (id == 0) fail(ErrorKind::invalid_argument, "the global process set cannot be removed");
   const std::lock_guard changing(change_mutex_);
   const auto set = find_set(id);
-  agree_on_change(kChange, {-id});
+  agree_on_change(kChange, {.removed_id = id});
   if (set->engine) {
     const std::string reason = cat("process set ", id, " was removed");
-    // A member that closed in mid-round would never deliver a GPU batch that already has its turn.
+    // A member that closed in mid-round would never deliver a GPU batch that already has its grant.
     const auto settled = std::make_shared<Operation>();
     settled->request.name = "process_set.close";
     try {
-      submit(*set, settled, false, true);
+      submit(*set, settled, false, WaitHint::next);
       wait_for(*settled, set->engine, Operation::Stage::ended, kNever);
     } catch (const Error& error) {
       log(LogLevel::debug, error.what());  // The set had ended already.
@@ -322,7 +320,7 @@ void Runtime::launch_granted(uint64_t context_id) {
   std::unique_lock lock(mutex_);
   const bool is_member = my_context_ids_.contains(context_id);
   lock.unlock();
-  // A set's last turns may come after its removal.
+  // A set's last grants may come after its removal.
   if (is_member || device_->has_batches_of(context_id)) device_->grant_launch(context_id);
 }
 

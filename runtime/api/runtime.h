@@ -20,7 +20,7 @@ struct ProcessSet {
   int own_rank = 0;
 };
 
-// Waits until `op` has reached `stage`, helping its engine meanwhile; false at the deadline.
+// Waits until `op` has reached `stage`, making progress meanwhile. Returns false at the deadline.
 bool wait_for(Operation& op, const std::weak_ptr<Engine>& engine, Operation::Stage stage,
               Time deadline);
 
@@ -33,7 +33,7 @@ struct GenerationLost : Error {
 // state, so tests run whole jobs as threads.
 class Runtime final : private EngineOwner {
  public:
-  // Collective. `interrupt` is polled by this and by the changes of process sets.
+  // The constructor is collective. It and the changes of process sets poll `interrupt`.
   // `results_lost` is as in GpuCallbacks.
   Runtime(
       Settings settings, std::unique_ptr<Bootstrap> bootstrap, CancelCheck interrupt,
@@ -51,11 +51,11 @@ class Runtime final : private EngineOwner {
   // Throws unless the set exists and this rank is in it.
   [[nodiscard]] std::shared_ptr<const ProcessSet> member_set(int id) const;
   // `numbered` is as in SubmissionQueue::submit.
-  void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, bool wait_follows);
-  // As hvd_check_results. False at the deadline.
+  void submit(const ProcessSet& set, const OperationPtr& op, bool numbered, WaitHint wait);
+  // Implements hvd_check_results. Returns false at the deadline.
   bool check_results(Time deadline);
 
-  // Collective over the whole job.
+  // These two are collective over the whole job.
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
 
@@ -77,7 +77,7 @@ class Runtime final : private EngineOwner {
   void open();
   void finish_launches();
   void install_set(int id, uint64_t context_id, std::vector<int> ranks);
-  void agree_on_change(const char* name, std::vector<int64_t> change);
+  void agree_on_change(const char* name, SetChange change);
   [[noreturn]] void abandon_forming(const Error& error);
   [[nodiscard]] std::vector<std::shared_ptr<Engine>> engines() const;
 
@@ -95,18 +95,18 @@ class Runtime final : private EngineOwner {
   std::unique_ptr<DeviceBackend> device_;
   std::shared_ptr<const ProcessSet> global_;
 
-  // Held through a change of process sets, but not by close(), which ends such a change.
+  // A change of process sets holds this lock. close(), which ends such a change, does not take it.
   std::mutex change_mutex_;
   std::deque<int> free_ids_;
   int last_id_ = 0;
   uint64_t last_context_id_ = 0;
 
-  // Taken last, and never held across a call out of this class.
+  // This lock is taken last, and is never held across a call out of this class.
   mutable std::mutex mutex_;
   std::map<int, std::shared_ptr<const ProcessSet>> sets_;
   std::set<uint64_t> my_context_ids_;
   std::optional<std::string> aborted_;
-  std::optional<AbortNotice> departure_;  // The first that the global set heard of.
+  std::optional<AbortNotice> departure_;  // The global set's first notice of a lost rank.
   std::optional<std::string>
       first_error_;  // The first loss of a peer that failed an operation here.
   bool closed_ = false;

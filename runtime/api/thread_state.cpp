@@ -7,11 +7,11 @@
 namespace hvd {
 namespace {
 
-// Not an object with a destructor, which exit() would run before the program's own handlers.
+// This is a plain pointer, because exit() would run a destructor before the program's own handlers.
 thread_local ThreadState* this_thread_state = nullptr;
 
 ThreadState* make_state() {
-  // Should the process have no key left, each thread that ends leaks its Caller.
+  // If the process has no key left, each thread that ends leaks its state.
   static pthread_key_t owner;
   static const bool has_owner = ::pthread_key_create(&owner, [](void*) {
                                   delete std::exchange(this_thread_state, nullptr);
@@ -39,7 +39,7 @@ const ProcessSet& ThreadState::global_set() {
 
 void ThreadState::recycle(OperationPtr op) {
   if (op.use_count() != 1 || op->request.on_device) return;
-  // Pairs with the release by which the last other thread let go of it.
+  // This fence pairs with the release by which the last other thread let go of the operation.
   std::atomic_thread_fence(std::memory_order_acquire);
 #ifdef __SANITIZE_THREAD__
   // ThreadSanitizer knows no fences. Changing the count acquires as well, but costs more.

@@ -8,7 +8,7 @@ namespace hvd {
 // process-wide lock and allocates nothing.
 class ThreadState {
  public:
-  // It lasts until the thread ends, and so through the handlers that run when the process exits.
+  // The state lasts until the thread ends, and so through the process's exit handlers.
   static ThreadState& current();
 
   // Throws unless the runtime is initialised. The set stays valid until this is next called, though

@@ -5,7 +5,7 @@
 
 namespace hvd {
 
-// Called every kCancelCheckInterval by a slow, blocking step. It throws to abandon the step.
+// A slow, blocking call runs this every kCancelCheckInterval. It throws to cancel the call.
 using CancelCheck = std::function<void()>;
 
 inline constexpr std::chrono::milliseconds kCancelCheckInterval{50};

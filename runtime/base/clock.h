@@ -11,7 +11,7 @@ using Duration = Clock::duration;
 
 inline constexpr Time kNever = Time::max();
 
-// Saturates at ten years, so that the result can be added to any present time.
+// The result saturates at ten years, so that it can be added to any present time.
 inline Duration from_seconds(double seconds) {
   return std::chrono::duration_cast<Duration>(
       std::chrono::duration<double>(std::min(seconds, 3e8)));
@@ -32,7 +32,7 @@ void wait_until(Condition& condition, Lock& lock, Time deadline, Ready... ready)
   }
 }
 
-// The timeout for poll() that ends no earlier than `deadline`.
+// Returns the timeout for poll() that ends no earlier than `deadline`.
 inline int poll_timeout(Time deadline) {
   if (deadline == kNever) return -1;
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();

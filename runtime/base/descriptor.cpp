@@ -17,7 +17,7 @@ struct Registry {
 };
 
 Registry& registry() {
-  // Never destroyed: threads may still run while the process exits.
+  // The registry is never destroyed, because threads may still run while the process exits.
   static Registry* const instance = [] {
     ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
                      [] {

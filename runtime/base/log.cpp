@@ -44,7 +44,7 @@ void log(LogLevel level, std::string_view text, std::source_location where) {
   file.remove_prefix(file.rfind('/') + 1);
   const std::string line = cat('[', hide_time ? "" : timestamp(), "TDIWEF"[static_cast<int>(level)],
                                ' ', file, ':', where.line(), "] ", text, '\n');
-  // One write, so that lines from several threads do not mix.
+  // A single write keeps the lines of several threads from mixing.
   [[maybe_unused]] const ssize_t written =
       ::write(level <= LogLevel::info ? STDOUT_FILENO : STDERR_FILENO, line.data(), line.size());
 }

@@ -17,7 +17,7 @@
 namespace hvd {
 namespace {
 
-// A container's limit, which it sees at the root of its cgroup tree: version 2, then version 1.
+// A container sees its limit at the root of its cgroup tree, of version 2 or else version 1.
 size_t quota_in_cores() {
   std::string text = text_if_readable("/sys/fs/cgroup/cpu.max");
   if (text.empty()) {

@@ -7,18 +7,18 @@
 
 namespace hvd {
 
-// Equal for processes under one running kernel.
+// The id is equal for processes under one running kernel.
 std::string kernel_id();
-// Under one kernel, equal for processes in one network namespace.
+// Under one kernel, the id is equal for processes in one network namespace.
 std::string network_stack_id();
 
-// This process's affinity mask, as bytes.
+// Returns this process's affinity mask, as bytes.
 std::string usable_cpus();
-// How many cores processes with these masks have between them, within this one's cgroup quota.
+// Counts the cores that processes with these masks share, within this one's cgroup quota.
 size_t cores_for(std::span<const std::string_view> masks);
 
-// The path of a library whose file name starts with `name`, in the nearest ancestor process that
-// has loaded one and may be looked into; or "".
+// Returns the path of a library whose file name starts with `name`, in the nearest ancestor process
+// that has loaded one and may be looked into; or "".
 std::string library_of_an_ancestor(std::string_view name);
 
 }  // namespace hvd

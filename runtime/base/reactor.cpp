@@ -38,7 +38,7 @@ void Reactor::run() {
     for (int i = 0; i < count; ++i) {
       const auto found = handlers_.find(events[i].data.fd);
       if (found == handlers_.end()) continue;
-      const auto handler = found->second;  // Keeps it alive if it unwatches itself.
+      const auto handler = found->second;  // The copy outlives a handler that unwatches itself.
       (*handler)();
     }
   }

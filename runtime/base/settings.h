@@ -9,9 +9,9 @@ namespace hvd {
 
 // The sizes in which data moves. They affect speed, and never a result.
 struct Tuning {
-  // Through a host's window between two barriers: at most Settings::max_shm_chunk_bytes.
+  // This much passes through shared memory between two barriers. The limit is max_shm_chunk_bytes.
   size_t shm_chunk_bytes = size_t{256} << 10;
-  // Of a reduction, over one connection in one beat.
+  // A reduction puts this much on one connection in one pipeline step.
   size_t network_chunk_bytes = size_t{512} << 10;
 };
 
@@ -42,7 +42,7 @@ struct Settings {
   Autotune autotune;
   std::string autotune_log;  // HOROVOD_AUTOTUNE_LOG.
 
-  // Not read from the environment. Tests shrink them so that small inputs take the long paths.
+  // The environment does not set these. Tests shrink them so that small inputs take the long paths.
   Tuning tuning;
   size_t max_shm_chunk_bytes = size_t{1} << 20;
   size_t network_staging_bytes = size_t{12} << 20;
@@ -55,7 +55,7 @@ struct Settings {
 // As in Horovod, a flag is on when its value starts with a positive integer.
 bool environment_flag(const char* name);
 
-// The value of the variable, or "" if it is not set.
+// Returns the value of the variable, or "" if it is not set.
 std::string environment_text(const char* name);
 
 }  // namespace hvd

@@ -30,7 +30,7 @@ struct SharedBlock::Registry {
 };
 
 SharedBlock::Registry& SharedBlock::registry() {
-  // Never destroyed: threads may still run while the process exits.
+  // The registry is never destroyed, because threads may still run while the process exits.
   static Registry* const instance = [] {
     ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
                      [] {
@@ -86,8 +86,8 @@ SharedBlock::SharedBlock(size_t bytes)
 
 SharedBlock::~SharedBlock() {
   ::munmap(data_, bytes_);
-  // Other ranks keep their mappings for a while, which must not keep the pages. A hole frees
-  // only those that it covers whole, so it reaches past the end.
+  // Other ranks keep their mappings for a while, which must not keep the pages. A hole frees only
+  // those that it covers whole, so it reaches past the end.
   if (is_shared()) {
     ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
                 static_cast<off_t>(bytes_) + ::sysconf(_SC_PAGESIZE));

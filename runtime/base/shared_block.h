@@ -15,7 +15,7 @@ class SharedBlock {
   static std::byte* allocate(size_t bytes);
   // The block goes when its last operation has. Throws unless allocate() returned `memory`.
   static void release(const void* memory);
-  // The block that holds all of this range and is still shared, or null.
+  // Returns the block that holds all of this range and is still shared, or null.
   static std::shared_ptr<SharedBlock> containing(const void* begin, size_t bytes);
 
   explicit SharedBlock(size_t bytes);

@@ -28,7 +28,7 @@ struct IoResult {
 IoResult send_some(const Descriptor& socket, std::span<const iovec> parts);
 IoResult send_some(const Descriptor& socket, std::string_view bytes);
 IoResult receive_some(const Descriptor& socket, std::span<const iovec> parts);
-// Appends what has arrived, up to `most` bytes.
+// Appends what has arrived, up to `max_bytes`.
 IoResult receive_some(const Descriptor& socket, std::string& inbox, size_t max_bytes = 16384);
 
 // These block.

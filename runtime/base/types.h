@@ -44,6 +44,9 @@ constexpr std::string_view name_of(ReduceOp op) {
 constexpr std::string_view name_of(OpKind kind) {
   return kOpKindNames[static_cast<size_t>(kind)];
 }
+constexpr bool works_in_place(OpKind kind) {
+  return kind == OpKind::allreduce || kind == OpKind::broadcast;
+}
 constexpr size_t size_of(DType type) {
   return kDTypeSizes[static_cast<size_t>(type)];
 }
@@ -57,7 +60,7 @@ constexpr bool is_complex(DType type) {
   return type >= DType::complex64;
 }
 
-// Two lines of x86, whose prefetcher pairs them; one of POWER and of some Arm processors.
+// This is two cache lines of x86, whose prefetcher pairs them, and one of POWER and of some Arm.
 inline constexpr size_t kLineBytes = 128;
 
 struct Range {
@@ -66,7 +69,7 @@ struct Range {
   [[nodiscard]] constexpr size_t size() const { return end - begin; }
 };
 
-// Part `index` of `total` items cut into `parts`, of which the first total % parts are one longer.
+// Returns one of `parts` even parts of `total` items. The first total % parts are one longer.
 constexpr Range part_of(size_t total, size_t parts, size_t index) {
   const size_t base = total / parts;
   const size_t longer = total % parts;

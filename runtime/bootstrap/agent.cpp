@@ -1,4 +1,4 @@
-#include "runtime/bootstrap/agent.h"
+
 
 #include <poll.h>
 
@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "runtime/base/socket.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 namespace hvd {
 namespace {
@@ -60,7 +61,7 @@ class AgentBootstrap final : public Bootstrap {
 
   void tell(const frames::Frame& frame) { send_some(socket_, frames::encode(frame)); }
 
-  // Nothing if no whole frame has arrived. Throws on Abort or Dismissal, and if the agent is gone.
+  // Returns a frame if a whole one is there. Throws on Abort, Dismissal or the agent's loss.
   std::optional<frames::Frame> next_frame() {
     for (;;) {
       if (std::optional<frames::Frame> frame = decoder_.next()) {

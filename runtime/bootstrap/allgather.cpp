@@ -13,7 +13,7 @@
 namespace hvd {
 namespace {
 
-// As hvdrun assigns them.
+// Derives local and cross ranks in the way that hvdrun assigns them.
 void derive_local_ranks(frames::Assignment& assignment) {
   std::vector<int> ranks_on(assignment.host_names.size());
   const int mine = assignment.host_of_rank[assignment.rank];
@@ -59,7 +59,7 @@ class AllgatherBootstrap final : public Bootstrap {
       assignment.secret += in.bytes();
     }
     if (std::ssize(assignment.host_of_rank) != allgather_.size) {
-      fail(ErrorKind::system, "the rendezvous reached ", assignment.host_of_rank.size(),
+      fail(ErrorKind::system, "the bootstrap reached ", assignment.host_of_rank.size(),
            " ranks instead of ", allgather_.size);
     }
     derive_local_ranks(assignment);

@@ -16,7 +16,7 @@ struct BootstrapAllgather {
   Exchange exchange;  // As Bootstrap::exchange.
 };
 
-// `patience` limits each exchange.
+// `timeout` limits each exchange.
 std::unique_ptr<Bootstrap> allgather_bootstrap(BootstrapAllgather allgather, Duration timeout);
 
 // Each of these is for a process that has the variables named, and throws if it cannot work.

@@ -6,7 +6,7 @@
 #include "common/local_socket.h"
 #include "common/rank_lock.h"
 #include "runtime/base/settings.h"
-#include "runtime/bootstrap/agent.h"
+
 #include "runtime/bootstrap/allgather.h"
 
 namespace hvd {
@@ -45,7 +45,7 @@ bool has_inner_job() {
   return !is_workers_place && (is_set("MASTER_PORT") || !counts_several("HOROVOD_SIZE"));
 }
 
-// Null if the source names no rank. Throws if another process has the rank.
+// Returns null if the source names no rank. Throws if another process has the rank.
 std::shared_ptr<Descriptor> lock_rank(RankSource source, const char* rank_variable) {
   const std::string name = rank_lock_name(source);
   if (name.empty()) return nullptr;
@@ -93,7 +93,7 @@ void refuse_if_several(const char* variable, const char* fix = "Start the job wi
        fix, ", or unset the variable to run alone");
 }
 
-// The innermost launcher first: mpirun inside a Slurm job inherits Slurm's variables.
+// The innermost launcher wins, because mpirun inside a Slurm job inherits Slurm's variables.
 BootstrapAllgather find_allgather(std::shared_ptr<Descriptor>& lock) {
   if (is_set("PMI_FD") && counts_several("PMI_SIZE")) {
     lock = lock_rank(RankSource::pmi, "PMI_RANK");

@@ -7,8 +7,8 @@
 
 namespace hvd {
 
-// Collective: starts listening, and learns how to reach every other rank. A job on one node listens
-// on no network address, and one on a single network stack only on loopback.
+// Starts listening, and learns how to reach every other rank. It is collective. A job on one node
+// listens on no network address, and one on a single network stack only on loopback.
 PeerTable discover_peers(const frames::Assignment& assignment, const Settings& settings,
                          Bootstrap& bootstrap, Acceptor& acceptor, const CancelCheck& check_cancel);
 

@@ -14,7 +14,7 @@
 namespace hvd {
 namespace {
 
-// The value of `key` in a reply, or "".
+// Returns the value of `key` in a reply, or "".
 std::string field(const std::string& line, std::string_view key) {
   const size_t at = cat(' ', line).find(cat(' ', key, '='));
   if (at == std::string::npos) return {};
@@ -32,7 +32,7 @@ std::string from_hex(std::string_view text) {
   return bytes;
 }
 
-// One for the process's life. The socket is not ours to close: an MPI library may use it too.
+// A process has one client. It must not close the socket, which an MPI library may use too.
 class Pmi1 {
  public:
   static Pmi1& instance() {

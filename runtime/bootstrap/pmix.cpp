@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <cstring>
 #include <future>
 
 #include "common/error.h"
@@ -50,7 +49,7 @@ void* open_library() {
   void* library = ::dlopen(kName, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
   if (library != nullptr) return library;
   const std::string launchers = library_of_an_ancestor(kName);
-  // Global, because its plug-ins expect to find its symbols.
+  // The library must be global, because its plug-ins expect to find its symbols.
   if (!launchers.empty()) library = ::dlopen(launchers.c_str(), RTLD_NOW | RTLD_GLOBAL);
   if (library == nullptr) library = ::dlopen(kName, RTLD_NOW | RTLD_GLOBAL);
   if (library == nullptr) {
@@ -61,7 +60,7 @@ void* open_library() {
   return library;
 }
 
-// One for the process's life. The library counts its users, so MPI can be one too.
+// A process has one client for life. The library counts its users, so MPI can be one too.
 class Pmix {
  public:
   static Pmix& instance() {

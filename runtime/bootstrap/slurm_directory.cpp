@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kVariable = "HVDRUN_RENDEZVOUS_DIR";
 
-// The job's secret passes through it.
+// The directory must be private, because the job's secret passes through it.
 fs::path private_directory() {
   fs::path path = environment_text(kVariable);
   if (path.empty()) path = fs::path(environment_text("HOME")) / ".cache/hvdrun/rendezvous";
@@ -41,7 +41,7 @@ class SharedDirectory {
   SharedDirectory(fs::path directory, std::string prefix)
       : directory_(std::move(directory)), prefix_(std::move(prefix)) {}
 
-  // Written under a name that nobody waits for, so that a reader never sees a part.
+  // The file is written under a name that nobody waits for, so that a reader never sees a part.
   void deliver(const std::string& bytes, int sender, const std::set<std::string>& names) const {
     const fs::path draft = path_of(cat("draft", sender));
     write_private_file(draft, bytes);

@@ -1,13 +1,12 @@
 // Each member takes one slice of everyone's data and walks the whole tree on it, in double. Only
 // the dot products need the other slices: one small allreduce for each level. So the data crosses
 // the network twice, whatever the number of members.
-#include "runtime/collectives/adasum.h"
 
 #include <cfloat>
 #include <cmath>
 #include <cstring>
 
-#include "runtime/collectives/alltoall.h"
+#include "runtime/collectives/reductions.h"
 #include "runtime/kernels/float_mode.h"
 
 namespace hvd {
@@ -15,7 +14,7 @@ namespace {
 
 using Values = std::vector<double>;
 
-// Every member's values in this member's slice.
+// Returns every member's values in this member's slice.
 std::vector<Values> collect_slices(Peers& peers, const ReduceSpec& spec, const SgList& data) {
   const size_t members = peers.layout.ranks.size();
   const size_t width = size_of(spec.dtype);

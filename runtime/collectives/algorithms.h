@@ -1,10 +1,11 @@
-// The algorithms for allreduce, reducescatter, allgather and broadcast, and how one is chosen.
+// The algorithms of the collectives on host memory. The table in algorithms.cpp chooses among them.
 //
 // All of them sum every element in one order, fixed by the placement: a node's ranks from first to
 // last, then the nodes as in node_tree.h. So a result depends neither on how tensors were fused nor
 // on which algorithm ran.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "runtime/collectives/channel.h"
@@ -54,5 +55,21 @@ void reducescatter_pairwise(const CollectiveCall& call, const CallShape& shape);
 // In allgather.cpp.
 void allgather_two_ranks(const CollectiveCall& call, const CallShape& shape);
 void allgather_staged(const CollectiveCall& call, const CallShape& shape);
+
+// An alltoall as one rank sees it, in bytes. It has one algorithm, in alltoall.cpp.
+struct AlltoallSizes {
+  std::function<size_t(size_t group_rank)> to;
+  std::function<size_t(size_t group_rank)> from;
+  // No rank of this node has more for another, and all of them give the same number.
+  size_t largest = 0;
+};
+
+// This is collective. `input` holds this rank's blocks in order of receiver, and `output` gets the
+// blocks for it in order of sender.
+void alltoall(Peers& peers, const AlltoallSizes& sizes, const std::byte* input, std::byte* output);
+
+// This collective sends one number to each member. It takes ceil(log2(members)) hops, with two
+// links for each, and no rank ever holds more numbers than it began with.
+std::vector<int64_t> alltoall_numbers(Peers& peers, std::span<const int64_t> by_receiver);
 
 }  // namespace hvd

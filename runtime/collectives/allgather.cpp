@@ -1,8 +1,8 @@
-// In each beat every member packs the same fraction of its bytes into a stage in shared memory,
-// node after node. The leaders complete that stage in ceil(log2(nodes)) hops, as on the board, and
-// then everyone unpacks it. Two stages alternate, so the next beat's packing overlaps this one's
-// unpacking. For a member that is alone on its node, the stage is its own outputs.
-// Two members of one node that both contribute use trays instead.
+// In each pipeline step every rank packs the same fraction of its bytes into a staging buffer in
+// shared memory, node after node. The leaders complete the buffer by Bruck's algorithm, in
+// ceil(log2(nodes)) hops, and then every rank unpacks it. Two buffers alternate, so the next step's
+// packing overlaps this one's unpacking. A rank that is alone on its node stages in its own
+// outputs.
 #include <bit>
 
 #include "runtime/collectives/algorithms.h"
@@ -15,47 +15,42 @@ namespace {
 constexpr size_t kNetworkStagingBytes = size_t{4} << 20;
 constexpr size_t kMinBroadcastSteps = 16;
 constexpr size_t kMinStagingBytes = size_t{40} << 10;
-// From here on, a lone contributor does not send everything in every hop.
+// From this size on, a broadcast is scattered first, so that no hop carries all of it.
 constexpr size_t kScatterBytes = size_t{256} << 10;
 
-// A leader's exchanges with the others, on a stage that has a block for each node.
-class LeaderExchange {
- public:
-  LeaderExchange(Peers& peers, const SgList& staging, std::vector<size_t> starts)
-      : peers_(peers), layout_(peers.layout), staging_(staging), starts_(std::move(starts)) {}
-
+// A leader's exchanges with the others, on a staging buffer that has a block for each node.
+struct LeaderExchange {
   void complete() {
-    const int nodes = layout_.nodes();
-    for (int node = 0; nodes > 2 && staging_.total() >= kScatterBytes && node < nodes; ++node) {
-      if (starts_[node + 1] - starts_[node] == staging_.total()) scatter_from(node);
+    const int nodes = layout.nodes();
+    for (int node = 0; nodes > 2 && staging.total() >= kScatterBytes && node < nodes; ++node) {
+      if (starts[node + 1] - starts[node] == staging.total()) scatter_from(node);
     }
     for (int distance = 1; distance < nodes; distance *= 2) {
       const int count = std::min(distance, nodes - distance);
-      const int from = layout_.node_at(distance);
-      hop({.node = layout_.node_at(-distance), .first = layout_.node, .count = count},
+      const int from = layout.node_at(distance);
+      hop({.node = layout.node_at(-distance), .first = layout.node, .count = count},
           {.node = from, .first = from, .count = count});
     }
   }
 
- private:
   // The blocks of `count` nodes from `first` on, cyclically, and the node at the other end.
   struct Transfer {
     int node = 0, first = 0, count = 0;
   };
 
-  // Cuts the stage into equal blocks instead, and gives each node its own along a binomial tree.
+  // Cuts the buffer into equal blocks instead, and gives each node its own along a binomial tree.
   void scatter_from(int root) {
-    const int nodes = layout_.nodes();
+    const int nodes = layout.nodes();
     for (int node = 0; node < nodes; ++node) {
-      starts_[node] = part_of(staging_.total(), nodes, node).begin;
+      starts[node] = part_of(staging.total(), nodes, node).begin;
     }
-    const int me = (layout_.node - root + nodes) % nodes;
+    const int me = (layout.node - root + nodes) % nodes;
     for (auto distance = static_cast<int>(std::bit_floor(nodes - 1U)); distance > 0;
          distance /= 2) {
       if (me % (2 * distance) == distance) {
-        hop({}, {layout_.node_at(-distance), layout_.node, std::min(distance, nodes - me)});
+        hop({}, {layout.node_at(-distance), layout.node, std::min(distance, nodes - me)});
       } else if (me % (2 * distance) == 0 && me + distance < nodes) {
-        const int to = layout_.node_at(distance);
+        const int to = layout.node_at(distance);
         hop({to, to, std::min(distance, nodes - me - distance)}, {});
       }
     }
@@ -63,11 +58,11 @@ class LeaderExchange {
 
   template <typename Visit>
   void visit(const Transfer& transfer, Visit act) const {
-    const int end = std::min(transfer.first + transfer.count, layout_.nodes());
-    const int leader = layout_.members[transfer.node][0];
-    for (const Range range : {Range{starts_[transfer.first], starts_[end]},
-                              Range{0, starts_[transfer.first + transfer.count - end]}}) {
-      staging_.visit(range, [&](const Piece& piece) { act(leader, piece); });
+    const int end = std::min(transfer.first + transfer.count, layout.nodes());
+    const int leader = layout.members[transfer.node][0];
+    for (const Range range : {Range{starts[transfer.first], starts[end]},
+                              Range{0, starts[transfer.first + transfer.count - end]}}) {
+      staging.visit(range, [&](const Piece& piece) { act(leader, piece); });
     }
   }
 
@@ -76,30 +71,25 @@ class LeaderExchange {
     for (const Transfer& transfer : {out, in}) {
       visit(transfer, [&](int peer, const Piece&) { leaders.push_back(peer); });
     }
-    peers_.remote.open(leaders);
+    peers.remote.open(leaders);
     visit(out,
-          [&](int to, const Piece& piece) { peers_.remote.send(to, piece.output, piece.count); });
+          [&](int to, const Piece& piece) { peers.remote.send(to, piece.output, piece.count); });
     visit(in, [&](int from, const Piece& piece) {
-      peers_.remote.receive(from, piece.output, piece.count);
+      peers.remote.receive(from, piece.output, piece.count);
     });
-    peers_.remote.finish_all();
+    peers.remote.finish_all();
   }
 
-  Peers& peers_;
-  const Layout& layout_;
-  const SgList& staging_;
-  std::vector<size_t> starts_;  // Each node's offset, then the total.
+  Peers& peers;
+  const Layout& layout;
+  const SgList& staging;
+  std::vector<size_t> starts;  // Each node's offset, then the total.
 };
 
 class StagedAllgather {
  public:
   StagedAllgather(Peers& peers, std::span<const SgList> by_member, size_t steps)
-      : peers_(peers),
-        layout_(peers.layout),
-        by_member_(by_member),
-        steps_(steps),
-        offsets_(by_member.size()),
-        starts_(layout_.members.size() + 1) {}
+      : peers_(peers), by_member_(by_member), steps_(steps), offsets_(by_member.size()) {}
 
   void run(size_t step, std::byte* staging) {
     step_ = step;
@@ -134,12 +124,13 @@ class StagedAllgather {
 
   void lay_out() {
     size_t filled = 0;
+    starts_.assign(1, 0);
     for (int node = 0; node < layout_.nodes(); ++node) {
       for (const int i : layout_.members[node]) {
         offsets_[i] = filled;
         filled += part(i).size();
       }
-      starts_[node + 1] = filled;
+      starts_.push_back(filled);
     }
   }
 
@@ -152,15 +143,15 @@ class StagedAllgather {
         for (const int i : members) staging.append(by_member_[i], part(i));
       }
     }
-    LeaderExchange(peers_, staging, starts_).complete();
+    LeaderExchange{peers_, layout_, staging, starts_}.complete();
   }
 
   Peers& peers_;
-  const Layout& layout_;
+  const Layout& layout_ = peers_.layout;
   std::span<const SgList> by_member_;
   size_t steps_;
   size_t step_ = 0;
-  std::vector<size_t> offsets_;  // In the stage, by member.
+  std::vector<size_t> offsets_;  // In the staging buffer, by group rank.
   std::vector<size_t> starts_;   // The same by node, then the total.
 };
 
@@ -195,7 +186,7 @@ void allgather_staged(const CollectiveCall& call, const CallShape& shape) {
   // Half a chunk each leaves room in the cache for the outputs, which are many times the input.
   size_t bytes = contributors * (peers.tuning.shm_chunk_bytes / 2 + kLineBytes);
   if (contributors == 1 && !peers.table.oversubscribed) {
-    // Nobody unpacks during the first beat, nor packs during the last, so those should be short.
+    // Nobody unpacks during the first step, nor packs during the last, so those should be short.
     bytes = std::min(bytes, std::max(total / kMinBroadcastSteps, kMinStagingBytes));
   }
   if (peers.layout.nodes() > 1) {

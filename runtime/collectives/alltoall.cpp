@@ -1,6 +1,5 @@
-// Local blocks go through trays in the window.
-// Remote blocks go straight from rank to rank, to ever more distant members.
-#include "runtime/collectives/alltoall.h"
+// Blocks for local ranks go through pairwise buffers. The others go straight from rank to rank, to
+// ever more distant ones.
 
 #include "runtime/collectives/algorithms.h"
 #include "runtime/collectives/pairwise_buffers.h"
@@ -11,13 +10,13 @@ namespace {
 
 using Lifetime = RemotePeers::Lifetime;
 
-// A team that is too large for a link to every member goes in waves, and closes each wave's links.
+// A group that is too large for a link to every member goes in waves, and closes each wave's links.
 Lifetime lifetime_in(const Peers& peers) {
   return peers.layout.ranks.size() > peers.table.max_links ? Lifetime::transient
                                                            : Lifetime::persistent;
 }
 
-// All wait between waves: a rank that ran ahead would call members who have no room for it yet.
+// All ranks wait between waves, or one that ran ahead would dial peers that have no room for it.
 void end_wave(Peers& peers) {
   if (lifetime_in(peers) == Lifetime::persistent || peers.layout.nodes() == 1) return;
   peers.remote.close_transient_links();
@@ -34,7 +33,7 @@ void end_wave(Peers& peers) {
 template <typename Swap>
 void for_each_pair(Peers& peers, Swap swap) {
   const int size = peers.layout.size();
-  // Each distance takes two links. Half of the room is left for those that last.
+  // Each distance takes two links. Half of the room is left for the persistent ones.
   const int wave = std::max(static_cast<int>(peers.table.max_links / 4), 1);
   for (int distance = 1; distance <= size / 2; ++distance) {
     const int after = (peers.layout.group_rank + distance) % size;
@@ -67,7 +66,7 @@ void swap_within_node(Peers& peers, size_t largest, const std::byte* input, Outg
 }
 
 // `bound` may be due to a block that a member keeps, or sends to another node. Where it could cost
-// many empty beats, the members tell each other what they really have for the trays.
+// many empty steps, the members tell each other what they really have for the pairwise buffers.
 size_t largest_local_block(Peers& peers, const std::vector<Range>& outgoing, size_t bound) {
   if (bound <= peers.tuning.shm_chunk_bytes) return bound;
   const std::vector<int>& local = peers.layout.local();

@@ -81,7 +81,7 @@ void Channel::open(const Reducer& reducer, Pattern pattern, size_t chunks) {
 
 void Channel::begin_step(size_t step) {
   peers_.remote.finish_previous_step();
-  // The oldest parcel first, which frees each step's scratch before the next parcel needs it.
+  // The oldest chunk goes first, which frees each exchange's scratch for the next chunk.
   for (size_t exchange = std::min(exchanges_.size(), step / kStepsPerExchange); exchange-- > 0;) {
     const size_t index = step - kStepsPerExchange * (exchange + 1);
     if (index >= chunk_count_) continue;

@@ -2,52 +2,53 @@
 
 #include "runtime/collectives/node_tree.h"
 #include "runtime/collectives/scatter_gather_list.h"
+#include "runtime/kernels/reducer.h"
 #include "runtime/transport/peers.h"
 
 namespace hvd {
 
-// One rank's part in reducing a stream of parcels with the ranks that have its place on the other
-// nodes, along the node tree.
+// One rank's part in reducing a stream of chunks along the node tree, with the ranks that have its
+// local index on the other nodes.
 //
-// A parcel goes through a fixed list of steps, each an exchange with one peer, and takes two beats
-// for each. So while one beat's data is being combined, the next beat's is on the wire.
+// A chunk goes through a fixed list of exchanges, each with one peer, and takes two pipeline steps
+// for each. So while one step's data is being combined, the next step's is on the wire.
 class Channel {
  public:
-  // With P seats, and N bytes. A node that stands in for a neighbour also sends it the result.
+  // The costs are for P leaves and N bytes. A pair's leaf also sends its partner the result.
   enum class Pattern {
-    recursive_doubling,  // log2(P) steps of N bytes.
-    recursive_halving,   // log2(P) steps, under N bytes in all. Each seat is left with its segment.
-    rabenseifner,        // Twice that, after which all have everything.
+    recursive_doubling,  // log2(P) exchanges of N bytes.
+    recursive_halving,   // log2(P) exchanges, under N bytes in all. Each leaf gets its segment.
+    rabenseifner,        // Halving and then doubling, after which all have everything.
   };
 
   // Wire elements, which are read from the pieces' inputs and reduced in their outputs. If the
   // reducer keeps the elements' width, the result has been through Reducer::store.
   struct Chunk {
     SgList data;
-    std::vector<size_t> cuts;  // Where each seat's segment begins, and the last one ends.
+    std::vector<size_t> cuts;  // Where each leaf's segment begins, and the last one ends.
   };
 
   explicit Channel(Peers& peers) : peers_(peers) {}
 
-  // How many beats after it was started a parcel is complete. The same on all nodes.
+  // Returns how many steps after its start a chunk is complete, which is the same on all nodes.
   static size_t pipeline_depth(const NodeTree& tree, Pattern pattern);
 
   void open(const Reducer& reducer, Pattern pattern, size_t chunks);
-  // Call for each beat in turn, until the last parcel is complete.
+  // Call for each step in turn, until the last chunk is complete.
   void begin_step(size_t step);
-  // Then, while there are any, fill and start the parcel that has the beat's number.
+  // Then, while there are any, fill and start the chunk that has the step's number.
   Chunk& chunk(size_t index) { return chunks_[index % chunks_.size()]; }
   void start(size_t index) { post(0, index); }
 
  private:
   struct Exchange {
-    int peer = -1;        // None if this node sits the step out.
+    int peer = -1;        // It is -1 if this node takes no part.
     Range send, receive;  // In segments.
     bool merges = false;
     bool mine_first = false;
     bool is_first = false;  // It reads the inputs.
     bool completes = false;
-    int level = -1;  // In the tree of seats.
+    int level = -1;  // In the tree of leaves.
   };
 
   void plan(Pattern pattern);

@@ -5,17 +5,16 @@
 
 namespace hvd {
 
-// The exchange on which agreement rests: in each round every member posts one short message and
-// then reads everyone's. Nothing here blocks except wait(), so a round may be begun by one driver
-// and finished by another.
+// The allgather on which negotiation rests: in each round every rank posts one short message, and
+// then reads everyone's. Only wait() blocks, so one thread may begin a round and another finish it.
 //
-// Members post in their cells of the node's shared memory. Once a node's are all there, its leader
-// swaps them with the other leaders in ceil(log2(nodes)) hops, and writes the digest. In hop k it
-// passes what it has gathered to the node 2^k before it. Equal messages are merged on the way, so a
-// round in which all say the same costs a node the same in a team of any size, but for the hops.
+// Ranks post in their mailboxes in shared memory. Once a node's messages are all there, its leader
+// swaps them with the other leaders in ceil(log2(nodes)) hops, and publishes them. In hop k it
+// passes what it has gathered to the node 2^k before it. Equal messages are merged on the way, so
+// if all say the same, only the number of hops grows with the group.
 //
-// Rounds alternate between two cells. A member can post round r + 2 only after all have posted
-// r + 1, which they do only after they have finished with r.
+// Rounds alternate between two mailboxes. A rank can post round r + 2 only after all have posted r
+// + 1, which they do only after they have finished with r.
 class ControlAllgather {
  public:
   explicit ControlAllgather(Peers& peers);
@@ -23,14 +22,14 @@ class ControlAllgather {
   [[nodiscard]] uint64_t round() const { return round_; }
   [[nodiscard]] bool posted() const { return posted_; }
 
-  // Before posting: whether another member has begun the round.
+  // Before posting, this returns whether another rank has begun the round.
   bool has_begun();
   [[nodiscard]] std::span<char> draft() const {
     return {mailbox_at(layout_.local_index).data(), region_.mailbox_capacity()};
   }
   void post(size_t length);
 
-  // After posting: moves the round on, and says whether all messages can be read.
+  // After posting, this moves the round on, and returns whether all messages can be read.
   bool complete() { return layout_.nodes() == 1 ? local_complete() : global_complete(); }
   [[nodiscard]] std::string_view message(int group_rank) const {
     if (layout_.nodes() == 1) return message_at(group_rank);
@@ -38,13 +37,13 @@ class ControlAllgather {
     const auto [begin, length] = gathered_.by_member[group_rank];
     return {gathered_.texts + begin, length};
   }
-  // If true, nobody needs to compare them.
+  // If this is true, nobody needs to compare the messages.
   [[nodiscard]] bool known_equal() const { return layout_.nodes() > 1 && *gathered_.all_equal; }
-  // The local members that have not posted.
+  // Returns the local members that have not posted.
   [[nodiscard]] std::vector<int> awaited() const;
   void next_round();
 
-  // `ready` should call begun() or complete(), whichever applies.
+  // `ready` should call has_begun() or complete(), whichever applies.
   template <typename Ready>
   bool wait(Ready ready, bool spin, Time deadline) {
     return peers_.local.wait(ready, spin, deadline, hops_.empty() ? nullptr : &links_);
@@ -86,8 +85,8 @@ class ControlAllgather {
   // A leader's progress through the hops.
   std::vector<Hop> hops_;
   size_t hop_ = 0;
-  MessageRuns runs_;  // Of my node and those after it, in that order.
-  PollSet links_;     // What the last look found itself waiting for.
+  MessageRuns runs_;  // The messages of this node and of those after it, in that order.
+  PollSet links_;     // What the last call had to wait for.
 };
 
 }  // namespace hvd

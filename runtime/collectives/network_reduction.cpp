@@ -65,7 +65,7 @@ Plan plan_for(const Peers& peers, Pattern pattern, size_t count, size_t wire_byt
   return plan;
 }
 
-// Empties this member's parcel of a block and sets its cuts. Returns where it lies in the array.
+// Empties this member's chunk of a block and sets its cuts. Returns where it lies in the array.
 Range cut_chunk(const CollectiveCall& call, const Plan& plan, size_t block, size_t wire_bytes) {
   Channel::Chunk& chunk = call.channel->chunk(block);
   const size_t first = (block * plan.channels + call.peers.layout.local_index) * plan.leaves;
@@ -137,8 +137,8 @@ void allreduce_rabenseifner(const CollectiveCall& call, const CallShape& /*shape
   allreduce_by(Pattern::rabenseifner, call);
 }
 
-// The array is put in an order in which each parcel has a fraction of every seat's rows, in the
-// segment that halving leaves on that seat.
+// The array is put in an order in which each chunk has a fraction of every leaf's rows, in the
+// segment that halving leaves on that leaf.
 void reducescatter_recursive_halving(const CollectiveCall& call, const CallShape& /*shape*/) {
   const Layout& layout = call.peers.layout;
   const NodeTree tree(layout.members.size());

@@ -5,18 +5,6 @@
 
 namespace hvd {
 
-NodeReduction::NodeReduction(const CollectiveCall& call, const SgList& data)
-    : peers_(call.peers),
-      reducer_(*call.reducer),
-      data_(data),
-      mapped_(call.mapped),
-      staging_(peers_.local.claim_staging()),
-      local_size_(peers_.layout.local().size()),
-      me_(static_cast<size_t>(peers_.layout.local_index)),
-      wire_(reducer_.wire_bytes()),
-      chunk_size_(peers_.tuning.shm_chunk_bytes / wire_),
-      sources_(local_size_) {}
-
 void NodeReduction::run() {
   const Range all{0, data_.total()};
   const size_t chunks = divide_up(all.size(), chunk_size_);

@@ -4,17 +4,18 @@
 
 namespace hvd {
 
-// Reduces a node's arrays through its window, in chunks that stay in cache.
+// Reduces a node's arrays through its staging buffer, in chunks that stay in cache.
 //
 // A chunk is cut into one slice for each local member. Every member packs the slices that others
 // own into its slot, reduces its own slice from all the slots, and unpacks the others' results. In
-// one beat it packs chunk t, reduces t - 1 and unpacks t - 2, so with two sets of buffers a chunk
+// one step it packs chunk t, reduces t - 1 and unpacks t - 2, so with two sets of buffers a chunk
 // costs one barrier.
 class NodeReduction {
  public:
-  // Claims the window. Given `mapped`, the members' arrays are read where they lie instead
+  // Claims the staging buffer. Given `mapped`, the members' arrays are read where they lie instead
   // of being packed; the reducer must then load verbatim.
-  NodeReduction(const CollectiveCall& call, const SgList& data);
+  NodeReduction(const CollectiveCall& call, const SgList& data)
+      : peers_(call.peers), reducer_(*call.reducer), data_(data), mapped_(call.mapped) {}
 
   // Each of these is a whole allreduce on one node.
   void run();
@@ -43,9 +44,12 @@ class NodeReduction {
   const Reducer& reducer_;
   const SgList& data_;
   std::span<const SgList> mapped_;
-  std::byte* staging_;
-  size_t local_size_, me_, wire_, chunk_size_;
-  std::vector<const std::byte*> sources_;
+  std::byte* staging_ = peers_.local.claim_staging();
+  size_t local_size_ = peers_.layout.local().size();
+  size_t me_ = static_cast<size_t>(peers_.layout.local_index);
+  size_t wire_ = reducer_.wire_bytes();
+  size_t chunk_size_ = peers_.tuning.shm_chunk_bytes / wire_;
+  std::vector<const std::byte*> sources_{local_size_};
 };
 
 }  // namespace hvd

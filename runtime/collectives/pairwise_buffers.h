@@ -5,12 +5,13 @@
 
 namespace hvd {
 
-// The window as a tray for every ordered pair of local members. In each beat a member fills its
-// trays, waits at a barrier, and empties those for it. The two trays of a pair change direction
-// with every beat, so a member fills the one that it has just emptied, which is in its cache.
+// The staging buffer, divided into a buffer for every ordered pair of local ranks. In each step a
+// rank fills its buffers, waits at a barrier, and empties those for it. A pair's two buffers change
+// direction with every step, so a rank fills the one that it has just emptied, which is in its
+// cache.
 class PairwiseBuffers {
  public:
-  // Claims the window. `largest` is the most bytes that any member has for another.
+  // Claims the staging buffer. `largest` is the most bytes that any member has for another.
   PairwiseBuffers(Peers& peers, size_t largest)
       : staging_(peers.local.claim_staging()), local_size_(peers.layout.local().size()) {
     constexpr size_t kWorthTwoSteps = size_t{64} << 10;

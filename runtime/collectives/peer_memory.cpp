@@ -12,7 +12,7 @@ constexpr uint32_t kNoBlock = UINT32_MAX;
 
 }  // namespace
 
-// Where one tensor lies. Members write these in their slots of the window.
+// Where one tensor lies. Members write these in their slots of the staging buffer.
 struct PeerMemory::Location {
   uint32_t number = kNoBlock;
   bool is_new = false;
@@ -58,7 +58,7 @@ std::vector<SgList> PeerMemory::locate(std::span<const SharedTensor> mine, size_
     for (size_t i = 0; i < mine.size(); ++i) {
       const Location location = locations_of(owner)[i];
       const SharedBlock* own = owner == me ? mine[i].block.get() : nullptr;
-      // Even once this call is lost: the owner now takes the block for known.
+      // A new block goes round even if this call cannot use it: its owner now counts it as known.
       const bool refused = location.is_new && !distribute(owner, location.number, own);
       usable = usable && !refused && location.number != kNoBlock;
       if (!usable) continue;
@@ -70,7 +70,7 @@ std::vector<SgList> PeerMemory::locate(std::span<const SharedTensor> mine, size_
   return mapped;
 }
 
-// Collective within the node. Only the owner has `block`.
+// This is collective within the node. Only the owner has `block`.
 bool PeerMemory::distribute(size_t owner, size_t number, const SharedBlock* block) {
   const bool posted = block != nullptr && block->is_shared() &&
                       peers_.local.descriptor_socket().post(block->descriptor());

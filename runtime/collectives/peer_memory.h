@@ -17,14 +17,14 @@ struct SharedTensor {
   size_t count;
 };
 
-// The shared blocks of a node's members, as mapped by this one. A block is handed round when it is
-// first used. Its owner numbers it, and gives the number to another once the block is freed.
+// The shared blocks of a node's ranks, as this one has mapped them. A block is distributed when it
+// is first used. Its owner numbers it, and gives the number to another once the block is freed.
 class PeerMemory {
  public:
   explicit PeerMemory(Peers& peers) : peers_(peers), mappings_(peers.layout.local().size()) {}
 
-  // Collective within the node: every local member's tensors, by place. Empty on all of them if
-  // some block cannot be mapped by all. It includes a barrier.
+  // Returns every local rank's tensors by local index, or nothing on all of them if any cannot map
+  // a block. It is collective within the node, and includes a barrier.
   std::vector<SgList> locate(std::span<const SharedTensor> mine, size_t element_bytes);
 
  private:
@@ -45,7 +45,7 @@ class PeerMemory {
 
   Peers& peers_;
   std::vector<Offered> offered_;                // By number.
-  std::vector<std::vector<Mapping>> mappings_;  // By place and number.
+  std::vector<std::vector<Mapping>> mappings_;  // By local index and number.
 };
 
 }  // namespace hvd

@@ -40,4 +40,10 @@ class Reductions {
   std::vector<const std::byte*> sources_;
 };
 
+// Computes each tensor's Adasum along a balanced tree of neighbouring members, collectively. Where
+// a level has an odd number, the last passes up unchanged. With `average_nodes_first`, each node's
+// mean takes the place of its members. `tensors` are real floats of spec.dtype.
+void adasum(Peers& peers, Reductions& reductions, const ReduceSpec& spec,
+            std::span<const Piece> tensors, bool average_nodes_first);
+
 }  // namespace hvd

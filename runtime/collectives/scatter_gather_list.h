@@ -12,13 +12,13 @@ constexpr size_t divide_up(size_t total, size_t part) {
   return (total + part - 1) / part;
 }
 
-// Chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
+// Returns chunk `index` of `range`, cut into chunks of `size`; empty beyond its end.
 constexpr Range chunk_of(Range range, size_t size, size_t index) {
   const size_t begin = std::min(range.end, range.begin + index * size);
   return {begin, std::min(range.end, begin + size)};
 }
 
-// Slice `index` of `range`, cut into `parts` on cache lines, so that no two ranks write to one.
+// Cuts `range` into `parts` on cache lines, so that no two ranks write to one, and returns a part.
 constexpr Range slice_of(Range range, size_t parts, size_t index, size_t element_bytes) {
   const size_t line = kLineBytes / element_bytes;
   return chunk_of(range, divide_up(divide_up(range.size(), line), parts) * line, index);
@@ -48,7 +48,7 @@ class SgList {
   void append(const SgList& other, Range range) {
     other.visit(range, [&](const Piece& piece) { append(piece.input, piece.output, piece.count); });
   }
-  // Empties it, and keeps its capacity.
+  // Empties the list, and keeps its capacity.
   void reset(size_t element_bytes) {
     element_bytes_ = element_bytes;
     pieces_.clear();
@@ -78,7 +78,7 @@ class SgList {
     }
   }
 
-  // The same for chunk `index` of the whole array, cut into chunks of `size`.
+  // Does the same for chunk `index` of the whole array, cut into chunks of `size`.
   template <typename Visit>
   void visit_chunk(size_t size, size_t index, Visit act) const {
     visit(chunk_of({0, total_}, size, index), act);

@@ -31,8 +31,7 @@ Engine::~Engine() {
 }
 
 void Engine::run(const OperationPtr& op, bool numbered) {
-  if (queue_.submit(op, numbered, SubmissionQueue::Wait::now))
-    return progress_->run(op.get(), kNever);
+  if (queue_.submit(op, numbered, WaitHint::now)) return progress_->run(op.get(), kNever);
   help(*op, kNever);
 }
 
@@ -48,7 +47,7 @@ void Engine::abort(const std::string& reason) {
 void Engine::close(const std::string& own_reason, const AbortNotice& leave_notice) {
   const std::lock_guard closing(close_mutex_);
   if (!progress_thread_.joinable()) return;
-  // Whoever drives next meets this ending and fails the desk, after which nobody drives again.
+  // Whoever makes progress next meets this notice and fails the queue. Nobody does after that.
   group_->failures().stop(own_reason);
   queue_.request_progress();
   progress_thread_.join();

@@ -17,14 +17,14 @@ class EngineOwner {
   virtual FlightRecorder& recorder() = 0;
   virtual Timeline& timeline() = 0;
   virtual DeviceBackend& device() = 0;
-  // See device.h. The first goes to the global set's engine, and the second comes from it.
+  // The first call goes to the global set's engine, and the second comes from it: see device.h.
   virtual void request_launch(uint64_t context_id) = 0;
   virtual void launch_granted(uint64_t context_id) = 0;
-  // News has reached the global set. Called holding the reactor's lock.
+  // The global set has received this notice. The caller holds the reactor's lock.
   virtual void on_abort_notice(const AbortNotice& notice) = 0;
-  // Operations are about to fail because this ending's culprit died or left.
+  // Operations are about to fail because the notice's failed_rank died or left.
   virtual void blame(const AbortNotice& notice) = 0;
-  // As far as anyone knows, that rank lives.
+  // No connection to that rank could be made, although it is not known to have died.
   virtual void cannot_reach(int rank) = 0;
   // A stall has been reported.
   virtual void stalled(bool fatal) = 0;
@@ -44,18 +44,17 @@ class Engine {
   SubmissionQueue& queue() { return queue_; }
   // Submits `op`, which is on the CPU, and returns when it has ended.
   void run(const OperationPtr& op, bool numbered);
-  // Helps until `op` has ended or gone to the device, or until the deadline.
+  // Makes progress until `op` has ended or gone to the device, or until the deadline.
   void help(const Operation& op, Time deadline);
 
-  // Ends the set on all its members. Not to be called once the reactor is gone.
+  // Ends the set on all its members. It must not be called once the reactor is gone.
   void abort(const std::string& reason);
-  // Fails what is in flight with `own_reason`, tells the others `farewell`, and frees all.
+  // Fails what is in flight with `own_reason`, sends the others `leave_notice`, and frees all.
   void close(const std::string& own_reason, const AbortNotice& leave_notice);
 
  private:
   Reactor& reactor_;
-  std::unique_ptr<ProcessGroup>
-      group_;  // Changed only under the reactor's lock, with no driver left.
+  std::unique_ptr<ProcessGroup> group_;  // It changes only under the reactor's lock.
   Tracer tracer_;
   SubmissionQueue queue_;
   std::unique_ptr<ProgressEngine> progress_;

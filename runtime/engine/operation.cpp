@@ -14,7 +14,7 @@ void Buffer::give_storage(size_t bytes) {
 
 void Operation::reset() {
   request.name.clear();
-  request.numbers.clear();
+  request.splits.clear();
   request.reduce_op = ReduceOp::sum;
   request.prescale = request.postscale = 1;
   request.root_rank = 0;
@@ -34,9 +34,8 @@ void Operation::measure_results(size_t members, size_t me) {
     if (request.kind == OpKind::reducescatter) {
       rows = static_cast<int64_t>(part_of(rows, members, me).size());
     }
-    for (size_t group_rank = 0; group_rank < rows_by_member.size(); ++group_rank) {
-      rows += request.kind == OpKind::alltoall ? received_splits[group_rank]
-                                               : rows_by_member[group_rank].at(i);
+    for (size_t j = 0; j < rows_by_member.size(); ++j) {
+      rows += request.kind == OpKind::alltoall ? received_splits[j] : rows_by_member[j].at(i);
     }
     buffers[i].result_rows = rows;
     buffers[i].result_bytes = static_cast<size_t>(rows) * tensor.row_bytes();
@@ -61,7 +60,7 @@ void Operation::set_stage(Stage stage) {
 }
 
 void Operation::advance(Stage stage) {
-  // Only its driver moves a CPU operation.
+  // Only the holder of the progress lock moves a CPU operation.
   if (!request.on_device) return stage_.store(stage, std::memory_order_release);
   const std::lock_guard lock(mutex_);
   if (stage > this->stage()) set_stage(stage);

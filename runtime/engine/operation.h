@@ -27,7 +27,7 @@ struct Buffer {
   size_t result_bytes = 0;
   // Keeps `output` alive where the runtime allocated it.
   std::shared_ptr<void> storage;
-  // The block of a tensor that is resident.
+  // The shared block that holds the tensor, if TensorSpec::is_shared.
   std::shared_ptr<SharedBlock> block;
   // An earlier tensor of the group is the same, so this one works on a copy.
   bool is_repeat = false;
@@ -75,15 +75,15 @@ class Operation {
   // A stream of the program's waits for it, and the program has been told that all is well.
   std::atomic<bool> result_taken = false;
 
-  // Set on agreement, by member. allgather: the rows of each tensor. alltoall: the fewest and the
-  // most rows that it has for any member, and the rows that it has for this one.
+  // This is set on agreement. For an allgather it holds each member's rows of each tensor. For an
+  // alltoall, see split_range().
   std::vector<std::vector<int64_t>> rows_by_member;
   std::vector<int64_t> received_splits;
   int last_joined_rank = -1;
 
   uint64_t record_id = 0;              // From FlightRecorder::begin, while it is in flight.
   FlightRecorder* recorder = nullptr;  // Set for a GPU operation, and valid until that has ended.
-  // NameTable's.
+  // These two belong to NameTable.
   size_t name_hash = 0;
   std::shared_ptr<Operation> next_by_name;
 
@@ -91,8 +91,16 @@ class Operation {
   // request, which the next one overwrites. It keeps the memory of its lists.
   void reset();
 
-  // Sets the results' extents for the member `me`. An uneven operation must have been agreed.
+  // Sets the results' extents for the group rank `me`. An uneven operation must have been agreed.
   void measure_results(size_t members, size_t me);
+
+  struct SplitRange {
+    int64_t min, max;
+  };
+  // Returns the bounds of a member's splits in an alltoall that has been agreed.
+  [[nodiscard]] SplitRange split_range(size_t group_rank) const {
+    return {rows_by_member[group_rank].at(0), rows_by_member[group_rank].at(1)};
+  }
 
   // These three are for GPU operations, on any thread.
   void record_wait(flight_recorder::Wait wait);
@@ -103,17 +111,17 @@ class Operation {
   void advance(Stage stage);
   // Ends the operation with an error, unless it has ended already.
   void fail(const Error& error);
-  // The same, for a cause that is not about this operation and so does not name it.
+  // Does the same for a cause that is not about this operation, and so does not name it.
   void fail_because(const Error& cause) { fail(failure_from(cause)); }
   [[nodiscard]] Error failure_from(const Error& cause) const {
     return {cause.kind(), cat("'", request.name, "' failed: ", cause.what())};
   }
-  // Null unless the operation has ended badly.
+  // Returns null unless the operation has ended badly.
   [[nodiscard]] const Error* error() const {
     return stage() == Stage::ended && error_ ? &*error_ : nullptr;
   }
-  // Sleeps until the operation has reached `stage`; false at the deadline. Only a GPU operation
-  // wakes it early: others are waited for at their desk.
+  // Sleeps until the operation has reached `stage`, or returns false at the deadline. Only a GPU
+  // operation wakes it early: others are waited for at their queue.
   bool wait_for(Stage stage, Time deadline);
 
  private:

@@ -23,19 +23,6 @@ struct OrderMismatch : Error {
 
 }  // namespace
 
-ProgressEngine::ProgressEngine(ProcessGroup& group, SubmissionQueue& queue, EngineOwner& owner,
-                               const Tracer& tracer)
-    : group_(group),
-      failures_(group.failures()),
-      queue_(queue),
-      owner_(owner),
-      tracer_(tracer),
-      control_(group.peers()),
-      executor_(group),
-      tuned_executor_(group, executor_),
-      negotiator_(group, control_, executor_, tracer),
-      stalls_(group.settings()) {}
-
 void ProgressEngine::run(const Operation* awaited, Time deadline) {
   group_.peers().remote.set_spinning(awaited != nullptr);
   try {
@@ -85,7 +72,7 @@ void ProgressEngine::run_rounds(const Operation* awaited, Time deadline) {
       post();
     } else if (control_.complete()) {
       conclude();
-      // Others may keep this driver busy for ever, and its caller must get to see its signals.
+      // Other ranks may keep this loop busy for ever, and its caller must get to see its signals.
       if (awaited != nullptr && awaited->stage() == Stage::submitted && Clock::now() >= deadline) {
         return;
       }
@@ -121,14 +108,14 @@ void ProgressEngine::conclude() {
   sending_launch_requests_ = sending_launch_requests_ && negotiator_.has_unsent();
 
   std::vector<OperationPtr>& agreed = result.unanimous;
-  std::string broken = std::move(result.order_mismatch);
+  std::string& mismatch = result.order_mismatch;
   for (Match& match : result.matches) {
     if (match.launch_index == 0) {
       if (OperationPtr op = local_operation(match)) agreed.push_back(std::move(op));
     } else if (match.problem.empty()) {
       sequence_launched(match);
-    } else if (broken.empty()) {
-      broken = match.problem;
+    } else if (mismatch.empty()) {
+      mismatch = match.problem;
     }
   }
   transferring_ = true;
@@ -139,20 +126,20 @@ void ProgressEngine::conclude() {
   if (result.already_reduced) {
     queue_.release(agreed, Stage::ended);
   } else {
-    run(agreed);
+    execute(agreed);
   }
   transferring_ = false;
   agreed.clear();
-  if (!broken.empty()) throw OrderMismatch(broken);
+  if (!mismatch.empty()) throw OrderMismatch(mismatch);
   for (const uint64_t context_id : result.launch_requests) owner_.launch_granted(context_id);
   in_round_ = false;
   if (someone_left_) owner_.device().end_grants({ErrorKind::aborted, departure_});
 }
 
-// This rank's side of a match, or null if that cannot run.
+// Returns this rank's side of a match, or null if that cannot run.
 OperationPtr ProgressEngine::local_operation(Match& match) {
   OperationPtr op;
-  if (match.submitted[group_.layout().group_rank]) {
+  if (match.submitted[me_]) {
     op = queue_.find(match.request.name);
   } else {
     op = std::make_shared<Operation>();
@@ -177,10 +164,10 @@ OperationPtr ProgressEngine::local_operation(Match& match) {
   return op;
 }
 
-// An operation that this rank launched itself stays on the desk until its place comes up.
+// An operation that this rank launched itself stays in the queue until its index comes up.
 void ProgressEngine::sequence_launched(Match& match) {
   OperationPtr op;
-  if (!match.launched[group_.layout().group_rank]) {
+  if (!match.launched[me_]) {
     op = local_operation(match);
     tracer_.agreed(op->request);
     executor_.measure_results(*op);
@@ -202,7 +189,7 @@ void ProgressEngine::launch_in_order() {
   }
 }
 
-void ProgressEngine::run(std::vector<OperationPtr>& agreed) {
+void ProgressEngine::execute(std::vector<OperationPtr>& agreed) {
   const auto on_host = [](const OperationPtr& op) { return !op->request.on_device; };
   if (!std::ranges::all_of(agreed, on_host)) {
     const auto rest = std::ranges::stable_partition(agreed, on_host);
@@ -231,7 +218,7 @@ void ProgressEngine::run(std::vector<OperationPtr>& agreed) {
 }
 
 void ProgressEngine::run_on_device(std::vector<OperationPtr> operations) {
-  // Off the desk first: the backend may end them at once, and their names be used again.
+  // Dequeue the operations first: the backend may end them at once, and their names be used again.
   queue_.release(operations, Stage::handed_to_device);
   bool needs_grant = false;
   try {
@@ -248,7 +235,7 @@ void ProgressEngine::run_on_device(std::vector<OperationPtr> operations) {
   if (!needs_grant) return;
   if (group_.context_id() == 0) {
     owner_.launch_granted(0);
-  } else if (group_.layout().group_rank == 0) {
+  } else if (me_ == 0) {
     owner_.request_launch(group_.context_id());
   }
 }
@@ -263,7 +250,7 @@ void ProgressEngine::give_up(const Error& error) {
       owner_.cannot_reach(peer->rank);
     }
     // The fault is this rank's own, so nobody else knows yet.
-    owner_.abort_job(cat(group_.describe(group_.layout().group_rank), " failed: ", error.what()));
+    owner_.abort_job(cat(group_.describe(me_), " failed: ", error.what()));
   }
   fail_operations(error, std::move(blame));
 }
@@ -274,7 +261,7 @@ void ProgressEngine::fail_operations(const Error& error, std::function<void()> b
 }
 
 Time ProgressEngine::next_order_check() const {
-  const auto missed = negotiator_.matcher().launch_missed_by(group_.layout().group_rank);
+  const auto missed = negotiator_.matcher().launch_missed_by(me_);
   if (!missed || stalls_.due(missed->since) == kNever) return kNever;
   return std::max(missed->since + group_.settings().stall_warning,
                   checked_order_at_ + stalls_.wake_up_after());
@@ -284,26 +271,29 @@ Time ProgressEngine::next_order_check() const {
 // ahead. Another thread might still do so, which is why it takes a stall to make this an error.
 void ProgressEngine::check_order(Time now) {
   checked_order_at_ = now;
-  const auto missed = negotiator_.matcher().launch_missed_by(group_.layout().group_rank);
+  const auto missed = negotiator_.matcher().launch_missed_by(me_);
   const OperationPtr awaited = queue_.awaited_on_device(now - group_.settings().stall_warning);
   if (!missed || !awaited) return;
-  negotiator_.report_order_mismatch(
-      cat("Mismatched order of operations: ", group_.describe(group_.layout().group_rank),
-          " waits for '", awaited->request.name, "', but ", group_.describe(missed->launcher),
-          " went on with '", missed->name, "'"));
+  negotiator_.report_order_mismatch(cat("Mismatched order of operations: ", group_.describe(me_),
+                                        " waits for '", awaited->request.name, "', but ",
+                                        group_.describe(missed->launcher), " went on with '",
+                                        missed->name, "'"));
 }
 
 Time ProgressEngine::next_timer() const {
+  // This is on the path of every small operation, which leaves nothing unmatched.
+  if (negotiator_.matcher().is_empty()) return next_round_timer();
   return std::min(next_report(), next_order_check());
 }
 
+Time ProgressEngine::next_round_timer() const {
+  if (!control_.posted() || stalls_.due(posted_at_) == kNever) return kNever;
+  return has_wake_up() ? stalls_.due(posted_at_) : posted_at_ + stalls_.wake_up_after();
+}
+
 Time ProgressEngine::next_report() const {
-  const Time report = group_.layout().group_rank == 0
-                          ? stalls_.due(negotiator_.matcher().oldest_unmatched())
-                          : kNever;
-  if (!control_.posted() || stalls_.due(posted_at_) == kNever) return report;
-  return std::min(report,
-                  has_wake_up() ? stalls_.due(posted_at_) : posted_at_ + stalls_.wake_up_after());
+  const Time unmatched = me_ == 0 ? negotiator_.matcher().oldest_unmatched() : kNever;
+  return std::min(stalls_.due(unmatched), next_round_timer());
 }
 
 void ProgressEngine::run_timers(Time now) {
@@ -332,10 +322,8 @@ void ProgressEngine::report_silence(const std::vector<int>& silent, Time since, 
   for (const int group_rank : silent) names.push_back(group_.describe(group_rank));
   const StallReport report = stalls_.report_silence(names, queue_.some_name(), since, now);
   // The first local member that is not silent speaks for the node.
-  const Layout& layout = group_.layout();
-  const auto silent_before_me =
-      std::ranges::lower_bound(silent, layout.group_rank) - silent.begin();
-  if (report.fatal || silent_before_me == layout.local_index) publish(report);
+  const auto silent_before_me = std::ranges::lower_bound(silent, me_) - silent.begin();
+  if (report.fatal || silent_before_me == group_.layout().local_index) publish(report);
 }
 
 void ProgressEngine::publish(const StallReport& report) {

@@ -7,25 +7,26 @@
 
 namespace hvd {
 
-// What the thread that has the driver's role does: rounds of agreement, and the transfers that they
-// settle.
+// Runs rounds of negotiation, and the transfers that they settle, on whichever thread holds the
+// progress lock.
 //
-// Rounds are lazy. A rank takes part when it has news, or when it has operations in flight and
-// another has begun. An idle rank is left alone, since nothing could be agreed without it anyway.
-// Only a summons disturbs it: for a turn on the GPU, or to find out who is holding things up.
+// Rounds are lazy. A rank takes part when it has operations to post, or when it has some in flight
+// and another rank has begun. An idle rank is left alone, since nothing could be agreed without it
+// anyway. Only a wake-up disturbs it: for a launch grant, or to find out who causes a stall.
 class ProgressEngine {
  public:
   ProgressEngine(ProcessGroup& group, SubmissionQueue& queue, EngineOwner& owner,
-                 const Tracer& tracer);
+                 const Tracer& tracer)
+      : group_(group), queue_(queue), owner_(owner), tracer_(tracer) {}
 
-  // Takes over the role that the caller holds, and leaves it. Drives until `awaited` has left the
-  // desk or the deadline passes; with no operation, until there is nothing to do.
+  // The caller holds the progress lock, which this releases. It runs until `awaited` has left the
+  // queue or the deadline passes; with no operation, until there is nothing to do.
   void run(const Operation* awaited, Time deadline);
 
   // Reports a transfer that has been stuck since `since`. Returns when to call again.
   Time watch_transfer(Time since);
-  // For the global set, under the reactor's lock: another rank has shut down. Its GPU waits for
-  // ours to finish, so the device hears of it without waiting for this rank's next operation.
+  // Tells the global set, under the reactor's lock, that another rank has shut down. That rank's
+  // GPU waits for ours to finish, so the device hears of it before this rank's next operation.
   void on_peer_shutdown(const std::string& reason);
 
  private:
@@ -36,7 +37,7 @@ class ProgressEngine {
   void post();
   void conclude();
   OperationPtr local_operation(Match& match);
-  void run(std::vector<OperationPtr>& agreed);
+  void execute(std::vector<OperationPtr>& agreed);
   void sequence_launched(Match& match);
   void launch_in_order();
   void run_on_device(std::vector<OperationPtr> operations);
@@ -44,6 +45,7 @@ class ProgressEngine {
   void fail_operations(const Error& error, std::function<void()> blame);
 
   [[nodiscard]] Time next_timer() const;
+  [[nodiscard]] Time next_round_timer() const;
   [[nodiscard]] Time next_report() const;
   void run_timers(Time now);
   [[nodiscard]] Time next_order_check() const;
@@ -52,15 +54,16 @@ class ProgressEngine {
   void publish(const StallReport& report);
 
   ProcessGroup& group_;
-  FailureMonitor& failures_;
+  FailureMonitor& failures_ = group_.failures();
+  const int me_ = group_.layout().group_rank;  // This rank's group rank.
   SubmissionQueue& queue_;
   EngineOwner& owner_;
   const Tracer& tracer_;
-  ControlAllgather control_;
-  HostExecutor executor_;
-  TunedExecutor tuned_executor_;
-  Negotiator negotiator_;
-  StallInspector stalls_;
+  ControlAllgather control_{group_.peers()};
+  HostExecutor executor_{group_};
+  TunedExecutor tuned_executor_{group_, executor_};
+  Negotiator negotiator_{group_, control_, executor_, tracer_};
+  StallInspector stalls_{group_.settings()};
   LaunchSequencer sequencer_;
 
   Time posted_at_{};
@@ -68,10 +71,10 @@ class ProgressEngine {
   bool sending_launch_requests_ = false;
   bool transferring_ = false;
   int join_device_ = -1;
-  std::atomic<bool> in_round_ = false;  // From posting it until its turns have been granted.
+  std::atomic<bool> in_round_ = false;  // From posting a round until its grants are given.
   std::atomic<bool> someone_left_ = false;
   std::string departure_;  // Written once, before someone_left_.
-  // Kept for their capacity.
+  // These are members only to keep their capacity.
   std::vector<OperationPtr> pending_;
   std::vector<uint64_t> launch_requests_;
   std::vector<Operation*> batch_;

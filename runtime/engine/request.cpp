@@ -33,6 +33,15 @@ class NumberWriter {
     put(numbers.size());
     for (const int64_t number : numbers) put(static_cast<uint64_t>(number));
   }
+  void put(std::string_view text) {
+    put(text.size());
+    if (text.size() < buffer_.size() - size_) {
+      size_ += text.copy(&buffer_[size_], text.size());
+    } else {
+      flush();
+      out_ += text;
+    }
+  }
   void flush() { out_.append(buffer_.data(), std::exchange(size_, 0)); }
 
  private:
@@ -49,20 +58,10 @@ std::vector<int64_t> read_numbers(WireReader& in) {
 
 }  // namespace
 
-size_t Request::bytes() const {
-  size_t total = 0;
-  for (const TensorSpec& tensor : tensors) total += tensor.bytes();
-  return total;
-}
-
-void Request::encode(std::string& out) const {
-  WireWriter(out).bytes(name);
-  encode_without_name(out);
-}
-
-void Request::encode_without_name(std::string& out) const {
+void Request::encode(std::string& out, bool with_name) const {
   const bool scaled = prescale != 1 || postscale != 1;
   NumberWriter writer(out);
+  if (with_name) writer.put(name);
   writer.put(static_cast<uint8_t>(kind));
   writer.put((on_device ? kOnDevice : 0) | (scaled ? kScaled : 0));
   writer.put(static_cast<uint8_t>(reduce_op));
@@ -73,11 +72,9 @@ void Request::encode_without_name(std::string& out) const {
     writer.put(tensor.is_shared ? 1 : 0);
     writer.put(tensor.shape);
   }
-  if (kind == OpKind::alltoall) {
-    writer.put(own_rows());
-  } else {
-    writer.put(numbers);
-  }
+  if (kind == OpKind::alltoall) writer.put(own_rows());
+  if (kind == OpKind::change_sets) writer.put(set_change.added_ranks);
+  if (kind == OpKind::change_sets) writer.put(set_change.removed_id);
   writer.flush();
   if (scaled) WireWriter(out).real(prescale).real(postscale);
 }
@@ -101,7 +98,8 @@ Request Request::decode(std::string_view bytes) {
     tensor.is_shared = in.number() != 0;
     tensor.shape = read_numbers(in);
   }
-  request.numbers = read_numbers(in);
+  if (request.kind == OpKind::alltoall) request.splits = read_numbers(in);
+  if (request.kind == OpKind::change_sets) request.set_change = {read_numbers(in), in.index()};
   if ((flags & kScaled) != 0) {
     request.prescale = in.real();
     request.postscale = in.real();
@@ -110,8 +108,8 @@ Request Request::decode(std::string_view bytes) {
 }
 
 std::vector<int64_t> Request::own_rows() const {
-  if (kind == OpKind::alltoall && !numbers.empty()) {
-    const auto [min, max] = std::ranges::minmax(numbers);
+  if (kind == OpKind::alltoall && !splits.empty()) {
+    const auto [min, max] = std::ranges::minmax(splits);
     return {min, max};
   }
   std::vector<int64_t> rows;

@@ -12,7 +12,7 @@ namespace hvd {
 struct TensorSpec {
   DType dtype = DType::float32;
   std::vector<int64_t> shape;
-  // Whether it can be reduced where it lies: on this rank, and once agreed, on all of them.
+  // The tensor is in a shared block: on this rank, and once agreed, on all of them.
   bool is_shared = false;
 
   [[nodiscard]] int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
@@ -26,6 +26,12 @@ struct TensorSpec {
   [[nodiscard]] size_t bytes() const { return elements() * size_of(dtype); }
 };
 
+// The argument of OpKind::change_sets: a set to add, or one to remove.
+struct SetChange {
+  std::vector<int64_t> added_ranks;
+  int64_t removed_id = 0;
+};
+
 // What a rank tells the others about an operation. Fields that its kind does not use keep their
 // defaults, so that equal operations have equal encodings.
 struct Request {
@@ -37,20 +43,24 @@ struct Request {
   double postscale = 1;
   int root_rank = 0;  // A rank of the job.
   std::vector<TensorSpec> tensors;
-  // change_sets: the ranks to add, or the negated id to remove. alltoall: the rows for each member.
-  // Of those only the fewest and the most are encoded, or everyone would hear a number for each
-  // pair of members.
-  std::vector<int64_t> numbers;
+  // An alltoall's rows for each member. Only the smallest and the largest are encoded, or every
+  // rank would receive a number for each pair of members.
+  std::vector<int64_t> splits;
+  SetChange set_change;
 
-  [[nodiscard]] size_t bytes() const;
-  // Whether ranks may differ in dimension 0, and this rank's entry of Operation::rows_by_member.
+  [[nodiscard]] size_t bytes() const {
+    size_t total = 0;
+    for (const TensorSpec& tensor : tensors) total += tensor.bytes();
+    return total;
+  }
+  // In an uneven operation ranks may differ in dimension 0. own_rows() gives this rank's entry of
+  // Operation::rows_by_member.
   [[nodiscard]] bool is_uneven() const {
     return kind == OpKind::allgather || kind == OpKind::alltoall;
   }
   [[nodiscard]] std::vector<int64_t> own_rows() const;
 
-  void encode(std::string& out) const;
-  void encode_without_name(std::string& out) const;
+  void encode(std::string& out, bool with_name = true) const;
   // These throw on malformed input.
   static Request decode(std::string_view bytes);
   static std::string_view name_in(std::string_view bytes);

@@ -12,8 +12,8 @@ constexpr size_t kMaxLaunchesAhead = 256;
 
 }  // namespace
 
-bool SubmissionQueue::submit(const OperationPtr& op, bool numbered, Wait wait,
-                             DeviceBackend* launcher) {
+bool SubmissionQueue::submit(const OperationPtr& op, bool numbered, WaitHint wait,
+                             DeviceBackend* backend) {
   Request& request = op->request;
   const std::lock_guard lock(mutex_);
   if (numbered) append_text(request.name, ++unnamed_[static_cast<size_t>(request.kind)]);
@@ -26,30 +26,30 @@ bool SubmissionQueue::submit(const OperationPtr& op, bool numbered, Wait wait,
          "' is already in flight on this rank. Wait for it first, or use another name");
   }
   tracer_.submitted(*op);
-  if (launcher != nullptr && launch_ahead(op, *launcher)) {
-    wait = Wait::later;
+  if (backend != nullptr && launch_ahead(op, *backend)) {
+    wait = WaitHint::later;
   } else if (request.on_device || request.kind == OpKind::join ||
              request.kind == OpKind::change_sets) {
     ++unsequenced_;
   }
   unposted_.push_back(op);
-  if (wait == Wait::now && !progress_locked_) {
+  if (wait == WaitHint::now && !progress_locked_) {
     lock_progress();
     return true;
   }
   has_pending_.store(true, std::memory_order_release);
   if (progress_locked_) {
-    // A driver that knows of earlier news is busy with a round, and will come back for both.
+    // If earlier operations are still unposted, the lock's holder is busy, and will return for all.
     if (unposted_.size() == 1) wake_progress_();
-  } else if (wait == Wait::later) {
+  } else if (wait == WaitHint::later) {
     call_progress_thread(*op);
   }
   return false;
 }
 
-bool SubmissionQueue::launch_ahead(const OperationPtr& op, DeviceBackend& launcher) {
+bool SubmissionQueue::launch_ahead(const OperationPtr& op, DeviceBackend& backend) {
   if (unsequenced_ > 0 || launched_.size() >= kMaxLaunchesAhead ||
-      !predictor_.expects(op->request) || !launcher.launch_ahead(op)) {
+      !predictor_.expects(op->request) || !backend.launch_ahead(op)) {
     return false;
   }
   predictor_.record(op->request);
@@ -146,7 +146,7 @@ void SubmissionQueue::unlock_progress(bool unfinished, Time timer) {
   const std::lock_guard lock(mutex_);
   progress_locked_ = false;
   needed_ = needed_ || unfinished || has_operations() || !launch_requests_.empty();
-  // An alarm is only ever brought forward: one that proves needless costs a single wake-up.
+  // The timer is only ever brought forward: one that proves needless costs a single wake-up.
   if (needed_ || failure_ || timer < timer_) progress_thread_.notify_one();
   timer_ = std::min(timer_, timer);
   callers_.notify_all();
@@ -180,7 +180,7 @@ OperationPtr SubmissionQueue::find(std::string_view name) {
 std::string SubmissionQueue::some_name() {
   const std::lock_guard lock(mutex_);
   if (!launched_.empty()) return launched_.front()->request.name;
-  return in_flight_.empty() ? "a round of agreement" : in_flight_.all()[0]->request.name;
+  return in_flight_.empty() ? "a round of negotiation" : in_flight_.all()[0]->request.name;
 }
 
 void SubmissionQueue::release_launched() {

@@ -18,45 +18,47 @@
 
 namespace hvd {
 
-// Where a process set's threads meet: the operations in flight, and who is driving them.
+// Says when the submitter will wait for an operation.
+enum class WaitHint { later, next, now };
+
+// A process set's operations in flight, and its progress lock.
 //
-// One thread at a time is the driver, and runs rounds and transfers. A caller that waits takes the
-// role if it is free, so a blocking operation involves no other thread. Otherwise the progress
-// thread takes it for as long as anything is in flight, and sleeps here when nothing is. It lets
-// small operations gather for a moment, because each round takes the core from their submitter.
+// The thread that holds the progress lock runs rounds and transfers. A caller that waits takes the
+// lock if it is free, so a blocking operation involves no other thread. Otherwise the progress
+// thread holds it for as long as anything is in flight, and sleeps here when nothing is. That
+// thread lets small operations gather for a moment, because each round takes the core from their
+// submitter.
 class SubmissionQueue {
  public:
-  // `wake_progress` makes a driver that sleeps on the team look again. It is not called once the
-  // desk has failed and has no driver.
+  // `wake_progress` makes the lock's holder look again if it sleeps in the transport. It is not
+  // called once the queue has failed and the lock is free.
   SubmissionQueue(const Tracer& tracer, std::function<void()> wake_progress)
       : tracer_(tracer), wake_progress_(std::move(wake_progress)) {}
 
   // ---- Any thread ----
 
-  // When the submitter will wait for an operation.
-  enum class Wait { later, next, now };
-
-  // If the operation's name ends in "noname.", `numbered` appends its number among such names.
-  // With Wait::now it takes the role if that is free, and returns whether it did.
-  // Given a `launcher`, it hands the operation over at once if launch_ahead.h allows that.
-  bool submit(const OperationPtr& op, bool numbered, Wait wait, DeviceBackend* launcher = nullptr);
-  // Waits until no operation that is `wanted` has been launched ahead but not agreed. False at the
+  // If the operation's name ends in "noname.", `numbered` appends its number among such names. With
+  // WaitHint::now it takes the progress lock if that is free, and returns whether it did. Given a
+  // `backend`, it hands the operation over at once if launch_ahead.h allows that.
+  bool submit(const OperationPtr& op, bool numbered, WaitHint wait,
+              DeviceBackend* backend = nullptr);
+  // Waits until no `wanted` operation is launched ahead but not agreed. Returns false at the
   // deadline.
   bool await_launches(bool (*wanted)(const Operation&), Time deadline);
   void request_launch(uint64_t context_id);
-  // Has the progress thread look for work, such as a summons or a caller that never came.
+  // Has the progress thread look for work, such as a wake-up or a caller that never came.
   void request_progress();
 
-  // ---- Taking the role ----
+  // ---- The progress lock ----
 
-  // False if `op` left the desk or the deadline passed first.
+  // Returns false if `op` left the queue or the deadline passed first.
   bool lock_progress_for(const Operation& op, Time deadline);
-  // For the progress thread. False once the desk has failed.
+  // The progress thread calls this. It returns false once the queue has failed.
   bool lock_progress_when_needed();
-  // `unfinished` says that the driver leaves a round open; `alarm` is when it next has a duty.
+  // `unfinished` says that a round is left open. `timer` is when the progress engine must next run.
   void unlock_progress(bool unfinished, Time timer);
 
-  // ---- The driver ----
+  // ---- The lock's holder ----
 
   [[nodiscard]] bool has_pending() const {
     return !collected_.empty() || has_pending_.load(std::memory_order_acquire);
@@ -68,9 +70,9 @@ class SubmissionQueue {
   void take_pending(std::vector<OperationPtr>& operations, std::vector<uint64_t>& launch_requests);
   OperationPtr find(std::string_view name);
   [[nodiscard]] std::string some_name();
-  // Takes the oldest operation that was launched ahead off the desk, now that it is agreed.
+  // Takes the oldest operation that was launched ahead off the queue, now that it is agreed.
   void release_launched();
-  // A GPU operation that a caller has been waiting for since before `limit`, or null.
+  // Returns a GPU operation that a caller has been waiting for since before `limit`, or null.
   OperationPtr awaited_on_device(Time limit);
   // The backend has been given these agreed operations, which extends the sequence of launches.
   void note_launches(std::span<const OperationPtr> operations);
@@ -83,11 +85,11 @@ class SubmissionQueue {
   // the first operation that this costs, if there ever is one. Operations that were launched ahead
   // are left for the backend to fail, and it returns whether there are any.
   bool fail_all(const Error& error, std::function<void()> on_first_error);
-  // After that, and with no driver left: from now on the desk calls nothing outside itself.
+  // After fail_all(), and with the lock free, this stops the queue calling anything outside itself.
   void drop_error_callback();
 
  private:
-  bool launch_ahead(const OperationPtr& op, DeviceBackend& launcher);
+  bool launch_ahead(const OperationPtr& op, DeviceBackend& backend);
   [[nodiscard]] bool has_operations() const { return !in_flight_.empty() || !launched_.empty(); }
   void call_progress_thread(const Operation& op);
   void lock_progress();
@@ -98,7 +100,7 @@ class SubmissionQueue {
   std::function<void()> wake_progress_;
   std::atomic<bool> has_pending_{false};
   std::atomic<bool> has_launch_requests_{false};
-  std::vector<OperationPtr> collected_;  // The driver's: news that it needs no lock for.
+  std::vector<OperationPtr> collected_;  // The lock's holder reads these without the mutex.
 
   std::mutex mutex_;
   std::condition_variable callers_;
@@ -106,8 +108,8 @@ class SubmissionQueue {
   NameTable in_flight_;
   std::deque<OperationPtr> launched_;  // Launched ahead, and not yet agreed. Their names are free.
   LaunchPredictor predictor_;
-  // This rank's operations whose place in the sequence of launches is open. A join counts as one,
-  // and so does a change of process sets, for good: other sets' turns have no place in it.
+  // This many of this rank's operations have no position in the sequence of launches yet. A join
+  // counts, and a change of process sets does for good: other sets' grants have no position in it.
   size_t unsequenced_ = 0;
   std::vector<OperationPtr> unposted_;
   size_t unposted_bytes_ = 0;  // Of those that the progress thread is to post.

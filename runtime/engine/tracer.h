@@ -10,8 +10,8 @@
 
 namespace hvd {
 
-// Puts the life of one process set's operations in the ring and, while one is being written, on
-// the timeline.
+// Puts one process set's operations in the flight recorder and, while there is one, on the
+// timeline.
 class Tracer {
  public:
   // Sets may use the same names at the same time, so `row_suffix` tells their rows apart.
@@ -40,7 +40,7 @@ class Tracer {
       timeline_.begin(row(request.name), runs ? label(request) : "ERROR");
     }
   }
-  // A GPU operation keeps its entry in the ring, and closes that itself when it ends.
+  // A GPU operation keeps its entry in the flight recorder, and closes that itself when it ends.
   void dequeued(Operation& op) const {
     if (op.recorder != nullptr) {
       recorder_.stop_waiting();

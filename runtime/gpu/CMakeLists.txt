@@ -1,9 +1,8 @@
 add_library(hvd_gpu STATIC
-  backend.cpp batch.cpp batch_launcher.cpp host_path.cpp launch_queue.cpp pipeline.cpp work.cpp
-  device/copy_kernel.cpp device/cuda_event.cpp device/gpu.cpp device/memory_pool.cpp device/ptx.cpp
-  device/scaling.cpp libraries/check_declarations.cpp libraries/cuda_api.cpp libraries/library.cpp
-  libraries/nccl_api.cpp libraries/nvtx.cpp libraries/support.cpp nccl/communicator.cpp
-  nccl/plan.cpp nccl/route.cpp)
+  backend.cpp batch_launcher.cpp host_path.cpp pipeline.cpp work.cpp device/copy_kernel.cpp
+  device/gpu.cpp device/memory_pool.cpp device/ptx.cpp device/scaling.cpp
+  libraries/check_declarations.cpp libraries/cuda_api.cpp libraries/library.cpp
+  libraries/nccl_api.cpp libraries/nvtx.cpp nccl/communicator.cpp nccl/plan.cpp nccl/route.cpp)
 target_link_libraries(hvd_gpu PUBLIC hvd_engine ${CMAKE_DL_LIBS})
 
 include(libraries/CheckDeclarations.cmake)

@@ -12,15 +12,12 @@
 namespace hvd::gpu {
 namespace {
 
-// Once for each reason in the life of the process, however often an elastic job starts again.
+// Warns once for each reason in the life of the process, however often an elastic job restarts.
 void warn_of_host_path(const Request& request, const std::string& reason) {
-  struct Warned {
-    std::mutex mutex;
-    std::set<std::string> reasons;
-  };
-  static auto* const warned = new Warned;
-  const std::lock_guard lock(warned->mutex);
-  if (!warned->reasons.insert(reason).second) return;
+  static std::mutex mutex;
+  static auto& reasons = *new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  if (!reasons.insert(reason).second) return;
   log(LogLevel::warning, cat("GPU operations like ", request.name,
                              " go through host memory, which is slower: ", reason));
 }
@@ -34,7 +31,7 @@ class Backend final : public DeviceBackend {
 
   void accept(Operation& op) override {
     Pipeline::check_process();
-    op.device_work = std::make_unique<Work>(op, pipeline_->failure(), ticket_);
+    op.device_work = std::make_unique<Work>(op, pipeline_->failure(), token_);
   }
 
   bool run(HostCollectives& set, std::vector<OperationPtr> operations) override;
@@ -48,7 +45,7 @@ class Backend final : public DeviceBackend {
   void linger() override {
     const Time deadline = Clock::now() + kLinger;
     poll_until([&] {
-      return ticket_.use_count() == 1 || !pipeline_->takes_grants() || Clock::now() > deadline;
+      return token_.use_count() == 1 || !pipeline_->takes_grants() || Clock::now() > deadline;
     });
   }
 
@@ -74,7 +71,7 @@ class Backend final : public DeviceBackend {
 
   const size_t fusion_bytes_;
   const std::shared_ptr<Pipeline> pipeline_;
-  const std::shared_ptr<const void> ticket_ = std::make_shared<char>();  // See Work.
+  const std::shared_ptr<const void> token_ = std::make_shared<char>();  // See Work.
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<const Route>> routes_;
 };
@@ -115,7 +112,7 @@ bool Backend::run(HostCollectives& set, std::vector<OperationPtr> operations) {
     const bool stays = batch->route && fallback_reason.empty();
     (stays ? batch->operations : through_host).push_back(std::move(op));
   }
-  // First the batch: another member may ask for its turn while this one waits for its GPU below.
+  // Deliver the batch first: another member may ask for its grant while this one waits below.
   const bool has_batch = !batch->operations.empty();
   if (has_batch) pipeline_->deliver(batch);
   if (!through_host.empty()) {

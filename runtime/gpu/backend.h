@@ -21,7 +21,7 @@ struct GpuCallbacks {
   std::function<void(const Error&)> results_lost;
 };
 
-// Cheap: nothing is loaded and no thread starts before the first GPU operation.
+// This is cheap: nothing is loaded and no thread starts before the first GPU operation.
 std::unique_ptr<DeviceBackend> make_gpu_backend(const Settings& settings, GpuCallbacks callbacks);
 
 }  // namespace hvd

@@ -81,17 +81,17 @@ std::byte* BatchLauncher::temporary(size_t bytes) {
 
 void BatchLauncher::run(PlanStep step) {
   Stream const stream = gpu_.collective_stream();
-  const CopyKernel& copy_kernel = gpu_.copy_kernel();
+  const CopyKernel& kernel = gpu_.copy_kernel();
   for (const std::span<std::byte> memory : step.neutral) {
     CopyKernel::fill_neutral(memory.data(), memory.size(), step.dtype, step.op, stream);
   }
-  copy_kernel.move(std::move(step.before), scalar_type_of(step.dtype), step.prescale, stream);
+  kernel.run(std::move(step.before), scalar_type_of(step.dtype), step.prescale, stream);
   for (const std::vector<NcclCall>& group : step.groups) {
     batch_->route->communicator->launch(group, stream, check_cancel_);
   }
   // An old NCCL may have kept this thread for so long that the operations have been given up.
   check_cancel_();
-  copy_kernel.move(std::move(step.after), scalar_type_of(step.dtype), step.postscale, stream);
+  kernel.run(std::move(step.after), scalar_type_of(step.dtype), step.postscale, stream);
 }
 
 }  // namespace hvd::gpu

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "runtime/base/cancel_check.h"
 #include "runtime/gpu/batch.h"
@@ -19,7 +18,7 @@ class BatchLauncher final : private PlanRunner {
       : gpu_(gpu), check_cancel_(std::move(check_cancel)) {}
 
   void connect(const Route& route) const;
-  // Returns the point at which the batch's results are in place.
+  // Returns the event at which the batch's results are in place.
   std::shared_ptr<const CudaEvent> launch(Batch& batch);
 
  private:

@@ -51,14 +51,13 @@ void download(const Operation& op, Operation& twin, bool reads_input, std::vecto
   const auto take = [&](size_t bytes) {
     return pinned.emplace_back(gpu.pinned_memory().take(bytes)).get();
   };
-  const bool in_place =
-      op.request.kind == OpKind::allreduce || op.request.kind == OpKind::broadcast;
+
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     const size_t bytes = op.request.tensors[i].bytes();
     Buffer& buffer = twin.buffers[i];
     std::byte* input = take(bytes);
     buffer.input = input;
-    buffer.output = in_place ? input : take(buffer.result_bytes);
+    buffer.output = works_in_place(op.request.kind) ? input : take(buffer.result_bytes);
     buffer.output_capacity = buffer.result_bytes;
     if (reads_input) copies.add(gpu, input, op.buffers[i].input, bytes);
   }

@@ -7,8 +7,8 @@
 
 namespace hvd::gpu {
 
-// Collective: runs GPU operations on the CPU, by way of pinned memory, and returns when the results
-// are back on their devices. `checkpoint` is called while the inputs are not ready.
+// Runs GPU operations on the CPU, collectively and by way of pinned memory. Returns when the
+// results are back on their devices. `check_cancel` is called while the inputs are not ready.
 void run_through_host(HostCollectives& set, std::span<const OperationPtr> operations,
                       const CancelCheck& check_cancel);
 

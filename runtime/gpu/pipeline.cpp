@@ -11,7 +11,7 @@ namespace hvd::gpu {
 namespace {
 
 // An aborted kernel stops waiting and passes on whatever it holds, which a peer may take for a
-// result. So the news of a failure gets this much of a start on the abort.
+// result. So the abort notice gets this much of a start on the abort.
 constexpr auto kHeadStart = std::chrono::milliseconds(50);
 
 // A killed process's NCCL sockets close before ours, so its death notice may come this much later.
@@ -42,10 +42,9 @@ Gpu* Pipeline::nccl_device(int offered_ordinal) {
   if (gpu_ == nullptr && offered != nullptr) {
     gpu_ = offered;
     launcher_.emplace(*gpu_, [this] { failure_->throw_if_set(); });
-    launch_thread_ =
-        start_thread("hvd-gpu-launch", [self = shared_from_this()] { self->launch_loop(); });
-    watchdog_ =
-        start_thread("hvd-gpu-watch", [self = shared_from_this()] { self->watchdog_loop(); });
+    const std::shared_ptr<Pipeline> self = shared_from_this();
+    launch_thread_ = start_thread("hvd-gpu-launch", [self] { self->launch_loop(); });
+    watchdog_ = start_thread("hvd-gpu-watch", [self] { self->watchdog_loop(); });
   }
   return gpu_;
 }
@@ -216,7 +215,7 @@ void Pipeline::stop() {
   }
 }
 
-// ---- The issuing thread ----
+// ---- The launch thread ----
 
 void Pipeline::launch_loop() {
   std::unique_lock lock(mutex_);
@@ -238,7 +237,7 @@ void Pipeline::launch_loop() {
   watchdog_wake_.notify_all();
 }
 
-// The queue has a next batch, and no other thread has taken the issuer.
+// The queue has a next batch, and no other thread is using the launcher.
 void Pipeline::launch_next(std::unique_lock<std::mutex>& lock) {
   const BatchPtr batch = queue_.next();
   const Route& route = *batch->route;
@@ -271,7 +270,7 @@ void Pipeline::launch_next(std::unique_lock<std::mutex>& lock) {
   launcher_is_busy_ = false;
 }
 
-// ---- The watching thread ----
+// ---- The watchdog thread ----
 
 void Pipeline::watchdog_loop() {
   std::optional<Gpu::Scope> scope;
@@ -353,8 +352,8 @@ bool Pipeline::retire(const BatchPtr& batch) {
   return true;
 }
 
-// Another rank's GPU may be far behind for good reasons, so a long wait gets the patience of a
-// stall. Until all ranks have submitted an operation, its stall is the engine's to report.
+// Another rank's GPU may be far behind for good reasons, so a long wait gets a stall's time limits.
+// Until all ranks have submitted an operation, its stall is the engine's to report.
 void Pipeline::check_health(const Batch* oldest, bool agreed, Stall& stall) {
   if (oldest != nullptr && oldest->route->communicator) oldest->route->communicator->check();
   const Time now = Clock::now();
@@ -398,7 +397,7 @@ void Pipeline::close_forgotten_sets() {
   });
 }
 
-// Aborts them if there is a failure. False at the deadline.
+// Aborts the communicators instead if there is a failure. Returns false at the deadline.
 bool Pipeline::close_communicators(Time deadline) {
   std::unique_lock lock(mutex_);
   const auto communicators = communicators_;

@@ -1,6 +1,6 @@
-// Takes batches from their turn to their end, on two threads.
+// Takes batches from their grant to their end, on two threads.
 //
-// The issuing thread queues them on the stream and may be held up inside CUDA or NCCL. The watching
+// The launch thread queues them on the stream and may be held up inside CUDA or NCCL. The watchdog
 // thread never is: it polls for finished batches, for errors and for hangs, and at the end closes
 // or aborts the communicators. Neither runs while there is nothing to do. A batch that is launched
 // ahead is issued by its submitter, if no earlier one is in the way.
@@ -15,7 +15,6 @@
 #include <optional>
 #include <set>
 #include <thread>
-#include <vector>
 
 #include "runtime/gpu/backend.h"
 #include "runtime/gpu/batch_launcher.h"
@@ -24,7 +23,7 @@
 
 namespace hvd::gpu {
 
-// Its threads share it, because one that is stuck in NCCL has to be left behind.
+// The threads share ownership of the pipeline, because one that is stuck in NCCL is left behind.
 class Pipeline : public std::enable_shared_from_this<Pipeline> {
  public:
   Pipeline(Settings settings, GpuCallbacks callbacks)
@@ -34,10 +33,10 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   static void check_process();
   [[nodiscard]] std::shared_ptr<const FirstFailure> failure() const { return failure_; }
 
-  // The device that communicates: the first that is offered here. Null until then.
+  // Returns the device that communicates: the first that is offered here, or null until then.
   Gpu* nccl_device(int offered_ordinal);
 
-  // A batch without a communicator needs no turn.
+  // A batch without a communicator needs no grant.
   void deliver(const BatchPtr& batch);
   // These five are as in DeviceBackend.
   bool deliver_ahead(const BatchPtr& batch);
@@ -51,12 +50,12 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   void forget(uint64_t context_id);
   [[nodiscard]] bool has_batches_of(uint64_t context_id);
 
-  // Finishes the batches that have a turn, fails the others with `reason`, and then closes the
+  // Finishes the batches that have a grant, fails the others with `reason`, and then closes the
   // communicators, for which a rank that is leaving waits.
   void drain(const Error& reason);
-  // Fails everything. `report` if the rest of the runtime does not know yet.
+  // Fails everything. Pass `report` if the rest of the runtime does not know yet.
   void fail(const Error& error, bool report);
-  // First gives the batches in flight a moment, since the dead rank may have finished them.
+  // Fails after a moment for the batches in flight, since the dead rank may have finished them.
   void fail_soon(const Error& error);
   // Drains, and waits for the threads. Nothing may be delivered any more.
   void stop();
@@ -97,8 +96,8 @@ class Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::deque<BatchPtr> unconfirmed_;
   std::optional<Error> failure_after_confirmed_;
   bool results_are_lost_ = false;
-  std::deque<BatchPtr> in_flight_;  // The last may still be with the issuing thread.
-  std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;  // By serial.
+  std::deque<BatchPtr> in_flight_;  // The last may still be with the launch thread.
+  std::map<uint64_t, std::shared_ptr<Communicator>> communicators_;  // By context id.
   std::set<uint64_t> forgotten_;  // Sets whose communicators are to close when their work is done.
   std::optional<Error> drain_reason_;
   // What is still in flight at that time fails with that error.

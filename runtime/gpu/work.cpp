@@ -43,8 +43,8 @@ bool FirstFailure::set(const Error& error) {
 }
 
 Work::Work(Operation& op, std::shared_ptr<const FirstFailure> failure,
-           std::shared_ptr<const void> ticket)
-    : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)), ticket_(std::move(ticket)) {
+           std::shared_ptr<const void> token)
+    : op_(op), gpu_(Gpu::get(op.device)), failure_(std::move(failure)), token_(std::move(token)) {
   const Gpu::Scope scope(gpu_);
   for (size_t i = 0; i < op.buffers.size(); ++i) {
     const TensorSpec& tensor = op.request.tensors[i];
@@ -102,7 +102,7 @@ void Work::provide_results(Operation& op) {
 void Work::mark_issued(Operation& op, const std::shared_ptr<const CudaEvent>& done) {
   if (Work* work = of(op)) {
     work->done_ = done;
-    work->ticket_.reset();
+    work->token_.reset();
   }
   op.advance(Operation::Stage::issued);
 }
@@ -111,7 +111,7 @@ void Work::end(Operation& op, const Error* error) {
   if (op.stage() == Operation::Stage::ended) return;
   if (Work* work = of(op)) {
     work->range_.reset();
-    work->ticket_.reset();
+    work->token_.reset();
   }
   if (error != nullptr) {
     op.fail_because(*error);

@@ -22,12 +22,12 @@ struct CombineJob {
 // aligned, and an element's result does not depend on its position.
 using CombineKernel = void (*)(const CombineJob&);
 
-// For the integer and real floating types, with sum, min, max or product.
+// These serve the integer and real floating types, with sum, min, max or product.
 CombineKernel portable_kernel(DType type, ReduceOp op);
 CombineKernel avx2_kernel(DType type, ReduceOp op);
 CombineKernel avx512_kernel(DType type, ReduceOp op);
 
-// Those of the above that this processor runs, with the best last.
+// Returns those of the above that this processor runs, with the best last.
 using KernelSet = CombineKernel (*)(DType, ReduceOp);
 std::span<const KernelSet> kernel_sets();
 

@@ -17,7 +17,7 @@ struct ReduceSpec {
   bool operator==(const ReduceSpec&) const = default;
 };
 
-// The steps in which a reduction's operands are combined: within each node, and then in pairs.
+// The shape of the tree in which operands are combined: within each node, and then in pairs.
 struct ReductionTree {
   size_t members = 1;
   size_t max_before_pairs = 1;  // No first operand of a pair holds more members than this.
@@ -43,10 +43,10 @@ class Reducer {
   [[nodiscard]] const ReduceSpec& spec() const { return spec_; }
   [[nodiscard]] size_t wire_bytes() const { return wire_bytes_; }
   [[nodiscard]] bool keeps_width() const { return wire_bytes_ == size_of(spec_.dtype); }
-  // Whether the stage is a plain copy, which an algorithm may then skip.
+  // Returns whether the stage is a plain copy, which an algorithm may then skip.
   [[nodiscard]] bool loads_verbatim() const { return loads_verbatim_; }
   [[nodiscard]] bool stores_verbatim() const { return stores_verbatim_; }
-  // Whether a node that has one member may skip combine().
+  // Returns whether a node that has one member may skip combine().
   [[nodiscard]] bool combines_one_verbatim() const { return combine_scale_ == 1; }
 
   void load(std::byte* wire, const std::byte* input, size_t count) const;
@@ -55,8 +55,7 @@ class Reducer {
                size_t count) const {
     kernel_({result, copy, sources.data(), sources.size(), count * kernel_lanes_, combine_scale_});
   }
-  // Of two nodes' partial results, at a level from 0. Below 0 are the pairs that ReductionTree
-  // leaves out.
+  // Combines two nodes' partial results at a level from 0, or below 0 for NodeTree's first pairs.
   void combine_pair(std::byte* result, std::span<const std::byte* const, 2> sources, size_t count,
                     int level) const {
     const double scale = level >= 0 && level < halving_levels_ ? 0.5 : 1;
@@ -84,7 +83,7 @@ class Reducer {
 // Fills `count` elements with the value that `op` ignores.
 void fill_neutral(std::byte* data, size_t count, DType dtype, ReduceOp op);
 
-// Between a real floating type and double.
+// These convert between a real floating type and double.
 void widen_floats(double* to, const std::byte* from, size_t count, DType dtype);
 void narrow_floats(std::byte* to, const double* from, size_t count, DType dtype);
 

@@ -8,8 +8,8 @@
 
 namespace hvd {
 
-// Where a team's members are. A member is an index into the team's sorted ranks. Nodes are numbered
-// by their first members, which are their leaders.
+// Where a process group's members are. A group rank is an index into the group's sorted ranks.
+// Nodes are numbered by their first members, which are their leaders.
 struct Layout {
   std::vector<int> ranks;                 // By group rank.
   std::vector<int> node_of;               // By group rank.
@@ -44,7 +44,7 @@ struct Layout {
     return static_cast<int>(std::ranges::lower_bound(local(), local_group_rank) - local().begin());
   }
   [[nodiscard]] bool is_leader() const { return local_index == 0; }
-  // The node `offset` places after mine, cyclically; |offset| is at most nodes().
+  // Returns the node `offset` after this one, cyclically. |offset| is at most nodes().
   [[nodiscard]] int node_at(int offset) const { return (node + offset + nodes()) % nodes(); }
 };
 

@@ -17,7 +17,7 @@ struct PeerAddress {
   int node = 0;
   std::string host;
   std::string unix_name;  // Only for ranks on my network stack.
-  // Where the job has several nodes:
+  // The rest is set only where the job has several nodes.
   bool on_my_network_stack = false;  // Reachable through loopback.
   uint16_t port = 0;
   std::vector<IpAddress> addresses;
@@ -28,13 +28,13 @@ struct PeerTable {
   int rank = 0;
   uint64_t generation = 0;
   std::string secret;
-  std::vector<PeerAddress> by_rank;  // By rank.
+  std::vector<PeerAddress> by_rank;
   // More of the job's ranks run on this machine than it has cores for them, so spinning would take
   // the time that the awaited rank needs.
   bool oversubscribed = false;
-  // The least of the ranks' settings: they must all cut their batches alike.
+  // This is the smallest of the ranks' settings, because all must cut their batches alike.
   size_t fusion_threshold = 0;
-  // The connections that an operation may need at once, by the lowest limit on open files.
+  // An operation may need this many links at once, by the lowest limit on open files.
   size_t max_links = 0;
   Autotune autotune;  // Rank 0's.
 

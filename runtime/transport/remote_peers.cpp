@@ -50,7 +50,7 @@ const Link& RemotePeers::link_to(int group_rank, Lifetime lifetime) {
 void RemotePeers::open(std::span<const int> group_ranks, Lifetime lifetime) {
   opened_.clear();
   for (const int group_rank : group_ranks) opened_.push_back({group_rank});
-  // Earlier members first: those links are dialled, and the others may have to be waited for.
+  // Lower ranks come first: those links are dialled, and the others may have to be waited for.
   std::ranges::sort(opened_, {}, &Peer::group_rank);
   opened_.erase(std::ranges::unique(opened_, {}, &Peer::group_rank).begin(), opened_.end());
   local_.set_on_network(true);

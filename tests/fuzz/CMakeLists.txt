@@ -40,4 +40,4 @@ hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_sample
   FROM hvd_agent hvd_policy ONLY agent/worker_sampler.cpp common/lines.cpp proto/packing.cpp)
 hvdrun_fuzzer(data_plane LIBRARIES hvd_bootstrap
   FROM hvd_engine
-  ONLY runtime/collectives/message_runs.cpp runtime/engine/negotiation/matcher.cpp runtime/engine/request.cpp)
+  ONLY runtime/engine/negotiation/matcher.cpp runtime/engine/request.cpp)

@@ -75,7 +75,7 @@ void requests(const std::string& bytes) {
   }
 }
 
-// What five members say in a round of agreement.
+// What five members say in a round of negotiation.
 void round(const std::string& bytes) {
   constexpr size_t kMembers = 5;
   constexpr size_t kLongest = 16;
@@ -110,20 +110,20 @@ std::string read_to_end(const Fd& socket) {
   }
 }
 
-struct Hearing {
-  std::vector<std::string> news;
+struct Received {
+  std::vector<std::string> notices;
   std::string passed_on;
   int error = 0;
 };
 
 // One neighbour sends `bytes` and hangs up, and another listens.
-Hearing receive(const std::string& bytes) {
-  Hearing hearing;
+Received receive(const std::string& bytes) {
+  Received received;
   auto [source, from_source] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
   auto [other, to_other] = make_socket_pair(SOCK_STREAM | SOCK_NONBLOCK);
   const auto note = [&](const auto&... parts) {
-    if (hearing.error == 0) hearing.news.push_back(cat(parts...));
-    return hearing.error == 0;
+    if (received.error == 0) received.notices.push_back(cat(parts...));
+    return received.error == 0;
   };
   {
     NoticeTree tree(reactor(), {[&](uint64_t round) { return note(round); },
@@ -132,7 +132,7 @@ Hearing receive(const std::string& bytes) {
                                               e.orderly ? " orderly " : " ", e.reason);
                                 },
                                 [&](int, int error) {
-                                  hearing.error = error;
+                                  received.error = error;
                                   return AbortNotice();
                                 }});
     tree.add_neighbour(1, Descriptor(to_other.release(), "link"));
@@ -140,16 +140,16 @@ Hearing receive(const std::string& bytes) {
     tree.listen();
     write_all(source.get(), bytes);
     ::shutdown(source.get(), SHUT_WR);
-    require(read_to_end(source).empty(), "news goes back to its source");
+    require(read_to_end(source).empty(), "a notice goes back to its source");
   }
-  hearing.passed_on = read_to_end(other);
-  return hearing;
+  received.passed_on = read_to_end(other);
+  return received;
 }
 
 void notices(const std::string& bytes) {
   // More notices than this could fill the listening neighbour's socket.
-  const Hearing first = receive(bytes.substr(0, 512));
-  require(receive(first.passed_on).news == first.news, "news changes as it is passed on");
+  const Received first = receive(bytes.substr(0, 512));
+  require(receive(first.passed_on).notices == first.notices, "a notice changes as it is passed on");
   if (first.error == EPROTO) fail(ErrorKind::system, "a notice is malformed");
 }
 
@@ -184,7 +184,7 @@ void peer_table(const std::string& bytes) {
   Acceptor acceptor(reactor(), Handshake(kSecret, 0, 0));
   const PeerTable formed =
       discover_peers(*assignment, Settings(), *bootstrap_by(0, size, exchange), acceptor, [] {});
-  require(std::ssize(formed.by_rank) == size && formed.rank < size, "a rank has no contact");
+  require(std::ssize(formed.by_rank) == size && formed.rank < size, "a rank has no address");
   for (const PeerAddress& peer : formed.by_rank) require(peer.node < size, "too many nodes");
 }
 

@@ -16,7 +16,7 @@ class Autotuner {
   // The sizes make no difference to smaller batches.
   static constexpr size_t kMinBatchBytes = size_t{256} << 10;
 
-  // Chunks matter where a node has several members, and parcels where there are several nodes.
+  // Shared memory is tuned where a node has several ranks, and the network with several nodes.
   Autotuner(const Autotune& budget, const Tuning& start, bool tunes_shm, bool tunes_network);
 
   [[nodiscard]] bool searching() const { return next_ < trials_.size(); }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/collectives/adasum.h"
-#include "runtime/collectives/alltoall.h"
 #include "runtime/kernels/float_mode.h"
 
 namespace hvd {
@@ -12,7 +10,7 @@ namespace {
 // With a payload every rank reads every rank's data. Beyond this much in all, slices are faster.
 constexpr size_t kAllPayloadsBytes = size_t{64} << 10;
 
-ReduceSpec reduce_spec_of(const Request& request, const TensorSpec& tensor) {
+ReduceSpec spec_of(const Request& request, const TensorSpec& tensor) {
   return {tensor.dtype, request.reduce_op, request.prescale, request.postscale};
 }
 
@@ -28,7 +26,7 @@ void provide_buffers(Operation& op) {
     if (op.request.is_uneven()) {
       if (buffer.result_bytes > buffer.output_capacity) buffer.give_storage(buffer.result_bytes);
     } else if (op.request.kind == OpKind::allreduce && buffer.input == nullptr) {
-      // The stand-in for a rank that has joined.
+      // This rank has joined, and contributes the neutral element.
       buffer.give_storage(tensor.bytes());
       fill_neutral(static_cast<std::byte*>(buffer.output), tensor.elements(), tensor.dtype,
                    op.request.reduce_op);
@@ -48,12 +46,12 @@ void deal_rows(const TensorSpec& tensor, const Buffer& buffer, size_t me,
 }
 
 // The round has told everything about members who split evenly. Any other costs an exchange.
-std::vector<int64_t> splits_for_me(ProcessGroup& group, const Operation& op) {
+std::vector<int64_t> splits_for_me(Peers& peers, const Operation& op) {
   std::vector<int64_t> splits;
-  splits.reserve(op.rows_by_member.size());
-  for (const std::vector<int64_t>& range : op.rows_by_member) {
-    if (range.at(0) != range.at(1)) return alltoall_numbers(group.peers(), op.request.numbers);
-    splits.push_back(range[0]);
+  for (size_t i = 0; i < op.rows_by_member.size(); ++i) {
+    const auto [min, max] = op.split_range(i);
+    if (min != max) return alltoall_numbers(peers, op.request.splits);
+    splits.push_back(min);
   }
   return splits;
 }
@@ -71,7 +69,7 @@ void for_each_tensor(const auto& operations, Visit visit) {
 
 void HostExecutor::measure_results(Operation& op) {
   const Layout& layout = group_.layout();
-  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(group_, op);
+  if (op.request.kind == OpKind::alltoall) op.received_splits = splits_for_me(group_.peers(), op);
   op.measure_results(layout.ranks.size(), layout.group_rank);
 }
 
@@ -93,23 +91,22 @@ void HostExecutor::reduce(std::span<Operation* const> operations) {
     std::vector<SgList> scattered;  // By member.
   };
   std::vector<Batch> batches;
-  for_each_tensor(
-      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        if (!is_plain_reduction(request)) return;
-        const ReduceSpec spec = reduce_spec_of(request, tensor);
-        const SgList empty(size_of(tensor.dtype));
-        auto batch = std::ranges::find(batches, spec, &Batch::spec);
-        if (batch == batches.end()) batch = batches.insert(batch, {spec, empty, {}, {}});
-        if (request.kind == OpKind::reducescatter) {
-          batch->scattered.resize(ranks().size(), empty);
-          deal_rows(tensor, buffer, my_group_rank(), batch->scattered);
-        } else if (tensor.is_shared) {
-          batch->shared.push_back(
-              {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
-        } else {
-          batch->copied.append(buffer.input, buffer.output, tensor.elements());
-        }
-      });
+  for_each_tensor(operations, [&](const Request& request, auto& tensor, Buffer& buffer) {
+    if (!is_plain_reduction(request)) return;
+    const ReduceSpec spec = spec_of(request, tensor);
+    const SgList empty(size_of(tensor.dtype));
+    auto batch = std::ranges::find(batches, spec, &Batch::spec);
+    if (batch == batches.end()) batch = batches.insert(batch, {spec, empty, {}, {}});
+    if (request.kind == OpKind::reducescatter) {
+      batch->scattered.resize(ranks().size(), empty);
+      deal_rows(tensor, buffer, my_group_rank(), batch->scattered);
+    } else if (tensor.is_shared) {
+      batch->shared.push_back(
+          {buffer.block, static_cast<std::byte*>(buffer.output), tensor.elements()});
+    } else {
+      batch->copied.append(buffer.input, buffer.output, tensor.elements());
+    }
+  });
   for (const Batch& batch : batches) {
     if (!batch.shared.empty()) reductions_.allreduce_shared(batch.spec, batch.shared);
     reductions_.allreduce(batch.spec, batch.copied);
@@ -146,27 +143,26 @@ void HostExecutor::gather(std::span<Operation* const> operations) {
 
 void HostExecutor::run_alltoall(const Operation& op) {
   const size_t row_bytes = op.request.tensors[0].row_bytes();
-  AlltoallSizes sizes{.to = [&](size_t to) { return op.request.numbers[to] * row_bytes; },
+  AlltoallSizes sizes{.to = [&](size_t to) { return op.request.splits[to] * row_bytes; },
                       .from = [&](size_t from) { return op.received_splits[from] * row_bytes; }};
   for (const int group_rank : group_.layout().local()) {
-    sizes.largest = std::max(sizes.largest, op.rows_by_member[group_rank].at(1) * row_bytes);
+    sizes.largest = std::max(sizes.largest, op.split_range(group_rank).max * row_bytes);
   }
   alltoall(group_.peers(), sizes, static_cast<const std::byte*>(op.buffers[0].input),
            static_cast<std::byte*>(op.buffers[0].output));
 }
 
-// Never fused with other operations: the slices would move, and with them the dot products' bits.
+// Adasum never fuses: the slices would move, and with them the dot products' bits.
 void HostExecutor::run_adasum(const Operation& op) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
     std::vector<Piece> tensors;
-    for_each_tensor(
-        std::array{&op}, [&](const Request&, const TensorSpec& tensor, const Buffer& buffer) {
-          if (tensor.dtype != dtype) return;
-          tensors.push_back({static_cast<const std::byte*>(buffer.input),
-                             static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
-        });
+    for_each_tensor(std::array{&op}, [&](const Request&, auto& tensor, auto& buffer) {
+      if (tensor.dtype != dtype) return;
+      tensors.push_back({static_cast<const std::byte*>(buffer.input),
+                         static_cast<std::byte*>(buffer.output), tensor.elements(), 0});
+    });
     if (tensors.empty()) continue;
-    adasum(group_.peers(), reductions_, reduce_spec_of(op.request, {dtype, {}}), tensors,
+    adasum(group_.peers(), reductions_, spec_of(op.request, {dtype, {}}), tensors,
            op.request.on_device);
   }
 }
@@ -174,23 +170,17 @@ void HostExecutor::run_adasum(const Operation& op) {
 std::vector<std::string> HostExecutor::exchange(const std::string& mine) {
   const auto gather_into = [&](const void* own, auto destination_of) {
     std::vector<SgList> by_member(ranks().size());
-    for (size_t group_rank = 0; group_rank < by_member.size(); ++group_rank) {
-      const std::span<std::byte> to = destination_of(group_rank);
-      by_member[group_rank].append(static_cast<int>(group_rank) == my_group_rank() ? own : nullptr,
-                                   to.data(), to.size());
+    for (int i = 0; i < std::ssize(by_member); ++i) {
+      const auto to = std::as_writable_bytes(destination_of(i));
+      by_member[i].append(i == my_group_rank() ? own : nullptr, to.data(), to.size());
     }
     run_collective(OpKind::allgather, {group_.peers(), by_member});
   };
   std::vector<uint64_t> sizes(ranks().size());
   const uint64_t size = mine.size();
-  gather_into(&size, [&](size_t group_rank) {
-    return std::as_writable_bytes(std::span(&sizes[group_rank], 1));
-  });
+  gather_into(&size, [&](int i) { return std::span(&sizes[i], 1); });
   std::vector<std::string> all(ranks().size());
-  gather_into(mine.data(), [&](size_t group_rank) {
-    all[group_rank].resize(sizes[group_rank]);
-    return std::as_writable_bytes(std::span(all[group_rank]));
-  });
+  gather_into(mine.data(), [&](int i) { return std::span(all[i].assign(sizes[i], '\0')); });
   return all;
 }
 
@@ -202,7 +192,7 @@ size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) con
       return SIZE_MAX;
     }
     for (const TensorSpec& tensor : request.tensors) {
-      bytes += tensor.elements() * Reducer::wire_bytes_of(reduce_spec_of(request, tensor));
+      bytes += tensor.elements() * Reducer::wire_bytes_of(spec_of(request, tensor));
     }
     if (bytes * ranks().size() > kAllPayloadsBytes) return SIZE_MAX;
   }
@@ -211,25 +201,22 @@ size_t HostExecutor::payload_bytes(std::span<const OperationPtr> operations) con
 
 void HostExecutor::pack_payload(std::span<const OperationPtr> operations, std::byte* payload) {
   const DefaultFloatMode float_mode;
-  for_each_tensor(
-      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        if (tensor.elements() == 0) return;
-        const Reducer& reducer = reductions_.reducer_for(reduce_spec_of(request, tensor));
-        reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
-        payload += tensor.elements() * reducer.wire_bytes();
-      });
+  for_each_tensor(operations, [&](const Request& request, auto& tensor, Buffer& buffer) {
+    if (tensor.elements() == 0) return;
+    const Reducer& reducer = reductions_.reducer_for(spec_of(request, tensor));
+    reducer.load(payload, static_cast<const std::byte*>(buffer.input), tensor.elements());
+    payload += tensor.elements() * reducer.wire_bytes();
+  });
 }
 
 void HostExecutor::reduce_payloads(std::span<const OperationPtr> operations,
                                    std::span<const std::byte*> by_member) {
-  for_each_tensor(
-      operations, [&](const Request& request, const TensorSpec& tensor, Buffer& buffer) {
-        const Reducer& reducer = reductions_.reducer_for(reduce_spec_of(request, tensor));
-        reductions_.reduce_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
-                                   tensor.elements());
-        for (const std::byte*& payload : by_member)
-          payload += tensor.elements() * reducer.wire_bytes();
-      });
+  for_each_tensor(operations, [&](const Request& request, auto& tensor, Buffer& buffer) {
+    const Reducer& reducer = reductions_.reducer_for(spec_of(request, tensor));
+    reductions_.reduce_locally(reducer, by_member, static_cast<std::byte*>(buffer.output),
+                               tensor.elements());
+    for (const std::byte*& payload : by_member) payload += tensor.elements() * reducer.wire_bytes();
+  });
 }
 
 }  // namespace hvd

@@ -22,11 +22,11 @@ class HostExecutor final : public HostCollectives {
   std::vector<std::string> exchange(const std::string& mine) override;
   void run_on_host(std::span<Operation* const> operations) override;
 
-  // Sets the extents of the results, once rows_by_member is known. Collective for an alltoall.
+  // Sets the results' extents, once rows_by_member is known. For an alltoall it is collective.
   void measure_results(Operation& op);
 
-  // Small allreduces travel with the round that agrees on them, as a payload in each message.
-  // The bytes that these operations need there, or SIZE_MAX if they cannot travel so.
+  // Small allreduces travel with the round that agrees on them, as a payload in each message. This
+  // returns the bytes that these operations need there, or SIZE_MAX if they cannot travel so.
   [[nodiscard]] size_t payload_bytes(std::span<const OperationPtr> operations) const;
   void pack_payload(std::span<const OperationPtr> operations, std::byte* payload);
   // Moves each pointer of `by_member` past the payload.

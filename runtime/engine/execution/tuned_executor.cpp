@@ -16,12 +16,9 @@ TunedExecutor::TunedExecutor(ProcessGroup& group, HostExecutor& executor)
   if (group.context_id() != 0 || group.layout().group_rank != 0 ||
       !group.peers().table.autotune.enabled)
     return;
-  open_log(group.settings().autotune_log);
   if (group.layout().size() == 1)
     log(LogLevel::warning, "a job of one rank has nothing to autotune");
-}
-
-void TunedExecutor::open_log(const std::string& path) {
+  const std::string& path = group.settings().autotune_log;
   if (path.empty()) return;
   const std::string action = cat("write the autotune log ", path);
   log_ = {::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), action.c_str()};
@@ -53,8 +50,9 @@ void TunedExecutor::run(std::span<Operation* const> batch, size_t bytes) {
   write_log(tuner_.measured(slowest));
   const Tuning& tuning = group_.peers().tuning = tuner_.tuning();
   if (tuner_.searching() || group_.layout().group_rank != 0) return;
-  log(LogLevel::info, cat("autotuning chose chunks of ", tuning.shm_chunk_bytes >> 10,
-                          " KiB and parcels of ", tuning.network_chunk_bytes >> 10, " KiB"));
+  log(LogLevel::info,
+      cat("autotuning chose chunks of ", tuning.shm_chunk_bytes >> 10, " KiB in shared memory and ",
+          tuning.network_chunk_bytes >> 10, " KiB on the network"));
 }
 
 }  // namespace hvd

@@ -12,11 +12,10 @@ class TunedExecutor {
   // Throws if the log cannot be opened.
   TunedExecutor(ProcessGroup& group, HostExecutor& executor);
 
-  // Collective. `bytes` is the batch's size as all members count it.
+  // This is collective. `bytes` is the batch's size as all members count it.
   void run(std::span<Operation* const> batch, size_t bytes);
 
  private:
-  void open_log(const std::string& path);
   void write_log(std::string_view lines);
 
   ProcessGroup& group_;

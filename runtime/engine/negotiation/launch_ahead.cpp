@@ -36,7 +36,7 @@ std::string LaunchPredictor::key_of(const Request& request) const {
   if (unnamed) append_text(key, unnamed->number - last_number_[static_cast<size_t>(request.kind)]);
   key += '\0';
   // The shapes of these differ between ranks, and they are never launched ahead.
-  if (!request.is_uneven()) request.encode_without_name(key);
+  if (!request.is_uneven()) request.encode(key, false);
   return key;
 }
 

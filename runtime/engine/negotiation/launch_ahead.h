@@ -25,10 +25,10 @@
 
 namespace hvd {
 
-// Predicts the next launch: the one that followed the last time. Pure, and bounded in size.
+// Predicts that the next launch is the one that followed the last time. It is pure, and bounded.
 class LaunchPredictor {
  public:
-  // Whether this is the prediction, and has been predicted rightly often enough to rely on.
+  // Returns whether this is the prediction, and has been predicted rightly often enough to rely on.
   [[nodiscard]] bool expects(const Request& request) const;
   // Appends to the sequence.
   void record(const Request& request);
@@ -50,16 +50,16 @@ class LaunchPredictor {
   std::array<int64_t, kOpKindNames.size()> last_number_{};  // Of each kind's unnamed operations.
 };
 
-// Puts agreed GPU operations in the order in which all ranks launch them. Pure.
+// Puts agreed GPU operations in the order in which all ranks launch them. It is pure.
 class LaunchSequencer {
  public:
-  // An operation that some rank launched ahead, and its place among those, counted from 1. It is
-  // null if this rank did, and so has nothing left to launch.
+  // Adds an operation that some rank launched ahead, with its index among those, counted from 1.
+  // `op` is null if this rank did, and so has nothing left to launch.
   void add_launched(uint64_t index, OperationPtr op) { launched_[index] = std::move(op); }
   void add(OperationPtr op) { held_.push_back(std::move(op)); }
 
-  // The next batch, or none. `places` is how many launches ahead all ranks have heard of. Each of
-  // those is a batch of its own.
+  // Returns the next batch, or none. `count` is how many launches ahead all ranks have heard of.
+  // Each of those is a batch of its own.
   std::vector<OperationPtr> take_batch(uint64_t count);
 
  private:

@@ -1,7 +1,6 @@
 #include "runtime/engine/negotiation/matcher.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "common/error.h"
 
@@ -13,11 +12,8 @@ struct Difference {
 };
 
 std::string set_change_text(const Request& request) {
-  const auto& numbers = request.numbers;
-  if (numbers.size() == 1 && numbers[0] < 0) {
-    return cat("removing set ", -static_cast<uint64_t>(numbers[0]));
-  }
-  return cat("adding ranks ", shape_text(numbers));
+  const auto& [ranks, id] = request.set_change;
+  return id != 0 ? cat("removing set ", id) : cat("adding ranks ", shape_text(ranks));
 }
 
 std::optional<Difference> compare_tensors(const TensorSpec& a, const TensorSpec& b, bool uneven) {
@@ -32,36 +28,23 @@ std::optional<Difference> compare_tensors(const TensorSpec& a, const TensorSpec&
 }
 
 std::optional<Difference> compare(const Request& a, const Request& b) {
-  const auto differ = [&](const char* what, auto text) {
-    return Difference{what, cat(text(a)), cat(text(b))};
+  std::optional<Difference> first;
+  const auto check = [&](const char* what, auto value_of) {
+    if (!first && value_of(a) != value_of(b)) first = {what, cat(value_of(a)), cat(value_of(b))};
   };
-  if (a.kind != b.kind) return differ("operation", [](auto& r) { return name_of(r.kind); });
-  if (a.tensors.size() != b.tensors.size()) {
-    return differ("number of tensors", [](auto& r) { return r.tensors.size(); });
+  check("operation", [](auto& r) { return name_of(r.kind); });
+  check("number of tensors", [](auto& r) { return r.tensors.size(); });
+  for (size_t i = 0, count = a.tensors.size(); !first && i < count; ++i) {
+    first = compare_tensors(a.tensors[i], b.tensors[i], a.is_uneven());
+    if (first && count > 1) first->what += cat(" of tensor ", i + 1, " of ", count);
   }
-  for (size_t i = 0; i < a.tensors.size(); ++i) {
-    if (auto difference = compare_tensors(a.tensors[i], b.tensors[i], a.is_uneven())) {
-      if (a.tensors.size() > 1)
-        difference->what += cat(" of tensor ", i + 1, " of ", a.tensors.size());
-      return difference;
-    }
-  }
-  if (a.reduce_op != b.reduce_op) {
-    return differ("reduce op", [](auto& r) { return name_of(r.reduce_op); });
-  }
-  if (a.prescale != b.prescale)
-    return differ("prescale factor", [](auto& r) { return r.prescale; });
-  if (a.postscale != b.postscale) {
-    return differ("postscale factor", [](auto& r) { return r.postscale; });
-  }
-  if (a.root_rank != b.root_rank) return differ("root rank", [](auto& r) { return r.root_rank; });
-  if (a.on_device != b.on_device) {
-    return differ("device", [](auto& r) { return r.on_device ? "GPU" : "CPU"; });
-  }
-  if (a.kind == OpKind::change_sets && a.numbers != b.numbers) {
-    return differ("change", set_change_text);
-  }
-  return std::nullopt;
+  check("reduce op", [](auto& r) { return name_of(r.reduce_op); });
+  check("prescale factor", [](auto& r) { return r.prescale; });
+  check("postscale factor", [](auto& r) { return r.postscale; });
+  check("root rank", [](auto& r) { return r.root_rank; });
+  check("device", [](auto& r) { return std::string_view(r.on_device ? "GPU" : "CPU"); });
+  if (a.kind == OpKind::change_sets) check("change", set_change_text);
+  return first;
 }
 
 }  // namespace
@@ -73,7 +56,7 @@ Matcher::EntryRef Matcher::next_of_name(EntryRef entry) {
   });
 }
 
-// A member's requests of one name go to that name's entries in turn.
+// A member's requests of one name go to that name's entries in order.
 Matcher::EntryRef Matcher::entry_for(int group_rank, std::string_view encoded, Time now) {
   const auto known = by_name_.find(Request::name_in(encoded));
   for (auto entry = known != by_name_.end() ? known->second : entries_.end();
@@ -87,7 +70,7 @@ Matcher::EntryRef Matcher::entry_for(int group_rank, std::string_view encoded, T
     entry = next_of_name(entry);
   }
   const size_t members = joined_.size();
-  Match match{Request::decode(encoded), {}, {}, std::vector<bool>(members)};
+  Match match{.request = Request::decode(encoded), .submitted = std::vector<bool>(members)};
   if (match.request.is_uneven()) match.rows_by_member.resize(members);
   const auto added =
       entries_.insert(entries_.end(), {std::move(match), std::string(encoded), group_rank, 0, now});
@@ -176,12 +159,9 @@ std::vector<Unmatched> Matcher::unmatched_before(Time limit) const {
   for (const Entry& entry : entries_) {
     if (entry.since > limit) break;
     if (entry.match.request.kind == OpKind::join) continue;
-    Unmatched& unmatched =
-        result.emplace_back(Unmatched{entry.match.request.name, entry.since, {}});
-    for (size_t group_rank = 0; group_rank < joined_.size(); ++group_rank) {
-      if (!entry.match.submitted[group_rank] && !joined_[group_rank]) {
-        unmatched.missing.push_back(static_cast<int>(group_rank));
-      }
+    Unmatched& unmatched = result.emplace_back(Unmatched{entry.match.request.name, entry.since});
+    for (int i = 0; i < std::ssize(joined_); ++i) {
+      if (!entry.match.submitted[i] && !joined_[i]) unmatched.missing.push_back(i);
     }
   }
   return result;

@@ -15,12 +15,12 @@ namespace hvd {
 
 // An operation that every member has now submitted, or has joined instead.
 struct Match {
-  Request request;      // The first that was heard.
+  Request request;      // The first that was received.
   std::string problem;  // If not empty, why the operation cannot run.
   std::vector<std::vector<int64_t>> rows_by_member;
   std::vector<bool> submitted;  // By member.
   int last_group_rank = 0;      // Whose request completed it.
-  // If any member launched it ahead: its place among such operations, from 1, and who did.
+  // If any member launched it ahead, these say its index among such, from 1, and who did.
   uint64_t launch_index = 0;
   std::vector<bool> launched;
 };
@@ -40,14 +40,14 @@ class Matcher {
   Matcher(int members, std::function<std::string(int)> describe)
       : describe_(std::move(describe)), joined_(members) {}
 
-  // Appends to `matches` whatever this encoded request completes.
-  // A member that has `launched` the operation ahead may use its name again before the match.
+  // Appends to `matches` whatever this encoded request completes. A member that has `launched` the
+  // operation ahead may use its name again before the match.
   void receive(int group_rank, std::string_view encoded, Time now, std::vector<Match>& matches,
                bool launched = false);
 
   [[nodiscard]] uint64_t launches_ahead() const { return launches_ahead_; }
   [[nodiscard]] bool has_unmatched_launches() const { return unmatched_launches_ > 0; }
-  // The first operation that others have launched ahead, and that `member` has yet to submit.
+  // The first operation that others have launched ahead, and that a given member has yet to submit.
   struct MissedLaunch {
     std::string_view name;
     Time since;
@@ -55,8 +55,8 @@ class Matcher {
   };
   [[nodiscard]] std::optional<MissedLaunch> launch_missed_by(int group_rank) const;
 
-  [[nodiscard]] bool anyone_joined() const { return joined_count_ > 0; }
-  // Oldest first. A join is left out: it is meant to wait.
+  [[nodiscard]] bool is_empty() const { return entries_.empty(); }
+  // The oldest comes first. A join is left out, because it is meant to wait.
   [[nodiscard]] std::vector<Unmatched> unmatched_before(Time limit) const;
   [[nodiscard]] Time oldest_unmatched() const;
 

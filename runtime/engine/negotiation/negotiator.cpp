@@ -14,10 +14,10 @@ enum Flags : uint8_t {
 
 constexpr char kRequestRecord = 'r';
 constexpr char kLaunchedRecord = 'l';
-constexpr char kGrantRecord = 't';
+constexpr char kLaunchRequestRecord = 't';
 constexpr char kMismatchRecord = 'x';
 
-// A message starts with the piece's length, and the flags below that.
+// A message starts with the length of its records, and the flags in the bits below that.
 using Head = uint32_t;
 constexpr int kFlagBits = 8;
 
@@ -48,8 +48,8 @@ void Negotiator::post(std::vector<OperationPtr>& operations,
     append_with_length(unsent_, [&] { op->request.encode(unsent_ += type); });
     plain = plain && op->request.kind != OpKind::join && !op->launched_ahead;
   }
-  for (const uint64_t context_id : launch_requests) {
-    append_with_length(unsent_, [&] { WireWriter(unsent_ += kGrantRecord).number(context_id); });
+  for (const uint64_t id : launch_requests) {
+    append_with_length(unsent_, [&] { WireWriter(unsent_ += kLaunchRequestRecord).number(id); });
   }
 
   const std::span<char> draft = control_.draft();
@@ -62,7 +62,7 @@ void Negotiator::post(std::vector<OperationPtr>& operations,
 
   flags_ = (plain ? kPlain : 0) | (has_payload ? kHasPayload : 0);
   head_bytes_ = sizeof(Head) + piece;
-  // The payload first: a peer that spins on the cell's first line should see it change only once.
+  // Write the payload first, so that a peer that spins on the mailbox's first line sees one change.
   if (has_payload) {
     executor_.pack_payload(posted_, reinterpret_cast<std::byte*>(draft.data() + head_bytes_));
   }
@@ -81,9 +81,8 @@ bool Negotiator::is_unanimous() const {
   if ((flags_ & kPlain) == 0) return false;
   if (control_.known_equal()) return true;
   const std::string_view mine = control_.message(layout_.group_rank).substr(0, head_bytes_);
-  for (int group_rank = 0; group_rank < layout_.size(); ++group_rank) {
-    if (group_rank != layout_.group_rank && !control_.message(group_rank).starts_with(mine))
-      return false;
+  for (int i = 0; i < layout_.size(); ++i) {
+    if (i != layout_.group_rank && !control_.message(i).starts_with(mine)) return false;
   }
   return true;
 }
@@ -96,8 +95,7 @@ RoundResult& Negotiator::conclude() {
   if (!is_unanimous()) {
     posted_.clear();
     const Time now = Clock::now();
-    for (int group_rank = 0; group_rank < layout_.size(); ++group_rank)
-      read_records(group_rank, now);
+    for (int i = 0; i < layout_.size(); ++i) read_records(i, now);
     return result_;
   }
 
@@ -107,9 +105,8 @@ RoundResult& Negotiator::conclude() {
     if (op->request.is_uneven()) op->rows_by_member.assign(layout_.size(), op->request.own_rows());
   }
   if ((flags_ & kHasPayload) != 0) {
-    for (int group_rank = 0; group_rank < layout_.size(); ++group_rank) {
-      payloads_[group_rank] =
-          reinterpret_cast<const std::byte*>(control_.message(group_rank).data() + head_bytes_);
+    for (int i = 0; i < layout_.size(); ++i) {
+      payloads_[i] = reinterpret_cast<const std::byte*>(control_.message(i).data() + head_bytes_);
     }
     executor_.reduce_payloads(result_.unanimous, payloads_);
     result_.already_reduced = true;
@@ -124,7 +121,7 @@ void Negotiator::read_records(int group_rank, Time now) {
   std::string& unread = unread_[group_rank];
   std::string_view stream = unread += message.substr(sizeof head, head >> kFlagBits);
   while (const auto record = first_with_length(stream)) {
-    if (record->starts_with(kGrantRecord)) {
+    if (record->starts_with(kLaunchRequestRecord)) {
       result_.launch_requests.push_back(WireReader(record->substr(1)).number());
     } else if (record->starts_with(kMismatchRecord)) {
       result_.order_mismatch = record->substr(1);

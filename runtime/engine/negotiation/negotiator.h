@@ -13,20 +13,20 @@ namespace hvd {
 
 // What a complete round has settled. It is the same on every member.
 struct RoundResult {
-  // The common case: all members posted the same operations, which are now agreed.
+  // In the common case all members posted the same operations, which are now agreed.
   std::vector<OperationPtr> unanimous;
   bool already_reduced = false;  // Their payloads came along, and the results are in place.
-  // Otherwise:
+  // The other rounds give these.
   std::vector<Match> matches;
-  std::vector<uint64_t> launch_requests;  // The sets that get the next turns on the GPU.
+  std::vector<uint64_t> launch_requests;  // The sets that get the next grants on the GPU.
   std::string order_mismatch;  // If not empty, why a rank cannot follow the others' launches.
 };
 
 // Writes this rank's message for each round, and reads the round's outcome from everyone's.
 //
 // A message is some flags, a piece of the rank's stream of records, and maybe a payload. A record
-// is a request, which may have been launched ahead, a claim to a turn, or a refusal. What does not
-// fit a cell goes out in the following rounds.
+// is a request, which may have been launched ahead, a request for a launch grant, or a mismatch of
+// order. What does not fit a mailbox goes out in the following rounds.
 class Negotiator {
  public:
   Negotiator(ProcessGroup& group, ControlAllgather& control, HostExecutor& executor,
@@ -34,11 +34,11 @@ class Negotiator {
 
   // Takes what is in `operations`.
   void post(std::vector<OperationPtr>& operations, std::span<const uint64_t> launch_requests);
-  // Goes out with the next message.
+  // The reason goes out with the next message.
   void report_order_mismatch(std::string_view reason);
   [[nodiscard]] bool has_unsent() const { return !unsent_.empty(); }
 
-  // Call once the board is complete. The result lasts until the next call of either method.
+  // Call this once the round is complete. The result lasts until the next post() or conclude().
   RoundResult& conclude();
 
   [[nodiscard]] const Matcher& matcher() const { return matcher_; }

@@ -18,16 +18,6 @@ StallInspector::StallInspector(const Settings& settings)
     : warning_(settings.stall_warning),
       shutdown_(settings.stall_shutdown >= warning_ ? settings.stall_shutdown : Duration::zero()) {}
 
-Duration StallInspector::wake_up_after() const {
-  return std::min<Duration>(warning_ / 8, std::chrono::seconds(2));
-}
-
-Time StallInspector::due(Time since) const {
-  if (since == kNever || warning_ == Duration::zero()) return kNever;
-  const Time warn_at = std::max(since, last_report_) + warning_;
-  return shutdown_ == Duration::zero() ? warn_at : std::min(warn_at, since + shutdown_);
-}
-
 bool StallInspector::is_fatal(Time since, Time now) const {
   return shutdown_ != Duration::zero() && now >= since + shutdown_;
 }

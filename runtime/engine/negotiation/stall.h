@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 
@@ -9,7 +8,7 @@
 
 namespace hvd {
 
-// Before a stall shutdown, for the launcher to read the rings while they still show the stall.
+// A stall shutdown waits this long, so that the launcher can read the flight recorders first.
 inline constexpr std::chrono::milliseconds kTimeToBeObserved{500};
 
 struct StallReport {
@@ -17,21 +16,27 @@ struct StallReport {
   bool fatal = false;  // The shutdown time has passed.
 };
 
-// Decides when a stall is reported, and words the report. Pure: it is handed the time.
+// Decides when a stall is reported, and words the report. It is pure, and is handed the time.
 class StallInspector {
  public:
   explicit StallInspector(const Settings& settings);
 
-  // How long an operation waits before idle members are called to a round, so that the set's first
-  // rank learns of it. Zero if stalls are not checked.
-  [[nodiscard]] Duration wake_up_after() const;
+  // Returns how long an operation waits before idle ranks get a wake-up, so that the set's first
+  // rank learns of it. It is zero if stalls are not checked.
+  [[nodiscard]] Duration wake_up_after() const {
+    return std::min<Duration>(warning_ / 8, std::chrono::seconds(2));
+  }
 
-  // When something that has waited since `since` is next due for a report.
-  [[nodiscard]] Time due(Time since) const;
+  // Returns when something that has waited since `since` is next due for a report.
+  [[nodiscard]] Time due(Time since) const {
+    if (since == kNever || warning_ == Duration::zero()) return kNever;
+    const Time warn_at = std::max(since, last_report_) + warning_;
+    return shutdown_ == Duration::zero() ? warn_at : std::min(warn_at, since + shutdown_);
+  }
 
-  // Call when due. `ranks` maps members to ranks.
+  // Call this when a report is due. `ranks` maps group ranks to the job's.
   StallReport report_unmatched(const Matcher& matcher, std::span<const int> ranks, Time now);
-  // For members that do not answer at all, or for a node that hears nothing from the others.
+  // Reports ranks that do not answer at all, or that this node hears nothing from the others.
   StallReport report_silence(const std::vector<std::string>& silent, std::string_view waiting_for,
                              Time since, Time now);
 

@@ -14,6 +14,8 @@
 namespace hvd {
 namespace {
 
+using RecorderBuffer = flight_recorder::Buffer;
+
 constexpr auto kRelaxed = std::memory_order_relaxed;
 constexpr uint64_t kNotRecorded = UINT64_MAX;
 
@@ -34,32 +36,31 @@ void write_name(flight_recorder::Entry& entry, std::string_view name) {
   write_name(entry, cat(name.substr(0, kRoom - tail.size()), tail));
 }
 
-flight_recorder::Buffer* map_buffer(const std::string& path) {
+RecorderBuffer* map_buffer(const std::string& path) {
   const Fd file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
   struct stat status{};
-  if (!file || ::fstat(file.get(), &status) != 0 ||
-      status.st_size != sizeof(flight_recorder::Buffer)) {
+  if (!file || ::fstat(file.get(), &status) != 0 || status.st_size != sizeof(RecorderBuffer)) {
     return nullptr;
   }
-  void* memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ | PROT_WRITE,
-                        MAP_SHARED, file.get(), 0);
-  return memory == MAP_FAILED ? nullptr : static_cast<flight_recorder::Buffer*>(memory);
+  void* memory =
+      ::mmap(nullptr, sizeof(RecorderBuffer), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  return memory == MAP_FAILED ? nullptr : static_cast<RecorderBuffer*>(memory);
 }
 
 }  // namespace
 
-flight_recorder::Buffer* FlightRecorder::process_buffer() {
+RecorderBuffer* FlightRecorder::process_buffer() {
   // A process can outlive its launcher, as a Ray actor does, and join another's job.
   static std::mutex mutex;
-  static auto& buffers = *new std::map<std::string, flight_recorder::Buffer*>;
+  static auto& buffers = *new std::map<std::string, RecorderBuffer*>;
   const std::string path = environment_text(flight_recorder::kBufferVariable);
   const std::lock_guard lock(mutex);
-  flight_recorder::Buffer*& mapped = buffers[path];
+  RecorderBuffer*& mapped = buffers[path];
   if (mapped == nullptr) mapped = map_buffer(path);
   return mapped;
 }
 
-FlightRecorder::FlightRecorder(flight_recorder::Buffer* buffer) : buffer_(buffer) {
+FlightRecorder::FlightRecorder(RecorderBuffer* buffer) : buffer_(buffer) {
   if (buffer_ == nullptr) return;
   buffer_->process = ::getpid();
   buffer_->thread = static_cast<int32_t>(::syscall(SYS_gettid));

@@ -7,11 +7,10 @@
 
 namespace hvd {
 
-// Writes this rank's ring (proto/flight_recorder.h). Any thread may call it. Without a ring it does
-// nothing.
+// Writes the buffer of proto/flight_recorder.h, or nothing if it has none. Any thread may call it.
 class FlightRecorder {
  public:
-  // The ring that this process's agent has provided, or null. It stays mapped for good.
+  // Returns the buffer that this process's agent has provided, or null. It stays mapped for good.
   static flight_recorder::Buffer* process_buffer();
 
   // Marks the start of init, on the calling thread.
@@ -20,7 +19,7 @@ class FlightRecorder {
   void enter(flight_recorder::Phase phase);
   void set_membership(uint64_t context_id, bool is_member);
 
-  // Returns a ticket for end(), which is never 0.
+  // Returns an id for end(), which is never 0.
   uint64_t begin(uint64_t set, std::string_view name);
   void end(uint64_t record_id);
 

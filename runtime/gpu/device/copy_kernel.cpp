@@ -12,14 +12,14 @@ namespace {
 constexpr unsigned kBlockThreads = 256;
 constexpr size_t kAccessesPerBlock = 4 * size_t{kBlockThreads};
 constexpr size_t kMaxBlocks = 65535;
-// Every row of a grid is as wide as its largest move. A launch has at most this many blocks with
+// Every row of a grid is as wide as its largest copy. A launch has at most this many blocks with
 // nothing to do, which cost about as much as another launch.
 constexpr size_t kMaxIdleBlocks = 2048;
 
-size_t blocks_for(const Copy& move, DType scalar_type) {
-  const bool wide = (device_pointer(move.to) - device_pointer(move.from)) % kVectorBytes == 0;
+size_t blocks_for(const Copy& copy, DType scalar_type) {
+  const bool wide = (device_pointer(copy.to) - device_pointer(copy.from)) % kVectorBytes == 0;
   const size_t block_bytes = kAccessesPerBlock * (wide ? kVectorBytes : size_of(scalar_type));
-  return std::min((move.bytes + block_bytes - 1) / block_bytes, kMaxBlocks);
+  return std::min((copy.bytes + block_bytes - 1) / block_bytes, kMaxBlocks);
 }
 
 // Inputs for a kernel, and what it should make of each.
@@ -85,7 +85,7 @@ void CopyKernel::try_kernel(DType scalar_type, MemoryPool& device_memory, Stream
   const Sample sample = sample_for(scalar_type, bytes);
   const Block from = device_memory.take(bytes);
   const Block to = device_memory.take(bytes);
-  // The first has vectors between two ragged ends, and the second can have no vectors.
+  // The first copy has vectors between two ragged ends, and the second can have no vectors.
   const std::vector<Copy> copies{
       {to.get() + element, from.get() + element, cut - 2 * element},
       {to.get() + cut, from.get() + cut + element, bytes - cut - element}};
@@ -103,8 +103,8 @@ void CopyKernel::try_kernel(DType scalar_type, MemoryPool& device_memory, Stream
   if (found != expected) fail(ErrorKind::system, kernel_name(scalar_type), " gave a wrong result");
 }
 
-void CopyKernel::move(std::vector<Copy> copies, DType scalar_type, Scale scale,
-                      Stream stream) const {
+void CopyKernel::run(std::vector<Copy> copies, DType scalar_type, Scale scale,
+                     Stream stream) const {
   const bool is_plain = scale.factor == 1;
   std::erase_if(
       copies, [&](const Copy& one) { return one.bytes == 0 || (one.to == one.from && is_plain); });

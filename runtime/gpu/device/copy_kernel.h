@@ -11,14 +11,14 @@
 
 namespace hvd::gpu {
 
-// The two stretches are the same or do not overlap.
+// The source and the destination are the same, or do not overlap.
 struct Copy {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
   size_t bytes = 0;
 };
 
-// The type in which elements of `dtype` are scaled: their real type, or uint8 if they cannot be.
+// Returns the real type in which `dtype` is scaled, or uint8 if it cannot be.
 DType scalar_type_of(DType dtype);
 
 // Copies, scales and fills memory on one device, whose context must be current.
@@ -28,12 +28,12 @@ class CopyKernel {
   // fill.
   CopyKernel(MemoryPool& device_memory, Stream stream);
 
-  // Why it cannot scale, or "".
+  // Returns why it cannot scale, or "".
   [[nodiscard]] const std::string& problem() const { return problem_; }
 
-  // Queues `to = scale.factor * from` for each of the moves, in no particular order. A factor of 1
+  // Queues `to = scale.factor * from` for each of the copies, in no particular order. A factor of 1
   // needs no limit, and may ignore it.
-  void move(std::vector<Copy> copies, DType scalar_type, Scale scale, Stream stream) const;
+  void run(std::vector<Copy> copies, DType scalar_type, Scale scale, Stream stream) const;
 
   // Fills the start of a block with the value that `op` ignores.
   static void fill_neutral(std::byte* block, size_t bytes, DType dtype, ReduceOp op, Stream stream);

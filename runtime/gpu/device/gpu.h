@@ -18,7 +18,7 @@ class Gpu {
  public:
   // Initialises the driver if need be. Throws if there is no such device.
   static Gpu& get(int ordinal);
-  // Those that have been asked for.
+  // Returns the devices that get() has been asked for.
   static std::vector<Gpu*> in_use();
 
   // Makes the device current on this thread, and restores what the caller had. It also lets the
@@ -36,12 +36,12 @@ class Gpu {
 
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] Context context() const { return context_; }
-  // Of the whole card, also for a MIG slice: NCCL too refuses two slices of one card.
+  // The UUID is the whole card's, also for a MIG slice: NCCL too refuses two slices of one card.
   [[nodiscard]] const Uuid& uuid() const { return uuid_; }
 
-  // All of NCCL's work goes on this one stream, in the order of the turns.
+  // All of NCCL's work goes on this one stream, in the order of the grants.
   [[nodiscard]] Stream collective_stream() const { return collective_stream_; }
-  // For work that waits for nothing, and so may be waited for.
+  // This stream is for work that waits for nothing, and so may be waited for.
   [[nodiscard]] Stream copy_stream() const { return copy_stream_; }
 
   // These need a Scope.

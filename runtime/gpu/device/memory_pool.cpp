@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kSpareBytes = size_t{128} << 20;
 constexpr auto kSpareLife = std::chrono::seconds(10);
 
-// Eight sizes to each power of two, so that results of varying size find blocks to reuse.
+// There are eight sizes to each power of two, so that results of varying size find blocks to reuse.
 size_t block_size(size_t bytes) {
   const size_t step = std::max<size_t>(512, std::bit_floor(bytes) / 8);
   return (std::max<size_t>(bytes, 1) + step - 1) / step * step;
@@ -44,7 +44,7 @@ Block MemoryPool::take(size_t bytes) {
   return wrap(data, size);
 }
 
-// Null when memory has run out.
+// Returns null when memory has run out.
 std::byte* MemoryPool::allocate(size_t size) {
   DevicePointer on_device = 0;
   void* on_host = nullptr;

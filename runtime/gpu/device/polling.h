@@ -1,4 +1,4 @@
-// Waiting for a GPU. A blocking call could not be woken when a peer dies, so we poll.
+// Waits for a GPU poll, because a blocking call could not be woken when a peer dies.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace hvd::gpu {
 
-// The pause before the next look, which adds at most an eighth to a wait of any length.
+// Returns the pause before the next look, which adds at most an eighth to a wait of any length.
 inline Duration polling_pause(Duration waited) {
   using std::chrono::microseconds;
   return std::clamp<Duration>(waited / 8, microseconds(10), microseconds(2000));

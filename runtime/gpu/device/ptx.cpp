@@ -7,7 +7,7 @@ namespace {
 
 static_assert(sizeof(CopyEntry) == 24 && kVectorBytes == 16, "the PTX has these numbers");
 
-// A move has %head bytes before its first vector, %body bytes in vectors, and %ends bytes outside
+// A copy has %head bytes before its first vector, %body bytes in vectors, and %ends bytes outside
 // them, the head included. The thread is number %thread of its row's %threads.
 constexpr std::string_view kPrologue = R"(
   .reg .pred %p;

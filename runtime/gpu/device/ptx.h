@@ -11,11 +11,11 @@
 
 namespace hvd::gpu {
 
-// The module has a kernel named kernel_name(lane) for each of these. That for uint8 only copies.
+// The module has a kernel named kernel_name(type) for each of these. That for uint8 only copies.
 inline constexpr std::array kScalarTypes{DType::uint8, DType::float16, DType::bfloat16,
                                          DType::float32, DType::float64};
 
-// A move whose two addresses are equal modulo this goes in vectors of this size, except at its
+// A copy whose two addresses are equal modulo this goes in vectors of this size, except at its
 // ends. Any other goes element by element.
 inline constexpr size_t kVectorBytes = 16;
 

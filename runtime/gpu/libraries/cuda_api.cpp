@@ -1,7 +1,6 @@
 #include "runtime/gpu/libraries/cuda_api.h"
 
 #include "common/error.h"
-#include "runtime/gpu/libraries/library.h"
 
 namespace hvd::gpu {
 namespace {
@@ -19,7 +18,7 @@ Cuda load() {
 }  // namespace
 
 const Cuda& cuda() {
-  // Never destroyed: threads may still use it while the process exits.
+  // The table is never destroyed, because threads may still use it while the process exits.
   static const Cuda* const api = new Cuda(load());
   return *api;
 }
@@ -30,6 +29,19 @@ void check_cuda(int result, const char* function) {
   cuda().cuGetErrorString.raw(result, &text);
   fail(ErrorKind::system, function, " failed: ", text != nullptr ? text : "unknown error",
        " (CUDA error ", result, ")");
+}
+
+LibraryInfo find_driver() try {
+  const Cuda& api = cuda();
+  api.cuInit(0);
+  int version = 0;
+  int count = 0;
+  api.cuDriverGetVersion(&version);
+  api.cuDeviceGetCount(&count);
+  return {count > 0 ? version : 0, cat("CUDA ", version / 1000, '.', version % 1000 / 10, " with ",
+                                       count, count == 1 ? " GPU (" : " GPUs (", api.path, ')')};
+} catch (const Error& error) {
+  return {0, error.what()};
 }
 
 }  // namespace hvd::gpu

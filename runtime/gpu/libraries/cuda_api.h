@@ -9,6 +9,8 @@
 #include <cstddef>
 #include <string>
 
+#include "runtime/gpu/libraries/library.h"
+
 struct CUctx_st;
 struct CUevent_st;
 struct CUfunc_st;
@@ -73,7 +75,7 @@ inline constexpr int kMemoryTypeDevice = 2;
 // Throws unless `result`, which `function` returned, is success.
 void check_cuda(int result, const char* function);
 
-// Calling it throws on failure; `raw` returns the code instead.
+// Calling the object throws on failure. `raw` returns the code instead.
 template <typename... Parameters>
 struct CudaFunction {
   const char* name;
@@ -91,6 +93,9 @@ struct Cuda {
 
 // Opens libcuda.so.1, without initialising it. Throws if that fails, and tries again next time.
 const Cuda& cuda();
+// Initialises the driver, after which children that the process forks cannot use CUDA. A driver
+// that sees no GPU counts as not found.
+LibraryInfo find_driver();
 
 inline DevicePointer device_pointer(const void* address) {
   return reinterpret_cast<DevicePointer>(address);

@@ -1,8 +1,6 @@
 #include "runtime/gpu/libraries/nccl_api.h"
 
-#include "common/error.h"
 #include "runtime/base/settings.h"
-#include "runtime/gpu/libraries/library.h"
 
 namespace hvd::gpu {
 namespace {
@@ -26,7 +24,7 @@ Nccl load() {
 }  // namespace
 
 const Nccl& nccl() {
-  // Never destroyed: threads may still use it while the process exits.
+  // The table is never destroyed, because threads may still use it while the process exits.
   static const Nccl* const api = new Nccl(load());
   return *api;
 }
@@ -44,6 +42,13 @@ void Nccl::check(int result) const {
 std::string nccl_version_text(int version) {
   const int major_unit = version < 10000 ? 1000 : 10000;
   return cat(version / major_unit, '.', version % major_unit / 100, '.', version % 100);
+}
+
+LibraryInfo find_nccl() try {
+  const Nccl& api = nccl();
+  return {api.version, cat(nccl_version_text(api.version), " (", api.path, ')')};
+} catch (const Error& error) {
+  return {0, error.what()};
 }
 
 }  // namespace hvd::gpu

@@ -64,7 +64,7 @@ struct NcclConfig {
   X(ncclSend, int, const void*, size_t, NcclType, int, ncclComm*, Stream)                         \
   X(ncclRecv, int, void*, size_t, NcclType, int, ncclComm*, Stream)
 
-// Null in releases before 2.13 (the first) and 2.14 (the others).
+// These are null in releases before 2.13 (the first) and 2.14 (the others).
 #define HVD_NCCL_OPTIONAL_FUNCTIONS(X)                                        \
   X(ncclGetLastError, const char*, ncclComm*)                                 \
   X(ncclCommInitRankConfig, int, ncclComm**, int, UniqueId, int, NcclConfig*) \
@@ -90,8 +90,9 @@ struct Nccl {
 // Opens the library that HVDRUN_NCCL_LIBRARY names, or else libnccl.so.2, preferring the copy that
 // a framework has loaded. Throws if that fails, and tries again next time.
 const Nccl& nccl();
+LibraryInfo find_nccl();
 
-// "2.19.3"
+// Returns a text like "2.19.3".
 std::string nccl_version_text(int version);
 
 }  // namespace hvd::gpu

@@ -1,7 +1,5 @@
 #include "runtime/gpu/nccl/communicator.h"
 
-#include <utility>
-
 #include "common/error.h"
 #include "runtime/base/log.h"
 #include "runtime/base/thread.h"

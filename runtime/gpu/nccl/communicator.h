@@ -35,8 +35,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Communicator(const Gpu& gpu, const UniqueId& id, int size, int my_group_rank)
       : gpu_(gpu), id_(id), size_(size), my_group_rank_(my_group_rank) {}
 
-  // For one thread at a time. `checkpoint` is called before NCCL is; if either throws, only an
-  // abort may follow.
+  // One thread at a time may connect or launch. `check_cancel` is called before NCCL is; if either
+  // throws, only an abort may follow.
   void connect(const CancelCheck& check_cancel);
   // Returns when the calls are on the stream, as one group.
   void launch(std::span<const NcclCall> calls, Stream stream, const CancelCheck& check_cancel);
@@ -49,7 +49,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // also stops the kernels, and overtakes a close where NCCL allows that.
   void begin_close(bool abort);
   [[nodiscard]] bool closed() const { return closed_ || is_left_behind(); }
-  // It is to be aborted, but its creation blocks. No kernel can come of it, so nobody need wait.
+  // An abort is due, but the creation blocks. No kernel can come of it, so nobody need wait.
   [[nodiscard]] bool is_left_behind() const { return aborting_ && in_init_; }
 
  private:

@@ -11,7 +11,7 @@ namespace {
 
 using Function = NcclCall::Function;
 
-// From about this many lanes on, copying in and out takes longer than a call of its own.
+// From about this many scalars on, copying in and out takes longer than a call of its own.
 constexpr size_t kLargeScalars = size_t{4} << 20;
 // Old releases refuse a group that needs more than 2048 slots on one channel.
 constexpr size_t kGroupCalls = 128;
@@ -87,7 +87,7 @@ class Planner {
   [[nodiscard]] PlanStep blank_step() const;
   [[nodiscard]] std::vector<Range> parts_of(const Tensor& tensor) const;
   [[nodiscard]] size_t packed_bytes(const Tensor& tensor) const;
-  void call(Function function, const void* input, void* output, size_t bytes, int group_rank = 0);
+  void call(Function function, const void* input, void* output, size_t bytes, int peer = 0);
   void finish_step() { runner_.run(std::exchange(step_, blank_step())); }
 
   void plan_alone(std::span<const Tensor> tensors);
@@ -112,31 +112,30 @@ PlanStep Planner::blank_step() const {
   return {reduce_spec.dtype, reduce_spec.op, scaling.before, scaling.after};
 }
 
-// Each member's bytes: within an allgather's output, or a reducescatter's input. Other tensors are
-// all one part.
+// Returns each member's bytes: within an allgather's output, or a reducescatter's input. Other
+// tensors are all one part.
 std::vector<Range> Planner::parts_of(const Tensor& tensor) const {
   const TensorSpec& spec = spec_of(tensor);
   if (traits_.kind == OpKind::allgather) {
-    return end_to_end(members(), [&](size_t group_rank) {
-      return tensor.op->rows_by_member[group_rank][tensor.index] * spec.row_bytes();
+    return end_to_end(members(), [&](size_t peer) {
+      return tensor.op->rows_by_member[peer][tensor.index] * spec.row_bytes();
     });
   }
   if (traits_.kind == OpKind::reducescatter) {
-    return end_to_end(members(), [&](size_t group_rank) {
-      return part_of(spec.rows(), members(), group_rank).size() * spec.row_bytes();
+    return end_to_end(members(), [&](size_t peer) {
+      return part_of(spec.rows(), members(), peer).size() * spec.row_bytes();
     });
   }
   return {{0, spec.bytes()}};
 }
 
-// At most this much, if each part is padded to the longest.
+// Returns an upper bound, for which each part is padded to the longest.
 size_t Planner::packed_bytes(const Tensor& tensor) const {
   const std::vector<Range> parts = parts_of(tensor);
   return parts.size() * padded(longest(parts));
 }
 
-void Planner::call(Function function, const void* input, void* output, size_t bytes,
-                   int group_rank) {
+void Planner::call(Function function, const void* input, void* output, size_t bytes, int peer) {
   if (bytes == 0) return;
   // Sends and receives can only make progress together.
   const bool splits = traits_.kind != OpKind::alltoall;
@@ -145,7 +144,7 @@ void Planner::call(Function function, const void* input, void* output, size_t by
   }
   const DType dtype = traits_.reduce_spec.dtype;
   const size_t count = bytes / size_of(dtype) * (is_complex(dtype) ? 2 : 1);
-  step_.groups.back().push_back({function, input, output, count, group_rank, *nccl_type_of(dtype),
+  step_.groups.back().push_back({function, input, output, count, peer, *nccl_type_of(dtype),
                                  reduction_of(traits_.reduce_spec)});
 }
 
@@ -178,7 +177,7 @@ void Planner::plan(std::span<const Tensor> tensors) {
   for (const std::vector<Tensor>& bucket : buckets) {
     if (bucket.size() == 1 && are_equal(parts_of(bucket[0]))) {
       direct.push_back(bucket[0]);
-    } else if (traits_.kind == OpKind::allreduce || traits_.kind == OpKind::broadcast) {
+    } else if (works_in_place(traits_.kind)) {
       pack_whole(bucket);
     } else {
       pack_by_member(bucket);
@@ -226,27 +225,27 @@ void Planner::pack_whole(std::span<const Tensor> tensors) {
 }
 
 // The workspace has a segment for each member, all of one length, which holds that member's part of
-// every tensor. Of each part, only the bytes within `window` go.
+// every tensor. Of each part, only the bytes within `part_range` go.
 void Planner::pack_by_member(std::span<const Tensor> tensors, Range part_range) {
   std::vector<std::vector<Range>> parts;
   std::vector<size_t> used(members());
   for (const Tensor& tensor : tensors) {
     parts.push_back(parts_of(tensor));
-    for (size_t group_rank = 0; group_rank < members(); ++group_rank) {
-      Range& part = parts.back()[group_rank];
+    for (size_t peer = 0; peer < members(); ++peer) {
+      Range& part = parts.back()[peer];
       part = {part.begin + std::min(part_range.begin, part.size()),
               part.begin + std::min(part_range.end, part.size())};
-      used[group_rank] += padded(part.size());
+      used[peer] += padded(part.size());
     }
   }
   const size_t segment = std::ranges::max(used);
   std::byte* const packed = runner_.workspace(segment * members());
   const bool gathers = traits_.kind == OpKind::allgather;
-  for (size_t group_rank = 0; group_rank < members(); ++group_rank) {
-    const bool mine = std::cmp_equal(group_rank, route_.my_group_rank);
-    std::byte* place = packed + group_rank * segment;
+  for (size_t peer = 0; peer < members(); ++peer) {
+    const bool mine = std::cmp_equal(peer, route_.my_group_rank);
+    std::byte* place = packed + peer * segment;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const Range part = parts[i][group_rank];
+      const Range part = parts[i][peer];
       if (part.size() == 0) continue;
       const std::byte* const input = tensors[i].input + (gathers ? part_range.begin : part.begin);
       std::byte* const output = tensors[i].output + (gathers ? part.begin : part_range.begin);
@@ -297,10 +296,9 @@ void Planner::add_reducescatter(const Tensor& tensor) {
   if (are_equal(parts)) {
     call(Function::reduce_scatter, tensor.input, tensor.output, parts[0].size());
   } else {
-    for (int group_rank = 0; std::cmp_less(group_rank, members()); ++group_rank) {
-      call(Function::reduce, tensor.input + parts[group_rank].begin,
-           group_rank == route_.my_group_rank ? tensor.output : nullptr, parts[group_rank].size(),
-           group_rank);
+    for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
+      call(Function::reduce, tensor.input + parts[peer].begin,
+           peer == route_.my_group_rank ? tensor.output : nullptr, parts[peer].size(), peer);
     }
   }
   step_.after.push_back({tensor.output, tensor.output, parts[route_.my_group_rank].size()});
@@ -311,10 +309,10 @@ void Planner::add_allgather(const Tensor& tensor) {
   if (are_equal(parts)) {
     return call(Function::all_gather, tensor.input, tensor.output, parts[0].size());
   }
-  for (int group_rank = 0; std::cmp_less(group_rank, members()); ++group_rank) {
-    std::byte* const place = tensor.output + parts[group_rank].begin;
-    call(Function::broadcast, group_rank == route_.my_group_rank ? tensor.input : place, place,
-         parts[group_rank].size(), group_rank);
+  for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
+    std::byte* const place = tensor.output + parts[peer].begin;
+    call(Function::broadcast, peer == route_.my_group_rank ? tensor.input : place, place,
+         parts[peer].size(), peer);
   }
 }
 
@@ -323,7 +321,7 @@ void Planner::plan_alltoall(const Tensor& tensor) {
   const auto blocks_of = [&](const std::vector<int64_t>& rows) {
     return end_to_end(members(), [&](size_t i) { return rows[i] * spec_of(tensor).row_bytes(); });
   };
-  const std::vector<Range> sent = blocks_of(tensor.op->request.numbers);
+  const std::vector<Range> sent = blocks_of(tensor.op->request.splits);
   const std::vector<Range> got = blocks_of(tensor.op->received_splits);
   for (int peer = 0; std::cmp_less(peer, members()); ++peer) {
     const std::byte* const input = tensor.input + sent[peer].begin;

@@ -1,4 +1,4 @@
-// Turns a round's operations into NCCL calls, and the moves around them.
+// Turns a round's operations into NCCL calls, and the copies around them.
 //
 // Small tensors of one kind are packed into a workspace and travel in one call. Large ones travel
 // from and to where they are, as one group of calls. Every member must arrive at the same calls in
@@ -22,7 +22,7 @@ struct Tensor {
   std::byte* output = nullptr;
 };
 
-// Its parts run in the order in which they are listed.
+// The parts of a step run in the order in which they are listed.
 struct PlanStep {
   DType dtype = DType::uint8;
   ReduceOp op = ReduceOp::sum;
@@ -39,14 +39,14 @@ struct PlanStep {
 class PlanRunner {
  public:
   virtual ~PlanRunner() = default;
-  // Device memory for the next step only. It is the same memory each time, if that is large enough.
+  // Returns device memory for the next step only. The same memory is reused if it is large enough.
   virtual std::byte* workspace(size_t bytes) = 0;
-  // Device memory that no other step uses.
+  // Returns device memory that no other step uses.
   virtual std::byte* temporary(size_t bytes) = 0;
   virtual void run(PlanStep step) = 0;
 };
 
-// The route's abilities must find no obstacle in any of the operations.
+// No operation may have a fallback reason on this route.
 void run_plan(const Route& route, std::span<const Tensor> tensors, PlanRunner& runner);
 
 }  // namespace hvd::gpu

@@ -63,7 +63,7 @@ std::string nccl_problem_of(std::span<const RankCapabilities> ranks) {
   return "";
 }
 
-// The first member sends its id or its excuse, so that all fail alike.
+// The first member sends its id or its error, so that all fail alike.
 UniqueId exchange_unique_id(HostCollectives& set) {
   UniqueId id{};
   std::string problem;

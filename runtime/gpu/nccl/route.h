@@ -32,7 +32,7 @@ struct Capabilities {
   size_t fusion_bytes = 0;
 
   static Capabilities of(std::span<const RankCapabilities> ranks);
-  // Why the request must go through the host, or "".
+  // Returns why the request must go through the host, or "".
   [[nodiscard]] std::string fallback_reason(const Request& request) const;
 };
 
@@ -45,11 +45,11 @@ struct Route {
   std::shared_ptr<Communicator> communicator;  // Null for one member, or if NCCL cannot be used.
 };
 
-// Collective. `gpu` is null on a rank that has joined without ever naming one. The result is then
-// null on all members, who should go through the host and ask again next time.
+// This is collective. `gpu` is null on a rank that has joined without ever naming one. The result
+// is then null on all members, who should go through the host and ask again next time.
 std::shared_ptr<const Route> agree_on_route(HostCollectives& set, Gpu* gpu, size_t fusion_bytes);
 
-// NCCL's type for reducing elements of `dtype`; complex numbers are pairs of it.
+// Returns nCCL's type for reducing elements of `dtype`; complex numbers are pairs of it.
 std::optional<NcclType> nccl_type_of(DType dtype);
 
 }  // namespace hvd::gpu

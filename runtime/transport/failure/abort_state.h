@@ -8,11 +8,11 @@
 
 namespace hvd {
 
-// News that a team is coming to its end.
+// Says that a process group is coming to its end.
 //
-// All members go through the same numbered steps: rounds of agreement and batches of data. A rank
-// that has finished a step has sent all that the others need for it. So its departure dooms only
-// later steps, and a rank that exits after its last operation costs the others nothing.
+// All members give their rounds and batches the same sequence numbers. A rank that has finished one
+// has sent all that the others need for it. So its departure fails only later ones, and a rank that
+// exits after its last operation costs the others nothing.
 struct AbortNotice {
   static constexpr uint64_t kUnknownSequence = UINT64_MAX;
 
@@ -22,25 +22,37 @@ struct AbortNotice {
   std::string reason;
 };
 
-// Decides from the endings heard so far whether a wait can still end well.
+// Decides from the notices received so far whether a wait can still end well.
 class AbortState {
  public:
   // When nobody knows how far a dead rank got, data already on its way has this long to arrive.
   static constexpr std::chrono::milliseconds kUnknownSequenceGrace{50};
 
-  // `patience` bounds the waits of good steps after an ending, because from then on news of a
-  // further death may not get through.
+  // After a notice, `timeout` bounds even the waits that could still end well, because the notice
+  // of a further death may no longer get through.
   explicit AbortState(Duration timeout) : timeout_(timeout) {}
 
-  // False if it changes nothing, so that nobody else needs to hear it.
-  bool add(const AbortNotice& notice, Time now);
+  // Returns false if it changes nothing, so that nobody else needs to hear it.
+  bool add(const AbortNotice& notice, Time now) {
+    std::optional<Received>& slot =
+        notice.last_good_sequence == AbortNotice::kUnknownSequence ? unknown_ : earliest_;
+    if (slot && slot->notice.last_good_sequence <= notice.last_good_sequence) return false;
+    slot = Received{notice, now};
+    return true;
+  }
 
   struct Deadline {
     Time give_up_at = kNever;
     const AbortNotice* notice = nullptr;
   };
-  // For a wait in `step` that has seen no progress since `since`.
-  [[nodiscard]] Deadline deadline_for(uint64_t sequence, Time since) const;
+  // The wait belongs to `sequence`, and has seen no progress since `since`.
+  [[nodiscard]] Deadline deadline_for(uint64_t sequence, Time since) const {
+    if (earliest_ && sequence > earliest_->notice.last_good_sequence)
+      return {Time{}, &earliest_->notice};
+    if (unknown_) return {std::max(since, unknown_->at) + kUnknownSequenceGrace, &unknown_->notice};
+    if (earliest_) return {std::max(since, earliest_->at) + timeout_, &earliest_->notice};
+    return {};
+  }
 
  private:
   struct Received {

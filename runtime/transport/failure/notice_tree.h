@@ -8,16 +8,16 @@
 
 namespace hvd {
 
-// A spanning tree over a team that carries no data, only news that must reach ranks which are not
-// in any operation: a call to a round, or an ending. A rank's death closes its links, and each part
-// of the broken tree borders on it, so everyone hears. All state is under the reactor's lock.
+// A spanning tree over a process group. It carries no data, only notices that must reach ranks
+// which are in no operation: wake-ups and aborts. A rank's death closes its links, and each part of
+// the broken tree borders on it, so every rank is told. All state is under the reactor's lock.
 class NoticeTree {
  public:
-  // The first two return whether the news was new, and so is passed on.
+  // The first two return whether the notice was new, and so is passed on.
   struct Listener {
     std::function<bool(uint64_t round)> on_wake_up;
     std::function<bool(const AbortNotice&)> on_abort_notice;
-    // The ending that a neighbour's vanishing amounts to. `error` is as in IoResult.
+    // Returns the notice that a neighbour's closed link amounts to. `error` is as in IoResult.
     std::function<AbortNotice(int group_rank, int error)> on_disconnect;
   };
 
@@ -34,7 +34,7 @@ class NoticeTree {
   // These tell this rank's own listener too.
   void send_wake_up(uint64_t round) { send_wake_up(round, nullptr); }
   void announce(const AbortNotice& notice) { announce(notice, nullptr); }
-  // Tells the neighbours, news or not, so that they do not take what follows for a death.
+  // Always tells the neighbours, so that they do not take the closing of the links for a death.
   void leave(const AbortNotice& notice);
 
  private:

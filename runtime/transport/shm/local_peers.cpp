@@ -6,7 +6,7 @@
 namespace hvd {
 namespace {
 
-// Not FUTEX_PRIVATE, and not std::atomic::wait: the word is shared between processes.
+// The word is shared between processes, so neither FUTEX_PRIVATE nor std::atomic::wait will do.
 void futex_wait(std::atomic<uint32_t>& word, uint32_t expected, Time deadline) {
   // The steady clock is CLOCK_MONOTONIC, which this operation's absolute timeout uses.
   const auto nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();

@@ -11,12 +11,12 @@
 namespace hvd {
 namespace {
 
-// Cells shrink in large teams, to keep a round's messages within about this much. But a
+// Mailboxes shrink in large groups, to keep a round's messages within about this much. But a
 // request that is cut across rounds has to be parsed once for each member, so a large group's fits.
 constexpr size_t kAllMailboxesBytes = size_t{4} << 20;
 constexpr size_t kMinMailboxBytes = size_t{2} << 10;
-// Room in each of a reduction's slots for some elements for every lane and node. A gathering
-// needs some lines for every member besides.
+// Each slot of a reduction needs room for some elements for every channel and node. An allgather
+// needs some cache lines for every member besides.
 constexpr size_t kMinNetworkStagingBytesPerNode = size_t{16} << 10;
 
 }  // namespace

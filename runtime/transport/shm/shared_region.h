@@ -19,23 +19,23 @@ static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics are shared be
 // Plain data passes between ranks only through `barriers`, `relayed_round` and Mailbox::round: each
 // has one writer, only grows, and is stored with release and loaded with acquire. That covers a
 // buffer's reuse too, since its readers pass one of them before it is written again. Fences order
-// no data; they only keep a wake-up from being lost (see ProcessGroup::wake). `vote` and the
+// no data; they only keep a wake-up from being lost (see LocalPeers::wake). `barrier_value` and the
 // resetting of `chunks_taken` are ordered by a barrier. `processor` and `on_network` are hints.
 struct RankFlags {
   enum Sleep : uint32_t { awake, on_futex, on_poll };
 
   alignas(kLineBytes) std::atomic<uint32_t> sleep;
-  std::atomic<int> processor;  // One more than that on which it last drove, or 0.
+  std::atomic<int> processor;  // One more than the one that it last ran on, or 0.
   // The local barriers that the rank has reached.
   alignas(kLineBytes) std::atomic<uint64_t> barriers;
   std::atomic<bool> barrier_value;  // For LocalPeers::barrier_and.
-  // How many chunks of its share of an DirectReduction have been taken, by any rank.
+  // Any rank counts here the chunks that it takes of this rank's part in allreduce_direct.
   alignas(kLineBytes) std::atomic<uint64_t> chunks_taken;
-  // The steps that it has finished (see AbortNotice). Others read this only after its death.
+  // The last sequence number that the rank finished. Others read this only after its death.
   alignas(kLineBytes) std::atomic<uint64_t> sequence;
-  // Whether it is in a transfer with another node, and so is not itself what others wait for.
+  // The rank is in a transfer with another node, and so is not itself what others wait for.
   alignas(kLineBytes) std::atomic<bool> on_network;
-  // The leader's only: the latest round whose messages from other nodes are on the board.
+  // Only the leader sets this, to the latest round whose GatheredMessages are complete.
   alignas(kLineBytes) std::atomic<uint64_t> relayed_round;
 };
 
@@ -59,12 +59,13 @@ struct GatheredMessages {
   char* texts;
 };
 
-// The memory that one node's members of a team share: their seats, two cells each, a digest, and a
-// window and a ring for data. Its size does not depend on any tensor's. It is a memfd, which is
-// outside /dev/shm's limit, takes room only where it is written, and leaves nothing behind.
+// The memory that a process group's ranks share on one node: their flags, two mailboxes each, the
+// gathered messages, and the staging buffers. Its size does not depend on any tensor's. It is a
+// memfd, which is outside /dev/shm's limit, takes room only where written, and leaves nothing
+// behind.
 class SharedRegion {
  public:
-  // The leader creates it, zeroed, and everyone maps it.
+  // The leader creates the memory, zeroed, and every rank maps it.
   static Descriptor create(const Layout& layout, const Settings& settings);
   SharedRegion(const Descriptor& memory, const Layout& layout, const Settings& settings);
   SharedRegion(const SharedRegion&) = delete;
@@ -78,17 +79,17 @@ class SharedRegion {
     const size_t index = static_cast<size_t>(local_index) * 2 + round % 2;
     return *reinterpret_cast<Mailbox*>(base_ + offsets_.mailboxes + index * offsets_.mailbox_bytes);
   }
-  // The same on every node.
+  // The capacity is the same on every node.
   [[nodiscard]] size_t mailbox_capacity() const { return offsets_.mailbox_bytes - sizeof(Mailbox); }
-  // Only where there are several nodes.
+  // This exists only where there are several nodes.
   [[nodiscard]] GatheredMessages gathered() const {
     return {reinterpret_cast<bool*>(base_ + offsets_.gathered),
             reinterpret_cast<GatheredMessages::Location*>(base_ + offsets_.gathered + kLineBytes),
             reinterpret_cast<char*>(base_ + offsets_.texts)};
   }
-  // Holds 2 * (local size + 1) local chunks.
+  // The staging buffer holds 2 * (local size + 1) chunks of the largest size.
   [[nodiscard]] std::byte* staging() const { return base_ + offsets_.staging; }
-  // For data that crosses the network; empty on one node. Claiming the window claims it too.
+  // This buffer is for data that crosses the network, and is claimed together with the other.
   [[nodiscard]] std::span<std::byte> network_staging() const {
     return {base_ + offsets_.network_staging, base_ + offsets_.total};
   }

@@ -20,7 +20,7 @@ void Acceptor::listen(Fd listener, bool is_unix) {
   reactor_.watch(fd, [this, fd, is_unix] { accept(fd, is_unix); });
 }
 
-void Acceptor::expect_callers(size_t count) {
+void Acceptor::expect_clients(size_t count) {
   const auto guard = reactor_.lock();
   max_unverified_ = std::max(max_unverified_, count);
 }
@@ -47,31 +47,28 @@ void Acceptor::accept(int listener, bool is_unix) {
   }
 }
 
-// The call that had to make room may have been a rank's, which cannot know why it failed.
+// The dropped connection may have been a rank's, which cannot know why it failed.
 void Acceptor::warn_of_exhaustion() {
   if (std::exchange(has_warned_, true)) return;
-  log(LogLevel::warning, "hung up on a caller, because too many files are open (see ulimit -n)");
+  log(LogLevel::warning,
+      "dropped a new connection, because too many files are open (see ulimit -n)");
 }
 
 void Acceptor::advance(IncomingRef incoming) {
-  // Never more than the handshake: what follows it is for the link's owner.
-  const size_t expected =
-      incoming->said_hello ? Handshake::kClientProofBytes : Handshake::kNonceBytes;
-  if (receive_some(incoming->socket, incoming->inbox, expected - incoming->inbox.size()).error !=
-      0) {
-    return drop(incoming);
-  }
-  if (incoming->inbox.size() < expected) return;
-  if (!incoming->said_hello) {
-    incoming->said_hello = true;
-    const std::string answer = incoming->handshake.server_hello(std::exchange(incoming->inbox, {}));
-    if (send_some(incoming->socket, answer).bytes != answer.size()) drop(incoming);
+  auto& [socket, handshake, said_hello, inbox] = *incoming;
+  // Never read past the handshake: what follows it is for the link's owner.
+  const size_t expected = said_hello ? Handshake::kClientProofBytes : Handshake::kNonceBytes;
+  if (receive_some(socket, inbox, expected - inbox.size()).error != 0) return drop(incoming);
+  if (inbox.size() < expected) return;
+  if (!std::exchange(said_hello, true)) {
+    const std::string answer = handshake.server_hello(std::exchange(inbox, {}));
+    if (send_some(socket, answer).bytes != answer.size()) drop(incoming);
     return;
   }
-  reactor_.unwatch(incoming->socket.get());
-  if (const auto link = incoming->handshake.verify(incoming->inbox)) {
+  reactor_.unwatch(socket.get());
+  if (const auto link = handshake.verify(inbox)) {
     const std::lock_guard lock(mutex_);
-    verified_[*link] = std::move(incoming->socket);
+    verified_[*link] = std::move(socket);
     changed_.notify_all();
   }
   incoming_.erase(incoming);

@@ -13,18 +13,18 @@
 
 namespace hvd {
 
-// Answers other ranks' calls on the reactor's thread, whatever this rank is doing, and holds each
-// proved connection until it is asked for. So dialling never waits for the peer's progress.
+// Accepts other ranks' connections on the reactor's thread, whatever this rank is doing, and holds
+// each verified one until it is asked for. So dialling never waits for the peer's progress.
 class Acceptor {
  public:
-  // `identity` is the answerer's side of a handshake that has not begun.
+  // `identity` is the server's side of a handshake that has not begun.
   Acceptor(Reactor& reactor, Handshake identity)
       : reactor_(reactor), identity_(std::move(identity)) {}
   ~Acceptor();
 
   void listen(Fd listener, bool is_unix);
-  // That many ranks may call at the same moment.
-  void expect_callers(size_t count);
+  // That many ranks may dial at the same moment.
+  void expect_clients(size_t count);
   Descriptor await(const LinkId& link, const CancelCheck& check_cancel);
 
  private:
@@ -43,9 +43,9 @@ class Acceptor {
 
   Reactor& reactor_;
   const Handshake identity_;
-  // Under the reactor's lock.
+  // These are under the reactor's lock.
   std::vector<Descriptor> listeners_;
-  std::list<Incoming> incoming_;  // Not yet proved, oldest first.
+  std::list<Incoming> incoming_;  // Not yet verified, oldest first.
   // Strangers that connect and stay silent can hold this many descriptors, and no more.
   size_t max_unverified_ = 300;
   bool has_warned_ = false;

@@ -9,8 +9,8 @@
 
 namespace hvd {
 
-// The peer's addresses in the order worth trying: those on one of our subnets first, and IPv4
-// before IPv6. One that we hold too, such as a container bridge's, would lead back here.
+// Returns the peer's addresses in the order worth trying: those on one of our subnets first, and
+// IPv4 before IPv6. One that we hold too, such as a container bridge's, would lead back here.
 std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
                                            std::span<const InterfaceAddress> mine);
 

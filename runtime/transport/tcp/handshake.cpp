@@ -1,6 +1,5 @@
 #include "runtime/transport/tcp/handshake.h"
 
-#include <cstring>
 #include <type_traits>
 
 #include "common/random.h"
@@ -12,7 +11,7 @@ namespace {
 
 static_assert(std::has_unique_object_representations_v<LinkId>, "it is sent as its bytes");
 
-// Takes the same time wherever the two differ.
+// The comparison takes the same time wherever the two differ.
 bool same_proof(std::string_view a, std::string_view b) {
   unsigned difference = a.size() == b.size() ? 0 : 1;
   for (size_t i = 0; i < a.size() && i < b.size(); ++i)

@@ -37,11 +37,11 @@ class Handshake {
   Handshake(std::string secret, uint64_t generation, int server)
       : secret_(std::move(secret)), generation_(generation), server_(server) {}
 
-  // The caller's two steps. The second gives nothing if the answer is not the answerer's.
+  // The client calls these two. The second returns nothing if the hello is not the right server's.
   std::string client_hello();
   std::optional<std::string> client_proof(std::string_view server_hello, const LinkId& link);
 
-  // The answerer's two steps. The second gives nothing if the claim is not proved.
+  // The server calls these two. The second returns nothing if the proof is wrong.
   std::string server_hello(std::string_view client_hello);
   [[nodiscard]] std::optional<LinkId> verify(std::string_view client_proof) const;
 

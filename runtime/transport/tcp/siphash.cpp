@@ -2,12 +2,11 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 
 namespace hvd {
 namespace {
 
-// Up to eight bytes, little-endian.
+// Returns up to eight bytes, little-endian.
 uint64_t word_of(std::string_view bytes) {
   uint64_t word = 0;
   bytes.copy(reinterpret_cast<char*>(&word), sizeof word);

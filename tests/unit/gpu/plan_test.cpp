@@ -156,7 +156,7 @@ TEST_CASE("a reducescatter that is scaled first needs no more memory than the wo
   CHECK(scaled == 2 * kRows);
 }
 
-TEST_CASE("batches run in the order of the turns, whichever comes first") {
+TEST_CASE("batches run in the order of the grants, whichever comes first") {
   LaunchQueue queue;
   const BatchPtr first = batch_of(1);
   const BatchPtr second = batch_of(2);
@@ -173,7 +173,7 @@ TEST_CASE("batches run in the order of the turns, whichever comes first") {
   CHECK(!queue.has_grants());
 }
 
-TEST_CASE("at the end only what has both a turn and a batch is left") {
+TEST_CASE("at the end only what has both a grant and a batch is left") {
   LaunchQueue queue;
   const BatchPtr granted = batch_of(2);
   const BatchPtr surplus = batch_of(2);

@@ -70,7 +70,7 @@ TEST_CASE("two ranks reduce a group of many chunks, wherever its tensors end") {
   }
 }
 
-TEST_CASE("large tensors cross hosts in several lanes and blocks") {
+TEST_CASE("large tensors cross hosts in several channels and blocks") {
   const Placement placement{0, 0, 1, 1, 1, 2, 2};
   const size_t count = 700'001;
   const std::vector<float> expected = sum_in_order(placement, count);
@@ -105,7 +105,7 @@ TEST_CASE("names match in any order and from any thread, and fusion changes no b
   });
 }
 
-TEST_CASE("a group mixes dtypes, and its request may be longer than a cell") {
+TEST_CASE("a group mixes dtypes, and its request may be longer than a mailbox") {
   on_every_placement([](const Rank& me, const Placement&) {
     std::vector<std::vector<int64_t>> integers(300, {INT64_MAX - me.rank, -1 - (me.rank & 1)});
     std::vector<double> reals{me.rank * 2.0};

@@ -146,9 +146,9 @@ TEST_CASE("nobody waits for the connection of a rank that left while a set was b
           // It agrees to the set, and goes no further.
           const auto op = std::make_shared<Operation>();
           op->request = {
-              .kind = OpKind::change_sets, .name = "process_set.change", .numbers = {0, 2}};
+              .kind = OpKind::change_sets, .name = "process_set.change", .set_change = {{0, 2}}};
           const auto everyone = me.runtime.member_set(0);
-          me.runtime.submit(*everyone, op, false, true);
+          me.runtime.submit(*everyone, op, false, WaitHint::next);
           return Pending{op, everyone->engine}.finish();
         }
         try {

@@ -63,7 +63,8 @@ Pending Rank::submit(OpKind kind, const std::vector<Tensor>& tensors,
   const auto op = std::make_shared<Operation>();
   const bool numbered =
       describe_operation(*op, kind, described.data(), described.size(), given, *set);
-  runtime.submit(*set, op, numbered, (given.flags & HVD_FLAG_WAIT_FOLLOWS) != 0);
+  const bool wait_follows = (given.flags & HVD_FLAG_WAIT_FOLLOWS) != 0;
+  runtime.submit(*set, op, numbered, wait_follows ? WaitHint::next : WaitHint::later);
   return {op, set->engine};
 }
 

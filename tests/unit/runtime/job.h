@@ -1,5 +1,5 @@
 // Whole jobs inside a test: each rank is a thread or a process with its own Runtime, and they talk
-// through real shared memory and real TCP on loopback. Only the rendezvous is the test's.
+// through real shared memory and real TCP on loopback. Only the bootstrap is the test's.
 #pragma once
 
 #include <functional>
@@ -72,7 +72,7 @@ struct Rank {
   void barrier() const { submit(OpKind::barrier, {}, options(nullptr)).finish(); }
 };
 
-// Chunks and cells so small that a few kilobytes take every long path.
+// Chunks and mailboxes so small that a few kilobytes take every long path.
 Settings tiny_settings();
 
 // Adjusts one rank's settings.

@@ -76,9 +76,9 @@ TEST_CASE("allgather may differ in dimension 0 only") {
 }
 
 TEST_CASE("what all hear of an alltoall does not grow with its splits") {
-  Request few{.kind = OpKind::alltoall, .name = "t", .numbers = {9, 2}};
+  Request few{.kind = OpKind::alltoall, .name = "t", .splits = {9, 2}};
   Request many = few;
-  many.numbers.resize(4096, 5);
+  many.splits.resize(4096, 5);
   std::string small, large;
   few.encode(small);
   many.encode(large);

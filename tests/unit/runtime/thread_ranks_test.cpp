@@ -6,7 +6,7 @@ using namespace hvd;
 using namespace hvd::testing;
 
 // Hidden. Under ThreadSanitizer CTest runs it, and expects a report.
-TEST_CASE("two ranks write to one byte of their window", "[.][race]") {
+TEST_CASE("two ranks write to one byte of their staging buffer", "[.][race]") {
   const Layout layout(PeerTable{.by_rank = {{}, {}}}, {0, 1});
   const Descriptor memory = SharedRegion::create(layout, Settings());
   const SharedRegion segments[] = {{memory, layout, Settings()}, {memory, layout, Settings()}};

@@ -2,9 +2,11 @@
 
 #include <numeric>
 
+#include "common/address_race.h"
 #include "common/tcp.h"
 #include "runtime/bootstrap/allgather.h"
 #include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/collectives/algorithms.h"
 #include "runtime/transport/failure/abort_state.h"
 #include "runtime/transport/tcp/acceptor.h"
 #include "runtime/transport/tcp/dialer.h"
@@ -26,14 +28,14 @@ CancelCheck deadline(Duration timeout = 30s) {
   };
 }
 
-// Rank 1 of a job of two, listening on loopback, and the directory of rank 0.
-struct Callee {
+// Rank 1 of a job of two, listening on loopback, and the peer table of rank 0.
+struct Server {
   PeerTable peer_table{0, 7, "0123456789abcdef", {{0, "a"}, {1, "b", "", true}}};
   Reactor reactor;
   Acceptor acceptor{reactor, Handshake(peer_table.secret, peer_table.generation, 1)};
   LinkId link{0, LinkPurpose::data, 0};
 
-  Callee() {
+  Server() {
     Fd listener = open_tcp_listener(true, 0, 0);
     peer_table.by_rank[1].port = bound_port(listener.get());
     acceptor.listen(std::move(listener), false);
@@ -52,10 +54,10 @@ TEST_CASE("SipHash gives its authors' test vectors") {
 }
 
 TEST_CASE("a rank with the secret gets its link, and nothing sent after the handshake is lost") {
-  Callee callee;
-  const Descriptor client = callee.call();
+  Server peer;
+  const Descriptor client = peer.call();
   send_all(client, "hello", deadline());
-  const Descriptor server = callee.acceptor.await(callee.link, deadline());
+  const Descriptor server = peer.acceptor.await(peer.link, deadline());
   std::string received;
   wait_for_socket(server, POLLIN, deadline());
   receive_some(server, received);
@@ -63,22 +65,22 @@ TEST_CASE("a rank with the secret gets its link, and nothing sent after the hand
 }
 
 TEST_CASE("another job or generation is not taken for the peer") {
-  Callee callee;
+  Server peer;
   SECTION("secret") {
-    callee.peer_table.secret[0] = 'x';
+    peer.peer_table.secret[0] = 'x';
   }
   SECTION("generation") {
-    callee.peer_table.generation = 6;
+    peer.peer_table.generation = 6;
   }
-  CHECK_THROWS_WITH(callee.call(), mentions("answered by something else"));
+  CHECK_THROWS_WITH(peer.call(), mentions("answered by something else"));
 }
 
-TEST_CASE("a caller without a proof is hung up on, and disturbs nobody") {
-  Callee callee;
-  const Descriptor stranger(start_connecting(ip("127.0.0.1"), callee.peer_table.by_rank[1].port),
+TEST_CASE("a client without a proof is dropped, and disturbs nobody") {
+  Server peer;
+  const Descriptor stranger(start_connecting(ip("127.0.0.1"), peer.peer_table.by_rank[1].port),
                             "connect");
   wait_for_socket(stranger, POLLOUT, deadline());
-  // A nonce and a claim of zeros, which would be a valid link id.
+  // A nonce and a proof of zeros, which would be a valid link id.
   send_all(stranger, std::string(Handshake::kNonceBytes + Handshake::kClientProofBytes, '\0'),
            deadline());
   std::string received;
@@ -86,8 +88,40 @@ TEST_CASE("a caller without a proof is hung up on, and disturbs nobody") {
     wait_for_socket(stranger, POLLIN, deadline());
   } while (receive_some(stranger, received).error == 0);
   CHECK(received.size() == Handshake::kServerHelloBytes);
-  CHECK_THROWS(callee.acceptor.await(LinkId{0, LinkPurpose::notices, 0}, deadline(0s)));
-  CHECK(callee.call());
+  CHECK_THROWS(peer.acceptor.await(LinkId{0, LinkPurpose::notices, 0}, deadline(0s)));
+  CHECK(peer.call());
+}
+
+TEST_CASE("an address gets its head start, unless it fails first") {
+  AddressRace race(3, 1h);
+  std::vector<size_t> started;
+  const auto start = [&](size_t attempt) {
+    started.push_back(attempt);
+    if (attempt == 0) fail(ErrorKind::system, "no route");
+  };
+  race.start_due(start);
+  CHECK(started == std::vector<size_t>{0, 1});
+  race.end(1, "refused");
+  CHECK_FALSE(race.all_ended());
+  race.start_due(start);
+  CHECK(join(race.report({"a", "b", "c"})) == "a: no route, b: refused, c: no answer");
+  race.end(2);
+  CHECK(race.all_ended());
+}
+
+TEST_CASE("the table chooses an algorithm by size and shape") {
+  const auto allreduce = [](CallShape shape) { return choose_algorithm(OpKind::allreduce, shape); };
+  CHECK(allreduce({.bytes = 65536, .ranks = 2, .nodes = 2}) == &allreduce_recursive_doubling);
+  CHECK(allreduce({.bytes = 65537, .ranks = 4, .nodes = 2, .is_mapped = true}) ==
+        &allreduce_rabenseifner);
+  CHECK(allreduce({.ranks = 2, .is_mapped = true}) == &allreduce_direct);
+  CHECK(allreduce({.ranks = 2}) == &allreduce_two_ranks);
+  CHECK(allreduce({.ranks = 2, .stores_verbatim = false}) == &allreduce_staged);
+  CHECK(allreduce({.ranks = 3}) == &allreduce_staged);
+  const auto allgather = [](CallShape shape) { return choose_algorithm(OpKind::allgather, shape); };
+  CHECK(allgather({.ranks = 2, .contributors = 2}) == &allgather_two_ranks);
+  CHECK(allgather({.ranks = 2, .contributors = 1}) == &allgather_staged);
+  CHECK(allgather({.ranks = 2, .nodes = 2, .contributors = 2}) == &allgather_staged);
 }
 
 TEST_CASE("addresses on a shared subnet come first, and our own are never tried") {
@@ -98,7 +132,8 @@ TEST_CASE("addresses on a shared subnet come first, and our own are never tried"
         std::vector{ip("10.1.0.2"), ip("fd00::2"), ip("192.0.2.9")});
 }
 
-TEST_CASE("a departure dooms later steps at once, and earlier ones only after a long wait") {
+TEST_CASE(
+    "a departure fails later sequence numbers at once, and earlier ones only after a long wait") {
   const Time now = Time{} + 1000s;
   AbortState abort_state(30s);
   CHECK(abort_state.deadline_for(1, now).give_up_at == kNever);
@@ -113,7 +148,7 @@ TEST_CASE("a departure dooms later steps at once, and earlier ones only after a 
   CHECK(abort_state.deadline_for(5, now).notice->reason == "died");
 }
 
-TEST_CASE("a rendezvous that leaves out a rank or a host is refused") {
+TEST_CASE("a bootstrap that leaves out a rank or a host is refused") {
   const auto only_mine = [](const std::string& mine, const CancelCheck&) {
     return std::vector{mine};
   };
