@@ -8,7 +8,6 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
 WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]
-RUNTIME = ["base", "kernels", "transport", "bootstrap", "collectives", "engine", "gpu", "api"]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
 CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]
@@ -31,11 +30,7 @@ MAY_INCLUDE = {
     "daemon/": ["common/", "proto/", "rpc/", "config/", "agent/"],
     **layers("launcher/", LAUNCHER, ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/"]),
     "cli/": ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/", "launcher/"],
-    **{
-        f"runtime/{layer}/": [*WORKER, *(f"runtime/{below}/" for below in RUNTIME[:height])]
-        + [C_API] * (layer == "api")
-        for height, layer in enumerate(RUNTIME)
-    },
+    "runtime/": WORKER,
     "python/native/": BINDING,
     "python/xla/": [*BINDING, "python/step_counts.h"],
     "python/tensorflow_bridge/": [
@@ -44,6 +39,37 @@ MAY_INCLUDE = {
         "common/text.h",
         "runtime/base/thread.h",
     ],
+}
+
+# The parts of runtime/. Each may include those of earlier rows, but not its neighbours.
+RUNTIME = [
+    ["base/"],
+    ["kernels/", "transport/peer_table."],
+    ["transport/layout.", "transport/link."],
+    ["transport/shm/", "transport/tcp/", "transport/failure/"],
+    ["transport/remote_peers.", "transport/control_links."],
+    ["transport/peers."],
+    ["transport/process_group.", "collectives/", "bootstrap/"],
+    ["engine/tracing/", "engine/request."],
+    ["engine/operation."],
+    ["engine/execution/", "engine/tracer.", "engine/name_table."],
+    ["engine/negotiation/"],
+    ["engine/"],
+    ["gpu/libraries/"],
+    ["gpu/device/"],
+    ["gpu/nccl/"],
+    ["gpu/", "include/"],
+    ["api/"],
+]
+RUNTIME_HEIGHTS = {f"runtime/{part}": height for height, row in enumerate(RUNTIME) for part in row}
+# Only these parts may include those two, so no collective sees them, even through another header.
+RUNTIME_USERS = {
+    "runtime/transport/tcp/": (
+        "runtime/transport/process_group.",
+        "runtime/bootstrap/",
+        "runtime/api/",
+    ),
+    "runtime/transport/failure/": ("runtime/transport/process_group.",),
 }
 
 # Each may import those of earlier rows, but not its neighbours.
@@ -70,6 +96,24 @@ def test_native_code_includes_only_the_layers_below_it():
             for header in re.findall(r'^#include "(.+/.+)"', path.read_text(), re.MULTILINE):
                 if not header.startswith((folder, *allowed)):
                     wrong.append(f"{path.relative_to(ROOT)} includes {header}")
+    assert not wrong
+
+
+def runtime_part(path: str) -> str:
+    parts = [part for part in RUNTIME_HEIGHTS if path.startswith(part)]
+    assert parts, f"{path} is in no layer"
+    return max(parts, key=len)
+
+
+def test_the_runtime_includes_only_the_parts_below_it() -> None:
+    wrong = []
+    for path in [*(ROOT / "runtime").rglob("*.h"), *(ROOT / "runtime").rglob("*.cpp")]:
+        user = runtime_part(str(path.relative_to(ROOT)))
+        for header in re.findall(r'^#include "(runtime/.+)"', path.read_text(), re.MULTILINE):
+            used = runtime_part(header)
+            is_below = RUNTIME_HEIGHTS[used] < RUNTIME_HEIGHTS[user]
+            if used != user and not (is_below and user in RUNTIME_USERS.get(used, [user])):
+                wrong.append(f"{path.relative_to(ROOT)} includes {header}")
     assert not wrong
 
 
