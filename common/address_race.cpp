@@ -1,14 +1,8 @@
 #include "common/address_race.h"
 
-#include <algorithm>
-
 #include "common/error.h"
 
 namespace hvd {
-
-bool AddressRace::any_running() const {
-  return std::ranges::any_of(attempts_, &Attempt::is_running);
-}
 
 void AddressRace::start_due(const std::function<void(size_t)>& start) {
   using std::chrono::steady_clock;

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <string>
@@ -40,7 +41,9 @@ class AddressRace {
     std::string problem = "no answer";
   };
 
-  [[nodiscard]] bool any_running() const;
+  [[nodiscard]] bool any_running() const {
+    return std::ranges::any_of(attempts_, &Attempt::is_running);
+  }
 
   std::vector<Attempt> attempts_;
   size_t started_ = 0;

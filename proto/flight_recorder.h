@@ -40,8 +40,9 @@ struct Entry {
   int64_t submitted_at;
   std::atomic<int64_t> ended_at;  // This is 0 while the operation is in flight.
   std::atomic<Wait> waits_for;
-  char name[96];  // It ends with a NUL.
+  char name[92];  // It ends with a NUL.
 };
+static_assert(sizeof(Entry) == 128, "an entry with a short name is written in one cache line");
 
 enum class Phase : uint32_t { before_init, in_init, running, shut_down };
 

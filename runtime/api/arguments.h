@@ -1,4 +1,4 @@
-// These functions turn the C API's structs into operations, and refuse what is plainly wrong.
+// Turns the C API's structs into operations, refusing whatever this rank alone can see is wrong.
 #pragma once
 
 #include <cstddef>

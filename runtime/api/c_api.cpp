@@ -1,5 +1,4 @@
 #include "runtime/api/arguments.h"
-#include "runtime/api/guarded.h"
 #include "runtime/api/interception.h"
 #include "runtime/api/process.h"
 #include "runtime/api/thread_state.h"
@@ -286,7 +285,7 @@ hvd_status hvd_copy_result(hvd_op* op, size_t index, void* destination, void* st
 
 void hvd_release(hvd_op* op) {
   if (op == nullptr || op->fork_count != process::fork_count()) return;
-  if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must drive it.
+  if (op->op->stage() == Stage::submitted) hvd_wait(op, 0);  // Someone must make progress.
   op->free_buffers();
   guarded([&] { ThreadState::current().recycle(std::move(op->op)); });
   delete op;

@@ -24,10 +24,6 @@ std::string signature_of(Request request) {
   return signature;
 }
 
-bool can_be_replayed(OpKind kind) {
-  return kind == OpKind::allreduce || kind == OpKind::broadcast || kind == OpKind::barrier;
-}
-
 // A GPU copy is ordered after the work on `stream`, and is over when this returns.
 void copy(const Operation& op, void* to, const void* from, size_t bytes, gpu::Stream stream) {
   if (bytes == 0) return;
@@ -73,7 +69,7 @@ void set(hvd_interceptor interceptor, void* context) {
 
 std::byte* intercept(Operation& op) {
   const std::string signature = signature_of(op.request);
-  const bool is_replayable = can_be_replayed(op.request.kind);
+  const bool is_replayable = works_in_place(op.request.kind) || op.request.kind == OpKind::barrier;
   hvd_interception call{};
   call.name = op.request.name.c_str();
   call.signature = signature.data();

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "runtime/api/guarded.h"
+#include "runtime/api/thread_state.h"
 #include "runtime/base/log.h"
-#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 namespace hvd::process {
 namespace {
@@ -114,7 +114,7 @@ void init(const hvd_init_options& options) {
   const Settings settings = Settings::from_environment();
   const BootstrapAllgather callers{
       "the caller", options.rank, options.size,
-      [options](const std::string& mine, const CancelCheck& /*checkpoint*/) {
+      [options](const std::string& mine, const CancelCheck& /*check_cancel*/) {
         return exchange_by_callback(options, mine);
       }};
   const BootstrapAllgather* const given = options.allgather != nullptr ? &callers : nullptr;
@@ -143,9 +143,8 @@ void init(const hvd_init_options& options) {
 void prepare_to_rejoin(frames::Holding holding) {
   std::unique_lock lock(state->mutex);
   state->holding = holding;
-  const std::shared_ptr<Runtime> current = state->runtime;
   lock.unlock();
-  if (current) current->bootstrap().announce_return();
+  if (const auto current = runtime_if_any()) current->bootstrap().announce_return();
 }
 
 void shutdown() {

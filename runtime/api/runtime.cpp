@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "runtime/base/log.h"
-#include "runtime/bootstrap/peer_discovery.h"
 #include "runtime/engine/negotiation/stall.h"
 #include "runtime/gpu/backend.h"
 
@@ -310,10 +309,6 @@ void Runtime::remove_process_set(int id) {
 
 void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
   if (peer_table_.rank == 0) timeline_.start(path, mark_cycles);
-}
-
-void Runtime::request_launch(uint64_t context_id) {
-  global_->engine->queue().request_launch(context_id);
 }
 
 void Runtime::launch_granted(uint64_t context_id) {

@@ -9,7 +9,6 @@
 
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/engine/engine.h"
-#include "runtime/transport/tcp/acceptor.h"
 
 namespace hvd {
 
@@ -66,7 +65,7 @@ class Runtime final : private EngineOwner {
   FlightRecorder& recorder() override { return recorder_; }
   Timeline& timeline() override { return timeline_; }
   DeviceBackend& device() override { return *device_; }
-  void request_launch(uint64_t context_id) override;
+  void request_launch(uint64_t id) override { global_->engine->queue().request_launch(id); }
   void launch_granted(uint64_t context_id) override;
   void on_abort_notice(const AbortNotice& notice) override;
   void blame(const AbortNotice& notice) override;

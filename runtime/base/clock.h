@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 
 namespace hvd {
 
@@ -38,5 +39,10 @@ inline int poll_timeout(Time deadline) {
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
   return static_cast<int>(std::clamp<long long>(left, 0, 1 << 30));
 }
+
+// A slow, blocking call runs this every kCancelCheckInterval. It throws to cancel the call.
+using CancelCheck = std::function<void()>;
+
+inline constexpr std::chrono::milliseconds kCancelCheckInterval{50};
 
 }  // namespace hvd

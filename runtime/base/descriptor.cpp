@@ -1,7 +1,6 @@
 #include "runtime/base/descriptor.h"
 
 #include <pthread.h>
-#include <sys/eventfd.h>
 
 #include <mutex>
 #include <unordered_set>
@@ -49,17 +48,6 @@ void Descriptor::close() noexcept {
   const std::lock_guard lock(registry().mutex);
   registry().open.erase(fd_.get());
   fd_.reset();
-}
-
-EventFd::EventFd() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd") {}
-
-void EventFd::signal() const {
-  ::eventfd_write(fd_.get(), 1);
-}
-
-void EventFd::clear() const {
-  eventfd_t count = 0;
-  ::eventfd_read(fd_.get(), &count);
 }
 
 }  // namespace hvd

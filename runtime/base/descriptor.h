@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/eventfd.h>
+
 #include "common/fd.h"
 
 namespace hvd {
@@ -28,12 +30,15 @@ class Descriptor {
 // An eventfd: readable from signal() until clear().
 class EventFd {
  public:
-  EventFd();
+  EventFd() : fd_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd") {}
   explicit EventFd(Descriptor received) : fd_(std::move(received)) {}
 
   [[nodiscard]] int get() const { return fd_.get(); }
-  void signal() const;
-  void clear() const;
+  void signal() const { ::eventfd_write(fd_.get(), 1); }
+  void clear() const {
+    eventfd_t count = 0;
+    ::eventfd_read(fd_.get(), &count);
+  }
 
  private:
   Descriptor fd_;

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/base/cancel_check.h"
+#include "runtime/base/clock.h"
 
 #include "runtime/base/descriptor.h"
 

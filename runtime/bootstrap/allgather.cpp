@@ -1,4 +1,4 @@
-#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 #include <algorithm>
 #include <map>

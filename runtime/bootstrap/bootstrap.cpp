@@ -7,8 +7,6 @@
 #include "common/rank_lock.h"
 #include "runtime/base/settings.h"
 
-#include "runtime/bootstrap/allgather.h"
-
 namespace hvd {
 namespace {
 

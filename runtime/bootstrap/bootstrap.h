@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "proto/frames.h"
-#include "runtime/base/cancel_check.h"
 #include "runtime/base/clock.h"
-#include "runtime/base/descriptor.h"
-#include "runtime/base/reactor.h"
+#include "runtime/transport/peer_table.h"
+#include "runtime/transport/tcp/acceptor.h"
 
 namespace hvd {
 
@@ -51,12 +50,42 @@ class Bootstrap {
 // Bootstraps through hvdrun's agent on this host, by the protocol of proto/frames.h.
 std::unique_ptr<Bootstrap> agent_bootstrap(const std::string& socket_name, frames::Join request);
 
-struct BootstrapAllgather;
+// Without hvdrun's agent, whatever started the job only has to carry a few bytes among all ranks.
+// Hosts, local ranks and the secret are then worked out here.
+struct BootstrapAllgather {
+  using Exchange =
+      std::function<std::vector<std::string>(const std::string& mine, const CancelCheck&)>;
+
+  const char* origin = "";  // For messages.
+  int rank = 0;
+  int size = 1;
+  Exchange exchange;  // As Bootstrap::exchange.
+};
+
+// `timeout` limits each exchange.
+std::unique_ptr<Bootstrap> allgather_bootstrap(BootstrapAllgather allgather, Duration timeout);
+
+// Each of these is for a process that has the variables named, and throws if it cannot work.
+
+// PMI_FD: MPICH's and Intel's mpirun, and srun --mpi=pmi2.
+BootstrapAllgather pmi1_allgather();
+// PMIX_NAMESPACE: Open MPI's mpirun, srun --mpi=pmix and jsrun.
+BootstrapAllgather pmix_allgather();
+// SLURM_STEP_NUM_TASKS: any other srun. It uses files in a private directory that hosts share.
+BootstrapAllgather slurm_directory_allgather();
+
+// Throws unless the variable holds a number that is not negative.
+int required_number(const char* variable);
 
 // Takes the first that applies: hvdrun's agent, unless its worker has started another launcher's
 // job; the caller's allgather; another launcher that the environment shows; a job of one. Throws if
 // another process has this one's rank. Only one thread may call it at a time.
 std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
                                           frames::Holding holding, Duration start_timeout);
+
+// Starts listening, and learns how to reach every other rank. It is collective. A job on one node
+// listens on no network address, and one on a single network stack only on loopback.
+PeerTable discover_peers(const frames::Assignment& assignment, const Settings& settings,
+                         Bootstrap& bootstrap, Acceptor& acceptor, const CancelCheck& check_cancel);
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-#include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 #include <sys/resource.h>
 
@@ -9,7 +9,7 @@
 #include "common/tcp.h"
 #include "common/wire.h"
 #include "runtime/base/machine.h"
-#include "runtime/transport/tcp/siphash.h"
+#include "runtime/transport/tcp/handshake.h"
 
 namespace hvd {
 namespace {
@@ -59,13 +59,6 @@ std::string unix_name_of(const PeerTable& table, size_t rank) {
   std::string message(1, 'S');  // A handshake's proofs begin with other letters.
   WireWriter(message).number(table.generation).number(rank);
   return "hvdrun-rank-" + to_hex(siphash128(table.secret, message));
-}
-
-// The other half is left to the program, and to other process sets.
-size_t half_of_open_files_limit() {
-  rlimit files{};
-  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) fail_errno("cannot read the limit on open files");
-  return files.rlim_cur / 2;
 }
 
 // The first exchange tells which ranks share a kernel, a network stack and cores.
@@ -143,7 +136,9 @@ PeerTable discover_peers(const frames::Assignment& assignment, const Settings& s
   PeerTable table{assignment.rank, assignment.generation, assignment.secret};
   table.fusion_threshold = settings.fusion_threshold;
   table.autotune = settings.autotune;
-  table.max_links = half_of_open_files_limit();
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) fail_errno("cannot read the limit on open files");
+  table.max_links = files.rlim_cur / 2;  // The rest is for the program and other process sets.
   exchange_placement(table, assignment, bootstrap, acceptor, check_cancel);
   acceptor.expect_clients(std::min(table.by_rank.size(), table.max_links));
   if (std::ranges::any_of(table.by_rank, [](const PeerAddress& c) { return c.node != 0; })) {

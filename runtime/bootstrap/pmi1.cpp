@@ -9,7 +9,7 @@
 
 #include "common/error.h"
 #include "runtime/base/clock.h"
-#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 namespace hvd {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "common/error.h"
 #include "runtime/base/machine.h"
-#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 namespace hvd {
 namespace {

@@ -10,7 +10,7 @@
 #include "common/io.h"
 #include "common/wire.h"
 #include "runtime/base/settings.h"
-#include "runtime/bootstrap/allgather.h"
+#include "runtime/bootstrap/bootstrap.h"
 
 namespace hvd {
 namespace {

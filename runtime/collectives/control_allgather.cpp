@@ -2,11 +2,7 @@
 
 namespace hvd {
 
-ControlAllgather::ControlAllgather(Peers& peers)
-    : peers_(peers),
-      layout_(peers.layout),
-      region_(peers.local.region()),
-      gathered_(region_.gathered()) {
+ControlAllgather::ControlAllgather(Peers& peers) : peers_(peers) {
   const auto members_of = [&](int first, int nodes) {
     size_t count = 0;
     for (int i = 0; i < nodes; ++i) count += layout_.members[layout_.node_at(first + i)].size();

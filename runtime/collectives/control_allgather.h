@@ -75,9 +75,9 @@ class ControlAllgather {
   void publish_gathered();
 
   Peers& peers_;
-  const Layout& layout_;
-  const SharedRegion& region_;
-  const GatheredMessages gathered_;
+  const Layout& layout_ = peers_.layout;
+  const SharedRegion& region_ = peers_.local.region();
+  const GatheredMessages gathered_ = region_.gathered();
   uint64_t round_ = 1;
   bool posted_ = false;
   int local_seen_ = 0;

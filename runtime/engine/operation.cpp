@@ -47,11 +47,6 @@ void Operation::record_wait(flight_recorder::Wait wait) {
   if (recorder != nullptr && stage() != Stage::ended) recorder->set_wait(record_id, wait);
 }
 
-void Operation::note_waiter(Time now) {
-  Time never = kNever;
-  awaited_since_.compare_exchange_strong(never, now);
-}
-
 // The caller holds the mutex.
 void Operation::set_stage(Stage stage) {
   if (recorder != nullptr && stage == Stage::ended) recorder->end_on_device(record_id);

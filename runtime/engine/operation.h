@@ -104,7 +104,10 @@ class Operation {
 
   // These three are for GPU operations, on any thread.
   void record_wait(flight_recorder::Wait wait);
-  void note_waiter(Time now);
+  void note_waiter(Time now) {
+    Time never = kNever;
+    awaited_since_.compare_exchange_strong(never, now);
+  }
   [[nodiscard]] Time awaited_since() const { return awaited_since_; }
 
   [[nodiscard]] Stage stage() const { return stage_.load(std::memory_order_acquire); }

@@ -38,14 +38,6 @@ void ProgressEngine::run(const Operation* awaited, Time deadline) {
   queue_.unlock_progress(owes_a_round(), next_timer());
 }
 
-bool ProgressEngine::owes_a_round() const {
-  return control_.posted() || negotiator_.has_unsent() || has_wake_up();
-}
-
-bool ProgressEngine::must_send_wake_up() const {
-  return (sending_launch_requests_ || queue_.has_launch_requests()) && !has_wake_up();
-}
-
 void ProgressEngine::run_rounds(const Operation* awaited, Time deadline) {
   // The progress thread shares its cores with the computation that it overlaps, so it never spins
   // for ranks that may be a whole layer behind.

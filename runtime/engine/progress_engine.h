@@ -32,8 +32,12 @@ class ProgressEngine {
  private:
   void run_rounds(const Operation* awaited, Time deadline);
   [[nodiscard]] bool has_wake_up() const { return failures_.wake_up_round() >= control_.round(); }
-  [[nodiscard]] bool owes_a_round() const;
-  [[nodiscard]] bool must_send_wake_up() const;
+  [[nodiscard]] bool owes_a_round() const {
+    return control_.posted() || negotiator_.has_unsent() || has_wake_up();
+  }
+  [[nodiscard]] bool must_send_wake_up() const {
+    return (sending_launch_requests_ || queue_.has_launch_requests()) && !has_wake_up();
+  }
   void post();
   void conclude();
   OperationPtr local_operation(Match& match);

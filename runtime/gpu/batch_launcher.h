@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "runtime/base/cancel_check.h"
+#include "runtime/base/clock.h"
 #include "runtime/gpu/batch.h"
 #include "runtime/gpu/nccl/plan.h"
 

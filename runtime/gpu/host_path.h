@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "runtime/base/cancel_check.h"
+#include "runtime/base/clock.h"
 #include "runtime/engine/execution/device.h"
 
 namespace hvd::gpu {

@@ -13,9 +13,8 @@ TunedExecutor::TunedExecutor(ProcessGroup& group, HostExecutor& executor)
       tuner_(group.context_id() == 0 ? group.peers().table.autotune : Autotune(),
              group.peers().tuning, group.layout().size() > group.layout().nodes(),
              group.layout().nodes() > 1) {
-  if (group.context_id() != 0 || group.layout().group_rank != 0 ||
-      !group.peers().table.autotune.enabled)
-    return;
+  const bool is_tuned = group.context_id() == 0 && group.peers().table.autotune.enabled;
+  if (!is_tuned || group.layout().group_rank != 0) return;
   if (group.layout().size() == 1)
     log(LogLevel::warning, "a job of one rank has nothing to autotune");
   const std::string& path = group.settings().autotune_log;

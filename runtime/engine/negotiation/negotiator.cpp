@@ -32,9 +32,7 @@ Negotiator::Negotiator(ProcessGroup& group, ControlAllgather& control, HostExecu
       control_(control),
       executor_(executor),
       tracer_(tracer),
-      matcher_(layout_.size(), [&group](int group_rank) { return group.describe(group_rank); }),
-      unread_(layout_.size()),
-      payloads_(layout_.size()) {}
+      matcher_(layout_.size(), [&group](int group_rank) { return group.describe(group_rank); }) {}
 
 void Negotiator::post(std::vector<OperationPtr>& operations,
                       std::span<const uint64_t> launch_requests) {

@@ -53,11 +53,12 @@ class Negotiator {
   const Tracer& tracer_;
   Matcher matcher_;
   std::string unsent_;
-  std::vector<std::string> unread_;  // By member: the start of a record that is still arriving.
-  unsigned flags_ = 0;               // Of this round's message.
-  size_t head_bytes_ = 0;            // Where its payload starts.
+  // For each member, this holds the start of a record that is still arriving.
+  std::vector<std::string> unread_{layout_.ranks.size()};
+  unsigned flags_ = 0;     // Of this round's message.
+  size_t head_bytes_ = 0;  // Where its payload starts.
   std::vector<OperationPtr> posted_;
-  std::vector<const std::byte*> payloads_;
+  std::vector<const std::byte*> payloads_{layout_.ranks.size()};
   RoundResult result_;
 };
 

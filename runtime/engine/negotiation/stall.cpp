@@ -18,10 +18,6 @@ StallInspector::StallInspector(const Settings& settings)
     : warning_(settings.stall_warning),
       shutdown_(settings.stall_shutdown >= warning_ ? settings.stall_shutdown : Duration::zero()) {}
 
-bool StallInspector::is_fatal(Time since, Time now) const {
-  return shutdown_ != Duration::zero() && now >= since + shutdown_;
-}
-
 StallReport StallInspector::report_unmatched(const Matcher& matcher, std::span<const int> ranks,
                                              Time now) {
   struct Absence {

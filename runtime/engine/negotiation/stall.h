@@ -41,7 +41,9 @@ class StallInspector {
                              Time since, Time now);
 
  private:
-  [[nodiscard]] bool is_fatal(Time since, Time now) const;
+  [[nodiscard]] bool is_fatal(Time since, Time now) const {
+    return shutdown_ != Duration::zero() && now >= since + shutdown_;
+  }
 
   Duration warning_;
   Duration shutdown_;

@@ -8,30 +8,23 @@
 namespace hvd::gpu {
 namespace {
 
-struct Registry {
-  std::mutex mutex;
-  std::map<int, Gpu*> by_ordinal;
-};
-
-Registry& registry() {
-  static auto* const instance = new Registry;
-  return *instance;
-}
+// These are never destroyed, because threads may still use them while the process exits.
+std::mutex& known_mutex = *new std::mutex;
+std::map<int, Gpu*>& known = *new std::map<int, Gpu*>;
 
 }  // namespace
 
 Gpu& Gpu::get(int ordinal) {
-  const std::lock_guard lock(registry().mutex);
-  auto& known = registry().by_ordinal;
+  const std::lock_guard lock(known_mutex);
   if (const auto found = known.find(ordinal); found != known.end()) return *found->second;
   auto* const gpu = new Gpu(ordinal);
   return *(known[ordinal] = gpu);
 }
 
 std::vector<Gpu*> Gpu::in_use() {
-  const std::lock_guard lock(registry().mutex);
+  const std::lock_guard lock(known_mutex);
   std::vector<Gpu*> gpus;
-  for (const auto& [ordinal, gpu] : registry().by_ordinal) gpus.push_back(gpu);
+  for (const auto& [ordinal, gpu] : known) gpus.push_back(gpu);
   return gpus;
 }
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <span>
 
-#include "runtime/base/cancel_check.h"
+#include "runtime/base/clock.h"
 #include "runtime/gpu/device/gpu.h"
 #include "runtime/gpu/libraries/nccl_api.h"
 

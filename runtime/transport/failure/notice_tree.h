@@ -31,21 +31,18 @@ class NoticeTree {
   }
   void listen();
 
-  // These tell this rank's own listener too.
-  void send_wake_up(uint64_t round) { send_wake_up(round, nullptr); }
-  void announce(const AbortNotice& notice) { announce(notice, nullptr); }
-  // Always tells the neighbours, so that they do not take the closing of the links for a death.
-  void leave(const AbortNotice& notice);
-
- private:
   struct Neighbour {
     int group_rank;
     Descriptor socket;
     std::string inbox;
   };
+  // These tell this rank's own listener too.
+  void send_wake_up(uint64_t round, const Neighbour* source = nullptr);
+  void announce(const AbortNotice& notice, const Neighbour* source = nullptr);
+  // Always tells the neighbours, so that they do not take the closing of the links for a death.
+  void leave(const AbortNotice& notice);
 
-  void send_wake_up(uint64_t round, const Neighbour* source);
-  void announce(const AbortNotice& notice, const Neighbour* source);
+ private:
   void send(const std::string& message, const Neighbour* except);
   void receive(Neighbour& neighbour);
   void dispatch(std::string_view message, Neighbour& source);

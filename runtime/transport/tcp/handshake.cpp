@@ -4,7 +4,6 @@
 
 #include "common/random.h"
 #include "common/wire.h"
-#include "runtime/transport/tcp/siphash.h"
 
 namespace hvd {
 namespace {

@@ -20,6 +20,10 @@
 
 namespace hvd {
 
+// SipHash-2-4 with a 16-byte key and a 16-byte result: a message authentication code small enough
+// to spare the runtime a cryptography library, which would clash with the frameworks' own.
+std::string siphash128(std::string_view key, std::string_view message);
+
 struct LinkId {
   uint64_t context_id = 0;
   LinkPurpose purpose = LinkPurpose::data;

@@ -1,4 +1,4 @@
-#include "runtime/transport/tcp/siphash.h"
+#include "runtime/transport/tcp/handshake.h"
 
 #include <bit>
 #include <cstdint>

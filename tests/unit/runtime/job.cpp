@@ -15,7 +15,7 @@ class InMemory final : public Bootstrap {
  public:
   InMemory(const Job& job, int rank) : job_(job), rank_(rank) {}
 
-  frames::Assignment join(const CancelCheck& /*checkpoint*/) override {
+  frames::Assignment join(const CancelCheck& /*check_cancel*/) override {
     frames::Assignment assignment{.secret = job_.secret, .rank = rank_};
     assignment.host_of_rank = job_.host_of_rank;
     for (size_t i = 0; i < assignment.host_of_rank.size(); ++i) {
@@ -25,7 +25,7 @@ class InMemory final : public Bootstrap {
   }
 
   std::vector<std::string> exchange(const std::string& mine,
-                                    const CancelCheck& /*checkpoint*/) override {
+                                    const CancelCheck& /*check_cancel*/) override {
     return job_.meeting.exchange(exchanges_++, rank_, mine);
   }
 

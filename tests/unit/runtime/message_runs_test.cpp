@@ -14,7 +14,7 @@ struct Round {
   size_t bytes_from_first = 0;
 };
 
-// The hops of a Board, for nodes that have `each` members.
+// The hops of a ControlAllgather, for nodes that have `each` members.
 Round play(size_t nodes, size_t each, const std::function<std::string(size_t)>& message_of) {
   Round round{std::vector<MessageRuns>(nodes)};
   for (size_t group_rank = 0; group_rank < nodes * each; ++group_rank) {

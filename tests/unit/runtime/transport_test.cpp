@@ -4,13 +4,12 @@
 
 #include "common/address_race.h"
 #include "common/tcp.h"
-#include "runtime/bootstrap/allgather.h"
-#include "runtime/bootstrap/peer_discovery.h"
+#include "runtime/bootstrap/bootstrap.h"
 #include "runtime/collectives/algorithms.h"
 #include "runtime/transport/failure/abort_state.h"
 #include "runtime/transport/tcp/acceptor.h"
 #include "runtime/transport/tcp/dialer.h"
-#include "runtime/transport/tcp/siphash.h"
+#include "runtime/transport/tcp/handshake.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;
