@@ -6,8 +6,8 @@
 #include "common/error.h"
 #include "common/strings.h"
 #include "launcher/history/json.h"
-#include "launcher/hosts/cluster.h"
-#include "launcher/hosts/expectations.h"
+#include "launcher/hosts/host_pool.h"
+#include "launcher/hosts/requirement_check.h"
 #include "launcher/hosts/routes.h"
 #include "launcher/policy/placement.h"
 #include "proto/variables.h"
@@ -78,12 +78,12 @@ Environment facts_of(const pb::Prepared& prepared) {
   return facts;
 }
 
-void add_hosts(const Cluster& cluster, const JobSpec& spec,
+void add_hosts(const HostPool& pool, const JobSpec& spec,
                const std::optional<Requirements>& expected, Report& report) {
-  for (int host = 0; host < cluster.size(); ++host) {
-    const pb::Prepared& prepared = cluster.report(host);
+  for (int host = 0; host < pool.size(); ++host) {
+    const pb::Prepared& prepared = pool.report(host);
     const std::string& name = report.names.emplace_back(spec.hosts[host].name);
-    report.facts.push_back(cluster.connected(host) ? facts_of(prepared) : Environment());
+    report.facts.push_back(pool.connected(host) ? facts_of(prepared) : Environment());
     for (const pb::Problem& problem : prepared.problems()) {
       report.add(problem.status() != 0, problem.text(), problem.fix(), name);
     }
@@ -100,14 +100,14 @@ void add_hosts(const Cluster& cluster, const JobSpec& spec,
   }
 }
 
-void add_placement(const Cluster& cluster, const JobSpec& spec, Report& report) {
-  const std::vector<int> gpus = cluster.gpus();
+void add_placement(const HostPool& pool, const JobSpec& spec, Report& report) {
+  const std::vector<int> gpus = pool.gpus();
   try {
     const Placement placement = place(spec, gpus);
     if (!placement.warning.empty())
       report.add(false, placement.warning, "add slots, or lower -np", "");
-    for (int host = 0; host < cluster.size(); ++host) {
-      if (!cluster.connected(host)) continue;
+    for (int host = 0; host < pool.size(); ++host) {
+      if (!pool.connected(host)) continue;
       const auto ranks = std::ssize(placement.ranks_on[host]);
       report.facts[host]["ranks"] = cat(ranks);
       if (gpus[host] == 0 || ranks <= gpus[host]) continue;
@@ -137,33 +137,33 @@ void add_mismatches(Report& report) {
   }
 }
 
-void add_routes(Cluster& cluster, Report& report) {
+void add_routes(HostPool& pool, Report& report) {
   std::vector<int> listening;
-  for (int host = 0; host < cluster.size(); ++host) {
-    if (cluster.connected(host) && cluster.report(host).has_listener()) listening.push_back(host);
+  for (int host = 0; host < pool.size(); ++host) {
+    if (pool.connected(host) && pool.report(host).has_listener()) listening.push_back(host);
   }
-  std::vector<std::vector<int>> targets(cluster.size());
+  std::vector<std::vector<int>> targets(pool.size());
   for (size_t i = 0; i < listening.size(); ++i) {
     for (size_t step = 1; step < listening.size() && step <= kMaxTargets; ++step) {
       const int target = listening[(i + step) % listening.size()];
-      if (cluster.is_local(listening[i]) && cluster.is_local(target)) continue;
+      if (pool.is_local(listening[i]) && pool.is_local(target)) continue;
       targets[listening[i]].push_back(target);
     }
     std::ranges::sort(targets[listening[i]]);
   }
-  const std::vector<pb::Probed> results = cluster.probe(targets);
+  const std::vector<pb::Probed> results = pool.probe(targets);
   for (const int host : listening) {
-    if (!cluster.connected(host)) {
+    if (!pool.connected(host)) {
       report.add(true, "its agent was lost", "check that the host stays up", report.names[host]);
     }
     for (int i = 0; i < results[host].targets_size(); ++i) {
-      const pb::Listener& listener = cluster.report(targets[host][i]).listener();
+      const pb::Listener& listener = pool.report(targets[host][i]).listener();
       Route route{report.names[host], report.names[targets[host][i]]};
       for (const int address : results[host].targets(i).addresses()) {
         route.addresses.push_back(listener.addresses(address).ip());
       }
       std::ranges::sort(route.addresses);
-      const Obstacle obstacle = no_route("it", route.to, listener);
+      const HostError obstacle = no_route("it", route.to, listener);
       if (route.addresses.empty()) report.add(true, obstacle.text, obstacle.fix, route.from);
       report.routes.push_back(std::move(route));
     }
@@ -227,17 +227,17 @@ std::string as_json(const Report& report) {
 }  // namespace
 
 CheckResult check_job(EventLoop& loop, const JobSpec& spec, bool json) {
-  const std::optional<Requirements> expected = read_expectations(spec);
-  Cluster cluster(loop, spec, Cluster::OnProblem::record);
+  const std::optional<Requirements> expected = read_required_packages(spec);
+  HostPool pool(loop, spec, HostPool::OnProblem::record);
   pb::Prepare extras;
   extras.set_inspect(true);
-  cluster.prepare(extras);
+  pool.prepare(extras);
   Report report;
-  add_hosts(cluster, spec, expected, report);
-  add_placement(cluster, spec, report);
+  add_hosts(pool, spec, expected, report);
+  add_placement(pool, spec, report);
   add_mismatches(report);
-  add_routes(cluster, report);
-  cluster.close();
+  add_routes(pool, report);
+  pool.close();
   return {report.passed(), json ? as_json(report) : as_text(report)};
 }
 

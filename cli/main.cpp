@@ -18,10 +18,10 @@
 #include "cli/outer_launcher.h"
 #include "config/text/values.h"
 #include "daemon/health.h"
-#include "launcher/job/call.h"
 #include "launcher/job/discovery.h"
 #include "launcher/job/resolve.h"
 #include "launcher/job/run.h"
+#include "launcher/job/run_function.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log.h"
 
@@ -56,7 +56,7 @@ void make_static(EventLoop& loop, JobSpec& spec, const Environment& environment)
   const std::string script = std::exchange(spec.elastic, {}).discovery_script;
   spec.np.reset();
   if (script.empty()) return;
-  spec.hosts = elastic::discover_once(loop, script, elastic::Time(spec.connect.start_timeout));
+  spec.hosts = discover_once(loop, script, Seconds(spec.connect.start_timeout));
   if (spec.hosts.empty()) reject("the discovery script lists no host now, so none can be checked");
   resolve_job(spec, environment);
 }
@@ -115,7 +115,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   log_outcome(outcome);
   if (outcome.status != 0 && !invocation.call_directory.empty()) {
     const Outcome recording = outcome_of([&] {
-      Call::record_failure(invocation.call_directory, outcome);
+      RunFunction::record_failure(invocation.call_directory, outcome);
       return Outcome{};
     });
     if (recording.status != 0) log_error(recording.report);

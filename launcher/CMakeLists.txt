@@ -1,15 +1,15 @@
 # The layers, bottom up. Each may use only those before it.
 
 add_library(hvd_policy STATIC
-  policy/job.cpp
+  policy/static_policy.cpp
   policy/placement.cpp
   policy/rendezvous.cpp
   policy/worker_environment.cpp
-  policy/elastic/formation.cpp
-  policy/elastic/membership.cpp
-  policy/elastic/review.cpp
-  policy/elastic/roster.cpp
-  policy/elastic/workforce.cpp)
+  policy/elastic/scaling.cpp
+  policy/elastic/elastic_policy.cpp
+  policy/elastic/recovery.cpp
+  policy/elastic/host_table.cpp
+  policy/worker_table.cpp)
 target_link_libraries(hvd_policy PUBLIC hvd_config)
 
 add_library(hvd_output STATIC
@@ -31,11 +31,11 @@ add_library(hvd_history STATIC
 target_link_libraries(hvd_history PUBLIC hvd_output nlohmann_json::nlohmann_json)
 
 add_library(hvd_hosts STATIC
-  hosts/agent_connector.cpp
+  hosts/daemon_connector.cpp
   hosts/agent_starter.cpp
-  hosts/cluster.cpp
+  hosts/host_pool.cpp
   hosts/connector.cpp
-  hosts/expectations.cpp
+  hosts/requirement_check.cpp
   hosts/remote_command.cpp
   hosts/route_finder.cpp
   hosts/routes.cpp
@@ -49,8 +49,8 @@ add_library(hvd_monitor STATIC
 target_link_libraries(hvd_monitor PUBLIC hvd_history hvd_hosts)
 
 add_library(hvd_job STATIC
-  job/call.cpp
-  job/deliverer.cpp
+  job/run_function.cpp
+  job/frame_sender.cpp
   job/detach.cpp
   job/discovery.cpp
   job/elastic_supervisor.cpp

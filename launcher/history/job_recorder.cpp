@@ -75,16 +75,16 @@ void JobRecorder::started(const Placement& placement) {
   set_ranks(placement);
   record_.state = "running";
   note("started", cat(counted(placement.size(), "rank"), " on ",
-                      counted(placement.seats[0].cross_size, "host")));
+                      counted(placement.slots[0].cross_size, "host")));
   save();
 }
 
 void JobRecorder::set_ranks(const Placement& placement) {
   record_.size = placement.size();
   record_.ranks.clear();
-  for (const Seat& seat : placement.seats) {
+  for (const RankSlot& slot : placement.slots) {
     record_.ranks.push_back({static_cast<int>(record_.ranks.size()),
-                             placement.host_names[seat.host], seat.local_rank, "running"});
+                             placement.host_names[slot.host], slot.local_rank, "running"});
   }
   schedule_save();
 }

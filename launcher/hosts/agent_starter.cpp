@@ -33,8 +33,8 @@ Greeting parse_greeting(std::string_view line) {
 
 }  // namespace
 
-Starter::Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
-                 int last_signal)
+ChildProcess::ChildProcess(EventLoop& loop, ProcessSpec process,
+                           std::function<void(ExitStatus)> on_exit, int last_signal)
     : last_signal_(last_signal) {
   auto [ours, theirs] = make_pipe();
   process.errors = theirs.get();
@@ -50,11 +50,11 @@ Starter::Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitSt
       });
 }
 
-Starter::~Starter() {
+ChildProcess::~ChildProcess() {
   if (running()) ::kill(-pid_, last_signal_);
 }
 
-const std::string& Starter::errors() {
+const std::string& ChildProcess::errors() {
   if (!pipe_) return errors_;
   if (const auto bytes = read_some(pipe_.get())) {
     if (bytes->empty()) pipe_.close();
@@ -63,7 +63,7 @@ const std::string& Starter::errors() {
   return errors_;
 }
 
-void Starter::await_errors() {
+void ChildProcess::await_errors() {
   pipe_.when_readable([this] {
     errors();
     if (pipe_) await_errors();

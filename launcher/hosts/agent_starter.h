@@ -14,13 +14,13 @@
 namespace hvd {
 
 // A child of the launcher: a local agent, ssh or its substitute, srun, or a discovery script.
-class Starter {
+class ChildProcess {
  public:
   // Keeps the end of its standard error. It gets `last_signal` if it still runs when this is
   // destroyed.
-  Starter(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
-          int last_signal = SIGTERM);
-  ~Starter();
+  ChildProcess(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
+               int last_signal = SIGTERM);
+  ~ChildProcess();
 
   [[nodiscard]] bool running() const { return *running_; }
   const std::string& errors();
@@ -38,7 +38,7 @@ class Starter {
 struct Greeting {
   Fd socket;         // gRPC comes next on it.
   std::string host;  // Only from an agent that called back.
-  std::optional<Obstacle> mismatch;
+  std::optional<HostError> mismatch;
 };
 
 // Skips whatever a login script prints. If the socket closes first, it does nothing.
@@ -69,7 +69,7 @@ struct HostAttempt {
   Timer deadline;
   Timer pause;
   std::unique_ptr<GreetingReader> reader;
-  Obstacle obstacle;  // Of the last try.
+  HostError obstacle;  // Of the last try.
   int tries = 0;
   bool settled = false;
 };

@@ -25,9 +25,9 @@ bool resolves_to_us(const std::string& name) {
   });
 }
 
-class EachConnector : public Connector {
+class SshConnector : public Connector {
  public:
-  EachConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
+  SshConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
       : loop_(loop), spec_(spec), handlers_(std::move(handlers)) {
     for (size_t i = 0; i < spec.hosts.size(); ++i) attempts_.emplace_back(loop);
     begin_more_soon();
@@ -45,7 +45,7 @@ class EachConnector : public Connector {
   struct Attempt : HostAttempt {
     using HostAttempt::HostAttempt;
 
-    std::unique_ptr<Starter> starter;
+    std::unique_ptr<ChildProcess> starter;
   };
 
   void begin_more_soon() {
@@ -107,7 +107,7 @@ class EachConnector : public Connector {
       write_all(ours.get(), agent_script(spec_.connect, kAgentArgument) + '\n');
     }
     log_progress(cat("reaching ", spec_.hosts[host].name, ": ", shell_join(process.arguments)));
-    attempt.starter = std::make_unique<Starter>(
+    attempt.starter = std::make_unique<ChildProcess>(
         loop_, process, [this, host, program = process.arguments[0]](ExitStatus status) {
           ended(host, program, status);
         });
@@ -131,9 +131,9 @@ class EachConnector : public Connector {
   void retry_or_give_up(int host) {
     Attempt& attempt = attempts_[host];
     // The pause also lets a greeting that came just before the exit be read.
-    const std::chrono::milliseconds pause(attempt.obstacle.may_pass ? 200 : 20);
+    const std::chrono::milliseconds pause(attempt.obstacle.retryable ? 200 : 20);
     attempt.pause.start(pause * std::min(++attempt.tries, 10), [this, host, &attempt] {
-      attempt.obstacle.may_pass ? try_host(host) : give_up(host, attempt.obstacle);
+      attempt.obstacle.retryable ? try_host(host) : give_up(host, attempt.obstacle);
     });
   }
 
@@ -141,7 +141,7 @@ class EachConnector : public Connector {
     give_up(host, timed_out(spec_.connect, trouble(host), attempts_[host].obstacle.fix));
   }
 
-  void give_up(int host, const Obstacle& obstacle) {
+  void give_up(int host, const HostError& obstacle) {
     Attempt& attempt = attempts_[host];
     if (attempt.starter && attempt.starter->running()) --running_;
     attempt.starter.reset();
@@ -169,11 +169,11 @@ class EachConnector : public Connector {
 
 std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
                                         Connector::Handlers handlers) {
-  return std::make_unique<EachConnector>(loop, spec, std::move(handlers));
+  return std::make_unique<SshConnector>(loop, spec, std::move(handlers));
 }
 
-Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
-                   const std::string& fix) {
+HostError timed_out(const JobSpec::Connect& connect, const std::string& trouble,
+                    const std::string& fix) {
   return {cat("not reached in ", connect.start_timeout, " s", trouble.empty() ? "" : ": ", trouble),
           cat(fix.empty() ? "check that the host is up and lets you in" : fix,
               "; --start-timeout allows more time")};

@@ -21,7 +21,7 @@ class Connector {
   struct Handlers {
     // `local`: the agent is our own child, and so has our variables already.
     std::function<void(int host, Fd socket, bool local)> on_reached;
-    std::function<void(int host, const Obstacle&)> on_failed;
+    std::function<void(int host, const HostError&)> on_failed;
   };
 
   virtual ~Connector() = default;
@@ -29,7 +29,7 @@ class Connector {
   // The latest that is known of a host's trouble, if anything.
   virtual std::string trouble(int host) = 0;
   // Why a host that was reached only to be checked would refuse the job itself.
-  virtual std::optional<Obstacle> shortage(int /*host*/) { return std::nullopt; }
+  virtual std::optional<HostError> shortage(int /*host*/) { return std::nullopt; }
   // Whether every process that it started has ended.
   [[nodiscard]] virtual bool idle() const = 0;
 };
@@ -48,8 +48,8 @@ std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const Job
                                                       Connector::Handlers handlers);
 
 // For a host that has used up the start timeout. The last two say what is known, if anything.
-Obstacle timed_out(const JobSpec::Connect& connect, const std::string& trouble,
-                   const std::string& fix);
+HostError timed_out(const JobSpec::Connect& connect, const std::string& trouble,
+                    const std::string& fix);
 
 // Whether we run in a Slurm batch script, outside any step.
 bool in_batch_script();

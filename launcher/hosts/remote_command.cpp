@@ -16,7 +16,7 @@ constexpr std::string_view kPlaceholder = "{host}";
 
 struct Symptom {
   std::string_view text;
-  bool may_pass;
+  bool retryable;
   std::string_view fix;
 };
 
@@ -95,8 +95,8 @@ std::string agent_script(const JobSpec::Connect& connect, const std::string& arg
              "; done; echo ", kMissing, " >&2; exit 127");
 }
 
-Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
-                  const std::string& errors) {
+HostError diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
+                   const std::string& errors) {
   if (contains(errors, kMissing)) {
     return {connect.remote_hvdrun.empty() ? cat("hvdrun is not installed there, neither as ",
                                                 own_executable(), " nor on PATH")
@@ -111,7 +111,7 @@ Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, E
   }
   const std::string said = last_lines(errors);
   for (const Symptom& symptom : kSymptoms) {
-    if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.may_pass};
+    if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.retryable};
   }
   return {
       cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said),

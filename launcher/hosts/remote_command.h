@@ -11,10 +11,10 @@
 namespace hvd {
 
 // Why a host cannot take part, and what to do about it.
-struct Obstacle {
+struct HostError {
   std::string text;
   std::string fix;
-  bool may_pass = false;  // Worth another try: the host may still be starting.
+  bool retryable = false;  // Worth another try: the host may still be starting.
 };
 
 // Runs `sh` on the host, through ssh or its substitute. That one word means the same whether or
@@ -25,8 +25,8 @@ std::vector<std::string> remote_shell(const JobSpec::Connect& connect, const Hos
 std::string agent_script(const JobSpec::Connect& connect, const std::string& argument);
 
 // `errors` is the end of what `program` wrote before it ended without an agent's greeting.
-Obstacle diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
-                  const std::string& errors);
+HostError diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
+                   const std::string& errors);
 
 // The nodes on which srun says, in `errors`, that a task has ended.
 std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors);

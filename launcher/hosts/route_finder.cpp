@@ -9,7 +9,7 @@
 #include "common/strings.h"
 #include "common/text.h"
 
-namespace hvd::elastic {
+namespace hvd {
 namespace {
 
 using Addresses = std::vector<pb::Address>;
@@ -69,7 +69,7 @@ void RouteFinder::find(const std::vector<int>& hosts) {
 void RouteFinder::begin_round() {
   if (round_ || waiting_.empty()) return;
   std::set<int> newcomers = std::exchange(waiting_, {});
-  const auto is_local = [this](int host) { return cluster_.is_local(host); };
+  const auto is_local = [this](int host) { return pool_.is_local(host); };
   const bool local = std::ranges::all_of(recorder_, is_local);
   const bool complete =
       spec_.elastic.discovery_script.empty() && recorder_.size() >= spec_.hosts.size();
@@ -80,11 +80,11 @@ void RouteFinder::begin_round() {
   } else if (recorder_.size() == 1) {
     probe_from_launcher(*recorder_.begin());
   } else {
-    RingProbe probe(cluster_, {recorder_.begin(), recorder_.end()}, newcomers);
+    RingProbe probe(pool_, {recorder_.begin(), recorder_.end()}, newcomers);
     round_ = std::make_shared<Round>(Round{std::move(newcomers)});
     for (const int host : recorder_) {
       if (probe.targets()[host].empty()) continue;
-      cluster_.begin_probe(host, probe.targets()[host]);
+      pool_.begin_probe(host, probe.targets()[host]);
       round_->probers.insert(host);
     }
     round_->probe = std::move(probe);
@@ -93,13 +93,13 @@ void RouteFinder::begin_round() {
 
 // The launcher's machine stands in for the hosts that are still to come.
 void RouteFinder::probe_from_launcher(int host) {
-  const Addresses offered = offered_by(cluster_.report(host));
+  const Addresses offered = offered_by(pool_.report(host));
   if (offered.empty() || on_interface(offered, offered[0].interface()).size() == offered.size()) {
     return settle(host, offered);
   }
   round_ = std::make_shared<Round>(Round{{host}});
   pb::Probe request;
-  *request.add_targets() = cluster_.report(host).listener();
+  *request.add_targets() = pool_.report(host).listener();
   loop_.in_background([this, host, offered, request, round = std::weak_ptr(round_)]() -> Callback {
     const pb::Probed answer = probe_targets(request);
     Addresses reached;
@@ -118,8 +118,8 @@ void RouteFinder::take_answer(int host, const pb::Probed& answer) {
   if (!round_ || !round_->probe || round_->probers.erase(host) == 0) return;
   for (const int target : round_->probe->take_answer(host, answer)) {
     if (!round_->newcomers.contains(target) || std::exchange(round_->warned, true)) continue;
-    const Obstacle obstacle = no_route(cluster_.address(host).name, cluster_.address(target).name,
-                                       cluster_.report(target).listener());
+    const HostError obstacle = no_route(pool_.address(host).name, pool_.address(target).name,
+                                        pool_.report(target).listener());
     handlers_.warn(with_fix(obstacle.text, obstacle.fix));
   }
   end_round_if_answered();
@@ -146,7 +146,7 @@ void RouteFinder::end_round_if_answered() {
       waiting_.insert(host);  // Its neighbours were lost, so it gets others.
       continue;
     }
-    if (!cluster_.is_local(host)) check_guesses(host, *reached);
+    if (!pool_.is_local(host)) check_guesses(host, *reached);
     settle(host, *reached);
   }
   begin_round();
@@ -154,7 +154,7 @@ void RouteFinder::end_round_if_answered() {
 
 // Without an address, the interfaces that the user named are still better than NCCL's own choice.
 void RouteFinder::settle(int host, std::vector<pb::Address> addresses) {
-  const pb::Prepared& report = cluster_.report(host);
+  const pb::Prepared& report = pool_.report(host);
   if (addresses.empty() && !spec_.network.interfaces.empty()) addresses = offered_by(report);
   handlers_.on_found(host, nccl_variables(addresses, report));
 }
@@ -162,7 +162,7 @@ void RouteFinder::settle(int host, std::vector<pb::Address> addresses) {
 // Nobody can probe a job that is so far only on the launcher's machine. NCCL prefers InfiniBand's
 // interfaces by itself, and would otherwise take any bridge or tunnel that is not Docker's.
 void RouteFinder::settle_on_this_machine(int host) {
-  const Addresses offered = offered_by(cluster_.report(host));
+  const Addresses offered = offered_by(pool_.report(host));
   const bool infiniband = std::ranges::any_of(
       offered, [](const pb::Address& one) { return one.interface().starts_with("ib"); });
   if (infiniband || !spec_.network.interfaces.empty()) return settle(host, {});
@@ -176,12 +176,12 @@ void RouteFinder::check_guesses(int host, const std::vector<pb::Address>& reache
   const Addresses right = neighbours_of(reached);
   for (const auto& [local, guess] : std::exchange(guesses_, {})) {
     if (right.empty() || !on_interface(right, guess).empty() || user_has_chosen(spec_)) continue;
-    handlers_.warn(cat("the workers on ", cluster_.address(local).name, " started with ",
-                       kNcclInterfaces, '=', guess, ", but ", cluster_.address(host).name,
+    handlers_.warn(cat("the workers on ", pool_.address(local).name, " started with ",
+                       kNcclInterfaces, '=', guess, ", but ", pool_.address(host).name,
                        " is on the network of ", right[0].interface(),
                        "; if NCCL cannot connect, name the interfaces in --network-interfaces"));
     settle(local, right);
   }
 }
 
-}  // namespace hvd::elastic
+}  // namespace hvd

@@ -16,7 +16,7 @@
 
 #include "launcher/hosts/routes.h"
 
-namespace hvd::elastic {
+namespace hvd {
 
 bool may_have_several_hosts(const JobSpec& spec);
 
@@ -28,8 +28,8 @@ class RouteFinder {
     std::function<void(const std::string& text)> warn;
   };
 
-  RouteFinder(EventLoop& loop, const JobSpec& spec, Cluster& cluster, Handlers handlers)
-      : loop_(loop), spec_(spec), cluster_(cluster), handlers_(std::move(handlers)) {}
+  RouteFinder(EventLoop& loop, const JobSpec& spec, HostPool& pool, Handlers handlers)
+      : loop_(loop), spec_(spec), pool_(pool), handlers_(std::move(handlers)) {}
 
   // Workers are about to start on these hosts. Those that it has seen before cost nothing.
   void find(const std::vector<int>& hosts);
@@ -56,7 +56,7 @@ class RouteFinder {
 
   EventLoop& loop_;
   const JobSpec& spec_;
-  Cluster& cluster_;
+  HostPool& pool_;
   Handlers handlers_;
   std::set<int> recorder_;              // The hosts that have had workers, or are about to.
   std::set<int> waiting_;               // Those that need a round.
@@ -64,4 +64,4 @@ class RouteFinder {
   std::shared_ptr<Round> round_;
 };
 
-}  // namespace hvd::elastic
+}  // namespace hvd

@@ -9,21 +9,21 @@
 namespace hvd {
 namespace {
 
-std::vector<std::vector<pb::Address>> probe_ring(Cluster& cluster, const std::vector<int>& ring,
+std::vector<std::vector<pb::Address>> probe_ring(HostPool& pool, const std::vector<int>& ring,
                                                  const std::vector<std::string>& names) {
-  RingProbe probe(cluster, ring, {ring.begin(), ring.end()});
-  const std::vector<pb::Probed> results = cluster.probe(probe.targets());
+  RingProbe probe(pool, ring, {ring.begin(), ring.end()});
+  const std::vector<pb::Probed> results = pool.probe(probe.targets());
   bool warned = false;
   for (const int host : ring) {
     for (const int target : probe.take_answer(host, results[host])) {
       // Not an error: the command may need no network, and the runtime has a message of its own.
       if (std::exchange(warned, true)) continue;
-      const Obstacle obstacle =
-          no_route(names[host], names[target], cluster.report(target).listener());
+      const HostError obstacle =
+          no_route(names[host], names[target], pool.report(target).listener());
       log_warning(with_fix(obstacle.text, obstacle.fix));
     }
   }
-  std::vector<std::vector<pb::Address>> reachable(cluster.size());
+  std::vector<std::vector<pb::Address>> reachable(pool.size());
   for (const int host : ring) {
     reachable[host] = probe.reachable(host).value_or(std::vector<pb::Address>());
   }
@@ -46,11 +46,11 @@ std::string nccl_list(const std::vector<pb::Address>& addresses, const pb::Prepa
 
 }  // namespace
 
-RingProbe::RingProbe(const Cluster& cluster, const std::vector<int>& ring,
+RingProbe::RingProbe(const HostPool& pool, const std::vector<int>& ring,
                      const std::set<int>& listening)
-    : targets_(cluster.size()) {
+    : targets_(pool.size()) {
   for (const int host : listening) {
-    const pb::Listener& listener = cluster.report(host).listener();
+    const pb::Listener& listener = pool.report(host).listener();
     listening_[host] = {listener, std::vector<int>(listener.addresses_size())};
   }
   for (size_t i = 0; i < ring.size(); ++i) {
@@ -82,27 +82,26 @@ std::optional<std::vector<pb::Address>> RingProbe::reachable(int host) const {
   return best;
 }
 
-std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec,
+std::vector<Environment> network_variables(HostPool& pool, const JobSpec& spec,
                                            const Placement& placement) {
   std::vector<int> ring;
-  for (int host = 0; host < cluster.size(); ++host) {
+  for (int host = 0; host < pool.size(); ++host) {
     if (!placement.ranks_on[host].empty()) ring.push_back(host);
   }
-  const bool one_machine = ring.size() == 1 || std::ranges::all_of(ring, [&](int host) {
-                             return cluster.is_local(host);
-                           });
-  const auto reachable = one_machine ? std::vector(cluster.size(), std::vector{loopback_address()})
-                                     : probe_ring(cluster, ring, placement.host_names);
-  std::vector<Environment> variables(cluster.size());
+  const bool one_machine =
+      ring.size() == 1 || std::ranges::all_of(ring, [&](int host) { return pool.is_local(host); });
+  const auto reachable = one_machine ? std::vector(pool.size(), std::vector{loopback_address()})
+                                     : probe_ring(pool, ring, placement.host_names);
+  std::vector<Environment> variables(pool.size());
   for (const int host : ring) {
     Environment& own = variables[host];
     if (spec.sets_torch_env()) {
       const auto& master = reachable[ring[0]];
       own["MASTER_ADDR"] = master.empty() ? placement.host_names[ring[0]] : master[0].ip();
-      own["MASTER_PORT"] = cat(cluster.report(ring[0]).free_port());
+      own["MASTER_PORT"] = cat(pool.report(ring[0]).free_port());
     }
     if (reachable[host].empty()) continue;
-    own.merge(nccl_variables(reachable[host], cluster.report(host)));
+    own.merge(nccl_variables(reachable[host], pool.report(host)));
     if (spec.sets_torch_env()) own["GLOO_SOCKET_IFNAME"] = reachable[host][0].interface();
   }
   return variables;
@@ -120,7 +119,7 @@ Environment nccl_variables(const std::vector<pb::Address>& addresses, const pb::
   return {{kNcclInterfaces, nccl_list(addresses, report)}};
 }
 
-Obstacle no_route(const std::string& from, const std::string& to, const pb::Listener& listener) {
+HostError no_route(const std::string& from, const std::string& to, const pb::Listener& listener) {
   std::vector<std::string> addresses;
   for (const pb::Address& address : listener.addresses()) addresses.push_back(address.ip());
   return {cat(from, " cannot connect to ", to, " (tried port ", listener.port(), " at ",

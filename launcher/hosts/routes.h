@@ -9,7 +9,7 @@
 
 #include "common/process.h"
 #include "config/job_spec.h"
-#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/host_pool.h"
 #include "launcher/policy/placement.h"
 
 namespace hvd {
@@ -20,7 +20,7 @@ inline constexpr const char* kNcclInterfaces = "NCCL_SOCKET_IFNAME";
 class RingProbe {
  public:
   // `listening` are the hosts of `ring` that are to be probed.
-  RingProbe(const Cluster& cluster, const std::vector<int>& ring, const std::set<int>& listening);
+  RingProbe(const HostPool& pool, const std::vector<int>& ring, const std::set<int>& listening);
 
   // By the host that probes them.
   [[nodiscard]] const std::vector<std::vector<int>>& targets() const { return targets_; }
@@ -42,7 +42,7 @@ class RingProbe {
 };
 
 // Variables by host, for workers that do not have them already.
-std::vector<Environment> network_variables(Cluster& cluster, const JobSpec& spec,
+std::vector<Environment> network_variables(HostPool& pool, const JobSpec& spec,
                                            const Placement& placement);
 
 pb::Address loopback_address();
@@ -51,6 +51,6 @@ pb::Address loopback_address();
 Environment nccl_variables(const std::vector<pb::Address>& addresses, const pb::Prepared& report);
 
 // "host1 cannot connect to host2 (tried 10.0.0.2, port 40001)", and what to do about it.
-Obstacle no_route(const std::string& from, const std::string& to, const pb::Listener& listener);
+HostError no_route(const std::string& from, const std::string& to, const pb::Listener& listener);
 
 }  // namespace hvd

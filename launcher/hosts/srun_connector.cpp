@@ -136,7 +136,7 @@ class SrunConnector : public Connector {
     watch_.start(std::chrono::milliseconds(200), [this] { watch_for_exits(); });
   }
 
-  void fail_all(const Obstacle& obstacle) {
+  void fail_all(const HostError& obstacle) {
     while (!awaited_.empty()) handlers_.on_failed(*take(awaited_.begin()->first), obstacle);
   }
 
@@ -156,7 +156,7 @@ class SrunConnector : public Connector {
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   std::map<std::string, int> awaited_;
   std::optional<ReverseListener> listener_;
-  std::optional<Starter> srun_;
+  std::optional<ChildProcess> srun_;
   std::list<GreetingReader> readers_;
   Timer deadline_;
   Timer watch_;

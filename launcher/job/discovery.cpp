@@ -13,13 +13,13 @@
 #include "config/text/values.h"
 #include "launcher/output/log.h"
 
-namespace hvd::elastic {
+namespace hvd {
 namespace {
 
 constexpr std::chrono::seconds kPause{1};
 constexpr size_t kMaxOutput = size_t{16} << 20;
 // What one argument may hold.
-constexpr size_t kLongestScript = 120'000;
+constexpr size_t kMaxScriptBytes = 120'000;
 
 // A script's path may have blanks, and its file may lack a #! line or the right to run, or have
 // Windows line ends. Kubernetes replaces the file as pods come and go, so this looks every time.
@@ -28,9 +28,9 @@ std::vector<std::string> command_for(const std::string& script) {
   if (!std::filesystem::is_regular_file(script, ignored)) return {"/bin/sh", "-c", "--", script};
   const std::string path = std::filesystem::absolute(script, ignored);
   const Fd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text = file ? read_up_to(file.get(), kLongestScript) : "";
+  std::string text = file ? read_up_to(file.get(), kMaxScriptBytes) : "";
   const bool is_text = !text.empty() && text.find('\0') == std::string::npos;
-  const bool from_windows = is_text && contains(text, "\r\n") && text.size() < kLongestScript;
+  const bool from_windows = is_text && contains(text, "\r\n") && text.size() < kMaxScriptBytes;
   if (!is_text || (!from_windows && ::access(path.c_str(), X_OK) == 0)) {
     return {"/bin/sh", "-c", shell_quote(path)};
   }
@@ -49,7 +49,7 @@ std::vector<std::string> command_for(const std::string& script) {
 
 }  // namespace
 
-Discovery::Discovery(EventLoop& loop, std::string script, Time limit, Handlers handlers)
+Discovery::Discovery(EventLoop& loop, std::string script, Seconds limit, Handlers handlers)
     : loop_(loop),
       script_(std::move(script)),
       limit_(limit),
@@ -79,7 +79,7 @@ void Discovery::launch(std::vector<std::string> arguments) {
                               .environment = current_environment(),
                               .output = theirs.get(),
                               .signal_when_orphaned = SIGKILL};
-    process_ = std::make_unique<Starter>(
+    process_ = std::make_unique<ChildProcess>(
         loop_, process,
         [this, run = std::weak_ptr(run_)](ExitStatus status) {
           if (!run.expired()) ended(status);
@@ -135,7 +135,7 @@ void Discovery::end(const std::string& problem, bool is_mistake) {
   handlers_.warn(text + (has_answered_ ? "; keeping its last list of hosts" : ""));
 }
 
-std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Time limit) {
+std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Seconds limit) {
   std::optional<std::vector<Host>> found;
   const Discovery discovery(loop, script, limit,
                             {[&](std::vector<Host> hosts) { found = std::move(hosts); },
@@ -144,4 +144,4 @@ std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Time
   return found.value();
 }
 
-}  // namespace hvd::elastic
+}  // namespace hvd

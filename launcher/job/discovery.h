@@ -10,9 +10,9 @@
 #include "common/event_loop.h"
 #include "config/job_spec.h"
 #include "launcher/hosts/agent_starter.h"
-#include "launcher/policy/elastic/alarm.h"
+#include "launcher/policy/alarm.h"
 
-namespace hvd::elastic {
+namespace hvd {
 
 class Discovery {
  public:
@@ -22,7 +22,7 @@ class Discovery {
   };
 
   // A run is killed after `limit`. If the first one fails otherwise, the loop throws.
-  Discovery(EventLoop& loop, std::string script, Time limit, Handlers handlers);
+  Discovery(EventLoop& loop, std::string script, Seconds limit, Handlers handlers);
 
  private:
   void begin();
@@ -33,10 +33,10 @@ class Discovery {
 
   EventLoop& loop_;
   std::string script_;
-  Time limit_;
+  Seconds limit_;
   Handlers handlers_;
   std::shared_ptr<bool> run_;  // Expires with the run that it stands for.
-  std::unique_ptr<Starter> process_;
+  std::unique_ptr<ChildProcess> process_;
   Watched pipe_;
   std::string output_;
   Timer timer_;
@@ -45,6 +45,6 @@ class Discovery {
 };
 
 // Throws if the script fails or hangs.
-std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Time limit);
+std::vector<Host> discover_once(EventLoop& loop, const std::string& script, Seconds limit);
 
-}  // namespace hvd::elastic
+}  // namespace hvd

@@ -81,7 +81,7 @@ void choose_route(JobSpec& spec, const Environment& environment) {
   }
 }
 
-void settle_elastic(JobSpec& spec) {
+void resolve_elastic(JobSpec& spec) {
   JobSpec::Elastic& elastic = spec.elastic;
   spec.np = std::max(spec.np.value_or(1), elastic.min_np.value_or(1));
   if (!elastic.min_np) elastic.min_np = spec.np;
@@ -111,7 +111,7 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
     reject("conda would take the environment's name ", in_quotes(spec.software.conda),
            " for an option; give its path instead");
   }
-  if (spec.elastic.wanted()) settle_elastic(spec);
+  if (spec.elastic.wanted()) resolve_elastic(spec);
   if (spec.sets_torch_env()) check_torch_variables(spec);
   if (!spec.elastic.discovery_script.empty()) {
     // Each host gets its route when it is found. This only refuses what none could use.
@@ -119,11 +119,11 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
     return choose_route(trial, environment);
   }
   if (spec.hosts.empty()) find_hosts(spec, environment);
-  settle_hosts(spec);
+  apply_slot_counts(spec);
   choose_route(spec, environment);
 }
 
-JobSpec resolve_recruit(JobSpec spec, Host host, const Environment& environment) {
+JobSpec resolve_added_host(JobSpec spec, Host host, const Environment& environment) {
   if (host.slots) host.slots = std::min(*host.slots, spec.elastic.max_np.value_or(kMaxRanks));
   spec.hosts = {std::move(host)};
   spec.np.reset();

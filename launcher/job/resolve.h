@@ -1,4 +1,4 @@
-// Completes a job with what the command line and the job file leave to its surroundings.
+// Completes a job with what the command line and the job file leave to its context.
 #pragma once
 
 #include "common/process.h"
@@ -11,6 +11,6 @@ namespace hvd {
 void resolve_job(JobSpec& spec, const Environment& environment);
 
 // The part of a resolved elastic job that concerns one host.
-JobSpec resolve_recruit(JobSpec spec, Host host, const Environment& environment);
+JobSpec resolve_added_host(JobSpec spec, Host host, const Environment& environment);
 
 }  // namespace hvd

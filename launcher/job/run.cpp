@@ -5,7 +5,7 @@
 #include "common/text.h"
 #include "launcher/history/control_socket.h"
 #include "launcher/history/store.h"
-#include "launcher/hosts/expectations.h"
+#include "launcher/hosts/requirement_check.h"
 #include "launcher/hosts/routes.h"
 #include "launcher/job/detach.h"
 #include "launcher/job/elastic_supervisor.h"
@@ -74,40 +74,40 @@ class Launch {
   }
 
   Outcome run_attempt() {
-    std::optional<Call> call;
+    std::optional<RunFunction> call;
     if (!invocation_.call_directory.empty()) {
       call.emplace(invocation_.call_directory, spec_.elastic.wanted());
     }
-    Cluster cluster(loop_, spec_, Cluster::OnProblem::refuse);
-    return spec_.elastic.wanted() ? run_elastic(cluster, std::move(call))
-                                  : run_static(cluster, std::move(call));
+    HostPool pool(loop_, spec_, HostPool::OnProblem::refuse);
+    return spec_.elastic.wanted() ? run_elastic(pool, std::move(call))
+                                  : run_static(pool, std::move(call));
   }
 
-  Outcome run_elastic(Cluster& cluster, std::optional<Call> call) {
-    const auto supervisor = std::make_shared<elastic::Supervisor>(
-        surroundings(), cluster, std::move(call), std::bind_front(&Launch::begin, this));
+  Outcome run_elastic(HostPool& pool, std::optional<RunFunction> call) {
+    const auto supervisor = std::make_shared<ElasticSupervisor>(
+        context(), pool, std::move(call), std::bind_front(&Launch::begin, this));
     supervisor_ = supervisor;
     return supervisor->run();
   }
 
-  Outcome run_static(Cluster& cluster, std::optional<Call> call) {
-    const std::optional<Requirements> expected = read_expectations(spec_);
+  Outcome run_static(HostPool& pool, std::optional<RunFunction> call) {
+    const std::optional<Requirements> expected = read_required_packages(spec_);
     pb::Prepare extras;
     extras.set_list_packages(expected.has_value());
     extras.set_find_port(spec_.sets_torch_env());
-    cluster.prepare(extras);
-    if (expected) enforce_expectations(*expected, spec_, cluster);
-    const Placement placement = place(spec_, cluster.gpus());
+    pool.prepare(extras);
+    if (expected) enforce_requirements(*expected, spec_, pool);
+    const Placement placement = place(spec_, pool.gpus());
     if (!placement.warning.empty()) log_warning(placement.warning);
-    auto defaults = network_variables(cluster, spec_, placement);
+    auto defaults = network_variables(pool, spec_, placement);
     begin(placement);
     const auto supervisor =
-        std::make_shared<StaticSupervisor>(surroundings(), cluster, placement, std::move(call));
+        std::make_shared<StaticSupervisor>(context(), pool, placement, std::move(call));
     supervisor_ = supervisor;
     return supervisor->run(std::move(defaults));
   }
 
-  Surroundings surroundings() { return {loop_, spec_, recorder_, input_, output_}; }
+  JobContext context() { return {loop_, spec_, recorder_, input_, output_}; }
 
   void begin(const Placement& placement) {
     output_.begin_attempt(placement.size());
@@ -147,7 +147,7 @@ class Launch {
   void stop(int signal, const std::string& report) {
     told_to_stop_ = true;
     if (const auto supervisor = supervisor_.lock()) return supervisor->interrupt(signal, report);
-    throw Refusal({.status = 128 + signal, .report = report, .interrupted = true});
+    throw LaunchError({.status = 128 + signal, .report = report, .interrupted = true});
   }
 
   void answer(const std::string& question, const ControlServer::Answer& reply) {

@@ -9,11 +9,11 @@
 
 namespace hvd {
 
-StaticSupervisor::StaticSupervisor(const Surroundings& around, Cluster& cluster,
-                                   const Placement& placement, std::optional<Call> call)
-    : Supervisor(around, cluster, std::move(call)),
+StaticSupervisor::StaticSupervisor(const JobContext& around, HostPool& pool,
+                                   const Placement& placement, std::optional<RunFunction> call)
+    : Supervisor(around, pool, std::move(call)),
       placement_(placement),
-      job_(placement, Job::Time(spec_.grace_period), *this),
+      job_(placement, StaticPolicy::Seconds(spec_.grace_period), *this),
       timer_(loop_) {}
 
 Outcome StaticSupervisor::run(std::vector<Environment> defaults) {
@@ -22,14 +22,14 @@ Outcome StaticSupervisor::run(std::vector<Environment> defaults) {
   set_ranks(placement_, workers);
   // Several names may stand for this machine.
   const auto on_this_machine = std::ranges::count_if(
-      placement_.seats, [this](const Seat& seat) { return cluster_.is_local(seat.host); });
-  for (int host = 0; host < cluster_.size(); ++host) {
+      placement_.slots, [this](const RankSlot& slot) { return pool_.is_local(slot.host); });
+  for (int host = 0; host < pool_.size(); ++host) {
     const std::vector<int>& ranks = placement_.ranks_on[host];
-    if (ranks.empty()) cluster_.hang_up(host);
-    if (!cluster_.connected(host)) continue;
+    if (ranks.empty()) pool_.hang_up(host);
+    if (!pool_.connected(host)) continue;
     open_host(host);
     set_defaults(host, std::move(defaults[host]));
-    const auto sharers = cluster_.is_local(host) ? on_this_machine : std::ssize(ranks);
+    const auto sharers = pool_.is_local(host) ? on_this_machine : std::ssize(ranks);
     start_workers(placement_, ranks, workers, static_cast<int>(sharers));
   }
   await_workers();
@@ -63,7 +63,7 @@ void StaticSupervisor::wind_timer() {
 }
 
 void StaticSupervisor::on_rendezvous(const pb::Rendezvous& step) {
-  Rendezvous& rendezvous = job_.rendezvous();
+  RendezvousState& rendezvous = job_.rendezvous();
   const int rank = step.worker();
   if (step.has_joined()) rendezvous.joined(rank, step.connection());
   if (step.has_contributed()) rendezvous.contributed(rank, step.connection(), step.contributed());
@@ -96,23 +96,23 @@ void StaticSupervisor::on_lost(int host, const std::string& why) {
 }
 
 void StaticSupervisor::assign_all(uint64_t generation) {
-  deliverer_.to_all(placement_, connections(), assignment(placement_, generation));
+  sender_.to_all(placement_, connections(), assignment(placement_, generation));
 }
 
 void StaticSupervisor::gather_all(std::vector<std::string> by_rank) {
-  deliverer_.to_all(placement_, connections(), frames::Gathered{std::move(by_rank)});
+  sender_.to_all(placement_, connections(), frames::Gathered{std::move(by_rank)});
 }
 
 void StaticSupervisor::refuse(int rank, const std::string& reason) {
-  deliverer_.to_one(placement_.seats[rank].host, job_.rendezvous().connection(rank),
-                    frames::Abort{reason});
+  sender_.to_one(placement_.slots[rank].host, job_.rendezvous().connection(rank),
+                 frames::Abort{reason});
 }
 
 void StaticSupervisor::abort_all(const std::string& reason) {
   pb::Command command;
   command.set_abort(reason);
   recorder_.stopping(reason);
-  for (int host = 0; host < cluster_.size(); ++host) cluster_.send(host, command);
+  for (int host = 0; host < pool_.size(); ++host) pool_.send(host, command);
 }
 
 std::vector<uint64_t> StaticSupervisor::connections() {

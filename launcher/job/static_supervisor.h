@@ -1,15 +1,16 @@
-// An attempt at a job whose ranks never change, as Job decides it. A worker's id is its rank.
+// An attempt at a job whose ranks never change, as StaticPolicy decides it. A worker's id is its
+// rank.
 #pragma once
 
 #include "launcher/job/supervisor.h"
-#include "launcher/policy/job.h"
+#include "launcher/policy/static_policy.h"
 
 namespace hvd {
 
-class StaticSupervisor final : public Supervisor, Job::Effects {
+class StaticSupervisor final : public Supervisor, StaticPolicy::Effects {
  public:
-  StaticSupervisor(const Surroundings& around, Cluster& cluster, const Placement& placement,
-                   std::optional<Call> call);
+  StaticSupervisor(const JobContext& around, HostPool& pool, const Placement& placement,
+                   std::optional<RunFunction> call);
 
   // `defaults` is by host.
   Outcome run(std::vector<Environment> defaults);
@@ -36,7 +37,7 @@ class StaticSupervisor final : public Supervisor, Job::Effects {
   std::vector<uint64_t> connections();
 
   const Placement& placement_;
-  Job job_;
+  StaticPolicy job_;
   Timer timer_;
 };
 

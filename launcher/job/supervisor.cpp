@@ -24,18 +24,18 @@ bool has_spare_ports(const PortRange& ports) {
 
 }  // namespace
 
-Supervisor::Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call)
+Supervisor::Supervisor(const JobContext& around, HostPool& pool, std::optional<RunFunction> call)
     : loop_(around.loop),
       spec_(around.spec),
       recorder_(around.recorder),
       output_(around.output),
-      cluster_(cluster),
-      deliverer_(cluster),
-      call_(std::move(call)),
+      pool_(pool),
+      sender_(pool),
+      function_(std::move(call)),
       input_(around.input),
       impatience_(loop_),
       secret_(random_bytes(frames::kSecretBytes)) {
-  cluster_.listen(*this);
+  pool_.listen(*this);
 }
 
 Supervisor::~Supervisor() {
@@ -65,7 +65,7 @@ void Supervisor::conclude(bool interrupted) {
   for (int host = 0; host < std::ssize(hosts_); ++host) finish_host(host);
   if (interrupted) stop_waiting_soon();
   loop_.run_until([this] { return open_hosts_ == 0 || impatient_; });
-  cluster_.close();
+  pool_.close();
   if (status_collector_) status_collector_->close();
 }
 
@@ -74,7 +74,7 @@ void Supervisor::open_host(int host) {
   hosts_[host] = {.stage = Stage::receiving_call};
   ++open_hosts_;
   on_sent(host);
-  cluster_.read_output(host);
+  pool_.read_output(host);
 }
 
 void Supervisor::set_defaults(int host, Environment defaults) {
@@ -89,14 +89,14 @@ void Supervisor::finish_host(int host) {
   if (stage == Stage::closed || std::exchange(stage, Stage::finishing) == Stage::finishing) return;
   pb::Command command;
   command.mutable_finish();
-  cluster_.send(host, command);
+  pool_.send(host, command);
 }
 
 void Supervisor::close_host(int host) {
   if (host >= std::ssize(hosts_) || hosts_[host].stage == Stage::closed) return;
   hosts_[host] = {};
   --open_hosts_;
-  deliverer_.forget(host);
+  sender_.forget(host);
   if (status_collector_) status_collector_->host_lost(host);
 }
 
@@ -111,7 +111,7 @@ void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers)
   }
   label_workers();
   if (status_collector_) status_collector_->close();
-  status_collector_.emplace(loop_, cluster_, placement, recorder_);
+  status_collector_.emplace(loop_, pool_, placement, recorder_);
 }
 
 // A worker that is about to join or to leave keeps its number, unless one that runs has that too.
@@ -139,11 +139,11 @@ std::optional<int> Supervisor::rank_of(int worker) const {
 
 void Supervisor::start_workers(const Placement& placement, std::span<const int> ranks,
                                const std::vector<int>& workers, int sharers) {
-  const int host = placement.seats[ranks[0]].host;
+  const int host = placement.slots[ranks[0]].host;
   pb::Start& start = hosts_[host].waiting;
   start.set_max_local_workers(sharers);
   // The hosts that opened while the job was still small never relay. The later ones are enough.
-  start.set_relay(open_hosts_ > Deliverer::kDirectHosts && has_spare_ports(spec_.network.ports));
+  start.set_relay(open_hosts_ > FrameSender::kDirectHosts && has_spare_ports(spec_.network.ports));
   for (const int rank : ranks) {
     const int id = workers[rank];
     if (id >= std::ssize(started_)) started_.resize(id + 1);
@@ -152,7 +152,7 @@ void Supervisor::start_workers(const Placement& placement, std::span<const int> 
     hosts_[host].writers.insert(id);
     pb::Start::Worker& worker = *start.add_workers();
     worker.set_id(id);
-    worker.set_local_rank(placement.seats[rank].local_rank);
+    worker.set_local_rank(placement.slots[rank].local_rank);
     worker.set_takes_input(id == kReadingWorker && input_.is_open());
     Environment variables = rank_variables(placement, rank, spec_.sets_torch_env());
     variables["HVDRUN_JOB_ID"] = recorder_.record().id;
@@ -169,11 +169,11 @@ void Supervisor::send_start(int host) {
   if (state.stage != Stage::open || !state.defaults || state.waiting.workers().empty()) return;
   pb::Command command;
   pb::Start& start = *command.mutable_start() = std::exchange(state.waiting, {});
-  start.set_call(call_.has_value());
+  start.set_call(function_.has_value());
   start.set_bind(spec_.bind);
   add_variables(*state.defaults, *start.mutable_defaults());
   const bool reads = start.workers(0).takes_input();
-  cluster_.send(host, command);
+  pool_.send(host, command);
   if (reads) pass_input();
 }
 
@@ -183,13 +183,13 @@ Input::Reader Supervisor::input_reader() {
               [this, host](const std::string& bytes) {
                 pb::Command command;
                 command.set_input(bytes);
-                cluster_.send(host, command);
+                pool_.send(host, command);
               },
           .on_offer =
               [this, host] {
                 pb::Command command;
                 command.mutable_offer_input();
-                cluster_.send(host, command);
+                pool_.send(host, command);
               }};
 }
 
@@ -203,13 +203,13 @@ void Supervisor::on_sent(int host) {
   if (host >= std::ssize(hosts_) || hosts_[host].stage != Stage::receiving_call) return;
   HostState& state = hosts_[host];
   pb::Command command;
-  if (call_) command.set_call_request(call_->request_piece(state.request_sent));
+  if (function_) command.set_call_request(function_->request_piece(state.request_sent));
   if (command.call_request().empty()) {
     state.stage = Stage::open;
     return send_start(host);
   }
   state.request_sent += command.call_request().size();
-  cluster_.send(host, command);
+  pool_.send(host, command);
 }
 
 void Supervisor::signal_worker(int worker, int signal) {
@@ -225,12 +225,12 @@ void Supervisor::signal_worker(int worker, int signal) {
   pb::Command command;
   command.mutable_signal()->set_worker(worker);
   command.mutable_signal()->set_number(signal);
-  cluster_.send(host, command);
+  pool_.send(host, command);
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
   if (status_collector_) status_collector_->on_host_event(host);
-  deliverer_.on_event(host, event);
+  sender_.on_event(host, event);
   if (event.has_rendezvous()) {
     if (event.rendezvous().has_stalled()) status_collector_->stalled();
     on_rendezvous(event.rendezvous());
@@ -275,18 +275,18 @@ void Supervisor::note_samples(int host, const pb::SampleReply& answer) {
 
 void Supervisor::on_output(int host, const pb::Output& output) {
   if (output.kind() == pb::Output::END) {
-    cluster_.hang_up(host);
+    pool_.hang_up(host);
     close_host(host);
     return on_finished(host);
   }
   // By then, the host may have been lost and reached again.
-  const Callback read_more = while_alive([this, host, link = cluster_.link_number(host)] {
-    if (cluster_.link_number(host) == link) cluster_.read_output(host);
+  const Callback read_more = while_alive([this, host, link = pool_.link_number(host)] {
+    if (pool_.link_number(host) == link) pool_.read_output(host);
   });
   if (output.kind() == pb::Output::CALL_RESULT) {
     // Its disk may be slow, and heartbeats must go on.
     return loop_.in_background(
-        [write = call_.value().result_writer(output.worker(), output.data()), read_more] {
+        [write = function_.value().result_writer(output.worker(), output.data()), read_more] {
           try {
             write();
             return Callback(read_more);
@@ -323,9 +323,9 @@ frames::Assignment Supervisor::assignment(const Placement& placement, uint64_t g
                                 .last_port = spec_.network.ports.last};
   // Ranks hear only of hosts that have one.
   std::map<int, int> index_of;
-  for (const Seat& seat : placement.seats) {
-    const auto [entry, is_new] = index_of.try_emplace(seat.host, index_of.size());
-    if (is_new) assignment.host_names.push_back(placement.host_names[seat.host]);
+  for (const RankSlot& slot : placement.slots) {
+    const auto [entry, is_new] = index_of.try_emplace(slot.host, index_of.size());
+    if (is_new) assignment.host_names.push_back(placement.host_names[slot.host]);
     assignment.host_of_rank.push_back(entry->second);
   }
   return assignment;

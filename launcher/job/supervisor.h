@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "launcher/history/job_recorder.h"
-#include "launcher/hosts/cluster.h"
-#include "launcher/job/call.h"
-#include "launcher/job/deliverer.h"
+#include "launcher/hosts/host_pool.h"
+#include "launcher/job/frame_sender.h"
+#include "launcher/job/run_function.h"
 #include "launcher/job/worker_output.h"
 #include "launcher/monitor/status_collector.h"
 #include "launcher/output/input.h"
@@ -22,7 +22,7 @@
 namespace hvd {
 
 // What outlasts an attempt.
-struct Surroundings {
+struct JobContext {
   EventLoop& loop;
   const JobSpec& spec;
   JobRecorder& recorder;
@@ -30,7 +30,7 @@ struct Surroundings {
   WorkerOutput& output;
 };
 
-class Supervisor : protected Cluster::Listener {
+class Supervisor : protected HostPool::Listener {
  public:
   ~Supervisor() override;
 
@@ -46,7 +46,7 @@ class Supervisor : protected Cluster::Listener {
   void request_status(StatusCollector::StatusCallback callback);
 
  protected:
-  Supervisor(const Surroundings& around, Cluster& cluster, std::optional<Call> call);
+  Supervisor(const JobContext& around, HostPool& pool, std::optional<RunFunction> call);
 
   static std::chrono::duration<double> now();
 
@@ -87,9 +87,9 @@ class Supervisor : protected Cluster::Listener {
   const JobSpec& spec_;
   JobRecorder& recorder_;
   WorkerOutput& output_;
-  Cluster& cluster_;
-  Deliverer deliverer_;
-  std::optional<Call> call_;
+  HostPool& pool_;
+  FrameSender sender_;
+  std::optional<RunFunction> function_;
 
  private:
   enum class Stage { closed, receiving_call, open, finishing };

@@ -52,7 +52,7 @@ std::string describe(const std::vector<int>& ranks, const Placement& placement) 
     runs.push_back(first == last ? cat(ranks[first]) : cat(ranks[first], '-', ranks[last]));
   }
   for (const int rank : ranks) {
-    const int host = placement.seats[rank].host;
+    const int host = placement.slots[rank].host;
     if (named_hosts.insert(host).second) hosts.push_back(placement.host_names[host]);
   }
   return cat(ranks.size() == 1 ? "rank " : "ranks ", some_of(runs), " on ", some_of(hosts));

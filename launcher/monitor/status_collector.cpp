@@ -19,9 +19,9 @@ constexpr double kMinStallSeconds = 0.5;
 
 }  // namespace
 
-StatusCollector::StatusCollector(EventLoop& loop, Cluster& cluster, const Placement& placement,
+StatusCollector::StatusCollector(EventLoop& loop, HostPool& pool, const Placement& placement,
                                  JobRecorder& recorder)
-    : loop_(loop), cluster_(cluster), placement_(placement), recorder_(recorder), interval_(loop) {}
+    : loop_(loop), pool_(pool), placement_(placement), recorder_(recorder), interval_(loop) {}
 
 void StatusCollector::request_status(StatusCallback callback) {
   callbacks_.push_back(std::move(callback));
@@ -85,9 +85,9 @@ void StatusCollector::collect(Samples samples, bool with_stacks,
   pb::Command command;
   command.mutable_sample_request()->set_round(number);
   command.mutable_sample_request()->set_stacks(with_stacks);
-  for (int host = 0; host < cluster_.size(); ++host) {
-    if (cluster_.connected(host)) round.awaited.insert(host);
-    cluster_.send(host, command);
+  for (int host = 0; host < pool_.size(); ++host) {
+    if (pool_.connected(host)) round.awaited.insert(host);
+    pool_.send(host, command);
   }
   round.deadline.start(round.awaited.empty() ? Seconds::zero() : kReplyTimeout,
                        [this, number] { end_round(number); });
@@ -104,7 +104,7 @@ void StatusCollector::end_round(uint64_t number) {
   Round& round = entry.mapped();
   for (const JobRecord::Rank& rank : recorder_.record().ranks) {
     RankSamples& samples = round.samples.at(rank.rank);
-    const bool is_silent = round.awaited.contains(placement_.seats[rank.rank].host);
+    const bool is_silent = round.awaited.contains(placement_.slots[rank.rank].host);
     samples.absence = rank.exit              ? rank.exit->text()
                       : rank.state == "lost" ? "was lost with its host"
                       : is_silent            ? "is on a host that does not answer"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "launcher/history/job_recorder.h"
-#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/host_pool.h"
 #include "launcher/monitor/diagnosis.h"
 #include "launcher/monitor/status_view.h"
 
@@ -19,7 +19,7 @@ class StatusCollector {
   // The callback gets no view if the workers ended first.
   using StatusCallback = std::function<void(const std::optional<LiveView>&)>;
 
-  StatusCollector(EventLoop& loop, Cluster& cluster, const Placement& placement,
+  StatusCollector(EventLoop& loop, HostPool& pool, const Placement& placement,
                   JobRecorder& recorder);
 
   // Answers after about a second, which it takes to measure rates.
@@ -56,7 +56,7 @@ class StatusCollector {
   void reply_to_all(const std::optional<LiveView>& view);
 
   EventLoop& loop_;
-  Cluster& cluster_;
+  HostPool& pool_;
   const Placement& placement_;
   JobRecorder& recorder_;
   std::map<uint64_t, Round> rounds_;

@@ -24,8 +24,8 @@ struct Outcome {
 };
 
 // Thrown to end a launch before its workers have started.
-struct Refusal : std::exception {
-  explicit Refusal(Outcome given) : outcome(std::move(given)) {}
+struct LaunchError : std::exception {
+  explicit LaunchError(Outcome given) : outcome(std::move(given)) {}
   [[nodiscard]] const char* what() const noexcept override { return outcome.report.c_str(); }
 
   Outcome outcome;
@@ -36,7 +36,7 @@ template <typename Step>
 Outcome outcome_of(const Step& step) {
   try {
     return step();
-  } catch (const Refusal& refusal) {
+  } catch (const LaunchError& refusal) {
     return refusal.outcome;
   } catch (const Error& error) {
     return {error.kind() == ErrorKind::invalid_argument ? kUsageStatus : kLauncherStatus,

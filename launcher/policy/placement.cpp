@@ -62,8 +62,8 @@ std::vector<int> spread(const std::vector<int>& slots, int64_t ranks) {
   return counts;
 }
 
-std::string overfull_warning(const JobSpec& spec, const std::vector<int>& counts, int slots,
-                             const std::vector<int>& gpus) {
+std::string oversubscription_warning(const JobSpec& spec, const std::vector<int>& counts, int slots,
+                                     const std::vector<int>& gpus) {
   std::vector<std::string> shares;
   std::vector<std::string> short_of_gpus;
   for (size_t i = 0; i < counts.size(); ++i) {
@@ -82,26 +82,26 @@ std::string overfull_warning(const JobSpec& spec, const std::vector<int>& counts
 }  // namespace
 
 std::string Placement::describe(int rank) const {
-  return cat("rank ", rank, " on ", host_names[seats[rank].host]);
+  return cat("rank ", rank, " on ", host_names[slots[rank].host]);
 }
 
-Placement seat_ranks(std::vector<std::string> host_names, std::vector<Seat> seats) {
-  Placement placement{.host_names = std::move(host_names), .seats = std::move(seats)};
+Placement make_placement(std::vector<std::string> host_names, std::vector<RankSlot> slots) {
+  Placement placement{.host_names = std::move(host_names), .slots = std::move(slots)};
   placement.ranks_on.resize(placement.host_names.size());
   std::map<int, int> hosts_with;  // By local rank.
   for (int rank = 0; rank < placement.size(); ++rank) {
-    Seat& seat = placement.seats[rank];
-    placement.ranks_on[seat.host].push_back(rank);
-    seat.cross_rank = hosts_with[seat.local_rank]++;
+    RankSlot& slot = placement.slots[rank];
+    placement.ranks_on[slot.host].push_back(rank);
+    slot.cross_rank = hosts_with[slot.local_rank]++;
   }
-  for (Seat& seat : placement.seats) {
-    seat.local_size = static_cast<int>(placement.ranks_on[seat.host].size());
-    seat.cross_size = hosts_with[seat.local_rank];
+  for (RankSlot& slot : placement.slots) {
+    slot.local_size = static_cast<int>(placement.ranks_on[slot.host].size());
+    slot.cross_size = hosts_with[slot.local_rank];
   }
   return placement;
 }
 
-void settle_hosts(JobSpec& spec) {
+void apply_slot_counts(JobSpec& spec) {
   for (Host& host : spec.hosts) {
     if (!host.slots && !host.gpus.empty()) host.slots = static_cast<int>(host.gpus.size());
     if (!host.slots) host.slots = spec.slots_per_host;
@@ -115,11 +115,11 @@ void settle_hosts(JobSpec& spec) {
   }
 }
 
-bool needs_gpu_count(const Host& host, bool overfull) {
-  return !host.slots || (overfull && host.gpus.empty());
+bool needs_gpu_count(const Host& host, bool oversubscribed) {
+  return !host.slots || (oversubscribed && host.gpus.empty());
 }
 
-bool may_be_overfull(const JobSpec& spec) {
+bool may_be_oversubscribed(const JobSpec& spec) {
   return spec.np > known_slots(spec);
 }
 
@@ -128,20 +128,23 @@ Placement place(const JobSpec& spec, const std::vector<int>& gpus) {
   const int ranks = spec.np.value_or(sum(slots));
   if (ranks > kMaxRanks) reject(ranks, " ranks are more than the limit of ", kMaxRanks);
   check_fit(spec, sum(slots));
-  const bool overfull = ranks > sum(slots);
-  const std::vector<int> counts = overfull ? spread(slots, ranks) : fill_in_order(slots, ranks);
+  const bool oversubscribed = ranks > sum(slots);
+  const std::vector<int> counts =
+      oversubscribed ? spread(slots, ranks) : fill_in_order(slots, ranks);
   std::vector<std::string> names;
-  std::vector<Seat> seats;
+  std::vector<RankSlot> rank_slots;
   for (int host = 0; host < std::ssize(counts); ++host) {
     names.push_back(spec.hosts[host].name);
     if (counts[host] > kMaxRanksPerHost) {
       reject(counts[host], " ranks on ", names.back(), " are more than the limit of ",
              kMaxRanksPerHost, " for one host");
     }
-    for (int local = 0; local < counts[host]; ++local) seats.push_back({host, local});
+    for (int local = 0; local < counts[host]; ++local) {
+      rank_slots.push_back({.host = host, .local_rank = local});
+    }
   }
-  Placement placement = seat_ranks(std::move(names), std::move(seats));
-  if (overfull) placement.warning = overfull_warning(spec, counts, sum(slots), gpus);
+  Placement placement = make_placement(std::move(names), std::move(rank_slots));
+  if (oversubscribed) placement.warning = oversubscription_warning(spec, counts, sum(slots), gpus);
   return placement;
 }
 

@@ -9,38 +9,38 @@
 
 namespace hvd {
 
-struct Seat {
+struct RankSlot {
   int host = 0;
   int local_rank = 0;
   int local_size = 1;
   int cross_rank = 0;
   int cross_size = 1;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const RankSlot&) const = default;
 };
 
 struct Placement {
   std::vector<std::string> host_names;     // Some may have no rank.
   std::vector<std::vector<int>> ranks_on;  // By host.
-  std::vector<Seat> seats;                 // By rank.
+  std::vector<RankSlot> slots;             // By rank.
   std::string warning;
 
-  [[nodiscard]] int size() const { return static_cast<int>(seats.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(slots.size()); }
   // "rank 3 on host2".
   [[nodiscard]] std::string describe(int rank) const;
 };
 
 // Fills in what follows from each rank's host and local rank.
-Placement seat_ranks(std::vector<std::string> host_names, std::vector<Seat> seats);
+Placement make_placement(std::vector<std::string> host_names, std::vector<RankSlot> slots);
 
 // Applies slots_per_host. Of a static job, it drops the hosts that are sure to get no rank, and
 // refuses one that is sure not to fit. This much needs no word from any host.
-void settle_hosts(JobSpec& spec);
+void apply_slot_counts(JobSpec& spec);
 
 // Whether `place` wants to know how many GPUs this host has. Finding out can take seconds.
-bool needs_gpu_count(const Host& host, bool overfull);
+bool needs_gpu_count(const Host& host, bool oversubscribed);
 // Whether np is more than the slots that are known so far.
-bool may_be_overfull(const JobSpec& spec);
+bool may_be_oversubscribed(const JobSpec& spec);
 
 // `gpus` is by host, with 0 for none or not counted.
 Placement place(const JobSpec& spec, const std::vector<int>& gpus);

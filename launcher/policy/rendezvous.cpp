@@ -4,10 +4,10 @@
 
 namespace hvd {
 
-Rendezvous::Rendezvous(const Placement& placement, Effects& effects)
+RendezvousState::RendezvousState(const Placement& placement, Effects& effects)
     : placement_(placement), effects_(effects), ranks_(placement.size()) {}
 
-void Rendezvous::joined(int rank, uint64_t connection) {
+void RendezvousState::joined(int rank, uint64_t connection) {
   withdrew(rank, ranks_[rank].connection);
   ranks_[rank].connection = connection;
   if (first_to_exit_) return refuse(rank, *first_to_exit_);
@@ -21,7 +21,7 @@ void Rendezvous::joined(int rank, uint64_t connection) {
   effects_.assign_all(++generation_);
 }
 
-void Rendezvous::contributed(int rank, uint64_t connection, std::string data) {
+void RendezvousState::contributed(int rank, uint64_t connection, std::string data) {
   if (connection != ranks_[rank].connection || ranks_[rank].stage != Stage::member) return;
   if (first_to_leave_) return refuse(rank, *first_to_leave_);
   ranks_[rank].data = std::move(data);
@@ -35,16 +35,16 @@ void Rendezvous::contributed(int rank, uint64_t connection, std::string data) {
   effects_.gather_all(std::move(by_rank));
 }
 
-void Rendezvous::lost_peer(int rank, uint64_t connection, int peer) {
+void RendezvousState::lost_peer(int rank, uint64_t connection, int peer) {
   if (connection != ranks_[rank].connection || peer == rank || peer >= placement_.size()) return;
   if (!ranks_[rank].blames) ranks_[rank].blames = peer;
 }
 
-void Rendezvous::withdrew(int rank, uint64_t connection) {
+void RendezvousState::withdrew(int rank, uint64_t connection) {
   if (connection == ranks_[rank].connection) leave(rank, "left");
 }
 
-void Rendezvous::exited(int rank, const std::string& how) {
+void RendezvousState::exited(int rank, const std::string& how) {
   leave(rank, how);
   if (first_to_exit_) return;
   first_to_exit_ = {rank, cat(placement_.describe(rank), ' ', how, ", so the job cannot form: ",
@@ -52,7 +52,7 @@ void Rendezvous::exited(int rank, const std::string& how) {
   refuse_all(Stage::joining, *first_to_exit_);
 }
 
-void Rendezvous::set_stage(int rank, Stage stage) {
+void RendezvousState::set_stage(int rank, Stage stage) {
   const auto count = [&](int step) {
     if (ranks_[rank].stage == Stage::joining) joining_ += step;
     if (ranks_[rank].stage == Stage::contributed) contributed_ += step;
@@ -63,7 +63,7 @@ void Rendezvous::set_stage(int rank, Stage stage) {
 }
 
 // One that leaves while it is only joining may try again, so the others go on waiting for it.
-void Rendezvous::leave(int rank, const std::string& how) {
+void RendezvousState::leave(int rank, const std::string& how) {
   const Stage stage = ranks_[rank].stage;
   set_stage(rank, Stage::absent);
   if (stage == Stage::absent || stage == Stage::joining || first_to_leave_) return;
@@ -72,13 +72,13 @@ void Rendezvous::leave(int rank, const std::string& how) {
   refuse_all(Stage::contributed, *first_to_leave_);
 }
 
-void Rendezvous::refuse(int rank, const Departure& cause) {
+void RendezvousState::refuse(int rank, const Departure& cause) {
   set_stage(rank, Stage::absent);
   lost_peer(rank, ranks_[rank].connection, cause.rank);
   effects_.refuse(rank, cause.reason);
 }
 
-void Rendezvous::refuse_all(Stage stage, const Departure& cause) {
+void RendezvousState::refuse_all(Stage stage, const Departure& cause) {
   for (int rank = 0; rank < placement_.size(); ++rank) {
     if (ranks_[rank].stage == stage) refuse(rank, cause);
   }

@@ -11,7 +11,7 @@
 
 namespace hvd {
 
-class Rendezvous {
+class RendezvousState {
  public:
   // The answers, each for the connection() of the ranks concerned.
   struct Effects {
@@ -21,7 +21,7 @@ class Rendezvous {
     virtual void refuse(int rank, const std::string& reason) = 0;
   };
 
-  Rendezvous(const Placement& placement, Effects& effects);
+  RendezvousState(const Placement& placement, Effects& effects);
 
   // Events on a connection other than the rank's latest are stale, and do nothing.
   void joined(int rank, uint64_t connection);

@@ -79,24 +79,25 @@ Environment job_variables(const JobSpec& spec, const Host& host) {
 }
 
 Environment rank_variables(const Placement& placement, int rank, bool torch_env) {
-  const Seat& seat = placement.seats[rank];
-  Environment variables{{"HOROVOD_HOSTNAME", placement.host_names[seat.host]},
+  const RankSlot& slot = placement.slots[rank];
+  Environment variables{{"HOROVOD_HOSTNAME", placement.host_names[slot.host]},
                         {"HOROVOD_RANK", cat(rank)},
                         {"HOROVOD_SIZE", cat(placement.size())},
-                        {"HOROVOD_LOCAL_RANK", cat(seat.local_rank)},
-                        {"HOROVOD_LOCAL_SIZE", cat(seat.local_size)},
-                        {"HOROVOD_CROSS_RANK", cat(seat.cross_rank)},
-                        {"HOROVOD_CROSS_SIZE", cat(seat.cross_size)}};
-  const Seat& first = placement.seats[rank - seat.local_rank];
-  if (torch_env) variables.merge(torch_variables(seat, first, rank, placement.size()));
+                        {"HOROVOD_LOCAL_RANK", cat(slot.local_rank)},
+                        {"HOROVOD_LOCAL_SIZE", cat(slot.local_size)},
+                        {"HOROVOD_CROSS_RANK", cat(slot.cross_rank)},
+                        {"HOROVOD_CROSS_SIZE", cat(slot.cross_size)}};
+  const RankSlot& first = placement.slots[rank - slot.local_rank];
+  if (torch_env) variables.merge(torch_variables(slot, first, rank, placement.size()));
   return variables;
 }
 
-Environment torch_variables(const Seat& seat, const Seat& first_on_host, int rank, int size) {
+Environment torch_variables(const RankSlot& slot, const RankSlot& first_on_host, int rank,
+                            int size) {
   return {{"RANK", cat(rank)},
           {"WORLD_SIZE", cat(size)},
-          {"LOCAL_RANK", cat(seat.local_rank)},
-          {"LOCAL_WORLD_SIZE", cat(seat.local_size)},
+          {"LOCAL_RANK", cat(slot.local_rank)},
+          {"LOCAL_WORLD_SIZE", cat(slot.local_size)},
           {"GROUP_RANK", cat(first_on_host.cross_rank)},
           {"GROUP_WORLD_SIZE", cat(first_on_host.cross_size)},
           {"NODE_RANK", cat(first_on_host.cross_rank)},

@@ -25,6 +25,7 @@ Environment job_variables(const JobSpec& spec, const Host& host);
 // Those that say which rank a worker is, which beat everything.
 Environment rank_variables(const Placement& placement, int rank, bool torch_env);
 // The part of those that torchrun would set.
-Environment torch_variables(const Seat& seat, const Seat& first_on_host, int rank, int size);
+Environment torch_variables(const RankSlot& slot, const RankSlot& first_on_host, int rank,
+                            int size);
 
 }  // namespace hvd

@@ -66,7 +66,7 @@ void errors(const std::string& text) {
     require(!name.empty() && status.signal == 0, "a task has ended nowhere");
   }
   for (const Via via : {Via::ssh, Via::command, Via::srun}) {
-    const Obstacle obstacle =
+    const HostError obstacle =
         surely("the diagnosis", [&] { return diagnose({.via = via}, "starter", {255}, text); });
     require(!obstacle.text.empty(), "a failure has no description");
   }

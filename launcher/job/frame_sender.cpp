@@ -1,4 +1,4 @@
-#include "launcher/job/deliverer.h"
+#include "launcher/job/frame_sender.h"
 
 #include <algorithm>
 
@@ -16,28 +16,28 @@ pb::Command addressed_to(int host, const Placement& placement,
                          const std::vector<uint64_t>& connections) {
   pb::Command command;
   for (const int rank : placement.ranks_on[host]) {
-    const Seat& seat = placement.seats[rank];
+    const RankSlot& slot = placement.slots[rank];
     pb::Deliver::Recipient& recipient = *command.mutable_deliver()->add_recipients();
     recipient.set_connection(connections[rank]);
     recipient.set_rank(rank);
-    recipient.set_local_rank(seat.local_rank);
-    recipient.set_cross_rank(seat.cross_rank);
-    recipient.set_cross_size(seat.cross_size);
+    recipient.set_local_rank(slot.local_rank);
+    recipient.set_cross_rank(slot.cross_rank);
+    recipient.set_cross_size(slot.cross_size);
   }
   return command;
 }
 
 }  // namespace
 
-void Deliverer::to_one(int host, uint64_t connection, const frames::Frame& frame) {
+void FrameSender::to_one(int host, uint64_t connection, const frames::Frame& frame) {
   pb::Command command;
   command.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
   command.mutable_deliver()->add_recipients()->set_connection(connection);
-  cluster_.send(host, command);
+  pool_.send(host, command);
 }
 
-void Deliverer::to_all(const Placement& placement, const std::vector<uint64_t>& connections,
-                       const frames::Frame& frame) {
+void FrameSender::to_all(const Placement& placement, const std::vector<uint64_t>& connections,
+                         const frames::Frame& frame) {
   const uint64_t table = ++tables_;
   pb::Command common;
   common.mutable_deliver()->set_table(table);
@@ -47,44 +47,44 @@ void Deliverer::to_all(const Placement& placement, const std::vector<uint64_t>& 
   // The tree, level by level, with the hosts that relay nearest to its roots.
   std::vector<int> hosts;
   for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
-    if (!placement.ranks_on[host].empty() && cluster_.connected(host)) hosts.push_back(host);
+    if (!placement.ranks_on[host].empty() && pool_.connected(host)) hosts.push_back(host);
   }
-  std::ranges::stable_partition(hosts, [this](int host) { return tickets_.contains(host); });
+  std::ranges::stable_partition(hosts, [this](int host) { return relay_tickets_.contains(host); });
   int relayed = 0;
   for (int place = 0; place < std::ssize(hosts); ++place) {
     const int host = hosts[place];
     pb::Command command = addressed_to(host, placement, connections);
     const auto source = place < kDirectHosts
-                            ? tickets_.end()
-                            : tickets_.find(hosts[(place - kDirectHosts) / kBranches]);
-    if (source == tickets_.end()) {
-      cluster_.send(host, command, shared);
+                            ? relay_tickets_.end()
+                            : relay_tickets_.find(hosts[(place - kDirectHosts) / kBranches]);
+    if (source == relay_tickets_.end()) {
+      pool_.send(host, command, shared);
       continue;
     }
     command.mutable_deliver()->set_table(table);
     command.mutable_deliver()->set_source(source->second);
     fetches_[host][table] = {source->first, shared};
-    cluster_.send(host, command);
+    pool_.send(host, command);
     ++relayed;
   }
   if (relayed == 0) return;
   log_progress(cat(relayed, " of ", hosts.size(), " hosts fetch table ", table, " from others"));
 }
 
-void Deliverer::on_event(int host, const pb::Event& event) {
-  if (event.has_relay_ticket()) tickets_[host] = event.relay_ticket();
+void FrameSender::on_event(int host, const pb::Event& event) {
+  if (event.has_relay_ticket()) relay_tickets_[host] = event.relay_ticket();
   if (!event.has_fetched()) return;
   const auto fetch = fetches_[host].extract(event.fetched().table());
   if (!fetch || event.fetched().failure().empty()) return;
   const auto& [source, table] = fetch.mapped();
-  log_progress(cat(cluster_.address(host).name, " could not fetch table ", fetch.key(),
+  log_progress(cat(pool_.address(host).name, " could not fetch table ", fetch.key(),
                    ", so the launcher sends it: ", event.fetched().failure()));
-  tickets_.erase(source);
-  cluster_.send(host, {}, table);
+  relay_tickets_.erase(source);
+  pool_.send(host, {}, table);
 }
 
-void Deliverer::forget(int host) {
-  tickets_.erase(host);
+void FrameSender::forget(int host) {
+  relay_tickets_.erase(host);
   fetches_.erase(host);
 }
 

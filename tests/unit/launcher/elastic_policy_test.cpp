@@ -3,48 +3,48 @@
 #include "common/strings.h"
 #include "common/text.h"
 #include "tests/unit/catch.h"
-#include "tests/unit/launcher/elastic_world.h"
+#include "tests/unit/launcher/simulator.h"
 
-namespace hvd::elastic {
+namespace hvd {
 namespace {
 
 using Cooldown = JobSpec::Elastic::Cooldown;
 
-Membership::Rules rules(int np, int min_np, int max_np = kMaxRanks) {
+ElasticPolicy::Options options(int np, int min_np, int max_np = kMaxRanks) {
   return {.np = np,
           .min_np = min_np,
           .max_np = max_np,
-          .timeout = Time(100),
-          .patience = World::kStallShutdown};
+          .timeout = Seconds(100),
+          .straggler_timeout = Simulator::kStallShutdown};
 }
 
 // As in "2 1 2".
-std::string sizes(const World& world) {
+std::string sizes(const Simulator& world) {
   std::vector<int> all;
   all.reserve(world.generations.size());
   for (const Generation& generation : world.generations) all.push_back(generation.placement.size());
   return join(all, " ");
 }
 
-std::string said(const World& world) {
+std::string said(const Simulator& world) {
   return join(world.lines, "\n");
 }
 
 TEST_CASE("a failed worker is replaced in its slot, and its neighbours keep theirs") {
-  World world(rules(3, 1), 1, 40);
+  Simulator world(options(3, 1), 1, 40);
   world.offer(0, 3);
   world.at(10, [&] { world.kill(0); });
   CHECK(world.run().status == 0);
   REQUIRE(sizes(world) == "3 2 3");
   CHECK(world.generations[2].workers == std::vector{1, 2, 3});
-  CHECK(world.generations[2].placement.seats[2] == Seat{0, 0, 3, 0, 1});
+  CHECK(world.generations[2].placement.slots[2] == RankSlot{0, 0, 3, 0, 1});
   CHECK_THAT(said(world), mentions("size 3 -> 2 in ") &&
                               mentions("rank 0 on h0 was killed by SIGKILL") &&
                               mentions("1 worker joined on h0"));
 }
 
 TEST_CASE("hosts come and go without a rollback, and only newcomers need the state") {
-  World world(rules(1, 1, 4), 1, 80);
+  Simulator world(options(1, 1, 4), 1, 80);
   world.offer(0, 2);
   world.at(10, [&] { world.offer(1, 2); });
   world.at(30, [&] { world.offer(0, 1); });
@@ -58,7 +58,7 @@ TEST_CASE("hosts come and go without a rollback, and only newcomers need the sta
 }
 
 TEST_CASE("the last host with the state hands it over before it leaves") {
-  World world(rules(2, 2), 1, 40);
+  Simulator world(options(2, 2), 1, 40);
   world.offer(0, 2);
   world.at(10, [&] { world.offer(0, 0); });
   world.at(50, [&] { world.offer(1, 2); });
@@ -70,9 +70,9 @@ TEST_CASE("the last host with the state hands it over before it leaves") {
 
 TEST_CASE("a lost host stays out, unless there is a cooldown") {
   const bool cools = GENERATE(false, true);
-  Membership::Rules given = rules(2, 1);
+  ElasticPolicy::Options given = options(2, 1);
   if (cools) given.hosts.cooldown = Cooldown{5, 100};
-  World world(given, 1, 80);
+  Simulator world(given, 1, 80);
   world.offer(0, 1);
   world.offer(1, 1);
   world.at(10, [&] { world.lose(0); });
@@ -82,15 +82,15 @@ TEST_CASE("a lost host stays out, unless there is a cooldown") {
 }
 
 TEST_CASE("a host that keeps failing is blacklisted, unless the job needs it") {
-  World world(rules(2, 1), 1, 60);
+  Simulator world(options(2, 1), 1, 60);
   world.offer(0, 1);
   world.offer(1, 1);
   world.broken = {1};
   CHECK(world.run().status == 0);
-  CHECK(world.processes.size() == 1 + Roster::kMaxStrikes);
+  CHECK(world.processes.size() == 1 + HostTable::kMaxFailures);
   CHECK_THAT(said(world), mentions("h1 keeps failing, so it is blacklisted"));
 
-  World needy(rules(2, 2), 1, 60);
+  Simulator needy(options(2, 2), 1, 60);
   needy.offer(0, 1);
   needy.offer(1, 1);
   needy.broken = {1};
@@ -100,7 +100,7 @@ TEST_CASE("a host that keeps failing is blacklisted, unless the job needs it") {
 }
 
 TEST_CASE("a host that cannot be reached keeps no spare one waiting, and is tried again") {
-  World world(rules(1, 1, 2), 1, 100);
+  Simulator world(options(1, 1, 2), 1, 100);
   for (const int host : {0, 1}) world.offer(host, 1);
   world.unreachable = {0};
   world.at(30, [&] { world.unreachable.clear(); });
@@ -112,7 +112,7 @@ TEST_CASE("a host that cannot be reached keeps no spare one waiting, and is trie
 TEST_CASE("a host that loses the others is dropped, with at most one that is innocent") {
   const int hosts = GENERATE(2, 3, 6);
   for (int seed = 0; seed < 60; ++seed) {
-    World world(rules(hosts, 1), seed, 30);
+    Simulator world(options(hosts, 1), seed, 30);
     for (int host = 0; host < hosts; ++host) world.offer(host, 2);
     world.at(15, [&] { world.isolated = {seed % hosts}; });
     INFO(hosts << " hosts, seed " << seed);
@@ -123,7 +123,7 @@ TEST_CASE("a host that loses the others is dropped, with at most one that is inn
 }
 
 TEST_CASE("the only host with the state stays when newcomers cannot reach it") {
-  World world(rules(2, 1), 1, 60);
+  Simulator world(options(2, 1), 1, 60);
   world.offer(0, 2);
   world.isolated = {1};
   world.at(10, [&] { world.offer(1, 2); });
@@ -133,7 +133,7 @@ TEST_CASE("the only host with the state stays when newcomers cannot reach it") {
 }
 
 TEST_CASE("a job fails if its state cannot be handed over") {
-  World world(rules(2, 2), 1, 60);
+  Simulator world(options(2, 2), 1, 60);
   world.offer(0, 2);
   world.isolated = {0};
   world.at(10, [&] { world.offer(0, 0); });
@@ -142,41 +142,42 @@ TEST_CASE("a job fails if its state cannot be handed over") {
 }
 
 TEST_CASE("a worker that hangs is evicted soon after the stall shutdown") {
-  World world(rules(3, 2), 1, 30);
+  Simulator world(options(3, 2), 1, 30);
   world.offer(0, 3);
   world.at(10, [&] { world.hang(1); });
-  world.at(10 + World::kStallShutdown.count() + 8, [&] { CHECK(world.generations.size() > 1); });
+  world.at(10 + Simulator::kStallShutdown.count() + 8,
+           [&] { CHECK(world.generations.size() > 1); });
   CHECK(world.run().status == 0);
   CHECK(sizes(world) == "3 2 3");
   CHECK_THAT(said(world), mentions("rank 1 on h0 was evicted, because it hung"));
 }
 
 TEST_CASE("a job fails when going on is pointless, and says why") {
-  Membership::Rules given = rules(2, 1);
-  const auto outcome = [&](const std::function<void(World&)>& arrange) {
-    World world(given, 1, 50);
+  ElasticPolicy::Options given = options(2, 1);
+  const auto outcome = [&](const std::function<void(Simulator&)>& arrange) {
+    Simulator world(given, 1, 50);
     world.offer(0, 2);
     arrange(world);
     const Outcome ended = world.run();
     return cat(ended.status, ' ', ended.report, " after ", world.processes.size(), " starts");
   };
-  CHECK_THAT(outcome([](World& world) { world.broken = {0}; }),
+  CHECK_THAT(outcome([](Simulator& world) { world.broken = {0}; }),
              mentions("3 the new worker in slot") && mentions("after 2 starts"));
-  CHECK_THAT(outcome([](World& world) { world.step_that_crashes = 5; }),
+  CHECK_THAT(outcome([](Simulator& world) { world.step_that_crashes = 5; }),
              mentions("7 rank ") && mentions("no worker with the job's state is left"));
-  CHECK_THAT(outcome([](World& world) { world.offer(0, 1); }),
+  CHECK_THAT(outcome([](Simulator& world) { world.offer(0, 1); }),
              mentions("125 the job cannot get 2 slots to start within 100 s"));
   given.min_np = 2;
-  CHECK_THAT(outcome([](World& world) { world.step_that_crashes = 5; }),
+  CHECK_THAT(outcome([](Simulator& world) { world.step_that_crashes = 5; }),
              mentions("7 rank 1 on h0 exited") && mentions("failed 5 times without a commit"));
-  CHECK_THAT(outcome([](World& world) { world.at(10, [&] { world.offer(0, 1); }); }),
+  CHECK_THAT(outcome([](Simulator& world) { world.at(10, [&] { world.offer(0, 1); }); }),
              mentions("h0 now has 1 slot; the job cannot get 2 workers within 100 s"));
   given.reset_limit = 0;
-  CHECK_THAT(outcome([](World& world) { world.at(10, [&] { world.kill(1); }); }),
+  CHECK_THAT(outcome([](Simulator& world) { world.at(10, [&] { world.kill(1); }); }),
              mentions("137 rank 1 on h0") && mentions("limit of 0 resets"));
 }
 
-void add_faults(World& world, int hosts, bool gentle) {
+void add_faults(Simulator& world, int hosts, bool gentle) {
   double time = 0;
   for (int faults = world.pick(12); faults > 0; --faults) {
     // Often at the same moment as the one before.
@@ -206,10 +207,10 @@ TEST_CASE("10,000 random histories keep every invariant") {
     std::mt19937_64 random(~seed);
     const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
     const int np = 1 + below(4);
-    Membership::Rules given = rules(np, 1 + below(np), np + below(5));
+    ElasticPolicy::Options given = options(np, 1 + below(np), np + below(5));
     if (below(2) == 0) given.hosts.cooldown = Cooldown{1, 20};
     if (below(10) == 0) given.reset_limit = below(4);
-    World world(given, seed, 30);
+    Simulator world(given, seed, 30);
     const int hosts = 1 + below(4);
     for (int host = 0; host < hosts; ++host) world.offer(host, 1 + below(3));
     const bool gentle = below(4) == 0;
@@ -237,4 +238,4 @@ TEST_CASE("10,000 random histories keep every invariant") {
 }
 
 }  // namespace
-}  // namespace hvd::elastic
+}  // namespace hvd

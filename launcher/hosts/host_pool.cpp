@@ -1,4 +1,4 @@
-#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/host_pool.h"
 
 #include <map>
 
@@ -69,7 +69,7 @@ void need_files_for(int hosts, Via via) {
   need_open_files(each * hosts, "on the launcher's machine for " + counted(hosts, "host"));
 }
 
-void add_obstacle(const Obstacle& obstacle, pb::Prepared& report) {
+void add_obstacle(const HostError& obstacle, pb::Prepared& report) {
   pb::Problem& problem = *report.add_problems();
   problem.set_text(obstacle.text);
   problem.set_fix(obstacle.fix);
@@ -78,7 +78,7 @@ void add_obstacle(const Obstacle& obstacle, pb::Prepared& report) {
 
 }  // namespace
 
-Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
+HostPool::HostPool(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
     : loop_(loop),
       spec_(spec),
       on_problem_(on_problem),
@@ -87,15 +87,15 @@ Cluster::Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem)
       reminder_(loop),
       deadline_(loop) {}
 
-std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
-                                            const pb::Prepare& extras) {
+std::unique_ptr<Connector> HostPool::connect(const JobSpec& spec, int first,
+                                             const pb::Prepare& extras) {
   Connector::Handlers handlers;
-  handlers.on_reached = [this, &spec, first, extras, overfull = may_be_overfull(spec),
+  handlers.on_reached = [this, &spec, first, extras, oversubscribed = may_be_oversubscribed(spec),
                          portable = forwarded_variables(current_environment(), spec.connect.via)](
                             int index, Fd socket, bool local) {
     const Host& host = spec.hosts[index];
     pb::Prepare request = request_for(spec, host, extras);
-    if (spec.bind || needs_gpu_count(host, overfull)) request.set_count_gpus(true);
+    if (spec.bind || needs_gpu_count(host, oversubscribed)) request.set_count_gpus(true);
     members_[first + index].local = local;
     if (spec.connect.via == Via::srun && is_batch_node_alone(spec)) {
       // It is this machine, where even CUDA_VISIBLE_DEVICES means what it does to us.
@@ -107,7 +107,7 @@ std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
     }
     reached(first + index, std::move(socket), std::move(request));
   };
-  handlers.on_failed = [this, first](int index, const Obstacle& obstacle) {
+  handlers.on_failed = [this, first](int index, const HostError& obstacle) {
     obstruct(first + index, obstacle);
   };
   if (spec.connect.via == Via::agent) {
@@ -117,7 +117,7 @@ std::unique_ptr<Connector> Cluster::connect(const JobSpec& spec, int first,
   return route(loop_, spec, std::move(handlers));
 }
 
-void Cluster::recruit(int host, JobSpec spec, const pb::Prepare& extras) {
+void HostPool::recruit(int host, JobSpec spec, const pb::Prepare& extras) {
   if (host >= size()) members_.resize(host + 1);
   members_[host].recruit = std::make_unique<Recruit>(loop_, std::move(spec), extras);
   // The first at once, so that the caller hears of what no host could get past, such as
@@ -127,7 +127,7 @@ void Cluster::recruit(int host, JobSpec spec, const pb::Prepare& extras) {
   next_login_.start(seconds(0), [this] { begin_waiting_logins(); });
 }
 
-void Cluster::begin_login(int host) {
+void HostPool::begin_login(int host) {
   Recruit& recruit = *members_[host].recruit;
   need_files_for(connected_ + logins_ + 1, recruit.spec.connect.via);
   recruit.connector = connect(recruit.spec, host, recruit.extras);
@@ -135,13 +135,13 @@ void Cluster::begin_login(int host) {
   ++logins_;
 }
 
-void Cluster::end_login(Recruit& recruit) {
+void HostPool::end_login(Recruit& recruit) {
   if (!std::exchange(recruit.logging_in, false)) return;
   --logins_;
   next_login_.start(seconds(0), [this] { begin_waiting_logins(); });
 }
 
-void Cluster::begin_waiting_logins() {
+void HostPool::begin_waiting_logins() {
   while (logins_ < kFanOut && !waiting_recruits_.empty()) {
     const int host = waiting_recruits_.front();
     waiting_recruits_.pop_front();
@@ -153,7 +153,7 @@ void Cluster::begin_waiting_logins() {
   }
 }
 
-void Cluster::give_up_recruit(int host, const std::string& why) {
+void HostPool::give_up_recruit(int host, const std::string& why) {
   hang_up(host);
   Recruit& recruit = *members_[host].recruit;
   end_login(recruit);
@@ -162,11 +162,11 @@ void Cluster::give_up_recruit(int host, const std::string& why) {
   listener_->on_lost(host, why);
 }
 
-const Host& Cluster::address(int host) const {
+const Host& HostPool::address(int host) const {
   return members_[host].recruit ? members_[host].recruit->spec.hosts[0] : spec_.hosts[host];
 }
 
-void Cluster::prepare(const pb::Prepare& extras) {
+void HostPool::prepare(const pb::Prepare& extras) {
   need_files_for(size(), spec_.connect.via);
   for (int host = 0; host < size(); ++host) expect(host);
   connector_ = connect(spec_, 0, extras);
@@ -179,7 +179,7 @@ void Cluster::prepare(const pb::Prepare& extras) {
   for (const std::string& warning : problems(false)) log_warning(warning);
 }
 
-std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targets) {
+std::vector<pb::Probed> HostPool::probe(const std::vector<std::vector<int>>& targets) {
   for (int host = 0; host < size(); ++host) {
     if (!connected(host) || targets[host].empty()) continue;
     begin_probe(host, targets[host]);
@@ -192,7 +192,7 @@ std::vector<pb::Probed> Cluster::probe(const std::vector<std::vector<int>>& targ
   return results;
 }
 
-void Cluster::begin_probe(int host, const std::vector<int>& targets) {
+void HostPool::begin_probe(int host, const std::vector<int>& targets) {
   pb::Command command;
   for (const int target : targets) {
     *command.mutable_probe()->add_targets() = report(target).listener();
@@ -200,25 +200,25 @@ void Cluster::begin_probe(int host, const std::vector<int>& targets) {
   send(host, command);
 }
 
-std::vector<int> Cluster::gpus() const {
+std::vector<int> HostPool::gpus() const {
   std::vector<int> counts(size());
   for (int host = 0; host < size(); ++host) counts[host] = report(host).gpus();
   return counts;
 }
 
-void Cluster::send(int host, const pb::Command& command, const SharedCommand& shared) {
+void HostPool::send(int host, const pb::Command& command, const SharedCommand& shared) {
   if (connected(host)) members_[host].link->send(command, shared);
 }
 
-void Cluster::read_output(int host) {
+void HostPool::read_output(int host) {
   if (connected(host)) members_[host].link->read_output();
 }
 
-void Cluster::hang_up(int host) {
+void HostPool::hang_up(int host) {
   if (std::exchange(members_[host].link, nullptr)) --connected_;
 }
 
-void Cluster::close() {
+void HostPool::close() {
   waiting_recruits_.clear();
   connected_ = 0;
   std::vector<const Connector*> busy{connector_.get()};
@@ -237,7 +237,7 @@ void Cluster::close() {
   });
 }
 
-void Cluster::reached(int host, Fd socket, pb::Prepare request) {
+void HostPool::reached(int host, Fd socket, pb::Prepare request) {
   log_progress(cat("reached ", address(host).name));
   AgentLink::Handlers handlers{
       .on_event = [this, host](const pb::Event& event) { on_event(host, event); },
@@ -259,7 +259,7 @@ void Cluster::reached(int host, Fd socket, pb::Prepare request) {
   *command.mutable_prepare() = std::move(request);
   send(host, command);
   const auto limit = kTimeToPrepare + std::chrono::duration<double>(spec_.connect.start_timeout);
-  const Obstacle stuck{"its agent is stuck getting ready", "check its file systems"};
+  const HostError stuck{"its agent is stuck getting ready", "check its file systems"};
   if (const auto& recruit = members_[host].recruit) {
     end_login(*recruit);
     return recruit->timer.start(limit, [this, host, stuck] { obstruct(host, stuck); });
@@ -272,7 +272,7 @@ void Cluster::reached(int host, Fd socket, pb::Prepare request) {
   });
 }
 
-void Cluster::on_event(int host, const pb::Event& event) {
+void HostPool::on_event(int host, const pb::Event& event) {
   if (event.has_failed()) return lose(host, event.failed());
   Member& member = members_[host];
   if (event.has_prepared()) member.report = event.prepared();
@@ -287,7 +287,7 @@ void Cluster::on_event(int host, const pb::Event& event) {
   settle(host);
 }
 
-void Cluster::lose(int host, const std::string& why) {
+void HostPool::lose(int host, const std::string& why) {
   const auto& recruit = members_[host].recruit;
   const std::string said = recruit ? recruit->connector->trouble(0) : connector_->trouble(host);
   const std::string text = said.empty() ? why : cat(why, " (", said, ')');
@@ -297,19 +297,19 @@ void Cluster::lose(int host, const std::string& why) {
   obstruct(host, {"lost its agent: " + text});
 }
 
-void Cluster::obstruct(int host, const Obstacle& obstacle) {
+void HostPool::obstruct(int host, const HostError& obstacle) {
   if (members_[host].recruit) return give_up_recruit(host, with_fix(obstacle.text, obstacle.fix));
   hang_up(host);
   add_obstacle(obstacle, members_[host].report);
   settle(host);
 }
 
-void Cluster::expect(int host) {
+void HostPool::expect(int host) {
   members_[host].awaited = true;
   ++awaited_;
 }
 
-void Cluster::settle(int host) {
+void HostPool::settle(int host) {
   if (std::exchange(members_[host].awaited, false)) --awaited_;
   for (const pb::Problem& problem : report(host).problems()) {
     if (first_status_ != 0 || problem.status() == 0) continue;
@@ -319,16 +319,16 @@ void Cluster::settle(int host) {
   }
 }
 
-void Cluster::await_all() {
+void HostPool::await_all() {
   reminder_.start(seconds(3), [this] { show_awaited(seconds(3)); });
   loop_.run_until([this] { return awaited_ == 0 || out_of_time_; });
   reminder_.cancel();
   deadline_.cancel();
   if (first_status_ == 0 || on_problem_ == OnProblem::record) return;
-  throw Refusal({.status = first_status_, .report = join(problems(true), "\n  ")});
+  throw LaunchError({.status = first_status_, .report = join(problems(true), "\n  ")});
 }
 
-void Cluster::show_awaited(seconds waited) {
+void HostPool::show_awaited(seconds waited) {
   std::vector<std::string> names;
   std::string trouble;
   for (int host = 0; host < size(); ++host) {
@@ -341,7 +341,7 @@ void Cluster::show_awaited(seconds waited) {
 }
 
 // One line for each distinct problem, with the hosts that have it.
-std::vector<std::string> Cluster::problems(bool fatal) const {
+std::vector<std::string> HostPool::problems(bool fatal) const {
   std::vector<std::string> lines;
   std::map<std::string, std::vector<std::string>> hosts_with;
   for (int host = 0; host < size(); ++host) {

@@ -7,18 +7,18 @@
 #include <string>
 #include <vector>
 
-#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/host_pool.h"
 #include "launcher/policy/placement.h"
 #include "proto/frames.h"
 
 namespace hvd {
 
-class Deliverer {
+class FrameSender {
  public:
   // The hosts to which the launcher sends a table itself. A job of no more needs no relays.
   static constexpr int kDirectHosts = 64;
 
-  explicit Deliverer(Cluster& cluster) : cluster_(cluster) {}
+  explicit FrameSender(HostPool& pool) : pool_(pool) {}
 
   void to_one(int host, uint64_t connection, const frames::Frame& frame);
   // `connections` is by rank.
@@ -34,9 +34,9 @@ class Deliverer {
     SharedCommand table;
   };
 
-  Cluster& cluster_;
+  HostPool& pool_;
   uint64_t tables_ = 0;
-  std::map<int, std::string> tickets_;  // Of the hosts that relay, and have never failed to.
+  std::map<int, std::string> relay_tickets_;  // Of the hosts that relay, and have never failed to.
   std::map<int, std::map<uint64_t, Fetch>> fetches_;  // Under way: by host, then by table.
 };
 

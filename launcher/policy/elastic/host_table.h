@@ -12,17 +12,17 @@
 #include <vector>
 
 #include "config/job_spec.h"
-#include "launcher/policy/elastic/alarm.h"
+#include "launcher/policy/alarm.h"
 
-namespace hvd::elastic {
+namespace hvd {
 
-class Roster {
+class HostTable {
  public:
   // A host keeps failing when it has this many failures within this time.
-  static constexpr size_t kMaxStrikes = 3;
-  static constexpr Time kStrikeMemory{600};
+  static constexpr size_t kMaxFailures = 3;
+  static constexpr Seconds kFailureWindow{600};
   // Pauses before trying again double from a second up to this.
-  static constexpr Time kLongestPause{60};
+  static constexpr Seconds kMaxBackoff{60};
 
   struct Effects {
     virtual ~Effects() = default;
@@ -33,7 +33,7 @@ class Roster {
     virtual void warn(const std::string& text) = 0;
   };
 
-  struct Rules {
+  struct Options {
     bool fixed = false;  // The list never changes.
     std::optional<JobSpec::Elastic::Cooldown> cooldown;
     uint64_t seed = 0;
@@ -44,76 +44,76 @@ class Roster {
     int status = 0;  // Not zero if its agent says that the job cannot run there.
   };
 
-  Roster(const Rules& rules, Effects& effects);
+  HostTable(const Options& options, Effects& effects);
 
   // All the hosts that are on offer now.
   void list(const std::vector<Host>& hosts);
   // `slots` serves if the list gives no count. `most` limits one that it gives, now or later.
   void ready(int host, int slots, int most);
   // Without a problem if it was released.
-  void disconnected(int host, const Problem& problem, Time now);
+  void disconnected(int host, const Problem& problem, Seconds now);
   // Its agent was told to stop. It may return once it has left the list, or after a cooldown.
-  void drain(int host, Time now);
+  void drain(int host, Seconds now);
   // Returns the words that say so.
-  std::string blacklist(int host, Time now);
+  std::string blacklist(int host, Seconds now);
   // Notes a failure there, and says whether the host keeps failing.
-  bool strike(int host, Time now);
+  bool count_failure(int host, Seconds now);
   // A worker there has ended before it joined, or has joined.
-  void false_start(int host, Time now);
-  void good_start(int host) { entries_[host].false_starts = 0; }
+  void start_failed(int host, Seconds now);
+  void start_succeeded(int host) { entries_[host].failed_starts = 0; }
 
   // Ends cooldowns. Reaches hosts until `wanted` slots are in sight, and releases those that have
   // no use and no worker. `workers` is by host.
-  void tend(Alarm& alarm, int wanted, const std::vector<int>& workers);
+  void update(Alarm& alarm, int wanted, const std::vector<int>& workers);
 
   [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
   [[nodiscard]] const std::string& name(int host) const { return entries_[host].address.name; }
   // Those that may be used now.
   [[nodiscard]] int slots(int host) const;
   [[nodiscard]] int total_slots() const;
-  [[nodiscard]] Time next_start(int host) const { return entries_[host].next_start; }
-  [[nodiscard]] bool is_reaching() const;
+  [[nodiscard]] Seconds next_start(int host) const { return entries_[host].next_start; }
+  [[nodiscard]] bool is_connecting() const;
   // Why a worker's slot there may not be used.
   [[nodiscard]] std::string reason_to_leave(int host) const;
 
   // Whether waiting cannot bring `needed` slots. Before the job has started, a host's first problem
   // counts as lasting if it would stop a static job from being tried again.
-  [[nodiscard]] bool is_hopeless(int needed, bool started) const;
+  [[nodiscard]] bool can_never_have(int needed, bool started) const;
   // What is wrong with the hosts that give no slot, and the status for it, if one is known.
-  [[nodiscard]] Problem obstacles() const;
+  [[nodiscard]] Problem errors() const;
 
  private:
-  enum class Link { none, reaching, ready, released };
-  enum class Standing { good, draining, blacklisted };
+  enum class Link { none, connecting, ready, released };
+  enum class State { good, draining, blacklisted };
   struct Entry {
     Host address;
     bool listed = false;
     Link link = Link::none;
     int default_slots = 1;
     int most_slots = kMaxRanksPerHost;
-    Standing standing = Standing::good;
-    Time pardon = kNever;
+    State state = State::good;
+    Seconds cooldown_end = kNever;
     int cooldowns = 0;
-    std::deque<Time> strikes;
+    std::deque<Seconds> failures;
     Problem problem;  // Of the latest try to reach it.
     int failed_tries = 0;
-    Time next_try{};
-    int false_starts = 0;
-    Time next_start{};
+    Seconds next_try{};
+    int failed_starts = 0;
+    Seconds next_start{};
 
-    [[nodiscard]] bool is_welcome() const { return listed && standing == Standing::good; }
+    [[nodiscard]] bool is_available() const { return listed && state == State::good; }
     [[nodiscard]] int capacity() const {
       return std::min(address.slots.value_or(default_slots), most_slots);
     }
   };
 
-  void keep_out(Entry& entry, Standing standing, Time now);
+  void exclude(Entry& entry, State state, Seconds now);
 
-  Rules rules_;
+  Options options_;
   Effects& effects_;
   std::mt19937_64 random_;
   std::vector<Entry> entries_;
   std::map<std::tuple<std::string, std::string, int>, int> index_of_;
 };
 
-}  // namespace hvd::elastic
+}  // namespace hvd

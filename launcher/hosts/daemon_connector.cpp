@@ -37,7 +37,7 @@ Credentials users_credentials(const JobSpec& spec) {
   return credentials;
 }
 
-Obstacle diagnose_tls(const TlsFailure& failure, int port) {
+HostError diagnose_tls(const TlsFailure& failure, int port) {
   if (!failure.reached) {
     return {cat("no agent answers on port ", port, " (", failure.text, ')'),
             "start hvdrun agent there, or give its port as --agent-port", true};
@@ -77,9 +77,9 @@ ReservationRequest claim_on(const JobSpec& spec, const Host& host, int ranks) {
 }
 
 // daemon/admission.h has the conversation.
-class AgentConnector : public Connector {
+class DaemonConnector : public Connector {
  public:
-  AgentConnector(EventLoop& loop, const JobSpec& spec, bool check_only, Handlers handlers)
+  DaemonConnector(EventLoop& loop, const JobSpec& spec, bool check_only, Handlers handlers)
       : loop_(loop),
         spec_(spec),
         only_looking_(check_only),
@@ -103,7 +103,7 @@ class AgentConnector : public Connector {
     return attempts_[host].settled ? "" : attempts_[host].obstacle.text;
   }
 
-  std::optional<Obstacle> shortage(int host) override { return attempts_[host].shortage; }
+  std::optional<HostError> shortage(int host) override { return attempts_[host].shortage; }
 
   [[nodiscard]] bool idle() const override { return true; }
 
@@ -112,7 +112,7 @@ class AgentConnector : public Connector {
     using HostAttempt::HostAttempt;
 
     std::unique_ptr<AdmissionChannel> line;
-    std::optional<Obstacle> shortage;
+    std::optional<HostError> shortage;
     bool heard = false;  // It has made its offer, or never will.
   };
 
@@ -166,16 +166,16 @@ class AgentConnector : public Connector {
     std::ranges::transform(addresses, texts.begin(), &IpAddress::text);
     log_progress(
         cat("reaching ", spec_.hosts[host].name, ": port ", port_of(host), " at ", join(texts)));
-    tls_connect(texts, port_of(host), context_, on_loop(host, &AgentConnector::connected),
-                on_loop(host, &AgentConnector::failed));
+    tls_connect(texts, port_of(host), context_, on_loop(host, &DaemonConnector::connected),
+                on_loop(host, &DaemonConnector::failed));
   }
 
   void failed(int host, const TlsFailure& failure) {
     stumble(host, diagnose_tls(failure, port_of(host)));
   }
 
-  void stumble(int host, const Obstacle& obstacle) {
-    if (!obstacle.may_pass) return give_up(host, obstacle);
+  void stumble(int host, const HostError& obstacle) {
+    if (!obstacle.retryable) return give_up(host, obstacle);
     Attempt& attempt = attempts_[host];
     attempt.obstacle = obstacle;
     attempt.pause.start(std::chrono::milliseconds(200) * std::min(++attempt.tries, 10),
@@ -253,7 +253,7 @@ class AgentConnector : public Connector {
     }
   }
 
-  void give_up(int host, const Obstacle& obstacle) {
+  void give_up(int host, const HostError& obstacle) {
     settle(host);
     handlers_.on_failed(host, obstacle);
     hear(host);
@@ -284,7 +284,7 @@ class AgentConnector : public Connector {
 std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const JobSpec& spec,
                                                       bool check_only,
                                                       Connector::Handlers handlers) {
-  return std::make_unique<AgentConnector>(loop, spec, check_only, std::move(handlers));
+  return std::make_unique<DaemonConnector>(loop, spec, check_only, std::move(handlers));
 }
 
 }  // namespace hvd

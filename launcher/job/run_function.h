@@ -13,9 +13,9 @@
 
 namespace hvd {
 
-class Call {
+class RunFunction {
  public:
-  Call(std::string directory, bool elastic);
+  RunFunction(std::string directory, bool elastic);
 
   // The piece of the request that starts at `offset`. It is empty at the end.
   [[nodiscard]] std::string request_piece(size_t offset) const;

@@ -1,4 +1,4 @@
-#include "launcher/hosts/expectations.h"
+#include "launcher/hosts/requirement_check.h"
 
 #include <map>
 
@@ -11,7 +11,7 @@
 
 namespace hvd {
 
-std::optional<Requirements> read_expectations(const JobSpec& spec) {
+std::optional<Requirements> read_required_packages(const JobSpec& spec) {
   if (spec.software.expect.empty()) return std::nullopt;
   Requirements requirements = read_requirements(spec.software.expect);
   if (requirements.all.empty()) {
@@ -37,12 +37,11 @@ Installed installed_on(const pb::Prepared& report) {
   return installed;
 }
 
-void enforce_expectations(const Requirements& requirements, const JobSpec& spec,
-                          const Cluster& cluster) {
+void enforce_requirements(const Requirements& requirements, const JobSpec& spec,
+                          const HostPool& pool) {
   std::map<Difference, std::vector<std::string>> hosts_with;
-  for (int host = 0; host < cluster.size(); ++host) {
-    for (const Difference& one :
-         find_differences(requirements, installed_on(cluster.report(host)))) {
+  for (int host = 0; host < pool.size(); ++host) {
+    for (const Difference& one : find_differences(requirements, installed_on(pool.report(host)))) {
       hosts_with[one].push_back(spec.hosts[host].name);
     }
   }
@@ -51,10 +50,10 @@ void enforce_expectations(const Requirements& requirements, const JobSpec& spec,
   for (const auto& [difference, hosts] : hosts_with) {
     rows.push_back({"", difference.package, difference.expected, difference.found, some_of(hosts)});
   }
-  throw Refusal({.status = kLauncherStatus,
-                 .report = cat("the software differs from ", spec.software.expect,
-                               "; install what it lists, or update the file:\n  ",
-                               trim(format_table(rows)))});
+  throw LaunchError({.status = kLauncherStatus,
+                     .report = cat("the software differs from ", spec.software.expect,
+                                   "; install what it lists, or update the file:\n  ",
+                                   trim(format_table(rows)))});
 }
 
 }  // namespace hvd

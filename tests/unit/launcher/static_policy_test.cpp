@@ -6,18 +6,18 @@
 #include "common/lines.h"
 #include "common/text.h"
 #include "config/hosts/host_list.h"
-#include "launcher/policy/job.h"
 #include "launcher/policy/placement.h"
+#include "launcher/policy/static_policy.h"
 #include "tests/unit/catch.h"
 
 namespace hvd {
 namespace {
 
-using Time = Job::Time;
+using Seconds = StaticPolicy::Seconds;
 
 Placement placed(const std::string& hosts, std::optional<int> np = {}, std::vector<int> gpus = {}) {
   JobSpec spec{.np = np, .hosts = parse_host_list(hosts)};
-  settle_hosts(spec);
+  apply_slot_counts(spec);
   gpus.resize(spec.hosts.size());
   return place(spec, gpus);
 }
@@ -30,12 +30,12 @@ std::string counts(const Placement& placement) {
 }
 
 TEST_CASE("ranks fill one host before the next") {
-  CHECK(placed("a:1,b:3,c:2").seats == std::vector<Seat>{{0, 0, 1, 0, 3},
-                                                         {1, 0, 3, 1, 3},
-                                                         {1, 1, 3, 0, 2},
-                                                         {1, 2, 3, 0, 1},
-                                                         {2, 0, 2, 2, 3},
-                                                         {2, 1, 2, 1, 2}});
+  CHECK(placed("a:1,b:3,c:2").slots == std::vector<RankSlot>{{0, 0, 1, 0, 3},
+                                                             {1, 0, 3, 1, 3},
+                                                             {1, 1, 3, 0, 2},
+                                                             {1, 2, 3, 0, 1},
+                                                             {2, 0, 2, 2, 3},
+                                                             {2, 1, 2, 1, 2}});
   CHECK(counts(placed("a:4,b:4,c:4", 5)) == "4 1");
 }
 
@@ -56,7 +56,7 @@ TEST_CASE("extra ranks are spread in proportion to the slots") {
   CHECK_THAT(placed("a:4,b:4", 16, {8, 4}).warning,
              mentions("16 ranks for 8 slots") && mentions("than GPUs on b (4 GPUs)"));
   JobSpec strict{.np = 3, .hosts = parse_host_list("a:1,b:1"), .oversubscribe = false};
-  CHECK_THROWS_WITH(settle_hosts(strict), mentions("3 ranks do not fit in 2 slots"));
+  CHECK_THROWS_WITH(apply_slot_counts(strict), mentions("3 ranks do not fit in 2 slots"));
   CHECK_THROWS_WITH(placed("a:1", 5000), mentions("limit of 4096"));
 }
 
@@ -73,7 +73,7 @@ TEST_CASE("output is cut into the same lines wherever the reads fall") {
 }
 
 // Three ranks: 0 and 1 on a, and 2 on b.
-struct Bench : Job::Effects {
+struct Bench : StaticPolicy::Effects {
   void assign_all(uint64_t generation) override { log.push_back(cat("assign ", generation)); }
   void gather_all(std::vector<std::string> all) override {
     log.push_back("gather " + join(all, ""));
@@ -101,9 +101,9 @@ struct Bench : Job::Effects {
   }
 
   Placement placement = placed("a:2,b:1");
-  Job job{placement, Time(30), *this};
-  Rendezvous& meeting = job.rendezvous();
-  Time now{100};
+  StaticPolicy job{placement, Seconds(30), *this};
+  RendezvousState& meeting = job.rendezvous();
+  Seconds now{100};
   std::vector<std::string> log;
   std::string reason;
   std::string warning;
@@ -124,12 +124,12 @@ TEST_CASE_METHOD(Bench, "a failure brings Abort, SIGTERM, SIGKILL and at last th
   job.exited(2, {.signal = SIGSEGV}, now);
   CHECK(effects() == "abort");
   CHECK(at_next_deadline() == "SIGTERM 0, SIGTERM 1");
-  CHECK(now == Time(101));
+  CHECK(now == Seconds(101));
   job.exited(0, {.signal = SIGTERM}, now);
   CHECK(at_next_deadline().empty());
   CHECK_THAT(warning, mentions("SIGSEGV") && mentions("grace period for rank 1 on a"));
   CHECK(at_next_deadline() == "SIGKILL 1");
-  CHECK(now == Time(131));
+  CHECK(now == Seconds(131));
   at_next_deadline();
   CHECK(job.over());
   CHECK(job.outcome().status == 139);
@@ -182,7 +182,7 @@ TEST_CASE_METHOD(Bench, "an interruption allows the grace period, and a second C
   job.exited(0, {1}, now);
   job.interrupted(SIGTERM, "again", now);
   CHECK(effects().empty());
-  CHECK(job.deadline() == now + Time(30));
+  CHECK(job.deadline() == now + Seconds(30));
   job.interrupted(SIGINT, "again", now);
   CHECK(effects() == "SIGKILL 1, SIGKILL 2");
   CHECK(job.outcome().status == 130);
@@ -200,7 +200,7 @@ TEST_CASE_METHOD(Bench, "an exchange ends by data or by a departure") {
 }
 
 // What a worker would see of the rendezvous.
-struct Workers : Rendezvous::Effects {
+struct Workers : RendezvousState::Effects {
   enum State { idle, joining, member, exchanging, gone };
 
   void assign_all(uint64_t) override { answer_all(joining); }
@@ -226,7 +226,7 @@ TEST_CASE("in no history does a rank wait for one that cannot come") {
   int answers = 0;
   for (int history = 0; history < 1000; ++history) {
     Workers workers;
-    Rendezvous meeting(placement, workers);
+    RendezvousState meeting(placement, workers);
     uint64_t connections[3] = {};
     for (int step = 0; step < 40; ++step) {
       const int rank = static_cast<int>(random() % 3);

@@ -7,17 +7,17 @@
 
 #include "config/job_spec.h"
 #include "config/requirements/requirements.h"
-#include "launcher/hosts/cluster.h"
+#include "launcher/hosts/host_pool.h"
 
 namespace hvd {
 
 // None if the job expects nothing.
-std::optional<Requirements> read_expectations(const JobSpec& spec);
+std::optional<Requirements> read_required_packages(const JobSpec& spec);
 
 Installed installed_on(const pb::Prepared& report);
 
-// Throws a Refusal, with a table of the differences, if a host has any.
-void enforce_expectations(const Requirements& requirements, const JobSpec& spec,
-                          const Cluster& cluster);
+// Throws a LaunchError, with a table of the differences, if a host has any.
+void enforce_requirements(const Requirements& requirements, const JobSpec& spec,
+                          const HostPool& pool);
 
 }  // namespace hvd

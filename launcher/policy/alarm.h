@@ -5,21 +5,21 @@
 #include <chrono>
 #include <limits>
 
-namespace hvd::elastic {
+namespace hvd {
 
-using Time = std::chrono::duration<double>;  // From any fixed moment.
+using Seconds = std::chrono::duration<double>;  // From any fixed moment.
 
-inline constexpr Time kNever{std::numeric_limits<double>::infinity()};
+inline constexpr Seconds kNever{std::numeric_limits<double>::infinity()};
 
 // Serves one pass of decisions, and notes when the next is needed.
 struct Alarm {
-  Time now;
-  Time next = kNever;
+  Seconds now;
+  Seconds next = kNever;
 
-  bool is_due(Time when) {
+  bool is_due(Seconds when) {
     if (when > now) next = std::min(next, when);
     return when <= now;
   }
 };
 
-}  // namespace hvd::elastic
+}  // namespace hvd

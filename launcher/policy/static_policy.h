@@ -18,44 +18,44 @@ namespace hvd {
 // What to add to the status of a worker beside which the out-of-memory killer has just struck.
 std::string oom_explanation(ExitStatus status);
 
-class Job {
+class StaticPolicy {
  public:
-  using Time = std::chrono::duration<double>;  // From any fixed moment.
+  using Seconds = std::chrono::duration<double>;  // From any fixed moment.
 
   // Between Abort and SIGTERM, for ranks to raise their own errors and finish writing them.
-  static constexpr Time kTimeToNotice{1};
+  static constexpr Seconds kAbortDelay{1};
   // How long a rank that others blame gets to exit, and so to show its own status.
-  static constexpr Time kTimeForSuspect{5};
+  static constexpr Seconds kSuspectTimeout{5};
   // After SIGTERM, until the user is told why the job has not ended yet.
-  static constexpr Time kTimeToExplain{2};
+  static constexpr Seconds kExplainDelay{2};
   // After SIGKILL, until a rank that is stuck in the kernel is given up.
-  static constexpr Time kTimeToDie{10};
+  static constexpr Seconds kKillTimeout{10};
 
-  struct Effects : Rendezvous::Effects {
+  struct Effects : RendezvousState::Effects {
     virtual void abort_all(const std::string& reason) = 0;
     virtual void signal(int rank, int signal) = 0;
     virtual void warn(const std::string& text) = 0;
   };
 
-  Job(const Placement& placement, Time grace_period, Effects& effects);
+  StaticPolicy(const Placement& placement, Seconds grace_period, Effects& effects);
 
-  Rendezvous& rendezvous() { return rendezvous_; }
-  void exited(int rank, ExitStatus status, Time now);
+  RendezvousState& rendezvous() { return rendezvous_; }
+  void exited(int rank, ExitStatus status, Seconds now);
   // Comes before the rank's exit: the out-of-memory killer has just struck beside it.
   void saw_oom_kill(int rank) { ranks_[rank].after_oom_kill = true; }
   // The rank says that it can neither go on nor exit, so it is killed.
   void stuck(int rank, const std::string& why);
-  void host_lost(int host, const std::string& why, Time now);
+  void host_lost(int host, const std::string& why, Seconds now);
   // The launcher or an agent was told to stop. A second SIGINT cuts the grace period short.
-  void interrupted(int signal, const std::string& report, Time now);
+  void interrupted(int signal, const std::string& report, Seconds now);
   // Cuts the grace period short.
-  void kill(Time now) { take(Step::kill, now); }
+  void kill(Seconds now) { take(Step::kill, now); }
   // Passes a signal to every running rank, and changes nothing.
   void forward(int signal);
 
   // When tick() next has something to do.
-  [[nodiscard]] std::optional<Time> deadline() const;
-  void tick(Time now);
+  [[nodiscard]] std::optional<Seconds> deadline() const;
+  void tick(Seconds now);
 
   [[nodiscard]] bool over() const { return running_ == 0; }
   [[nodiscard]] Outcome outcome() const;
@@ -75,18 +75,18 @@ class Job {
   [[nodiscard]] int suspect() const;
   [[nodiscard]] static std::string explanation(const Rank& rank);
   void stop_running(int rank);
-  void begin_failure(const std::string& reason, Time now);
-  void take(Step step, Time now);
+  void begin_failure(const std::string& reason, Seconds now);
+  void take(Step step, Seconds now);
   void stop(int signal, std::optional<int> except = {});
   [[nodiscard]] std::string running_ranks() const;
 
   const Placement& placement_;
-  Time grace_period_;
+  Seconds grace_period_;
   Effects& effects_;
-  Rendezvous rendezvous_;
+  RendezvousState rendezvous_;
   std::vector<Rank> ranks_;
   int running_;
-  std::multimap<Time, Step> agenda_;
+  std::multimap<Seconds, Step> agenda_;
   std::optional<int> first_failed_;  // The first that we heard of, which may be an echo.
   std::optional<Outcome> fixed_outcome_;
   bool interrupted_ = false;

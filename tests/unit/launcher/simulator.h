@@ -1,5 +1,5 @@
-// Simulated hosts and workers around the real Membership. It checks, at every decision, what must
-// hold in any history.
+// Simulated hosts and workers around the real ElasticPolicy. It checks, at every decision, what
+// must hold in any history.
 #pragma once
 
 #include <functional>
@@ -9,13 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "launcher/policy/elastic/membership.h"
+#include "launcher/policy/elastic/elastic_policy.h"
 
-namespace hvd::elastic {
+namespace hvd {
 
-class World : Membership::Effects {
+class Simulator : ElasticPolicy::Effects {
  public:
-  static constexpr Time kStallShutdown{20};
+  static constexpr Seconds kStallShutdown{20};
 
   struct Process {
     enum class Doing { importing, joining, forming, synchronising, training, recovering, ending };
@@ -34,7 +34,7 @@ class World : Membership::Effects {
     uint64_t weights = 0;  // Differs unless the same steps were taken.
   };
 
-  World(const Membership::Rules& rules, uint64_t seed, int steps);
+  Simulator(const ElasticPolicy::Options& options, uint64_t seed, int steps);
 
   void at(double seconds, std::function<void()> event);
   // Until the job is over, and throws if it never is.
@@ -66,11 +66,11 @@ class World : Membership::Effects {
  private:
   struct Machine {
     int slots = 0;
-    int index = -1;  // The roster's.
+    int index = -1;  // The hosts's.
     int link = 0;    // Odd while its agent is connected.
     bool lost = false;
-    Time up{};  // When the latest message each way arrives, so that none overtakes it.
-    Time down{};
+    Seconds up{};  // When the latest message each way arrives, so that none overtakes it.
+    Seconds down{};
   };
 
   void reach(int host, const Host& address) override;
@@ -78,7 +78,7 @@ class World : Membership::Effects {
   void start(const Generation& forecast, int first) override;
   void assign(const Generation& generation) override;
   void gather(std::vector<std::string> by_rank) override;
-  void send(const Worker& worker, const frames::Frame& frame) override;
+  void send(const WorkerState& worker, const frames::Frame& frame) override;
   void signal(int worker, int signal) override;
   void tell(const std::string& kind, const std::string& text) override;
   void warn(const std::string& text) override { lines.push_back(text); }
@@ -91,20 +91,20 @@ class World : Membership::Effects {
   void join(int worker);
   void recover(int worker, std::optional<int> blamed);
   void exit(int worker, ExitStatus status);
-  void step(size_t number, Time stalled_since);
+  void step(size_t number, Seconds stalled_since);
   bool meet_partition(const Generation& generation);
   void commit(const Generation& generation);
 
-  Membership::Rules rules_;
+  ElasticPolicy::Options options_;
   std::mt19937_64 random_;
   int steps_;
-  Time now_{};
-  std::multimap<Time, std::function<void()>> agenda_;
+  Seconds now_{};
+  std::multimap<Seconds, std::function<void()>> agenda_;
   std::map<int, Machine> machines_;
-  std::map<int, int> machine_of_;  // By the roster's index.
-  Membership membership_;
+  std::map<int, int> machine_of_;  // By the hosts's index.
+  ElasticPolicy policy_;
   uint64_t last_connection_ = 0;
   bool stopping_ = false;
 };
 
-}  // namespace hvd::elastic
+}  // namespace hvd

@@ -1,4 +1,4 @@
-#include "launcher/job/call.h"
+#include "launcher/job/run_function.h"
 
 #include <fcntl.h>
 
@@ -19,12 +19,12 @@ void write_file(const std::string& path, int how, std::string_view bytes) {
 
 }  // namespace
 
-Call::Call(std::string directory, bool elastic)
+RunFunction::RunFunction(std::string directory, bool elastic)
     : directory_(std::move(directory)),
       elastic_(elastic),
       request_(open_file(directory_ + "/request", O_RDONLY)) {}
 
-std::string Call::request_piece(size_t offset) const {
+std::string RunFunction::request_piece(size_t offset) const {
   std::string piece(size_t{256} << 10, '\0');
   const ssize_t size =
       ::pread(request_.get(), piece.data(), piece.size(), static_cast<off_t>(offset));
@@ -33,7 +33,7 @@ std::string Call::request_piece(size_t offset) const {
   return piece;
 }
 
-std::function<void()> Call::result_writer(int worker, std::string piece) {
+std::function<void()> RunFunction::result_writer(int worker, std::string piece) {
   const std::string partial = cat(directory_, "/partial.", worker);
   if (!piece.empty()) {
     const int how = begun_.insert(worker).second ? O_TRUNC : O_APPEND;
@@ -45,7 +45,7 @@ std::function<void()> Call::result_writer(int worker, std::string piece) {
   };
 }
 
-void Call::publish(const std::vector<int>& workers) const {
+void RunFunction::publish(const std::vector<int>& workers) const {
   for (size_t rank = 0; rank < workers.size(); ++rank) {
     const std::string from = cat(directory_, "/worker.", workers[rank]);
     const std::string to = cat(directory_, "/result.", rank);
@@ -56,7 +56,7 @@ void Call::publish(const std::vector<int>& workers) const {
   write_file(directory_ + "/size", O_TRUNC, cat(workers.size(), '\n'));
 }
 
-void Call::record_failure(const std::string& directory, const Outcome& outcome) {
+void RunFunction::record_failure(const std::string& directory, const Outcome& outcome) {
   write_file(directory + "/failure", O_TRUNC, outcome.report + '\n');
   if (outcome.rank) write_file(directory + "/failed_rank", O_TRUNC, cat(*outcome.rank, '\n'));
 }

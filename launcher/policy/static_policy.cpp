@@ -1,4 +1,4 @@
-#include "launcher/policy/job.h"
+#include "launcher/policy/static_policy.h"
 
 #include <csignal>
 #include <set>
@@ -16,7 +16,7 @@ std::string oom_explanation(ExitStatus status) {
              : ", just after the kernel's out-of-memory killer ended a process there";
 }
 
-Job::Job(const Placement& placement, Time grace_period, Effects& effects)
+StaticPolicy::StaticPolicy(const Placement& placement, Seconds grace_period, Effects& effects)
     : placement_(placement),
       grace_period_(grace_period),
       effects_(effects),
@@ -24,7 +24,7 @@ Job::Job(const Placement& placement, Time grace_period, Effects& effects)
       ranks_(placement.size()),
       running_(placement.size()) {}
 
-void Job::exited(int rank, ExitStatus status, Time now) {
+void StaticPolicy::exited(int rank, ExitStatus status, Seconds now) {
   if (!ranks_[rank].running) return;
   stop_running(rank);
   ranks_[rank].status = status;
@@ -34,13 +34,13 @@ void Job::exited(int rank, ExitStatus status, Time now) {
   begin_failure(outcome().report, now);
 }
 
-void Job::stuck(int rank, const std::string& why) {
+void StaticPolicy::stuck(int rank, const std::string& why) {
   if (!ranks_[rank].running) return;
   ranks_[rank].stuck = why;
   effects_.signal(rank, SIGKILL);
 }
 
-void Job::host_lost(int host, const std::string& why, Time now) {
+void StaticPolicy::host_lost(int host, const std::string& why, Seconds now) {
   const std::string report = cat("lost the host ", placement_.host_names[host], ": ", why);
   std::optional<int> first;
   for (const int rank : placement_.ranks_on[host]) {
@@ -56,7 +56,7 @@ void Job::host_lost(int host, const std::string& why, Time now) {
   begin_failure(report, now);
 }
 
-void Job::interrupted(int signal, const std::string& report, Time now) {
+void StaticPolicy::interrupted(int signal, const std::string& report, Seconds now) {
   const bool again = std::exchange(interrupted_, true);
   if (stopping() && signal == SIGINT && (again || !fixed_outcome_)) return take(Step::kill, now);
   if (stopping()) return;
@@ -66,22 +66,22 @@ void Job::interrupted(int signal, const std::string& report, Time now) {
   agenda_.emplace(now + grace_period_, Step::kill);
 }
 
-void Job::forward(int signal) {
+void StaticPolicy::forward(int signal) {
   for (int rank = 0; rank < placement_.size(); ++rank) {
     if (ranks_[rank].running) effects_.signal(rank, signal);
   }
 }
 
-std::optional<Job::Time> Job::deadline() const {
+std::optional<StaticPolicy::Seconds> StaticPolicy::deadline() const {
   if (agenda_.empty() || over()) return std::nullopt;
   return agenda_.begin()->first;
 }
 
-void Job::tick(Time now) {
+void StaticPolicy::tick(Seconds now) {
   while (deadline() && *deadline() <= now) take(agenda_.extract(agenda_.begin()).mapped(), now);
 }
 
-Outcome Job::outcome() const {
+Outcome StaticPolicy::outcome() const {
   Outcome outcome = fixed_outcome_.value_or(Outcome{});
   outcome.interrupted = interrupted_;
   if (!first_failed_) return outcome;
@@ -106,13 +106,13 @@ Outcome Job::outcome() const {
   return outcome;
 }
 
-std::string Job::explanation(const Rank& rank) {
+std::string StaticPolicy::explanation(const Rank& rank) {
   if (!rank.stuck.empty()) return ", because it was stuck: " + rank.stuck;
   return rank.after_oom_kill ? oom_explanation(*rank.status) : "";
 }
 
 // The end of the chain of blame that starts at the first failure.
-int Job::suspect() const {
+int StaticPolicy::suspect() const {
   int rank = *first_failed_;
   std::set<int> seen{rank};
   for (;;) {
@@ -122,28 +122,28 @@ int Job::suspect() const {
   }
 }
 
-void Job::stop_running(int rank) {
+void StaticPolicy::stop_running(int rank) {
   ranks_[rank].running = false;
   --running_;
 }
 
-void Job::begin_failure(const std::string& reason, Time now) {
+void StaticPolicy::begin_failure(const std::string& reason, Seconds now) {
   effects_.abort_all(reason);
-  agenda_.emplace(now + kTimeToNotice, Step::terminate_bystanders);
+  agenda_.emplace(now + kAbortDelay, Step::terminate_bystanders);
 }
 
-void Job::take(Step step, Time now) {
+void StaticPolicy::take(Step step, Seconds now) {
   switch (step) {
     case Step::terminate_bystanders: {
       const bool waiting = first_failed_ && ranks_[suspect()].running;
-      const Time extra = waiting ? kTimeForSuspect - kTimeToNotice : Time::zero();
+      const Seconds extra = waiting ? kSuspectTimeout - kAbortDelay : Seconds::zero();
       stop(SIGTERM, waiting ? std::optional(suspect()) : std::nullopt);
       agenda_.emplace(now + extra, Step::terminate_suspect);
       return;
     }
     case Step::terminate_suspect:
       stop(SIGTERM);
-      agenda_.emplace(now + kTimeToExplain, Step::explain);
+      agenda_.emplace(now + kExplainDelay, Step::explain);
       agenda_.emplace(now + grace_period_, Step::kill);
       return;
     case Step::explain:
@@ -152,7 +152,7 @@ void Job::take(Step step, Time now) {
     case Step::kill:
       if (!over()) effects_.warn("killing what still runs: " + running_ranks());
       stop(SIGKILL);
-      agenda_ = {{now + kTimeToDie, Step::give_up}};
+      agenda_ = {{now + kKillTimeout, Step::give_up}};
       return;
     case Step::give_up:
       effects_.warn("even SIGKILL has not ended " + running_ranks());
@@ -162,7 +162,7 @@ void Job::take(Step step, Time now) {
   }
 }
 
-void Job::stop(int signal, std::optional<int> except) {
+void StaticPolicy::stop(int signal, std::optional<int> except) {
   for (int rank = 0; rank < placement_.size(); ++rank) {
     if (!ranks_[rank].running || rank == except) continue;
     const bool again = std::exchange(ranks_[rank].signalled, true);
@@ -170,7 +170,7 @@ void Job::stop(int signal, std::optional<int> except) {
   }
 }
 
-std::string Job::running_ranks() const {
+std::string StaticPolicy::running_ranks() const {
   std::vector<std::string> names;
   for (int rank = 0; rank < placement_.size(); ++rank) {
     if (ranks_[rank].running) names.push_back(placement_.describe(rank));

@@ -1,13 +1,13 @@
-#include "tests/unit/launcher/elastic_world.h"
+#include "tests/unit/launcher/simulator.h"
 
 #include <stdexcept>
 
 #include "common/text.h"
 
-namespace hvd::elastic {
+namespace hvd {
 namespace {
 
-using Doing = World::Process::Doing;
+using Doing = Simulator::Process::Doing;
 
 // Catch's own assertions would take most of the time.
 void insist(bool holds, const char* rule) {
@@ -16,77 +16,77 @@ void insist(bool holds, const char* rule) {
 
 }  // namespace
 
-World::World(const Membership::Rules& rules, uint64_t seed, int steps)
-    : rules_(rules), random_(seed), steps_(steps), membership_(rules, *this, now_) {}
+Simulator::Simulator(const ElasticPolicy::Options& options, uint64_t seed, int steps)
+    : options_(options), random_(seed), steps_(steps), policy_(options, *this, now_) {}
 
-void World::at(double seconds, std::function<void()> event) {
-  agenda_.emplace(Time(seconds), std::move(event));
+void Simulator::at(double seconds, std::function<void()> event) {
+  agenda_.emplace(Seconds(seconds), std::move(event));
 }
 
-void World::after(double most, std::function<void()> event) {
+void Simulator::after(double most, std::function<void()> event) {
   at(now() + most * pick(1000) / 1000, std::move(event));
 }
 
-Outcome World::run() {
-  Time next = now_;
-  for (int turns = 0; !membership_.over(); ++turns) {
+Outcome Simulator::run() {
+  Seconds next = now_;
+  for (int turns = 0; !policy_.over(); ++turns) {
     insist(turns < 100'000 && (next != kNever || !agenda_.empty()), "the job ends");
     now_ = std::max(now_, agenda_.empty() ? next : std::min(next, agenda_.begin()->first));
     // Sometimes several events come before a decision.
-    while (!agenda_.empty() && agenda_.begin()->first <= now_ + Time(pick(2) * 0.01)) {
+    while (!agenda_.empty() && agenda_.begin()->first <= now_ + Seconds(pick(2) * 0.01)) {
       auto entry = agenda_.extract(agenda_.begin());
       now_ = std::max(now_, entry.key());
       entry.mapped()();
     }
-    next = membership_.tick(now_);
+    next = policy_.tick(now_);
   }
   for (const Process& process : processes) insist(!process.alive, "no process is left");
-  Outcome outcome = membership_.outcome();
+  Outcome outcome = policy_.outcome();
   insist(outcome.status != 0 || steps_done == steps_, "a job that succeeds has done its work");
   insist(outcome.status == 0 || !outcome.report.empty(), "a failure is explained");
   return outcome;
 }
 
-void World::offer(int host, int slots) {
+void Simulator::offer(int host, int slots) {
   machines_[host].slots = slots;
   std::vector<Host> list;
   for (const auto& [number, machine] : machines_) {
     if (machine.slots > 0) list.push_back({cat('h', number), machine.slots});
   }
-  membership_.roster().list(list);
+  policy_.hosts().list(list);
 }
 
-void World::drain(int host) {
+void Simulator::drain(int host) {
   if (machines_[host].link % 2 == 0) return;
-  to_launcher(host, [this, host] { membership_.roster().drain(machines_[host].index, now_); });
+  to_launcher(host, [this, host] { policy_.hosts().drain(machines_[host].index, now_); });
 }
 
-void World::lose(int host) {
+void Simulator::lose(int host) {
   Machine& machine = machines_[host];
   if (machine.link % 2 == 0) return;
   ++machine.link;
   for (Process& process : processes) process.alive = process.alive && process.host != host;
   after(10, [this, host, &machine] {
-    for (const auto& [id, worker] : membership_.workers()) {
+    for (const auto& [id, worker] : policy_.workers()) {
       if (worker.host != machine.index) continue;
       processes[id].alive = false;
-      machine.lost |= !worker.retired && membership_.roster().slots(worker.host) > 0;
+      machine.lost |= !worker.retired && policy_.hosts().slots(worker.host) > 0;
     }
     for (Process& process : processes) process.reported |= process.host == host;
-    membership_.host_lost(machine.index, {"silence"}, now_);
+    policy_.host_lost(machine.index, {"silence"}, now_);
   });
 }
 
-void World::kill(int worker) {
+void Simulator::kill(int worker) {
   if (worker < std::ssize(processes)) exit(worker, {.signal = SIGKILL});
 }
 
-void World::hang(int worker) {
+void Simulator::hang(int worker) {
   if (worker >= std::ssize(processes)) return;
   processes[worker].hung = true;
   // With nobody waiting for it, a hang looks like work. Then it takes an operator.
-  at(now() + 3 * rules_.timeout.count(), [this, worker] {
-    for (const auto& [id, other] : membership_.workers()) {
+  at(now() + 3 * options_.timeout.count(), [this, worker] {
+    for (const auto& [id, other] : policy_.workers()) {
       const bool waits = !processes[id].hung && (other.is_member() || generations.empty());
       insist(!waits || !processes[worker].alive, "a worker that keeps others waiting is evicted");
     }
@@ -94,23 +94,23 @@ void World::hang(int worker) {
   });
 }
 
-void World::interrupt() {
-  membership_.interrupted(SIGTERM, "stopped", now_);
+void Simulator::interrupt() {
+  policy_.interrupted(SIGTERM, "stopped", now_);
 }
 
-void World::to_launcher(int host, std::function<void()> event) {
+void Simulator::to_launcher(int host, std::function<void()> event) {
   Machine& machine = machines_[host];
   if (machine.link % 2 == 0) return;
-  machine.up = std::max(machine.up, now_ + Time(pick(20) * 0.001));
+  machine.up = std::max(machine.up, now_ + Seconds(pick(20) * 0.001));
   agenda_.emplace(machine.up, [&machine, link = machine.link, event = std::move(event)] {
     if (machine.link == link) event();
   });
 }
 
 // A connection of zero stands for a signal, which reaches even a process that hangs.
-void World::to_worker(int worker, uint64_t connection, std::function<void(Process&)> event) {
+void Simulator::to_worker(int worker, uint64_t connection, std::function<void(Process&)> event) {
   Machine& machine = machines_[processes[worker].host];
-  machine.down = std::max(machine.down, now_ + Time(pick(20) * 0.001));
+  machine.down = std::max(machine.down, now_ + Seconds(pick(20) * 0.001));
   agenda_.emplace(machine.down, [this, worker, connection, event = std::move(event)] {
     Process& process = processes[worker];
     const bool hears = connection == 0 || (!process.hung && process.connection == connection);
@@ -118,74 +118,75 @@ void World::to_worker(int worker, uint64_t connection, std::function<void(Proces
   });
 }
 
-void World::reach(int host, const Host& address) {
+void Simulator::reach(int host, const Host& address) {
   const int number = machine_of_[host] = std::stoi(address.name.substr(1));
   Machine& machine = machines_[number];
   machine.index = host;
   insist(machine.slots > 0 && machine.link % 2 == 0, "only listed hosts are reached, and once");
-  insist(!machine.lost || rules_.hosts.cooldown, "a lost host returns only after a cooldown");
+  insist(!machine.lost || options_.hosts.cooldown, "a lost host returns only after a cooldown");
   after(1, [this, host, number, &machine] {
-    if (unreachable.contains(number)) return membership_.host_lost(host, {"no route"}, now_);
+    if (unreachable.contains(number)) return policy_.host_lost(host, {"no route"}, now_);
     ++machine.link;
-    membership_.roster().ready(host, 1, kMaxRanksPerHost);
+    policy_.hosts().ready(host, 1, kMaxRanksPerHost);
   });
 }
 
-void World::release(int host) {
+void Simulator::release(int host) {
   const int number = machine_of_[host];
   for (const Process& process : processes) {
     insist(process.host != number || !process.alive, "a host is released after its workers");
   }
   to_launcher(number, [this, host, number] {
     ++machines_[number].link;
-    membership_.roster().disconnected(host, {}, now_);
+    policy_.hosts().disconnected(host, {}, now_);
   });
 }
 
-void World::start(const Generation& forecast, int first) {
-  insist(!stopping_ && forecast.placement.size() <= rules_.max_np, "no worker too many starts");
-  insist(!processes.empty() || forecast.placement.size() >= rules_.np, "a job starts with np");
+void Simulator::start(const Generation& forecast, int first) {
+  insist(!stopping_ && forecast.placement.size() <= options_.max_np, "no worker too many starts");
+  insist(!processes.empty() || forecast.placement.size() >= options_.np, "a job starts with np");
   for (int rank = first; rank < forecast.placement.size(); ++rank) {
-    const Seat& seat = forecast.placement.seats[rank];
-    const int host = machine_of_[seat.host];
-    insist(seat.local_rank < machines_[host].slots, "a worker starts in a listed slot");
+    const RankSlot& slot = forecast.placement.slots[rank];
+    const int host = machine_of_[slot.host];
+    insist(slot.local_rank < machines_[host].slots, "a worker starts in a listed slot");
     for (const Process& other : processes) {
-      insist(other.reported || other.host != host || other.local_rank != seat.local_rank,
+      insist(other.reported || other.host != host || other.local_rank != slot.local_rank,
              "a slot has one process");
     }
     const int id = forecast.workers[rank];
     insist(id == std::ssize(processes), "workers are numbered in turn");
-    processes.push_back({.host = host, .local_rank = seat.local_rank});
+    processes.push_back({.host = host, .local_rank = slot.local_rank});
     processes.back().alive = machines_[host].link % 2 == 1;
     after(4, [this, id, host] { broken.contains(host) ? exit(id, {.code = 3}) : join(id); });
   }
 }
 
-void World::check(const Generation& generation) {
+void Simulator::check(const Generation& generation) {
   const Generation none;
   const Generation& last = generations.empty() ? none : generations.back();
   const int size = generation.placement.size();
   insist(!stopping_ && generation.number == last.number + 1, "generations count up");
-  insist(generation.number <= rules_.reset_limit.value_or(1000) + 1U, "the reset limit holds");
+  insist(generation.number <= options_.reset_limit.value_or(1000) + 1U, "the reset limit holds");
   const Process& source = processes[generation.workers[0]];
-  const Seat& first = generation.placement.seats[0];
-  const bool hands_over = first.local_rank >= membership_.roster().slots(first.host);
+  const RankSlot& first = generation.placement.slots[0];
+  const bool hands_over = first.local_rank >= policy_.hosts().slots(first.host);
   const int staying = size - (hands_over ? 1 : 0);
-  insist(staying >= rules_.min_np && size <= rules_.max_np + 1, "the size is within its limits");
+  insist(staying >= options_.min_np && size <= options_.max_np + 1,
+         "the size is within its limits");
   insist(generation.commit == source.holding.commit, "rank 0's commit is announced");
   insist(source.steps >= steps_done, "no committed step is lost");
   for (const int id : last.workers) {
-    const auto worker = membership_.workers().find(id);
-    if (worker == membership_.workers().end() || worker->second.retired) continue;
+    const auto worker = policy_.workers().find(id);
+    if (worker == policy_.workers().end() || worker->second.retired) continue;
     insist(std::ranges::count(generation.workers, id) == 1, "every survivor takes part");
   }
   std::ptrdiff_t seniority = 0;
   for (int rank = 0; rank < size; ++rank) {
     const int id = generation.workers[rank];
     const Process& process = processes[id];
-    const Seat& seat = generation.placement.seats[rank];
+    const RankSlot& slot = generation.placement.slots[rank];
     insist(!process.reported && process.doing == Doing::joining, "members have asked to join");
-    insist(machine_of_.at(seat.host) == process.host && seat.local_rank == process.local_rank,
+    insist(machine_of_.at(slot.host) == process.host && slot.local_rank == process.local_rank,
            "a worker keeps its slot");
     insist(process.holding.commit <= source.holding.commit && process.steps <= source.steps,
            "rank 0 has the newest commit");
@@ -197,26 +198,26 @@ void World::check(const Generation& generation) {
   }
 }
 
-void World::assign(const Generation& generation) {
+void Simulator::assign(const Generation& generation) {
   check(generation);
   generations.push_back(generation);
   for (const int id : generation.workers) {
-    const uint64_t connection = membership_.workers().at(id).connection;
+    const uint64_t connection = policy_.workers().at(id).connection;
     to_worker(id, connection, [this, id, connection, number = generation.number](Process& process) {
       if (pick(100) < kills_in_recovery) return kill(id);
       process.doing = Doing::forming;
       process.generation = number;
       process.has_notice = false;
-      to_launcher(process.host, [=, this] { membership_.contributed(id, connection, "", now_); });
+      to_launcher(process.host, [=, this] { policy_.contributed(id, connection, "", now_); });
     });
   }
 }
 
-void World::gather(std::vector<std::string> by_rank) {
+void Simulator::gather(std::vector<std::string> by_rank) {
   insist(by_rank.size() == generations.back().workers.size(), "an exchange has every rank");
   for (const int id : generations.back().workers) {
-    const auto worker = membership_.workers().find(id);
-    if (worker == membership_.workers().end()) continue;
+    const auto worker = policy_.workers().find(id);
+    if (worker == policy_.workers().end()) continue;
     to_worker(id, worker->second.connection, [](Process& process) {
       if (process.doing == Doing::forming) process.doing = Doing::synchronising;
     });
@@ -224,7 +225,7 @@ void World::gather(std::vector<std::string> by_rank) {
   at(now() + 0.1, [this, number = generations.size()] { step(number, kNever); });
 }
 
-void World::send(const Worker& worker, const frames::Frame& frame) {
+void Simulator::send(const WorkerState& worker, const frames::Frame& frame) {
   if (worker.connection == 0) return;
   to_worker(worker.id, worker.connection, [this, id = worker.id, frame](Process& process) {
     if (std::holds_alternative<frames::Notice>(frame)) {
@@ -238,7 +239,7 @@ void World::send(const Worker& worker, const frames::Frame& frame) {
   });
 }
 
-void World::signal(int worker, int signal) {
+void Simulator::signal(int worker, int signal) {
   const Process& process = processes[worker];
   insist(stopping_ || !process.alive || process.hung || process.generation == 0,
          "a healthy member is never signalled");
@@ -247,56 +248,56 @@ void World::signal(int worker, int signal) {
   });
 }
 
-void World::tell(const std::string& kind, const std::string& text) {
+void Simulator::tell(const std::string& kind, const std::string& text) {
   lines.push_back(cat(kind, ": ", text));
 }
 
-void World::stopping(const std::string& why) {
+void Simulator::stopping(const std::string& why) {
   insist(!std::exchange(stopping_, true), "a job stops once");
   if (why.find("state is left") == std::string::npos) return;
-  for (const auto& [id, worker] : membership_.workers()) {
+  for (const auto& [id, worker] : policy_.workers()) {
     insist(worker.retired || processes[id].holding.commit == 0, "a job with its state goes on");
   }
 }
 
-void World::join(int worker) {
+void Simulator::join(int worker) {
   Process& process = processes[worker];
   if (!process.alive || process.hung) return;
   const uint64_t old = std::exchange(process.connection, ++last_connection_);
   process.doing = Doing::joining;
-  const auto withdraw = [this, worker, old] { membership_.withdrew(worker, old); };
+  const auto withdraw = [this, worker, old] { policy_.withdrew(worker, old); };
   // Another thread may hold the old connection open for a moment.
   const bool is_late = pick(4) == 0;
   if (old != 0 && !is_late) to_launcher(process.host, withdraw);
   to_launcher(process.host, [this, worker, now = process.connection, holding = process.holding] {
-    membership_.joined(worker, now, holding, now_);
+    policy_.joined(worker, now, holding, now_);
   });
   if (old != 0 && is_late) to_launcher(process.host, withdraw);
 }
 
-void World::recover(int worker, std::optional<int> blamed) {
+void Simulator::recover(int worker, std::optional<int> blamed) {
   Process& process = processes[worker];
   if (process.doing == Doing::recovering || process.doing == Doing::ending) return;
   ++rollbacks;
   process.doing = Doing::recovering;
   process.holding.intact = false;
   to_launcher(process.host, [this, worker, blamed, connection = process.connection] {
-    if (blamed) membership_.lost_peer(worker, connection, *blamed);
-    membership_.returning(worker, connection);
+    if (blamed) policy_.lost_peer(worker, connection, *blamed);
+    policy_.returning(worker, connection);
   });
   after(5, [this, worker] { join(worker); });
 }
 
-void World::exit(int worker, ExitStatus status) {
+void Simulator::exit(int worker, ExitStatus status) {
   if (!std::exchange(processes[worker].alive, false)) return;
   to_launcher(processes[worker].host, [this, worker, status] {
     processes[worker].reported = true;
-    membership_.exited(worker, status, "", now_);
+    policy_.exited(worker, status, "", now_);
   });
 }
 
 // The data plane: a collective ends on all ranks, or fails once one is gone, or stalls.
-void World::step(size_t number, Time stalled_since) {
+void Simulator::step(size_t number, Seconds stalled_since) {
   const Generation generation = generations[number - 1];
   std::vector<int> waiting;
   std::optional<int> gone;
@@ -319,7 +320,7 @@ void World::step(size_t number, Time stalled_since) {
     const int first = waiting[0];
     if (!gone) {
       to_launcher(processes[first].host, [this, first, connection = processes[first].connection] {
-        membership_.stall_shutdown(first, connection, now_);
+        policy_.stall_shutdown(first, connection, now_);
       });
     }
     for (const int id : waiting) recover(id, gone);
@@ -331,7 +332,7 @@ void World::step(size_t number, Time stalled_since) {
 }
 
 // One rank notices a broken link well before the others do.
-bool World::meet_partition(const Generation& generation) {
+bool Simulator::meet_partition(const Generation& generation) {
   const auto host_of = [&](int rank) { return processes[generation.workers[rank]].host; };
   std::vector<std::pair<int, int>> broken_links;  // The later rank, then the earlier.
   for (int later = 0; later < generation.placement.size(); ++later) {
@@ -360,7 +361,7 @@ bool World::meet_partition(const Generation& generation) {
   return true;
 }
 
-void World::commit(const Generation& generation) {
+void Simulator::commit(const Generation& generation) {
   const Process source = processes[generation.workers[0]];
   const bool is_sync = source.doing == Doing::synchronising;
   if (!is_sync && source.steps == step_that_crashes) return exit(generation.workers.back(), {7});
@@ -392,4 +393,4 @@ void World::commit(const Generation& generation) {
   }
 }
 
-}  // namespace hvd::elastic
+}  // namespace hvd

@@ -17,7 +17,7 @@
 namespace hvd {
 
 // Hosts are indices into the job's, or the numbers under which they were recruited.
-class Cluster {
+class HostPool {
  public:
   // What a running job hears of its agents.
   struct Listener {
@@ -30,8 +30,8 @@ class Cluster {
 
   enum class OnProblem { refuse, record };
 
-  // With `refuse`, a host's problem is thrown as a Refusal. With `record`, its report has it.
-  Cluster(EventLoop& loop, const JobSpec& spec, OnProblem on_problem);
+  // With `refuse`, a host's problem is thrown as a LaunchError. With `record`, its report has it.
+  HostPool(EventLoop& loop, const JobSpec& spec, OnProblem on_problem);
 
   // Reaches and prepares every host. `extras` holds what is wanted beyond the job's own needs.
   void prepare(const pb::Prepare& extras);
@@ -93,7 +93,7 @@ class Cluster {
   void reached(int host, Fd socket, pb::Prepare request);
   void on_event(int host, const pb::Event& event);
   void lose(int host, const std::string& why);
-  void obstruct(int host, const Obstacle& obstacle);
+  void obstruct(int host, const HostError& obstacle);
   void expect(int host);
   void settle(int host);
   void await_all();

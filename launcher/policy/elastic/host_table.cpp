@@ -1,0 +1,181 @@
+#include "launcher/policy/elastic/host_table.h"
+
+#include <cmath>
+#include <utility>
+
+#include "common/strings.h"
+#include "common/text.h"
+
+namespace hvd {
+namespace {
+
+Seconds backoff(int failures) {
+  return std::min(Seconds(std::exp2(failures - 1)), HostTable::kMaxBackoff);
+}
+
+}  // namespace
+
+HostTable::HostTable(const Options& options, Effects& effects)
+    : options_(options), effects_(effects), random_(options.seed) {}
+
+void HostTable::list(const std::vector<Host>& hosts) {
+  for (Entry& entry : entries_) entry.listed = false;
+  for (const Host& host : hosts) {
+    const auto [found, is_new] = index_of_.try_emplace({host.name, host.user, host.port}, size());
+    Entry& entry = is_new ? entries_.emplace_back() : entries_[found->second];
+    entry.address = host;
+    entry.listed = true;
+  }
+  for (Entry& entry : entries_) {
+    if (entry.listed) continue;
+    entry.failed_tries = 0;
+    entry.next_try = {};
+    entry.problem = {};
+    // Not while its agent still waits for the workers to leave.
+    if (entry.state == State::draining && entry.link != Link::ready) {
+      entry.state = State::good;
+    }
+  }
+}
+
+void HostTable::ready(int host, int slots, int most) {
+  Entry& entry = entries_[host];
+  entry.link = Link::ready;
+  entry.default_slots = slots;
+  entry.most_slots = most;
+  entry.problem = {};
+}
+
+void HostTable::disconnected(int host, const Problem& problem, Seconds now) {
+  Entry& entry = entries_[host];
+  const bool was_released = std::exchange(entry.link, Link::none) == Link::released;
+  if (was_released || !entry.is_available()) return;
+  entry.next_try = now + backoff(++entry.failed_tries);
+  if (std::exchange(entry.problem, problem).text == problem.text) return;
+  effects_.warn(cat("cannot use ", name(host), " for now: ", problem.text));
+}
+
+void HostTable::drain(int host, Seconds now) {
+  if (entries_[host].state == State::good) exclude(entries_[host], State::draining, now);
+}
+
+std::string HostTable::blacklist(int host, Seconds now) {
+  Entry& entry = entries_[host];
+  exclude(entry, State::blacklisted, now);
+  if (entry.cooldown_end == kNever) return "blacklisted";
+  return cat("blacklisted for ", std::lround((entry.cooldown_end - now).count()), " s");
+}
+
+void HostTable::exclude(Entry& entry, State state, Seconds now) {
+  entry.state = state;
+  entry.failures.clear();
+  entry.cooldown_end = kNever;
+  if (!options_.cooldown) return;
+  // The chance part keeps hosts that failed together from returning together.
+  const auto [shortest, longest] = *options_.cooldown;
+  const double factor = std::exp2(++entry.cooldowns) + std::uniform_real_distribution()(random_);
+  entry.cooldown_end = now + Seconds(std::min(shortest * factor, longest));
+}
+
+bool HostTable::count_failure(int host, Seconds now) {
+  std::deque<Seconds>& failures = entries_[host].failures;
+  failures.push_back(now);
+  while (failures.size() > kMaxFailures || failures.front() < now - kFailureWindow) {
+    failures.pop_front();
+  }
+  return failures.size() == kMaxFailures;
+}
+
+void HostTable::start_failed(int host, Seconds now) {
+  Entry& entry = entries_[host];
+  if (++entry.failed_starts > 1) entry.next_start = now + backoff(entry.failed_starts - 1);
+}
+
+void HostTable::update(Alarm& alarm, int wanted, const std::vector<int>& workers) {
+  int64_t expected = 0;
+  for (int host = 0; host < size(); ++host) {
+    Entry& entry = entries_[host];
+    if (entry.link == Link::ready && workers[host] == 0 && !entry.is_available()) {
+      entry.link = Link::released;
+      effects_.release(host);
+    }
+    // A host that is on its way out leaves first, so that it returns with a new agent.
+    if (entry.state != State::good && entry.link != Link::ready &&
+        alarm.is_due(entry.cooldown_end)) {
+      entry.state = State::good;
+    }
+    if (entry.link == Link::ready && workers[host] > 0) entry.failed_tries = 0;
+    // One that has failed before must not keep the spare hosts waiting.
+    const bool is_likely = entry.link == Link::connecting && entry.failed_tries == 0;
+    if (entry.is_available() && (entry.link == Link::ready || is_likely)) {
+      expected += entry.capacity();
+    }
+  }
+  for (int host = 0; host < size() && expected < wanted; ++host) {
+    Entry& entry = entries_[host];
+    if (entry.link != Link::none || !entry.is_available() || !alarm.is_due(entry.next_try))
+      continue;
+    entry.link = Link::connecting;
+    if (entry.failed_tries == 0) expected += entry.capacity();
+    effects_.reach(host, entry.address);
+  }
+}
+
+int HostTable::slots(int host) const {
+  const Entry& entry = entries_[host];
+  return entry.link == Link::ready && entry.is_available() ? entry.capacity() : 0;
+}
+
+int HostTable::total_slots() const {
+  int total = 0;
+  for (int host = 0; host < size(); ++host) total += slots(host);
+  return total;
+}
+
+bool HostTable::is_connecting() const {
+  return std::ranges::count(entries_, Link::connecting, &Entry::link) > 0;
+}
+
+std::string HostTable::reason_to_leave(int host) const {
+  const Entry& entry = entries_[host];
+  if (entry.state == State::blacklisted) return cat(name(host), " is blacklisted");
+  if (entry.state == State::draining) {
+    return cat("the agent on ", name(host), " was told to stop");
+  }
+  if (!entry.listed) return cat(name(host), " is no longer listed");
+  return cat(name(host), " now has ", counted(entry.capacity(), "slot"));
+}
+
+bool HostTable::can_never_have(int needed, bool started) const {
+  const auto is_refused = [](const Entry& entry) { return entry.problem.status != 0; };
+  // So that the report has every host's problem.
+  if (!started && is_connecting()) return false;
+  if (!options_.fixed) {
+    return !started && total_slots() == 0 && std::ranges::any_of(entries_, is_refused);
+  }
+  int64_t possible = 0;
+  for (const Entry& entry : entries_) {
+    if (entry.state != State::good && entry.cooldown_end == kNever) continue;
+    if (!started && entry.link != Link::ready && entry.failed_tries > 0) continue;
+    possible +=
+        entry.link == Link::ready ? entry.capacity() : entry.address.slots.value_or(kMaxRanks);
+  }
+  return possible < needed;
+}
+
+HostTable::Problem HostTable::errors() const {
+  std::vector<std::string> lines;
+  int status = 0;
+  for (int host = 0; host < size(); ++host) {
+    const Entry& entry = entries_[host];
+    if (!entry.listed || slots(host) > 0) continue;
+    if (status == 0) status = entry.problem.status;
+    const std::string& problem = entry.problem.text;
+    lines.push_back(entry.is_available()
+                        ? cat(name(host), ": ", problem.empty() ? "not reached yet" : problem)
+                        : reason_to_leave(host));
+  }
+  return {some_of(lines), status};
+}
+
+}  // namespace hvd
