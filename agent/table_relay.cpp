@@ -13,16 +13,6 @@ namespace {
 constexpr size_t kMaxRequestBytes = 10;
 constexpr double kMaxFetchSeconds = 15;
 
-// For a socket that another thread is given: passes it to `take` on the loop, if `owner` still
-// lives.
-auto to_loop(EventLoop& loop, std::weak_ptr<void> owner, auto take) {
-  return [&loop, owner = std::move(owner), take](Fd socket, const auto&... more) {
-    loop.post([=, held = std::make_shared<Fd>(std::move(socket))] {
-      if (!owner.expired()) take(std::move(*held), more...);
-    });
-  };
-}
-
 }  // namespace
 
 TableRelay::TableRelay(EventLoop& loop, Handlers handlers)
@@ -35,9 +25,9 @@ void TableRelay::set_failure_timeout(double seconds) {
 }
 
 void TableRelay::listen(Fd socket, const std::vector<std::string>& addresses) {
-  listener_.emplace(std::move(socket), to_loop(loop_, alive_, [this](Fd peer) {
-                      read_request(clients_.insert(clients_.end(), {{loop_, std::move(peer)}}));
-                    }));
+  listener_.emplace(std::move(socket), scope_.from_any_thread([this](Fd peer) {
+    read_request(clients_.insert(clients_.end(), {{loop_, std::move(peer)}}));
+  }));
   pb::Event event;
   event.set_relay_ticket(listener_->ticket(addresses));
   handlers_.report(std::move(event));
@@ -70,7 +60,7 @@ void TableRelay::flush_deliveries() {
 }
 
 void TableRelay::begin_fetch() {
-  fetch_ = std::make_shared<Fetch>();
+  fetch_ = Fetch();
   deadline_.start(fetch_timeout_, [this] { end_fetch("no answer in time"); });
   const auto ask = [this](Fd socket, const std::string& failure) {
     if (!socket) return end_fetch(failure);
@@ -81,7 +71,7 @@ void TableRelay::begin_fetch() {
     read_table();
   };
   try {
-    connect_back(deliveries_.front().source(), to_loop(loop_, fetch_, ask));
+    connect_back(deliveries_.front().source(), fetch_scope_.from_any_thread(ask));
   } catch (const std::exception& error) {
     end_fetch(error.what());
   }
@@ -101,6 +91,7 @@ void TableRelay::read_table() {
 
 void TableRelay::end_fetch(const std::string& failure) {
   fetch_.reset();
+  fetch_scope_.cancel();
   deadline_.cancel();
   pb::Event event;
   event.mutable_fetched()->set_table(deliveries_.front().table());

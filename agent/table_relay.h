@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "common/event_loop.h"
+#include "common/callback_scope.h"
 #include "proto/control.pb.h"
 #include "rpc/reverse_connection.h"
 
@@ -66,7 +66,8 @@ class TableRelay {
   EventLoop& loop_;
   Handlers handlers_;
   std::deque<pb::Deliver> deliveries_;  // The first lacks its table, and the rest wait behind it.
-  std::shared_ptr<Fetch> fetch_;
+  std::optional<Fetch> fetch_;
+  CallbackScope fetch_scope_{loop_};
   Timer deadline_;
   std::chrono::duration<double> fetch_timeout_{5};
 
@@ -74,7 +75,7 @@ class TableRelay {
   std::list<Client> clients_;
   uint64_t latest_table_ = 0;
   std::shared_ptr<const std::string> latest_answer_;
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+  CallbackScope scope_{loop_};
 };
 
 }  // namespace hvd

@@ -8,7 +8,7 @@
 #include "launcher/history/json.h"
 #include "launcher/hosts/host_pool.h"
 #include "launcher/hosts/requirement_check.h"
-#include "launcher/hosts/routes.h"
+#include "launcher/hosts/route_finder.h"
 #include "launcher/policy/placement.h"
 #include "proto/variables.h"
 
@@ -78,22 +78,22 @@ Environment facts_of(const pb::Prepared& prepared) {
   return facts;
 }
 
-void add_hosts(const HostPool& pool, const JobSpec& spec,
-               const std::optional<Requirements>& expected, Report& report) {
+void add_hosts(const HostPool& pool, const JobSpec& spec, const RequirementCheck& requirements,
+               Report& report) {
   for (int host = 0; host < pool.size(); ++host) {
     const pb::Prepared& prepared = pool.report(host);
     const std::string& name = report.names.emplace_back(spec.hosts[host].name);
     report.facts.push_back(pool.connected(host) ? facts_of(prepared) : Environment());
-    for (const pb::Problem& problem : prepared.problems()) {
-      report.add(problem.status() != 0, problem.text(), problem.fix(), name);
+    for (const HostError& error : pool.errors(host)) {
+      report.add(error.status != 0, error.text, error.fix, name);
     }
     const Installed installed = installed_on(prepared);
     if (installed.python.contains("horovod")) {
       report.add(true, "Horovod is installed beside hvdrun, and they share files",
                  "pip uninstall horovod hvdrun, then install hvdrun again", name);
     }
-    if (!expected || prepared.facts().empty()) continue;
-    for (const auto& [package, wanted, found] : find_differences(*expected, installed)) {
+    if (prepared.facts().empty()) continue;
+    for (const auto& [package, wanted, found] : requirements.differences(prepared)) {
       report.add(true, cat(package, " is ", found, ", but ", wanted, " is expected"),
                  "install that, or update " + spec.software.expect, name);
     }
@@ -151,7 +151,13 @@ void add_routes(HostPool& pool, Report& report) {
     }
     std::ranges::sort(targets[listening[i]]);
   }
-  const std::vector<pb::Probed> results = pool.probe(targets);
+  std::vector<pb::Probed> results(pool.size());
+  for (const int host : listening) {
+    if (targets[host].empty()) continue;
+    pool.probe(host, targets[host],
+               [&, host](const pb::Probed& answer) { results[host] = answer; });
+  }
+  pool.wait();
   for (const int host : listening) {
     if (!pool.connected(host)) {
       report.add(true, "its agent was lost", "check that the host stays up", report.names[host]);
@@ -163,8 +169,8 @@ void add_routes(HostPool& pool, Report& report) {
         route.addresses.push_back(listener.addresses(address).ip());
       }
       std::ranges::sort(route.addresses);
-      const HostError obstacle = no_route("it", route.to, listener);
-      if (route.addresses.empty()) report.add(true, obstacle.text, obstacle.fix, route.from);
+      const HostError error = no_route("it", route.to, listener);
+      if (route.addresses.empty()) report.add(true, error.text, error.fix, route.from);
       report.routes.push_back(std::move(route));
     }
   }
@@ -227,13 +233,14 @@ std::string as_json(const Report& report) {
 }  // namespace
 
 CheckResult check_job(EventLoop& loop, const JobSpec& spec, bool json) {
-  const std::optional<Requirements> expected = read_required_packages(spec);
-  HostPool pool(loop, spec, HostPool::OnProblem::record);
+  const RequirementCheck requirements(spec);
+  HostPool pool(loop);
   pb::Prepare extras;
   extras.set_inspect(true);
-  pool.prepare(extras);
+  pool.add(0, spec, extras);
+  pool.wait();
   Report report;
-  add_hosts(pool, spec, expected, report);
+  add_hosts(pool, spec, requirements, report);
   add_placement(pool, spec, report);
   add_mismatches(report);
   add_routes(pool, report);

@@ -1,15 +1,16 @@
 # The layers, bottom up. Each may use only those before it.
 
 add_library(hvd_policy STATIC
-  policy/static_policy.cpp
   policy/placement.cpp
+  policy/policy.cpp
   policy/rendezvous.cpp
+  policy/static_policy.cpp
   policy/worker_environment.cpp
-  policy/elastic/scaling.cpp
+  policy/worker_table.cpp
   policy/elastic/elastic_policy.cpp
-  policy/elastic/recovery.cpp
   policy/elastic/host_table.cpp
-  policy/worker_table.cpp)
+  policy/elastic/recovery.cpp
+  policy/elastic/scaling.cpp)
 target_link_libraries(hvd_policy PUBLIC hvd_config)
 
 add_library(hvd_output STATIC
@@ -31,15 +32,15 @@ add_library(hvd_history STATIC
 target_link_libraries(hvd_history PUBLIC hvd_output nlohmann_json::nlohmann_json)
 
 add_library(hvd_hosts STATIC
-  hosts/daemon_connector.cpp
   hosts/agent_starter.cpp
-  hosts/host_pool.cpp
   hosts/connector.cpp
-  hosts/requirement_check.cpp
+  hosts/daemon_connector.cpp
+  hosts/host_pool.cpp
   hosts/remote_command.cpp
+  hosts/requirement_check.cpp
   hosts/route_finder.cpp
-  hosts/routes.cpp
-  hosts/srun_connector.cpp)
+  hosts/srun_connector.cpp
+  hosts/ssh_connector.cpp)
 target_link_libraries(hvd_hosts PUBLIC hvd_output hvd_daemon)
 
 add_library(hvd_monitor STATIC
@@ -49,15 +50,14 @@ add_library(hvd_monitor STATIC
 target_link_libraries(hvd_monitor PUBLIC hvd_history hvd_hosts)
 
 add_library(hvd_job STATIC
-  job/run_function.cpp
-  job/frame_sender.cpp
   job/detach.cpp
   job/discovery.cpp
-  job/elastic_supervisor.cpp
+  job/frame_sender.cpp
   job/resolve.cpp
   job/run.cpp
-  job/static_supervisor.cpp
+  job/run_function.cpp
   job/supervisor.cpp
+  job/worker_group.cpp
   job/worker_output.cpp)
 target_link_libraries(hvd_job PUBLIC hvd_monitor)
 

@@ -35,19 +35,16 @@ Greeting parse_greeting(std::string_view line) {
 
 ChildProcess::ChildProcess(EventLoop& loop, ProcessSpec process,
                            std::function<void(ExitStatus)> on_exit, int last_signal)
-    : last_signal_(last_signal) {
+    : last_signal_(last_signal), scope_(loop) {
   auto [ours, theirs] = make_pipe();
   process.errors = theirs.get();
   pid_ = spawn(process);
   pipe_ = Watched(loop, std::move(ours));
   await_errors();
-  loop.on_child_exit(
-      pid_, [alive = std::weak_ptr(running_), on_exit = std::move(on_exit)](ExitStatus status) {
-        const auto running = alive.lock();
-        if (!running) return;
-        *running = false;
-        on_exit(status);
-      });
+  loop.on_child_exit(pid_, scope_.guard([this, on_exit = std::move(on_exit)](ExitStatus status) {
+    running_ = false;
+    on_exit(status);
+  }));
 }
 
 ChildProcess::~ChildProcess() {
@@ -77,7 +74,7 @@ GreetingReader::GreetingReader(EventLoop& loop, Fd socket,
 }
 
 void GreetingReader::read() {
-  // Peeks first, because what follows the greeting's line belongs to gRPC.
+  // The reader peeks first, because what follows the greeting's line belongs to gRPC.
   char ahead[kKeptBytes];
   const ssize_t size = ::recv(socket_.get(), ahead, sizeof ahead, MSG_PEEK);
   if (size == 0 || (size < 0 && errno != EAGAIN)) return;
@@ -89,7 +86,7 @@ void GreetingReader::read() {
     if (end != std::string::npos) {
       Greeting greeting = parse_greeting(std::string_view(seen).substr(at, end - at));
       greeting.socket = socket_.release();
-      return std::exchange(on_greeting_, nullptr)(std::move(greeting));  // It may destroy us.
+      return std::exchange(on_greeting_, nullptr)(std::move(greeting));  // This may destroy us.
     }
     keep_end(skipped_ = seen);
   }

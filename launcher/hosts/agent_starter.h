@@ -3,11 +3,10 @@
 
 #include <csignal>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "common/event_loop.h"
+#include "common/callback_scope.h"
 #include "common/process.h"
 #include "launcher/hosts/remote_command.h"
 
@@ -16,13 +15,13 @@ namespace hvd {
 // A child of the launcher: a local agent, ssh or its substitute, srun, or a discovery script.
 class ChildProcess {
  public:
-  // Keeps the end of its standard error. It gets `last_signal` if it still runs when this is
-  // destroyed.
+  // The process gets `last_signal` if it still runs when this object is destroyed.
   ChildProcess(EventLoop& loop, ProcessSpec process, std::function<void(ExitStatus)> on_exit,
                int last_signal = SIGTERM);
   ~ChildProcess();
 
-  [[nodiscard]] bool running() const { return *running_; }
+  [[nodiscard]] bool running() const { return running_; }
+  // The end of the process's standard error.
   const std::string& errors();
 
  private:
@@ -30,18 +29,20 @@ class ChildProcess {
 
   pid_t pid_ = 0;
   int last_signal_;
-  std::shared_ptr<bool> running_ = std::make_shared<bool>(true);
+  bool running_ = true;
+  CallbackScope scope_;
   Watched pipe_;
   std::string errors_;
 };
 
 struct Greeting {
   Fd socket;         // gRPC comes next on it.
-  std::string host;  // Only from an agent that called back.
+  std::string host;  // Only an agent that calls back says this.
   std::optional<HostError> mismatch;
 };
 
-// Skips whatever a login script prints. If the socket closes first, it does nothing.
+// Reads an agent's greeting, and skips whatever a login script prints before it. If the socket
+// closes first, the reader does nothing.
 class GreetingReader {
  public:
   GreetingReader(EventLoop& loop, Fd socket, std::function<void(Greeting)> on_greeting);
@@ -52,26 +53,6 @@ class GreetingReader {
   Watched socket_;
   std::function<void(Greeting)> on_greeting_;
   std::string skipped_;
-};
-
-// The tries to reach one host, whatever the route.
-struct HostAttempt {
-  explicit HostAttempt(EventLoop& loop) : deadline(loop), pause(loop) {}
-
-  // Stops all waiting.
-  void settle() {
-    settled = true;
-    deadline.cancel();
-    pause.cancel();
-    reader.reset();
-  }
-
-  Timer deadline;
-  Timer pause;
-  std::unique_ptr<GreetingReader> reader;
-  HostError obstacle;  // Of the last try.
-  int tries = 0;
-  bool settled = false;
 };
 
 }  // namespace hvd

@@ -1,60 +1,108 @@
-// Gets an agent running on each host, and hands over a socket to it.
+// A connector gets agents running on hosts, and hands over a connected socket to each. To add a way
+// of reaching hosts, define a ConnectorType in a file of its own, and list it in connector.cpp.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "common/event_loop.h"
+#include "common/callback_scope.h"
 #include "config/job_spec.h"
-#include "launcher/hosts/remote_command.h"
+#include "launcher/hosts/agent_starter.h"
 
 namespace hvd {
 
-// Logins under way at once. More would only queue for this machine's processors.
-inline constexpr int kFanOut = 64;
+namespace pb {
+class Prepare;
+}
 
+struct AgentSocket {
+  Fd socket;
+  bool local = false;  // The agent is the launcher's own child, and so has its variables already.
+  // Why a host that was connected only to be checked would refuse the job itself.
+  std::optional<HostError> launch_error;
+};
+
+// Hosts are indices into `spec.hosts`.
 class Connector {
  public:
-  // Each host gets one of these, within the start timeout. Hosts are indices into the job's.
-  struct Handlers {
-    // `local`: the agent is our own child, and so has our variables already.
-    std::function<void(int host, Fd socket, bool local)> on_reached;
+  struct Request {
+    EventLoop& loop;
+    const JobSpec& spec;
+    int host = 0;  // The one host to connect, if the type has a connector for each.
+    bool check_only = false;
+    // Each host gets one of these calls within the start timeout, and never from the constructor.
+    std::function<void(int host, AgentSocket)> on_connected;
     std::function<void(int host, const HostError&)> on_failed;
   };
 
   virtual ~Connector() = default;
 
-  // The latest that is known of a host's trouble, if anything.
-  virtual std::string trouble(int host) = 0;
-  // Why a host that was reached only to be checked would refuse the job itself.
-  virtual std::optional<HostError> shortage(int /*host*/) { return std::nullopt; }
-  // Whether every process that it started has ended.
-  [[nodiscard]] virtual bool idle() const = 0;
+  // Adds what is special about this route to a connected agent's first command.
+  virtual void amend(pb::Prepare& /*command*/) const {}
+  // The latest error that is known of the host, or nothing.
+  virtual std::string last_error(int host);
+  // Whether every process that the connector started has ended.
+  [[nodiscard]] virtual bool idle() const { return true; }
+
+ protected:
+  // The tries to connect one host.
+  struct Attempt {
+    explicit Attempt(EventLoop& loop) : deadline(loop), backoff(loop) {}
+
+    Timer deadline;
+    Timer backoff;
+    std::unique_ptr<GreetingReader> reader;
+    HostError error;  // Of the last try.
+    int tries = 0;
+    bool done = false;
+  };
+
+  explicit Connector(Request request)
+      : request_(std::move(request)), loop_(request_.loop), spec_(request_.spec), scope_(loop_) {}
+
+  Attempt& attempt(int host) { return attempts_.try_emplace(host, loop_).first->second; }
+  // The host fails unless it has succeeded by the end of the start timeout.
+  void start_timeout(int host);
+  // Calls `try_again` after a backoff that grows with each try.
+  void retry(int host, const HostError& error, Callback try_again);
+  void succeed(int host, AgentSocket agent);
+  virtual void fail(int host, const HostError& error);
+
+  Request request_;
+  EventLoop& loop_;
+  const JobSpec& spec_;
+  CallbackScope scope_;
+
+ private:
+  void end_attempt(int host);
+
+  std::map<int, Attempt> attempts_;
 };
 
-// One process for each host: the agent itself on this machine, else ssh or its substitute.
-std::unique_ptr<Connector> connect_each(EventLoop& loop, const JobSpec& spec,
-                                        Connector::Handlers handlers);
+struct ConnectorType {
+  Via via = Via::unset;
+  bool one_per_host = false;    // Otherwise one connector serves all the hosts of its spec.
+  bool reserves_slots = false;  // The job cannot grow beyond the slots that it first asked for.
+  int files_per_host = 0;       // The launcher's open files, of which a link has two.
+  // Whether this type suits a job that names none. If so, it may complete `spec.connect`.
+  bool (*detect)(JobSpec& spec, const Environment& environment) = nullptr;
+  // Throws if the job cannot use this type.
+  void (*validate)(const JobSpec& spec, const Environment& environment) = nullptr;
+  std::unique_ptr<Connector> (*create)(Connector::Request request) = nullptr;
+};
 
-// One srun for all the hosts.
-std::unique_ptr<Connector> connect_through_srun(EventLoop& loop, const JobSpec& spec,
-                                                Connector::Handlers handlers);
+// The `create` of a ConnectorType.
+template <typename Derived>
+std::unique_ptr<Connector> create_connector(Connector::Request request) {
+  return std::make_unique<Derived>(std::move(request));
+}
 
-// Claims slots and GPUs of each host's standing agent, unless it is `only_looking`.
-std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const JobSpec& spec,
-                                                      bool only_looking,
-                                                      Connector::Handlers handlers);
-
-// For a host that has used up the start timeout. The last two say what is known, if anything.
-HostError timed_out(const JobSpec::Connect& connect, const std::string& trouble,
-                    const std::string& fix);
-
-// Whether we run in a Slurm batch script, outside any step.
-bool in_batch_script();
-// Whether we do, and the job has no other host than the script's node.
-bool is_batch_node_alone(const JobSpec& spec);
+// Sets `spec.connect.via` unless the job names one, and throws if the job cannot use it.
+void choose_connector(JobSpec& spec, const Environment& environment);
+const ConnectorType& connector_type(Via via);
 
 // Whether the name is plainly this machine's, without asking a resolver.
 bool is_own_name(const Host& host);

@@ -1,3 +1,5 @@
+// Connects to each host's standing agent with mutual TLS, and reserves slots and GPUs there.
+// daemon/admission.h has the conversation.
 #include <algorithm>
 #include <deque>
 
@@ -8,7 +10,6 @@
 #include "config/text/values.h"
 #include "daemon/admission.h"
 #include "daemon/credentials.h"
-#include "launcher/hosts/agent_starter.h"
 #include "launcher/hosts/connector.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/placement.h"
@@ -39,8 +40,9 @@ Credentials users_credentials(const JobSpec& spec) {
 
 HostError diagnose_tls(const TlsFailure& failure, int port) {
   if (!failure.reached) {
-    return {cat("no agent answers on port ", port, " (", failure.text, ')'),
-            "start hvdrun agent there, or give its port as --agent-port", true};
+    return {.text = cat("no agent answers on port ", port, " (", failure.text, ')'),
+            .fix = "start hvdrun agent there, or give its port as --agent-port",
+            .retryable = true};
   }
   if (failure.verification == X509_V_ERR_CERT_HAS_EXPIRED) {
     return {"its agent's certificate has expired", kHowToRenew};
@@ -65,77 +67,45 @@ HostError diagnose_tls(const TlsFailure& failure, int port) {
 }
 
 // An oversubscribed job packs its extra ranks into the slots that its host list gives.
-ReservationRequest claim_on(const JobSpec& spec, const Host& host, int ranks) {
-  ReservationRequest claim{.slots = std::min(ranks, host.slots.value_or(ranks)),
-                           .job_name = spec.name};
+ReservationRequest reservation_on(const JobSpec& spec, const Host& host, int ranks) {
+  ReservationRequest request{.slots = std::min(ranks, host.slots.value_or(ranks)),
+                             .job_name = spec.name};
   const Environment variables = job_variables(spec, host);
   if (ranks > 0 && variables.contains(kVisibleGpus)) {
-    claim.gpus = split_list(variables.at(kVisibleGpus));
-    std::erase(*claim.gpus, "-1");  // The usual way to ask for none.
+    request.gpus = split_list(variables.at(kVisibleGpus));
+    std::erase(*request.gpus, "-1");  // The usual way to ask for none.
   }
-  return claim;
+  return request;
 }
 
-// daemon/admission.h has the conversation.
 class DaemonConnector : public Connector {
  public:
-  DaemonConnector(EventLoop& loop, const JobSpec& spec, bool check_only, Handlers handlers)
-      : loop_(loop),
-        spec_(spec),
-        only_looking_(check_only),
-        handlers_(std::move(handlers)),
-        credentials_(users_credentials(spec)),
+  explicit DaemonConnector(Request request)
+      : Connector(std::move(request)),
+        credentials_(users_credentials(spec_)),
         context_(tls_context_of(credentials_)),
-        free_gpus_(spec.hosts.size()),
-        unheard_(static_cast<int>(spec.hosts.size())) {
+        admissions_(spec_.hosts.size()),
+        unanswered_(static_cast<int>(spec_.hosts.size())) {
     if (expires_soon(credentials_.certificate)) {
       log_warning(cat("the certificate in ", credentials_.path, " expires on ",
                       expiry_of(credentials_.certificate), "; ", kHowToRenew));
     }
-    for (int host = 0; host < std::ssize(spec.hosts); ++host) {
-      attempts_.emplace_back(loop);
-      start_clock(host);
+    for (int host = 0; host < std::ssize(spec_.hosts); ++host) {
+      start_timeout(host);
       try_host(host);
     }
   }
 
-  std::string trouble(int host) override {
-    return attempts_[host].settled ? "" : attempts_[host].obstacle.text;
-  }
-
-  std::optional<HostError> shortage(int host) override { return attempts_[host].shortage; }
-
-  [[nodiscard]] bool idle() const override { return true; }
-
  private:
-  struct Attempt : HostAttempt {
-    using HostAttempt::HostAttempt;
-
-    std::unique_ptr<AdmissionChannel> line;
-    std::optional<HostError> shortage;
-    bool heard = false;  // It has made its offer, or never will.
+  struct Admission {
+    std::unique_ptr<AdmissionChannel> channel;
+    int free_gpus = 0;
+    bool answered = false;  // The host has said what is available, or never will.
   };
-
-  // Makes a step of a host's attempt callable from any thread, even after the attempt has ended.
-  template <typename Step>
-  auto on_loop(int host, Step step) {
-    return [this, &loop = loop_, alive = std::weak_ptr(alive_), host, step](auto result) {
-      loop.post([this, alive, host, step, result = std::move(result)] {
-        if (!alive.expired() && !attempts_[host].settled) (this->*step)(host, result);
-      });
-    };
-  }
 
   [[nodiscard]] int port_of(int host) const {
     if (spec_.hosts[host].port != 0) return spec_.hosts[host].port;
     return spec_.connect.port != 0 ? spec_.connect.port : kAgentPort;
-  }
-
-  void start_clock(int host) {
-    Attempt& attempt = attempts_[host];
-    attempt.deadline.start(std::chrono::duration<double>(spec_.connect.start_timeout), [=, this] {
-      give_up(host, timed_out(spec_.connect, trouble(host), attempts_[host].obstacle.fix));
-    });
   }
 
   void try_host(int host) {
@@ -147,144 +117,147 @@ class DaemonConnector : public Connector {
     for (; looking_up_ < kMaxLookUps && !to_look_up_.empty(); to_look_up_.pop_front()) {
       const int host = to_look_up_.front();
       ++looking_up_;
-      loop_.in_background(
-          [this, host, name = spec_.hosts[host].name, alive = std::weak_ptr(alive_)] {
-            return Callback([this, host, alive, addresses = resolve_host(name)] {
-              if (alive.expired()) return;
-              --looking_up_;
-              look_up_more();
-              if (!attempts_[host].settled) dial(host, addresses);
-            });
-          });
+      scope_.in_background([name = spec_.hosts[host].name] { return resolve_host(name); },
+                           [this, host](const std::vector<IpAddress>& addresses) {
+                             --looking_up_;
+                             look_up_more();
+                             if (!attempt(host).done) dial(host, addresses);
+                           });
     }
   }
 
   void dial(int host, const std::vector<IpAddress>& addresses) {
-    if (addresses.empty())
-      return stumble(host, {"its name does not resolve", "check the name", true});
+    if (addresses.empty()) {
+      return retry(host, {"its name does not resolve", "check the name"},
+                   [this, host] { try_host(host); });
+    }
     std::vector<std::string> texts(addresses.size());
     std::ranges::transform(addresses, texts.begin(), &IpAddress::text);
     log_progress(
         cat("reaching ", spec_.hosts[host].name, ": port ", port_of(host), " at ", join(texts)));
-    tls_connect(texts, port_of(host), context_, on_loop(host, &DaemonConnector::connected),
-                on_loop(host, &DaemonConnector::failed));
+    tls_connect(texts, port_of(host), context_,
+                scope_.from_any_thread(std::bind_front(&DaemonConnector::on_handshake, this, host)),
+                scope_.from_any_thread(std::bind_front(&DaemonConnector::on_failure, this, host)));
   }
 
-  void failed(int host, const TlsFailure& failure) {
-    stumble(host, diagnose_tls(failure, port_of(host)));
+  void on_failure(int host, const TlsFailure& failure) {
+    if (attempt(host).done) return;
+    const HostError error = diagnose_tls(failure, port_of(host));
+    error.retryable ? retry(host, error, [this, host] { try_host(host); }) : fail(host, error);
   }
 
-  void stumble(int host, const HostError& obstacle) {
-    if (!obstacle.retryable) return give_up(host, obstacle);
-    Attempt& attempt = attempts_[host];
-    attempt.obstacle = obstacle;
-    attempt.pause.start(std::chrono::milliseconds(200) * std::min(++attempt.tries, 10),
-                        [this, host] { try_host(host); });
-  }
-
-  void connected(int host, const std::shared_ptr<TlsConnection>& connection) {
-    if (!connection->socket) return failed(host, connection->failure);
+  void on_handshake(int host, const std::shared_ptr<TlsConnection>& connection) {
+    if (attempt(host).done) return;
+    if (!connection->socket) return on_failure(host, connection->failure);
     const std::string& name = spec_.hosts[host].name;
     if (!is_for_host(connection->certificate, name)) {
-      return give_up(host,
-                     {"its agent's certificate is for " + join(names_of(connection->certificate)),
-                      "use such a name, or add this one with hvdrun credentials --aliases"});
+      return fail(host,
+                  {"its agent's certificate is for " + join(names_of(connection->certificate)),
+                   "use such a name, or add this one with hvdrun credentials --aliases"});
     }
     if (expires_soon(connection->certificate) && !std::exchange(warned_of_expiry_, true)) {
       log_warning(cat("the certificate of the agent on ", name, " expires on ",
                       expiry_of(connection->certificate), "; ", kHowToRenew));
     }
-    attempts_[host].obstacle = {};
+    attempt(host).error = {};
     await_greeting(host, std::move(connection->socket), [this, host](Fd socket) {
-      attempts_[host].line = std::make_unique<AdmissionChannel>(loop_, std::move(socket));
-      await_reply(host, [this, host](const AdmissionReply& offer) {
-        free_gpus_[host] = offer.free_gpus;
-        attempts_[host].deadline.cancel();
-        hear(host);
+      admissions_[host].channel = std::make_unique<AdmissionChannel>(loop_, std::move(socket));
+      await_reply(host, [this, host](const AdmissionReply& available) {
+        admissions_[host].free_gpus = available.free_gpus;
+        attempt(host).deadline.cancel();
+        note_answered(host);
       });
     });
   }
 
   void await_greeting(int host, Fd socket, const std::function<void(Fd)>& next) {
-    attempts_[host].reader = std::make_unique<GreetingReader>(
+    attempt(host).reader = std::make_unique<GreetingReader>(
         loop_, std::move(socket), [this, host, next](Greeting greeting) {
           if (!greeting.mismatch) return next(std::move(greeting.socket));
-          give_up(host, {greeting.mismatch->text,
-                         "install the same hvdrun on both, and restart the agent"});
+          fail(host,
+               {greeting.mismatch->text, "install the same hvdrun on both, and restart the agent"});
         });
   }
 
   void await_reply(int host, const std::function<void(const AdmissionReply&)>& next) {
-    attempts_[host].line->await_reply(
-        [this, host, next](const std::optional<AdmissionReply>& answer) {
-          if (!answer) return failed(host, {"no answer", true});
-          answer->admitted ? next(*answer) : give_up(host, {answer->problem, answer->fix});
+    admissions_[host].channel->await_reply(
+        [this, host, next](const std::optional<AdmissionReply>& reply) {
+          if (!reply) return on_failure(host, {.text = "no answer", .reached = true});
+          reply->admitted ? next(*reply) : fail(host, {reply->problem, reply->fix});
         });
   }
 
-  void hear(int host) {
-    if (!std::exchange(attempts_[host].heard, true) && --unheard_ == 0) claim_all();
+  void note_answered(int host) {
+    if (!std::exchange(admissions_[host].answered, true) && --unanswered_ == 0) reserve_all();
   }
 
-  // The job's agents will count only the GPUs that these claims get, which places the ranks the
-  // same way again.
-  void claim_all() {
-    if (!only_looking_ && std::ranges::any_of(attempts_, &Attempt::settled)) return;
-    for (size_t host = 0; host < attempts_.size(); ++host) {
-      const auto named = claim_on(spec_, spec_.hosts[host], 1).gpus;
-      if (named) free_gpus_[host] = static_cast<int>(named->size());
+  // The job's agents will count only the GPUs that these reservations get, so the job places its
+  // ranks the same way again.
+  void reserve_all() {
+    if (any_failed_ && !request_.check_only) return;
+    std::vector<int> gpus;
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      const auto named = reservation_on(spec_, spec_.hosts[host], 1).gpus;
+      gpus.push_back(named ? static_cast<int>(named->size()) : admissions_[host].free_gpus);
     }
-    const Placement placement = place(spec_, free_gpus_);
-    for (int host = 0; host < std::ssize(attempts_); ++host) {
-      Attempt& attempt = attempts_[host];
-      if (attempt.settled) continue;
-      ReservationRequest claim =
-          claim_on(spec_, spec_.hosts[host], static_cast<int>(placement.ranks_on[host].size()));
-      claim.check_only = only_looking_;
-      attempt.line->send(claim);
-      start_clock(host);
-      await_reply(host, [this, host, &attempt](const AdmissionReply& grant) {
-        if (!grant.problem.empty()) attempt.shortage = {grant.problem, grant.fix};
-        await_greeting(host, attempt.line->release(), [this, host](Fd socket) {
-          settle(host);
-          handlers_.on_reached(host, std::move(socket), false);
-        });
-      });
+    const Placement placement = place(spec_, gpus);
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      if (!attempt(host).done) reserve(host, static_cast<int>(placement.ranks_on[host].size()));
     }
   }
 
-  void give_up(int host, const HostError& obstacle) {
-    settle(host);
-    handlers_.on_failed(host, obstacle);
-    hear(host);
+  void reserve(int host, int ranks) {
+    ReservationRequest reservation = reservation_on(spec_, spec_.hosts[host], ranks);
+    reservation.check_only = request_.check_only;
+    admissions_[host].channel->send(reservation);
+    start_timeout(host);
+    await_reply(host, [this, host](const AdmissionReply& reply) {
+      std::optional<HostError> launch_error;
+      if (!reply.problem.empty()) launch_error = {reply.problem, reply.fix};
+      await_greeting(host, admissions_[host].channel->release(),
+                     [this, host, launch_error](Fd socket) {
+                       succeed(host, {.socket = std::move(socket), .launch_error = launch_error});
+                     });
+    });
   }
 
-  void settle(int host) {
-    attempts_[host].settle();
-    attempts_[host].line.reset();
+  void fail(int host, const HostError& error) override {
+    any_failed_ = true;
+    admissions_[host].channel.reset();
+    Connector::fail(host, error);
+    note_answered(host);
   }
 
-  EventLoop& loop_;
-  const JobSpec& spec_;
-  bool only_looking_;
-  Handlers handlers_;
   Credentials credentials_;
   TlsContext context_;
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
-  std::deque<Attempt> attempts_;
-  std::vector<int> free_gpus_;  // By host.
+  std::vector<Admission> admissions_;  // By host.
+  int unanswered_;
   std::deque<int> to_look_up_;
   int looking_up_ = 0;
-  int unheard_;
+  bool any_failed_ = false;
   bool warned_of_expiry_ = false;
 };
 
+bool detect_credentials(JobSpec& spec, const Environment& /*environment*/) {
+  return !spec.connect.credentials.empty();
+}
+
+void reject_user_names(const JobSpec& spec, const Environment& /*environment*/) {
+  for (const Host& host : spec.hosts) {
+    if (host.user.empty()) continue;
+    reject("a standing agent runs jobs as its own user, so write ", host.name, " without ",
+           host.user, '@');
+  }
+}
+
 }  // namespace
 
-std::unique_ptr<Connector> connect_to_standing_agents(EventLoop& loop, const JobSpec& spec,
-                                                      bool check_only,
-                                                      Connector::Handlers handlers) {
-  return std::make_unique<DaemonConnector>(loop, spec, check_only, std::move(handlers));
-}
+// A host's other two open files are those of its TLS relay.
+extern const ConnectorType kDaemonConnector{.via = Via::agent,
+                                            .reserves_slots = true,
+                                            .files_per_host = 4,
+                                            .detect = detect_credentials,
+                                            .validate = reject_user_names,
+                                            .create = create_connector<DaemonConnector>};
 
 }  // namespace hvd

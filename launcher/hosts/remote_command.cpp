@@ -104,21 +104,23 @@ HostError diagnose(const JobSpec::Connect& connect, const std::string& program, 
             installation_fix()};
   }
 
-  // Several nodes may have said it, through one srun.
+  // Several nodes may have written this error, through one srun.
   if (const size_t at = errors.rfind("cannot call the launcher back"); at != std::string::npos) {
     return {split(errors.substr(at), '\n')[0],
             "open a range of TCP ports to the launcher's machine, and give it as --port-range"};
   }
   const std::string said = last_lines(errors);
   for (const Symptom& symptom : kSymptoms) {
-    if (contains(errors, symptom.text)) return {said, std::string(symptom.fix), symptom.retryable};
+    if (contains(errors, symptom.text)) {
+      return {.text = said, .fix = std::string(symptom.fix), .retryable = symptom.retryable};
+    }
   }
   return {
       cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said),
       status.number() == 0 ? "it must pass its standard input on, as kubectl exec -i does" : ""};
 }
 
-// It says "srun: error: n[1-2]: tasks 0-1: Exited with exit code 127".
+// srun says "srun: error: n[1-2]: tasks 0-1: Exited with exit code 127".
 std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors) {
   std::vector<std::pair<std::string, ExitStatus>> exits;
   for (const std::string& line : split(errors, '\n')) {

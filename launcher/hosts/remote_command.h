@@ -7,21 +7,15 @@
 
 #include "common/process.h"
 #include "config/job_spec.h"
+#include "launcher/policy/host_error.h"
 
 namespace hvd {
 
-// Why a host cannot take part, and what to do about it.
-struct HostError {
-  std::string text;
-  std::string fix;
-  bool retryable = false;  // Worth another try: the host may still be starting.
-};
-
-// Runs `sh` on the host, through ssh or its substitute. That one word means the same whether or
-// not a shell reads it on the way; the rest goes to its standard input.
+// The command that runs `sh` on the host, through ssh or its substitute. That one word means the
+// same whether or not a shell reads it on the way. The rest goes to its standard input.
 std::vector<std::string> remote_shell(const JobSpec::Connect& connect, const Host& host);
 
-// One line for that `sh`, which replaces it with hvdrun, run with `argument`.
+// One line for that `sh`. It replaces the shell with `hvdrun ARGUMENT`.
 std::string agent_script(const JobSpec::Connect& connect, const std::string& argument);
 
 // `errors` is the end of what `program` wrote before it ended without an agent's greeting.

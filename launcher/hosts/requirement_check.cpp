@@ -11,19 +11,6 @@
 
 namespace hvd {
 
-std::optional<Requirements> read_required_packages(const JobSpec& spec) {
-  if (spec.software.expect.empty()) return std::nullopt;
-  Requirements requirements = read_requirements(spec.software.expect);
-  if (requirements.all.empty()) {
-    reject(spec.software.expect, " names no package, so there is nothing to expect; list the ",
-           "packages, as `pip freeze` does, or leave the file out");
-  }
-  if (!requirements.unchecked.empty()) {
-    log_notice("not checked, because they name no package: " + some_of(requirements.unchecked));
-  }
-  return requirements;
-}
-
 Installed installed_on(const pb::Prepared& report) {
   Installed installed{.markers = with_variables(report.markers())};
   // Of two copies, Python imports the first.
@@ -37,12 +24,38 @@ Installed installed_on(const pb::Prepared& report) {
   return installed;
 }
 
-void enforce_requirements(const Requirements& requirements, const JobSpec& spec,
-                          const HostPool& pool) {
+RequirementCheck::RequirementCheck(const JobSpec& spec) : path_(spec.software.expect) {
+  if (!wanted()) return;
+  requirements_ = read_requirements(path_);
+  if (requirements_.all.empty()) {
+    reject(path_, " names no package, so there is nothing to expect; list the ",
+           "packages, as `pip freeze` does, or leave the file out");
+  }
+  if (!requirements_.unchecked.empty()) {
+    log_notice("not checked, because they name no package: " + some_of(requirements_.unchecked));
+  }
+}
+
+std::vector<Difference> RequirementCheck::differences(const pb::Prepared& report) const {
+  if (!wanted()) return {};
+  return find_differences(requirements_, installed_on(report));
+}
+
+std::optional<HostError> RequirementCheck::error(const pb::Prepared& report) const {
+  std::vector<std::string> texts;
+  for (const Difference& one : differences(report)) {
+    texts.push_back(cat(one.package, " is ", one.found, " instead of ", one.expected));
+  }
+  if (texts.empty()) return std::nullopt;
+  return HostError{.text = cat("its software differs from ", path_, ": ", some_of(texts)),
+                   .status = kLauncherStatus};
+}
+
+void RequirementCheck::enforce(const HostPool& pool) const {
   std::map<Difference, std::vector<std::string>> hosts_with;
   for (int host = 0; host < pool.size(); ++host) {
-    for (const Difference& one : find_differences(requirements, installed_on(pool.report(host)))) {
-      hosts_with[one].push_back(spec.hosts[host].name);
+    for (const Difference& one : differences(pool.report(host))) {
+      hosts_with[one].push_back(pool.address(host).name);
     }
   }
   if (hosts_with.empty()) return;
@@ -51,7 +64,7 @@ void enforce_requirements(const Requirements& requirements, const JobSpec& spec,
     rows.push_back({"", difference.package, difference.expected, difference.found, some_of(hosts)});
   }
   throw LaunchError({.status = kLauncherStatus,
-                     .report = cat("the software differs from ", spec.software.expect,
+                     .report = cat("the software differs from ", path_,
                                    "; install what it lists, or update the file:\n  ",
                                    trim(format_table(rows)))});
 }

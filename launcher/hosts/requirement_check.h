@@ -1,4 +1,4 @@
-// Holds the hosts' software against the file that the job names in software.expect.
+// Compares the hosts' software with the file that the job names in software.expect.
 #pragma once
 
 #include <optional>
@@ -11,13 +11,24 @@
 
 namespace hvd {
 
-// None if the job expects nothing.
-std::optional<Requirements> read_required_packages(const JobSpec& spec);
-
 Installed installed_on(const pb::Prepared& report);
 
-// Throws a LaunchError, with a table of the differences, if a host has any.
-void enforce_requirements(const Requirements& requirements, const JobSpec& spec,
-                          const HostPool& pool);
+class RequirementCheck {
+ public:
+  // Reads the job's file. If the job names none, every host passes.
+  explicit RequirementCheck(const JobSpec& spec);
+
+  // Whether the agents have to list their packages.
+  [[nodiscard]] bool wanted() const { return !path_.empty(); }
+  [[nodiscard]] std::vector<Difference> differences(const pb::Prepared& report) const;
+  // One host's differences, in one line.
+  [[nodiscard]] std::optional<HostError> error(const pb::Prepared& report) const;
+  // Throws a LaunchError with a table of all hosts' differences, if there are any.
+  void enforce(const HostPool& pool) const;
+
+ private:
+  std::string path_;
+  Requirements requirements_;
+};
 
 }  // namespace hvd

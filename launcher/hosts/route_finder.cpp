@@ -14,6 +14,16 @@ namespace {
 
 using Addresses = std::vector<pb::Address>;
 
+constexpr const char* kNcclInterfaces = "NCCL_SOCKET_IFNAME";
+constexpr int kLauncher = -1;  // The launcher, as a prober.
+
+Addresses loopback() {
+  Addresses addresses(1);
+  addresses[0].set_interface("lo");
+  addresses[0].set_ip("127.0.0.1");
+  return addresses;
+}
+
 Addresses offered_by(const pb::Prepared& report) {
   return {report.listener().addresses().begin(), report.listener().addresses().end()};
 }
@@ -23,7 +33,7 @@ Addresses on_interface(Addresses addresses, const std::string& name) {
   return addresses;
 }
 
-// That of this machine's default route, or "". The kernel lists the lowest metric first.
+// The interface of this machine's default route, or "". The kernel lists the lowest metric first.
 std::string default_interface() {
   for (const std::string& line : split(text_if_readable("/proc/net/route"), '\n')) {
     const std::vector<std::string> words = split_words(line);
@@ -36,7 +46,7 @@ std::string default_interface() {
   return "";
 }
 
-// Those of this machine's addresses that share a subnet with one of `others`.
+// This machine's addresses that share a subnet with one of `others`.
 Addresses neighbours_of(const Addresses& others) {
   Addresses found;
   for (const InterfaceAddress& own : interface_addresses()) {
@@ -53,10 +63,29 @@ bool user_has_chosen(const JobSpec& spec) {
   return spec.env.contains(kNcclInterfaces) || current_environment().contains(kNcclInterfaces);
 }
 
+// NCCL takes each name as a prefix, unless the list starts with "=".
+std::string nccl_list(const Addresses& addresses, const pb::Prepared& report) {
+  std::vector<std::string> names;
+  bool exact = false;
+  for (const pb::Address& address : addresses) {
+    const std::string& name = address.interface();
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+    exact |= std::ranges::any_of(report.all_interfaces(), [&](const std::string& other) {
+      return other != name && other.starts_with(name);
+    });
+  }
+  return cat(exact ? "=" : "", join(names, ","));
+}
+
 }  // namespace
 
-bool may_have_several_hosts(const JobSpec& spec) {
-  return !spec.elastic.discovery_script.empty() || spec.hosts.size() > 1;
+HostError no_route(const std::string& from, const std::string& to, const pb::Listener& listener) {
+  std::vector<std::string> addresses;
+  for (const pb::Address& address : listener.addresses()) addresses.push_back(address.ip());
+  return {cat(from, " cannot connect to ", to, " (tried port ", listener.port(), " at ",
+              addresses.empty() ? "no address" : some_of(addresses), ')'),
+          "open a range of TCP ports between the hosts and give it as --port-range, or check "
+          "--network-interfaces"};
 }
 
 void RouteFinder::find(const std::vector<int>& hosts) {
@@ -66,28 +95,51 @@ void RouteFinder::find(const std::vector<int>& hosts) {
   begin_round();
 }
 
+const Environment* RouteFinder::variables(int host) const {
+  const auto found = variables_.find(host);
+  return found == variables_.end() ? nullptr : &found->second;
+}
+
+void RouteFinder::forget(int host) {
+  ring_.erase(host);
+  waiting_.erase(host);
+  guesses_.erase(host);
+  variables_.erase(host);
+  if (!round_) return;
+  round_->new_hosts.erase(host);
+  round_->pending.erase(host);
+  end_round_if_answered();
+}
+
 void RouteFinder::begin_round() {
   if (round_ || waiting_.empty()) return;
-  std::set<int> newcomers = std::exchange(waiting_, {});
-  const auto is_local = [this](int host) { return pool_.is_local(host); };
-  const bool local = std::ranges::all_of(recorder_, is_local);
-  const bool complete =
-      spec_.elastic.discovery_script.empty() && recorder_.size() >= spec_.hosts.size();
-  if (complete && (local || recorder_.size() == 1)) {
-    for (const int host : newcomers) settle(host, {loopback_address()});
+  std::set<int> new_hosts = std::exchange(waiting_, {});
+  const bool local = std::ranges::all_of(ring_, [this](int host) { return pool_.is_local(host); });
+  const bool may_grow = spec_.elastic.wanted() && (!spec_.elastic.discovery_script.empty() ||
+                                                   ring_.size() < spec_.hosts.size());
+  if (!may_grow && (local || ring_.size() == 1)) {
+    for (const int host : new_hosts) set_addresses(host, loopback());
   } else if (local) {
-    for (const int host : newcomers) settle_on_this_machine(host);
-  } else if (recorder_.size() == 1) {
-    probe_from_launcher(*recorder_.begin());
+    for (const int host : new_hosts) guess_on_this_machine(host);
+  } else if (ring_.size() == 1) {
+    probe_from_launcher(*ring_.begin());
   } else {
-    RingProbe probe(pool_, {recorder_.begin(), recorder_.end()}, newcomers);
-    round_ = std::make_shared<Round>(Round{std::move(newcomers)});
-    for (const int host : recorder_) {
-      if (probe.targets()[host].empty()) continue;
-      pool_.begin_probe(host, probe.targets()[host]);
-      round_->probers.insert(host);
-    }
-    round_->probe = std::move(probe);
+    probe_ring(std::move(new_hosts));
+  }
+}
+
+void RouteFinder::probe_ring(std::set<int> new_hosts) {
+  round_ = Round{.new_hosts = std::move(new_hosts)};
+  const std::vector<int> ring(ring_.begin(), ring_.end());
+  for (size_t i = 0; i < ring.size(); ++i) {
+    const int prober = ring[i];
+    std::vector<int> targets{ring[(i + 1) % ring.size()]};
+    if (ring.size() > 2) targets.push_back(ring[(i + ring.size() - 1) % ring.size()]);
+    std::erase_if(targets, [this](int target) { return !round_->new_hosts.contains(target); });
+    if (targets.empty()) continue;
+    pool_.probe(prober, targets, std::bind_front(&RouteFinder::take_answer, this, prober));
+    round_->pending.insert(prober);
+    round_->targets[prober] = std::move(targets);
   }
 }
 
@@ -95,83 +147,99 @@ void RouteFinder::begin_round() {
 void RouteFinder::probe_from_launcher(int host) {
   const Addresses offered = offered_by(pool_.report(host));
   if (offered.empty() || on_interface(offered, offered[0].interface()).size() == offered.size()) {
-    return settle(host, offered);
+    return set_addresses(host, offered);
   }
-  round_ = std::make_shared<Round>(Round{{host}});
+  round_ = Round{.new_hosts = {host}, .pending = {kLauncher}};
+  round_->targets[kLauncher] = {host};
   pb::Probe request;
   *request.add_targets() = pool_.report(host).listener();
-  loop_.in_background([this, host, offered, request, round = std::weak_ptr(round_)]() -> Callback {
-    const pb::Probed answer = probe_targets(request);
-    Addresses reached;
-    for (int i = 0; i < std::ssize(offered); ++i) {
-      if (std::ranges::count(answer.targets(0).addresses(), i) > 0) reached.push_back(offered[i]);
-    }
-    return [this, host, reached, round] {
-      if (round.expired()) return;
-      if (std::exchange(round_, nullptr)->newcomers.contains(host)) settle(host, reached);
-      begin_round();
-    };
-  });
+  scope_.in_background([request] { return probe_targets(request); },
+                       [this](const pb::Probed& answer) { take_answer(kLauncher, answer); });
 }
 
-void RouteFinder::take_answer(int host, const pb::Probed& answer) {
-  if (!round_ || !round_->probe || round_->probers.erase(host) == 0) return;
-  for (const int target : round_->probe->take_answer(host, answer)) {
-    if (!round_->newcomers.contains(target) || std::exchange(round_->warned, true)) continue;
-    const HostError obstacle = no_route(pool_.address(host).name, pool_.address(target).name,
-                                        pool_.report(target).listener());
-    handlers_.warn(with_fix(obstacle.text, obstacle.fix));
-  }
-  end_round_if_answered();
-}
-
-void RouteFinder::forget(int host) {
-  recorder_.erase(host);
-  waiting_.erase(host);
-  guesses_.erase(host);
-  if (!round_) return;
-  round_->newcomers.erase(host);
-  round_->probers.erase(host);
+void RouteFinder::take_answer(int prober, const pb::Probed& answer) {
+  if (!round_ || round_->pending.erase(prober) == 0) return;
+  round_->answers[prober] = answer;
   end_round_if_answered();
 }
 
 void RouteFinder::end_round_if_answered() {
-  if (!round_->probe || !round_->probers.empty()) return;
-  const RingProbe probe = std::move(*round_->probe);
-  const std::set<int> newcomers = std::move(round_->newcomers);
-  round_.reset();
-  for (const int host : newcomers) {
-    const auto reached = probe.reachable(host);
-    if (!reached) {
-      waiting_.insert(host);  // Its neighbours were lost, so it gets others.
+  if (!round_->pending.empty()) return;
+  const Round round = *std::exchange(round_, std::nullopt);
+  std::map<int, Addresses> reached = reached_addresses(round);
+  for (const int host : round.new_hosts) {
+    if (!reached.contains(host)) {
+      waiting_.insert(host);  // The host's neighbours were lost, so it gets others.
       continue;
     }
-    if (!pool_.is_local(host)) check_guesses(host, *reached);
-    settle(host, *reached);
+    if (!pool_.is_local(host)) check_guesses(host, reached[host]);
+    set_addresses(host, reached[host]);
   }
   begin_round();
 }
 
-// Without an address, the interfaces that the user named are still better than NCCL's own choice.
-void RouteFinder::settle(int host, std::vector<pb::Address> addresses) {
+// Returns the addresses of each probed host that the most neighbours reached: a link to only one of
+// two is not enough. A host without any gets only a warning, because the command may need no
+// network, and the runtime has a message of its own.
+std::map<int, Addresses> RouteFinder::reached_addresses(const Round& round) {
+  std::map<int, std::vector<int>> hits;  // By host, then by address.
+  bool warned = false;
+  for (const auto& [prober, answer] : round.answers) {
+    for (int i = 0; i < answer.targets_size(); ++i) {
+      const int host = round.targets.at(prober).at(i);
+      if (!round.new_hosts.contains(host)) continue;
+      const pb::Listener& listener = pool_.report(host).listener();
+      hits[host].resize(listener.addresses_size());
+      for (const int address : answer.targets(i).addresses()) ++hits[host].at(address);
+      const bool unreached = answer.targets(i).addresses().empty() && prober != kLauncher;
+      if (!unreached || std::exchange(warned, true)) continue;
+      handlers_.warn(
+          no_route(pool_.address(prober).name, pool_.address(host).name, listener).message());
+    }
+  }
+  std::map<int, Addresses> reached;
+  for (const auto& [host, counts] : hits) {
+    Addresses& best = reached[host];
+    for (int i = 0; i < std::ssize(counts); ++i) {
+      if (counts[i] == 0 || counts[i] < std::ranges::max(counts)) continue;
+      best.push_back(pool_.report(host).listener().addresses(i));
+    }
+  }
+  return reached;
+}
+
+void RouteFinder::set_addresses(int host, Addresses addresses) {
   const pb::Prepared& report = pool_.report(host);
-  if (addresses.empty() && !spec_.network.interfaces.empty()) addresses = offered_by(report);
-  handlers_.on_found(host, nccl_variables(addresses, report));
+  if (spec_.sets_torch_env() && master_.empty()) {
+    master_["MASTER_ADDR"] = addresses.empty() ? pool_.address(host).name : addresses[0].ip();
+    master_["MASTER_PORT"] = cat(report.free_port());
+  }
+  Environment& variables = variables_[host] = master_;
+  if (spec_.sets_torch_env() && !addresses.empty()) {
+    variables["GLOO_SOCKET_IFNAME"] = addresses[0].interface();
+  }
+  // An elastic job often has no address yet. The interfaces that the user named are then still
+  // better than NCCL's own choice.
+  if (addresses.empty() && spec_.elastic.wanted() && !spec_.network.interfaces.empty()) {
+    addresses = offered_by(report);
+  }
+  if (!addresses.empty()) variables[kNcclInterfaces] = nccl_list(addresses, report);
+  handlers_.on_found(host);
 }
 
 // Nobody can probe a job that is so far only on the launcher's machine. NCCL prefers InfiniBand's
 // interfaces by itself, and would otherwise take any bridge or tunnel that is not Docker's.
-void RouteFinder::settle_on_this_machine(int host) {
+void RouteFinder::guess_on_this_machine(int host) {
   const Addresses offered = offered_by(pool_.report(host));
   const bool infiniband = std::ranges::any_of(
       offered, [](const pb::Address& one) { return one.interface().starts_with("ib"); });
-  if (infiniband || !spec_.network.interfaces.empty()) return settle(host, {});
+  if (infiniband || !spec_.network.interfaces.empty()) return set_addresses(host, {});
   const Addresses guess = on_interface(offered, default_interface());
   if (!guess.empty()) guesses_[host] = guess[0].interface();
-  settle(host, guess);
+  set_addresses(host, guess);
 }
 
-void RouteFinder::check_guesses(int host, const std::vector<pb::Address>& reached) {
+void RouteFinder::check_guesses(int host, const Addresses& reached) {
   if (guesses_.empty() || reached.empty()) return;
   const Addresses right = neighbours_of(reached);
   for (const auto& [local, guess] : std::exchange(guesses_, {})) {
@@ -180,7 +248,7 @@ void RouteFinder::check_guesses(int host, const std::vector<pb::Address>& reache
                        kNcclInterfaces, '=', guess, ", but ", pool_.address(host).name,
                        " is on the network of ", right[0].interface(),
                        "; if NCCL cannot connect, name the interfaces in --network-interfaces"));
-    settle(local, right);
+    set_addresses(local, right);
   }
 }
 

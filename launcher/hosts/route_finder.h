@@ -1,67 +1,77 @@
-// Finds the network variables (launcher/hosts/routes.h) of each host of an elastic job, before its
-// first workers start. NCCL reads them once in a process's life, so they must also suit the hosts
-// that come later: loopback serves only a job that can never leave its machine.
+// Finds what the libraries that open their own connections, NCCL and torch.distributed, must be
+// told about the network. The names of hosts and interfaces mislead, so the hosts probe each other:
+// each is probed by its two neighbours in a ring, so that the work grows only with the job.
 //
-// A host listens for probes only until its workers start, because they may need its port. So
-// newcomers are probed, by each other and by the hosts that already run.
+// NCCL reads its variables once in a process's life, so they must also suit the hosts that come
+// later: loopback serves only a job that can never leave its machine. A host listens for probes
+// only until its workers start, because they may need its port. So only new hosts are probed, by
+// each other and by the hosts that already run.
 #pragma once
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "launcher/hosts/routes.h"
+#include "launcher/hosts/host_pool.h"
 
 namespace hvd {
 
-bool may_have_several_hosts(const JobSpec& spec);
+// "host1 cannot connect to host2 (tried port 40001 at 10.0.0.2)", and what to do about it.
+HostError no_route(const std::string& from, const std::string& to, const pb::Listener& listener);
 
 class RouteFinder {
  public:
   struct Handlers {
-    // Called again for a host whose variables turn out to be wrong.
-    std::function<void(int host, Environment variables)> on_found;
+    // This is called again for a host whose variables turn out to be wrong.
+    std::function<void(int host)> on_found;
     std::function<void(const std::string& text)> warn;
   };
 
   RouteFinder(EventLoop& loop, const JobSpec& spec, HostPool& pool, Handlers handlers)
-      : loop_(loop), spec_(spec), pool_(pool), handlers_(std::move(handlers)) {}
+      : spec_(spec), pool_(pool), handlers_(std::move(handlers)), scope_(loop) {}
 
-  // Workers are about to start on these hosts. Those that it has seen before cost nothing.
+  // Workers are about to start on these hosts. A host that is already in the ring costs nothing.
   void find(const std::vector<int>& hosts);
-  void take_answer(int host, const pb::Probed& answer);
+  // The variables for the host's workers that do not have them already. Null until they are found.
+  [[nodiscard]] const Environment* variables(int host) const;
   // The host's agent is gone.
   void forget(int host);
 
  private:
-  // One runs at a time, since an answer does not say which probe it is for. It ends when every
-  // prober has answered, which takes an agent a few seconds at most, or has been lost.
+  using Addresses = std::vector<pb::Address>;
+
+  // One round runs at a time, since an answer does not say which probe it is for. A round ends when
+  // every prober has answered, which takes an agent a few seconds at most, or has been lost.
   struct Round {
-    std::set<int> newcomers;
-    std::set<int> probers;
-    std::optional<RingProbe> probe;  // None while the launcher itself probes.
-    bool warned = false;
+    std::set<int> new_hosts;
+    std::map<int, std::vector<int>> targets;  // By prober.
+    std::map<int, pb::Probed> answers;        // By prober.
+    std::set<int> pending;                    // The probers that have not answered.
   };
 
   void begin_round();
+  void probe_ring(std::set<int> new_hosts);
   void probe_from_launcher(int host);
+  void take_answer(int prober, const pb::Probed& answer);
   void end_round_if_answered();
-  void settle(int host, std::vector<pb::Address> addresses);
-  void settle_on_this_machine(int host);
-  void check_guesses(int host, const std::vector<pb::Address>& reached);
+  std::map<int, Addresses> reached_addresses(const Round& round);
+  void set_addresses(int host, Addresses addresses);
+  void guess_on_this_machine(int host);
+  void check_guesses(int host, const Addresses& reached);
 
-  EventLoop& loop_;
   const JobSpec& spec_;
   HostPool& pool_;
   Handlers handlers_;
-  std::set<int> recorder_;              // The hosts that have had workers, or are about to.
-  std::set<int> waiting_;               // Those that need a round.
-  std::map<int, std::string> guesses_;  // Interfaces that no other host has confirmed.
-  std::shared_ptr<Round> round_;
+  CallbackScope scope_;
+  std::set<int> ring_;     // The hosts that have had workers, or are about to.
+  std::set<int> waiting_;  // The hosts that need a round.
+  std::optional<Round> round_;
+  std::map<int, std::string> guesses_;  // By host: an interface that no other host has confirmed.
+  std::map<int, Environment> variables_;
+  Environment master_;  // MASTER_ADDR and MASTER_PORT, which are those of the first host.
 };
 
 }  // namespace hvd

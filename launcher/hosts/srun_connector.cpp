@@ -1,31 +1,54 @@
-// One srun starts the agents of all nodes, which costs Slurm's controller a single step. It has
-// one pair of streams for them all, so they call back.
+// One srun starts the agents of all nodes, which costs Slurm's controller a single step. srun has
+// one pair of streams for them all, so the agents call back.
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <list>
 #include <map>
+#include <set>
 
 #include "common/error.h"
 #include "common/io.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
-#include "launcher/hosts/agent_starter.h"
+#include "config/hosts/allocation.h"
+#include "config/text/values.h"
 #include "launcher/hosts/connector.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/worker_environment.h"
+#include "proto/control.pb.h"
 #include "proto/greeting.h"
+#include "proto/variables.h"
 #include "rpc/reverse_connection.h"
 
 namespace hvd {
 namespace {
 
-// These would shape our step as the job's own tasks are shaped. An agent needs the whole of its
-// node's share, and workers get them back with the launcher's other variables.
+// These variables would shape our step as the job's own tasks are shaped. An agent needs the whole
+// of its node's share, and workers get them back with the launcher's other variables.
 constexpr const char* kStepShapes[] = {"S*_CPUS_PER_TASK", "SLURM_*_PER_TASK", "SLURM_NTASKS_PER_*",
                                        "SLURM_C*U_BIND*",  "SLURM_GPU_BIND",   "SLURM_DISTRIBUTION",
                                        "SLURM_EXACT",      "SLURM_STD*MODE"};
+
+// Whether the launcher runs in a Slurm batch script, outside any step.
+bool in_batch_script() {
+  return std::getenv("SLURMD_NODENAME") != nullptr && std::getenv("SLURM_STEP_ID") == nullptr;
+}
+
+// Whether it does, and the job has no other host than the script's node.
+bool is_batch_node_alone(const JobSpec& spec) {
+  return spec.hosts.size() == 1 && is_own_name(spec.hosts[0]) && in_batch_script();
+}
+
+// Returns the path of the descriptor's file, or nothing if it is not a regular file.
+std::string file_behind(int fd) {
+  std::error_code error;
+  const std::filesystem::path path =
+      std::filesystem::read_symlink(cat("/proc/self/fd/", fd), error);
+  return std::filesystem::is_regular_file(path, error) ? path : "";
+}
 
 std::string node_name(const Host& host) {
   const char* own = std::getenv("SLURMD_NODENAME");
@@ -47,7 +70,7 @@ ProcessSpec srun_process(const JobSpec& spec) {
       // On SIGTERM, srun would kill the step even while Slurm gives it time to end.
       .signal_when_orphaned = SIGKILL};
   erase_matching(process.environment, kStepShapes);
-  // As variables, because a Slurm before 20.11 would refuse them as options.
+  // These are variables, because a Slurm before 20.11 would refuse them as options.
   process.environment["SLURM_OVERLAP"] = process.environment["SLURM_WHOLE"] = "1";
   // The step would otherwise get one task's GPUs, or be refused for having too few of the job's.
   const std::string gpus = value_of(current_environment(), "SLURM_GPUS_ON_NODE");
@@ -75,30 +98,40 @@ std::vector<std::string> own_addresses(const JobSpec& spec) {
 
 class SrunConnector : public Connector {
  public:
-  SrunConnector(EventLoop& loop, const JobSpec& spec, Handlers handlers)
-      : loop_(loop), spec_(spec), handlers_(std::move(handlers)), deadline_(loop), watch_(loop) {
-    for (int host = 0; host < std::ssize(spec.hosts); ++host)
-      awaited_[node_name(spec.hosts[host])] = host;
-    if (awaited_.size() < spec.hosts.size()) {
-      fail(ErrorKind::invalid_argument, "srun cannot tell hosts apart by user or port");
+  explicit SrunConnector(Request request)
+      : Connector(std::move(request)), deadline_(loop_), watch_(loop_) {
+    for (int host = 0; host < std::ssize(spec_.hosts); ++host) {
+      awaited_[node_name(spec_.hosts[host])] = host;
     }
-    const auto on_call = [this, &loop, alive = std::weak_ptr(alive_)](Fd socket) {
-      loop.post([this, alive, call = std::make_shared<Fd>(std::move(socket))] {
-        if (!alive.expired()) greet(std::move(*call));
-      });
-    };
-    const PortRange& ports = spec.network.ports;
-    listener_.emplace(open_tcp_listener(is_batch_node_alone(spec), ports.first, ports.last),
-                      on_call);
+    if (awaited_.size() < spec_.hosts.size())
+      reject("srun cannot tell hosts apart by user or port");
+    const PortRange& ports = spec_.network.ports;
+    listener_.emplace(open_tcp_listener(is_batch_node_alone(spec_), ports.first, ports.last),
+                      scope_.from_any_thread([this](Fd socket) { greet(std::move(socket)); }));
     retry_at_limit([this] { start_srun(); });
-    deadline_.start(std::chrono::duration<double>(spec.connect.start_timeout), [this] {
-      fail_all({cat("no agent called back in ", spec_.connect.start_timeout, " s: ", trouble(0)),
+    deadline_.start(std::chrono::duration<double>(spec_.connect.start_timeout), [this] {
+      fail_all({cat("no agent called back in ", spec_.connect.start_timeout, " s: ", last_error(0)),
                 "check that the nodes can connect to this one, or raise --start-timeout"});
     });
-    watch_for_exits();
+    scope_.post([this] { watch_for_exits(); });
   }
 
-  std::string trouble(int /*host*/) override { return last_lines(srun_->errors()); }
+  void amend(pb::Prepare& command) const override {
+    if (!in_batch_script()) return;
+    static const std::string output = file_behind(STDOUT_FILENO);
+    static const std::string errors = file_behind(STDERR_FILENO);
+    pb::BatchLog& log = *command.mutable_batch_log();
+    log.set_output(output);
+    log.set_errors(errors);
+    log.set_prefix(spec_.output.prefix);
+    log.mutable_ranks()->Assign(spec_.output.ranks.begin(), spec_.output.ranks.end());
+    if (!is_batch_node_alone(spec_)) return;
+    // The host is this machine, where even CUDA_VISIBLE_DEVICES means what it does to the launcher.
+    command.clear_inherited();
+    add_variables(current_environment(), *command.mutable_inherited());
+  }
+
+  std::string last_error(int /*host*/) override { return last_lines(srun_->errors()); }
   [[nodiscard]] bool idle() const override { return !srun_->running(); }
 
  private:
@@ -120,27 +153,27 @@ class SrunConnector : public Connector {
     readers_.emplace_back(loop_, std::move(socket), [this](Greeting greeting) {
       const auto host = take(greeting.host);
       if (!host) return;
-      if (greeting.mismatch) return handlers_.on_failed(*host, *greeting.mismatch);
-      handlers_.on_reached(*host, std::move(greeting.socket), false);
+      if (greeting.mismatch) return fail(*host, *greeting.mismatch);
+      succeed(*host, {.socket = std::move(greeting.socket)});
     });
   }
 
-  // srun goes on while any task does.
+  // srun goes on while any task does, so only its messages tell that one has ended.
   void watch_for_exits() {
     const std::string errors = srun_->errors();
     for (const auto& [name, status] : srun_exits(errors)) {
       const auto host = take(name);
-      if (host) handlers_.on_failed(*host, diagnose(spec_.connect, "its task", status, errors));
+      if (host) fail(*host, diagnose(spec_.connect, "its task", status, errors));
     }
     if (awaited_.empty()) return;
     watch_.start(std::chrono::milliseconds(200), [this] { watch_for_exits(); });
   }
 
-  void fail_all(const HostError& obstacle) {
-    while (!awaited_.empty()) handlers_.on_failed(*take(awaited_.begin()->first), obstacle);
+  void fail_all(const HostError& error) {
+    while (!awaited_.empty()) fail(*take(awaited_.begin()->first), error);
   }
 
-  // The host's index, if it was still awaited.
+  // Returns the host's index, if it was still awaited.
   std::optional<int> take(const std::string& name) {
     const auto entry = awaited_.extract(name);
     if (awaited_.empty()) {
@@ -150,10 +183,6 @@ class SrunConnector : public Connector {
     return entry ? std::optional(entry.mapped()) : std::nullopt;
   }
 
-  EventLoop& loop_;
-  const JobSpec& spec_;
-  Handlers handlers_;
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   std::map<std::string, int> awaited_;
   std::optional<ReverseListener> listener_;
   std::optional<ChildProcess> srun_;
@@ -162,11 +191,35 @@ class SrunConnector : public Connector {
   Timer watch_;
 };
 
+bool detect_allocation(JobSpec& spec, const Environment& environment) {
+  const auto slurm = find_slurm_allocation(environment);
+  if (!slurm) return false;
+  const bool has_srun = find_program("srun", environment).has_value();
+  // Slurm's signals reach only steps, and it kills the rest of a batch script along with its shell.
+  if (is_batch_node_alone(spec)) return has_srun;
+  if (std::ranges::all_of(spec.hosts, is_own_name)) return false;
+  std::set<std::string> nodes;
+  for (const Host& node : slurm->hosts) nodes.insert(node.name);
+  const bool allocated = std::ranges::all_of(spec.hosts, [&](const Host& host) {
+    return nodes.contains(host.name) && host.user.empty() && host.port == 0;
+  });
+  if (allocated && !has_srun)
+    log_notice("srun is not on PATH, so the hosts are reached through ssh");
+  return allocated && has_srun;
+}
+
+void require_allocation(const JobSpec& /*spec*/, const Environment& environment) {
+  if (find_slurm_allocation(environment)) return;
+  reject("srun can start the agents only inside a Slurm allocation; use sbatch or salloc");
+}
+
 }  // namespace
 
-std::unique_ptr<Connector> connect_through_srun(EventLoop& loop, const JobSpec& spec,
-                                                Connector::Handlers handlers) {
-  return std::make_unique<SrunConnector>(loop, spec, std::move(handlers));
-}
+// A host's other two open files are those of its TLS relay.
+extern const ConnectorType kSrunConnector{.via = Via::srun,
+                                          .files_per_host = 4,
+                                          .detect = detect_allocation,
+                                          .validate = require_allocation,
+                                          .create = create_connector<SrunConnector>};
 
 }  // namespace hvd

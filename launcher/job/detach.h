@@ -10,7 +10,7 @@ namespace hvd {
 
 class Detachment {
  public:
-  // Forks, so no thread may have been started. It returns only in the child.
+  // The constructor forks, so no thread may have been started. It returns only in the child.
   Detachment();
 
   // Has the parent print `text` and exit with 0, and lets go of its streams.

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::chrono::seconds kPause{1};
 constexpr size_t kMaxOutput = size_t{16} << 20;
-// What one argument may hold.
+// The kernel allows about this much in one argument.
 constexpr size_t kMaxScriptBytes = 120'000;
 
 // A script's path may have blanks, and its file may lack a #! line or the right to run, or have
@@ -54,22 +54,19 @@ Discovery::Discovery(EventLoop& loop, std::string script, Seconds limit, Handler
       script_(std::move(script)),
       limit_(limit),
       handlers_(std::move(handlers)),
+      run_(loop),
       timer_(loop) {
   begin();
 }
 
 void Discovery::begin() {
   process_.reset();
-  run_ = std::make_shared<bool>();
   timer_.start(limit_, [this] {
     end(cat("has not finished in ", limit_.count(), " s (--start-timeout allows more)"), false);
   });
   // The script's file system may hang.
-  loop_.in_background([this, run = std::weak_ptr(run_), script = script_]() -> Callback {
-    return [this, run, arguments = command_for(script)] {
-      if (!run.expired()) launch(arguments);
-    };
-  });
+  run_.in_background([script = script_] { return command_for(script); },
+                     [this](const std::vector<std::string>& arguments) { launch(arguments); });
 }
 
 void Discovery::launch(std::vector<std::string> arguments) {
@@ -80,11 +77,7 @@ void Discovery::launch(std::vector<std::string> arguments) {
                               .output = theirs.get(),
                               .signal_when_orphaned = SIGKILL};
     process_ = std::make_unique<ChildProcess>(
-        loop_, process,
-        [this, run = std::weak_ptr(run_)](ExitStatus status) {
-          if (!run.expired()) ended(status);
-        },
-        SIGKILL);
+        loop_, process, run_.guard([this](ExitStatus status) { ended(status); }), SIGKILL);
     pipe_ = Watched(loop_, std::move(ours));
   } catch (const Error& error) {
     return end(cat("cannot run: ", error.what()), true);
@@ -101,7 +94,8 @@ void Discovery::read() {
   }
 }
 
-// Its exit is the end, because a daemon that it has left behind may hold the pipe for ever.
+// The script's exit ends the run, because a daemon that it has left behind may hold the pipe for
+// ever.
 void Discovery::ended(ExitStatus status) {
   read();
   if (output_.size() > kMaxOutput) return end("writes without end", true);
@@ -121,15 +115,15 @@ void Discovery::ended(ExitStatus status) {
   handlers_.on_hosts(std::move(hosts));
 }
 
-void Discovery::end(const std::string& problem, bool is_mistake) {
-  run_.reset();
+void Discovery::end(const std::string& problem, bool is_fatal_at_first) {
+  run_.cancel();
   pipe_.close();
   output_.clear();
   timer_.start(kPause, [this] { begin(); });
   if (problem.empty()) return;
   const std::string text = cat("the discovery script ", in_quotes(script_), ' ', problem);
-  if (is_mistake && !has_answered_) reject(text);
-  // Ever more rarely: at the 1st, 64th, 128th, 256th failure and so on.
+  if (is_fatal_at_first && !has_answered_) reject(text);
+  // Warnings come at the 1st, 64th, 128th, 256th failure and so on.
   const auto count = static_cast<unsigned>(++failures_);
   if (count > 1 && (count < 64 || !std::has_single_bit(count))) return;
   handlers_.warn(text + (has_answered_ ? "; keeping its last list of hosts" : ""));

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/event_loop.h"
+#include "common/callback_scope.h"
 #include "config/job_spec.h"
 #include "launcher/hosts/agent_starter.h"
 #include "launcher/policy/alarm.h"
@@ -35,12 +35,12 @@ class Discovery {
   std::string script_;
   Seconds limit_;
   Handlers handlers_;
-  std::shared_ptr<bool> run_;  // Expires with the run that it stands for.
+  CallbackScope run_;  // It is cancelled at the end of each run.
   std::unique_ptr<ChildProcess> process_;
   Watched pipe_;
   std::string output_;
   Timer timer_;
-  int failures_ = 0;  // In a row.
+  int failures_ = 0;  // The runs in a row that have failed.
   bool has_answered_ = false;
 };
 

@@ -9,7 +9,7 @@
 namespace hvd {
 namespace {
 
-// The callers of each relay. Two hops then reach 4,672 hosts, and three 37,440.
+// This many hosts fetch from each relay. Two hops then reach 4,672 hosts, and three 37,440.
 constexpr int kBranches = 8;
 
 pb::Command addressed_to(int host, const Placement& placement,
@@ -44,26 +44,26 @@ void FrameSender::to_all(const Placement& placement, const std::vector<uint64_t>
   common.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
   const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
 
-  // The tree, level by level, with the hosts that relay nearest to its roots.
+  // `hosts` lists the tree level by level, with the hosts that relay nearest to its roots.
   std::vector<int> hosts;
   for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
     if (!placement.ranks_on[host].empty() && pool_.connected(host)) hosts.push_back(host);
   }
   std::ranges::stable_partition(hosts, [this](int host) { return relay_tickets_.contains(host); });
   int relayed = 0;
-  for (int place = 0; place < std::ssize(hosts); ++place) {
-    const int host = hosts[place];
+  for (int position = 0; position < std::ssize(hosts); ++position) {
+    const int host = hosts[position];
     pb::Command command = addressed_to(host, placement, connections);
-    const auto source = place < kDirectHosts
+    const auto source = position < kDirectHosts
                             ? relay_tickets_.end()
-                            : relay_tickets_.find(hosts[(place - kDirectHosts) / kBranches]);
+                            : relay_tickets_.find(hosts[(position - kDirectHosts) / kBranches]);
     if (source == relay_tickets_.end()) {
       pool_.send(host, command, shared);
       continue;
     }
     command.mutable_deliver()->set_table(table);
     command.mutable_deliver()->set_source(source->second);
-    fetches_[host][table] = {source->first, shared};
+    fetches_[host][table] = {.source = source->first, .table = shared};
     pool_.send(host, command);
     ++relayed;
   }

@@ -36,8 +36,8 @@ class FrameSender {
 
   HostPool& pool_;
   uint64_t tables_ = 0;
-  std::map<int, std::string> relay_tickets_;  // Of the hosts that relay, and have never failed to.
-  std::map<int, std::map<uint64_t, Fetch>> fetches_;  // Under way: by host, then by table.
+  std::map<int, std::string> relay_tickets_;  // By host, for those that have never failed to relay.
+  std::map<int, std::map<uint64_t, Fetch>> fetches_;  // Unfinished ones, by host and table.
 };
 
 }  // namespace hvd

@@ -1,11 +1,9 @@
 #include "launcher/job/resolve.h"
 
 #include <algorithm>
-#include <set>
 
 #include "common/strings.h"
 #include "config/hosts/allocation.h"
-#include "config/text/text_file.h"
 #include "config/text/values.h"
 #include "launcher/hosts/connector.h"
 #include "launcher/output/log.h"
@@ -19,7 +17,7 @@ void find_hosts(JobSpec& spec, const Environment& environment) {
   const auto allocation = find_allocation(environment, spec.np);
   if (!allocation) {
     spec.hosts = {{.name = "localhost"}};
-    // More than this are refused later, in words that name the limit.
+    // More ranks than this are refused later, in words that name the limit.
     if (spec.np) spec.hosts[0].slots = std::min(*spec.np, kMaxRanksPerHost);
     return;
   }
@@ -29,50 +27,9 @@ void find_hosts(JobSpec& spec, const Environment& environment) {
   for (Host& host : spec.hosts) host.slots = spec.slots_per_host ? spec.slots_per_host : host.slots;
 }
 
-bool is_for_srun(const JobSpec& spec, const Environment& environment) {
-  const auto slurm = find_slurm_allocation(environment);
-  // Slurm's signals reach only steps, and it kills the rest of a batch script along with its shell.
-  if (slurm && is_batch_node_alone(spec)) return find_program("srun", environment).has_value();
-  if (!slurm || std::ranges::all_of(spec.hosts, is_own_name)) return false;
-  std::set<std::string> nodes;
-  for (const Host& node : slurm->hosts) nodes.insert(node.name);
-  return std::ranges::all_of(spec.hosts, [&](const Host& host) {
-    return nodes.contains(host.name) && host.user.empty() && host.port == 0;
-  });
-}
-
-// The script of Kubeflow's older MPI operator runs kubectl without -i, and an agent needs its
-// standard input. It leaves the pod's name unquoted, so the option can ride along with that.
-std::vector<std::string> kubexec_command(const std::string& script) {
-  const bool takes_option = contains(read_text_file(script), "kubectl exec ${POD_NAME}");
-  return {script, takes_option ? "-i {host}" : "{host}"};
-}
-
 void choose_route(JobSpec& spec, const Environment& environment) {
+  choose_connector(spec, environment);
   JobSpec::Connect& connect = spec.connect;
-  if (connect.via == Via::unset && !connect.credentials.empty()) connect.via = Via::agent;
-  const std::string rsh = value_of(environment, "OMPI_MCA_plm_rsh_agent");
-  if (connect.via == Via::unset && rsh.ends_with("/kubexec.sh")) {
-    connect.via = Via::command;
-    connect.command = kubexec_command(rsh);
-  }
-  if (connect.via == Via::unset && is_for_srun(spec, environment)) {
-    const bool has_srun = find_program("srun", environment).has_value();
-    if (has_srun) connect.via = Via::srun;
-    if (!has_srun) log_notice("srun is not on PATH, so the hosts are reached through ssh");
-  }
-  if (connect.via == Via::unset) connect.via = Via::ssh;
-  if (connect.via == Via::command && connect.command.empty()) {
-    reject("there is no command to reach the hosts with; give --remote-command or connect.command");
-  }
-  for (const Host& host : spec.hosts) {
-    if (connect.via != Via::agent || host.user.empty()) continue;
-    reject("a standing agent runs jobs as its own user, so write ", host.name, " without ",
-           host.user, '@');
-  }
-  if (connect.via == Via::srun && !find_slurm_allocation(environment)) {
-    reject("srun can start the agents only inside a Slurm allocation; use sbatch or salloc");
-  }
   for (const char* name :
        {"OMPI_MCA_plm_rsh_args", "I_MPI_HYDRA_BOOTSTRAP_EXEC_ARGS", "HYDRA_LAUNCH_EXTRA_ARGS"}) {
     if (!connect.ssh_arguments.empty()) break;
@@ -94,7 +51,7 @@ void resolve_elastic(JobSpec& spec) {
   }
 }
 
-// Each rank gets its own value of these, which would silently replace the user's.
+// Each rank gets its own values of torchrun's variables, which would silently replace the user's.
 void check_torch_variables(const JobSpec& spec) {
   for (const auto& [name, value] : torch_variables({}, {}, 0, 0)) {
     if (!spec.env.contains(name)) continue;
@@ -114,7 +71,7 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
   if (spec.elastic.wanted()) resolve_elastic(spec);
   if (spec.sets_torch_env()) check_torch_variables(spec);
   if (!spec.elastic.discovery_script.empty()) {
-    // Each host gets its route when it is found. This only refuses what none could use.
+    // Each host gets its route when it is found. This only refuses a route that no host could use.
     JobSpec trial = spec;
     return choose_route(trial, environment);
   }

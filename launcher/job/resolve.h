@@ -1,4 +1,4 @@
-// Completes a job with what the command line and the job file leave to its context.
+// Completes a job with what the command line and the job file leave to the environment.
 #pragma once
 
 #include "common/process.h"
@@ -6,8 +6,8 @@
 
 namespace hvd {
 
-// Afterwards it has a working directory, and either a discovery script or hosts and a way to reach
-// them. An elastic job has its np and min_np.
+// Afterwards the job has a working directory, and either a discovery script or hosts and a way to
+// reach them. An elastic job has its np and min_np.
 void resolve_job(JobSpec& spec, const Environment& environment);
 
 // The part of a resolved elastic job that concerns one host.

@@ -5,11 +5,8 @@
 #include "common/text.h"
 #include "launcher/history/control_socket.h"
 #include "launcher/history/store.h"
-#include "launcher/hosts/requirement_check.h"
-#include "launcher/hosts/routes.h"
 #include "launcher/job/detach.h"
-#include "launcher/job/elastic_supervisor.h"
-#include "launcher/job/static_supervisor.h"
+#include "launcher/job/supervisor.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log.h"
 
@@ -18,7 +15,8 @@ namespace {
 
 constexpr std::chrono::seconds kRestartPause{1};
 
-// A host that is cut off notices within two heartbeats of us, and takes 2 s to end its workers.
+// A host that is cut off notices within two heartbeats of the launcher, and takes 2 s to end its
+// workers.
 std::chrono::duration<double> pause_after_loss(const JobSpec& spec) {
   return std::chrono::duration<double>(2 +
                                        2 * std::max(1.0, heartbeat_period(spec.failure_timeout)));
@@ -65,49 +63,27 @@ class Launch {
       log_outcome(outcome);
       log_notice(cat("restarting the job: attempt ", attempt + 1, " of ", spec_.restarts + 1));
       recorder_.restarting(outcome.report);
-      bool rested = false;
+      bool elapsed = false;
       Timer pause(loop_);
       pause.start(outcome.host_lost ? pause_after_loss(spec_) : kRestartPause,
-                  [&rested] { rested = true; });
-      loop_.run_until([&rested] { return rested; });
+                  [&elapsed] { elapsed = true; });
+      loop_.run_until([&elapsed] { return elapsed; });
     }
   }
 
   Outcome run_attempt() {
-    std::optional<RunFunction> call;
-    if (!invocation_.call_directory.empty()) {
-      call.emplace(invocation_.call_directory, spec_.elastic.wanted());
-    }
-    HostPool pool(loop_, spec_, HostPool::OnProblem::refuse);
-    return spec_.elastic.wanted() ? run_elastic(pool, std::move(call))
-                                  : run_static(pool, std::move(call));
-  }
-
-  Outcome run_elastic(HostPool& pool, std::optional<RunFunction> call) {
-    const auto supervisor = std::make_shared<ElasticSupervisor>(
-        context(), pool, std::move(call), std::bind_front(&Launch::begin, this));
+    const auto supervisor =
+        std::make_shared<Supervisor>(JobContext{.loop = loop_,
+                                                .spec = spec_,
+                                                .recorder = recorder_,
+                                                .input = input_,
+                                                .output = output_,
+                                                .function_directory = invocation_.call_directory,
+                                                .on_start = std::bind_front(&Launch::begin, this)});
+    supervisor->prepare();
     supervisor_ = supervisor;
     return supervisor->run();
   }
-
-  Outcome run_static(HostPool& pool, std::optional<RunFunction> call) {
-    const std::optional<Requirements> expected = read_required_packages(spec_);
-    pb::Prepare extras;
-    extras.set_list_packages(expected.has_value());
-    extras.set_find_port(spec_.sets_torch_env());
-    pool.prepare(extras);
-    if (expected) enforce_requirements(*expected, spec_, pool);
-    const Placement placement = place(spec_, pool.gpus());
-    if (!placement.warning.empty()) log_warning(placement.warning);
-    auto defaults = network_variables(pool, spec_, placement);
-    begin(placement);
-    const auto supervisor =
-        std::make_shared<StaticSupervisor>(context(), pool, placement, std::move(call));
-    supervisor_ = supervisor;
-    return supervisor->run(std::move(defaults));
-  }
-
-  JobContext context() { return {loop_, spec_, recorder_, input_, output_}; }
 
   void begin(const Placement& placement) {
     output_.begin_attempt(placement.size());
@@ -143,7 +119,7 @@ class Launch {
                    signal == SIGINT ? ", unless you press Ctrl-C again" : ""));
   }
 
-  // With no workers to wait for, it throws, which ends whatever step is running the loop.
+  // Without a prepared supervisor this throws, which ends whatever step is running the loop.
   void stop(int signal, const std::string& report) {
     told_to_stop_ = true;
     if (const auto supervisor = supervisor_.lock()) return supervisor->interrupt(signal, report);
@@ -168,9 +144,9 @@ class Launch {
   EventLoop& loop_;
   const Invocation& invocation_;
   const JobSpec& spec_;
-  std::optional<Detachment> detachment_;  // Until the command has returned.
+  std::optional<Detachment> detachment_;  // Set until the command has returned.
   std::string id_;
-  ControlServer server_;  // Before the record exists, whose readers ask it whether we live.
+  ControlServer server_;  // The record's readers ask it whether the job lives, so it comes first.
   JobRecorder recorder_;
   Input input_;
   WorkerOutput output_;

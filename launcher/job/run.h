@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-// Its job has been resolved. With --detach this forks, and returns only in the background process.
+// The job must be resolved. With --detach this forks, and returns only in the background process.
 Outcome run_job(const Invocation& invocation);
 
 }  // namespace hvd

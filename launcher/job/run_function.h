@@ -19,10 +19,10 @@ class RunFunction {
 
   // The piece of the request that starts at `offset`. It is empty at the end.
   [[nodiscard]] std::string request_piece(size_t offset) const;
-  // Returns what writes the piece, on any thread. An empty piece ends the result. Only then does
-  // its file appear, so none is ever cut short.
+  // Returns a function that writes the piece, on any thread. An empty piece ends the result. Only
+  // then does its file appear, so none is ever cut short.
   std::function<void()> result_writer(int worker, std::string piece);
-  // Only in the end is it known which rank an elastic job's worker is. `workers` is by rank.
+  // Names an elastic job's results by rank, which is known only in the end. `workers` is by rank.
   void publish(const std::vector<int>& workers) const;
 
   static void record_failure(const std::string& directory, const Outcome& outcome);

@@ -1,351 +1,340 @@
 #include "launcher/job/supervisor.h"
 
-#include <csignal>
+#include <random>
 
+#include "agent/agent.h"
 #include "common/random.h"
 #include "common/strings.h"
 #include "common/text.h"
+#include "launcher/job/resolve.h"
 #include "launcher/output/log.h"
+#include "launcher/policy/elastic/elastic_policy.h"
+#include "launcher/policy/static_policy.h"
 #include "launcher/policy/worker_environment.h"
-#include "proto/variables.h"
 
 namespace hvd {
 namespace {
 
-// It gets the launcher's standard input. It is the first rank 0.
-constexpr int kReadingWorker = 0;
+// A tick looks at every worker and host. A pause in proportion to them keeps the ticks a small
+// share of the launcher's time, however many events come.
+constexpr Seconds kPausePerEntry{20e-6};
 
-// A narrow range may be just enough for the ranks, and we cannot know how many names, containers
-// or jobs share a machine's ports.
-bool has_spare_ports(const PortRange& ports) {
-  constexpr int kPlenty = 1000;
-  return ports.first == 0 || ports.last - ports.first + 1 >= kPlenty;
+Seconds now() {
+  return std::chrono::steady_clock::now().time_since_epoch();
+}
+
+std::optional<Seconds> stall_shutdown_time(const JobSpec& spec) {
+  Environment variables = job_variables(spec, {});
+  variables.merge(current_environment());
+  const auto seconds = parse_real(value_of(variables, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"));
+  const bool disabled = parse_integer(value_of(variables, "HOROVOD_STALL_CHECK_DISABLE")) > 0;
+  return seconds > 0 && !disabled ? std::optional(Seconds(*seconds)) : std::nullopt;
+}
+
+ElasticPolicy::Options elastic_options(const JobSpec& spec) {
+  const JobSpec::Elastic& elastic = spec.elastic;
+  return {.np = spec.np.value(),
+          .min_np = elastic.min_np.value(),
+          .max_np = elastic.max_np.value_or(kMaxRanks),
+          .reset_limit = elastic.reset_limit,
+          .timeout = Seconds(elastic.timeout),
+          .rejoin_timeout = stall_shutdown_time(spec).value_or(Seconds(elastic.timeout)),
+          .grace_period = Seconds(spec.grace_period),
+          .hosts = {.fixed = elastic.discovery_script.empty(),
+                    .cooldown = elastic.cooldown,
+                    .seed = std::random_device()()}};
 }
 
 }  // namespace
 
-Supervisor::Supervisor(const JobContext& around, HostPool& pool, std::optional<RunFunction> call)
-    : loop_(around.loop),
-      spec_(around.spec),
-      recorder_(around.recorder),
-      output_(around.output),
-      pool_(pool),
-      sender_(pool),
-      function_(std::move(call)),
-      input_(around.input),
-      impatience_(loop_),
-      secret_(random_bytes(frames::kSecretBytes)) {
+Supervisor::Supervisor(JobContext context)
+    : context_(std::move(context)),
+      spec_(context_.spec),
+      requirements_(spec_),
+      pool_(context_.loop),
+      routes_(context_.loop, spec_, pool_,
+              {.on_found = [this](int host) { workers_.start_waiting(host); },
+               .warn = [this](const std::string& text) { warn(text); }}),
+      workers_(context_, pool_, routes_,
+               [this](int worker, ExitStatus status, bool after_oom_kill) {
+                 policy_->exited(worker, status, after_oom_kill, now());
+                 tick_soon();
+               }),
+      sender_(pool_),
+      secret_(random_bytes(frames::kSecretBytes)),
+      scope_(context_.loop),
+      tick_timer_(context_.loop),
+      output_timeout_(context_.loop) {}
+
+void Supervisor::prepare() {
+  extras_.set_list_packages(requirements_.wanted());
+  extras_.set_find_port(spec_.sets_torch_env());
+  spec_.elastic.wanted() ? prepare_elastic() : prepare_static();
   pool_.listen(*this);
 }
 
-Supervisor::~Supervisor() {
-  input_.cancel();
+// A problem on any host ends the launch before a worker starts anywhere.
+void Supervisor::prepare_static() {
+  pool_.add(0, spec_, extras_);
+  pool_.wait_or_throw();
+  pool_.log_warnings(0, pool_.size());
+  requirements_.enforce(pool_);
+  Placement placement = place(spec_, pool_.gpus());
+  if (!placement.warning.empty()) log_warning(placement.warning);
+  std::vector<int> used;
+  std::set<int> local;
+  for (int host = 0; host < pool_.size(); ++host) {
+    placement.ranks_on[host].empty() ? pool_.hang_up(host) : used.push_back(host);
+    if (pool_.is_local(host)) local.insert(host);
+  }
+  routes_.find(used);
+  pool_.wait_or_throw();
+  policy_ = std::make_unique<StaticPolicy>(std::move(placement), std::move(local),
+                                           Seconds(spec_.grace_period),
+                                           static_cast<PolicyEffects&>(*this));
 }
 
-std::chrono::duration<double> Supervisor::now() {
-  return std::chrono::steady_clock::now().time_since_epoch();
+// The policy adds the hosts as it needs them.
+void Supervisor::prepare_elastic() {
+  const std::string& script = spec_.elastic.discovery_script;
+  extras_.set_listen(!script.empty() || spec_.hosts.size() > 1);
+  without_hosts_ = spec_;
+  without_hosts_.hosts = std::vector<Host>();
+  policy_ = std::make_unique<ElasticPolicy>(elastic_options(spec_),
+                                            static_cast<PolicyEffects&>(*this), now());
+  const auto list = [this](std::vector<Host> hosts) {
+    for (Host& host : hosts) host.slots = host.slots ? host.slots : spec_.slots_per_host;
+    policy_->hosts_listed(hosts);
+    tick_soon();
+  };
+  list(spec_.hosts);
+  if (script.empty()) return;
+  discovery_.emplace(context_.loop, script, Seconds(spec_.connect.start_timeout),
+                     Discovery::Handlers{.on_hosts = list,
+                                         .warn = [this](const std::string& text) { warn(text); }});
+}
+
+Outcome Supervisor::run() {
+  tick();
+  context_.loop.run_until([this] { return over() && !(collector_ && collector_->is_reporting()); });
+  discovery_.reset();
+  workers_.finish();
+  if (policy_->outcome().interrupted) stop_waiting_soon();
+  context_.loop.run_until([this] { return !workers_.has_open_hosts() || output_timed_out_; });
+  pool_.close();
+  if (collector_) collector_->close();
+  workers_.publish_results();
+  Outcome outcome = policy_->outcome();
+  outcome.evidence = evidence(outcome);
+  return outcome;
+}
+
+void Supervisor::interrupt(int signal, const std::string& report) {
+  policy_->interrupt(signal, report, now());
+  tick_at(paused_until_ = now());
+}
+
+void Supervisor::kill() {
+  policy_->kill(now());
+  tick_at(paused_until_ = now());
 }
 
 void Supervisor::stop_waiting_soon() {
-  impatience_.start(std::chrono::seconds(3), [this] { impatient_ = true; });
+  output_timeout_.start(std::chrono::seconds(3), [this] { output_timed_out_ = true; });
 }
 
 void Supervisor::request_status(StatusCollector::StatusCallback callback) {
-  status_collector_ ? status_collector_->request_status(std::move(callback))
-                    : callback(std::nullopt);
+  collector_ ? collector_->request_status(std::move(callback)) : callback(std::nullopt);
 }
 
-void Supervisor::await_workers() {
-  loop_.run_until(
-      [this] { return over() && !(status_collector_ && status_collector_->is_reporting()); });
+void Supervisor::tick() {
+  ticking_soon_ = false;
+  const Seconds next = policy_->tick(now());
+  paused_until_ = now() + kPausePerEntry * (std::ssize(policy_->workers()) + pool_.size());
+  if (!ticking_soon_) tick_at(next);
 }
 
-void Supervisor::conclude(bool interrupted) {
-  input_.cancel();
-  for (int host = 0; host < std::ssize(hosts_); ++host) finish_host(host);
-  if (interrupted) stop_waiting_soon();
-  loop_.run_until([this] { return open_hosts_ == 0 || impatient_; });
-  pool_.close();
-  if (status_collector_) status_collector_->close();
+void Supervisor::tick_at(Seconds when) {
+  if (when == kNever) return tick_timer_.cancel();
+  tick_timer_.start(std::max(when, paused_until_) - now(), [this] { tick(); });
 }
 
-void Supervisor::open_host(int host) {
-  if (host >= std::ssize(hosts_)) hosts_.resize(host + 1);
-  hosts_[host] = {.stage = Stage::receiving_call};
-  ++open_hosts_;
-  on_sent(host);
-  pool_.read_output(host);
-}
-
-void Supervisor::set_defaults(int host, Environment defaults) {
-  // So that the runtime gives up on a peer's host when the launcher does.
-  defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(spec_.failure_timeout);
-  hosts_[host].defaults = std::move(defaults);
-  send_start(host);
-}
-
-void Supervisor::finish_host(int host) {
-  Stage& stage = hosts_[host].stage;
-  if (stage == Stage::closed || std::exchange(stage, Stage::finishing) == Stage::finishing) return;
-  pb::Command command;
-  command.mutable_finish();
-  pool_.send(host, command);
-}
-
-void Supervisor::close_host(int host) {
-  if (host >= std::ssize(hosts_) || hosts_[host].stage == Stage::closed) return;
-  hosts_[host] = {};
-  --open_hosts_;
-  sender_.forget(host);
-  if (status_collector_) status_collector_->host_lost(host);
-}
-
-void Supervisor::set_ranks(const Placement& placement, std::vector<int> workers) {
-  unranked_.insert(ranks_.begin(), ranks_.end());
-  ranks_ = std::move(workers);
-  // A job that goes on without them will not blame them.
-  for (const int worker : std::exchange(ended_, {})) output_.forget(worker);
-  started_.resize(std::max<size_t>(started_.size(), std::ranges::max(ranks_) + 1));
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    started_[ranks_[rank]].label = started_[ranks_[rank]].rank = rank;
-  }
-  label_workers();
-  if (status_collector_) status_collector_->close();
-  status_collector_.emplace(loop_, pool_, placement, recorder_);
-}
-
-// A worker that is about to join or to leave keeps its number, unless one that runs has that too.
-void Supervisor::label_workers() {
-  std::erase_if(unranked_, [this](int id) { return !started_[id].running || rank_of(id); });
-  const int size = static_cast<int>(ranks_.size());
-  std::set<int> taken;
-  std::vector<int> clashing;
-  for (const int id : unranked_) {
-    const int label = started_[id].label;
-    const bool is_members = label < size && started_[ranks_[label]].running;
-    if (is_members || !taken.insert(label).second) clashing.push_back(id);
-  }
-  int next = size;
-  for (const int id : clashing) {
-    while (taken.contains(next)) ++next;
-    started_[id].label = next++;
-  }
-}
-
-std::optional<int> Supervisor::rank_of(int worker) const {
-  const int rank = started_.at(worker).rank;
-  return rank < std::ssize(ranks_) && ranks_[rank] == worker ? std::optional(rank) : std::nullopt;
-}
-
-void Supervisor::start_workers(const Placement& placement, std::span<const int> ranks,
-                               const std::vector<int>& workers, int sharers) {
-  const int host = placement.slots[ranks[0]].host;
-  pb::Start& start = hosts_[host].waiting;
-  start.set_max_local_workers(sharers);
-  // The hosts that opened while the job was still small never relay. The later ones are enough.
-  start.set_relay(open_hosts_ > FrameSender::kDirectHosts && has_spare_ports(spec_.network.ports));
-  for (const int rank : ranks) {
-    const int id = workers[rank];
-    if (id >= std::ssize(started_)) started_.resize(id + 1);
-    started_[id] = {.host = host, .label = rank, .rank = rank, .running = true};
-    if (!rank_of(id)) unranked_.insert(id);
-    hosts_[host].writers.insert(id);
-    pb::Start::Worker& worker = *start.add_workers();
-    worker.set_id(id);
-    worker.set_local_rank(placement.slots[rank].local_rank);
-    worker.set_takes_input(id == kReadingWorker && input_.is_open());
-    Environment variables = rank_variables(placement, rank, spec_.sets_torch_env());
-    variables["HVDRUN_JOB_ID"] = recorder_.record().id;
-    variables["HVDRUN_ATTEMPT"] = cat(recorder_.record().attempt);
-    add_variables(variables, *worker.mutable_variables());
-    log_progress(cat("starting ", placement.describe(rank), ": ", shell_join(spec_.command)));
-  }
-  label_workers();
-  send_start(host);
-}
-
-void Supervisor::send_start(int host) {
-  HostState& state = hosts_[host];
-  if (state.stage != Stage::open || !state.defaults || state.waiting.workers().empty()) return;
-  pb::Command command;
-  pb::Start& start = *command.mutable_start() = std::exchange(state.waiting, {});
-  start.set_call(function_.has_value());
-  start.set_bind(spec_.bind);
-  add_variables(*state.defaults, *start.mutable_defaults());
-  const bool reads = start.workers(0).takes_input();
-  pool_.send(host, command);
-  if (reads) pass_input();
-}
-
-Input::Reader Supervisor::input_reader() {
-  const int host = started_[kReadingWorker].host;
-  return {.on_piece =
-              [this, host](const std::string& bytes) {
-                pb::Command command;
-                command.set_input(bytes);
-                pool_.send(host, command);
-              },
-          .on_offer =
-              [this, host] {
-                pb::Command command;
-                command.mutable_offer_input();
-                pool_.send(host, command);
-              }};
-}
-
-// One piece at a time, so that a rank that does not read holds up the writer and fills no memory.
-void Supervisor::pass_input() {
-  if (input_.is_open() && !over()) input_.peek(input_reader());
-}
-
-// A call's request goes first, a piece at a time, so that its size costs no memory.
-void Supervisor::on_sent(int host) {
-  if (host >= std::ssize(hosts_) || hosts_[host].stage != Stage::receiving_call) return;
-  HostState& state = hosts_[host];
-  pb::Command command;
-  if (function_) command.set_call_request(function_->request_piece(state.request_sent));
-  if (command.call_request().empty()) {
-    state.stage = Stage::open;
-    return send_start(host);
-  }
-  state.request_sent += command.call_request().size();
-  pool_.send(host, command);
-}
-
-void Supervisor::signal_worker(int worker, int signal) {
-  const int host = started_[worker].host;
-  if (hosts_[host].stage == Stage::receiving_call || !hosts_[host].defaults) {
-    auto& waiting = *hosts_[host].waiting.mutable_workers();
-    const auto entry = std::ranges::find(waiting, worker, &pb::Start::Worker::id);
-    if (entry == waiting.end() || signal == SIGUSR1 || signal == SIGUSR2) return;
-    waiting.erase(entry);
-    return loop_.post(
-        while_alive([this, worker, signal] { note_exit(worker, {.signal = signal}, false); }));
-  }
-  pb::Command command;
-  command.mutable_signal()->set_worker(worker);
-  command.mutable_signal()->set_number(signal);
-  pool_.send(host, command);
+// Do not re-arm the timer, or a stream of events would postpone it for ever.
+void Supervisor::tick_soon() {
+  if (!std::exchange(ticking_soon_, true)) tick_at(now());
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
-  if (status_collector_) status_collector_->on_host_event(host);
+  if (collector_) collector_->on_host_event(host);
   sender_.on_event(host, event);
-  if (event.has_rendezvous()) {
-    if (event.rendezvous().has_stalled()) status_collector_->stalled();
-    on_rendezvous(event.rendezvous());
+  workers_.on_event(event);
+  if (event.has_rendezvous()) on_rendezvous(event.rendezvous());
+  if (event.has_sample_reply()) on_samples(host, event.sample_reply());
+  if (event.has_signalled()) {
+    event.signalled() == kDrainSignal ? policy_->host_draining(host, now())
+                                      : policy_->agent_signalled(host, event.signalled(), now());
   }
-  if (event.has_input_taken() && input_.consume(event.input_taken())) pass_input();
-  if (event.has_input_wanted() && !over()) input_.read(input_reader());
-  if (event.has_sample_reply()) note_samples(host, event.sample_reply());
-  if (event.has_signalled()) on_agent_signalled(host, event.signalled());
-  if (event.has_exited()) {
-    const pb::Exited& exited = event.exited();
-    note_exit(exited.worker(), {exited.code(), exited.signal()}, exited.after_oom_kill());
-  }
+  if (event.has_prepared()) on_prepared(host);
+  tick_soon();
 }
 
-void Supervisor::note_exit(int worker, ExitStatus status, bool after_oom_kill) {
-  if (const auto rank = rank_of(worker)) {
-    log_progress(
-        cat("rank ", *rank, " on ", recorder_.record().ranks.at(*rank).host, ' ', status.text()));
-    recorder_.exited(*rank, status);
+void Supervisor::on_prepared(int host) {
+  const std::vector<HostError>& errors = pool_.errors(host);
+  const auto fatal = std::ranges::find_if(errors, &HostError::status);
+  const auto error = fatal != errors.end() ? *fatal : requirements_.error(pool_.report(host));
+  if (error || over()) {
+    pool_.hang_up(host);
+    return policy_->host_lost(host, error.value_or(HostError{}), now());
   }
-  started_.at(worker).running = false;
-  note_end(worker);
-  on_exit(worker, status, after_oom_kill);
+  pool_.log_warnings(host, 1);
+  workers_.open_host(host);
+  const int slots = std::max(pool_.report(host).gpus(), 1);
+  const int reserved = pool_.address(host).slots.value_or(slots);
+  policy_->host_ready(host, slots, pool_.type(host).reserves_slots ? reserved : kMaxRanksPerHost);
 }
 
-void Supervisor::note_end(int worker) {
-  Started& started = started_.at(worker);
-  if (--started.open_ends == 0 && hosts_[started.host].writers.erase(worker) > 0) {
-    ended_.push_back(worker);
+void Supervisor::on_rendezvous(const pb::Rendezvous& step) {
+  const int id = step.worker();
+  const uint64_t connection = step.connection();
+  if (step.has_joined()) {
+    const frames::Holding holding{.commit = step.joined().commit(),
+                                  .intact = step.joined().intact()};
+    policy_->joined(id, connection, holding, now());
   }
+  if (step.has_contributed()) policy_->contributed(id, connection, step.contributed(), now());
+  if (step.has_lost_peer()) policy_->lost_peer(id, connection, step.lost_peer());
+  if (step.has_withdrew()) policy_->withdrew(id, connection);
+  if (step.has_returning()) policy_->returning(id, connection);
+  if (step.has_stalled()) collector_->stalled();
+  if (step.stalled().fatal()) policy_->stall_shutdown(id, connection, now());
+  if (step.has_stuck()) policy_->stuck(id, step.stuck(), now());
+  if (step.has_fatal()) policy_->fatal(id, step.fatal(), now());
 }
 
-// Agents know workers, and the status_collector knows ranks.
-void Supervisor::note_samples(int host, const pb::SampleReply& answer) {
+// Agents know workers by id, and the collector knows them by rank.
+void Supervisor::on_samples(int host, const pb::SampleReply& answer) {
   pb::SampleReply by_rank;
   by_rank.set_round(answer.round());
-  for (const pb::WorkerSample& seen : answer.workers()) {
-    if (const auto rank = rank_of(seen.worker())) (*by_rank.add_workers() = seen).set_worker(*rank);
+  for (const auto& sample : answer.workers()) {
+    const auto rank = workers_.rank_of(sample.worker());
+    if (rank) (*by_rank.add_workers() = sample).set_worker(*rank);
   }
-  status_collector_->on_samples(host, by_rank);
+  collector_->on_samples(host, by_rank);
 }
 
 void Supervisor::on_output(int host, const pb::Output& output) {
-  if (output.kind() == pb::Output::END) {
-    pool_.hang_up(host);
-    close_host(host);
-    return on_finished(host);
-  }
-  // By then, the host may have been lost and reached again.
-  const Callback read_more = while_alive([this, host, link = pool_.link_number(host)] {
-    if (pool_.link_number(host) == link) pool_.read_output(host);
-  });
-  if (output.kind() == pb::Output::CALL_RESULT) {
-    // Its disk may be slow, and heartbeats must go on.
-    return loop_.in_background(
-        [write = function_.value().result_writer(output.worker(), output.data()), read_more] {
-          try {
-            write();
-            return Callback(read_more);
-          } catch (const Error& error) {
-            return Callback([error] { throw Error(error); });
-          }
-        });
-  }
-  const Started& worker = started_.at(output.worker());
-  output_.write({output.worker(), worker.label, output.kind() == pb::Output::STDERR}, output.data(),
-                read_more);
-  if (output.data().empty()) note_end(output.worker());
+  if (output.kind() != pb::Output::END) return workers_.on_output(host, output);
+  pool_.hang_up(host);
+  close_host(host, false);
+  policy_->host_released(host, now());
 }
 
-void Supervisor::on_lost(int host, const std::string& /*why*/) {
-  if (host >= std::ssize(hosts_)) return;
-  for (const int id : hosts_[host].writers) {
-    Started& worker = started_[id];
-    worker.running = false;
-    ended_.push_back(id);
-    for (const bool is_stderr : {false, true}) {
-      output_.write({id, worker.label, is_stderr}, "", [] {});
-    }
-    if (const auto rank = rank_of(id)) recorder_.lost(*rank);
-  }
-  close_host(host);
+void Supervisor::on_lost(int host, const HostError& error) {
+  close_host(host, true);
+  policy_->host_lost(host, error, now());
 }
 
-frames::Assignment Supervisor::assignment(const Placement& placement, uint64_t generation) const {
-  frames::Assignment assignment{.generation = generation,
+void Supervisor::close_host(int host, bool lost) {
+  workers_.close_host(host, lost);
+  sender_.forget(host);
+  routes_.forget(host);
+  if (collector_) collector_->host_lost(host);
+  tick_soon();
+}
+
+void Supervisor::add_host(int host, const Host& address) {
+  try {
+    pool_.add(host, resolve_added_host(without_hosts_, address, current_environment()), extras_);
+  } catch (const Error& error) {
+    // Bad credentials should stop a launch, but ones that expire should not stop a job that runs.
+    if (!collector_) throw;
+    scope_.post([this, host, why = HostError{error.what()}] { on_lost(host, why); });
+  }
+}
+
+void Supervisor::spawn(const Generation& forecast, int first) {
+  const Placement& placement = forecast.placement;
+  if (!collector_) {
+    context_.on_start(placement);
+    set_ranks(forecast);
+  }
+  context_.output.open_files(placement.size());
+  std::vector<int> hosts;
+  for (int host = 0; host < std::ssize(placement.ranks_on); ++host) {
+    const std::vector<int>& ranks = placement.ranks_on[host];
+    const std::span new_ranks(std::ranges::lower_bound(ranks, first), ranks.end());
+    if (new_ranks.empty()) continue;
+    workers_.open_host(host);
+    workers_.start(forecast, new_ranks, policy_->max_local_workers(host));
+    hosts.push_back(host);
+  }
+  routes_.find(hosts);
+}
+
+// The collector keeps a reference to the placement, so `generation` must be the policy's own.
+void Supervisor::set_ranks(const Generation& generation) {
+  workers_.set_ranks(generation.workers);
+  if (collector_) collector_->close();
+  collector_.emplace(context_.loop, pool_, generation.placement, context_.recorder);
+}
+
+void Supervisor::assign(const Generation& generation) {
+  const Placement& placement = generation.placement;
+  frames::Assignment assignment{.generation = generation.number,
                                 .secret = secret_,
                                 .interfaces = spec_.network.interfaces,
                                 .first_port = spec_.network.ports.first,
-                                .last_port = spec_.network.ports.last};
-  // Ranks hear only of hosts that have one.
+                                .last_port = spec_.network.ports.last,
+                                .elastic = spec_.elastic.wanted(),
+                                .synchronise = generation.synchronise,
+                                .commit = generation.commit};
+  // Ranks hear only of the hosts that have a rank.
   std::map<int, int> index_of;
   for (const RankSlot& slot : placement.slots) {
     const auto [entry, is_new] = index_of.try_emplace(slot.host, index_of.size());
     if (is_new) assignment.host_names.push_back(placement.host_names[slot.host]);
     assignment.host_of_rank.push_back(entry->second);
   }
-  return assignment;
+  sender_.to_all(placement, generation.connections, assignment);
+  if (!assignment.elastic) return;  // The ranks of a static job never change.
+  context_.recorder.set_ranks(placement);
+  set_ranks(generation);
 }
 
-void Supervisor::note_warning(const std::string& text) {
+void Supervisor::gather(const Generation& generation, std::vector<std::string> by_rank) {
+  sender_.to_all(generation.placement, generation.connections,
+                 frames::Gathered{std::move(by_rank)});
+}
+
+void Supervisor::send(int worker, uint64_t connection, const frames::Frame& frame) {
+  sender_.to_one(workers_.host_of(worker), connection, frame);
+}
+
+void Supervisor::abort_all(const std::string& reason) {
+  pb::Command command;
+  command.set_abort(reason);
+  for (int host = 0; host < pool_.size(); ++host) pool_.send(host, command);
+}
+
+void Supervisor::notify(const std::string& kind, const std::string& text) {
+  log_notice(text);
+  context_.recorder.note(kind, text);
+}
+
+void Supervisor::warn(const std::string& text) {
   log_warning(text);
-  recorder_.note("warning", text);
+  context_.recorder.note("warning", text);
 }
 
-std::string Supervisor::evidence(int worker, const std::string& description) const {
-  const std::vector<std::string> lines = output_.last_errors(worker);
+// Returns the end of the failed worker's standard error under a heading, or nothing.
+std::string Supervisor::evidence(const Outcome& outcome) const {
+  if (!outcome.worker) return "";
+  const std::vector<std::string> lines = context_.output.last_errors(*outcome.worker);
   if (lines.empty()) return "";
-  return cat("the standard error of ", description, " ends with:\n  | ", join(lines, "\n  | "));
-}
-
-Callback Supervisor::while_alive(Callback callback) const {
-  return [alive = std::weak_ptr(alive_), callback = std::move(callback)] {
-    if (!alive.expired()) callback();
-  };
+  const Placement& placement = policy_->generation().placement;
+  return cat("the standard error of ",
+             outcome.rank ? placement.describe(*outcome.rank) : "a worker", " ends with:\n  | ",
+             join(lines, "\n  | "));
 }
 
 }  // namespace hvd

@@ -161,12 +161,7 @@ class LineWriter::Writer {
 LineWriter::LineWriter(EventLoop& loop, SlowDisk policy,
                        std::function<void(const std::string&)> on_problem)
     : loop_(loop), writer_(std::make_shared<Writer>(policy)), stall_timer_(loop) {
-  writer_->on_problem = [&loop, alive = std::weak_ptr(alive_),
-                         on_problem = std::move(on_problem)](const std::string& problem) {
-    loop.post([alive, on_problem, problem] {
-      if (!alive.expired()) on_problem(problem);
-    });
-  };
+  writer_->on_problem = scope_.from_any_thread(std::move(on_problem));
   make_thread([writer = writer_] { writer->run(); }).detach();
 }
 
@@ -197,11 +192,7 @@ void LineWriter::release_waiters() {
     return;
   }
   stall_timer_.start(std::chrono::seconds(1), [this] { release_waiters(); });
-  writer_->on_writable = [this, &loop = loop_, alive = std::weak_ptr(alive_)] {
-    loop.post([this, alive] {
-      if (!alive.expired()) release_waiters();
-    });
-  };
+  writer_->on_writable = scope_.from_any_thread([this] { release_waiters(); });
 }
 
 std::string LineWriter::flush(std::chrono::seconds timeout) {

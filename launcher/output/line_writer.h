@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/event_loop.h"
+#include "common/callback_scope.h"
 
 namespace hvd {
 
@@ -48,7 +48,7 @@ class LineWriter {
   std::shared_ptr<Writer> writer_;  // The thread shares this, and may be stuck in a write.
   std::vector<Callback> waiters_;
   Timer stall_timer_;
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+  CallbackScope scope_{loop_};
 };
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// How the pure state machines of an elastic job tell the time.
+// How the policies tell the time. They read no clock: their caller passes the time in.
 #pragma once
 
 #include <algorithm>
@@ -7,11 +7,11 @@
 
 namespace hvd {
 
-using Seconds = std::chrono::duration<double>;  // From any fixed moment.
+using Seconds = std::chrono::duration<double>;  // A duration, or the time since any fixed moment.
 
 inline constexpr Seconds kNever{std::numeric_limits<double>::infinity()};
 
-// Serves one pass of decisions, and notes when the next is needed.
+// An alarm serves one tick. It notes the earliest deadline that is not due yet, for the next tick.
 struct Alarm {
   Seconds now;
   Seconds next = kNever;

@@ -15,11 +15,12 @@ inline constexpr int kLauncherStatus = 125;
 
 struct Outcome {
   int status = 0;
-  std::string report;       // Empty on success.
-  std::optional<int> rank;  // The first to fail.
+  std::string report;         // Empty on success.
+  std::optional<int> rank;    // The rank whose failure the report is about.
+  std::optional<int> worker;  // Its worker, unless that was lost with its host.
   bool interrupted = false;
-  bool host_lost = false;  // That is the cause.
-  std::string evidence;    // What that rank wrote last, to show before the report.
+  bool host_lost = false;  // The cause is the loss of a host.
+  std::string evidence;    // What that worker wrote last, to show before the report.
   bool logged = false;
 };
 
@@ -36,8 +37,8 @@ template <typename Step>
 Outcome outcome_of(const Step& step) {
   try {
     return step();
-  } catch (const LaunchError& refusal) {
-    return refusal.outcome;
+  } catch (const LaunchError& error) {
+    return error.outcome;
   } catch (const Error& error) {
     return {error.kind() == ErrorKind::invalid_argument ? kUsageStatus : kLauncherStatus,
             error.what()};

@@ -28,14 +28,14 @@ void check_fit(const JobSpec& spec, int slots) {
 
 std::vector<int> count_slots(const JobSpec& spec, const std::vector<int>& gpus) {
   std::vector<int> slots;
-  std::vector<size_t> open;
+  std::vector<size_t> uncounted;
   for (size_t i = 0; i < spec.hosts.size(); ++i) {
     slots.push_back(spec.hosts[i].slots.value_or(gpus[i]));
-    if (slots[i] == 0) open.push_back(i);
+    if (slots[i] == 0) uncounted.push_back(i);
   }
-  const int sharers = static_cast<int>(open.size());
-  const int left = spec.np ? std::max(0, *spec.np - sum(slots)) : sharers;
-  for (int i = 0; i < sharers; ++i) slots[open[i]] = left / sharers + (i < left % sharers ? 1 : 0);
+  const int hosts = static_cast<int>(uncounted.size());
+  const int left = spec.np ? std::max(0, *spec.np - sum(slots)) : hosts;
+  for (int i = 0; i < hosts; ++i) slots[uncounted[i]] = left / hosts + (i < left % hosts ? 1 : 0);
   return slots;
 }
 
@@ -48,7 +48,8 @@ std::vector<int> fill_in_order(const std::vector<int>& slots, int ranks) {
   return counts;
 }
 
-// In proportion to the slots. The largest remainders round up, and earlier hosts win ties.
+// Divides the ranks in proportion to the slots. The largest remainders round up, and earlier hosts
+// win ties.
 std::vector<int> spread(const std::vector<int>& slots, int64_t ranks) {
   const int total = sum(slots);
   std::vector<int> counts;

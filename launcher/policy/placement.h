@@ -20,7 +20,7 @@ struct RankSlot {
 };
 
 struct Placement {
-  std::vector<std::string> host_names;     // Some may have no rank.
+  std::vector<std::string> host_names;     // Some hosts may have no rank.
   std::vector<std::vector<int>> ranks_on;  // By host.
   std::vector<RankSlot> slots;             // By rank.
   std::string warning;
@@ -33,8 +33,8 @@ struct Placement {
 // Fills in what follows from each rank's host and local rank.
 Placement make_placement(std::vector<std::string> host_names, std::vector<RankSlot> slots);
 
-// Applies slots_per_host. Of a static job, it drops the hosts that are sure to get no rank, and
-// refuses one that is sure not to fit. This much needs no word from any host.
+// Applies slots_per_host. For a static job, it also drops the hosts that are sure to get no rank,
+// and throws if the ranks are sure not to fit. It asks no host.
 void apply_slot_counts(JobSpec& spec);
 
 // Whether `place` wants to know how many GPUs this host has. Finding out can take seconds.
@@ -42,7 +42,7 @@ bool needs_gpu_count(const Host& host, bool oversubscribed);
 // Whether np is more than the slots that are known so far.
 bool may_be_oversubscribed(const JobSpec& spec);
 
-// `gpus` is by host, with 0 for none or not counted.
+// `gpus` is by host, with 0 where a host has none or they were not counted.
 Placement place(const JobSpec& spec, const std::vector<int>& gpus);
 
 }  // namespace hvd

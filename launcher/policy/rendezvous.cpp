@@ -1,87 +1,89 @@
-#include "launcher/policy/rendezvous.h"
+// The part of Policy that serves the ranks of a generation: it tells them their ranks, relays their
+// exchanges of a few bytes, and notes who blames whom. This is the launcher's half of
+// proto/frames.h. No rank is left waiting for one that cannot come.
+#include <set>
+#include <utility>
 
 #include "common/text.h"
+#include "launcher/policy/policy.h"
 
 namespace hvd {
 
-RendezvousState::RendezvousState(const Placement& placement, Effects& effects)
-    : placement_(placement), effects_(effects), ranks_(placement.size()) {}
-
-void RendezvousState::joined(int rank, uint64_t connection) {
-  withdrew(rank, ranks_[rank].connection);
-  ranks_[rank].connection = connection;
-  if (first_to_exit_) return refuse(rank, *first_to_exit_);
-  set_stage(rank, Stage::joining);
-  if (joining_ < placement_.size()) return;
-  first_to_leave_.reset();
-  for (int each = 0; each < placement_.size(); ++each) {
-    set_stage(each, Stage::member);
-    ranks_[each].blames.reset();
-  }
-  effects_.assign_all(++generation_);
+WorkerState* Policy::current_sender(int id, uint64_t connection) {
+  WorkerState* const worker = workers_.find(id);
+  const bool counts = worker != nullptr && !worker->retired && worker->connection == connection;
+  return counts ? worker : nullptr;
 }
 
-void RendezvousState::contributed(int rank, uint64_t connection, std::string data) {
-  if (connection != ranks_[rank].connection || ranks_[rank].stage != Stage::member) return;
-  if (first_to_leave_) return refuse(rank, *first_to_leave_);
-  ranks_[rank].data = std::move(data);
-  set_stage(rank, Stage::contributed);
-  if (contributed_ < placement_.size()) return;
+void Policy::assign_ranks() {
+  rendezvous_ = {};
+  generation_.connections.clear();
+  for (int rank = 0; rank < generation_.placement.size(); ++rank) {
+    WorkerState& worker = workers_.all().at(generation_.workers[rank]);
+    worker.rank = rank;
+    worker.stage = Stage::busy;
+    worker.returning = false;
+    generation_.connections.push_back(worker.connection);
+  }
+  effects_.assign(generation_);
+}
+
+void Policy::contributed(int id, uint64_t connection, std::string data, Seconds now) {
+  WorkerState* const worker = current_sender(id, connection);
+  if (worker == nullptr || !worker->rank || worker->stage != Stage::busy) return;
+  if (rendezvous_.first_to_leave) return refuse(*worker, *rendezvous_.first_to_leave);
+  worker->stage = Stage::contributed;
+  worker->since = now;
+  rendezvous_.contributions[*worker->rank] = std::move(data);
+  if (std::ssize(rendezvous_.contributions) < generation_.placement.size()) return;
   std::vector<std::string> by_rank;
-  for (int each = 0; each < placement_.size(); ++each) {
-    set_stage(each, Stage::member);
-    by_rank.push_back(std::move(ranks_[each].data));
+  for (auto& [rank, bytes] : std::exchange(rendezvous_.contributions, {})) {
+    if (WorkerState* const each = workers_.find(generation_.workers[rank]))
+      each->stage = Stage::busy;
+    by_rank.push_back(std::move(bytes));
   }
-  effects_.gather_all(std::move(by_rank));
+  effects_.gather(generation_, std::move(by_rank));
 }
 
-void RendezvousState::lost_peer(int rank, uint64_t connection, int peer) {
-  if (connection != ranks_[rank].connection || peer == rank || peer >= placement_.size()) return;
-  if (!ranks_[rank].blames) ranks_[rank].blames = peer;
+void Policy::withdrew(int id, uint64_t connection) {
+  if (WorkerState* const worker = current_sender(id, connection)) leave(*worker, "left");
 }
 
-void RendezvousState::withdrew(int rank, uint64_t connection) {
-  if (connection == ranks_[rank].connection) leave(rank, "left");
+void Policy::leave(WorkerState& worker, const std::string& how) {
+  worker.stage = Stage::busy;
+  worker.returning = true;
+  if (!worker.rank || rendezvous_.first_to_leave) return;
+  rendezvous_.first_to_leave = {.rank = *worker.rank,
+                                .reason = cat(worker.describe(), ' ', how,
+                                              " while the other ranks still needed it to connect")};
+  rendezvous_.contributions.clear();
+  refuse_all(Stage::contributed, *rendezvous_.first_to_leave);
 }
 
-void RendezvousState::exited(int rank, const std::string& how) {
-  leave(rank, how);
-  if (first_to_exit_) return;
-  first_to_exit_ = {rank, cat(placement_.describe(rank), ' ', how, ", so the job cannot form: ",
-                              "every rank must call init(), and equally often")};
-  refuse_all(Stage::joining, *first_to_exit_);
+void Policy::refuse(WorkerState& worker, const Departure& cause) {
+  worker.stage = Stage::busy;
+  blame(*worker.rank, cause.rank);
+  send(worker, frames::Abort{cause.reason});
 }
 
-void RendezvousState::set_stage(int rank, Stage stage) {
-  const auto count = [&](int step) {
-    if (ranks_[rank].stage == Stage::joining) joining_ += step;
-    if (ranks_[rank].stage == Stage::contributed) contributed_ += step;
-  };
-  count(-1);
-  ranks_[rank].stage = stage;
-  count(1);
-}
-
-// One that leaves while it is only joining may try again, so the others go on waiting for it.
-void RendezvousState::leave(int rank, const std::string& how) {
-  const Stage stage = ranks_[rank].stage;
-  set_stage(rank, Stage::absent);
-  if (stage == Stage::absent || stage == Stage::joining || first_to_leave_) return;
-  first_to_leave_ = {rank, cat(placement_.describe(rank), ' ', how,
-                               " while the other ranks still needed it to connect")};
-  refuse_all(Stage::contributed, *first_to_leave_);
-}
-
-void RendezvousState::refuse(int rank, const Departure& cause) {
-  set_stage(rank, Stage::absent);
-  lost_peer(rank, ranks_[rank].connection, cause.rank);
-  effects_.refuse(rank, cause.reason);
-}
-
-void RendezvousState::refuse_all(Stage stage, const Departure& cause) {
-  for (int rank = 0; rank < placement_.size(); ++rank) {
-    if (ranks_[rank].stage == stage) refuse(rank, cause);
+void Policy::refuse_all(Stage stage, const Departure& cause) {
+  for (auto& [id, worker] : workers_.all()) {
+    if (worker.is_member() && worker.stage == stage) refuse(worker, cause);
   }
+}
+
+void Policy::blame(int rank, int peer) {
+  if (peer != rank && peer < generation_.placement.size())
+    rendezvous_.blames.try_emplace(rank, peer);
+}
+
+std::vector<int> Policy::blame_chain(int rank) const {
+  std::vector<int> chain;
+  for (std::set<int> seen; seen.insert(rank).second;) {
+    chain.push_back(rank);
+    if (rendezvous_.blames.contains(rank)) rank = rendezvous_.blames.at(rank);
+  }
+  return chain;
 }
 
 }  // namespace hvd

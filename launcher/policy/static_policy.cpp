@@ -1,7 +1,5 @@
 #include "launcher/policy/static_policy.h"
 
-#include <csignal>
-#include <set>
 #include <utility>
 
 #include "common/strings.h"
@@ -9,173 +7,144 @@
 
 namespace hvd {
 
-std::string oom_explanation(ExitStatus status) {
-  // A wrapping shell passes the signal on as its status. A data loader's death gives any other.
-  return status.number() == 128 + SIGKILL
-             ? ": memory ran out, and the kernel's out-of-memory killer ended it"
-             : ", just after the kernel's out-of-memory killer ended a process there";
-}
-
-StaticPolicy::StaticPolicy(const Placement& placement, Seconds grace_period, Effects& effects)
-    : placement_(placement),
-      grace_period_(grace_period),
-      effects_(effects),
-      rendezvous_(placement, effects),
-      ranks_(placement.size()),
-      running_(placement.size()) {}
-
-void StaticPolicy::exited(int rank, ExitStatus status, Seconds now) {
-  if (!ranks_[rank].running) return;
-  stop_running(rank);
-  ranks_[rank].status = status;
-  rendezvous_.exited(rank, status.text());
-  if (status.number() == 0 || stopping()) return;
-  first_failed_ = rank;
-  begin_failure(outcome().report, now);
-}
-
-void StaticPolicy::stuck(int rank, const std::string& why) {
-  if (!ranks_[rank].running) return;
-  ranks_[rank].stuck = why;
-  effects_.signal(rank, SIGKILL);
-}
-
-void StaticPolicy::host_lost(int host, const std::string& why, Seconds now) {
-  const std::string report = cat("lost the host ", placement_.host_names[host], ": ", why);
-  std::optional<int> first;
-  for (const int rank : placement_.ranks_on[host]) {
-    if (!ranks_[rank].running) continue;
-    stop_running(rank);
-    ranks_[rank].lost = report;
-    rendezvous_.exited(rank, "was lost with its host");
-    if (!first) first = rank;
+StaticPolicy::StaticPolicy(Placement placement, std::set<int> local_hosts, Seconds grace_period,
+                           PolicyEffects& effects)
+    : Policy(grace_period, effects), local_hosts_(std::move(local_hosts)) {
+  for (const RankSlot& slot : placement.slots) {
+    WorkerState& worker = workers_.add(slot.host, placement.host_names[slot.host], slot.local_rank);
+    worker.rank = worker.id;
+    generation_.workers.push_back(worker.id);
+    if (local_hosts_.contains(slot.host)) ++local_ranks_;
   }
-  // A host whose ranks have all finished takes nothing with it.
-  if (!first || stopping()) return;
-  fixed_outcome_ = {.status = kLauncherStatus, .report = report, .rank = first, .host_lost = true};
-  begin_failure(report, now);
+  generation_.connections.resize(placement.size());
+  generation_.placement = std::move(placement);
 }
 
-void StaticPolicy::interrupted(int signal, const std::string& report, Seconds now) {
-  const bool again = std::exchange(interrupted_, true);
-  if (stopping() && signal == SIGINT && (again || !fixed_outcome_)) return take(Step::kill, now);
-  if (stopping()) return;
-  fixed_outcome_ = {.status = 128 + signal, .report = report};
-  // No Abort: ranks may need each other to save a checkpoint.
-  stop(signal == SIGINT ? SIGINT : SIGTERM);
-  agenda_.emplace(now + grace_period_, Step::kill);
+void StaticPolicy::agent_signalled(int host, int signal, Seconds now) {
+  const std::string& name = generation_.placement.host_names[host];
+  interrupt(SIGTERM, cat("stopped, because the agent on ", name, " got ", signal_name(signal)),
+            now);
 }
 
-void StaticPolicy::forward(int signal) {
-  for (int rank = 0; rank < placement_.size(); ++rank) {
-    if (ranks_[rank].running) effects_.signal(rank, signal);
+void StaticPolicy::host_lost(int host, const HostError& error, Seconds now) {
+  for (WorkerState* worker : workers_.on(host)) {
+    failures_.push_back(lost_outcome(*worker, error));
+    remove(*worker, "was lost with its host");
   }
+  if (stop_cause_) return;
+  if (!failures_.empty()) return abort_job(now);
+  effects_.warn(cat("lost the host ", generation_.placement.host_names[host],
+                    " after its ranks had finished, so the end of their output may be missing: ",
+                    error.message()));
 }
 
-std::optional<StaticPolicy::Seconds> StaticPolicy::deadline() const {
-  if (agenda_.empty() || over()) return std::nullopt;
-  return agenda_.begin()->first;
+void StaticPolicy::joined(int id, uint64_t connection, frames::Holding /*holding*/,
+                          Seconds /*now*/) {
+  WorkerState* const worker = workers_.find(id);
+  // A process that an exited worker has left behind may still call init().
+  if (worker == nullptr)
+    return effects_.send(id, connection, frames::Abort{first_gone_.value_or(Departure{}).reason});
+  leave(*worker, "left");
+  worker->connection = connection;
+  if (first_gone_) return refuse(*worker, *first_gone_);
+  worker->stage = Stage::joining;
+  joining_.insert(id);
+  if (joining_.size() < generation_.workers.size()) return;
+  // A rank that has withdrawn may try again, so the others go on waiting for it.
+  const auto withdrew = [this](int rank) { return workers_.find(rank)->stage != Stage::joining; };
+  if (std::erase_if(joining_, withdrew) > 0) return;
+  joining_.clear();
+  ++generation_.number;
+  assign_ranks();
 }
 
-void StaticPolicy::tick(Seconds now) {
-  while (deadline() && *deadline() <= now) take(agenda_.extract(agenda_.begin()).mapped(), now);
+// The blame counts even if it arrives after the rank's exit.
+void StaticPolicy::lost_peer(int id, uint64_t connection, int rank) {
+  if (connection == generation_.connections[id]) blame(id, rank);
 }
 
-Outcome StaticPolicy::outcome() const {
-  Outcome outcome = fixed_outcome_.value_or(Outcome{});
-  outcome.interrupted = interrupted_;
-  if (!first_failed_) return outcome;
-  const int cause = suspect();
-  const Rank& rank = ranks_[cause];
-  outcome.rank = cause;
-  if (!rank.lost.empty()) {
-    outcome.status = kLauncherStatus;
-    outcome.report = rank.lost;
-    outcome.host_lost = true;
-  } else if (rank.status && rank.status->number() != 0 && !rank.signalled) {
-    outcome.status = rank.status->number();
-    outcome.report = cat(placement_.describe(cause), ' ', rank.status->text(), explanation(rank));
-  } else {
-    const ExitStatus echo = *ranks_[*first_failed_].status;
-    outcome.rank = first_failed_;
-    outcome.status = echo.number();
-    outcome.report = cat(placement_.describe(cause), " left the job early",
-                         rank.status && !rank.signalled ? " (it exited with status 0)" : "",
-                         ", so ", placement_.describe(*first_failed_), ' ', echo.text());
+// The rank does not count as signalled, because its death is a failure of its own.
+void StaticPolicy::stuck(int id, const std::string& why, Seconds /*now*/) {
+  if (workers_.find(id) == nullptr) return;
+  stuck_[id] = why;
+  effects_.signal(id, SIGKILL);
+}
+
+void StaticPolicy::exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) {
+  WorkerState* const worker = workers_.find(id);
+  if (worker == nullptr) return;
+  const bool failed = !worker->signalled && status.number() != 0;
+  if (!worker->signalled && !failed) finished_.insert(id);
+  if (failed) {
+    const bool was_stuck = stuck_.contains(id);
+    failures_.push_back(exit_outcome(*worker, status, after_oom_kill && !was_stuck));
+    if (was_stuck) failures_.back().report += ", because it was stuck: " + stuck_[id];
   }
-  return outcome;
+  remove(*worker, status.text());
+  if (!failed || stop_cause_) return;
+  first_exit_ = status;
+  abort_job(now);
 }
 
-std::string StaticPolicy::explanation(const Rank& rank) {
-  if (!rank.stuck.empty()) return ", because it was stuck: " + rank.stuck;
-  return rank.after_oom_kill ? oom_explanation(*rank.status) : "";
+int StaticPolicy::max_local_workers(int host) const {
+  if (local_hosts_.contains(host)) return local_ranks_;
+  return static_cast<int>(generation_.placement.ranks_on[host].size());
 }
 
-// The end of the chain of blame that starts at the first failure.
-int StaticPolicy::suspect() const {
-  int rank = *first_failed_;
-  std::set<int> seen{rank};
-  for (;;) {
-    const auto blamed = rendezvous_.blamed_by(rank);
-    if (!blamed || !seen.insert(*blamed).second) return rank;
-    rank = *blamed;
+void StaticPolicy::remove(WorkerState& worker, const std::string& how) {
+  leave(worker, how);
+  if (!first_gone_) {
+    first_gone_ = {
+        .rank = worker.id,
+        .reason = cat(worker.describe(), ' ', how,
+                      ", so the job cannot form: every rank must call init(), and equally often")};
+    refuse_all(Stage::joining, *first_gone_);
   }
+  workers_.erase(worker.id);
 }
 
-void StaticPolicy::stop_running(int rank) {
-  ranks_[rank].running = false;
-  --running_;
+void StaticPolicy::abort_job(Seconds now) {
+  begin_stopping(first_exit_ ? explain_end() : failures_.front());
+  effects_.abort_all(stop_cause_->report);
+  terminate_at_ = now + kAbortDelay;
 }
 
-void StaticPolicy::begin_failure(const std::string& reason, Seconds now) {
-  effects_.abort_all(reason);
-  agenda_.emplace(now + kAbortDelay, Step::terminate_bystanders);
-}
-
-void StaticPolicy::take(Step step, Seconds now) {
-  switch (step) {
-    case Step::terminate_bystanders: {
-      const bool waiting = first_failed_ && ranks_[suspect()].running;
-      const Seconds extra = waiting ? kSuspectTimeout - kAbortDelay : Seconds::zero();
-      stop(SIGTERM, waiting ? std::optional(suspect()) : std::nullopt);
-      agenda_.emplace(now + extra, Step::terminate_suspect);
-      return;
-    }
-    case Step::terminate_suspect:
-      stop(SIGTERM);
-      agenda_.emplace(now + kExplainDelay, Step::explain);
-      agenda_.emplace(now + grace_period_, Step::kill);
-      return;
-    case Step::explain:
-      effects_.warn(cat(outcome().report, "; waiting out the grace period for ", running_ranks()));
-      return;
-    case Step::kill:
-      if (!over()) effects_.warn("killing what still runs: " + running_ranks());
-      stop(SIGKILL);
-      agenda_ = {{now + kKillTimeout, Step::give_up}};
-      return;
-    case Step::give_up:
-      effects_.warn("even SIGKILL has not ended " + running_ranks());
-      for (int rank = 0; rank < placement_.size(); ++rank) {
-        if (ranks_[rank].running) stop_running(rank);
-      }
-  }
-}
-
-void StaticPolicy::stop(int signal, std::optional<int> except) {
-  for (int rank = 0; rank < placement_.size(); ++rank) {
-    if (!ranks_[rank].running || rank == except) continue;
-    const bool again = std::exchange(ranks_[rank].signalled, true);
-    if (!again || signal == SIGKILL) effects_.signal(rank, signal);
-  }
-}
-
-std::string StaticPolicy::running_ranks() const {
+void StaticPolicy::decide(Alarm& alarm) {
+  if (!std::exchange(spawned_, true)) effects_.spawn(generation_, 0);
+  if (alarm.is_due(terminate_at_)) terminate(alarm.now);
+  if (!alarm.is_due(explain_at_)) return;
+  explain_at_ = kNever;
   std::vector<std::string> names;
-  for (int rank = 0; rank < placement_.size(); ++rank) {
-    if (ranks_[rank].running) names.push_back(placement_.describe(rank));
+  for (const auto& [id, worker] : workers_.all()) {
+    if (worker.kill_at >= alarm.now) names.push_back(worker.describe());
   }
-  return some_of(names);
+  if (names.empty()) return;
+  effects_.warn(cat(explain_end().report, "; waiting out the grace period for ", some_of(names)));
+}
+
+// A suspect that still runs gets its SIGTERM last, and the grace period of all counts from then.
+void StaticPolicy::terminate(Seconds now) {
+  const int spared = first_exit_ ? suspect() : -1;
+  const bool waits = workers_.find(spared) != nullptr;
+  const Seconds last = waits ? now + kSuspectTimeout - kAbortDelay : now;
+  for (auto& [id, worker] : workers_.all()) {
+    if (id != spared) worker.stop(SIGTERM, now);
+  }
+  stop_workers(SIGTERM, last);
+  terminate_at_ = kNever;
+  explain_at_ = last + kExplainDelay;
+}
+
+Outcome StaticPolicy::explain_end() const {
+  if (!first_exit_) return stop_cause_.value_or(Outcome{});
+  const int cause = suspect();
+  if (const Outcome* root = root_failure(); root->rank == cause) return *root;
+  Outcome outcome = failures_.front();
+  const Placement& placement = generation_.placement;
+  outcome.report = cat(placement.describe(cause), " left the job early",
+                       finished_.contains(cause) ? " (it exited with status 0)" : "", ", so ",
+                       placement.describe(*outcome.rank), ' ', first_exit_->text());
+  return outcome;
 }
 
 }  // namespace hvd

@@ -9,22 +9,23 @@
 
 namespace hvd {
 
-// The patterns are a shell's.
+// The patterns are globs, as in a shell.
 void erase_matching(Environment& variables, std::span<const char* const> patterns);
 
 // The launcher's variables without those that describe its own host or login.
 Environment portable_variables(Environment own);
 
-// Those of them that go to other hosts by that route. The jobs of a standing agent share an account
-// and can read each other's variables, so it gets only a list of names that hold no secrets.
+// The launcher's variables that go to other hosts by that route. The jobs of a standing agent share
+// an account and can read each other's variables, so it gets only listed names that hold no
+// secrets.
 Environment forwarded_variables(Environment own, Via via);
 
-// What the job asks for on this host, which beats anything inherited.
+// The variables that the job sets on this host. They override inherited ones.
 Environment job_variables(const JobSpec& spec, const Host& host);
 
-// Those that say which rank a worker is, which beat everything.
+// The variables that say which rank a worker is. They override all others.
 Environment rank_variables(const Placement& placement, int rank, bool torch_env);
-// The part of those that torchrun would set.
+// The rank variables that torchrun would set.
 Environment torch_variables(const RankSlot& slot, const RankSlot& first_on_host, int rank,
                             int size);
 

@@ -1,40 +1,27 @@
 #include "launcher/policy/worker_table.h"
 
-#include <tuple>
-
+#include "common/strings.h"
 #include "common/text.h"
 
 namespace hvd {
 
-std::vector<WorkerState*> WorkerTable::hire(int most, Alarm& alarm) {
-  std::vector<WorkerState*> hired;
-  if (most <= 0) return hired;
-  for (int host = 0; host < hosts_.size(); ++host) {
-    for (int slot = 0; slot < hosts_.slots(host) && std::ssize(hired) < most; ++slot) {
-      if (in_slot_.contains({host, slot}) || !alarm.is_due(hosts_.next_start(host))) continue;
-      const WorkerState worker{
-          .id = next_id_++, .host = host, .local_rank = slot, .since = alarm.now};
-      hired.push_back(in_slot_[{host, slot}] = &(workers_[worker.id] = worker));
-    }
-  }
-  return hired;
+std::string WorkerState::describe() const {
+  return rank ? cat("rank ", *rank, " on ", host_name)
+              : cat("the new worker in slot ", local_rank, " of ", host_name);
 }
 
-WorkerTable::Selection WorkerTable::select(int most) {
-  std::vector<WorkerState*> candidates;
-  for (auto& [id, worker] : workers_) {
-    if (!worker.retired) candidates.push_back(&worker);
-  }
-  std::ranges::sort(candidates, {}, [](const WorkerState* worker) {
-    return std::tuple(worker->rank.value_or(kMaxRanks), worker->host, worker->local_rank);
-  });
-  Selection selection;
-  for (WorkerState* worker : candidates) {
-    const bool stays =
-        worker->local_rank < hosts_.slots(worker->host) && std::ssize(selection.staying) < most;
-    (stays ? selection.staying : selection.leaving).push_back(worker);
-  }
-  return selection;
+void WorkerState::stop(int signal, Seconds when) {
+  if (when >= stop_at) return;
+  stop_signal = signal;
+  stop_at = when;
+}
+
+WorkerState& WorkerTable::add(int host, std::string host_name, int local_rank) {
+  const int id = next_id_++;
+  WorkerState& worker = workers_[id];
+  worker = {.id = id, .host = host, .local_rank = local_rank, .host_name = std::move(host_name)};
+  in_slot_[{host, local_rank}] = &worker;
+  return worker;
 }
 
 void WorkerTable::erase(int id) {
@@ -43,28 +30,28 @@ void WorkerTable::erase(int id) {
   }
 }
 
-void WorkerTable::end(WorkerState& worker, int signal, Seconds when) {
-  if (when >= worker.due || worker.next_signal == 0) return;
-  // One that has had its first signal gets no second.
-  if (worker.due != kNever && worker.next_signal == SIGKILL && signal != SIGKILL) return;
-  worker.due = when;
-  worker.next_signal = signal;
-}
-
-void WorkerTable::escalate(Alarm& alarm) {
+void WorkerTable::escalate(Alarm& alarm, PolicyEffects& effects) {
+  std::vector<std::string> killed;
+  std::vector<std::string> given_up;
   for (auto next = workers_.begin(); next != workers_.end();) {
     WorkerState& worker = (next++)->second;
-    while (worker.next_signal != 0 && alarm.is_due(worker.due)) {
-      effects_.signal(worker.id, worker.next_signal);
-      const bool killed = worker.next_signal == SIGKILL;
-      worker.next_signal = killed ? 0 : SIGKILL;
-      worker.due = alarm.now + (killed ? kKillTimeout : grace_period_);
+    if (!worker.signalled && alarm.is_due(worker.stop_at)) {
+      worker.signalled = true;
+      effects.signal(worker.id, worker.stop_signal);
     }
-    if (!alarm.is_due(worker.due)) continue;
-    effects_.warn("even SIGKILL has not ended " + describe(worker));
+    if (worker.give_up_at == kNever && alarm.is_due(worker.kill_at)) {
+      worker.signalled = true;
+      worker.give_up_at = alarm.now + kKillTimeout;
+      effects.signal(worker.id, SIGKILL);
+      if (!worker.retired) killed.push_back(worker.describe());
+    }
+    if (!alarm.is_due(worker.give_up_at)) continue;
+    given_up.push_back(worker.describe());
     erase(worker.id);
-    alarm.next = alarm.now;  // Its slot is free now.
+    alarm.next = alarm.now;  // The policy may want the slot that is free now.
   }
+  if (!killed.empty()) effects.warn("killing what still runs: " + some_of(killed));
+  if (!given_up.empty()) effects.warn("even SIGKILL has not ended " + some_of(given_up));
 }
 
 WorkerState* WorkerTable::find(int id) {
@@ -79,18 +66,6 @@ std::vector<WorkerState*> WorkerTable::on(int host) {
     there.push_back(slot->second);
   }
   return there;
-}
-
-std::vector<int> WorkerTable::count_by_host() const {
-  std::vector<int> counts(hosts_.size());
-  for (const auto& [id, worker] : workers_) ++counts[worker.host];
-  return counts;
-}
-
-std::string WorkerTable::describe(const WorkerState& worker) const {
-  const std::string& host = hosts_.name(worker.host);
-  return worker.rank ? cat("rank ", *worker.rank, " on ", host)
-                     : cat("the new worker in slot ", worker.local_rank, " of ", host);
 }
 
 }  // namespace hvd

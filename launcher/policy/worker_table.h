@@ -1,4 +1,5 @@
-// The worker processes of an elastic job, from their start until they are gone. Pure.
+// The worker processes of a job, from their start until they are gone. The table also ends them: a
+// first signal, then SIGKILL, and at last it gives up on a process that is stuck in the kernel.
 #pragma once
 
 #include <csignal>
@@ -10,80 +11,64 @@
 #include <vector>
 
 #include "launcher/policy/alarm.h"
-#include "launcher/policy/elastic/host_table.h"
-#include "proto/frames.h"
+#include "launcher/policy/effects.h"
 
 namespace hvd {
 
 struct WorkerState {
   enum class Stage { busy, joining, contributed };  // In the last two, it waits for the launcher.
 
-  int id = 0;  // These three are for life.
+  // These four never change.
+  int id = 0;
   int host = 0;
   int local_rank = 0;
+  std::string host_name;
+
+  std::optional<int> rank;  // In the latest generation. A newcomer has none.
+  // Why the worker no longer counts. It keeps its slot until its process is gone.
+  std::optional<std::string> retired;
 
   Stage stage = Stage::busy;
-  Seconds since{};  // When it started, or last began to wait.
+  Seconds since{};  // When the worker started, or last began to wait.
   uint64_t connection = 0;
   frames::Holding holding;
-  std::optional<int> rank;  // In the latest generation. A newcomer has none.
-  bool returning = false;   // It has seen that generation end.
+  bool returning = false;  // The worker has seen its generation end.
 
-  // Why it no longer counts. It keeps its slot until its process is gone.
-  std::optional<std::string> retired;
-  Seconds due = kNever;
-  int next_signal = SIGKILL;  // At `due`. Zero: it is given up.
+  int stop_signal = SIGTERM;
+  Seconds stop_at = kNever;
+  Seconds kill_at = kNever;
+  Seconds give_up_at = kNever;  // Set once the worker has had SIGKILL.
+  bool signalled = false;       // How the worker ends then says nothing about the cause.
 
   [[nodiscard]] bool is_member() const { return rank && !retired; }
-};
+  // "rank 3 on a", or "the new worker in slot 1 of a".
+  [[nodiscard]] std::string describe() const;
 
-inline uint64_t commit_of(const WorkerState* worker) {
-  return worker->holding.commit;
-}
+  // These set deadlines for WorkerTable::escalate(). They never postpone one.
+  void stop(int signal, Seconds when);
+  void kill(Seconds when) { kill_at = std::min(kill_at, when); }
+};
 
 class WorkerTable {
  public:
-  // After SIGKILL, until a worker that is stuck in the kernel is given up.
+  // After SIGKILL, until the table gives up on a worker.
   static constexpr Seconds kKillTimeout{10};
 
-  struct Effects {
-    virtual ~Effects() = default;
-    virtual void signal(int worker, int signal) = 0;
-    virtual void warn(const std::string& text) = 0;
-  };
-
-  // Who is wanted in the next generation and who is not, each in order of seniority.
-  struct Selection {
-    std::vector<WorkerState*> staying;
-    std::vector<WorkerState*> leaving;
-  };
-
-  WorkerTable(const HostTable& hosts, Seconds grace_period, Effects& effects)
-      : hosts_(hosts), grace_period_(grace_period), effects_(effects) {}
-
-  // Adds up to `most` workers in the free slots. They are still to be started.
-  std::vector<WorkerState*> hire(int most, Alarm& alarm);
-  Selection select(int most);
+  // Ids count up from 0. The caller still has to spawn the worker.
+  WorkerState& add(int host, std::string host_name, int local_rank);
   void erase(int id);
+  // Sends the signals that are due.
+  void escalate(Alarm& alarm, PolicyEffects& effects);
 
-  // Sends `signal` at `when`, and SIGKILL a grace period after that. Never puts off an earlier end.
-  static void end(WorkerState& worker, int signal, Seconds when);
-  void escalate(Alarm& alarm);
-
-  // Null once it is gone.
+  // Returns null once the worker is gone.
   WorkerState* find(int id);
-  // By slot.
+  // In the order of their slots.
   std::vector<WorkerState*> on(int host);
+  [[nodiscard]] bool is_taken(int host, int slot) const { return in_slot_.contains({host, slot}); }
   std::map<int, WorkerState>& all() { return workers_; }
   [[nodiscard]] const std::map<int, WorkerState>& all() const { return workers_; }
-  [[nodiscard]] std::vector<int> count_by_host() const;
-  // "rank 3 on a", or "the new worker in slot 1 of a".
-  [[nodiscard]] std::string describe(const WorkerState& worker) const;
 
  private:
-  const HostTable& hosts_;
-  Seconds grace_period_;
-  Effects& effects_;
   std::map<int, WorkerState> workers_;
   std::map<std::pair<int, int>, WorkerState*> in_slot_;  // By host and local rank.
   int next_id_ = 0;

@@ -66,9 +66,9 @@ void errors(const std::string& text) {
     require(!name.empty() && status.signal == 0, "a task has ended nowhere");
   }
   for (const Via via : {Via::ssh, Via::command, Via::srun}) {
-    const HostError obstacle =
+    const HostError error =
         surely("the diagnosis", [&] { return diagnose({.via = via}, "starter", {255}, text); });
-    require(!obstacle.text.empty(), "a failure has no description");
+    require(!error.text.empty(), "a failure has no description");
   }
 }
 

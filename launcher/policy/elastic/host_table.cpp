@@ -15,7 +15,7 @@ Seconds backoff(int failures) {
 
 }  // namespace
 
-HostTable::HostTable(const Options& options, Effects& effects)
+HostTable::HostTable(const Options& options, PolicyEffects& effects)
     : options_(options), effects_(effects), random_(options.seed) {}
 
 void HostTable::list(const std::vector<Host>& hosts) {
@@ -30,29 +30,29 @@ void HostTable::list(const std::vector<Host>& hosts) {
     if (entry.listed) continue;
     entry.failed_tries = 0;
     entry.next_try = {};
-    entry.problem = {};
-    // Not while its agent still waits for the workers to leave.
+    entry.error = {};
+    // A host stays draining while its agent still waits for the workers to leave.
     if (entry.state == State::draining && entry.link != Link::ready) {
       entry.state = State::good;
     }
   }
 }
 
-void HostTable::ready(int host, int slots, int most) {
+void HostTable::ready(int host, int slots, int max_slots) {
   Entry& entry = entries_[host];
   entry.link = Link::ready;
   entry.default_slots = slots;
-  entry.most_slots = most;
-  entry.problem = {};
+  entry.max_slots = max_slots;
+  entry.error = {};
 }
 
-void HostTable::disconnected(int host, const Problem& problem, Seconds now) {
+void HostTable::disconnected(int host, const HostError& error, Seconds now) {
   Entry& entry = entries_[host];
   const bool was_released = std::exchange(entry.link, Link::none) == Link::released;
   if (was_released || !entry.is_available()) return;
   entry.next_try = now + backoff(++entry.failed_tries);
-  if (std::exchange(entry.problem, problem).text == problem.text) return;
-  effects_.warn(cat("cannot use ", name(host), " for now: ", problem.text));
+  if (std::exchange(entry.error, error).message() == error.message()) return;
+  effects_.warn(cat("cannot use ", name(host), " for now: ", error.message()));
 }
 
 void HostTable::drain(int host, Seconds now) {
@@ -71,7 +71,7 @@ void HostTable::exclude(Entry& entry, State state, Seconds now) {
   entry.failures.clear();
   entry.cooldown_end = kNever;
   if (!options_.cooldown) return;
-  // The chance part keeps hosts that failed together from returning together.
+  // The jitter keeps hosts that failed together from returning together.
   const auto [shortest, longest] = *options_.cooldown;
   const double factor = std::exp2(++entry.cooldowns) + std::uniform_real_distribution()(random_);
   entry.cooldown_end = now + Seconds(std::min(shortest * factor, longest));
@@ -97,7 +97,7 @@ void HostTable::update(Alarm& alarm, int wanted, const std::vector<int>& workers
     Entry& entry = entries_[host];
     if (entry.link == Link::ready && workers[host] == 0 && !entry.is_available()) {
       entry.link = Link::released;
-      effects_.release(host);
+      effects_.release_host(host);
     }
     // A host that is on its way out leaves first, so that it returns with a new agent.
     if (entry.state != State::good && entry.link != Link::ready &&
@@ -105,7 +105,7 @@ void HostTable::update(Alarm& alarm, int wanted, const std::vector<int>& workers
       entry.state = State::good;
     }
     if (entry.link == Link::ready && workers[host] > 0) entry.failed_tries = 0;
-    // One that has failed before must not keep the spare hosts waiting.
+    // A host that has failed before must not keep the spare hosts waiting.
     const bool is_likely = entry.link == Link::connecting && entry.failed_tries == 0;
     if (entry.is_available() && (entry.link == Link::ready || is_likely)) {
       expected += entry.capacity();
@@ -117,7 +117,7 @@ void HostTable::update(Alarm& alarm, int wanted, const std::vector<int>& workers
       continue;
     entry.link = Link::connecting;
     if (entry.failed_tries == 0) expected += entry.capacity();
-    effects_.reach(host, entry.address);
+    effects_.add_host(host, entry.address);
   }
 }
 
@@ -147,11 +147,11 @@ std::string HostTable::reason_to_leave(int host) const {
 }
 
 bool HostTable::can_never_have(int needed, bool started) const {
-  const auto is_refused = [](const Entry& entry) { return entry.problem.status != 0; };
-  // So that the report has every host's problem.
+  const auto cannot_run = [](const Entry& entry) { return entry.error.status != 0; };
+  // The job waits for all first tries, so that the report has every host's error.
   if (!started && is_connecting()) return false;
   if (!options_.fixed) {
-    return !started && total_slots() == 0 && std::ranges::any_of(entries_, is_refused);
+    return !started && total_slots() == 0 && std::ranges::any_of(entries_, cannot_run);
   }
   int64_t possible = 0;
   for (const Entry& entry : entries_) {
@@ -163,19 +163,19 @@ bool HostTable::can_never_have(int needed, bool started) const {
   return possible < needed;
 }
 
-HostTable::Problem HostTable::errors() const {
+HostError HostTable::errors() const {
   std::vector<std::string> lines;
   int status = 0;
   for (int host = 0; host < size(); ++host) {
     const Entry& entry = entries_[host];
     if (!entry.listed || slots(host) > 0) continue;
-    if (status == 0) status = entry.problem.status;
-    const std::string& problem = entry.problem.text;
+    if (status == 0) status = entry.error.status;
+    const std::string error = entry.error.message();
     lines.push_back(entry.is_available()
-                        ? cat(name(host), ": ", problem.empty() ? "not reached yet" : problem)
+                        ? cat(name(host), ": ", error.empty() ? "not reached yet" : error)
                         : reason_to_leave(host));
   }
-  return {some_of(lines), status};
+  return {.text = some_of(lines), .status = status};
 }
 
 }  // namespace hvd

@@ -1,5 +1,5 @@
-// The hosts of an elastic job: which are on offer, which are reached, and which are kept out. It is
-// a pure state machine. A host keeps its index for the whole job.
+// The hosts of an elastic job: which are listed, which are connected, and which are kept out. The
+// table is a pure state machine. A host keeps its index for the whole job.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,8 @@
 
 #include "config/job_spec.h"
 #include "launcher/policy/alarm.h"
+#include "launcher/policy/effects.h"
+#include "launcher/policy/host_error.h"
 
 namespace hvd {
 
@@ -21,17 +23,8 @@ class HostTable {
   // A host keeps failing when it has this many failures within this time.
   static constexpr size_t kMaxFailures = 3;
   static constexpr Seconds kFailureWindow{600};
-  // Pauses before trying again double from a second up to this.
+  // The backoff before another try doubles from a second up to this.
   static constexpr Seconds kMaxBackoff{60};
-
-  struct Effects {
-    virtual ~Effects() = default;
-    // Answered by ready() or disconnected().
-    virtual void reach(int host, const Host& address) = 0;
-    // Answered by disconnected().
-    virtual void release(int host) = 0;
-    virtual void warn(const std::string& text) = 0;
-  };
 
   struct Options {
     bool fixed = false;  // The list never changes.
@@ -39,48 +32,43 @@ class HostTable {
     uint64_t seed = 0;
   };
 
-  struct Problem {
-    std::string text;
-    int status = 0;  // Not zero if its agent says that the job cannot run there.
-  };
+  HostTable(const Options& options, PolicyEffects& effects);
 
-  HostTable(const Options& options, Effects& effects);
-
-  // All the hosts that are on offer now.
+  // Replaces the list of hosts that the job may use.
   void list(const std::vector<Host>& hosts);
-  // `slots` serves if the list gives no count. `most` limits one that it gives, now or later.
-  void ready(int host, int slots, int most);
-  // Without a problem if it was released.
-  void disconnected(int host, const Problem& problem, Seconds now);
-  // Its agent was told to stop. It may return once it has left the list, or after a cooldown.
+  void ready(int host, int slots, int max_slots);
+  // `error` is empty if the host was released.
+  void disconnected(int host, const HostError& error, Seconds now);
+  // The host's agent was told to stop. The host may return once it has left the list, or after a
+  // cooldown.
   void drain(int host, Seconds now);
-  // Returns the words that say so.
+  // Returns the words for a message, such as "blacklisted for 10 s".
   std::string blacklist(int host, Seconds now);
-  // Notes a failure there, and says whether the host keeps failing.
+  // Returns whether the host keeps failing.
   bool count_failure(int host, Seconds now);
-  // A worker there has ended before it joined, or has joined.
+  // A worker on the host has ended before it joined, or has joined.
   void start_failed(int host, Seconds now);
   void start_succeeded(int host) { entries_[host].failed_starts = 0; }
 
-  // Ends cooldowns. Reaches hosts until `wanted` slots are in sight, and releases those that have
-  // no use and no worker. `workers` is by host.
+  // Ends cooldowns, adds hosts until `wanted` slots are expected, and releases the hosts that have
+  // no use and no worker. `workers` has the number on each host.
   void update(Alarm& alarm, int wanted, const std::vector<int>& workers);
 
   [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
   [[nodiscard]] const std::string& name(int host) const { return entries_[host].address.name; }
-  // Those that may be used now.
+  // The slots that may be used now.
   [[nodiscard]] int slots(int host) const;
   [[nodiscard]] int total_slots() const;
   [[nodiscard]] Seconds next_start(int host) const { return entries_[host].next_start; }
   [[nodiscard]] bool is_connecting() const;
-  // Why a worker's slot there may not be used.
+  // Why a worker's slot on the host may not be used.
   [[nodiscard]] std::string reason_to_leave(int host) const;
 
-  // Whether waiting cannot bring `needed` slots. Before the job has started, a host's first problem
-  // counts as lasting if it would stop a static job from being tried again.
+  // Whether waiting cannot bring `needed` slots. Before the job has started, a host's first error
+  // counts as permanent if it would stop a static job from being tried again.
   [[nodiscard]] bool can_never_have(int needed, bool started) const;
   // What is wrong with the hosts that give no slot, and the status for it, if one is known.
-  [[nodiscard]] Problem errors() const;
+  [[nodiscard]] HostError errors() const;
 
  private:
   enum class Link { none, connecting, ready, released };
@@ -90,12 +78,12 @@ class HostTable {
     bool listed = false;
     Link link = Link::none;
     int default_slots = 1;
-    int most_slots = kMaxRanksPerHost;
+    int max_slots = kMaxRanksPerHost;
     State state = State::good;
     Seconds cooldown_end = kNever;
     int cooldowns = 0;
     std::deque<Seconds> failures;
-    Problem problem;  // Of the latest try to reach it.
+    HostError error;  // From the latest try to connect.
     int failed_tries = 0;
     Seconds next_try{};
     int failed_starts = 0;
@@ -103,14 +91,14 @@ class HostTable {
 
     [[nodiscard]] bool is_available() const { return listed && state == State::good; }
     [[nodiscard]] int capacity() const {
-      return std::min(address.slots.value_or(default_slots), most_slots);
+      return std::min(address.slots.value_or(default_slots), max_slots);
     }
   };
 
   void exclude(Entry& entry, State state, Seconds now);
 
   Options options_;
-  Effects& effects_;
+  PolicyEffects& effects_;
   std::mt19937_64 random_;
   std::vector<Entry> entries_;
   std::map<std::tuple<std::string, std::string, int>, int> index_of_;

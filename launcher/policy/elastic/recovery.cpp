@@ -1,4 +1,4 @@
-// ElasticPolicy's look back at a generation: who is to blame for its end, and whether to go on.
+// How ElasticPolicy judges a reset: what is to blame for it, and whether the job goes on.
 #include <tuple>
 #include <utility>
 
@@ -19,70 +19,67 @@ std::set<int> hosts_with_state(const std::vector<WorkerState*>& workers) {
 
 }  // namespace
 
-// Whether the job may go on, now that all who remain of a generation have joined again.
-bool ElasticPolicy::may_recover(const std::vector<WorkerState*>& survivors, Seconds now) {
+// Returns whether the job may go on. All surviving members have joined again by now.
+bool ElasticPolicy::may_recover(const Workers& survivors, Seconds now) {
   const uint64_t newest =
       survivors.empty() ? 0 : commit_of(std::ranges::max(survivors, {}, commit_of));
   if (survivors.empty() || (newest == 0 && generation_.commit > 0)) {
-    fail_for_failure("no worker with the job's state is left", now);
+    fail_with_root_cause("no worker with the job's state is left", now);
     return false;
   }
   if (std::exchange(reset_.assessed, true)) return true;
   reset_.explained = false;
-  const bool in_step = std::ranges::all_of(
+  const bool all_intact = std::ranges::all_of(
       survivors, [](const WorkerState* worker) { return worker->holding.intact; });
   // Synchronising counts as a commit, but it is no progress.
   const bool progressed = newest > generation_.commit + 1;
   if (progressed) partition_ = {};
-  if (!in_step && reset_.failures.empty()) find_faulty_host(survivors, now);
+  if (!all_intact && failures_.empty()) find_faulty_host(survivors, now);
   if (progressed) {
     resets_without_progress_ = 0;
-  } else if (!in_step && !reset_.host_fault &&
+  } else if (!all_intact && !reset_.host_fault &&
              ++resets_without_progress_ == kMaxResetsWithoutProgress) {
-    fail_for_failure(
+    fail_with_root_cause(
         cat("the job has failed ", resets_without_progress_, " times without a commit"), now);
   }
   if (options_.reset_limit && std::cmp_greater(generation_.number, *options_.reset_limit)) {
-    fail_for_failure(cat("the limit of ", counted(*options_.reset_limit, "reset"), " is used up"),
-                     now);
+    fail_with_root_cause(
+        cat("the limit of ", counted(*options_.reset_limit, "reset"), " is used up"), now);
   }
   return !is_ending();
 }
 
 // Nobody has died, but ranks have lost each other, as when the network between two hosts is down.
-void ElasticPolicy::find_faulty_host(const std::vector<WorkerState*>& survivors, Seconds now) {
-  std::map<int, int> votes;
-  for (int rank = 0; rank < generation_.placement.size(); ++rank) {
-    if (const auto blamed = rendezvous_->blamed_by(rank)) {
-      ++votes[generation_.placement.slots[*blamed].host];
-    }
-  }
-  if (votes.empty()) {
+void ElasticPolicy::find_faulty_host(const Workers& survivors, Seconds now) {
+  std::map<int, int> blames;
+  for (const auto& [rank, peer] : rendezvous_.blames)
+    ++blames[generation_.placement.slots[peer].host];
+  if (blames.empty()) {
     return add_cause(reset_.stall_deadline != kNever ? "the ranks stalled"
                                                      : "the ranks initialised again");
   }
   // A host that is cut off blames the others, and may be the only one that has noticed. What gives
-  // it away is that it is part of every rift.
-  for (const auto& [accuser, accused] : reset_.link_failures) {
-    votes.try_emplace(accuser);
-    partition_.unreachable[accuser].insert(accused);
-    partition_.unreachable[accused].insert(accuser);
+  // it away is that it is part of every link failure.
+  for (const auto& [from, to] : reset_.link_failures) {
+    blames.try_emplace(from);
+    partition_.unreachable[from].insert(to);
+    partition_.unreachable[to].insert(from);
   }
   const std::set<int> holders = hosts_with_state(survivors);
   const auto is_dispensable = [&](int host) { return holders != std::set{host}; };
-  // Of equals, the host that was listed last.
+  // The keys are in order of weight. Of equal hosts, the one that was listed last is blamed.
   const auto by_suspicion = [&](const auto& entry) {
     const auto& [host, count] = entry;
     return std::tuple(is_dispensable(host), hosts_.slots(host) == 0,
                       partition_.unreachable[host].size(), count, host);
   };
-  const int host = std::ranges::max_element(votes, {}, by_suspicion)->first;
+  const int host = std::ranges::max_element(blames, {}, by_suspicion)->first;
   add_cause("ranks lost touch with " + hosts_.name(host));
   partition_.since = std::min(partition_.since, now);
   // With a cooldown, hosts would come back to fail for ever.
   if (partition_.dropped.contains(host) && now >= partition_.since + options_.timeout) {
-    return fail_for_failure(cat("the job has made no commit in ", options_.timeout.count(), " s"),
-                            now);
+    return fail_with_root_cause(
+        cat("the job has made no commit in ", options_.timeout.count(), " s"), now);
   }
   // Each try costs the failure timeout, so the second in a row is the last.
   if (hosts_.count_failure(host, now) || partition_.retried) blacklist_if_spare(host, now);

@@ -1,6 +1,7 @@
-// ElasticPolicy's decisions: whom to start, whom to give up, and when the next generation forms.
+// ElasticPolicy's decisions: which workers start or leave, and when the next generation forms.
 #include <cmath>
 #include <functional>
+#include <tuple>
 #include <utility>
 
 #include "common/strings.h"
@@ -19,7 +20,7 @@ bool is_member(const WorkerState* worker) {
 }
 
 template <typename Test>
-std::vector<WorkerState*> those(const std::vector<WorkerState*>& workers, Test test) {
+std::vector<WorkerState*> filter(const std::vector<WorkerState*>& workers, Test test) {
   std::vector<WorkerState*> some;
   std::ranges::copy_if(workers, std::back_inserter(some), test);
   return some;
@@ -27,22 +28,21 @@ std::vector<WorkerState*> those(const std::vector<WorkerState*>& workers, Test t
 
 Seconds first_to_join(const std::vector<WorkerState*>& workers) {
   Seconds first = kNever;
-  for (const WorkerState* worker : those(workers, is_joining))
-    first = std::min(first, worker->since);
+  for (const WorkerState* worker : workers) {
+    if (is_joining(worker)) first = std::min(first, worker->since);
+  }
   return first;
 }
 
 }  // namespace
 
-Seconds ElasticPolicy::tick(Seconds now) {
-  Alarm alarm{now};
-  if (!result_) evict_stragglers(alarm);
-  if (!is_ending()) {
-    hosts_.update(alarm, options_.max_np, workers_.count_by_host());
-    started_ ? rescale(alarm) : begin(alarm);
-  }
-  workers_.escalate(alarm);
-  return alarm.next;
+void ElasticPolicy::decide(Alarm& alarm) {
+  if (!stop_cause_) evict_unresponsive(alarm);
+  if (is_ending()) return;
+  std::vector<int> workers_on(hosts_.size());
+  for (const auto& [id, worker] : workers_.all()) ++workers_on[worker.host];
+  hosts_.update(alarm, options_.max_np, workers_on);
+  started_ ? rescale(alarm) : begin(alarm);
 }
 
 void ElasticPolicy::begin(Alarm& alarm) {
@@ -54,7 +54,7 @@ void ElasticPolicy::begin(Alarm& alarm) {
       return fail_for_slots(cat(need, " within ", options_.timeout.count(), " s"), alarm.now);
     }
     if (alarm.is_due(launched_ + kExplainDelay) && !std::exchange(reset_.explained, true)) {
-      effects_.tell("waiting", cat("waiting for ", need, "; ", hosts_.total_slots(), " so far"));
+      effects_.notify("waiting", cat("waiting for ", need, "; ", hosts_.total_slots(), " so far"));
     }
     return;
   }
@@ -62,12 +62,12 @@ void ElasticPolicy::begin(Alarm& alarm) {
   if (hosts_.is_connecting() && !alarm.is_due(enough_slots_since_ + kMoreHostsWait)) return;
   started_ = true;
   reset_ = {};
-  generation_ = make_generation(workers_.hire(options_.max_np, alarm));
-  effects_.start(generation_, 0);
+  generation_ = make_generation(fill_free_slots(options_.max_np, alarm));
+  effects_.spawn(generation_, 0);
 }
 
 void ElasticPolicy::rescale(Alarm& alarm) {
-  Selection selection = workers_.select(options_.max_np);
+  Selection selection = select();
   for (WorkerState* worker : selection.leaving) {
     if (!worker->rank) dismiss(*worker, "its slot is no longer wanted", alarm.now);
   }
@@ -84,17 +84,17 @@ void ElasticPolicy::rescale(Alarm& alarm) {
   } else {
     announce(selection, alarm);
   }
-  hire(selection.staying, alarm);
+  spawn_more(selection.staying, alarm);
 }
 
-void ElasticPolicy::evict_stragglers(Alarm& alarm) {
+void ElasticPolicy::evict_unresponsive(Alarm& alarm) {
   Seconds waited_since = kNever;
   for (const auto& [id, worker] : workers_.all()) {
     if (worker.is_member() && worker.stage != Stage::busy) {
       waited_since = std::min(waited_since, worker.since);
     }
   }
-  // An eviction sets the others free, so all are judged before it.
+  // An eviction ends the wait of the others, so all workers are judged before the first one.
   std::vector<std::pair<WorkerState*, std::string>> evictions;
   for (auto& [id, worker] : workers_.all()) {
     if (worker.retired || worker.stage != Stage::busy) continue;
@@ -104,16 +104,16 @@ void ElasticPolicy::evict_stragglers(Alarm& alarm) {
                              cat("it did not call init() in ", options_.timeout.count(), " s"));
     } else if (!worker.returning && alarm.is_due(reset_.stall_deadline)) {
       evictions.emplace_back(&worker, "it hung for the stall shutdown time");
-    } else if (alarm.is_due(waited_since + options_.straggler_timeout)) {
+    } else if (alarm.is_due(waited_since + options_.rejoin_timeout)) {
       evictions.emplace_back(
-          &worker, cat("the others waited ", options_.straggler_timeout.count(), " s for it"));
+          &worker, cat("the others waited ", options_.rejoin_timeout.count(), " s for it"));
     }
   }
   for (const auto& [worker, why] : evictions) evict(*worker, why, alarm.now);
 }
 
 void ElasticPolicy::announce(const Selection& selection, Alarm& alarm) {
-  const std::vector<WorkerState*> newcomers = those(selection.staying, std::not_fn(is_member));
+  const Workers newcomers = filter(selection.staying, std::not_fn(is_member));
   const Seconds first = first_to_join(newcomers);
   int changes = selection.leaving.empty() ? 0 : frames::Notice::kRemoved;
   if (first != kNever &&
@@ -123,15 +123,15 @@ void ElasticPolicy::announce(const Selection& selection, Alarm& alarm) {
   if ((changes & ~reset_.announced) == 0) return;
   reset_.announced |= changes;
   for (const auto& [id, worker] : workers_.all()) {
-    if (worker.is_member()) effects_.send(worker, frames::Notice{changes});
+    if (worker.is_member()) send(worker, frames::Notice{changes});
   }
 }
 
 void ElasticPolicy::regroup(const Selection& selection, Alarm& alarm) {
-  std::vector<WorkerState*> chosen = those(selection.staying, is_joining);
+  Workers chosen = filter(selection.staying, is_joining);
   if (generation_.number == 0) {
-    if (!reached_init_ && selection.staying.empty() && root_failure() != nullptr) {
-      return fail_for_failure("", alarm.now);
+    if (!reached_init_ && selection.staying.empty() && !failures_.empty()) {
+      return fail_with_root_cause("", alarm.now);
     }
     if (std::ssize(chosen) < options_.min_np) return await_workers(std::ssize(chosen), alarm);
     const bool all_here = chosen.size() == selection.staying.size();
@@ -139,27 +139,27 @@ void ElasticPolicy::regroup(const Selection& selection, Alarm& alarm) {
     return;
   }
 
-  std::vector<WorkerState*> survivors = those(selection.staying, is_member);
+  Workers survivors = filter(selection.staying, is_member);
   survivors.insert(survivors.end(), selection.leaving.begin(), selection.leaving.end());
-  if (const auto late = those(survivors, std::not_fn(is_joining)); !late.empty()) {
+  if (const auto late = filter(survivors, std::not_fn(is_joining)); !late.empty()) {
     if (reset_.explained || !alarm.is_due(*reset_.began + kExplainDelay)) return;
     reset_.explained = true;
     std::vector<std::string> names(late.size());
     std::ranges::transform(late, names.begin(),
-                           [&](const WorkerState* worker) { return workers_.describe(*worker); });
-    return effects_.tell("waiting",
-                         cat("waiting for ", some_of(names), " to join again: ", causes()));
+                           [&](const WorkerState* worker) { return worker->describe(); });
+    return effects_.notify("waiting",
+                           cat("waiting for ", some_of(names), " to join again: ", causes()));
   }
   const int slots_before = hosts_.total_slots();
   if (!may_recover(survivors, alarm.now)) return;
   if (hosts_.total_slots() != slots_before) {
-    alarm.next = alarm.now;  // The may_recover has blacklisted a host, so the selection is stale.
+    alarm.next = alarm.now;  // A host has just been blacklisted, so the selection is stale.
     return;
   }
 
-  // The first of the best is the most senior, and one that stays if any does. One that has to leave
-  // stays for another generation, to hand the state over.
-  // A host that is cut off cannot, and a commit that only it holds has returned on no rank.
+  // Rank 0 is the oldest worker with the newest commit, preferably one that is not leaving. If it
+  // has to leave, it stays for another generation to hand the state over. A worker on a host that
+  // is cut off cannot do that, and a commit that only it holds has returned on no rank.
   WorkerState* const source =
       *std::ranges::max_element(survivors, {}, [&](const WorkerState* worker) {
         const bool cut_off = worker->host == reset_.cut_off && hosts_.slots(worker->host) == 0;
@@ -184,20 +184,20 @@ void ElasticPolicy::await_workers(int present, Alarm& alarm) {
   if (hosts_.can_never_have(options_.min_np, true)) return fail_for_slots(need, alarm.now);
   // The first workers may take any time to reach init().
   if (generation_.number == 0 && present == 0 && !workers_.all().empty()) return;
-  reset_.short_since = std::min(reset_.short_since, alarm.now);
-  if (alarm.is_due(reset_.short_since + options_.timeout)) {
+  reset_.too_few_since = std::min(reset_.too_few_since, alarm.now);
+  if (alarm.is_due(reset_.too_few_since + options_.timeout)) {
     return fail_for_slots(cat(need, " within ", options_.timeout.count(), " s"), alarm.now);
   }
   if (generation_.number == 0 || reset_.explained) return;
   if (hosts_.total_slots() >= options_.min_np &&
-      !alarm.is_due(reset_.short_since + kExplainDelay)) {
+      !alarm.is_due(reset_.too_few_since + kExplainDelay)) {
     return;
   }
   reset_.explained = true;
-  effects_.tell("waiting", cat("waiting for ", need, ", with ", present, " so far: ", causes()));
+  effects_.notify("waiting", cat("waiting for ", need, ", with ", present, " so far: ", causes()));
 }
 
-void ElasticPolicy::form(const std::vector<WorkerState*>& chosen, Seconds now) {
+void ElasticPolicy::form(const Workers& chosen, Seconds now) {
   Generation next = make_generation(chosen);
   next.number = generation_.number + 1;
   next.commit = commit_of(chosen[0]);
@@ -205,8 +205,9 @@ void ElasticPolicy::form(const std::vector<WorkerState*>& chosen, Seconds now) {
     return worker->holding.intact && commit_of(worker) == next.commit;
   });
   std::map<int, int> newcomers_on;
-  for (const WorkerState* worker : those(chosen, std::not_fn(is_member)))
+  for (const WorkerState* worker : filter(chosen, std::not_fn(is_member))) {
     ++newcomers_on[worker->host];
+  }
   for (const auto& [host, count] : newcomers_on) {
     add_cause(cat(counted(count, "worker"), " joined on ", hosts_.name(host)));
   }
@@ -214,67 +215,86 @@ void ElasticPolicy::form(const std::vector<WorkerState*>& chosen, Seconds now) {
   const std::string why = causes();
   const std::optional<Seconds> began = std::exchange(reset_, {}).began;
 
-  rendezvous_.reset();
+  failures_.clear();
   generation_ = std::move(next);
   first_formed_ = std::min(first_formed_, now);
   for (auto& [id, worker] : workers_.all()) worker.rank.reset();
-  rendezvous_.emplace(generation_.placement, static_cast<RendezvousState::Effects&>(*this));
-  for (int rank = 0; rank < std::ssize(chosen); ++rank) {
-    chosen[rank]->rank = rank;
-    chosen[rank]->stage = Stage::busy;
-    chosen[rank]->returning = false;
-  }
-  for (int rank = 0; rank < std::ssize(chosen); ++rank) rendezvous_->joined(rank, kOnlyConnection);
+  assign_ranks();
   if (!began) return;
   const double milliseconds = std::max(1.0, std::round((now - *began).count() * 1000));
-  effects_.tell("resized", cat("size ", old_size, " -> ", chosen.size(), " in ",
-                               milliseconds / 1000, " s: ", why));
+  effects_.notify("resized", cat("size ", old_size, " -> ", chosen.size(), " in ",
+                                 milliseconds / 1000, " s: ", why));
 }
 
-void ElasticPolicy::hire(const std::vector<WorkerState*>& staying, Alarm& alarm) {
+void ElasticPolicy::spawn_more(const Workers& staying, Alarm& alarm) {
   // A program that cannot even start is not tried again and again.
-  if (!reached_init_ && !reset_.failures.empty()) return;
+  if (!reached_init_ && !failures_.empty()) return;
   // A starting process would take the cores that the survivors need to recover.
   if (reset_.began && std::ssize(staying) >= options_.min_np) return;
-  const std::vector<WorkerState*> hired =
-      workers_.hire(options_.max_np - static_cast<int>(staying.size()), alarm);
-  if (hired.empty()) return;
-  std::vector<WorkerState*> everyone = staying;
-  everyone.insert(everyone.end(), hired.begin(), hired.end());
-  effects_.start(make_generation(everyone), static_cast<int>(staying.size()));
-  alarm.next = alarm.now;  // They have deadlines of their own.
+  const Workers added = fill_free_slots(options_.max_np - static_cast<int>(staying.size()), alarm);
+  if (added.empty()) return;
+  Workers everyone = staying;
+  everyone.insert(everyone.end(), added.begin(), added.end());
+  effects_.spawn(make_generation(everyone), static_cast<int>(staying.size()));
+  alarm.next = alarm.now;  // The new workers have deadlines, which the next tick finds.
+}
+
+ElasticPolicy::Workers ElasticPolicy::fill_free_slots(int limit, Alarm& alarm) {
+  Workers added;
+  for (int host = 0; host < hosts_.size() && std::ssize(added) < limit; ++host) {
+    for (int slot = 0; slot < hosts_.slots(host) && std::ssize(added) < limit; ++slot) {
+      if (workers_.is_taken(host, slot) || !alarm.is_due(hosts_.next_start(host))) continue;
+      added.push_back(&workers_.add(host, hosts_.name(host), slot));
+      added.back()->since = alarm.now;
+    }
+  }
+  return added;
+}
+
+ElasticPolicy::Selection ElasticPolicy::select() {
+  Workers candidates;
+  for (auto& [id, worker] : workers_.all()) {
+    if (!worker.retired) candidates.push_back(&worker);
+  }
+  std::ranges::sort(candidates, {}, [](const WorkerState* worker) {
+    return std::tuple(worker->rank.value_or(kMaxRanks), worker->host, worker->local_rank);
+  });
+  Selection selection;
+  for (WorkerState* worker : candidates) {
+    const bool stays = worker->local_rank < hosts_.slots(worker->host) &&
+                       std::ssize(selection.staying) < options_.max_np;
+    (stays ? selection.staying : selection.leaving).push_back(worker);
+  }
+  return selection;
 }
 
 void ElasticPolicy::fail_for_slots(const std::string& need, Seconds now) {
-  const HostTable::Problem errors = hosts_.errors();
+  const HostError errors = hosts_.errors();
   std::string report = cat("the job cannot get ", need, ": its hosts give it ",
                            counted(hosts_.total_slots(), "slot"));
   if (!errors.text.empty()) report += cat(" (", errors.text, ')');
   if (!reset_.causes.empty()) report = cat(causes(), "; ", report);
-  const Failure* const failure = root_failure();
+  const Outcome root = failures_.empty() ? Outcome{} : *root_failure();
   const int status = !started_ && errors.status != 0 ? errors.status : kLauncherStatus;
-  fail({failure != nullptr ? failure->worker : -1,
-        {.status = status,
-         .report = report,
-         .host_lost = failure != nullptr && failure->outcome.host_lost}},
-       now);
+  fail_job({.status = status, .report = report, .worker = root.worker, .host_lost = root.host_lost},
+           now);
 }
 
-void ElasticPolicy::fail_for_failure(const std::string& consequence, Seconds now) {
-  const Failure* const root = root_failure();
-  Failure failure = root != nullptr ? *root : Failure{-1, {kLauncherStatus, causes()}};
-  if (!consequence.empty()) failure.outcome.report += ", and " + consequence;
-  fail(std::move(failure), now);
+void ElasticPolicy::fail_with_root_cause(const std::string& consequence, Seconds now) {
+  Outcome failure =
+      failures_.empty() ? Outcome{.status = kLauncherStatus, .report = causes()} : *root_failure();
+  if (!consequence.empty()) failure.report += ", and " + consequence;
+  fail_job(std::move(failure), now);
 }
 
-Generation ElasticPolicy::make_generation(const std::vector<WorkerState*>& workers) const {
+Generation ElasticPolicy::make_generation(const Workers& workers) const {
   Generation generation;
   std::vector<std::string> names(hosts_.size());
   for (int host = 0; host < hosts_.size(); ++host) names[host] = hosts_.name(host);
   std::vector<RankSlot> slots;
   for (const WorkerState* worker : workers) {
     generation.workers.push_back(worker->id);
-    slots.push_back({worker->host, worker->local_rank});
+    slots.push_back({.host = worker->host, .local_rank = worker->local_rank});
   }
   generation.placement = make_placement(std::move(names), std::move(slots));
   return generation;

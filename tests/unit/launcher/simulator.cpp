@@ -3,24 +3,50 @@
 #include <stdexcept>
 
 #include "common/text.h"
+#include "launcher/policy/static_policy.h"
 
 namespace hvd {
 namespace {
 
-using Doing = Simulator::Process::Doing;
+using Phase = Simulator::Process::Phase;
 
 // Catch's own assertions would take most of the time.
-void insist(bool holds, const char* rule) {
+void check_rule(bool holds, const char* rule) {
   if (!holds) throw std::logic_error(rule);
 }
 
 }  // namespace
 
 Simulator::Simulator(const ElasticPolicy::Options& options, uint64_t seed, int steps)
-    : options_(options), random_(seed), steps_(steps), policy_(options, *this, now_) {}
+    : options_(options), random_(seed), steps_(steps) {
+  auto policy = std::make_unique<ElasticPolicy>(options, static_cast<PolicyEffects&>(*this), now_);
+  elastic_ = policy.get();
+  policy_ = std::move(policy);
+}
+
+Simulator::Simulator(const std::vector<int>& ranks_on, uint64_t seed, int steps)
+    : random_(seed), steps_(steps) {
+  std::vector<std::string> names;
+  std::vector<RankSlot> slots;
+  for (int host = 0; host < std::ssize(ranks_on); ++host) {
+    names.push_back(cat('h', host));
+    machines_[host] = {.slots = ranks_on[host], .index = host, .link = 1};
+    machine_of_[host] = host;
+    for (int local = 0; local < ranks_on[host]; ++local)
+      slots.push_back({.host = host, .local_rank = local});
+  }
+  options_.np = options_.min_np = options_.max_np = static_cast<int>(slots.size());
+  policy_ =
+      std::make_unique<StaticPolicy>(make_placement(names, slots), std::set<int>(),
+                                     options_.grace_period, static_cast<PolicyEffects&>(*this));
+}
+
+int Simulator::usable_slots(int host) const {
+  return elastic_ != nullptr ? elastic_->hosts().slots(host) : machines_.at(host).slots;
+}
 
 void Simulator::at(double seconds, std::function<void()> event) {
-  agenda_.emplace(Seconds(seconds), std::move(event));
+  events_.emplace(Seconds(seconds), std::move(event));
 }
 
 void Simulator::after(double most, std::function<void()> event) {
@@ -28,22 +54,22 @@ void Simulator::after(double most, std::function<void()> event) {
 }
 
 Outcome Simulator::run() {
-  Seconds next = now_;
-  for (int turns = 0; !policy_.over(); ++turns) {
-    insist(turns < 100'000 && (next != kNever || !agenda_.empty()), "the job ends");
-    now_ = std::max(now_, agenda_.empty() ? next : std::min(next, agenda_.begin()->first));
+  Seconds next = elastic_ != nullptr ? now_ : policy_->tick(now_);
+  for (int turns = 0; !policy_->over(); ++turns) {
+    check_rule(turns < 100'000 && (next != kNever || !events_.empty()), "the job ends");
+    now_ = std::max(now_, events_.empty() ? next : std::min(next, events_.begin()->first));
     // Sometimes several events come before a decision.
-    while (!agenda_.empty() && agenda_.begin()->first <= now_ + Seconds(pick(2) * 0.01)) {
-      auto entry = agenda_.extract(agenda_.begin());
+    while (!events_.empty() && events_.begin()->first <= now_ + Seconds(pick(2) * 0.01)) {
+      auto entry = events_.extract(events_.begin());
       now_ = std::max(now_, entry.key());
       entry.mapped()();
     }
-    next = policy_.tick(now_);
+    next = policy_->tick(now_);
   }
-  for (const Process& process : processes) insist(!process.alive, "no process is left");
-  Outcome outcome = policy_.outcome();
-  insist(outcome.status != 0 || steps_done == steps_, "a job that succeeds has done its work");
-  insist(outcome.status == 0 || !outcome.report.empty(), "a failure is explained");
+  for (const Process& process : processes) check_rule(!process.alive, "no process is left");
+  Outcome outcome = policy_->outcome();
+  check_rule(outcome.status != 0 || steps_done == steps_, "a job that succeeds has done its work");
+  check_rule(outcome.status == 0 || !outcome.report.empty(), "a failure is explained");
   return outcome;
 }
 
@@ -53,12 +79,12 @@ void Simulator::offer(int host, int slots) {
   for (const auto& [number, machine] : machines_) {
     if (machine.slots > 0) list.push_back({cat('h', number), machine.slots});
   }
-  policy_.hosts().list(list);
+  policy_->hosts_listed(list);
 }
 
 void Simulator::drain(int host) {
   if (machines_[host].link % 2 == 0) return;
-  to_launcher(host, [this, host] { policy_.hosts().drain(machines_[host].index, now_); });
+  to_launcher(host, [this, host] { policy_->host_draining(machines_[host].index, now_); });
 }
 
 void Simulator::lose(int host) {
@@ -67,13 +93,13 @@ void Simulator::lose(int host) {
   ++machine.link;
   for (Process& process : processes) process.alive = process.alive && process.host != host;
   after(10, [this, host, &machine] {
-    for (const auto& [id, worker] : policy_.workers()) {
+    for (const auto& [id, worker] : policy_->workers()) {
       if (worker.host != machine.index) continue;
       processes[id].alive = false;
-      machine.lost |= !worker.retired && policy_.hosts().slots(worker.host) > 0;
+      machine.lost |= !worker.retired && usable_slots(worker.host) > 0;
     }
     for (Process& process : processes) process.reported |= process.host == host;
-    policy_.host_lost(machine.index, {"silence"}, now_);
+    policy_->host_lost(machine.index, {"silence"}, now_);
   });
 }
 
@@ -86,23 +112,25 @@ void Simulator::hang(int worker) {
   processes[worker].hung = true;
   // With nobody waiting for it, a hang looks like work. Then it takes an operator.
   at(now() + 3 * options_.timeout.count(), [this, worker] {
-    for (const auto& [id, other] : policy_.workers()) {
-      const bool waits = !processes[id].hung && (other.is_member() || generations.empty());
-      insist(!waits || !processes[worker].alive, "a worker that keeps others waiting is evicted");
+    for (const auto& [id, other] : policy_->workers()) {
+      const bool waits =
+          elastic_ != nullptr && !processes[id].hung && (other.is_member() || generations.empty());
+      check_rule(!waits || !processes[worker].alive,
+                 "a worker that keeps others waiting is evicted");
     }
     kill(worker);
   });
 }
 
 void Simulator::interrupt() {
-  policy_.interrupted(SIGTERM, "stopped", now_);
+  policy_->interrupt(SIGTERM, "stopped", now_);
 }
 
 void Simulator::to_launcher(int host, std::function<void()> event) {
   Machine& machine = machines_[host];
   if (machine.link % 2 == 0) return;
   machine.up = std::max(machine.up, now_ + Seconds(pick(20) * 0.001));
-  agenda_.emplace(machine.up, [&machine, link = machine.link, event = std::move(event)] {
+  events_.emplace(machine.up, [&machine, link = machine.link, event = std::move(event)] {
     if (machine.link == link) event();
   });
 }
@@ -111,50 +139,52 @@ void Simulator::to_launcher(int host, std::function<void()> event) {
 void Simulator::to_worker(int worker, uint64_t connection, std::function<void(Process&)> event) {
   Machine& machine = machines_[processes[worker].host];
   machine.down = std::max(machine.down, now_ + Seconds(pick(20) * 0.001));
-  agenda_.emplace(machine.down, [this, worker, connection, event = std::move(event)] {
+  events_.emplace(machine.down, [this, worker, connection, event = std::move(event)] {
     Process& process = processes[worker];
     const bool hears = connection == 0 || (!process.hung && process.connection == connection);
     if (process.alive && hears) event(process);
   });
 }
 
-void Simulator::reach(int host, const Host& address) {
+void Simulator::add_host(int host, const Host& address) {
   const int number = machine_of_[host] = std::stoi(address.name.substr(1));
   Machine& machine = machines_[number];
   machine.index = host;
-  insist(machine.slots > 0 && machine.link % 2 == 0, "only listed hosts are reached, and once");
-  insist(!machine.lost || options_.hosts.cooldown, "a lost host returns only after a cooldown");
+  check_rule(machine.slots > 0 && machine.link % 2 == 0, "only listed hosts are reached, and once");
+  check_rule(!machine.lost || options_.hosts.cooldown, "a lost host returns only after a cooldown");
   after(1, [this, host, number, &machine] {
-    if (unreachable.contains(number)) return policy_.host_lost(host, {"no route"}, now_);
+    if (unreachable.contains(number)) return policy_->host_lost(host, {"no route"}, now_);
     ++machine.link;
-    policy_.hosts().ready(host, 1, kMaxRanksPerHost);
+    policy_->host_ready(host, 1, kMaxRanksPerHost);
   });
 }
 
-void Simulator::release(int host) {
+void Simulator::release_host(int host) {
   const int number = machine_of_[host];
   for (const Process& process : processes) {
-    insist(process.host != number || !process.alive, "a host is released after its workers");
+    check_rule(process.host != number || !process.alive, "a host is released after its workers");
   }
   to_launcher(number, [this, host, number] {
     ++machines_[number].link;
-    policy_.hosts().disconnected(host, {}, now_);
+    policy_->host_released(host, now_);
   });
 }
 
-void Simulator::start(const Generation& forecast, int first) {
-  insist(!stopping_ && forecast.placement.size() <= options_.max_np, "no worker too many starts");
-  insist(!processes.empty() || forecast.placement.size() >= options_.np, "a job starts with np");
+void Simulator::spawn(const Generation& forecast, int first) {
+  check_rule(!stopping_ && forecast.placement.size() <= options_.max_np,
+             "no worker too many starts");
+  check_rule(!processes.empty() || forecast.placement.size() >= options_.np,
+             "a job starts with np");
   for (int rank = first; rank < forecast.placement.size(); ++rank) {
     const RankSlot& slot = forecast.placement.slots[rank];
     const int host = machine_of_[slot.host];
-    insist(slot.local_rank < machines_[host].slots, "a worker starts in a listed slot");
+    check_rule(slot.local_rank < machines_[host].slots, "a worker starts in a listed slot");
     for (const Process& other : processes) {
-      insist(other.reported || other.host != host || other.local_rank != slot.local_rank,
-             "a slot has one process");
+      check_rule(other.reported || other.host != host || other.local_rank != slot.local_rank,
+                 "a slot has one process");
     }
     const int id = forecast.workers[rank];
-    insist(id == std::ssize(processes), "workers are numbered in turn");
+    check_rule(id == std::ssize(processes), "workers are numbered in turn");
     processes.push_back({.host = host, .local_rank = slot.local_rank});
     processes.back().alive = machines_[host].link % 2 == 1;
     after(4, [this, id, host] { broken.contains(host) ? exit(id, {.code = 3}) : join(id); });
@@ -165,134 +195,154 @@ void Simulator::check(const Generation& generation) {
   const Generation none;
   const Generation& last = generations.empty() ? none : generations.back();
   const int size = generation.placement.size();
-  insist(!stopping_ && generation.number == last.number + 1, "generations count up");
-  insist(generation.number <= options_.reset_limit.value_or(1000) + 1U, "the reset limit holds");
+  check_rule(generation.number == last.number + 1, "generations count up");
+  check_rule(!stopping_ || elastic_ == nullptr, "a stopping elastic job forms no generation");
+  check_rule(generation.number <= options_.reset_limit.value_or(1000) + 1U,
+             "the reset limit holds");
   const Process& source = processes[generation.workers[0]];
   const RankSlot& first = generation.placement.slots[0];
-  const bool hands_over = first.local_rank >= policy_.hosts().slots(first.host);
+  const bool hands_over = first.local_rank >= usable_slots(first.host);
   const int staying = size - (hands_over ? 1 : 0);
-  insist(staying >= options_.min_np && size <= options_.max_np + 1,
-         "the size is within its limits");
-  insist(generation.commit == source.holding.commit, "rank 0's commit is announced");
-  insist(source.steps >= steps_done, "no committed step is lost");
+  check_rule(staying >= options_.min_np && size <= options_.max_np + 1,
+             "the size is within its limits");
+  check_rule(generation.commit == source.holding.commit, "rank 0's commit is announced");
+  check_rule(source.steps >= steps_done, "no committed step is lost");
   for (const int id : last.workers) {
-    const auto worker = policy_.workers().find(id);
-    if (worker == policy_.workers().end() || worker->second.retired) continue;
-    insist(std::ranges::count(generation.workers, id) == 1, "every survivor takes part");
+    const auto worker = policy_->workers().find(id);
+    if (worker == policy_->workers().end() || worker->second.retired) continue;
+    check_rule(std::ranges::count(generation.workers, id) == 1, "every survivor takes part");
   }
   std::ptrdiff_t seniority = 0;
   for (int rank = 0; rank < size; ++rank) {
     const int id = generation.workers[rank];
     const Process& process = processes[id];
     const RankSlot& slot = generation.placement.slots[rank];
-    insist(!process.reported && process.doing == Doing::joining, "members have asked to join");
-    insist(machine_of_.at(slot.host) == process.host && slot.local_rank == process.local_rank,
-           "a worker keeps its slot");
-    insist(process.holding.commit <= source.holding.commit && process.steps <= source.steps,
-           "rank 0 has the newest commit");
-    insist(generation.synchronise || (process.weights == source.weights && process.holding.intact),
-           "states that differ are synchronised");
+    check_rule(!process.reported && process.phase == Phase::joining, "members have asked to join");
+    check_rule(machine_of_.at(slot.host) == process.host && slot.local_rank == process.local_rank,
+               "a worker keeps its slot");
+    check_rule(process.holding.commit <= source.holding.commit && process.steps <= source.steps,
+               "rank 0 has the newest commit");
+    check_rule(
+        generation.synchronise || (process.weights == source.weights && process.holding.intact),
+        "states that differ are synchronised");
     if (rank == 0) continue;
     const auto old_rank = std::ranges::find(last.workers, id) - last.workers.begin();
-    insist(std::exchange(seniority, old_rank) <= old_rank, "survivors keep their order, and lead");
+    check_rule(std::exchange(seniority, old_rank) <= old_rank,
+               "survivors keep their order, and lead");
   }
 }
 
 void Simulator::assign(const Generation& generation) {
   check(generation);
   generations.push_back(generation);
-  for (const int id : generation.workers) {
-    const uint64_t connection = policy_.workers().at(id).connection;
+  for (int rank = 0; rank < generation.placement.size(); ++rank) {
+    const int id = generation.workers[rank];
+    const uint64_t connection = generation.connections[rank];
     to_worker(id, connection, [this, id, connection, number = generation.number](Process& process) {
       if (pick(100) < kills_in_recovery) return kill(id);
-      process.doing = Doing::forming;
+      process.phase = Phase::forming;
       process.generation = number;
       process.has_notice = false;
-      to_launcher(process.host, [=, this] { policy_.contributed(id, connection, "", now_); });
+      to_launcher(process.host, [=, this] { policy_->contributed(id, connection, "", now_); });
     });
   }
 }
 
-void Simulator::gather(std::vector<std::string> by_rank) {
-  insist(by_rank.size() == generations.back().workers.size(), "an exchange has every rank");
-  for (const int id : generations.back().workers) {
-    const auto worker = policy_.workers().find(id);
-    if (worker == policy_.workers().end()) continue;
-    to_worker(id, worker->second.connection, [](Process& process) {
-      if (process.doing == Doing::forming) process.doing = Doing::synchronising;
+void Simulator::gather(const Generation& generation, std::vector<std::string> by_rank) {
+  check_rule(by_rank.size() == generations.back().workers.size(), "an exchange has every rank");
+  for (int rank = 0; rank < generation.placement.size(); ++rank) {
+    to_worker(generation.workers[rank], generation.connections[rank], [](Process& process) {
+      if (process.phase == Phase::forming) process.phase = Phase::synchronising;
     });
   }
   at(now() + 0.1, [this, number = generations.size()] { step(number, kNever); });
 }
 
-void Simulator::send(const WorkerState& worker, const frames::Frame& frame) {
-  if (worker.connection == 0) return;
-  to_worker(worker.id, worker.connection, [this, id = worker.id, frame](Process& process) {
+void Simulator::abort_all(const std::string& reason) {
+  aborted_ = true;
+  for (int id = 0; id < std::ssize(processes); ++id)
+    send(id, processes[id].connection, frames::Abort{reason});
+}
+
+void Simulator::send(int id, uint64_t connection, const frames::Frame& frame) {
+  if (connection == 0) return;
+  to_worker(id, connection, [this, id, frame](Process& process) {
     if (std::holds_alternative<frames::Notice>(frame)) {
       process.has_notice = true;
     } else if (std::holds_alternative<frames::Dismissal>(frame)) {
-      insist(process.doing == Doing::joining, "a worker is dismissed when it joins");
+      check_rule(process.phase == Phase::joining, "a worker is dismissed when it joins");
       exit(id, {});
     } else {
-      process.doing == Doing::joining ? exit(id, {.code = 1}) : recover(id, {});
+      process.phase == Phase::joining ? exit(id, {.code = 1}) : recover(id, {});
     }
   });
 }
 
 void Simulator::signal(int worker, int signal) {
-  const Process& process = processes[worker];
-  insist(stopping_ || !process.alive || process.hung || process.generation == 0,
-         "a healthy member is never signalled");
+  Process& process = processes[worker];
+  check_rule(stopping_ || !process.alive || process.hung || process.generation == 0,
+             "a healthy member is never signalled");
+  if (signal != SIGKILL) {
+    check_rule(std::exchange(process.first_signal, now_) == kNever,
+               "a worker is asked to stop once");
+  } else if (process.alive && !process.hung && process.first_signal != kNever) {
+    // The first signal may have been sent a little after its time.
+    check_rule(now_ + Seconds(0.1) >= process.first_signal + options_.grace_period,
+               "a worker gets its grace period");
+  }
   to_worker(worker, 0, [this, worker, signal](Process& target) {
-    if (signal == SIGKILL || !target.hung) exit(worker, {.signal = signal});
+    if (signal == SIGKILL || !(target.hung || target.ignores_sigterm))
+      exit(worker, {.signal = signal});
   });
 }
 
-void Simulator::tell(const std::string& kind, const std::string& text) {
+void Simulator::notify(const std::string& kind, const std::string& text) {
   lines.push_back(cat(kind, ": ", text));
 }
 
 void Simulator::stopping(const std::string& why) {
-  insist(!std::exchange(stopping_, true), "a job stops once");
+  check_rule(!std::exchange(stopping_, true), "a job stops once");
   if (why.find("state is left") == std::string::npos) return;
-  for (const auto& [id, worker] : policy_.workers()) {
-    insist(worker.retired || processes[id].holding.commit == 0, "a job with its state goes on");
+  for (const auto& [id, worker] : policy_->workers()) {
+    check_rule(worker.retired || processes[id].holding.commit == 0, "a job with its state goes on");
   }
 }
 
 void Simulator::join(int worker) {
   Process& process = processes[worker];
   if (!process.alive || process.hung) return;
+  if (aborted_) return exit(worker, {.code = 1});
   const uint64_t old = std::exchange(process.connection, ++last_connection_);
-  process.doing = Doing::joining;
-  const auto withdraw = [this, worker, old] { policy_.withdrew(worker, old); };
+  process.phase = Phase::joining;
+  const auto withdraw = [this, worker, old] { policy_->withdrew(worker, old); };
   // Another thread may hold the old connection open for a moment.
   const bool is_late = pick(4) == 0;
   if (old != 0 && !is_late) to_launcher(process.host, withdraw);
   to_launcher(process.host, [this, worker, now = process.connection, holding = process.holding] {
-    policy_.joined(worker, now, holding, now_);
+    policy_->joined(worker, now, holding, now_);
   });
   if (old != 0 && is_late) to_launcher(process.host, withdraw);
 }
 
 void Simulator::recover(int worker, std::optional<int> blamed) {
   Process& process = processes[worker];
-  if (process.doing == Doing::recovering || process.doing == Doing::ending) return;
+  if (process.phase == Phase::recovering || process.phase == Phase::ending) return;
   ++rollbacks;
-  process.doing = Doing::recovering;
+  process.phase = Phase::recovering;
   process.holding.intact = false;
   to_launcher(process.host, [this, worker, blamed, connection = process.connection] {
-    if (blamed) policy_.lost_peer(worker, connection, *blamed);
-    policy_.returning(worker, connection);
+    if (blamed) policy_->lost_peer(worker, connection, *blamed);
+    policy_->returning(worker, connection);
   });
-  after(5, [this, worker] { join(worker); });
+  // A static job's worker exits with the error that it has met.
+  after(5, [this, worker] { elastic_ != nullptr ? join(worker) : exit(worker, {.code = 1}); });
 }
 
 void Simulator::exit(int worker, ExitStatus status) {
   if (!std::exchange(processes[worker].alive, false)) return;
   to_launcher(processes[worker].host, [this, worker, status] {
     processes[worker].reported = true;
-    policy_.exited(worker, status, "", now_);
+    policy_->exited(worker, status, false, now_);
   });
 }
 
@@ -303,8 +353,8 @@ void Simulator::step(size_t number, Seconds stalled_since) {
   std::optional<int> gone;
   for (int rank = 0; rank < generation.placement.size(); ++rank) {
     const Process& process = processes[generation.workers[rank]];
-    const bool at_work = process.generation == number && (process.doing == Doing::synchronising ||
-                                                          process.doing == Doing::training);
+    const bool at_work = process.generation == number && (process.phase == Phase::synchronising ||
+                                                          process.phase == Phase::training);
     if (!process.alive || (!at_work && !process.hung)) {
       gone = rank;
     } else if (!process.hung) {
@@ -320,7 +370,7 @@ void Simulator::step(size_t number, Seconds stalled_since) {
     const int first = waiting[0];
     if (!gone) {
       to_launcher(processes[first].host, [this, first, connection = processes[first].connection] {
-        policy_.stall_shutdown(first, connection, now_);
+        policy_->stall_shutdown(first, connection, now_);
       });
     }
     for (const int id : waiting) recover(id, gone);
@@ -346,9 +396,9 @@ bool Simulator::meet_partition(const Generation& generation) {
   }
   if (broken_links.empty()) return false;
   // While a generation forms, only the rank that dials can tell.
-  auto [accuser, accused] = broken_links[pick(static_cast<int>(broken_links.size()))];
-  if (processes[generation.workers[0]].doing == Doing::training) {
-    if (pick(2) == 0) std::swap(accuser, accused);
+  auto [blamer, blamed] = broken_links[pick(static_cast<int>(broken_links.size()))];
+  if (processes[generation.workers[0]].phase == Phase::training) {
+    if (pick(2) == 0) std::swap(blamer, blamed);
     // One host has had the step's last bytes, and saved. Its commit() never returns.
     const int ahead = host_of(pick(generation.placement.size()));
     for (const int id : generation.workers) {
@@ -357,23 +407,23 @@ bool Simulator::meet_partition(const Generation& generation) {
       ++processes[id].steps;
     }
   }
-  recover(generation.workers[accuser], accused);
+  recover(generation.workers[blamer], blamed);
   return true;
 }
 
 void Simulator::commit(const Generation& generation) {
   const Process source = processes[generation.workers[0]];
-  const bool is_sync = source.doing == Doing::synchronising;
+  const bool is_sync = source.phase == Phase::synchronising;
   if (!is_sync && source.steps == step_that_crashes) return exit(generation.workers.back(), {7});
   const bool interrupted = pick(100) < (is_sync ? kills_in_recovery : kills_in_commit);
   const uint64_t weights = random_();
   bool has_notice = false;
   for (const int id : generation.workers) {
     Process& process = processes[id];
-    insist(is_sync || process.weights == source.weights, "replicas agree");
+    check_rule(is_sync || process.weights == source.weights, "replicas agree");
     has_notice |= process.has_notice;
     if (interrupted && pick(2) == 0) continue;  // Its part of the collective has failed.
-    process.doing = Doing::training;
+    process.phase = Phase::training;
     process.holding = {(is_sync ? generation.commit : source.holding.commit) + 1, false};
     if (is_sync && !generation.synchronise) continue;
     process.steps = source.steps + (is_sync ? 0 : 1);
@@ -383,10 +433,10 @@ void Simulator::commit(const Generation& generation) {
   steps_done = processes[generation.workers[0]].steps;
   for (const int id : generation.workers) {
     if (steps_done == steps_) {
-      processes[id].doing = Doing::ending;
+      processes[id].phase = Phase::ending;
       after(0.5, [this, id] { exit(id, {}); });
     } else if (has_notice && !is_sync) {
-      processes[id].doing = Doing::recovering;
+      processes[id].phase = Phase::recovering;
       processes[id].holding.intact = true;
       after(0.1, [this, id] { join(id); });
     }

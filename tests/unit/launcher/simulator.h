@@ -1,9 +1,10 @@
-// Simulated hosts and workers around the real ElasticPolicy. It checks, at every decision, what
-// must hold in any history.
+// Simulated hosts and workers around a real policy, static or elastic. The seed fixes the whole
+// history. At every decision, the simulator checks the rules that must hold in any history.
 #pragma once
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <random>
 #include <set>
 #include <string>
@@ -13,20 +14,22 @@
 
 namespace hvd {
 
-class Simulator : ElasticPolicy::Effects {
+class Simulator : PolicyEffects {
  public:
   static constexpr Seconds kStallShutdown{20};
 
   struct Process {
-    enum class Doing { importing, joining, forming, synchronising, training, recovering, ending };
+    enum class Phase { importing, joining, forming, synchronising, training, recovering, ending };
 
     int host = 0;
     int local_rank = 0;
-    Doing doing = Doing::importing;
+    Phase phase = Phase::importing;
     bool alive = true;
     bool reported = false;  // The launcher has heard that it is gone.
     bool hung = false;
     bool has_notice = false;
+    bool ignores_sigterm = false;
+    Seconds first_signal = kNever;
     uint64_t connection = 0;
     uint64_t generation = 0;
     frames::Holding holding;
@@ -34,10 +37,13 @@ class Simulator : ElasticPolicy::Effects {
     uint64_t weights = 0;  // Differs unless the same steps were taken.
   };
 
+  // An elastic job, whose hosts come through offer().
   Simulator(const ElasticPolicy::Options& options, uint64_t seed, int steps);
+  // A static job, with that many ranks on each host.
+  Simulator(const std::vector<int>& ranks_on, uint64_t seed, int steps);
 
   void at(double seconds, std::function<void()> event);
-  // Until the job is over, and throws if it never is.
+  // Runs until the job is over. Throws std::logic_error if a rule is broken.
   Outcome run();
 
   // Hosts are called h0, h1 and so on. Zero slots takes one off the list.
@@ -47,6 +53,7 @@ class Simulator : ElasticPolicy::Effects {
   void kill(int worker);
   void hang(int worker);
   void interrupt();
+  void kill_job() { policy_->kill(now_ += Seconds(1e-6)); }
   int pick(int count) { return static_cast<int>(random_() % count); }
   int any_worker() { return processes.empty() ? 0 : pick(static_cast<int>(processes.size())); }
   [[nodiscard]] double now() const { return now_.count(); }
@@ -66,24 +73,26 @@ class Simulator : ElasticPolicy::Effects {
  private:
   struct Machine {
     int slots = 0;
-    int index = -1;  // The hosts's.
+    int index = -1;  // The policy's number for the host.
     int link = 0;    // Odd while its agent is connected.
     bool lost = false;
     Seconds up{};  // When the latest message each way arrives, so that none overtakes it.
     Seconds down{};
   };
 
-  void reach(int host, const Host& address) override;
-  void release(int host) override;
-  void start(const Generation& forecast, int first) override;
-  void assign(const Generation& generation) override;
-  void gather(std::vector<std::string> by_rank) override;
-  void send(const WorkerState& worker, const frames::Frame& frame) override;
+  void add_host(int host, const Host& address) override;
+  void release_host(int host) override;
+  void spawn(const Generation& forecast, int first) override;
   void signal(int worker, int signal) override;
-  void tell(const std::string& kind, const std::string& text) override;
+  void assign(const Generation& generation) override;
+  void gather(const Generation& generation, std::vector<std::string> by_rank) override;
+  void send(int worker, uint64_t connection, const frames::Frame& frame) override;
+  void abort_all(const std::string& reason) override;
+  void notify(const std::string& kind, const std::string& text) override;
   void warn(const std::string& text) override { lines.push_back(text); }
   void stopping(const std::string& why) override;
 
+  [[nodiscard]] int usable_slots(int host) const;
   void check(const Generation& generation);
   void after(double most, std::function<void()> event);
   void to_launcher(int host, std::function<void()> event);
@@ -99,12 +108,14 @@ class Simulator : ElasticPolicy::Effects {
   std::mt19937_64 random_;
   int steps_;
   Seconds now_{};
-  std::multimap<Seconds, std::function<void()>> agenda_;
+  std::multimap<Seconds, std::function<void()>> events_;
   std::map<int, Machine> machines_;
-  std::map<int, int> machine_of_;  // By the hosts's index.
-  ElasticPolicy policy_;
+  std::map<int, int> machine_of_;  // By the policy's number.
+  std::unique_ptr<Policy> policy_;
+  const ElasticPolicy* elastic_ = nullptr;  // The same policy, if the job is elastic.
   uint64_t last_connection_ = 0;
   bool stopping_ = false;
+  bool aborted_ = false;
 };
 
 }  // namespace hvd

@@ -4,16 +4,16 @@
 #include <utility>
 
 #include "common/lines.h"
+#include "common/strings.h"
 #include "common/text.h"
 #include "config/hosts/host_list.h"
 #include "launcher/policy/placement.h"
 #include "launcher/policy/static_policy.h"
 #include "tests/unit/catch.h"
+#include "tests/unit/launcher/simulator.h"
 
 namespace hvd {
 namespace {
-
-using Seconds = StaticPolicy::Seconds;
 
 Placement placed(const std::string& hosts, std::optional<int> np = {}, std::vector<int> gpus = {}) {
   JobSpec spec{.np = np, .hosts = parse_host_list(hosts)};
@@ -73,139 +73,152 @@ TEST_CASE("output is cut into the same lines wherever the reads fall") {
 }
 
 // Three ranks: 0 and 1 on a, and 2 on b.
-struct Bench : StaticPolicy::Effects {
-  void assign_all(uint64_t generation) override { log.push_back(cat("assign ", generation)); }
-  void gather_all(std::vector<std::string> all) override {
+struct ThreeRanks : PolicyEffects {
+  ThreeRanks() { policy.tick(now); }
+
+  void add_host(int, const Host&) override { FAIL("a static job adds no host"); }
+  void release_host(int) override { FAIL("a static job releases no host"); }
+  void spawn(const Generation&, int) override {}
+  void signal(int rank, int number) override { log.push_back(cat(signal_name(number), ' ', rank)); }
+  void assign(const Generation& generation) override {
+    log.push_back(cat("assign ", generation.number));
+  }
+  void gather(const Generation&, std::vector<std::string> all) override {
     log.push_back("gather " + join(all, ""));
   }
-  void refuse(int rank, const std::string& text) override {
+  void send(int rank, uint64_t, const frames::Frame& frame) override {
     log.push_back(cat("refuse ", rank));
-    reason = text;
+    reason = std::get<frames::Abort>(frame).reason;
   }
   void abort_all(const std::string& text) override {
     log.emplace_back("abort");
     reason = text;
   }
-  void signal(int rank, int number) override { log.push_back(cat(signal_name(number), ' ', rank)); }
+  void notify(const std::string&, const std::string&) override {}
   void warn(const std::string& text) override { warning = text; }
+  void stopping(const std::string&) override {}
 
-  // The effects since the last call.
-  std::string effects() { return join(std::exchange(log, {})); }
+  // Ticks, and returns the effects since the last call.
+  std::string effects() {
+    deadline = policy.tick(now);
+    return join(std::exchange(log, {}));
+  }
   void form() {
-    for (int rank = 0; rank < 3; ++rank) meeting.joined(rank, 1);
+    for (int rank = 0; rank < 3; ++rank) policy.joined(rank, 1, {}, now);
     REQUIRE(effects() == "assign 1");
   }
   std::string at_next_deadline() {
-    job.tick(now = job.deadline().value());
+    now = policy.tick(now);
     return effects();
   }
+  void exit(int rank, ExitStatus status) { policy.exited(rank, status, false, now); }
 
-  Placement placement = placed("a:2,b:1");
-  StaticPolicy job{placement, Seconds(30), *this};
-  RendezvousState& meeting = job.rendezvous();
+  StaticPolicy policy{placed("a:2,b:1"), {}, Seconds(30), *this};
   Seconds now{100};
+  Seconds deadline{};
   std::vector<std::string> log;
   std::string reason;
   std::string warning;
 };
 
-TEST_CASE_METHOD(Bench, "ranks that finish stop nobody") {
+TEST_CASE_METHOD(ThreeRanks, "ranks that finish stop nobody") {
   form();
-  job.exited(2, {}, now);
-  job.host_lost(1, "gone", now);
+  exit(2, {});
+  policy.host_lost(1, {"gone"}, now);
   CHECK(effects().empty());
-  CHECK_FALSE(job.deadline());
-  job.exited(0, {}, now);
-  job.exited(1, {}, now);
-  CHECK((job.over() && job.outcome().status == 0));
+  CHECK(deadline == kNever);
+  exit(0, {});
+  exit(1, {});
+  CHECK((policy.over() && policy.outcome().status == 0));
 }
 
-TEST_CASE_METHOD(Bench, "a failure brings Abort, SIGTERM, SIGKILL and at last the end") {
-  job.exited(2, {.signal = SIGSEGV}, now);
+TEST_CASE_METHOD(ThreeRanks, "a failure brings Abort, SIGTERM, SIGKILL and at last the end") {
+  exit(2, {.signal = SIGSEGV});
   CHECK(effects() == "abort");
   CHECK(at_next_deadline() == "SIGTERM 0, SIGTERM 1");
   CHECK(now == Seconds(101));
-  job.exited(0, {.signal = SIGTERM}, now);
+  exit(0, {.signal = SIGTERM});
   CHECK(at_next_deadline().empty());
   CHECK_THAT(warning, mentions("SIGSEGV") && mentions("grace period for rank 1 on a"));
   CHECK(at_next_deadline() == "SIGKILL 1");
   CHECK(now == Seconds(131));
   at_next_deadline();
-  CHECK(job.over());
-  CHECK(job.outcome().status == 139);
-  CHECK(job.outcome().report == "rank 2 on b was killed by SIGSEGV");
+  CHECK(policy.over());
+  CHECK(policy.outcome().status == 139);
+  CHECK(policy.outcome().report == "rank 2 on b was killed by SIGSEGV");
 }
 
-TEST_CASE_METHOD(Bench, "the chain of blame leads to the first failure") {
+TEST_CASE_METHOD(ThreeRanks, "the chain of blame leads to the first failure") {
   form();
-  meeting.lost_peer(0, 1, 1);
-  job.exited(0, {1}, now);
-  meeting.lost_peer(1, 1, 2);
-  job.exited(1, {1}, now);
+  policy.lost_peer(0, 1, 1);
+  exit(0, {.code = 1});
+  policy.lost_peer(1, 1, 2);
+  exit(1, {.code = 1});
   CHECK(at_next_deadline() == "abort");
   SECTION("which exits with its own status") {
-    meeting.lost_peer(2, 1, 0);
-    job.exited(2, {42}, now);
-    CHECK(job.outcome().status == 42);
-    CHECK(job.outcome().rank == 2);
+    policy.lost_peer(2, 1, 0);
+    exit(2, {.code = 42});
+    CHECK(policy.outcome().status == 42);
+    CHECK(policy.outcome().rank == 2);
   }
   SECTION("which had merely finished") {
-    job.exited(2, {}, now);
-    CHECK(job.outcome().status == 1);
-    CHECK_THAT(job.outcome().report, mentions("rank 2 on b left the job early"));
+    exit(2, {});
+    CHECK(policy.outcome().status == 1);
+    CHECK_THAT(policy.outcome().report, mentions("rank 2 on b left the job early"));
   }
   SECTION("which still runs, and dies of our own signal") {
     CHECK(at_next_deadline() == "SIGTERM 2");
-    job.exited(2, {.signal = SIGTERM}, now);
-    CHECK(job.outcome().status == 1);
-    CHECK_THAT(job.outcome().report, mentions("rank 2 on b left the job early"));
+    exit(2, {.signal = SIGTERM});
+    CHECK(policy.outcome().status == 1);
+    CHECK_THAT(policy.outcome().report, mentions("rank 2 on b left the job early"));
   }
   SECTION("whose host is lost") {
-    job.host_lost(1, "silence", now);
-    CHECK(job.outcome().status == 125);
-    CHECK(job.outcome().report == "lost the host b: silence");
+    policy.host_lost(1, {"silence"}, now);
+    CHECK(policy.outcome().status == 125);
+    CHECK(policy.outcome().report == "lost the host b: silence");
   }
 }
 
-TEST_CASE_METHOD(Bench, "blame from an earlier generation is forgotten") {
+TEST_CASE_METHOD(ThreeRanks, "blame from an earlier generation is forgotten") {
   form();
-  meeting.lost_peer(0, 1, 1);
-  for (int rank = 0; rank < 3; ++rank) meeting.joined(rank, 2);
-  meeting.lost_peer(0, 1, 2);
-  job.exited(0, {5}, now);
-  CHECK(job.outcome().report == "rank 0 on a exited with status 5");
+  policy.lost_peer(0, 1, 1);
+  for (int rank = 0; rank < 3; ++rank) policy.joined(rank, 2, {}, now);
+  policy.lost_peer(0, 1, 2);
+  exit(0, {.code = 5});
+  CHECK(policy.outcome().report == "rank 0 on a exited with status 5");
 }
 
-TEST_CASE_METHOD(Bench, "an interruption allows the grace period, and a second Ctrl-C does not") {
-  job.interrupted(SIGINT, "stopped", now);
+TEST_CASE_METHOD(ThreeRanks,
+                 "an interruption allows the grace period, and a second Ctrl-C does not") {
+  policy.interrupt(SIGINT, "stopped", now);
   CHECK(effects() == "SIGINT 0, SIGINT 1, SIGINT 2");
-  job.exited(0, {1}, now);
-  job.interrupted(SIGTERM, "again", now);
+  exit(0, {.code = 1});
+  policy.interrupt(SIGTERM, "again", now);
   CHECK(effects().empty());
-  CHECK(job.deadline() == now + Seconds(30));
-  job.interrupted(SIGINT, "again", now);
+  CHECK(deadline == now + Seconds(30));
+  policy.interrupt(SIGINT, "again", now);
   CHECK(effects() == "SIGKILL 1, SIGKILL 2");
-  CHECK(job.outcome().status == 130);
+  CHECK(policy.outcome().status == 130);
 }
 
-TEST_CASE_METHOD(Bench, "an exchange ends by data or by a departure") {
+TEST_CASE_METHOD(ThreeRanks, "an exchange ends by data or by a departure") {
   form();
-  for (const int rank : {2, 0, 1}) meeting.contributed(rank, 1, cat(rank));
+  for (const int rank : {2, 0, 1}) policy.contributed(rank, 1, cat(rank), now);
   CHECK(effects() == "gather 012");
-  meeting.contributed(0, 1, "");
-  meeting.withdrew(2, 1);
-  meeting.contributed(1, 1, "");
+  policy.contributed(0, 1, "", now);
+  policy.withdrew(2, 1);
+  policy.contributed(1, 1, "", now);
   CHECK(effects() == "refuse 0, refuse 1");
   CHECK_THAT(reason, mentions("rank 2 on b left"));
 }
 
-// What a worker would see of the rendezvous.
-struct Workers : RendezvousState::Effects {
+// What the three workers would see of the rendezvous.
+struct WorkerViews : ThreeRanks {
   enum State { idle, joining, member, exchanging, gone };
 
-  void assign_all(uint64_t) override { answer_all(joining); }
-  void gather_all(std::vector<std::string>) override { answer_all(exchanging); }
-  void refuse(int rank, const std::string&) override {
+  void assign(const Generation&) override { answer_all(joining); }
+  void gather(const Generation&, std::vector<std::string>) override { answer_all(exchanging); }
+  void send(int rank, uint64_t, const frames::Frame&) override {
     REQUIRE((states[rank] == joining || states[rank] == exchanging));
     states[rank] = idle;
   }
@@ -221,41 +234,87 @@ struct Workers : RendezvousState::Effects {
 };
 
 TEST_CASE("in no history does a rank wait for one that cannot come") {
-  const Placement placement = placed("a:3");
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int answers = 0;
   for (int history = 0; history < 1000; ++history) {
-    Workers workers;
-    RendezvousState meeting(placement, workers);
+    WorkerViews workers;
+    StaticPolicy& policy = workers.policy;
     uint64_t connections[3] = {};
     for (int step = 0; step < 40; ++step) {
       const int rank = static_cast<int>(random() % 3);
       const auto dice = random() % 100;
-      Workers::State& state = workers.states[rank];
-      if (state == Workers::gone) continue;
+      WorkerViews::State& state = workers.states[rank];
+      if (state == WorkerViews::gone) continue;
       if (dice < 2) {
-        state = Workers::gone;
-        meeting.exited(rank, "exited");
+        state = WorkerViews::gone;
+        workers.exit(rank, {});
       } else if (dice < 10) {
-        state = Workers::idle;
-        meeting.withdrew(rank, connections[rank]);
-      } else if (state == Workers::idle || dice < 15) {
-        state = Workers::joining;
-        meeting.joined(rank, ++connections[rank]);
-        meeting.withdrew(rank, connections[rank] - 1);
-      } else if (state == Workers::member) {
-        state = Workers::exchanging;
-        meeting.contributed(rank, connections[rank], "");
+        state = WorkerViews::idle;
+        policy.withdrew(rank, connections[rank]);
+      } else if (state == WorkerViews::idle || dice < 15) {
+        state = WorkerViews::joining;
+        policy.joined(rank, ++connections[rank], {}, workers.now);
+        policy.withdrew(rank, connections[rank] - 1);
+      } else if (state == WorkerViews::member) {
+        state = WorkerViews::exchanging;
+        policy.contributed(rank, connections[rank], "", workers.now);
       }
-      const auto exchanging = workers.count(Workers::exchanging);
-      const auto joining = workers.count(Workers::joining);
+      const auto exchanging = workers.count(WorkerViews::exchanging);
+      const auto joining = workers.count(WorkerViews::joining);
       REQUIRE((exchanging == 0 ||
-               (exchanging < 3 && exchanging + workers.count(Workers::member) == 3)));
-      REQUIRE((joining == 0 || (joining < 3 && workers.count(Workers::gone) == 0)));
+               (exchanging < 3 && exchanging + workers.count(WorkerViews::member) == 3)));
+      REQUIRE((joining == 0 || (joining < 3 && workers.count(WorkerViews::gone) == 0)));
     }
     answers += workers.answers;
   }
   CHECK(answers > 1000);
+}
+
+void add_fault(Simulator& sim, int hosts) {
+  const int kind = sim.pick(6);
+  if (kind < 2) return sim.kill(sim.any_worker());
+  if (kind < 3) return sim.hang(sim.any_worker());
+  if (kind < 4) return sim.lose(sim.pick(hosts));
+  if (kind < 5) return sim.interrupt();
+  for (Simulator::Process& process : sim.processes) process.ignores_sigterm = true;
+}
+
+TEST_CASE("3,000 random histories of static jobs keep every invariant") {
+  std::map<std::string, int> seen;
+  for (uint64_t seed = 0; seed < 3'000; ++seed) {
+    const int hosts = 1 + static_cast<int>(seed % 3);
+    Simulator sim(std::vector<int>(hosts, 2), seed, 10);
+    const int faults = sim.pick(5);
+    for (int i = 0; i < faults; ++i) sim.at(sim.pick(1500) * 0.01, [&] { add_fault(sim, hosts); });
+    try {
+      const Outcome outcome = sim.run();
+      if (faults == 0 && outcome.status != 0)
+        throw std::logic_error("a job without faults succeeds");
+      ++seen[outcome.status == 0 ? "success" : "failure"];
+      const std::string text = cat(join(sim.lines, "\n"), '\n', outcome.report);
+      for (const char* words :
+           {"SIGKILL", "lost the host", "stopped", "killing what", "waiting out"}) {
+        seen[words] += contains(text, words) ? 1 : 0;
+      }
+    } catch (const std::logic_error& broken) {
+      FAIL("seed " << seed << " breaks the rule that " << broken.what());
+    }
+  }
+  // The histories must reach what the invariants are about.
+  for (const auto& [words, count] : seen) {
+    INFO(words);
+    CHECK(count > 50);
+  }
+}
+
+TEST_CASE("a static job reports the rank that was killed, whenever that happens") {
+  for (int seed = 0; seed < 300; ++seed) {
+    Simulator sim(std::vector{2, 2}, seed, 20);
+    sim.at(seed * 0.05, [&] { sim.kill(seed % 4); });
+    INFO("seed " << seed);
+    CHECK(sim.run().report ==
+          cat("rank ", seed % 4, " on h", seed % 4 / 2, " was killed by SIGKILL"));
+  }
 }
 
 }  // namespace

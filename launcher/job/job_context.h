@@ -1,0 +1,25 @@
+// The parts of a job that outlast an attempt.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "config/job_spec.h"
+#include "launcher/history/job_recorder.h"
+#include "launcher/job/worker_output.h"
+#include "launcher/output/input.h"
+
+namespace hvd {
+
+struct JobContext {
+  EventLoop& loop;
+  const JobSpec& spec;
+  JobRecorder& recorder;
+  Input& input;
+  WorkerOutput& output;
+  std::string function_directory;  // Set if the workers serve horovod.run: run_function.h.
+  // This runs just before the first workers of an attempt start.
+  std::function<void(const Placement&)> on_start;
+};
+
+}  // namespace hvd

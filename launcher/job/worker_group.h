@@ -1,0 +1,95 @@
+// Runs the workers of one attempt through their agents: it starts and signals them, and carries
+// their input, output and results. It decides nothing.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "launcher/hosts/route_finder.h"
+#include "launcher/job/job_context.h"
+#include "launcher/job/run_function.h"
+#include "launcher/policy/effects.h"
+
+namespace hvd {
+
+class WorkerGroup {
+ public:
+  using ExitHandler = std::function<void(int worker, ExitStatus status, bool after_oom_kill)>;
+
+  WorkerGroup(const JobContext& context, HostPool& pool, const RouteFinder& routes,
+              ExitHandler on_exit);
+  ~WorkerGroup() { context_.input.cancel(); }
+
+  // Takes a prepared host into the group, unless it is there already.
+  void open_host(int host);
+  // Has the agent end what is left of its workers, and send their last output.
+  void finish_host(int host);
+  // Finishes every host, and the input.
+  void finish();
+  // Unless the host is `lost`, its agent has sent its last output.
+  void close_host(int host, bool lost);
+  [[nodiscard]] bool has_open_hosts() const { return !hosts_.empty(); }
+
+  // Says which workers are the ranks from now on. `workers` is by rank.
+  void set_ranks(std::vector<int> workers);
+  [[nodiscard]] std::optional<int> rank_of(int worker) const;
+  [[nodiscard]] int host_of(int worker) const { return workers_[worker].host; }
+
+  // Starts the workers of `ranks`, which are on one open host. They wait until the host has its
+  // network variables, and the whole request of horovod.run.
+  void start(const Generation& forecast, std::span<const int> ranks, int max_local_workers);
+  // Starts the host's workers that need wait no longer.
+  void start_waiting(int host);
+  void signal(int worker, int signal);
+  // Gives horovod.run the results of the workers that are the ranks now.
+  void publish_results() const;
+
+  // These three are handed what the agents say.
+  void on_event(const pb::Event& event);
+  void on_output(int host, const pb::Output& output);
+  void on_sent(int host);
+
+ private:
+  enum class Stage { receiving_request, open, finishing };
+  struct OpenHost {
+    explicit OpenHost(EventLoop& loop) : scope(loop) {}
+
+    Stage stage = Stage::receiving_request;
+    size_t request_sent = 0;
+    pb::Start waiting;      // The workers that are not started yet.
+    std::set<int> writers;  // The workers that run, or whose output has not ended.
+    CallbackScope scope;
+  };
+  struct Process {
+    int host = 0;
+    int label = 0;  // Marks the worker's output: its rank, or while it has none another number.
+    int rank = 0;   // The latest that the worker had.
+    bool running = false;
+    int open_ends = 3;  // The process and its two streams each end once.
+  };
+
+  Input::Reader input_reader();
+  [[nodiscard]] bool wants_input() const;
+  void label_workers();
+  void note_exit(int worker, ExitStatus status, bool after_oom_kill);
+  void note_end(int worker);
+
+  const JobContext& context_;
+  HostPool& pool_;
+  const RouteFinder& routes_;
+  ExitHandler on_exit_;
+  std::optional<RunFunction> function_;
+  std::map<int, OpenHost> hosts_;
+  std::vector<Process> workers_;  // By id.
+  std::vector<int> ranks_;        // The worker of each rank.
+  std::set<int> unranked_;        // The workers that run, and have no rank.
+  std::vector<int> ended_;        // The workers that have ended completely since set_ranks().
+  CallbackScope scope_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,20 @@
+// Why a host cannot take part in a job, and what to do about it.
+#pragma once
+
+#include <string>
+
+namespace hvd {
+
+struct HostError {
+  std::string text;
+  std::string fix;
+  bool retryable = false;  // The host may still be starting, so another try is worthwhile.
+  int status = 0;  // The launcher's exit status, if the agent says the job cannot run there.
+
+  // "text; fix".
+  [[nodiscard]] std::string message() const {
+    return fix.empty() ? text : text.substr(0, text.find_last_not_of('.') + 1) + "; " + fix;
+  }
+};
+
+}  // namespace hvd
