@@ -90,7 +90,7 @@ HostError no_route(const std::string& from, const std::string& to, const pb::Lis
 
 void RouteFinder::find(const std::vector<int>& hosts) {
   for (const int host : hosts) {
-    if (recorder_.insert(host).second) waiting_.insert(host);
+    if (ring_.insert(host).second) waiting_.insert(host);
   }
   begin_round();
 }

@@ -165,6 +165,16 @@ def test_changes_are_told_in_a_line_each_and_kept_in_the_history(tmp_path):
     assert status["live"]
 
 
+def test_a_forced_stop_allows_no_grace_period(tmp_path):
+    env = {"HVDRUN_STATE_DIR": tmp_path}
+    options = ["-np", 2, "--min-np", 1, "--name=it", "--grace-period=1h"]
+    script = "trap '' TERM; echo ready; exec sleep 600"
+    with start_hvdrun(*options, "sh", "-c", script, env=env) as launch:
+        launch.wait_for("ready", count=2)
+        hvdrun("stop", "--force", "it", env=env).check()
+        assert "killing what still runs" in launch.finish().check(143).stderr
+
+
 def test_pods_whose_names_resolve_late_join_then(make_hosts):
     hosts = make_hosts(2)
     script = "echo host1; echo worker-1"
