@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kSmallBytes = size_t{256} << 10;
 // On the CPU an allgather's output is allocated as if all ranks sent as much as this one. Above
 // this size a wrong guess could exhaust the memory, so the result is copied once its size is known.
-constexpr size_t kLargestGuess = size_t{1} << 30;
+constexpr size_t kMaxGuessBytes = size_t{1} << 30;
 
 }  // namespace
 
@@ -26,8 +26,8 @@ Collective::Collective(const Node& node, TF_OpKernelContext* context)
   check(node.find_set(set_));
   // The tensors may all be empty, and then have no address to ask about.
   if (node.on_gpu) device_ = gpu::ordinal_of(context_.allocate(kUint8, {1}).data());
-  members_.reserve(count);
-  for (int i = 0; i < count; ++i) add_member(i);
+  operands_.reserve(count);
+  for (int i = 0; i < count; ++i) add_operand(i);
 }
 
 void Collective::read_splits(const Tensor& tensor) {
@@ -39,33 +39,33 @@ void Collective::read_splits(const Tensor& tensor) {
   splits_.assign(rows, rows + shape[0]);
 }
 
-Shape Collective::with_rows(const Member& member, Code if_scalar) const {
-  if (!member.shape.empty()) return member.shape;
+Shape Collective::with_rows(const Operand& operand, Code if_scalar) const {
+  if (!operand.shape.empty()) return operand.shape;
   throw Failure(if_scalar, name_.empty() ? "the input" : name_,
                 " is a scalar, which has no dimension 0 to work along; reshape it to one element");
 }
 
-void Collective::add_member(int index) {
-  Member& member = members_.emplace_back();
-  member.shape = context_.input(index).shape();
+void Collective::add_operand(int index) {
+  Operand& operand = operands_.emplace_back();
+  operand.shape = context_.input(index).shape();
   const Kind kind = node_.type.kind;
   // First, because our own reference to the input would prevent its reuse.
   if (kind == Kind::allreduce || kind == Kind::broadcast) {
-    member.output = context_.reuse_input_or_allocate_output(index, member.shape);
+    operand.output = context_.reuse_input_or_allocate_output(index, operand.shape);
   }
-  member.input = context_.input(index);
+  operand.input = context_.input(index);
 
   if (kind == Kind::reducescatter) {
-    Shape shape = with_rows(member, Code::invalid_argument);
-    shape[0] = (shape[0] / set_.size) + (set_.place < shape[0] % set_.size ? 1 : 0);
-    member.output = context_.allocate_output(index, shape);
+    Shape shape = with_rows(operand, Code::invalid_argument);
+    shape[0] = (shape[0] / set_.size) + (set_.group_rank < shape[0] % set_.size ? 1 : 0);
+    operand.output = context_.allocate_output(index, shape);
   } else if (kind == Kind::allgather || kind == Kind::alltoall) {
     const bool gathers = kind == Kind::allgather;
-    Shape guess = with_rows(member, gathers ? Code::failed_precondition : Code::invalid_argument);
-    if (gathers) guess[0] *= member.input.bytes() * set_.size <= kLargestGuess ? set_.size : 0;
+    Shape guess = with_rows(operand, gathers ? Code::failed_precondition : Code::invalid_argument);
+    if (gathers) guess[0] *= operand.input.bytes() * set_.size <= kMaxGuessBytes ? set_.size : 0;
     // Without room the runtime calls allocate_result, so a GPU's result is never copied.
     if (node_.on_gpu) guess[0] = 0;
-    member.output = context_.allocate(member.input.type(), guess);
+    operand.output = context_.allocate(operand.input.type(), guess);
   }
 }
 
@@ -73,13 +73,13 @@ void* Collective::allocate_result(void* collective, size_t index, int64_t rows,
                                   size_t /*bytes*/) noexcept {
   Collective& self = *static_cast<Collective*>(collective);
   try {
-    Member& member = self.members_[index];
-    Shape shape = member.shape;
+    Operand& operand = self.operands_[index];
+    Shape shape = operand.shape;
     shape[0] = rows;
-    member.output = self.context_.allocate(member.input.type(), shape);
+    operand.output = self.context_.allocate(operand.input.type(), shape);
     // Kernels that were queued since the submission may still be using that memory.
     gpu::stream_behind_queued_work(self.device_);
-    return member.output.data();
+    return operand.output.data();
   } catch (const std::exception&) {
     self.allocation_failure_ = std::current_exception();
     return nullptr;
@@ -88,17 +88,17 @@ void* Collective::allocate_result(void* collective, size_t index, int64_t rows,
 
 bool Collective::is_small() const {
   size_t bytes = 0;
-  for (const Member& member : members_) bytes += member.input.bytes();
+  for (const Operand& operand : operands_) bytes += operand.input.bytes();
   return bytes <= kSmallBytes;
 }
 
 void Collective::submit(bool wait_follows) {
   std::vector<hvd_tensor> tensors;
-  tensors.reserve(members_.size());
-  for (const Member& member : members_) {
-    tensors.push_back({sizeof(hvd_tensor), member.input.data(), member.output.data(),
-                       member.output.bytes(), member.shape.data(),
-                       static_cast<int32_t>(member.shape.size()), member.input.runtime_type()});
+  tensors.reserve(operands_.size());
+  for (const Operand& operand : operands_) {
+    tensors.push_back({sizeof(hvd_tensor), operand.input.data(), operand.output.data(),
+                       operand.output.bytes(), operand.shape.data(),
+                       static_cast<int32_t>(operand.shape.size()), operand.input.runtime_type()});
   }
   hvd_options options = HVD_OPTIONS_INIT;
   options.name = name_.c_str();
@@ -130,7 +130,7 @@ bool Collective::wait(double seconds) noexcept {
     check(status);
     finish();
   } catch (const std::exception& error) {
-    report(node_, raw_context_, error);
+    fail_kernel(node_, raw_context_, error);
   }
   return true;
 }
@@ -138,7 +138,7 @@ bool Collective::wait(double seconds) noexcept {
 void Collective::finish() {
   const Kind kind = node_.type.kind;
   if (kind == Kind::allgather || kind == Kind::alltoall) {
-    for (size_t i = 0; i < members_.size(); ++i) finish_uneven(static_cast<int>(i));
+    for (size_t i = 0; i < operands_.size(); ++i) finish_uneven(static_cast<int>(i));
   }
   if (kind != Kind::alltoall && kind != Kind::join) return;
   hvd_result result = HVD_RESULT_INIT;
@@ -149,11 +149,11 @@ void Collective::finish() {
 }
 
 void Collective::finish_uneven(int index) {
-  const Member& member = members_[index];
+  const Operand& operand = operands_[index];
   hvd_result result = HVD_RESULT_INIT;
   check(hvd_get_result(op_.get(), index, &result));
-  Shape shape = member.output.shape();
-  if (shape[0] == result.rows) return context_.set_output(index, member.output);
+  Shape shape = operand.output.shape();
+  if (shape[0] == result.rows) return context_.set_output(index, operand.output);
 
   shape[0] = result.rows;
   const Tensor output = context_.allocate_output(index, shape);
@@ -161,7 +161,7 @@ void Collective::finish_uneven(int index) {
   check(hvd_copy_result(op_.get(), index, output.data(), nullptr));
 }
 
-void report(const Node& node, TF_OpKernelContext* context, const std::exception& error) {
+void fail_kernel(const Node& node, TF_OpKernelContext* context, const std::exception& error) {
   api().OpKernelContext_Failure(context, Status(node.type.name, error).get());
 }
 

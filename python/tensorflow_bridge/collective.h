@@ -24,7 +24,7 @@ class Collective {
   bool wait(double seconds) noexcept;
 
  private:
-  struct Member {
+  struct Operand {
     Shape shape;
     Tensor input, output;
   };
@@ -32,9 +32,9 @@ class Collective {
   // The runtime's hvd_options.allocate.
   static void* allocate_result(void* collective, size_t index, int64_t rows, size_t bytes) noexcept;
 
-  void add_member(int index);
+  void add_operand(int index);
   void read_splits(const Tensor& tensor);
-  [[nodiscard]] Shape with_rows(const Member& member, Code if_scalar) const;
+  [[nodiscard]] Shape with_rows(const Operand& operand, Code if_scalar) const;
   void finish();
   void finish_uneven(int index);
 
@@ -44,13 +44,13 @@ class Collective {
   std::string name_;
   int device_ = HVD_CPU;
   ProcessSet set_;
-  std::vector<Member> members_;
+  std::vector<Operand> operands_;
   std::vector<int64_t> splits_;
   std::exception_ptr allocation_failure_;
   std::unique_ptr<hvd_op, void (*)(hvd_op*)> op_{nullptr, hvd_release};
 };
 
 // Fails the kernel's run.
-void report(const Node& node, TF_OpKernelContext* context, const std::exception& error);
+void fail_kernel(const Node& node, TF_OpKernelContext* context, const std::exception& error);
 
 }  // namespace hvd::tf

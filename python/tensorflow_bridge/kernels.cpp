@@ -7,8 +7,8 @@ namespace hvd::tf {
 namespace {
 
 // How long a kernel keeps its thread. In a graph that has other ops to run; an eager op's has none.
-constexpr double kPatienceInGraph = 200e-6;
-constexpr double kPatienceIfEager = 5e-3;
+constexpr double kInlineWaitInGraph = 200e-6;
+constexpr double kInlineWaitIfEager = 5e-3;
 
 // The results of process_set_included_op other than yes and no.
 constexpr int32_t kNotInitialized = -1;
@@ -86,7 +86,7 @@ Node read_node(const OpType& type, bool on_gpu, TF_OpKernelConstruction* constru
           .postscale = factor("postscale_factor")};
 }
 
-int32_t answer(const Node& node) {
+int32_t query_value(const Node& node) {
   const Kind kind = node.type.kind;
   if (kind == Kind::count_step) return count_step(node.counter);
   if (kind == Kind::size || kind == Kind::included) {
@@ -95,7 +95,7 @@ int32_t answer(const Node& node) {
     if (kind == Kind::included && status == HVD_NOT_INITIALIZED) return kNotInitialized;
     if (kind == Kind::included && status == HVD_INVALID_ARGUMENT) return kUnknownSet;
     check(status);
-    return kind == Kind::size ? set.size : static_cast<int32_t>(set.place >= 0);
+    return kind == Kind::size ? set.size : static_cast<int32_t>(set.group_rank >= 0);
   }
   hvd_topology topology = HVD_TOPOLOGY_INIT;
   check(hvd_get_topology(&topology));
@@ -118,12 +118,12 @@ void destroy_node(void* node) noexcept {
   delete static_cast<Node*>(node);
 }
 
-void answer_query(void* node, TF_OpKernelContext* context) noexcept {
+void run_query(void* node, TF_OpKernelContext* context) noexcept {
   const Node& self = *static_cast<const Node*>(node);
   try {
-    Context(context).set_output(answer(self));
+    Context(context).set_output(query_value(self));
   } catch (const std::exception& error) {
-    report(self, context, error);
+    fail_kernel(self, context, error);
   }
 }
 
@@ -131,11 +131,11 @@ void start_collective(void* node, TF_OpKernelContext* context, Done* done) noexc
   const Node& self = *static_cast<const Node*>(node);
   try {
     auto collective = std::make_unique<Collective>(self, context);
-    const double in_graph = collective->is_small() ? kPatienceInGraph : 0;
+    const double in_graph = collective->is_small() ? kInlineWaitInGraph : 0;
     Waiter::instance().run(std::move(collective), *done,
-                           self.has_key ? kPatienceIfEager : in_graph);
+                           self.has_key ? kInlineWaitIfEager : in_graph);
   } catch (const std::exception& error) {
-    report(self, context, error);
+    fail_kernel(self, context, error);
     (*done)();
   }
 }
@@ -147,7 +147,7 @@ void run_collective(void* node, TF_OpKernelContext* context) noexcept {
     collective.submit(true);
     collective.wait(HVD_FOREVER);
   } catch (const std::exception& error) {
-    report(self, context, error);
+    fail_kernel(self, context, error);
   }
 }
 

@@ -9,7 +9,7 @@ namespace hvd::tf {
 void* create_node(const OpType& type, bool on_gpu, TF_OpKernelConstruction* construction) noexcept;
 void destroy_node(void* node) noexcept;
 
-void answer_query(void* node, TF_OpKernelContext* context) noexcept;
+void run_query(void* node, TF_OpKernelContext* context) noexcept;
 void start_collective(void* node, TF_OpKernelContext* context, Done* done) noexcept;
 // For a TensorFlow that cannot run the former.
 void run_collective(void* node, TF_OpKernelContext* context) noexcept;

@@ -39,7 +39,7 @@ struct OpType {
 struct ProcessSet {
   int32_t id = 0;
   int32_t size = 1;
-  int32_t place = 0;  // -1 outside the set.
+  int32_t group_rank = 0;  // -1 outside the set.
 };
 
 // A collective's inputs are its tensors, then its splits if any, then its key if any.
@@ -65,7 +65,7 @@ struct Node {
     const hvd_status status =
         set_ranks.empty() ? HVD_OK
                           : hvd_find_process_set(set_ranks.data(), set_ranks.size(), &set.id);
-    return status == HVD_OK ? hvd_get_process_set(set.id, &set.size, &set.place) : status;
+    return status == HVD_OK ? hvd_get_process_set(set.id, &set.size, &set.group_rank) : status;
   }
 };
 

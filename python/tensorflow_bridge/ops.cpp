@@ -80,7 +80,7 @@ void define(const OpType& type) {
 
 void add_kernel(const OpType& type, const char* device, const char* label, Create create) {
   const Api& tf = api();
-  const Compute blocking = type.is_query() ? answer_query : run_collective;
+  const Compute blocking = type.is_query() ? run_query : run_collective;
   TF_KernelBuilder* const kernel =
       tf.asynchronous && !type.is_query()
           ? tf.NewAsyncKernelBuilder(type.name, device, create, start_collective, destroy_node)
@@ -120,16 +120,16 @@ std::string add_ops(std::index_sequence<Index...> /*all*/) {
   }
 }
 
-const std::string problem = add_ops(std::make_index_sequence<kOpTypes.size()>());
+const std::string load_error = add_ops(std::make_index_sequence<kOpTypes.size()>());
 
 }  // namespace
 }  // namespace hvd::tf
 
 // Why the ops could not be registered, or an empty string.
-extern "C" HVD_API const char* hvd_tensorflow_problem() {
-  return hvd::tf::problem.c_str();
+extern "C" HVD_API const char* hvd_tensorflow_load_error() {
+  return hvd::tf::load_error.c_str();
 }
 
 extern "C" HVD_API int hvd_tensorflow_is_asynchronous() {
-  return hvd::tf::problem.empty() && hvd::tf::api().asynchronous ? 1 : 0;
+  return hvd::tf::load_error.empty() && hvd::tf::api().asynchronous ? 1 : 0;
 }

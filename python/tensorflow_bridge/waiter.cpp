@@ -10,8 +10,8 @@ namespace {
 
 // The thread sleeps in the oldest operation, which is nearly always the next to end, and looks at
 // the others between sleeps. Those grow with its age, so that a long wait costs no CPU.
-constexpr double kShortestSleep = 0.001;
-constexpr double kLongestSleep = 0.02;
+constexpr double kMinSleep = 0.001;
+constexpr double kMaxSleep = 0.02;
 constexpr double kSleepPerAge = 0.125;
 
 }  // namespace
@@ -26,7 +26,7 @@ Waiter::Waiter() {
   start_thread("hvd-tensorflow", [this] { serve(); }).detach();
 }
 
-void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double patience) {
+void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double inline_wait) {
   // Made first, since nothing may throw once the runtime has the tensors.
   std::list<Entry> own;
   Entry& entry = own.emplace_back(std::move(collective), nullptr, Clock::now());
@@ -36,7 +36,7 @@ void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double pati
 
   entry.collective->submit(idle);
   // Behind unfinished operations it would hardly be quick, and is better fused with the next ones.
-  if (idle && patience > 0 && entry.collective->wait(patience)) {
+  if (idle && inline_wait > 0 && entry.collective->wait(inline_wait)) {
     own.clear();
     return done();
   }
@@ -57,7 +57,7 @@ void Waiter::serve() {
       entries.splice(entries.end(), arrivals_);
     }
     const std::chrono::duration<double> age = Clock::now() - entries.front().since;
-    double sleep = std::clamp(age.count() * kSleepPerAge, kShortestSleep, kLongestSleep);
+    double sleep = std::clamp(age.count() * kSleepPerAge, kMinSleep, kMaxSleep);
     entries.remove_if(
         [&](Entry& entry) { return finish_if_ended(entry, std::exchange(sleep, 0)); });
   }

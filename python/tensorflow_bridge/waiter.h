@@ -17,9 +17,9 @@ class Waiter {
   static Waiter& instance();
 
   // Runs a collective that has not been submitted, and calls `done` after its end. Throws only if
-  // nothing was submitted; `done` is then untouched. The calling thread helps for up to `patience`
-  // seconds, which spares a quick operation the changes of thread.
-  void run(std::unique_ptr<Collective> collective, Done& done, double patience);
+  // nothing was submitted; `done` is then untouched. The calling thread helps for up to
+  // `inline_wait` seconds, which spares a quick operation the changes of thread.
+  void run(std::unique_ptr<Collective> collective, Done& done, double inline_wait);
 
  private:
   using Clock = std::chrono::steady_clock;

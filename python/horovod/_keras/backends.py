@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Callable, Protocol, TypeVar
 
 from horovod._keras.options import Options
-from horovod._variables import trained
+from horovod._variables import registry
 from horovod.common._operation import Max, Min, set_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,26 +52,26 @@ class Backend(ABC):
         """Runs one of two functions, which may assign to the variables in `changing`."""
 
     @abstractmethod
-    def group(self, variables: Sequence[Any]) -> trained.Trained:
+    def variable_group(self, variables: Sequence[Any]) -> registry.VariableGroup:
         """What counts the steps of these variables, and compares them between ranks."""
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         """Collective, and it can be traced. Returns the operations that a v1 graph has to run."""
         return []
 
-    def stepping(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def stepped_variables(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """The variables that count as trained by this step. All ranks find the same."""
         return list(variables)
 
-    def native(self, variable: Any) -> Any:
+    def unwrap(self, variable: Any) -> Any:
         """The object by which horovod._variables knows this variable."""
         return variable
 
     def mark_broadcast(self, variables: Sequence[Any]) -> None:
-        trained.mark_broadcast(map(self.native, variables))
+        registry.mark_broadcast(map(self.unwrap, variables))
 
     def is_local(self, variable: Any) -> bool:
-        return trained.is_local(self.native(variable))
+        return registry.is_local(self.unwrap(variable))
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         """The gradient in a form that can be added to a variable."""
@@ -90,7 +90,7 @@ class Backend(ABC):
             return self.math.control_dependencies(operations)
         return contextlib.nullcontext()
 
-    def forget_steps(self, model: Any) -> None:
+    def clear_traces(self, model: Any) -> None:
         """Makes fit() trace its step again."""
         model.train_function = None
 
@@ -111,7 +111,7 @@ class DenseReducer:
 
     def register_local(self, variable: Any) -> None:
         self._local[id(variable)] = variable
-        trained.mark_local(variable)
+        registry.mark_local(variable)
 
     def reduce(
         self, gradients: Sequence[Any], variables: Sequence[Any], *, may_be_summed: bool = False

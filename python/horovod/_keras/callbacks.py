@@ -9,11 +9,11 @@ from typing import Any, Callable
 import numpy as np
 
 from horovod._keras import variables
-from horovod._keras.distribution import distributions
-from horovod._keras.metrics import Phase
+from horovod._keras.metrics import MetricsSnapshot
 from horovod._keras.options import one_or_many
+from horovod._keras.synchronizer import synchronizers
 from horovod._keras.versions import Keras, inner
-from horovod._variables import trained
+from horovod._variables import registry
 from horovod.common import _job
 from horovod.common._basics import rank, size
 from horovod.common._objects import allgather_object
@@ -21,7 +21,7 @@ from horovod.common._objects import allgather_object
 Logs = Any
 
 
-class Unbound:
+class CallbackMixin:
     _base = "Callback"
     _keras: Keras
     model: Any
@@ -35,7 +35,7 @@ class Unbound:
         return type(cls.__name__, bases, members)
 
 
-class BroadcastGlobalVariablesCallback(Unbound):
+class BroadcastGlobalVariablesCallback(CallbackMixin):
     """Gives all ranks the weights and optimizer state of `root_rank`, after the first batch.
 
     Only then are all variables sure to exist. `local_variables`, those that the optimizer treats as
@@ -54,19 +54,19 @@ class BroadcastGlobalVariablesCallback(Unbound):
 
     def register_local_var(self, var: Any) -> None:
         """Exempts a variable of the model from the broadcast."""
-        complaint = "a local variable must be a variable"
-        for variable in one_or_many(var, self._keras.variable_types, complaint):
+        message = "a local variable must be a variable"
+        for variable in one_or_many(var, self._keras.variable_types, message):
             self._local.append(variable)
-            trained.mark_local(self._keras.backend.native(variable))
+            registry.mark_local(self._keras.backend.unwrap(variable))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._inits != _job.inits:  # An elastic job may have a newcomer, which will broadcast.
             self._inits, self.broadcast_done = _job.inits, False
-        trained.awaits_broadcast = not self.broadcast_done
+        registry.awaits_broadcast = not self.broadcast_done
         model = self.model
         steps_itself = type(model).train_step is not self._keras.module.Model.train_step
         is_plain = isinstance(model.optimizer, self._keras.optimizer_types)
-        is_plain = is_plain and not steps_itself and not distributions(model.optimizer)
+        is_plain = is_plain and not steps_itself and not synchronizers(model.optimizer)
         self._is_plain = is_plain and size() > 1
         if self._is_plain:
             warnings.warn(
@@ -81,16 +81,16 @@ class BroadcastGlobalVariablesCallback(Unbound):
             keras, weights = self._keras, model.weights
             shared = variables.shared_variables(keras, weights, model.optimizer, self._local)
             variables.broadcast(keras, shared, self.root_rank)
-            self.broadcast_done, trained.awaits_broadcast = True, False
+            self.broadcast_done, registry.awaits_broadcast = True, False
         if self._is_plain and not self._keras.backend.builds_v1_graph():
             # Only the weights can tell whether the script keeps them equal by other means.
-            self._keras.backend.group(self.model.trainable_weights).count_step()
+            self._keras.backend.variable_group(self.model.trainable_weights).count_step()
 
 
-class MetricAverageCallback(Unbound):
+class MetricAverageCallback(CallbackMixin):
     """Replaces an epoch's metrics by those of all ranks' rows, for the later callbacks."""
 
-    _training: Phase | None = None
+    _training: MetricsSnapshot | None = None
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -98,29 +98,29 @@ class MetricAverageCallback(Unbound):
 
     def on_test_begin(self, logs: Logs = None) -> None:
         # Validation is about to reset the metrics.
-        self._training = self._phase()
+        self._training = self._snapshot()
 
-    def _phase(self) -> Phase:
+    def _snapshot(self) -> MetricsSnapshot:
         backend = self._keras.backend
         backend.drain()
         # A v1 graph would grow with each result that is computed.
-        return Phase(self._keras, None if backend.builds_v1_graph() else self.model)
+        return MetricsSnapshot(self._keras, None if backend.builds_v1_graph() else self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        latest, training, self._training = self._phase(), self._training, None
+        latest, training, self._training = self._snapshot(), self._training, None
         has_validated = any(str(key).startswith("val_") for key in logs or {})
         own, sources = {}, {}
         for key, value in (logs or {}).items():
             array = self._keras.read([value])[0] if _is_tensor(value) else _as_array(value)
             if array.dtype.kind in "biuf":
                 is_validation = str(key).startswith("val_")
-                phase = training if training and has_validated and not is_validation else latest
+                snapshot = training if training and has_validated and not is_validation else latest
                 name = str(key).removeprefix("val_")
-                own[key], sources[key] = phase.figure(name, array), (phase, name)
+                own[key], sources[key] = snapshot.entry(name, array), (snapshot, name)
         # Ranks need not have the same keys: often only one of them validates.
         gathered = allgather_object(own, "metrics")
-        for key, (phase, name) in sources.items():
-            mean = phase.combine(name, [each[key] for each in gathered if key in each])
+        for key, (snapshot, name) in sources.items():
+            mean = snapshot.combine(name, [each[key] for each in gathered if key in each])
             logs[key] = float(mean) if mean.ndim == 0 else mean
 
 
@@ -135,7 +135,7 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "shape") and not isinstance(value, (np.ndarray, np.generic))
 
 
-class LearningRateScheduleCallback(Unbound):
+class LearningRateScheduleCallback(CallbackMixin):
     """Sets the learning rate to `initial_lr * multiplier(epoch)` from one epoch up to another.
 
     A number c as `multiplier` stands for `c ** (epoch - start_epoch)`. Without `staircase` the rate
@@ -265,12 +265,18 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(
-            initial_lr, self._share, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+            initial_lr,
+            self._warmup_factor,
+            0,
+            warmup_epochs,
+            False,
+            momentum_correction,
+            steps_per_epoch,
         )
         self.warmup_epochs = warmup_epochs
         self.verbose = verbose
 
-    def _share(self, epoch: float) -> float:
+    def _warmup_factor(self, epoch: float) -> float:
         progress = min(1.0, (epoch + 1 / (self.steps_per_epoch or 1)) / self.warmup_epochs)
         return (1 + progress * (size() - 1)) / size()
 
@@ -285,7 +291,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
 
 
-class BestModelCheckpoint(Unbound):
+class BestModelCheckpoint(CallbackMixin):
     """A ModelCheckpoint that keeps the best model. Set `filepath` before training."""
 
     _base = "ModelCheckpoint"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from horovod._keras.callbacks import Logs, Unbound
+from horovod._keras.callbacks import CallbackMixin, Logs
 from horovod._keras.handler import KerasHandler
 from horovod._keras.resume import Fit, add_position
 from horovod._keras.versions import keras_of
@@ -51,7 +51,7 @@ class KerasState(ObjectState):
         self._own_handlers()["model"].load_arrays(arrays)
 
 
-class _StateCallback(Unbound):
+class _StateCallback(CallbackMixin):
     """Whichever of a state's callbacks comes first updates it for all, so any order is right."""
 
     def __init__(self, state: Any) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod._keras import variables as _variables
-from horovod._keras.distribution import distributions
 from horovod._keras.optimizer import distribute, distribute_in_place
 from horovod._keras.options import one_or_many
+from horovod._keras.synchronizer import synchronizers
 from horovod._keras.versions import Keras
 from horovod._variables import summed
 from horovod.common._collectives import choose_op
@@ -124,6 +124,6 @@ class Functions:
         classes = {kind.__name__: kind for kind in custom_optimizers or ()}
         model = module.models.load_model(filepath, custom_objects={**classes, **custom_objects})
         optimizer = getattr(model, "optimizer", None)
-        if optimizer is not None and not distributions(optimizer):
+        if optimizer is not None and not synchronizers(optimizer):
             distribute_in_place(model, compression=compression, **options)
         return model

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from horovod._keras import variables
-from horovod._keras.distribution import distributions, take_values_from_fit
+from horovod._keras.synchronizer import sync_jax_state, synchronizers
 from horovod._keras.versions import Keras, inner, keras_of
 from horovod.common.elastic import _in_place
 from horovod.common.elastic._commits import is_newcomer
@@ -23,24 +23,24 @@ class KerasHandler:
         self.save()
 
     def save(self) -> None:
-        keras, optimizer = self._keras, self._settle()
+        keras, optimizer = self._keras, self._materialize()
         listed = [] if optimizer is self.value else variables.assignable(self._own("variables"))
         if optimizer is not None:
             listed += [*keras.state(optimizer, listed), *variables.partial_sums(optimizer)]
         listed = list({id(each): each for each in listed}.values())
         self._saved = listed, keras.read(listed)
-        self._sizes = [(each, each.job_size) for each in distributions(optimizer)]
+        self._sizes = [(each, each.job_size) for each in synchronizers(optimizer)]
 
     def restore(self) -> None:
         # On JAX a failed step has consumed the metrics too, and some are younger than the commit.
         getattr(self.value, "reset_metrics", lambda: None)()
         self._keras.write(*self._saved)
-        for distribution, size in self._sizes:
-            distribution.job_size = size
+        for synchronizer, size in self._sizes:
+            synchronizer.job_size = size
 
     def sync(self) -> None:
         """Broadcasts from rank 0, except metrics and the variables that are local."""
-        keras, optimizer = self._keras, self._settle()
+        keras, optimizer = self._keras, self._materialize()
         if isinstance(self.value, keras.module.metrics.Metric):
             return
         if optimizer is self.value and not keras.is_built(optimizer):
@@ -52,14 +52,14 @@ class KerasHandler:
         if is_model and not self.value.built:
             raise ValueError("every model in a state must be built: give it an Input, or call it")
         if is_model and is_newcomer():
-            keras.backend.forget_steps(self.value)  # They were traced without collectives.
+            keras.backend.clear_traces(self.value)  # They were traced without collectives.
         weights = [] if optimizer is self.value else self._own("weights")
         shared = variables.shared_variables(keras, weights, optimizer, [])
         # A newcomer may not know yet which variables another optimizer or a tape treats as local.
         own = [each for each in shared if keras.backend.is_local(each)]
-        for distribution in distributions(optimizer):
-            shared += distribution.sums.values()
-            own += distribution.sums_to_keep(self._was_reset)
+        for synchronizer in synchronizers(optimizer):
+            shared += synchronizer.sums.values()
+            own += synchronizer.sums_to_keep(self._was_reset)
         kept = keras.read(own)
         variables.broadcast(keras, shared, 0)
         keras.write(own, kept)
@@ -71,23 +71,23 @@ class KerasHandler:
     def load_arrays(self, arrays: list[Any]) -> None:
         """For a newcomer: takes the shared variables' values from rank 0's saved_arrays()."""
         keras = self._keras
-        keras.backend.forget_steps(self.value)  # They may have been traced without collectives.
+        keras.backend.clear_traces(self.value)  # They may have been traced without collectives.
         self.save()
         identify = keras.backend.identify
         by_variable = dict(zip(map(identify, self._saved[0]), arrays))
-        shared = variables.shared_variables(keras, self._own("weights"), self._settle(), [])
+        shared = variables.shared_variables(keras, self._own("weights"), self._materialize(), [])
         shared = [each for each in shared if not keras.backend.is_local(each)]
         keras.write(shared, [by_variable[identify(each)] for each in shared])
 
     def _combine_ranks(self) -> None:
-        if any(each.accumulates for each in distributions(self._optimizer())):
-            for distribution in distributions(self._settle()):
-                distribution.combine_sums()
+        if any(each.accumulates for each in synchronizers(self._optimizer())):
+            for synchronizer in synchronizers(self._materialize()):
+                synchronizer.combine_sums()
 
     def _on_reset(self) -> None:
         self._was_reset = True
-        for distribution in distributions(self._optimizer()):
-            distribution.follow_size()
+        for synchronizer in synchronizers(self._optimizer()):
+            synchronizer.rescale_sums()
 
     def _own(self, kind: str) -> list[Any]:
         is_variable = isinstance(self.value, self._keras.variable_types)
@@ -102,10 +102,10 @@ class KerasHandler:
             return compiled if isinstance(compiled, self._keras.optimizer_types) else None
         return self.optimizer
 
-    def _settle(self) -> Any:
+    def _materialize(self) -> Any:
         """Makes all variables exist and hold their current values. Returns the whole optimizer."""
         self._keras.backend.drain()
-        take_values_from_fit(self.value)
+        sync_jax_state(self.value)
         optimizer = self._optimizer()
         if optimizer is not None and optimizer is not self.value and self.value.built:
             self._keras.build(optimizer, self.value.trainable_variables)

@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from horovod._keras.distribution import distributions
+from horovod._keras.synchronizer import synchronizers
 
 
 def _count_batch(model: Any) -> None:
-    for distribution in distributions(getattr(model, "optimizer", None)):
-        distribution.count_batch(model)
+    for synchronizer in synchronizers(getattr(model, "optimizer", None)):
+        synchronizer.count_batch(model)
 
 
 def extend_keras() -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from horovod._keras import backends
-from horovod._keras.distribution import CallableList, Distributed, distributions
+from horovod._keras.synchronizer import CallableList, Distributed, synchronizers
 from horovod._keras.versions import Keras, inner, slots_by_position
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def _build(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer._create_all_weights(list(variables))
         else:
             optimizer.build(list(variables))
-        for distribution in distributions(optimizer):
-            distribution.build(optimizer, variables)
+        for synchronizer in synchronizers(optimizer):
+            synchronizer.build(optimizer, variables)
 
 
 def _unzip(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
@@ -70,7 +70,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
             graph = graph.outer_graph
         return graph is computed[0] and all(id(each) in computed[1] for each in variables)
 
-    def _share_overflow(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> _Pairs:
+    def _propagate_overflow(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> _Pairs:
         """Shows a LossScaleOptimizer an overflow if any rank has one, so that all skip the step.
 
         It has the inner optimizer aggregate the gradients before it looks at them.
@@ -81,13 +81,13 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
             return pairs
         values = [getattr(pairs[index][0], "values", pairs[index][0]) for index in present]
         finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in values])
-        finite = self._horovod.everywhere(tf.cast(finite, tf.int32))
+        finite = self._horovod.is_finite_on_all_ranks(tf.cast(finite, tf.int32))
         # A sparse gradient can be empty, and then has no room for a NaN.
         index = min(present, key=lambda index: isinstance(pairs[index][0], tf.IndexedSlices))
         gradient, variable = pairs[index]
-        poison = tf.cast(tf.where(finite, 0.0, np.nan), gradient.dtype)
+        nan_if_overflow = tf.cast(tf.where(finite, 0.0, np.nan), gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
-            row = tf.fill(tf.concat([[1], tf.shape(gradient.values)[1:]], 0), poison)
+            row = tf.fill(tf.concat([[1], tf.shape(gradient.values)[1:]], 0), nan_if_overflow)
             extra = tf.cast(tf.logical_not(finite), tf.int32)
             gradient = tf.IndexedSlices(
                 tf.concat([gradient.values, row[:extra]], 0),
@@ -95,7 +95,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
                 gradient.dense_shape,
             )
         else:
-            gradient = gradient + poison
+            gradient = gradient + nan_if_overflow
         pairs[index] = gradient, variable
         return pairs
 
@@ -133,7 +133,7 @@ class _DistributedNew(_Distributed):
         return self.compute_gradients(loss, var_list, tape)
 
     def aggregate_gradients(self, grads_and_vars: Iterable[Any]) -> _Pairs:
-        return self._share_overflow(super().aggregate_gradients(grads_and_vars))
+        return self._propagate_overflow(super().aggregate_gradients(grads_and_vars))
 
 
 class _DistributedLegacy(_Distributed):
@@ -150,7 +150,7 @@ class _DistributedLegacy(_Distributed):
         return _unzip(self._reduce_computed(pairs))[0]
 
     def _aggregate_gradients(self, grads_and_vars: Iterable[Any]) -> _Pairs:
-        return self._share_overflow(super()._aggregate_gradients(grads_and_vars))
+        return self._propagate_overflow(super()._aggregate_gradients(grads_and_vars))
 
     @property
     def variables(self) -> list[Any]:
@@ -179,7 +179,7 @@ class Version(Keras):
         base = inner(optimizer)
         return bool(base._hypers_created if _is_legacy(base) else getattr(base, "_built", False))
 
-    def carry_state(self, optimizer: Any, copy: Any) -> None:
+    def copy_state(self, optimizer: Any, copy: Any) -> None:
         """Keras 2 does not know the variables that it was built for, so the two share the slots."""
         old, new = inner(optimizer), inner(copy)
         if _is_legacy(old):
@@ -212,7 +212,7 @@ class Version(Keras):
         variables.append(base.learning_rate)
         if getattr(optimizer, "dynamic", False):
             variables += [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
-        variables += [distribution.passes for distribution in distributions(base)]
+        variables += [synchronizer.passes for synchronizer in synchronizers(base)]
         return list(
             {id(each): each for each in variables if isinstance(each, tf.Variable)}.values()
         )

@@ -16,7 +16,7 @@ from keras.src.saving import object_registration
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from horovod._keras import backends
-from horovod._keras.distribution import CallableList, Distributed, distributions
+from horovod._keras.synchronizer import CallableList, Distributed, synchronizers
 from horovod._keras.versions import Keras, inner, slots_by_position
 
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -41,22 +41,22 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         self._horovod.build(self, self._trainable_variables)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> Any:
-        distribution, apply = self._horovod, super().apply
-        distribution.reached = True
+        synchronizer, apply = self._horovod, super().apply
+        synchronizer.has_reached_apply = True
         if len(grads) == 0 or (trainable_variables is None and not self.built):
             return apply(grads, trainable_variables)  # Does nothing, or raises.
         variables = list(
             self._trainable_variables if trainable_variables is None else trainable_variables
         )
-        distribution.count_step(grads, variables)
-        if not distribution.accumulates:
-            return apply(distribution.reduce(grads, variables), variables)
+        synchronizer.count_step(grads, variables)
+        if not synchronizer.accumulates:
+            return apply(synchronizer.reduce(grads, variables), variables)
         if not self.built:
             with keras.name_scope(self.name):
                 self.build(variables)
             self.built = True
         self._check_variables_are_known(variables)
-        distribution.accumulate(self, grads, variables, lambda sums: apply(sums, variables))
+        synchronizer.accumulate(self, grads, variables, lambda sums: apply(sums, variables))
         return None
 
     def apply_gradients(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,9 +66,9 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         return self._through_apply(super().stateless_apply, args, kwargs)
 
     def _through_apply(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._horovod.reached = False
+        self._horovod.has_reached_apply = False
         result = method(*args, **kwargs)
-        if not self._horovod.reached:
+        if not self._horovod.has_reached_apply:
             raise TypeError(
                 f"{method.__qualname__}() did not call self.apply(), so its gradients were not "
                 "reduced; override apply() or update_step() instead"
@@ -78,7 +78,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
     @property
     def variables(self) -> list[Any]:
         variables: list[Any] = super().variables
-        if self._horovod.saving:
+        if self._horovod.is_saving:
             hidden = {id(each) for each in (self._horovod.passes, *self._horovod.sums.values())}
             variables = [each for each in variables if id(each) not in hidden]
         # JAX would take a subclass of list for one leaf, and no old script uses JAX.
@@ -96,13 +96,13 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
 @contextlib.contextmanager
 def _without_accumulation(optimizer: Any) -> Iterator[None]:
     """A file holds only the variables of the plain optimizer, so that Keras can read it."""
-    for distribution in distributions(optimizer):
-        distribution.saving = True
+    for synchronizer in synchronizers(optimizer):
+        synchronizer.is_saving = True
     try:
         yield
     finally:
-        for distribution in distributions(optimizer):
-            distribution.saving = False
+        for synchronizer in synchronizers(optimizer):
+            synchronizer.is_saving = False
 
 
 def _extend(kind: type, name: str, extension: Callable[..., Any]) -> None:
@@ -112,16 +112,16 @@ def _extend(kind: type, name: str, extension: Callable[..., Any]) -> None:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(original, self, *args, **kwargs)
-        return extension(self, call) if distributions(getattr(self, "optimizer", self)) else call()
+        return extension(self, call) if synchronizers(getattr(self, "optimizer", self)) else call()
 
     setattr(kind, name, method)
 
 
-def _finite_everywhere(optimizer: Any, check_finite: Callable[[], Any]) -> Any:
+def _check_finite_on_all_ranks(optimizer: Any, check_finite: Callable[[], Any]) -> Any:
     """A rank that skipped a step alone would miss the collective within it."""
     finite = check_finite()
-    for distribution in distributions(optimizer):
-        finite = distribution.everywhere(keras.ops.cast(finite, "int32"))
+    for synchronizer in synchronizers(optimizer):
+        finite = synchronizer.is_finite_on_all_ranks(keras.ops.cast(finite, "int32"))
     return finite
 
 
@@ -133,7 +133,7 @@ def _plain_variables(optimizer: Any, save_or_load: Callable[[], None]) -> None:
 def _extend_keras() -> None:
     # compile() makes these decisions, and this wrapper, without asking the optimizer.
     scaler = keras.optimizers.LossScaleOptimizer
-    _extend(scaler, "check_finite", _finite_everywhere)
+    _extend(scaler, "check_finite", _check_finite_on_all_ranks)
     _extend(scaler, "save_own_variables", _plain_variables)
     _extend(scaler, "load_own_variables", _plain_variables)
     if _ON_TENSORFLOW:  # "auto" means XLA if there is a GPU, and XLA cannot compile a collective.
@@ -177,7 +177,7 @@ class Version(Keras):
     def is_built(self, optimizer: Any) -> bool:
         return bool(optimizer.built)
 
-    def carry_state(self, optimizer: Any, copy: Any) -> None:
+    def copy_state(self, optimizer: Any, copy: Any) -> None:
         for old, new in ((optimizer, copy), (inner(optimizer), inner(copy))):
             if old.built and old._trainable_variables:
                 self.build(new, old._trainable_variables)

@@ -13,7 +13,7 @@ from horovod._keras.versions import Keras
 _COUNTS = ("Sum", "TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives")
 
 
-class Figure(NamedTuple):
+class LogEntry(NamedTuple):
     """One entry of a rank's logs."""
 
     value: Any
@@ -30,7 +30,7 @@ def _leaves(holder: Any) -> Iterator[Any]:
             yield metric
 
 
-class Phase:
+class MetricsSnapshot:
     """The state of a model's metrics at the end of its training or validation."""
 
     def __init__(self, keras: Keras, model: Any) -> None:
@@ -41,24 +41,24 @@ class Phase:
         count = getattr(self._metrics.get("loss"), "count", None)
         self._rows = 1.0 if count is None else float(keras.read([count])[0])
 
-    def figure(self, name: str, value: Any) -> Figure:
+    def entry(self, name: str, value: Any) -> LogEntry:
         metric, kinds = self._metrics.get(name), self._keras.module.metrics
         if isinstance(metric, tuple(getattr(kinds, kind) for kind in _COUNTS)):
-            return Figure(value, 1.0, None)
+            return LogEntry(value, 1.0, None)
         # The state of a user's metric may be a maximum, and a callback may have changed the value.
         if metric is not None and _is_built_in(metric):
             own = self._result(name, self._states[name])
             if own.shape == value.shape and np.allclose(own, value, 1e-6, 0, equal_nan=True):
-                return Figure(value, self._rows, self._states[name])
-        return Figure(value, self._rows, None)
+                return LogEntry(value, self._rows, self._states[name])
+        return LogEntry(value, self._rows, None)
 
-    def combine(self, name: str, figures: Sequence[Figure]) -> Any:
-        states = [figure.state for figure in figures if figure.state is not None]
-        if len(states) == len(figures):
+    def combine(self, name: str, entries: Sequence[LogEntry]) -> Any:
+        states = [entry.state for entry in entries if entry.state is not None]
+        if len(states) == len(entries):
             return self._result(name, [sum(parts) for parts in zip(*states)])
-        counted = [figure for figure in figures if figure.weight > 0]
-        values = np.array([figure.value for figure in counted or figures], np.float64)
-        return np.average(values, 0, [figure.weight for figure in counted] or None)
+        counted = [entry for entry in entries if entry.weight > 0]
+        values = np.array([entry.value for entry in counted or entries], np.float64)
+        return np.average(values, 0, [entry.weight for entry in counted] or None)
 
     def _result(self, name: str, state: list[Any]) -> Any:
         keras, metric = self._keras, self._metrics[name]

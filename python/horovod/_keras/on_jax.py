@@ -10,10 +10,10 @@ import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 import horovod.jax
-from horovod._keras import replicas
+from horovod._keras import dependent_state
 from horovod._keras.backends import Backend, F
 from horovod._keras.call_stack import keras_frame
-from horovod._variables.trained import Trained, is_exempt
+from horovod._variables.registry import VariableGroup, is_exempt
 from horovod.jax import _errors, _replicas, elastic
 
 
@@ -26,13 +26,13 @@ def _add_up_bits(arrays: list[Any]) -> Any:
     return jax.numpy.array([bits(array).sum(dtype="uint32") for array in arrays], "uint32")
 
 
-class _Trained(Trained):
+class _VariableGroup(VariableGroup):
     def checksums(self, variables: Sequence[Any]) -> list[int]:
         _errors.drain()
         return list(_add_up_bits([variable.value for variable in variables]).tolist())
 
-    def companions(self) -> dict[str, Any]:
-        return replicas.companions(self)
+    def dependent_state(self) -> dict[str, Any]:
+        return dependent_state.find(self)
 
 
 class _Jax(Backend):
@@ -68,12 +68,12 @@ class _Jax(Backend):
             variable.assign(result)
         return None
 
-    def group(self, variables: Sequence[Any]) -> Trained:
-        return _Trained.of(variables)
+    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
+        return _VariableGroup.of(variables)
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         if not in_stateless_scope():
-            self.group(variables).count_step()
+            self.variable_group(variables).count_step()
         elif keras_frame("fit", "train_on_batch") is None:  # jax_fit.py counts the steps of these.
             _replicas.count_step([(v.path, v.value) for v in variables if not is_exempt(v)])
         return []
@@ -85,8 +85,8 @@ class _Jax(Backend):
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         return gradient.todense() if hasattr(gradient, "todense") else gradient
 
-    def forget_steps(self, model: Any) -> None:
-        super().forget_steps(model)
+    def clear_traces(self, model: Any) -> None:
+        super().clear_traces(model)
         jax.clear_caches()
 
     def update_fit_state(self, model: Any) -> None:

@@ -10,11 +10,11 @@ import tensorflow as tf
 import horovod.tensorflow
 from horovod._keras.backends import Backend, F, Reducer
 from horovod._keras.options import Options
-from horovod._variables.trained import Trained
+from horovod._variables.registry import VariableGroup
 from horovod.common.process_sets import global_process_set
 from horovod.tensorflow import _replicas, elastic
 from horovod.tensorflow._reduction import GradientReducer
-from horovod.tensorflow.util import native
+from horovod.tensorflow.util import unwrap_variable
 
 
 class _TensorFlow(Backend):
@@ -51,17 +51,17 @@ class _TensorFlow(Backend):
 
         return tf.cond(condition, lambda: run(then), lambda: run(other))
 
-    def group(self, variables: Sequence[Any]) -> Trained:
-        return _replicas.Trained.of(list(map(native, variables)))
+    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
+        return _replicas.VariableGroup.of(list(map(unwrap_variable, variables)))
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         return _replicas.count_step(variables, global_process_set)
 
-    def stepping(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def stepped_variables(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         return [each for gradient, each in zip(gradients, variables) if gradient is not None]
 
-    def native(self, variable: Any) -> Any:
-        return native(variable)
+    def unwrap(self, variable: Any) -> Any:
+        return unwrap_variable(variable)
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         if not isinstance(gradient, tf.IndexedSlices):

@@ -10,11 +10,11 @@ import torch
 
 import horovod.torch
 from horovod._buckets import cut_into_buckets
-from horovod._keras import replicas
+from horovod._keras import dependent_state
 from horovod._keras.backends import Backend, DenseReducer, F, Reducer
 from horovod._keras.options import Options
 from horovod._keras.torch_buckets import Buckets
-from horovod._variables.trained import Trained
+from horovod._variables.registry import VariableGroup
 from horovod.common import _job
 from horovod.common._operation import CPU
 from horovod.common.elastic import run_fn
@@ -23,7 +23,7 @@ from horovod.torch._backend import uncompiled
 from horovod.torch._edits import checksum
 
 
-def _overlap_pays(param: Any) -> bool:
+def _should_overlap(param: Any) -> bool:
     """The same on all ranks. On one host's CPUs, a reduction would take a core from the pass."""
     job = _job.require()
     return _device.ordinal(param) != CPU or job.local_size < job.size
@@ -76,19 +76,19 @@ class BucketReducer(DenseReducer):
         old, self._buckets = self._buckets, None
         if old is not None and old.is_in_use():
             old.sends_early = False
-            old.discard_round()
-        if _overlap_pays(params[0]):
+            old.discard_step()
+        if _should_overlap(params[0]):
             runs = cut_into_buckets([param.numel() * param.element_size() for param in params])
             if len(runs) > 1:
                 self._buckets = Buckets(params, runs, self._options)
 
 
-class _Trained(Trained):
+class _VariableGroup(VariableGroup):
     def checksums(self, variables: Sequence[Any]) -> list[int]:
         return [checksum([variable.value.detach()]) for variable in variables]
 
-    def companions(self) -> dict[str, Any]:
-        return replicas.companions(self)
+    def dependent_state(self) -> dict[str, Any]:
+        return dependent_state.find(self)
 
 
 class _Torch(Backend):
@@ -127,12 +127,12 @@ class _Torch(Backend):
     ) -> Any:
         return then() if condition else other()
 
-    def group(self, variables: Sequence[Any]) -> Trained:
-        return _Trained.of(variables)
+    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
+        return _VariableGroup.of(variables)
 
     @uncompiled
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
-        self.group(variables).count_step()
+        self.variable_group(variables).count_step()
         return []
 
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:

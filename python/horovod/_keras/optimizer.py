@@ -8,8 +8,8 @@ import types
 import weakref
 from typing import Any
 
-from horovod._keras.distribution import Distributed, Distribution
 from horovod._keras.options import Options, one_or_many
+from horovod._keras.synchronizer import Distributed, Synchronizer
 from horovod._keras.versions import Keras, inner, keras_of
 
 _instances: collections.Counter[type] = collections.Counter()
@@ -22,7 +22,7 @@ def distribute(optimizer: Any, **options: Any) -> Any:
     """
     keras = _keras_of_optimizer(optimizer)
     copy = _fresh_copy(keras, optimizer)
-    keras.carry_state(optimizer, copy)
+    keras.copy_state(optimizer, copy)
     _convert(keras, copy, options)
     return copy
 
@@ -34,7 +34,7 @@ def distribute_in_place(model: Any, **options: Any) -> None:
         raise ValueError("the model's optimizer is distributed already")
     _convert(keras, model.optimizer, options)
     keras.avoid_xla(model)
-    keras.backend.forget_steps(model)
+    keras.backend.clear_traces(model)
 
 
 def _keras_of_optimizer(optimizer: Any) -> Keras:
@@ -54,8 +54,8 @@ def _fresh_copy(keras: Keras, optimizer: Any) -> Any:
     original = inner(optimizer)
     schedule = keras.schedule(original)
     if schedule is not None:
-        stand_in = keras.module.optimizers.schedules.ExponentialDecay(0.0, 1, 1.0)
-        keras.replace_schedule(original, stand_in)
+        placeholder = keras.module.optimizers.schedules.ExponentialDecay(0.0, 1, 1.0)
+        keras.replace_schedule(original, placeholder)
     try:
         config = optimizer.get_config()
     finally:
@@ -95,7 +95,7 @@ def _convert(keras: Keras, optimizer: Any, arguments: dict[str, Any]) -> None:
     keras_accumulates = getattr(target, "gradient_accumulation_steps", None)
     if keras_accumulates and options.backward_passes_per_step > 1:
         raise ValueError("pass backward_passes_per_step or gradient_accumulation_steps, not both")
-    _adopt(target, _subclass(keras, base, options), keras, options)
+    _set_class(target, _subclass(keras, base, options), keras, options)
     if target is not optimizer:
         object.__setattr__(optimizer, "register_local_var", target.register_local_var)
 
@@ -104,9 +104,9 @@ def _subclass(keras: Keras, base: Any, options: Options) -> type:
     """Each optimizer gets a class of its own, so that from_config() knows the options."""
 
     def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.__dict__["_horovod"] = Distribution(keras, options)
+        self.__dict__["_horovod"] = Synchronizer(keras, options)
         base.__init__(self, *args, **kwargs)
-        _adopt(self, kind, keras, options)
+        _set_class(self, kind, keras, options)
 
     members = {"__init__": initialize, "__module__": "horovod._keras", "__doc__": base.__doc__}
     if "_keras_api_names" in vars(base):  # The name under which Keras 2 saves a public class.
@@ -115,12 +115,12 @@ def _subclass(keras: Keras, base: Any, options: Options) -> type:
     return kind
 
 
-def _adopt(optimizer: Any, kind: type, keras: Keras, options: Options) -> None:
-    distribution = optimizer.__dict__["_horovod"] = Distribution(keras, options)
+def _set_class(optimizer: Any, kind: type, keras: Keras, options: Options) -> None:
+    synchronizer = optimizer.__dict__["_horovod"] = Synchronizer(keras, options)
     object.__setattr__(optimizer, "__class__", kind)
     trained = keras.trained_variables(optimizer)
     if trained:
-        distribution.build(optimizer, trained)
+        synchronizer.build(optimizer, trained)
     # A saved model names the plain class, and so loads wherever Keras does. The entry goes with the
     # last instance, or it would keep the layers and variables among the options alive.
     names, name = keras.saved_names(kind.__bases__[1])

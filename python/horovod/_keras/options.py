@@ -82,7 +82,7 @@ def _is_list_of_lists(value: Any) -> bool:
     return isinstance(value, sequences) and all(isinstance(item, sequences) for item in value)
 
 
-def one_or_many(value: Any, kind: Any, complaint: str) -> list[Any]:
+def one_or_many(value: Any, kind: Any, message: str) -> list[Any]:
     """Reads an argument that is None, an instance of `kind`, or an iterable of them."""
     if value is None:
         return []
@@ -90,5 +90,5 @@ def one_or_many(value: Any, kind: Any, complaint: str) -> list[Any]:
         return [value]
     items = list(value) if hasattr(value, "__iter__") else [value]
     if not all(isinstance(item, kind) for item in items):
-        raise ValueError(f"{complaint} or an iterable of them, not {value!r}")
+        raise ValueError(f"{message} or an iterable of them, not {value!r}")
     return items

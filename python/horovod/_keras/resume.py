@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from horovod._keras import variables
 from horovod._keras.call_stack import keras_frame
-from horovod._keras.distribution import take_values_from_fit
+from horovod._keras.synchronizer import sync_jax_state
 from horovod._keras.versions import Keras
 from horovod.common import _job
 from horovod.common.elastic import ObjectState
@@ -89,7 +89,7 @@ class Fit:
             setattr(state, _POSITION, position)
         elif self._snapshot is not None:
             self._keras.backend.drain()
-            take_values_from_fit(self._model)
+            sync_jax_state(self._model)
             self._keras.write(*self._snapshot)
             self._keras.backend.update_fit_state(self._model)
 

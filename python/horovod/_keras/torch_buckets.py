@@ -25,7 +25,7 @@ from horovod.torch import _device, _engine
 from horovod.torch._backend import backend
 
 
-class _Transfer:
+class _BucketAllreduce:
     """One bucket on its way through an allreduce. A missing gradient counts as zeros."""
 
     def __init__(
@@ -42,7 +42,7 @@ class _Transfer:
         how = options.process_set, flags | GROUPED, options.op, 1 / factor, factor
         self._pending = _submit.allreduce(backend, tensors, False, name, *how)
 
-    def carries(self, gradients: list[Any]) -> bool:
+    def has_sent(self, gradients: list[Any]) -> bool:
         return all(
             given is sent and (given is None or given._version == version)
             for given, (sent, version) in zip(gradients, self._sent)
@@ -72,7 +72,7 @@ class Buckets:
         self._lock = threading.Lock()  # Each device has its own thread in a backward pass.
         # By bucket, in this round. They outlast a pass that raises, as other ranks count on them.
         self._arrivals: list[dict[int, int]] = [{} for _ in runs]  # The stream of each gradient.
-        self._transfers: dict[int, _Transfer] = {}
+        self._allreduces: dict[int, _BucketAllreduce] = {}
 
     def is_current(self) -> bool:
         return self._inits == _job.inits
@@ -82,7 +82,7 @@ class Buckets:
 
     def is_in_use(self) -> bool:
         """Whether a rank may have begun a round."""
-        return self.is_current() and (self.sends_early or bool(self._transfers))
+        return self.is_current() and (self.sends_early or bool(self._allreduces))
 
     def send_early(self) -> None:
         """Sends each bucket as soon as a backward pass fills it, until `sends_early` is reset."""
@@ -98,7 +98,7 @@ class Buckets:
         arrivals, run = self._arrivals[number], self._runs[number]
         with self._lock:
             arrivals[index] = 0 if device == CPU else _device.current_stream(device)
-            if len(arrivals) < len(run) or number in self._transfers:
+            if len(arrivals) < len(run) or number in self._allreduces:
                 return
             # Only at the end of the pass has one stream waited for the others.
             if len(set(arrivals.values())) == 1:
@@ -109,34 +109,34 @@ class Buckets:
     def _send(self, number: int, gradients: list[Any], flags: int) -> None:
         params = [self._params[index] for index in self._runs[number]]
         name = f"{self._options.name}.gradients.{number}"
-        self._transfers[number] = _Transfer(gradients, params, name, flags, self._options)
+        self._allreduces[number] = _BucketAllreduce(gradients, params, name, flags, self._options)
 
     def reduce(self, gradients: Sequence[Any]) -> list[Any]:
         """Completes a round. The result is None where no rank has a gradient."""
         try:
-            return self._complete_round(gradients)
+            return self._finish_step(gradients)
         finally:
-            self._transfers.clear()
+            self._allreduces.clear()
             for arrivals in self._arrivals:
                 arrivals.clear()
 
-    def _complete_round(self, gradients: Sequence[Any]) -> list[Any]:
+    def _finish_step(self, gradients: Sequence[Any]) -> list[Any]:
         given = [[gradients[index] for index in run] for run in self._runs]
         for number, bucket in enumerate(given):
-            if number not in self._transfers:
+            if number not in self._allreduces:
                 self._send(number, bucket, WAIT_FOLLOWS)
-        census = self._take_census(
+        mask = self._reduce_mask(
             [gradient is not None for gradient in gradients]
-            + [not self._transfers[number].carries(bucket) for number, bucket in enumerate(given)]
+            + [not self._allreduces[number].has_sent(bucket) for number, bucket in enumerate(given)]
         )
         totals = self._wait_for(range(len(given)))
-        wrong = [number for number in range(len(given)) if census[len(gradients) + number]]
+        wrong = [number for number in range(len(given)) if mask[len(gradients) + number]]
         for number in wrong:
             self._send(number, given[number], WAIT_FOLLOWS)
         totals.update(self._wait_for(wrong))
-        return [totals[index] if census[index] else None for index in range(len(gradients))]
+        return [totals[index] if mask[index] else None for index in range(len(gradients))]
 
-    def _take_census(self, own: list[bool]) -> list[int]:
+    def _reduce_mask(self, own: list[bool]) -> list[int]:
         """Which entries are true on any rank. It is in host memory, so no GPU is waited for.
 
         It has the name of a reduction without buckets, so a rank that runs one gets a mismatch.
@@ -146,14 +146,14 @@ class Buckets:
         return _submit.allreduce(backend, [entries], True, *where, Max).results()[0].tolist()
 
     def _wait_for(self, numbers: Sequence[int]) -> dict[int, Any]:
-        results = wait_for_all(self._transfers[number].results for number in numbers)
+        results = wait_for_all(self._allreduces[number].results for number in numbers)
         return {
             index: total
             for number, totals in zip(numbers, results)
             for index, total in zip(self._runs[number], totals)
         }
 
-    def discard_round(self) -> None:
+    def discard_step(self) -> None:
         self.reduce([None] * len(self._params))
 
 

@@ -13,12 +13,12 @@ from typing import Any, Callable
 
 import keras
 
-from horovod._keras.distribution import Distributed, Distribution
 from horovod._keras.on_torch import BucketReducer
+from horovod._keras.synchronizer import Distributed, Synchronizer
 from horovod._keras.versions import inner
 
 
-def _reducer_of(optimizer: Any) -> tuple[Distribution, BucketReducer] | None:
+def _reducer_of(optimizer: Any) -> tuple[Synchronizer, BucketReducer] | None:
     """None unless each of its passes is reduced, by one distributed optimizer."""
     target = inner(optimizer)
     if not isinstance(target, Distributed) or target._horovod.accumulates:
@@ -61,13 +61,13 @@ def _reduce_before_unscaling(apply: Callable[..., Any]) -> Callable[..., Any]:
         found = _reducer_of(scaler)
         if not found or not found[1].is_overlapping():
             return apply(scaler, grads, trainable_variables)
-        distribution = found[0]
-        reduced = distribution.reduce(grads, trainable_variables)
-        distribution.is_reduced = True
+        synchronizer = found[0]
+        reduced = synchronizer.reduce(grads, trainable_variables)
+        synchronizer.is_reduced = True
         try:
             return apply(scaler, reduced, trainable_variables)
         finally:
-            distribution.is_reduced = False
+            synchronizer.is_reduced = False
 
     return method
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import horovod.numpy as hvd
-from horovod._keras.distribution import distributions
+from horovod._keras.synchronizer import synchronizers
 from horovod._keras.versions import Keras
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 # Variables pass through host memory, this many at a time.
-_BATCH = 32
+_VARIABLES_AT_ONCE = 32
 
 
 def assignable(weights: Iterable[Any]) -> list[Any]:
@@ -31,7 +31,7 @@ def shared_variables(
     variables, private = list(weights), list(local)
     if isinstance(optimizer, keras.optimizer_types):
         variables += keras.state(optimizer, weights)
-        private += [each for part in distributions(optimizer) for each in part.local_variables()]
+        private += [each for part in synchronizers(optimizer) for each in part.local_variables()]
         private += [slot for variable in private for slot in keras.slots(optimizer, variable)]
         private += partial_sums(optimizer)
     excluded = set(map(keras.backend.identify, private))
@@ -39,7 +39,7 @@ def shared_variables(
 
 
 def partial_sums(optimizer: Any) -> list[Any]:
-    return [each for part in distributions(optimizer) for each in part.sums.values()]
+    return [each for part in synchronizers(optimizer) for each in part.sums.values()]
 
 
 def broadcast(
@@ -59,8 +59,8 @@ def broadcast(
         )
     if process_set is global_process_set:
         keras.backend.mark_broadcast(variables)
-    for start in range(0, len(variables), _BATCH):
-        batch = variables[start : start + _BATCH]
+    for start in range(0, len(variables), _VARIABLES_AT_ONCE):
+        batch = variables[start : start + _VARIABLES_AT_ONCE]
         arrays = keras.read(batch)
         for index, (variable, array) in enumerate(zip(batch, arrays), start):
             # By position: Keras numbers its default names by the layers that a process has made.

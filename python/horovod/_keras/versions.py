@@ -38,7 +38,7 @@ class Keras(ABC):
     def is_built(self, optimizer: Any) -> bool: ...
 
     @abstractmethod
-    def carry_state(self, optimizer: Any, copy: Any) -> None:
+    def copy_state(self, optimizer: Any, copy: Any) -> None:
         """Gives a plain optimizer, made from the config of another, the state of that one."""
 
     @abstractmethod

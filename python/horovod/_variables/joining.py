@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import horovod.numpy as hvd
-from horovod._variables import trained
+from horovod._variables import registry
 from horovod.common import _job
 from horovod.common.exceptions import HorovodMismatchError
 
@@ -22,21 +22,21 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in listed if uses[key] == 1}
 
 
-def leaders() -> list[tuple[trained.Trained, int]]:
+def missed_groups() -> list[tuple[registry.VariableGroup, int]]:
     """Collective: what some rank has missed steps of, each with a rank that has missed none."""
-    own = sorted((each.label, each.steps) for each in trained.everything() if each.steps)
+    own = sorted((each.label, each.steps) for each in registry.all_groups() if each.steps)
     try:
         is_even = all(theirs == own for theirs in hvd.allgather_object(own, "join.counts"))
-        return [] if is_even else _find_leaders()
+        return [] if is_even else _find_missed_groups()
     finally:
-        trained.restart_counts()
+        registry.restart_counts()
 
 
-def _find_leaders() -> list[tuple[trained.Trained, int]]:
+def _find_missed_groups() -> list[tuple[registry.VariableGroup, int]]:
     gc.collect()  # Models that the script has dropped must be gone on all ranks alike.
-    own: dict[tuple[str, int], trained.Trained] = {}
+    own: dict[tuple[str, int], registry.VariableGroup] = {}
     uses: Counter[str] = Counter()
-    for each in reversed(trained.everything()):
+    for each in reversed(registry.all_groups()):
         own[each.label, uses[each.label]] = each
         uses[each.label] += 1
     counts = hvd.allgather_object({key: each.steps for key, each in own.items()}, "join.steps")
@@ -45,9 +45,9 @@ def _find_leaders() -> list[tuple[trained.Trained, int]]:
         steps = [theirs.get(key, 0) for theirs in counts]
         if min(steps) == max(steps):
             continue
-        if strangers := [rank for rank, theirs in enumerate(counts) if key not in theirs]:
+        if unknown_to := [rank for rank, theirs in enumerate(counts) if key not in theirs]:
             raise HorovodMismatchError(
-                f"rank {strangers[0]} joined before its first step, so join() cannot find its "
+                f"rank {unknown_to[0]} joined before its first step, so join() cannot find its "
                 "variables, which are now out of date; give every rank at least one batch"
             )
         found.append((own[key], steps.index(max(steps))))
@@ -56,9 +56,9 @@ def _find_leaders() -> list[tuple[trained.Trained, int]]:
 
 def catch_up() -> None:
     """Collective."""
-    for each, root in leaders():
-        own = {f"trained.{i}": v for i, v in enumerate(each.variables) if not trained.is_exempt(v)}
-        own.update(each.companions())
+    for each, root in missed_groups():
+        own = {f"trained.{i}": v for i, v in enumerate(each.variables) if not registry.is_exempt(v)}
+        own.update(each.dependent_state())
         for key in sorted(set(own).intersection(*hvd.allgather_object(list(own), "join.keys"))):
             value = hvd.broadcast(np.array(own[key].numpy()), root, f"join.{key}")
             if hvd.rank() != root:

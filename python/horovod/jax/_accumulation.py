@@ -11,7 +11,7 @@ import numpy as np
 from horovod._variables import partial_sums
 from horovod.common._operation import Adasum
 from horovod.common.process_sets import ProcessSet
-from horovod.jax._primitive import placement
+from horovod.jax._primitive import sharding_of
 
 
 class AccumulationState(NamedTuple):
@@ -27,25 +27,29 @@ class Reduction:
 
     def __init__(self, op: int, process_set: ProcessSet) -> None:
         self.op, self.process_set = op, process_set
-        self.forms: set[Any] = set()
+        self.structures: set[Any] = set()
         _reductions.add(self)
 
-    def note(self, state: AccumulationState) -> AccumulationState:
-        self.forms.add(_form(state))
+    def register(self, state: AccumulationState) -> AccumulationState:
+        self.structures.add(_structure(state))
         return state
 
 
 _reductions: weakref.WeakSet[Reduction] = weakref.WeakSet()
 
 
-def _form(state: AccumulationState) -> Any:
+def _structure(state: AccumulationState) -> Any:
     leaves, structure = jax.tree_util.tree_flatten(state)
     return structure, tuple(map(np.shape, leaves))
 
 
 def _reduction_of(state: AccumulationState) -> Reduction | None:
-    form = _form(state)
-    found = {(each.op, id(each.process_set)): each for each in _reductions if form in each.forms}
+    structure = _structure(state)
+    found = {
+        (each.op, id(each.process_set)): each
+        for each in _reductions
+        if structure in each.structures
+    }
     if len(found) > 1 or any(op == Adasum for op, _ in found):
         raise ValueError(
             "the ranks' partly accumulated gradients cannot be combined, with op=Adasum or when "
@@ -72,7 +76,7 @@ def _map_sums(tree: Any, change: Callable[[list[Any], Reduction], list[Any]]) ->
         structure: Any
         old, structure = jax.tree_util.tree_flatten(state.gradients)
         new = change([np.asarray(each) for each in old], reduction)
-        placed = [jax.device_put(a.astype(b.dtype), placement(b)) for a, b in zip(new, old)]
+        placed = [jax.device_put(a.astype(b.dtype), sharding_of(b)) for a, b in zip(new, old)]
         return state._replace(gradients=structure.unflatten(placed))
 
     return jax.tree_util.tree_map(visit, tree, is_leaf=_is_state)

@@ -42,11 +42,11 @@ class Call(NamedTuple):
         """What the shapes will be if the other members' arrays are shaped like these."""
         if self.kind not in (ALLGATHER, REDUCESCATTER):
             return list(shapes)
-        size, place = set_size(self.process_set), self.process_set.rank() or 0
+        size, group_rank = set_size(self.process_set), self.process_set.rank() or 0
         if self.kind == ALLGATHER:
             rows = self.rows or tuple(shape[0] * size for shape in shapes)
         else:
-            rows = tuple(shape[0] // size + (place < shape[0] % size) for shape in shapes)
+            rows = tuple(shape[0] // size + (group_rank < shape[0] % size) for shape in shapes)
         return [(count, *shape[1:]) for count, shape in zip(rows, shapes)]
 
     def run_on_host(self, arrays: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from jax._src import dispatch
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 
 # The native handler writes this, and so does JAX for an exception in a callback.
-_OURS = re.compile(r"Horovod(Internal|Mismatch)Error: (.*)")
+_OUR_ERROR = re.compile(r"Horovod(Internal|Mismatch)Error: (.*)")
 
 
 def unwrap(error: Exception) -> Exception:
@@ -21,7 +21,7 @@ def unwrap(error: Exception) -> Exception:
         if isinstance(found := unwrap(member), HorovodInternalError):
             return found
     # Depending on the version and the path of dispatch, JAX raises a RuntimeError or a ValueError.
-    match = _OURS.search(str(error)) if isinstance(error, (RuntimeError, ValueError)) else None
+    match = _OUR_ERROR.search(str(error)) if isinstance(error, (RuntimeError, ValueError)) else None
     if match is None or isinstance(error, HorovodInternalError):
         return error
     return (HorovodMismatchError if match[1] == "Mismatch" else HorovodInternalError)(match[2])

@@ -78,10 +78,12 @@ def DistributedOptimizer(
 
     def accumulate(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         how = update, passes, average_aggregated_gradients
-        return _accumulate(*how, gradients, reduction.note(state), params, **extra)
+        return _accumulate(*how, gradients, reduction.register(state), params, **extra)
 
     def init(params: Any) -> Any:
-        return reduction.note(AccumulationState(jnp.int32(0), _zeros(params), inner.init(params)))
+        return reduction.register(
+            AccumulationState(jnp.int32(0), _zeros(params), inner.init(params))
+        )
 
     return optax.GradientTransformationExtraArgs(init, accumulate)
 

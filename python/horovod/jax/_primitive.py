@@ -35,7 +35,7 @@ def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
     return list(_primitive.bind(*arrays, call=call)) if arrays else []
 
 
-def placement(array: Any) -> Any:
+def sharding_of(array: Any) -> Any:
     """Where to put a result so that jitted functions take it for `array`, and do not recompile."""
     return array.sharding if getattr(array, "_committed", False) else None
 
@@ -48,8 +48,8 @@ def _run(*arrays: Any, call: Call) -> list[Any]:
             return list(_compiled(call, arrays))
     _errors.drain()
     results = call.run_on_host([np.asarray(array) for array in arrays])
-    places = [placement(array) for array in arrays] + [None]
-    return [jax.device_put(result, place) for result, place in zip(results, places)]
+    shardings = [sharding_of(array) for array in arrays] + [None]
+    return [jax.device_put(result, sharding) for result, sharding in zip(results, shardings)]
 
 
 _compiled = jax.jit(bind, static_argnums=0)
@@ -89,14 +89,14 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[An
         )
     results = bind(call, primals)
     _lowering.check_rows(call, results, call.result_shapes([np.shape(p) for p in primals]))
-    moving = [
+    nonzero = [
         i
         for i, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     ]
     # With a name of its own, a derivative that one rank omits cannot match that rank's next call.
-    derivative = _select(call, moving)._replace(name=f"{call.name}.derivative")
-    moved = dict(zip(moving, bind(derivative, [tangents[i] for i in moving])))
+    derivative = _select(call, nonzero)._replace(name=f"{call.name}.derivative")
+    moved = dict(zip(nonzero, bind(derivative, [tangents[i] for i in nonzero])))
     return results, [moved[i] if i in moved else _zero_tangent(r) for i, r in enumerate(results)]
 
 

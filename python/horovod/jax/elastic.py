@@ -15,7 +15,7 @@ from horovod.common.elastic._commits import is_newcomer
 from horovod.common.process_sets import global_process_set
 from horovod.jax import _accumulation, _errors
 from horovod.jax._call import Call
-from horovod.jax._primitive import placement
+from horovod.jax._primitive import sharding_of
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
 
@@ -89,7 +89,7 @@ class JaxState(ObjectState):
                     setattr(self, name, change(value))
 
 
-class _Absent(NamedTuple):
+class _ArraySpec(NamedTuple):
     """Stands for an array in a pickle, which would hold two more copies of it."""
 
     shape: tuple[int, ...]
@@ -100,21 +100,21 @@ def _is_plain_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and str(leaf.dtype) in DTYPE_CODES and not leaf.weak_type
 
 
-def _is_mark(node: Any) -> bool:
+def _is_placeholder(node: Any) -> bool:
     """Whether it may stand for an object that is restored in place, and so must stay one list."""
     return type(node) is list and len(node) == 1 and type(node[0]) is str
 
 
 def _broadcast_tree(tree: Any) -> Any:
     """Returns rank 0's tree, whatever the structure of the others'."""
-    own, own_structure = jax.tree_util.tree_flatten(tree, _is_mark)
-    outline = [_Absent(leaf.shape, leaf.dtype) if _is_plain_array(leaf) else leaf for leaf in own]
-    leaves, structure = _objects.broadcast_object((outline, own_structure), 0, "elastic.state")
+    own, own_structure = jax.tree_util.tree_flatten(tree, _is_placeholder)
+    specs = [_ArraySpec(leaf.shape, leaf.dtype) if _is_plain_array(leaf) else leaf for leaf in own]
+    leaves, structure = _objects.broadcast_object((specs, own_structure), 0, "elastic.state")
     is_root, is_alike = _basics.rank() == 0, len(leaves) == len(own)
     call = Call(BROADCAST, "elastic.array", global_process_set)
     for i, leaf in enumerate(leaves):
-        if isinstance(leaf, _Absent):
+        if isinstance(leaf, _ArraySpec):
             [array] = call.run_on_host([own[i] if is_root else np.empty(*leaf)])
-            place = placement(own[i]) if is_alike else None
-            leaves[i] = own[i] if is_root else jax.device_put(array, place)
+            sharding = sharding_of(own[i]) if is_alike else None
+            leaves[i] = own[i] if is_root else jax.device_put(array, sharding)
     return structure.unflatten(leaves)

@@ -92,15 +92,15 @@ class _Averager:
         listed = list(weights.values())
         exempt = {key for each in _of_process_sets for key in each._exempt}
 
-        def write(place: int, value: Any) -> None:
-            for each in listed[place]:
+        def write(index: int, value: Any) -> None:
+            for each in listed[index]:
                 each[...] = value
 
         sums = [
             None if id(first) in exempt else drift.checksum_on_host(first.asnumpy())
             for first, *_ in listed
         ]
-        drift.compare(name, list(weights), sums, lambda place: listed[place][0].asnumpy(), write)
+        drift.compare(name, list(weights), sums, lambda index: listed[index][0].asnumpy(), write)
 
     def average(self, gradients: Sequence[Any], name: str) -> None:
         if not gradients or set_size(self.process_set) == 1 or not self.process_set.included():

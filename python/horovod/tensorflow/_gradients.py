@@ -24,7 +24,7 @@ class _Backward:
             self._prefix + kind, tensors, None, self.ranks, ignore_name_scope, **arguments
         )
 
-    def place(self) -> Any:
+    def group_rank(self) -> Any:
         rank = _nodes.query("HorovodRank")
         return tf.reduce_sum(tf.cast(self.ranks < rank, tf.int32)) if self.ranks else rank
 
@@ -38,8 +38,8 @@ def _allgather(backward: _Backward, grads: list[Any]) -> list[Any]:
     rows = [tf.shape(tensor, tf.int64)[:1] for tensor in backward.op.inputs[: len(grads)]]
     everyone = backward.run("Allgather", rows)
     means = backward.run("Allreduce", grads, reduce_op=Average)
-    place = backward.place()
-    starts = [tf.reduce_sum(counts[:place]) for counts in everyone]
+    group_rank = backward.group_rank()
+    starts = [tf.reduce_sum(counts[:group_rank]) for counts in everyone]
     return [mean[start : start + own[0]] for mean, start, own in zip(means, starts, rows)]
 
 

@@ -9,16 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from horovod import numpy as _arrays
-from horovod._variables import partial_sums, trained
+from horovod._variables import partial_sums, registry
 from horovod.common import _basics
 from horovod.common._operation import Adasum
 from horovod.common.elastic import _in_place
 from horovod.common.elastic._commits import is_newcomer
-from horovod.tensorflow import _cycle
+from horovod.tensorflow import _accumulation
 from horovod.tensorflow.functions import broadcast_variables
 
 # The counter of a Keras 3 optimizer's passes has this attribute: a weak reference to its owner.
-DISTRIBUTION = "_horovod_distribution"
+SYNCHRONIZER = "_horovod_synchronizer"
 
 
 class VariablesHandler:
@@ -29,27 +29,27 @@ class VariablesHandler:
         self._was_reset = False
         self.save()
 
-    def _distributions(self) -> list[Any]:
-        references = [getattr(each, DISTRIBUTION, None) for each in self._listed()]
+    def _synchronizers(self) -> list[Any]:
+        references = [getattr(each, SYNCHRONIZER, None) for each in self._listed()]
         return [found for reference in references if (found := reference and reference())]
 
     def save(self) -> None:
         # The copies are on the host, whose memory is less scarce than a GPU's.
         self._saved = [(each, each.numpy()) for each in self._listed()]
-        self._sizes = [(each, each.job_size) for each in self._distributions()]
+        self._sizes = [(each, each.job_size) for each in self._synchronizers()]
 
     def restore(self) -> None:
         for variable, value in self._saved:
             variable.assign(value)
-        for distribution, size in self._sizes:
-            distribution.job_size = size
+        for synchronizer, size in self._sizes:
+            synchronizer.job_size = size
 
     def sync(self) -> None:
         # A newcomer may not know yet which variables are local, so all of them are sent.
         variables = self._listed()
-        own = [each for each in variables if trained.is_local(each)]
-        for distribution in self._distributions():
-            own += distribution.sums_to_keep(self._was_reset)
+        own = [each for each in variables if registry.is_local(each)]
+        for synchronizer in self._synchronizers():
+            own += synchronizer.sums_to_keep(self._was_reset)
         kept = [(each, each.numpy()) for each in own]
         broadcast_variables(variables, 0)
         for variable, value in kept:
@@ -64,13 +64,13 @@ class VariablesHandler:
             variable.assign(value)
 
     def _combine_ranks(self) -> None:
-        for distribution in self._distributions():
-            distribution.combine_sums()
+        for synchronizer in self._synchronizers():
+            synchronizer.combine_sums()
 
     def _on_reset(self) -> None:
         self._was_reset = True
-        for distribution in self._distributions():
-            distribution.follow_size()
+        for synchronizer in self._synchronizers():
+            synchronizer.rescale_sums()
 
 
 class SessionHandler:
@@ -82,18 +82,20 @@ class SessionHandler:
         self._size: int | None = None  # That of the job whose mean the sums are.
         self.save()
 
-    def _cycles(self) -> list[_cycle.Cycle]:
+    def _accumulators(self) -> list[_accumulation.Accumulator]:
         """Their variables have no value before the first pass, so this gives them one."""
-        cycles = _cycle.cycles_of(self.value.graph)
-        for cycle in cycles:
+        accumulators = _accumulation.accumulators_of(self.value.graph)
+        for accumulator in accumulators:
             try:
-                self.value.run(cycle.variables()[0])
+                self.value.run(accumulator.variables()[0])
             except tf.errors.FailedPreconditionError:
-                self.value.run([each.initializer for each in cycle.variables()])
-        return cycles
+                self.value.run([each.initializer for each in accumulator.variables()])
+        return accumulators
 
     def _all(self) -> list[Any]:
-        return self._listed() + [each for cycle in self._cycles() for each in cycle.variables()]
+        return self._listed() + [
+            each for accumulator in self._accumulators() for each in accumulator.variables()
+        ]
 
     def _write(self, variables: list[Any], values: list[Any]) -> None:
         for variable, value in zip(variables, values):
@@ -113,9 +115,13 @@ class SessionHandler:
         variables = self._all()
         values = [np.require(each, requirements=["C", "W"]) for each in self.value.run(variables)]
         _arrays.broadcast_parameters({f"state.{i}": each for i, each in enumerate(values)}, 0)
-        own = {id(each) for each in variables if trained.is_local(each) and not is_newcomer()}
+        own = {id(each) for each in variables if registry.is_local(each) and not is_newcomer()}
         if not (self._was_reset or is_newcomer()):
-            own.update(id(each) for cycle in self._cycles() for each in cycle.variables()[1:])
+            own.update(
+                id(each)
+                for accumulator in self._accumulators()
+                for each in accumulator.variables()[1:]
+            )
         for variable, value in zip(variables, values):
             if id(variable) not in own:
                 self._write([variable], [value])
@@ -129,17 +135,17 @@ class SessionHandler:
 
     def _combine_ranks(self) -> None:
         self._size = _basics.size()
-        for cycle in self._cycles():
-            (counter, *sums), process_set = cycle.variables(), cycle.reducer.process_set
+        for accumulator in self._accumulators():
+            (counter, *sums), process_set = accumulator.variables(), accumulator.reducer.process_set
             if process_set.included() and self.value.run(counter):
-                if cycle.reducer.op == Adasum:
-                    _cycle.refuse_commit()
+                if accumulator.reducer.op == Adasum:
+                    _accumulation.refuse_commit()
                 self._write(sums, partial_sums.mean(self.value.run(sums), process_set))
 
     def _on_reset(self) -> None:
         old, self._size, self._was_reset = self._size or _basics.size(), _basics.size(), True
-        for cycle in self._cycles():
-            sums, reducer = cycle.variables()[1:], cycle.reducer
+        for accumulator in self._accumulators():
+            sums, reducer = accumulator.variables()[1:], accumulator.reducer
             factor = partial_sums.factor_after_reset(reducer.op, reducer.process_set, old)
             if factor != 1:
                 self._write(sums, [each * factor for each in self.value.run(sums)])

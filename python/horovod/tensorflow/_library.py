@@ -14,9 +14,9 @@ _PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "lib", "libhvd_
 ops: Any = tf.load_op_library(_PATH)
 
 library = ctypes.CDLL(_PATH)
-library.hvd_tensorflow_problem.restype = ctypes.c_char_p
-if _problem := library.hvd_tensorflow_problem():
-    raise ImportError(f"hvdrun cannot use TensorFlow {tf.__version__}: {_problem.decode()}")
+library.hvd_tensorflow_load_error.restype = ctypes.c_char_p
+if _error := library.hvd_tensorflow_load_error():
+    raise ImportError(f"hvdrun cannot use TensorFlow {tf.__version__}: {_error.decode()}")
 
 # If not, a collective holds one of TensorFlow's threads until it ends.
 ASYNCHRONOUS = bool(library.hvd_tensorflow_is_asynchronous())

@@ -15,7 +15,7 @@ from horovod.common import process_sets
 from horovod.common._operation import set_id
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._library import ASYNCHRONOUS, ops
-from horovod.tensorflow.util import native
+from horovod.tensorflow.util import unwrap_variable
 
 # A process set, as graphs keep it: by its ranks, or () for all. Ids change in an elastic reset.
 Ranks = Sequence[int]
@@ -90,7 +90,7 @@ def collective(
 ) -> list[Any]:
     """Returns a result for each tensor, and after an alltoall's also the received splits."""
     grouped = "Grouped" in op_type
-    inputs = [tf.convert_to_tensor(native(tensor)) for tensor in tensors]
+    inputs = [tf.convert_to_tensor(unwrap_variable(tensor)) for tensor in tensors]
     arguments.update(tensors=inputs if grouped else inputs[0], process_set_ranks=ranks)
     eager = tf.executing_eagerly()
     if eager:

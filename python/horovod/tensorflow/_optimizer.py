@@ -12,10 +12,10 @@ from horovod._counts import positive_integer
 from horovod.common._arguments import check_adasum, check_predivide
 from horovod.common._operation import Adasum, Average
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.tensorflow._cycle import Cycle
+from horovod.tensorflow._accumulation import Accumulator
 from horovod.tensorflow._reduction import GradientReducer
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import unconverted
+from horovod.tensorflow.util import no_autograph
 
 Pairs = list[tuple[Any, Any]]
 
@@ -29,7 +29,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         self._track_trackable(optimizer, "optimizer")
         self._reducer = reducer
         self._passes = passes
-        self._cycle = Cycle(passes, reducer)
+        self._accumulator = Accumulator(passes, reducer)
 
     def register_local_var(self, var: Any) -> None:
         """Marks a variable as this rank's own, so that its gradient is not reduced."""
@@ -56,7 +56,7 @@ class _ReducingOptimizer(_Wrapper):
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
         return self._reduce(self._optimizer.compute_gradients(*args, **kwargs))
 
-    @unconverted
+    @no_autograph
     def _reduce(self, pairs: Pairs) -> Pairs:
         gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         with self._reducer.count_step(gradients, variables):
@@ -66,7 +66,7 @@ class _ReducingOptimizer(_Wrapper):
         return [(None if gradient is None else next(results), each) for gradient, each in pairs]
 
     def _accumulate(self, pairs: Pairs) -> list[Any]:
-        """Returns the local sums, which the last pass of a cycle also reduces."""
+        """Returns the local sums, which the last pass of a step also reduces."""
         for gradient, variable in pairs:
             if isinstance(gradient, tf.IndexedSlices) and not self._sparse_as_dense:
                 raise ValueError(
@@ -75,22 +75,22 @@ class _ReducingOptimizer(_Wrapper):
                 )
         gradients = [tf.convert_to_tensor(gradient) for gradient, _ in pairs]
         variables = [variable for _, variable in pairs]
-        keepers = [self._cycle.keeper(variable) for variable in variables]
-        is_first, is_last = self._cycle.advance()
+        buffers = [self._accumulator.buffer_for(variable) for variable in variables]
+        is_first, is_last = self._accumulator.advance()
         sums = tf.cond(
             is_first,
             lambda: gradients,
-            lambda: [keeper + gradient for keeper, gradient in zip(keepers, gradients)],
+            lambda: [buffer + gradient for buffer, gradient in zip(buffers, gradients)],
         )
 
         def finish() -> list[Any]:
             reduced = self._reducer.reduce(sums, variables)
             return [each / self._passes for each in reduced] if self._average_passes else reduced
 
-        with tf.control_dependencies([each.assign(total) for each, total in zip(keepers, sums)]):
+        with tf.control_dependencies([each.assign(total) for each, total in zip(buffers, sums)]):
             return list(tf.cond(tf.identity(is_last), finish, lambda: sums))
 
-    @unconverted
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
@@ -105,7 +105,7 @@ class _ReducingOptimizer(_Wrapper):
             return _after([] if global_step is None else [global_step.assign_add(1)])
 
         with tf.control_dependencies([gradient for gradient, _ in pairs if gradient is not None]):
-            return tf.group(tf.cond(self._cycle.is_complete(), apply, skip), name=name)
+            return tf.group(tf.cond(self._accumulator.is_complete(), apply, skip), name=name)
 
 
 class _AdasumOptimizer(_Wrapper):
@@ -126,7 +126,7 @@ class _AdasumOptimizer(_Wrapper):
     def variables(self) -> Any:
         return [*super().variables(), *self._slots.get(self._SLOT, {}).values()]
 
-    @unconverted
+    @no_autograph
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> Any:
@@ -148,7 +148,7 @@ class _AdasumOptimizer(_Wrapper):
             moves = zip(variables, origins, self._reducer.reduce(deltas, starts))
             return _after([each.assign(origin + delta) for each, origin, delta in moves])
 
-        is_first, is_last = self._cycle.advance()
+        is_first, is_last = self._accumulator.advance()
         with tf.control_dependencies([tf.cond(is_first, remember, lambda: _after([]))]):
             step = self._optimizer.apply_gradients(pairs, global_step)
         with tf.control_dependencies([_after([step])]):

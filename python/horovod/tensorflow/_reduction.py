@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
-from horovod._variables import trained
+from horovod._variables import registry
 from horovod.common._arguments import check_predivide, choose_groups
 from horovod.common._operation import Average, Max, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
@@ -20,9 +20,9 @@ from horovod.tensorflow.util import (
     REDUCED,
     cut_by_size,
     may_resize,
-    native,
+    no_autograph,
     static_bytes,
-    unconverted,
+    unwrap_variable,
 )
 
 # A bucket travels while the backward pass works on the next one.
@@ -37,7 +37,7 @@ class _Taped(NamedTuple):
     is_local: bool
 
 
-class _Item(NamedTuple):
+class _Entry(NamedTuple):
     position: int
     gradient: Any
     variable: Any
@@ -73,8 +73,8 @@ class GradientReducer:
         self._local: dict[int, Any] = {}
 
     def register_local(self, variable: Any) -> None:
-        self._local[id(native(variable))] = native(variable)
-        trained.mark_local(native(variable))
+        self._local[id(unwrap_variable(variable))] = unwrap_variable(variable)
+        registry.mark_local(unwrap_variable(variable))
 
     def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Collective. Returns a context for the operations that a v1 graph runs in this step."""
@@ -83,9 +83,9 @@ class GradientReducer:
         return tf.control_dependencies(operations) if operations else contextlib.nullcontext()
 
     def is_local(self, variable: Any) -> bool:
-        return id(native(variable)) in self._local
+        return id(unwrap_variable(variable)) in self._local
 
-    @unconverted
+    @no_autograph
     def reduce(
         self,
         gradients: Sequence[Any],
@@ -107,74 +107,76 @@ class GradientReducer:
         if not may_resize() and (set_size(process_set) == 1 or not process_set.included()):
             return results
         ranks = _nodes.ranks_of(process_set)
-        items = [
-            _Item(
-                position, each if _is_sparse(each) else tf.convert_to_tensor(each), native(source)
+        entries = [
+            _Entry(
+                position,
+                each if _is_sparse(each) else tf.convert_to_tensor(each),
+                unwrap_variable(source),
             )
             for position, (each, source) in enumerate(zip(results, variables))
             if each is not None and getattr(each, REDUCED, None) != ranks
         ]
-        if not items:
+        if not entries:
             return results
 
-        def exchange() -> list[Any]:
+        def communicate() -> list[Any]:
             if from_tape:
-                return self._exchange(items, use_generic_names)
-            return self._exchange_unless_reduced(items, ranks, may_be_summed)
+                return self._allreduce(entries, use_generic_names)
+            return self._allreduce_unless_reduced(entries, ranks, may_be_summed)
 
         with tf.name_scope("" if use_generic_names else self._name):
             if ranks and may_resize():
                 # A set that the job has become too small for counts as ours, and so fails.
                 included = _nodes.query("HorovodProcessSetIncluded", process_set_ranks=ranks)
-                reduced = _if(tf.not_equal(included, 0), exchange, items)
+                reduced = _if(tf.not_equal(included, 0), communicate, entries)
             else:
-                reduced = exchange()
-        for item, gradient in zip(items, reduced):
-            results[item.position] = gradient
+                reduced = communicate()
+        for entry, gradient in zip(entries, reduced):
+            results[entry.position] = gradient
             setattr(gradient, REDUCED, ranks)
-            if from_tape and isinstance(item.variable, tf.Variable):
-                setattr(item.variable, _TAPED, _Taped(ranks, self.is_local(item.variable)))
+            if from_tape and isinstance(entry.variable, tf.Variable):
+                setattr(entry.variable, _TAPED, _Taped(ranks, self.is_local(entry.variable)))
         return results
 
-    def _exchange_unless_reduced(
-        self, items: list[_Item], ranks: _nodes.Ranks, may_be_summed: bool
+    def _allreduce_unless_reduced(
+        self, entries: list[_Entry], ranks: _nodes.Ranks, may_be_summed: bool
     ) -> list[Any]:
         """A variable's gradient may stem from a distributed tape this time too, or from a plain
         one. Only the values can tell: a reduced gradient is the same on all ranks."""
-        taped, fresh, witnesses = [], [], []
-        for item in items:
-            mark = getattr(item.variable, _TAPED, None)
+        taped, fresh, compared = [], [], []
+        for entry in entries:
+            mark = getattr(entry.variable, _TAPED, None)
             is_taped = mark is not None and mark.ranks == ranks
-            if is_taped or (may_be_summed and not self.is_local(item.variable)):
-                taped.append(item)
+            if is_taped or (may_be_summed and not self.is_local(entry.variable)):
+                taped.append(entry)
                 if not (mark and is_taped and mark.is_local):
-                    witnesses.append(item.gradient)
+                    compared.append(entry.gradient)
             else:
-                fresh.append(item)
-        results = self._exchange(fresh)
-        if witnesses:
-            differ = _differ_between_ranks(witnesses, self.process_set)
-            results += _if(differ, lambda: self._exchange(taped), taped)
+                fresh.append(entry)
+        results = self._allreduce(fresh)
+        if compared:
+            differ = _differ_between_ranks(compared, self.process_set)
+            results += _if(differ, lambda: self._allreduce(taped), taped)
         else:
-            results += [item.gradient for item in taped]
-        by_position = {item.position: result for item, result in zip(fresh + taped, results)}
-        return [by_position[item.position] for item in items]
+            results += [entry.gradient for entry in taped]
+        by_position = {entry.position: result for entry, result in zip(fresh + taped, results)}
+        return [by_position[entry.position] for entry in entries]
 
-    def _exchange(self, items: list[_Item], use_generic_names: bool = False) -> list[Any]:
+    def _allreduce(self, entries: list[_Entry], use_generic_names: bool = False) -> list[Any]:
         results = {}
-        dense: list[_Item] = []
-        sparse: list[_Item] = []
-        for item in items:
-            if not self.is_local(item.variable):
-                (sparse if _is_sparse(item.gradient) else dense).append(item)
+        dense: list[_Entry] = []
+        sparse: list[_Entry] = []
+        for entry in entries:
+            if not self.is_local(entry.variable):
+                (sparse if _is_sparse(entry.gradient) else dense).append(entry)
             elif self._scale_local_gradients:
                 ranks = _nodes.ranks_of(self.process_set)
-                results[item.position] = _sparse.divide_by_size(item.gradient, ranks)
+                results[entry.position] = _sparse.divide_by_size(entry.gradient, ranks)
         for bucket in filter(None, [*self._buckets(dense), sparse]):
             factor = 1.0 if bucket is sparse else self._predivide
-            positions = [item.position for item in bucket]
+            positions = [entry.position for entry in bucket]
             reduced = grouped_allreduce(
-                [item.gradient for item in bucket],
+                [entry.gradient for entry in bucket],
                 device_dense=self._device_dense,
                 device_sparse=self._device_sparse,
                 compression=self._compression,
@@ -186,24 +188,24 @@ class GradientReducer:
                 name=_bucket_name(positions),
             )
             results.update(zip(positions, reduced))
-        return [results.get(item.position, item.gradient) for item in items]
+        return [results.get(entry.position, entry.gradient) for entry in entries]
 
-    def _buckets(self, items: list[_Item]) -> list[list[_Item]]:
+    def _buckets(self, entries: list[_Entry]) -> list[list[_Entry]]:
         if isinstance(self._groups, int):
-            length, longer = divmod(len(items), self._groups)
+            length, longer = divmod(len(entries), self._groups)
             starts = [run * length + min(run, longer) for run in range(self._groups + 1)]
-            return [items[start:end] for start, end in zip(starts, starts[1:])]
+            return [entries[start:end] for start, end in zip(starts, starts[1:])]
         group_of = {id(each): index for index, group in enumerate(self._groups) for each in group}
-        listed: list[list[_Item]] = [[] for _ in self._groups]
+        listed: list[list[_Entry]] = [[] for _ in self._groups]
         sizes = []
-        for index, item in enumerate(items):
-            if id(item.variable) in group_of:
-                listed[group_of[id(item.variable)]].append(item)
+        for index, entry in enumerate(entries):
+            if id(entry.variable) in group_of:
+                listed[group_of[id(entry.variable)]].append(entry)
             else:
                 # A gradient's static shape depends on how a rank traced it. A variable's does not.
-                is_variable = isinstance(item.variable, tf.Variable)
-                sizes.append((index, static_bytes(item.variable) if is_variable else 0))
-        return listed + [[items[i] for i in run] for run in cut_by_size(sizes, _BUCKET_BYTES)]
+                is_variable = isinstance(entry.variable, tf.Variable)
+                sizes.append((index, static_bytes(entry.variable) if is_variable else 0))
+        return listed + [[entries[i] for i in run] for run in cut_by_size(sizes, _BUCKET_BYTES)]
 
 
 def _is_sparse(gradient: Any) -> bool:
@@ -220,7 +222,7 @@ def _checked_groups(groups: Any) -> int | list[list[Any]]:
         raise ValueError(
             f"groups must be a positive integer or a list of lists of variables, not {groups!r}"
         )
-    result = [[native(variable) for variable in group] for group in groups]
+    result = [[unwrap_variable(variable) for variable in group] for group in groups]
     members = list(itertools.chain(*result))
     if not all(map(tf.is_tensor, members)) or len(set(map(id, members))) < len(members):
         raise ValueError("groups must hold variables, and each of them once")
@@ -234,8 +236,8 @@ def _bucket_name(positions: list[int]) -> str:
     return f"grad_{positions[0]}{''.join(gaps)}"
 
 
-def _if(condition: Any, exchange: Callable[[], list[Any]], items: list[_Item]) -> list[Any]:
-    return list(tf.cond(condition, exchange, lambda: [item.gradient for item in items]))
+def _if(condition: Any, communicate: Callable[[], list[Any]], entries: list[_Entry]) -> list[Any]:
+    return list(tf.cond(condition, communicate, lambda: [entry.gradient for entry in entries]))
 
 
 def _differ_between_ranks(gradients: list[Any], process_set: ProcessSet) -> Any:
@@ -243,8 +245,8 @@ def _differ_between_ranks(gradients: list[Any], process_set: ProcessSet) -> Any:
     for gradient in gradients:
         parts += [gradient.values, gradient.indices] if _is_sparse(gradient) else [gradient]
     with tf.device("/cpu:0"):
-        prints = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
-        own = tf.bitcast(tf.fingerprint(prints), tf.int64)
+        fingerprints = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
+        own = tf.bitcast(tf.fingerprint(fingerprints), tf.int64)
         # An allreduce, since ranks that have joined take part in nothing else.
         both = tf.concat([own, tf.bitwise.invert(own)], 0)
         extremes = allreduce(both, op=Max, name="fingerprint", process_set=process_set)

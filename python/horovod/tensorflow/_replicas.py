@@ -13,14 +13,14 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from horovod._variables import drift, joining, trained
+from horovod._variables import drift, joining, registry
 from horovod._variables.step_counter import StepCounter
 from horovod.common import _job, _replicas
 from horovod.common._operation import Sum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _library, _nodes
-from horovod.tensorflow.util import may_resize, native, unconverted
+from horovod.tensorflow.util import may_resize, no_autograph, unwrap_variable
 
 _INTEGERS = {2: tf.int16, 4: tf.int32, 8: tf.int32, 16: tf.int32}
 # A v1 graph compares this many elements of each variable, which keeps the copy from a GPU short.
@@ -29,7 +29,7 @@ _SAMPLES = 4096
 _REDUCTIONS = "_horovod_reductions"
 
 
-class Trained(StepCounter, trained.Trained):
+class VariableGroup(StepCounter, registry.VariableGroup):
     library = _library.library
 
     def __init__(self, variables: Sequence[Any]) -> None:
@@ -49,10 +49,10 @@ class Trained(StepCounter, trained.Trained):
                 )
         return [int(each) % (1 << 8 * min(v.dtype.size, 4)) for each, v in zip(sums, variables)]
 
-    def companions(self) -> dict[str, Any]:
+    def dependent_state(self) -> dict[str, Any]:
         found = joining.unique(_v1_optimizer_state(self.variables))
         if "keras" in sys.modules or "tf_keras" in sys.modules:
-            found.update(importlib.import_module("horovod._keras.replicas").companions(self))
+            found.update(importlib.import_module("horovod._keras.dependent_state").find(self))
         return found
 
 
@@ -60,26 +60,26 @@ def _v1_optimizer_state(variables: list[Any]) -> Iterator[tuple[str, Any]]:
     for each in gc.get_objects():
         if issubclass(type(each), tf.compat.v1.train.Optimizer):
             slots = [
-                (f"{place}.{name}", slot)
+                (f"{index}.{name}", slot)
                 for name in each.get_slot_names()
-                for place, variable in enumerate(variables)
+                for index, variable in enumerate(variables)
                 if (slot := each.get_slot(variable, name)) is not None
-                and not trained.is_exempt(variable)
+                and not registry.is_exempt(variable)
             ]
             others = [(name, slot) for (name, _), slot in each._non_slot_dict.items() if slots]
             yield from ((f"{each.get_name()}.{key}", slot) for key, slot in slots + others)
 
 
-@unconverted
+@no_autograph
 def count_step(sources: Sequence[Any], process_set: ProcessSet) -> list[Any]:
     """Collective. Returns the operations that a v1 graph has to run in each step."""
-    variables = [each for each in map(native, sources) if isinstance(each, tf.Variable)]
+    variables = [each for each in map(unwrap_variable, sources) if isinstance(each, tf.Variable)]
     if process_set is not global_process_set:
-        trained.mark_in_process_set(variables)
+        registry.mark_in_process_set(variables)
         return []
     if not variables or not (may_resize() or _job.require().size > 1) or _nodes.is_under_xla():
         return []
-    group = Trained.of(variables)
+    group = VariableGroup.of(variables)
     if tf.executing_eagerly():
         group.count_step()
         return []
@@ -93,15 +93,15 @@ def count_step(sources: Sequence[Any], process_set: ProcessSet) -> list[Any]:
     return [checked] if is_v1 else []
 
 
-def _function_check(group: Trained) -> Any:
+def _function_check(group: VariableGroup) -> Any:
     # TensorFlow orders a branch that reads the variables between their assignments.
     reads = [tf.raw_ops.VariableShape(input=each.handle) for each in group.variables]
     with tf.control_dependencies(reads):
-        tf.py_function(unconverted(lambda: group.check_if_due()), [], [])
+        tf.py_function(no_autograph(lambda: group.check_if_due()), [], [])
     return tf.constant(True)
 
 
-def _session_check(group: Trained) -> Callable[[], Any]:
+def _session_check(group: VariableGroup) -> Callable[[], Any]:
     """The reduction waits for the check, so its update cannot change a variable meanwhile.
 
     That of a second reduction in the same run could, so a variable with two is left out.
@@ -118,7 +118,7 @@ def _session_check(group: Trained) -> Callable[[], Any]:
                 sample if group.must_be_equal(each) and getattr(each, _REDUCTIONS) == 1 else None
                 for each, sample in zip(variables, samples)
             ]
-            names = list(map(trained.name_of, variables))
+            names = list(map(registry.name_of, variables))
             drift.compare_samples(group.label, names, compared, group.steps)
         return np.True_
 
@@ -133,7 +133,7 @@ def _session_check(group: Trained) -> Callable[[], Any]:
 def after_join(last: Any) -> Any:
     """Returns the result of a join, once the ranks have caught up."""
 
-    @unconverted
+    @no_autograph
     def catch_up() -> None:
         _job.reunions += 1
         for callback in _job.after_join:
@@ -155,13 +155,13 @@ def _catch_up_in_session() -> Any:
     """Only the graph can assign its variables, and only an allreduce can have a variable root."""
     graph = tf.compat.v1.get_default_graph()
 
-    def in_graph(group: trained.Trained) -> bool:
+    def in_graph(group: registry.VariableGroup) -> bool:
         return all(_graph_of(variable) is graph for variable in group.variables)
 
-    groups = list(filter(in_graph, trained.everything()))
+    groups = list(filter(in_graph, registry.all_groups()))
 
     def find_root() -> Any:
-        roots = {group: root for group, root in joining.leaders() if in_graph(group)}
+        roots = {group: root for group, root in joining.missed_groups() if in_graph(group)}
         if not set(roots).issubset(groups):
             raise HorovodMismatchError(
                 "this join was created before the training op, so it cannot update the ranks that "
@@ -203,7 +203,7 @@ def _shared_globals(reduced: set[int]) -> list[Any]:
     own = tuple(
         f"{each.op.name}/"
         for each in tf.compat.v1.trainable_variables()
-        if id(each) not in reduced or trained.is_exempt(each)
+        if id(each) not in reduced or registry.is_exempt(each)
     )
     return [
         each

@@ -25,11 +25,11 @@ def _is_narrow(dtype: Any) -> bool:
 
 def _merge(slices: Any, divisor: Any) -> Any:
     """Adds up the rows of each index and divides them, in a wider type."""
-    indices, places = tf.unique(slices.indices)
+    indices, segments = tf.unique(slices.indices)
     dtype = slices.values.dtype
 
     def add_up(values: Any) -> Any:
-        return tf.math.unsorted_segment_sum(values, places, tf.size(indices))
+        return tf.math.unsorted_segment_sum(values, segments, tf.size(indices))
 
     wide = tf.uint64 if dtype == tf.uint64 else tf.int64 if dtype.is_integer else tf.float32
     values, divisor = tf.cast(slices.values, wide), tf.cast(divisor, wide)

@@ -12,7 +12,7 @@ from horovod.common._operation import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._reduction import GradientReducer
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import unconverted
+from horovod.tensorflow.util import no_autograph
 
 Pairs = list[tuple[Any, Any]]
 
@@ -27,7 +27,7 @@ class _DistributedTape:
         """Marks a variable as this rank's own, so that its gradient is not reduced."""
         self._reducer.register_local(source)
 
-    @unconverted
+    @no_autograph
     def gradient(
         self,
         target: Any,
@@ -48,7 +48,7 @@ class _DistributedTape:
             return reduced
         return tf.nest.pack_sequence_as(sources, reduced)
 
-    @unconverted
+    @no_autograph
     def get_local_and_global_gradients(
         self,
         target: Any,
@@ -66,12 +66,12 @@ class _DistributedTape:
 
     # The base class would call gradient() for each element, and vectorise that.
 
-    @unconverted
+    @no_autograph
     def jacobian(self, *args: Any, **kwargs: Any) -> Any:
         """This rank's own: it is not reduced."""
         return self._local_tape.jacobian(*args, **kwargs)
 
-    @unconverted
+    @no_autograph
     def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
         """This rank's own: it is not reduced."""
         return self._local_tape.batch_jacobian(*args, **kwargs)
@@ -84,7 +84,7 @@ def _distributed_class(base: type) -> type:
     return type(base.__name__, (_DistributedTape, base), {})
 
 
-@unconverted
+@no_autograph
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
@@ -121,7 +121,7 @@ def DistributedGradientTape(
     return tape
 
 
-@unconverted
+@no_autograph
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

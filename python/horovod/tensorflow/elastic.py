@@ -11,17 +11,17 @@ import tensorflow as tf
 
 from horovod.common.elastic import ObjectState, _in_place, run_fn
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
-from horovod.tensorflow import _cycle, _handlers, _retracing  # noqa: F401
-from horovod.tensorflow.util import F, native
+from horovod.tensorflow import _accumulation, _handlers, _retracing  # noqa: F401
+from horovod.tensorflow.util import F, unwrap_variable
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 
 # What our kernels say, and what tf.py_function makes of an exception of ours.
-_OURS = re.compile(r"Horovod(\w+ failed|InternalError|MismatchError): (.*)")
+_OUR_ERROR = re.compile(r"Horovod(\w+ failed|InternalError|MismatchError): (.*)")
 
 
-def _unwrap(error: Exception) -> Exception:
-    found = _OURS.search(error.message) if isinstance(error, tf.errors.OpError) else None
+def _unwrap_error(error: Exception) -> Exception:
+    found = _OUR_ERROR.search(error.message) if isinstance(error, tf.errors.OpError) else None
     if found is None:
         return error
     if isinstance(error, tf.errors.FailedPreconditionError) or found[1] == "MismatchError":
@@ -31,7 +31,7 @@ def _unwrap(error: Exception) -> Exception:
 
 def run(func: F) -> F:
     """Makes `func(state, ...)` start again, with the job's state, when ranks come or go."""
-    return run_fn(func, unwrap=_unwrap)
+    return run_fn(func, unwrap=_unwrap_error)
 
 
 class TensorFlowState(ObjectState):
@@ -51,7 +51,9 @@ class TensorFlowState(ObjectState):
             raise ValueError("in a graph, TensorFlowState needs `session` or a default session")
         self.session: Any = session
         self._are_global = variables is None
-        self.variables = [native(variable) for variable in (() if variables is None else variables)]
+        self.variables = [
+            unwrap_variable(variable) for variable in (() if variables is None else variables)
+        ]
         for variable in self.variables:
             if not isinstance(variable, tf.Variable):
                 raise ValueError(f"`variables` must hold variables, not {type(variable).__name__}")
@@ -64,17 +66,17 @@ class TensorFlowState(ObjectState):
 
     def restore(self) -> None:
         super().restore()
-        _cycle.restart_eager_cycles()
+        _accumulation.restart_eager_counters()
 
     def sync(self) -> None:
         super().sync()
-        _cycle.restart_eager_cycles()
+        _accumulation.restart_eager_counters()
         if not self._in_recovery:
             self._save_verified()
 
     def _combine_ranks(self) -> None:
-        if self.session is None and _cycle.has_unfinished_eager_cycle():
-            _cycle.refuse_commit()
+        if self.session is None and _accumulation.has_unfinished_eager_step():
+            _accumulation.refuse_commit()
         super()._combine_ranks()
 
     def _committed_arrays(self) -> list[Any]:
@@ -91,7 +93,7 @@ class TensorFlowState(ObjectState):
             self.variables = self.session.graph.get_collection(
                 tf.compat.v1.GraphKeys.GLOBAL_VARIABLES
             )
-        return [native(variable) for variable in self.variables]
+        return [unwrap_variable(variable) for variable in self.variables]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from horovod.common import _objects
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow.mpi_ops import broadcast_
-from horovod.tensorflow.util import cut_by_size, native, static_bytes, unconverted
+from horovod.tensorflow.util import cut_by_size, no_autograph, static_bytes, unwrap_variable
 
 __all__ = [
     "allgather_object",
@@ -25,7 +25,7 @@ __all__ = [
 _BYTES_AT_ONCE = 64 << 20
 
 
-@unconverted
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -33,7 +33,7 @@ def broadcast_variables(
     inplace: bool = False,
 ) -> Any:
     """Gives the variables the values of `root_rank`: at once, or in a graph by the op returned."""
-    variables = [native(variable) for variable in variables]
+    variables = [unwrap_variable(variable) for variable in variables]
     sizes = [static_bytes(each) if isinstance(each, tf.Variable) else 0 for each in variables]
     done: list[Any] = []
     for run in cut_by_size(enumerate(sizes), _BYTES_AT_ONCE):
@@ -56,7 +56,7 @@ def broadcast_global_variables(root_rank: int) -> Any:
 # Objects go to the runtime directly, so these need no session and add nothing to a graph.
 
 
-@unconverted
+@no_autograph
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,
@@ -80,7 +80,7 @@ def broadcast_object_fn(
     )
 
 
-@unconverted
+@no_autograph
 def allgather_object(
     obj: Any,
     session: Any = None,

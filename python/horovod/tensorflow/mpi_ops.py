@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from horovod._variables import summed, trained
+from horovod._variables import registry, summed
 from horovod.common._arguments import check_adasum
 from horovod.common._basics import *  # noqa: F403
 from horovod.common._basics import __all__ as _basic_names
@@ -16,7 +16,7 @@ from horovod.common._operation import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import _gradients, _nodes, _replicas, _sparse
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import REDUCED, native, on_device, unconverted
+from horovod.tensorflow.util import REDUCED, no_autograph, on_device, unwrap_variable
 
 __all__ = [
     "allgather",
@@ -53,7 +53,7 @@ def _reduce(
 ) -> list[Any]:
     check_adasum(op, process_set)
     with on_device(device):
-        pairs = [compression.compress(native(tensor)) for tensor in tensors]
+        pairs = [compression.compress(unwrap_variable(tensor)) for tensor in tensors]
         results = _nodes.collective(
             op_type,
             [tensor for tensor, _ in pairs],
@@ -86,7 +86,7 @@ def _size(tensor: Any) -> int | None:
     return None if isinstance(tensor, tf.IndexedSlices) else tensor.shape.num_elements()
 
 
-def _marked(results: list[Any], op: int, process_set: ProcessSet) -> list[Any]:
+def _mark_reduced(results: list[Any], op: int, process_set: ProcessSet) -> list[Any]:
     """An optimizer that is given these does not reduce them again."""
     summed.record(op, process_set, map(_size, results))
     ranks = _nodes.ranks_of(process_set)
@@ -95,7 +95,7 @@ def _marked(results: list[Any], op: int, process_set: ProcessSet) -> list[Any]:
     return results
 
 
-@unconverted
+@no_autograph
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -117,10 +117,10 @@ def allreduce(
         results = _reduce_slices([tensor], device_sparse, *how)
     else:
         results = _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)
-    return _marked(results, op, process_set)[0]
+    return _mark_reduced(results, op, process_set)[0]
 
 
-@unconverted
+@no_autograph
 def grouped_allreduce(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -145,11 +145,14 @@ def grouped_allreduce(
         slices = _reduce_slices(slices, device_sparse, *how)
     if dense:
         dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, *how)
-    results = iter(_marked(dense, op, process_set)), iter(_marked(slices, op, process_set))
+    results = (
+        iter(_mark_reduced(dense, op, process_set)),
+        iter(_mark_reduced(slices, op, process_set)),
+    )
     return [next(results[isinstance(tensor, tf.IndexedSlices)]) for tensor in tensors]
 
 
-@unconverted
+@no_autograph
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -161,7 +164,7 @@ def allgather(
     return _nodes.collective("HorovodAllgather", [tensor], name, ranks, ignore_name_scope)[0]
 
 
-@unconverted
+@no_autograph
 def grouped_allgather(
     tensors: Iterable[Any],
     name: str | None = None,
@@ -175,7 +178,7 @@ def grouped_allgather(
     return _nodes.collective("HorovodGroupedAllgather", tensors, name, ranks, ignore_name_scope)
 
 
-@unconverted
+@no_autograph
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -190,7 +193,7 @@ def broadcast(
     )[0]
 
 
-@unconverted
+@no_autograph
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -198,14 +201,14 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Overwrites the variables with those of `root_rank`, and returns their new values."""
-    variables = [native(variable) for variable in variables]
+    variables = [unwrap_variable(variable) for variable in variables]
     for variable in variables:
         if not isinstance(variable, tf.Variable):
             raise ValueError(f"only variables can be overwritten, not {type(variable).__name__}")
     if not variables:
         return []
     if process_set is global_process_set:
-        trained.mark_broadcast(variables)
+        registry.mark_broadcast(variables)
     values = _nodes.collective(
         "HorovodGroupedBroadcast",
         variables,
@@ -222,7 +225,7 @@ def broadcast_(
         return list(tf.identity_n(values))
 
 
-@unconverted
+@no_autograph
 def alltoall(
     tensor: Any,
     splits: Any = None,
@@ -244,7 +247,7 @@ def alltoall(
     return output if splits is None else (output, received_splits)
 
 
-@unconverted
+@no_autograph
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -261,7 +264,7 @@ def reducescatter(
     return _reduce("HorovodReducescatter", [tensor], device_dense, compression, *how)[0]
 
 
-@unconverted
+@no_autograph
 def grouped_reducescatter(
     tensors: Iterable[Any],
     device_dense: str = "",
@@ -279,7 +282,7 @@ def grouped_reducescatter(
     return _reduce("HorovodGroupedReducescatter", tensors, device_dense, compression, *how)
 
 
-@unconverted
+@no_autograph
 def join(device: int = -1) -> Any:
     """Takes part in the others' allreduces until all ranks have joined; returns the last.
 
@@ -296,31 +299,31 @@ def _query_set(op_type: str, process_set_id: int, name: str | None) -> Any:
     return _nodes.query(op_type, name, process_set_id=process_set_id, process_set_ranks=ranks)
 
 
-@unconverted
+@no_autograph
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The size of a process set when the op runs, which follows an elastic job's resets."""
     return _query_set("HorovodSize", process_set_id, name)
 
 
-@unconverted
+@no_autograph
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """1 if this rank is a member when the op runs, else 0; -1 before init(), -3 for no such set."""
     return _query_set("HorovodProcessSetIncluded", process_set_id, name)
 
 
-@unconverted
+@no_autograph
 def local_size_op(name: str | None = None) -> Any:
     """local_size() when the op runs."""
     return _nodes.query("HorovodLocalSize", name)
 
 
-@unconverted
+@no_autograph
 def rank_op(name: str | None = None) -> Any:
     """rank() when the op runs."""
     return _nodes.query("HorovodRank", name)
 
 
-@unconverted
+@no_autograph
 def local_rank_op(name: str | None = None) -> Any:
     """local_rank() when the op runs."""
     return _nodes.query("HorovodLocalRank", name)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from horovod.common import _job
 from horovod.common._operation import Sum
 from horovod.tensorflow.mpi_ops import allreduce
-from horovod.tensorflow.util import may_resize, unconverted
+from horovod.tensorflow.util import may_resize, no_autograph
 
 __all__ = ["SyncBatchNormalization"]
 
@@ -28,7 +28,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):  # type: ignor
         # Makes Keras 3 leave XLA off where its compile() has the choice.
         self.supports_jit = False
 
-    @unconverted
+    @no_autograph
     def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         mean, variance = super()._moments(inputs, *args, **kwargs)
         if not may_resize() and _job.require().size == 1:

@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 REDUCED = "_horovod_reduced_over"
 
 
-def unconverted(function: F) -> F:
+def no_autograph(function: F) -> F:
     """Keeps AutoGraph from rewriting the function and its callees, which is slow and needless."""
     return cast(F, tf.autograph.experimental.do_not_convert(function))
 
@@ -32,7 +32,7 @@ def may_resize() -> bool:
     return not tf.executing_eagerly() and _job.flag("HOROVOD_ELASTIC")
 
 
-def native(variable: Any) -> Any:
+def unwrap_variable(variable: Any) -> Any:
     """The tf.Variable inside a variable of Keras 3. Anything else is returned as it is."""
     inner = None if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
     return inner if isinstance(inner, tf.Variable) else variable

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from horovod.tensorflow._reduction import GradientReducer
 
-# A v1 graph outlives the optimizer that built it, so it keeps its cycles in this attribute.
-_CYCLES = "_horovod_cycles"
+# A v1 graph outlives the optimizer that built it, so it keeps its accumulators in this attribute.
+_ACCUMULATORS = "_horovod_accumulators"
 _eager_counters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class Cycle:
+class Accumulator:
     """Its variables are neither global nor local, and initialise themselves. So scripts need not
     know of them, and checkpoints are the same with and without accumulation."""
 
@@ -22,10 +22,10 @@ class Cycle:
         self._passes, self.reducer = passes, reducer
         self._counter: Any = None
         # By the id of a model's variable, which the first of each pair keeps in use.
-        self._kept: dict[int, tuple[Any, Any]] = {}
+        self._buffers: dict[int, tuple[Any, Any]] = {}
 
     def advance(self) -> tuple[Any, Any]:
-        """Counts a pass. Returns whether it is the first of its cycle, and whether the last."""
+        """Counts a pass. Returns whether it is the first of its step, and whether the last."""
         if self._counter is None:
             self._counter = _make_counter(self)
         counter = self._counter
@@ -38,23 +38,23 @@ class Cycle:
             return tf.equal(done, 0), tf.equal(done, self._passes - 1)
 
     def is_complete(self) -> Any:
-        """Whether the latest pass was the last of its cycle."""
+        """Whether the latest pass was the last of its step."""
         if self._counter is None:
             raise ValueError(
                 "with backward_passes_per_step, use this optimizer's compute_gradients"
             )
         return tf.equal(self._counter.read_value(), 0)
 
-    def keeper(self, variable: Any) -> Any:
+    def buffer_for(self, variable: Any) -> Any:
         """A variable like that one, which each first pass must assign before it is read."""
-        if id(variable) not in self._kept:
+        if id(variable) not in self._buffers:
             like = _hidden_variable(variable.shape, variable.dtype.base_dtype, variable.device)
-            self._kept[id(variable)] = variable, like
-        return self._kept[id(variable)][1]
+            self._buffers[id(variable)] = variable, like
+        return self._buffers[id(variable)][1]
 
     def variables(self) -> list[Any]:
         """The counter, and then the sums of the variables that the ranks share."""
-        kept = self._kept.values()
+        kept = self._buffers.values()
         return [self._counter, *(like for each, like in kept if not self.reducer.is_local(each))]
 
 
@@ -65,17 +65,17 @@ def _hidden_variable(shape: Any, dtype: Any, device: str) -> Any:
         )
 
 
-def _make_counter(cycle: Cycle) -> Any:
+def _make_counter(accumulator: Accumulator) -> Any:
     counter = _hidden_variable([], tf.int64, "")
     if tf.compat.v1.executing_eagerly_outside_functions():
         _eager_counters[id(counter)] = counter
     else:
-        setattr(counter.graph, _CYCLES, [*cycles_of(counter.graph), cycle])
+        setattr(counter.graph, _ACCUMULATORS, [*accumulators_of(counter.graph), accumulator])
     return counter
 
 
-def cycles_of(graph: Any) -> list[Cycle]:
-    return list(getattr(graph, _CYCLES, ()))
+def accumulators_of(graph: Any) -> list[Accumulator]:
+    return list(getattr(graph, _ACCUMULATORS, ()))
 
 
 def refuse_commit() -> NoReturn:
@@ -85,11 +85,11 @@ def refuse_commit() -> NoReturn:
     )
 
 
-def has_unfinished_eager_cycle() -> bool:
+def has_unfinished_eager_step() -> bool:
     return any(counter.numpy() for counter in list(_eager_counters.values()))
 
 
-def restart_eager_cycles() -> None:
+def restart_eager_counters() -> None:
     """No state holds these, and in an elastic job all ranks must reduce on the same pass."""
     for counter in list(_eager_counters.values()):
         counter.assign(0)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import horovod.numpy as hvd
 from horovod._keras.options import Options, one_or_many
-from horovod._variables import partial_sums, summed, trained
+from horovod._variables import partial_sums, registry, summed
 from horovod.common import _job, _replicas
 from horovod.common._operation import Max, Min, Sum
 from horovod.common.elastic._commits import is_newcomer
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from horovod._keras.versions import Keras
 
 
-def overwrites(variable: Any) -> bool:
+def is_overwritten(variable: Any) -> bool:
     """Whether its "gradient" is its next value, as for the scales of float8 training.
 
     Those follow the largest magnitude seen, so they combine by their maximum.
@@ -28,13 +28,13 @@ def overwrites(variable: Any) -> bool:
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
-def take_values_from_fit(model: Any) -> None:
+def sync_jax_state(model: Any) -> None:
     """On JAX, fit() keeps the values of the variables to itself until it is asked."""
     for name in ("state_sync", "jax_state_sync"):
         getattr(model, name, lambda: None)()
 
 
-class Distribution:
+class Synchronizer:
     """A plain object, so that no checkpoint follows the optimizer's reference to it."""
 
     def __init__(self, keras: Keras, options: Options) -> None:
@@ -53,22 +53,22 @@ class Distribution:
         # The size of the job at the last commit, which made the sums the mean of its ranks'.
         self.job_size: int | None = None
         # What counts this optimizer's steps, and the same for the latest one of JAX's fit().
-        self.groups: weakref.WeakSet[trained.Trained] = weakref.WeakSet()
-        self._traced: trained.Trained | None = None
+        self.variable_groups: weakref.WeakSet[registry.VariableGroup] = weakref.WeakSet()
+        self._fit_group: registry.VariableGroup | None = None
         # The script's summed elements at the last step, and whether they ever covered a step's.
         self._summed = summed.elements[options.process_set]
         self._script_sums = False
         # For Keras 3: whether apply() has been reached, and whether variables are being saved.
-        self.reached = False
-        self.saving = False
+        self.has_reached_apply = False
+        self.is_saving = False
         # For Keras 3: whether the gradients were reduced before a LossScaleOptimizer got them.
         self.is_reduced = False
         # For Keras 2: the graph that last computed reduced gradients, and the ids of the variables.
         self.computed: tuple[Any, set[int]] | None = None
 
     def register_local(self, variable: Any) -> None:
-        complaint = "register_local_var() takes a variable"
-        for each in one_or_many(variable, self._keras.variable_types, complaint):
+        message = "register_local_var() takes a variable"
+        for each in one_or_many(variable, self._keras.variable_types, message):
             self._local[self._backend.identify(each)] = each
             self.reducer.register_local(each)
 
@@ -85,14 +85,14 @@ class Distribution:
         if self.is_reduced or self.options.steps_alone():
             return results
         self.local_variables()
-        ordinary = [i for i, variable in enumerate(variables) if not overwrites(variable)]
+        ordinary = [i for i, variable in enumerate(variables) if not is_overwritten(variable)]
         reduced = self._reduce_once(
             [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **how
         )
         maximal = [
             i
             for i, variable in enumerate(variables)
-            if overwrites(variable)
+            if is_overwritten(variable)
             and gradients[i] is not None
             and self._backend.identify(variable) not in self._local
         ]
@@ -109,7 +109,11 @@ class Distribution:
         backend, process_set = self._backend, self.options.process_set
         total = summed.elements[process_set]
         if total > self._summed and not self._script_sums:
-            shared = [v for v in backend.stepping(gradients, variables) if not backend.is_local(v)]
+            shared = [
+                v
+                for v in backend.stepped_variables(gradients, variables)
+                if not backend.is_local(v)
+            ]
             self._script_sums = total - self._summed >= sum(math.prod(v.shape) for v in shared)
         reduced = self.reducer.reduce(gradients, variables, may_be_summed=self._script_sums, **how)
         self._summed = summed.elements[process_set] = total  # The reducer's own sums do not count.
@@ -118,24 +122,24 @@ class Distribution:
     def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Collective. Returns a context for the operations that a v1 graph runs in this step."""
         backend, operations = self._backend, []
-        stepping = backend.stepping(gradients, variables)
+        stepped = backend.stepped_variables(gradients, variables)
         if self.options.process_set is not global_process_set:
-            trained.mark_in_process_set(map(backend.native, stepping))
-        elif stepping and self.options.communicates():
+            registry.mark_in_process_set(map(backend.unwrap, stepped))
+        elif stepped and self.options.communicates():
             self.local_variables()
-            self._traced = backend.group(stepping)
-            self.groups.add(self._traced)
-            operations = backend.count_step(stepping)
+            self._fit_group = backend.variable_group(stepped)
+            self.variable_groups.add(self._fit_group)
+            operations = backend.count_step(stepped)
         return backend.after(operations)
 
     def count_batch(self, model: Any) -> None:
         """Collective: counts a step that JAX has compiled."""
-        if self._traced is not None and self.options.communicates():
-            if _replicas.is_due(self._traced.steps + 1):
-                take_values_from_fit(model)
-            self._traced.count_step()
+        if self._fit_group is not None and self.options.communicates():
+            if _replicas.is_due(self._fit_group.steps + 1):
+                sync_jax_state(model)
+            self._fit_group.count_step()
 
-    def everywhere(self, finite: Any) -> Any:
+    def is_finite_on_all_ranks(self, finite: Any) -> Any:
         """Whether the int32 scalar `finite` is 1 on all ranks, which can then branch together."""
         if self.options.communicates():
             [finite] = self._combine([finite], Min, "finite")
@@ -154,7 +158,7 @@ class Distribution:
         if self.passes is None:
             self.passes = self._keras.add_zeros(optimizer, (), "int32", "backward_passes")
             # A TensorFlowState is given the optimizer's variables, but not the optimizer.
-            self._backend.native(self.passes)._horovod_distribution = weakref.ref(self)
+            self._backend.unwrap(self.passes)._horovod_synchronizer = weakref.ref(self)
         for variable in variables:
             key = self._backend.identify(variable)
             if key not in self.sums:
@@ -162,7 +166,7 @@ class Distribution:
                 self.sums[key] = self._keras.add_zeros(
                     optimizer, variable.shape, variable.dtype, name
                 )
-                if overwrites(variable):
+                if is_overwritten(variable):
                     self._maxima.add(key)
 
     def accumulate(
@@ -192,7 +196,7 @@ class Distribution:
             reduced = self.reduce(totals, variables)
             if self.options.average_aggregated_gradients:
                 reduced = [
-                    total if total is None or overwrites(variable) else total / count
+                    total if total is None or is_overwritten(variable) else total / count
                     for total, variable in zip(reduced, variables)
                 ]
             return self._apply_as_update(optimizer, lambda: apply(reduced))
@@ -244,7 +248,7 @@ class Distribution:
                 largest = hvd.allreduce(value, name="elastic.max", op=Max, process_set=process_set)
                 keras.write([each], [largest])
 
-    def follow_size(self) -> None:
+    def rescale_sums(self) -> None:
         """Adapts the sums to the size of the job after a reset."""
         size = _job.require().size
         old, self.job_size = self.job_size or size, size
@@ -272,7 +276,7 @@ class Distribution:
             return so_far + 0 if key in self._touched else None  # A copy: the sum will be cleared.
         self._touched.add(key)
         gradient = self._backend.dense(gradient, self.options.sparse_as_dense)
-        if overwrites(variable):
+        if is_overwritten(variable):
             return self._backend.math.maximum(so_far, gradient)
         return so_far + gradient
 
@@ -280,23 +284,23 @@ class Distribution:
 class Distributed:
     """The first base of a distributed optimizer's class. The second is the original's class."""
 
-    _horovod: Distribution
+    _horovod: Synchronizer
 
     def register_local_var(self, var: Any) -> None:
         """Makes each rank keep its own gradient for this variable."""
         self._horovod.register_local(var)
 
 
-def distributions(optimizer: Any) -> list[Distribution]:
+def synchronizers(optimizer: Any) -> list[Synchronizer]:
     """That of the optimizer, or those of the optimizers that it hands its gradients to."""
     if isinstance(optimizer, Distributed):
         return [optimizer._horovod]
     if hasattr(optimizer, "inner_optimizer"):
-        return distributions(optimizer.inner_optimizer)
+        return synchronizers(optimizer.inner_optimizer)
     parts = getattr(optimizer, "optimizers", None)  # Of a MultiOptimizer.
     if not isinstance(parts, Sequence):
         return []
-    return [each for part in parts for each in distributions(part)]
+    return [each for part in parts for each in synchronizers(part)]
 
 
 class CallableList(list[Any]):

@@ -12,7 +12,7 @@ from horovod._variables import drift
 from horovod.common import _job, _replicas
 from horovod.common.elastic._commits import is_newcomer
 
-T = TypeVar("T", bound="Trained")
+T = TypeVar("T", bound="VariableGroup")
 
 # By id: the variables that differ between ranks on purpose.
 _local: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -22,7 +22,7 @@ _broadcast: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 # True while a broadcast is known to follow, as during the first execution of Keras's fit().
 awaits_broadcast = False
 # By the ids of their variables, the oldest first.
-_all: dict[tuple[int, ...], Trained] = {}
+_all: dict[tuple[int, ...], VariableGroup] = {}
 
 
 def mark_local(variable: Any) -> None:
@@ -49,7 +49,7 @@ def name_of(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name)
 
 
-class Trained(ABC):
+class VariableGroup(ABC):
     """The variables of one reduction over all ranks. It lives as long as all of them do."""
 
     # The count starts again whenever the ranks meet anew, so all find a check due at one step.
@@ -77,7 +77,7 @@ class Trained(ABC):
         """Numbers below 2**62, each the same wherever its variable has the same bits."""
 
     @abstractmethod
-    def companions(self) -> dict[str, Any]:
+    def dependent_state(self) -> dict[str, Any]:
         """The other variables that a step changes, by keys that all ranks share."""
 
     def count_step(self) -> None:
@@ -108,12 +108,12 @@ class Trained(ABC):
         )
 
 
-def everything() -> list[Trained]:
+def all_groups() -> list[VariableGroup]:
     return list(_all.copy().values())
 
 
 def restart_counts() -> None:
-    for each in everything():
+    for each in all_groups():
         each.steps = 0
 
 
