@@ -49,7 +49,7 @@ void Collective::add_operand(int index) {
   Operand& operand = operands_.emplace_back();
   operand.shape = context_.input(index).shape();
   const Kind kind = node_.type.kind;
-  // First, because our own reference to the input would prevent its reuse.
+  // The output is allocated first, because our own reference to the input would prevent its reuse.
   if (kind == Kind::allreduce || kind == Kind::broadcast) {
     operand.output = context_.reuse_input_or_allocate_output(index, operand.shape);
   }

@@ -50,7 +50,6 @@ class Collective {
   std::unique_ptr<hvd_op, void (*)(hvd_op*)> op_{nullptr, hvd_release};
 };
 
-// Fails the kernel's run.
 void fail_kernel(const Node& node, TF_OpKernelContext* context, const std::exception& error);
 
 }  // namespace hvd::tf

@@ -5,7 +5,7 @@
 namespace hvd::tf {
 namespace {
 
-// By their values in TF_DataType.
+// The numbers are the values of TF_DataType.
 constexpr std::pair<DataType, hvd_dtype> kTypes[] = {
     {1, HVD_FLOAT32}, {2, HVD_FLOAT64},     {3, HVD_INT32},    {4, HVD_UINT8},   {5, HVD_INT16},
     {6, HVD_INT8},    {8, HVD_COMPLEX64},   {9, HVD_INT64},    {10, HVD_BOOL},   {14, HVD_BFLOAT16},

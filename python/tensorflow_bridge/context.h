@@ -39,10 +39,10 @@ class Context {
   Tensor allocate_output(int index, const Shape& shape);
   // Takes over the memory of the input of that index, if nothing else refers to it.
   Tensor reuse_input_or_allocate_output(int index, const Shape& shape);
-  // For memory that may become an output.
+  // Allocates a tensor that may later become an output.
   Tensor allocate(DataType type, const Shape& shape);
   void set_output(int index, const Tensor& tensor);
-  // For an int32 scalar in host memory that is the only output.
+  // Sets the only output, an int32 scalar in host memory.
   void set_output(int32_t value);
 
  private:

@@ -6,7 +6,7 @@
 namespace hvd::tf {
 namespace {
 
-// How long a kernel keeps its thread. In a graph that has other ops to run; an eager op's has none.
+// How long a kernel waits on TensorFlow's thread. In a graph, that thread has other ops to run.
 constexpr double kInlineWaitInGraph = 200e-6;
 constexpr double kInlineWaitIfEager = 5e-3;
 

@@ -11,7 +11,7 @@ void destroy_node(void* node) noexcept;
 
 void run_query(void* node, TF_OpKernelContext* context) noexcept;
 void start_collective(void* node, TF_OpKernelContext* context, Done* done) noexcept;
-// For a TensorFlow that cannot run the former.
+// This blocks, for a TensorFlow without asynchronous kernels.
 void run_collective(void* node, TF_OpKernelContext* context) noexcept;
 
 }  // namespace hvd::tf

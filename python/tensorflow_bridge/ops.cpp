@@ -69,7 +69,7 @@ void define(const OpType& type) {
   if (kind == Kind::broadcast) attribute("root_rank: int");
   if (kind == Kind::count_step) attribute("counter: int");
 
-  // Otherwise an op on constants would be folded, and one whose result is unused would be dropped.
+  // TensorFlow folds a stateless op on constants, and drops one whose result is unused.
   tf.OpDefinitionBuilderSetIsStateful(op, true);
   // Python sets the shapes: in some releases the C API reaches only an op's first output.
   tf.OpDefinitionBuilderSetShapeInferenceFunction(op, tf.ShapeInferenceContextSetUnknownShape);

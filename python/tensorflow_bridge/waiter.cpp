@@ -16,7 +16,7 @@ constexpr double kSleepPerAge = 0.125;
 
 }  // namespace
 
-// Never destroyed: its thread may be running while the process exits.
+// The instance is never destroyed: its thread may be running while the process exits.
 Waiter& Waiter::instance() {
   static auto* const waiter = new Waiter;
   return *waiter;
@@ -27,7 +27,7 @@ Waiter::Waiter() {
 }
 
 void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double inline_wait) {
-  // Made first, since nothing may throw once the runtime has the tensors.
+  // The entry is made first, since nothing may throw once the runtime has the tensors.
   std::list<Entry> own;
   Entry& entry = own.emplace_back(std::move(collective), nullptr, Clock::now());
   std::unique_lock lock(mutex_);
@@ -35,7 +35,7 @@ void Waiter::run(std::unique_ptr<Collective> collective, Done& done, double inli
   lock.unlock();
 
   entry.collective->submit(idle);
-  // Behind unfinished operations it would hardly be quick, and is better fused with the next ones.
+  // An operation behind unfinished ones is seldom quick, and is better fused with the next ones.
   if (idle && inline_wait > 0 && entry.collective->wait(inline_wait)) {
     own.clear();
     return done();

@@ -6,7 +6,7 @@
 
 namespace hvd::xla {
 
-// Never destroyed: XLA's threads may be running while the process exits.
+// The instance is never destroyed: XLA's threads may be running while the process exits.
 StartedBuckets& StartedBuckets::instance() {
   static auto* const buckets = new StartedBuckets;
   return *buckets;

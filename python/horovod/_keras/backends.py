@@ -53,7 +53,7 @@ class Backend(ABC):
 
     @abstractmethod
     def variable_group(self, variables: Sequence[Any]) -> registry.VariableGroup:
-        """What counts the steps of these variables, and compares them between ranks."""
+        """The group that counts the steps of these variables, and compares them between ranks."""
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         """Collective, and it can be traced. Returns the operations that a v1 graph has to run."""
@@ -138,7 +138,7 @@ class DenseReducer:
     def _unless_equal(self, own: list[Any], sums: list[Any], variables: list[Any]) -> list[Any]:
         """Collective: the sums, or the rank's own gradients if all ranks have the same."""
         backend, math = self._backend, self._backend.math
-        how = {"name": f"{self._options.name}.equal", "process_set": self._options.process_set}
+        where = {"name": f"{self._options.name}.equal", "process_set": self._options.process_set}
         own = [
             total
             if total is None
@@ -147,11 +147,11 @@ class DenseReducer:
             else backend.dense(each, True)
             for each, total in zip(own, sums)
         ]
-        largest = backend.allreduce_gradients(own, variables, op=Max, **how)
+        largest = backend.allreduce_gradients(own, variables, op=Max, **where)
         equal = [(each == most).all() for each, most in zip(own, largest) if each is not None]
         if not equal:
             return sums
-        [is_equal] = backend.allreduce([math.where(math.stack(equal).all(), 1, 0)], op=Min, **how)
+        [is_equal] = backend.allreduce([math.where(math.stack(equal).all(), 1, 0)], op=Min, **where)
         return [
             total if total is None else math.where(is_equal > 0, each, total)
             for each, total in zip(own, sums)

@@ -12,10 +12,7 @@ from horovod.common.elastic._commits import is_newcomer
 
 
 class KerasHandler:
-    """For a layer with the optimizer that trains it, an optimizer, a metric or a variable.
-
-    Its copies are in host memory.
-    """
+    """Keeps host copies of a layer with its optimizer, an optimizer, a metric or a variable."""
 
     def __init__(self, keras: Keras, value: Any, optimizer: Any = None) -> None:
         self._keras, self.value, self.optimizer = keras, value, optimizer
@@ -52,7 +49,7 @@ class KerasHandler:
         if is_model and not self.value.built:
             raise ValueError("every model in a state must be built: give it an Input, or call it")
         if is_model and is_newcomer():
-            keras.backend.clear_traces(self.value)  # They were traced without collectives.
+            keras.backend.clear_traces(self.value)  # Its steps were traced without collectives.
         weights = [] if optimizer is self.value else self._own("weights")
         shared = variables.shared_variables(keras, weights, optimizer, [])
         # A newcomer may not know yet which variables another optimizer or a tape treats as local.
@@ -71,7 +68,7 @@ class KerasHandler:
     def load_arrays(self, arrays: list[Any]) -> None:
         """For a newcomer: takes the shared variables' values from rank 0's saved_arrays()."""
         keras = self._keras
-        keras.backend.clear_traces(self.value)  # They may have been traced without collectives.
+        keras.backend.clear_traces(self.value)  # Its steps may lack the collectives.
         self.save()
         identify = keras.backend.identify
         by_variable = dict(zip(map(identify, self._saved[0]), arrays))

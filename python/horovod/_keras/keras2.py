@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from horovod._keras import backends
-from horovod._keras.synchronizer import CallableList, Distributed, synchronizers
+from horovod._keras.synchronizer import CallableList, ComputedGradients, Distributed, synchronizers
 from horovod._keras.versions import Keras, inner, slots_by_position
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
         reduced = self._horovod.reduce(gradients, variables, from_tape=True)
         if not tf.executing_eagerly():
             graph = tf.compat.v1.get_default_graph()
-            self._horovod.computed = graph, {id(each) for each in variables}
+            self._horovod.computed = ComputedGradients(graph, set(map(id, variables)))
         return list(zip(reduced, variables))
 
     def _follows_computation(self, variables: list[Any]) -> bool:
@@ -66,9 +66,9 @@ class _Distributed(Distributed, _Optimizer):  # type: ignore[misc, valid-type]
             return False
         graph = tf.compat.v1.get_default_graph()
         # A LossScaleOptimizer applies gradients in a branch.
-        while graph is not computed[0] and getattr(graph, "is_control_flow_graph", False):
+        while graph is not computed.graph and getattr(graph, "is_control_flow_graph", False):
             graph = graph.outer_graph
-        return graph is computed[0] and all(id(each) in computed[1] for each in variables)
+        return graph is computed.graph and computed.variable_ids.issuperset(map(id, variables))
 
     def _propagate_overflow(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> _Pairs:
         """Shows a LossScaleOptimizer an overflow if any rank has one, so that all skip the step.

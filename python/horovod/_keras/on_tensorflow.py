@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -25,18 +26,8 @@ class _TensorFlow(Backend):
         return elastic.run(func)
 
     def reducer(self, options: Options) -> Reducer:
-        return GradientReducer(
-            options.name,
-            device_dense=options.device_dense,
-            device_sparse=options.device_sparse,
-            compression=options.compression,
-            sparse_as_dense=options.sparse_as_dense,
-            op=options.op,
-            gradient_predivide_factor=options.gradient_predivide_factor,
-            groups=options.groups,
-            process_set=options.process_set,
-            scale_local_gradients=options.scale_local_gradients,
-        )
+        parameters = inspect.signature(GradientReducer).parameters.keys() - {"num_groups"}
+        return GradientReducer(**{name: getattr(options, name) for name in parameters})
 
     def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
         return list(horovod.tensorflow.grouped_allreduce(tensors, **options))

@@ -24,7 +24,7 @@ from horovod.torch._edits import checksum
 
 
 def _should_overlap(param: Any) -> bool:
-    """The same on all ranks. On one host's CPUs, a reduction would take a core from the pass."""
+    """All ranks agree on this. On one host's CPUs, a reduction would take a core from the pass."""
     job = _job.require()
     return _device.ordinal(param) != CPU or job.local_size < job.size
 
@@ -35,7 +35,7 @@ class BucketReducer(DenseReducer):
     def __init__(self, backend: Backend, options: Options) -> None:
         super().__init__(backend, options)
         self._buckets: Buckets | None = None
-        # The model whose step is running, if that may send early, and that of the latest round.
+        # The model whose step is running, if that may send early, and that of the latest step.
         self._model: int | None = None
         self._latest_model: int | None = None
 

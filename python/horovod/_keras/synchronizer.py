@@ -1,4 +1,4 @@
-"""What makes one optimizer distributed: the way from a rank's gradients to an update."""
+"""Takes a distributed optimizer's gradients through accumulation and reduction to an update."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import horovod.numpy as hvd
 from horovod._keras.options import Options, one_or_many
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def is_overwritten(variable: Any) -> bool:
-    """Whether its "gradient" is its next value, as for the scales of float8 training.
+    """Whether the variable's "gradient" is its next value, as for the scales of float8 training.
 
     Those follow the largest magnitude seen, so they combine by their maximum.
     """
@@ -34,8 +34,15 @@ def sync_jax_state(model: Any) -> None:
         getattr(model, name, lambda: None)()
 
 
+class ComputedGradients(NamedTuple):
+    """For Keras 2: the gradients that compute_gradients() last reduced while it was traced."""
+
+    graph: Any
+    variable_ids: set[int]
+
+
 class Synchronizer:
-    """A plain object, so that no checkpoint follows the optimizer's reference to it."""
+    """The distributed part of one optimizer. Keras does not track it, so no checkpoint holds it."""
 
     def __init__(self, keras: Keras, options: Options) -> None:
         self.options = options
@@ -52,7 +59,7 @@ class Synchronizer:
         self._maxima: set[Any] = set()  # The keys of the sums that are maxima instead.
         # The size of the job at the last commit, which made the sums the mean of its ranks'.
         self.job_size: int | None = None
-        # What counts this optimizer's steps, and the same for the latest one of JAX's fit().
+        # The groups that count this optimizer's steps, and the one that JAX's fit() last traced.
         self.variable_groups: weakref.WeakSet[registry.VariableGroup] = weakref.WeakSet()
         self._fit_group: registry.VariableGroup | None = None
         # The script's summed elements at the last step, and whether they ever covered a step's.
@@ -63,8 +70,7 @@ class Synchronizer:
         self.is_saving = False
         # For Keras 3: whether the gradients were reduced before a LossScaleOptimizer got them.
         self.is_reduced = False
-        # For Keras 2: the graph that last computed reduced gradients, and the ids of the variables.
-        self.computed: tuple[Any, set[int]] | None = None
+        self.computed: ComputedGradients | None = None
 
     def register_local(self, variable: Any) -> None:
         message = "register_local_var() takes a variable"
@@ -73,12 +79,12 @@ class Synchronizer:
             self.reducer.register_local(each)
 
     def local_variables(self) -> list[Any]:
-        # Asked late and often, because a layer has no weights until it is built.
+        # The layers are read on each call, because a layer has no weights until it is built.
         for layer in self.options.local_layers:
             self.register_local(layer.trainable_weights)
         return list(self._local.values())
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], **how: Any) -> list[Any]:
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any], **flags: Any) -> list[Any]:
         if len(gradients) != len(variables):
             raise ValueError(f"there are {len(gradients)} gradients for {len(variables)} variables")
         results = list(gradients)
@@ -87,7 +93,7 @@ class Synchronizer:
         self.local_variables()
         ordinary = [i for i, variable in enumerate(variables) if not is_overwritten(variable)]
         reduced = self._reduce_once(
-            [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **how
+            [gradients[i] for i in ordinary], [variables[i] for i in ordinary], **flags
         )
         maximal = [
             i
@@ -102,10 +108,10 @@ class Synchronizer:
             results[i] = result
         return results
 
-    def _reduce_once(self, gradients: list[Any], variables: list[Any], **how: Any) -> list[Any]:
+    def _reduce_once(self, gradients: list[Any], variables: list[Any], **flags: Any) -> list[Any]:
         """An average of averages is right, but a sum of sums is not: see _variables/summed.py."""
         if self.options.op != Sum:
-            return self.reducer.reduce(gradients, variables, **how)
+            return self.reducer.reduce(gradients, variables, **flags)
         backend, process_set = self._backend, self.options.process_set
         total = summed.elements[process_set]
         if total > self._summed and not self._script_sums:
@@ -115,7 +121,9 @@ class Synchronizer:
                 if not backend.is_local(v)
             ]
             self._script_sums = total - self._summed >= sum(math.prod(v.shape) for v in shared)
-        reduced = self.reducer.reduce(gradients, variables, may_be_summed=self._script_sums, **how)
+        reduced = self.reducer.reduce(
+            gradients, variables, may_be_summed=self._script_sums, **flags
+        )
         self._summed = summed.elements[process_set] = total  # The reducer's own sums do not count.
         return reduced
 
@@ -258,7 +266,7 @@ class Synchronizer:
             self._keras.write(sums, [each * factor for each in self._keras.read(sums)])
 
     def sums_to_keep(self, was_reset: bool) -> list[Any]:
-        """Those that a sync leaves alone. Without a reset, the ranks have not combined theirs."""
+        """The sums that a sync leaves alone. Only a reset follows a commit that combined them."""
         self.job_size = _job.require().size
         self.local_variables()
         takes_shared = was_reset or is_newcomer()
@@ -292,12 +300,12 @@ class Distributed:
 
 
 def synchronizers(optimizer: Any) -> list[Synchronizer]:
-    """That of the optimizer, or those of the optimizers that it hands its gradients to."""
+    """The optimizer's synchronizer, or those of the optimizers that it hands its gradients to."""
     if isinstance(optimizer, Distributed):
         return [optimizer._horovod]
     if hasattr(optimizer, "inner_optimizer"):
         return synchronizers(optimizer.inner_optimizer)
-    parts = getattr(optimizer, "optimizers", None)  # Of a MultiOptimizer.
+    parts = getattr(optimizer, "optimizers", None)  # A MultiOptimizer has these.
     if not isinstance(parts, Sequence):
         return []
     return [each for part in parts for each in synchronizers(part)]

@@ -1,9 +1,9 @@
 """Reduces Keras's gradients on PyTorch in buckets, which may leave during the backward pass.
 
-What counts are the gradients that reach apply(), so a bucket that leaves earlier is a guess at
-them. It is reduced out of place, and `.grad` stays the rank's own. In each round every rank sends
-each bucket once, early or not. A census then tells all ranks which variables had a gradient
-anywhere, and which buckets some rank guessed wrongly. Those are sent again.
+What counts are the gradients that reach apply(), so a bucket that leaves earlier is speculative.
+It is reduced out of place, and `.grad` stays the rank's own. In each step every rank sends each
+bucket once, early or not. An allreduce of a mask then tells all ranks which parameters were used
+anywhere, and which buckets have changed on some rank since they left. Those are sent again.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ class _BucketAllreduce:
         factor = options.gradient_predivide_factor
         # It cannot be ORDERED: a rank that lacks a gradient sends it only after the pass, in which
         # that rank may wait for other collectives.
-        how = options.process_set, flags | GROUPED, options.op, 1 / factor, factor
-        self._pending = _submit.allreduce(backend, tensors, False, name, *how)
+        spec = options.process_set, flags | GROUPED, options.op, 1 / factor, factor
+        self._pending = _submit.allreduce(backend, tensors, False, name, *spec)
 
     def has_sent(self, gradients: list[Any]) -> bool:
         return all(
@@ -70,7 +70,7 @@ class Buckets:
         self._hooks: list[Any] = []
         weakref.finalize(self, _engine.remove_hooks, self._hooks)
         self._lock = threading.Lock()  # Each device has its own thread in a backward pass.
-        # By bucket, in this round. They outlast a pass that raises, as other ranks count on them.
+        # This step's progress, by bucket. It outlasts a pass that raises: other ranks count on it.
         self._arrivals: list[dict[int, int]] = [{} for _ in runs]  # The stream of each gradient.
         self._allreduces: dict[int, _BucketAllreduce] = {}
 
@@ -81,7 +81,7 @@ class Buckets:
         return self.is_current() and list(map(id, params)) == list(map(id, self._params))
 
     def is_in_use(self) -> bool:
-        """Whether a rank may have begun a round."""
+        """Whether a rank may have begun a step."""
         return self.is_current() and (self.sends_early or bool(self._allreduces))
 
     def send_early(self) -> None:
@@ -112,7 +112,7 @@ class Buckets:
         self._allreduces[number] = _BucketAllreduce(gradients, params, name, flags, self._options)
 
     def reduce(self, gradients: Sequence[Any]) -> list[Any]:
-        """Completes a round. The result is None where no rank has a gradient."""
+        """Completes a step. The result is None where no rank has a gradient."""
         try:
             return self._finish_step(gradients)
         finally:

@@ -19,7 +19,7 @@ from horovod._keras.versions import inner
 
 
 def _reducer_of(optimizer: Any) -> tuple[Synchronizer, BucketReducer] | None:
-    """None unless each of its passes is reduced, by one distributed optimizer."""
+    """Returns None unless one distributed optimizer reduces the gradients of every pass."""
     target = inner(optimizer)
     if not isinstance(target, Distributed) or target._horovod.accumulates:
         return None

@@ -11,7 +11,7 @@ from horovod._keras.versions import Keras
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
 
-# Variables pass through host memory, this many at a time.
+# Variables pass through host memory, which need not hold all of them.
 _VARIABLES_AT_ONCE = 32
 
 

@@ -80,11 +80,11 @@ class Keras(ABC):
         return rate if callable(rate) else None
 
     def replace_schedule(self, optimizer: Any, schedule: Any) -> None:
-        """For an optimizer that has one. It changes nothing else, so it can be undone."""
+        """Replaces an existing schedule and changes nothing else, so it can be undone."""
         vars(optimizer)["_learning_rate"] = schedule
 
     def adopt_schedule(self, optimizer: Any, schedule: Any) -> None:
-        """The same for good, as if a new optimizer had been made with this schedule."""
+        """Replaces the schedule for good, as if the optimizer had been made with this one."""
         self.replace_schedule(optimizer, schedule)
 
     def avoid_xla(self, model: Any) -> None:  # noqa: B027

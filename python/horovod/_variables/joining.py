@@ -23,7 +23,7 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def missed_groups() -> list[tuple[registry.VariableGroup, int]]:
-    """Collective: what some rank has missed steps of, each with a rank that has missed none."""
+    """Collective: the groups in which a rank has missed steps, each with a rank that has not."""
     own = sorted((each.label, each.steps) for each in registry.all_groups() if each.steps)
     try:
         is_even = all(theirs == own for theirs in hvd.allgather_object(own, "join.counts"))
@@ -55,7 +55,7 @@ def _find_missed_groups() -> list[tuple[registry.VariableGroup, int]]:
 
 
 def catch_up() -> None:
-    """Collective."""
+    """Collective: copies each group with missed steps from a rank that has missed none."""
     for each, root in missed_groups():
         own = {f"trained.{i}": v for i, v in enumerate(each.variables) if not registry.is_exempt(v)}
         own.update(each.dependent_state())

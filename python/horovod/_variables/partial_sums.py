@@ -16,7 +16,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 
 
 def mean(sums: Sequence[Any], process_set: ProcessSet) -> list[Any]:
-    """Collective. It is over the members that have not joined, as only those add to the step."""
+    """Collective: averages over the members that have not joined, as only those add to the step."""
     wide = [np.asarray(each, np.promote_types(each.dtype, np.float32)) for each in sums]
     *totals, ranks = hvd.grouped_allreduce(
         [*wide, np.ones(1, np.float32)], name="elastic.sums", op=hvd.Sum, process_set=process_set
@@ -25,5 +25,5 @@ def mean(sums: Sequence[Any], process_set: ProcessSet) -> list[Any]:
 
 
 def factor_after_reset(op: int, process_set: ProcessSet, old_size: int) -> float:
-    """What keeps the ranks' means worth the same, now that the job may have another size."""
+    """The factor for each rank's mean that keeps the job's total when its size has changed."""
     return old_size / hvd.size() if op == hvd.Sum and process_set is global_process_set else 1.0

@@ -14,14 +14,14 @@ from horovod.common.elastic._commits import is_newcomer
 
 T = TypeVar("T", bound="VariableGroup")
 
-# By id: the variables that differ between ranks on purpose.
+# These two hold the variables that differ between ranks on purpose, by id.
 _local: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _in_process_sets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# By id: the variables that all ranks have received from one.
+# The variables that all ranks have received in a broadcast, by id.
 _broadcast: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # True while a broadcast is known to follow, as during the first execution of Keras's fit().
 awaits_broadcast = False
-# By the ids of their variables, the oldest first.
+# The groups, by the ids of their variables. The oldest comes first.
 _all: dict[tuple[int, ...], VariableGroup] = {}
 
 
@@ -60,7 +60,7 @@ class VariableGroup(ABC):
         self._references = [
             weakref.ref(each, lambda _: registry.pop(key, None)) for each in variables
         ]
-        # Ranks know it by this, since their variables may have different names.
+        # Ranks match groups by this label, since their variables may have different names.
         self.label = f"variables.{zlib.crc32(str([tuple(v.shape) for v in variables]).encode()):x}"
         _all[key] = self
 

@@ -23,7 +23,7 @@ class AccumulationState(NamedTuple):
 
 
 class Reduction:
-    """How one optimizer reduces. Its states have no room for that, so it notes their forms."""
+    """How one optimizer reduces. Its states have no room for that, so it keeps their structures."""
 
     def __init__(self, op: int, process_set: ProcessSet) -> None:
         self.op, self.process_set = op, process_set
@@ -53,7 +53,7 @@ def _reduction_of(state: AccumulationState) -> Reduction | None:
     if len(found) > 1 or any(op == Adasum for op, _ in found):
         raise ValueError(
             "the ranks' partly accumulated gradients cannot be combined, with op=Adasum or when "
-            "optimizers with states of one form differ in op or process_set; commit after a pass "
+            "optimizers with states of one shape differ in op or process_set; commit after a pass "
             "that steps"
         )
     return next(iter(found.values()), None)

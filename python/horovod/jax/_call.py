@@ -52,13 +52,13 @@ class Call(NamedTuple):
     def run_on_host(self, arrays: Sequence[Any]) -> list[Any]:
         """Returns NumPy arrays. After an alltoall with splits, the last is the rows received."""
         where = self.name, self.process_set, WAIT_FOLLOWS
-        how = self.op, self.prescale, self.postscale
+        spec = self.op, self.prescale, self.postscale
         if self.kind == ALLREDUCE:
-            return _submit.allreduce(backend, arrays, False, *where, *how).results()
+            return _submit.allreduce(backend, arrays, False, *where, *spec).results()
         if self.kind == ALLGATHER:
             return _submit.allgather(backend, arrays, *where).results()
         if self.kind == REDUCESCATTER:
-            return _submit.reducescatter(backend, arrays, *where, *how).results()
+            return _submit.reducescatter(backend, arrays, *where, *spec).results()
         if self.kind == ALLTOALL:
             pending = _submit.alltoall(backend, arrays[0], self.splits, *where)
             results = pending.results()
@@ -67,4 +67,4 @@ class Call(NamedTuple):
             return results
         inputs = [backend.describe(array, self.name, False) for array in arrays]
         outputs = [backend.allocate(described[0], described[2]) for described in inputs]
-        return Pending(backend, BROADCAST, inputs, outputs, *where, *how, self.root_rank).results()
+        return Pending(backend, BROADCAST, inputs, outputs, *where, *spec, self.root_rank).results()

@@ -29,11 +29,12 @@ from horovod.jax._library import library
 
 _TARGET = "horovod_collective"
 # For each platform: XLA's name for it, and the first JAX that gives the handler all that it needs.
-_NATIVE = {"cpu": ("cpu", (0, 5)), "cuda": ("CUDA", (0, 7))}
-# Those for which the handler has been registered.
+_XLA_NAME = {"cpu": "cpu", "cuda": "CUDA"}
+_MIN_VERSION = {"cpu": (0, 5), "cuda": (0, 7)}
+# The platforms for which the handler has been registered.
 native_platforms: set[str] = set()
-# Where a large allreduce travels in buckets. On the CPU, their copies and their reduction would
-# take cores from the backward pass.
+# On these platforms a large allreduce travels in buckets. On the CPU, their copies and their
+# reduction would take cores from the backward pass.
 _OVERLAPPING = {"cuda"}
 # The part of an operation that one call of the handler does, as in python/xla/handler.cpp.
 _WHOLE, _FIRST_START, _START, _FINISH, COUNT_STEP = range(5)
@@ -66,11 +67,11 @@ def _has_handler(platform: str) -> bool:
     That waits for the first compilation, when the backend is running: a handler that XLA refuses
     while the backend starts takes the whole backend with it.
     """
-    if platform not in _NATIVE or jax.__version_info__ < _NATIVE[platform][1]:
+    if platform not in _XLA_NAME or jax.__version_info__ < _MIN_VERSION[platform]:
         return False
     handler = jax.ffi.pycapsule(library[f"hvd_xla_{platform}"])
     try:
-        jax.ffi.register_ffi_target(_TARGET, handler, platform=_NATIVE[platform][0])
+        jax.ffi.register_ffi_target(_TARGET, handler, platform=_XLA_NAME[platform])
     except RuntimeError as error:
         warnings.warn(
             f"JAX {jax.__version__} refused the native collectives, so they run as slower Python "
@@ -218,5 +219,5 @@ def _signature(array: Any) -> tuple[Any, Any]:
     return getattr(array, "shape", None), getattr(array, "dtype", None)
 
 
-if jax.__version_info__ >= _NATIVE["cuda"][1]:
+if jax.__version_info__ >= _MIN_VERSION["cuda"]:
     jax_callback.emit_python_callback = _guard_callbacks(jax_callback.emit_python_callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -77,8 +78,9 @@ def DistributedOptimizer(
     reduction = Reduction(op, process_set)
 
     def accumulate(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        how = update, passes, average_aggregated_gradients
-        return _accumulate(*how, gradients, reduction.register(state), params, **extra)
+        step = functools.partial(update, params=params, **extra)
+        state = reduction.register(state)
+        return _accumulate(step, passes, average_aggregated_gradients, gradients, state)
 
     def init(params: Any) -> Any:
         return reduction.register(
@@ -97,20 +99,14 @@ def _cast_like(leaf: Any, like: Any) -> Any:
 
 
 def _accumulate(
-    update: Any,
-    passes: int,
-    average: bool,
-    gradients: Any,
-    state: AccumulationState,
-    params: Any = None,
-    **extra: Any,
+    update: Any, passes: int, average: bool, gradients: Any, state: AccumulationState
 ) -> Any:
     """Unlike optax.MultiSteps, this communicates only in the pass that takes a step."""
     sums = _tree_map(lambda total, new: total + new.astype(total.dtype), state.gradients, gradients)
 
     def step() -> Any:
         combined = _tree_map(lambda total: total / passes, sums) if average else sums
-        updates, inner_state = update(combined, state.inner_state, params, **extra)
+        updates, inner_state = update(combined, state.inner_state)
         return updates, AccumulationState(jnp.int32(0), _zeros(sums), inner_state)
 
     def wait() -> Any:

@@ -64,7 +64,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     _broadcast(ready, root_rank)
 
 
-# The weights that these train differ between ranks on purpose.
+# The averagers of process sets, whose weights differ between ranks on purpose.
 _of_process_sets: weakref.WeakSet[_Averager] = weakref.WeakSet()
 
 

@@ -59,8 +59,8 @@ def allreduce(
     op: int | None = None,
 ) -> Any:
     """Returns the reduction of all members' arrays, by default their average."""
-    how = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
-    return _api.allreduce(tensor, name=name, **how)
+    spec = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
+    return _api.allreduce(tensor, name=name, **spec)
 
 
 @mxnet_errors()
@@ -75,8 +75,8 @@ def allreduce_(
     op: int | None = None,
 ) -> Any:
     """allreduce() in place."""
-    how = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
-    return _api.allreduce_(tensor, name=name, **how)
+    spec = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
+    return _api.allreduce_(tensor, name=name, **spec)
 
 
 @mxnet_errors()
@@ -91,8 +91,8 @@ def grouped_allreduce(
     op: int | None = None,
 ) -> list[Any]:
     """Reduces several arrays as one operation."""
-    how = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
-    return list(_api.grouped_allreduce(tensors, name=name, **how))
+    spec = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
+    return list(_api.grouped_allreduce(tensors, name=name, **spec))
 
 
 @mxnet_errors()
@@ -107,8 +107,8 @@ def grouped_allreduce_(
     op: int | None = None,
 ) -> list[Any]:
     """grouped_allreduce() in place."""
-    how = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
-    return list(_api.grouped_allreduce_(tensors, name=name, **how))
+    spec = _reduction(choose_op(average, op), prescale_factor, postscale_factor, process_set)
+    return list(_api.grouped_allreduce_(tensors, name=name, **spec))
 
 
 @mxnet_errors()
@@ -180,8 +180,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Any:
     """Reduces all members' arrays, and returns this member's share of the rows."""
-    how = _scattering(op, prescale_factor, postscale_factor, process_set)
-    return _api.reducescatter(tensor, name=name, **how)
+    spec = _scattering(op, prescale_factor, postscale_factor, process_set)
+    return _api.reducescatter(tensor, name=name, **spec)
 
 
 @mxnet_errors()
@@ -195,5 +195,5 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     """Reduces and scatters several arrays as one operation."""
-    how = _scattering(op, prescale_factor, postscale_factor, process_set)
-    return list(_api.grouped_reducescatter(tensors, name=name, **how))
+    spec = _scattering(op, prescale_factor, postscale_factor, process_set)
+    return list(_api.grouped_reducescatter(tensors, name=name, **spec))

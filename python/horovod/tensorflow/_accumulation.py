@@ -15,13 +15,15 @@ _eager_counters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictio
 
 
 class Accumulator:
-    """Its variables are neither global nor local, and initialise themselves. So scripts need not
-    know of them, and checkpoints are the same with and without accumulation."""
+    """Holds a count of passes, and a buffer for each trained variable.
+
+    These are in no collection and initialise themselves, so scripts and checkpoints never see them.
+    """
 
     def __init__(self, passes: int, reducer: GradientReducer) -> None:
         self._passes, self.reducer = passes, reducer
         self._counter: Any = None
-        # By the id of a model's variable, which the first of each pair keeps in use.
+        # Each trained variable with its buffer, by its id. The reference keeps that id unique.
         self._buffers: dict[int, tuple[Any, Any]] = {}
 
     def advance(self) -> tuple[Any, Any]:
@@ -46,7 +48,7 @@ class Accumulator:
         return tf.equal(self._counter.read_value(), 0)
 
     def buffer_for(self, variable: Any) -> Any:
-        """A variable like that one, which each first pass must assign before it is read."""
+        """A variable of the same shape, which each first pass must assign before it is read."""
         if id(variable) not in self._buffers:
             like = _hidden_variable(variable.shape, variable.dtype.base_dtype, variable.device)
             self._buffers[id(variable)] = variable, like
@@ -90,6 +92,6 @@ def has_unfinished_eager_step() -> bool:
 
 
 def restart_eager_counters() -> None:
-    """No state holds these, and in an elastic job all ranks must reduce on the same pass."""
+    """No state holds these counters, and after a reset all ranks must reduce on the same pass."""
     for counter in list(_eager_counters.values()):
         counter.assign(0)

@@ -22,7 +22,7 @@ SYNCHRONIZER = "_horovod_synchronizer"
 
 
 class VariablesHandler:
-    """For the eager variables that a function lists."""
+    """Handles the eager variables that a function lists."""
 
     def __init__(self, value: Any, listed: Callable[[], list[Any]]) -> None:
         self.value, self._listed = value, listed
@@ -74,12 +74,12 @@ class VariablesHandler:
 
 
 class SessionHandler:
-    """For variables of a v1 graph, and its optimizers' unfinished passes. It adds no nodes."""
+    """Handles a v1 graph's variables and its optimizers' unfinished passes, and adds no nodes."""
 
     def __init__(self, session: Any, listed: Callable[[], list[Any]]) -> None:
         self.value, self._listed = session, listed
         self._was_reset = False
-        self._size: int | None = None  # That of the job whose mean the sums are.
+        self._size: int | None = None  # The job's size when the sums were last averaged.
         self.save()
 
     def _accumulators(self) -> list[_accumulation.Accumulator]:
@@ -99,7 +99,7 @@ class SessionHandler:
 
     def _write(self, variables: list[Any], values: list[Any]) -> None:
         for variable, value in zip(variables, values):
-            # One by one, since variables may share the tensor that initialises them.
+            # Each is a run of its own, since variables may share the tensor that initialises them.
             assign = variable.initializer
             self.value.run(assign, {assign.inputs[1]: value})
 
@@ -152,7 +152,7 @@ class SessionHandler:
 
 
 class _ModuleHandler:
-    """For a tf.Module, which may hold Keras's objects besides variables."""
+    """Handles a tf.Module, which may hold Keras's objects besides variables."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -1,4 +1,4 @@
-"""For tf.compat.v1's monitored sessions."""
+"""The hook that broadcasts variables in tf.compat.v1's monitored sessions."""
 
 from __future__ import annotations
 

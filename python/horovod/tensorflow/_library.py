@@ -10,7 +10,7 @@ import tensorflow as tf
 
 _PATH = os.path.join(os.path.dirname(os.path.dirname(__file__)), "lib", "libhvd_tensorflow.so")
 
-# Has a function for each op, which TensorFlow generates.
+# TensorFlow generates a function for each op in this module.
 ops: Any = tf.load_op_library(_PATH)
 
 library = ctypes.CDLL(_PATH)
@@ -18,5 +18,5 @@ library.hvd_tensorflow_load_error.restype = ctypes.c_char_p
 if _error := library.hvd_tensorflow_load_error():
     raise ImportError(f"hvdrun cannot use TensorFlow {tf.__version__}: {_error.decode()}")
 
-# If not, a collective holds one of TensorFlow's threads until it ends.
+# If this is false, a collective holds one of TensorFlow's threads until it ends.
 ASYNCHRONOUS = bool(library.hvd_tensorflow_is_asynchronous())

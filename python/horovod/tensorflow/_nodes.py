@@ -38,9 +38,9 @@ def ranks_of(process_set: ProcessSet) -> Ranks:
 
 
 def ranks_of_id(process_set_id: int) -> Ranks:
-    """Empty for an id that is not in use, which is then looked up when the graph runs."""
-    for ranks, twins in process_sets._registered.items():
-        if process_set_id and twins[0].process_set_id == process_set_id:
+    """Returns () for an id that is not in use, which is then looked up when the graph runs."""
+    for ranks, equal_sets in process_sets._registered.items():
+        if process_set_id and equal_sets[0].process_set_id == process_set_id:
             return ranks
     return ()
 

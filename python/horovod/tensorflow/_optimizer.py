@@ -15,7 +15,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._accumulation import Accumulator
 from horovod.tensorflow._reduction import GradientReducer
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import no_autograph
+from horovod.tensorflow.util import no_autograph, without
 
 Pairs = list[tuple[Any, Any]]
 
@@ -161,6 +161,7 @@ def _after(effects: list[Any]) -> Any:
         return tf.identity(True)
 
 
+@no_autograph
 def DistributedOptimizer(
     optimizer: Any,
     name: str | None = None,
@@ -179,19 +180,10 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns an optimizer like `optimizer`, of tf.compat.v1 or Keras, that keeps ranks in step."""
-    passes = positive_integer("backward_passes_per_step", backward_passes_per_step)
-    reduction: dict[str, Any] = {
-        "device_dense": device_dense,
-        "device_sparse": device_sparse,
-        "compression": compression,
-        "sparse_as_dense": sparse_as_dense,
-        "op": op,
-        "gradient_predivide_factor": gradient_predivide_factor,
-        "num_groups": num_groups,
-        "groups": groups,
-        "process_set": process_set,
-        "scale_local_gradients": scale_local_gradients,
-    }
+    reduction = without(
+        locals(), "optimizer", "name", "use_locking", "average_aggregated_gradients"
+    )
+    passes = positive_integer("backward_passes_per_step", reduction.pop("backward_passes_per_step"))
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         if op == Adasum:
             raise ValueError("op=Adasum needs an optimizer of tf.compat.v1.train")

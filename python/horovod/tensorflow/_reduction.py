@@ -69,7 +69,7 @@ class GradientReducer:
         self._groups = _checked_groups(choose_groups(groups, num_groups, stacklevel=3))
         self.process_set = process_set
         self._scale_local_gradients = scale_local_gradients
-        # By id, since variables cannot be hashed. The values keep the ids in use.
+        # The local variables, by id since they cannot be hashed. The values keep the ids unique.
         self._local: dict[int, Any] = {}
 
     def register_local(self, variable: Any) -> None:
@@ -141,14 +141,16 @@ class GradientReducer:
     def _allreduce_unless_reduced(
         self, entries: list[_Entry], ranks: _nodes.Ranks, may_be_summed: bool
     ) -> list[Any]:
-        """A variable's gradient may stem from a distributed tape this time too, or from a plain
-        one. Only the values can tell: a reduced gradient is the same on all ranks."""
-        taped, fresh, compared = [], [], []
+        """A distributed tape or the script may have reduced some gradients this time too, or not.
+
+        Only the values can tell: a reduced gradient is the same on all ranks.
+        """
+        uncertain, fresh, compared = [], [], []
         for entry in entries:
             mark = getattr(entry.variable, _TAPED, None)
             is_taped = mark is not None and mark.ranks == ranks
             if is_taped or (may_be_summed and not self.is_local(entry.variable)):
-                taped.append(entry)
+                uncertain.append(entry)
                 if not (mark and is_taped and mark.is_local):
                     compared.append(entry.gradient)
             else:
@@ -156,10 +158,10 @@ class GradientReducer:
         results = self._allreduce(fresh)
         if compared:
             differ = _differ_between_ranks(compared, self.process_set)
-            results += _if(differ, lambda: self._allreduce(taped), taped)
+            results += _if(differ, lambda: self._allreduce(uncertain), uncertain)
         else:
-            results += [entry.gradient for entry in taped]
-        by_position = {entry.position: result for entry, result in zip(fresh + taped, results)}
+            results += [entry.gradient for entry in uncertain]
+        by_position = {entry.position: result for entry, result in zip(fresh + uncertain, results)}
         return [by_position[entry.position] for entry in entries]
 
     def _allreduce(self, entries: list[_Entry], use_generic_names: bool = False) -> list[Any]:
@@ -247,7 +249,7 @@ def _differ_between_ranks(gradients: list[Any], process_set: ProcessSet) -> Any:
     with tf.device("/cpu:0"):
         fingerprints = tf.concat([tf.fingerprint(tf.reshape(part, [1, -1])) for part in parts], 1)
         own = tf.bitcast(tf.fingerprint(fingerprints), tf.int64)
-        # An allreduce, since ranks that have joined take part in nothing else.
+        # This is an allreduce, since ranks that have joined take part in nothing else.
         both = tf.concat([own, tf.bitwise.invert(own)], 0)
         extremes = allreduce(both, op=Max, name="fingerprint", process_set=process_set)
         return tf.not_equal(extremes[0], tf.bitwise.invert(extremes[1]))

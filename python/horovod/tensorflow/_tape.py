@@ -12,7 +12,7 @@ from horovod.common._operation import Average
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow._reduction import GradientReducer
 from horovod.tensorflow.compression import Compression
-from horovod.tensorflow.util import no_autograph
+from horovod.tensorflow.util import no_autograph, without
 
 Pairs = list[tuple[Any, Any]]
 
@@ -99,25 +99,14 @@ def DistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns a tape that shares the recording of `gradtape`, and reduces its gradients."""
+    options = without(locals(), "gradtape")
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
     base: type = type(gradtape)
     tape: Any = object.__new__(_distributed_class(base))
     tape.__dict__ = gradtape.__dict__
     tape._local_tape = gradtape
-    tape._reducer = GradientReducer(
-        "DistributedGradientTape",
-        device_dense=device_dense,
-        device_sparse=device_sparse,
-        compression=compression,
-        sparse_as_dense=sparse_as_dense,
-        op=op,
-        gradient_predivide_factor=gradient_predivide_factor,
-        num_groups=num_groups,
-        groups=groups,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-    )
+    tape._reducer = GradientReducer("DistributedGradientTape", **options)
     return tape
 
 
@@ -137,24 +126,13 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """DistributedGradientTape, but the weights of `local_layers` are each rank's own."""
+    options = without(locals(), "local_layers")
     layers = [] if local_layers is None else local_layers
     is_one = hasattr(layers, "trainable_weights") or not isinstance(layers, Iterable)
     layers = [layers] if is_one else list(layers)
     if not all(hasattr(layer, "trainable_weights") for layer in layers):
         raise ValueError(f"local_layers must be one or more Keras layers, not {local_layers!r}")
-    tape = DistributedGradientTape(
-        gradtape,
-        device_dense,
-        device_sparse,
-        compression,
-        sparse_as_dense,
-        op,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    tape = DistributedGradientTape(**options)
     for layer in layers:
         for weight in layer.trainable_weights:
             tape.register_local_source(weight)

@@ -16,7 +16,7 @@ from horovod.tensorflow.util import F, unwrap_variable
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 
-# What our kernels say, and what tf.py_function makes of an exception of ours.
+# This matches our kernels' errors, and the text that tf.py_function gives our exceptions.
 _OUR_ERROR = re.compile(r"Horovod(\w+ failed|InternalError|MismatchError): (.*)")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -40,46 +40,40 @@ __all__ += _basic_names
 _gradients.register()
 
 
+class _ReduceSpec(NamedTuple):
+    op: int
+    prescale: float
+    postscale: float
+    name: str | None
+    process_set: ProcessSet
+    ignore_name_scope: bool = False
+
+
 def _reduce(
-    op_type: str,
-    tensors: Sequence[Any],
-    device: str,
-    compression: Any,
-    op: int,
-    scale: tuple[float, float],
-    name: str | None,
-    process_set: ProcessSet,
-    ignore_name_scope: bool,
+    op_type: str, tensors: Sequence[Any], device: str, compression: Any, spec: _ReduceSpec
 ) -> list[Any]:
-    check_adasum(op, process_set)
+    check_adasum(spec.op, spec.process_set)
     with on_device(device):
         pairs = [compression.compress(unwrap_variable(tensor)) for tensor in tensors]
         results = _nodes.collective(
             op_type,
             [tensor for tensor, _ in pairs],
-            name,
-            _nodes.ranks_of(process_set),
-            ignore_name_scope,
-            reduce_op=op,
-            prescale_factor=float(scale[0]),
-            postscale_factor=float(scale[1]),
+            spec.name,
+            _nodes.ranks_of(spec.process_set),
+            spec.ignore_name_scope,
+            reduce_op=spec.op,
+            prescale_factor=float(spec.prescale),
+            postscale_factor=float(spec.postscale),
         )
         return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]
 
 
-def _reduce_slices(
-    slices: list[Any],
-    device: str,
-    op: int,
-    scale: tuple[float, float],
-    name: str | None,
-    process_set: ProcessSet,
-    ignore_name_scope: bool,
-) -> list[Any]:
-    if scale != (1, 1):
+def _reduce_slices(slices: list[Any], device: str, spec: _ReduceSpec) -> list[Any]:
+    if spec.prescale != 1 or spec.postscale != 1:
         raise NotImplementedError("IndexedSlices take no prescale_factor or postscale_factor")
+    ranks = _nodes.ranks_of(spec.process_set)
     with on_device(device):
-        return _sparse.allreduce(slices, op, name, _nodes.ranks_of(process_set), ignore_name_scope)
+        return _sparse.allreduce(slices, spec.op, spec.name, ranks, spec.ignore_name_scope)
 
 
 def _size(tensor: Any) -> int | None:
@@ -110,13 +104,12 @@ def allreduce(
     ignore_name_scope: bool = False,
 ) -> Any:
     """Returns the reduction of all members' tensors or IndexedSlices, by default their average."""
-    scale = prescale_factor, postscale_factor
     op = choose_op(average, op)
-    how = op, scale, name, process_set, ignore_name_scope
+    spec = _ReduceSpec(op, prescale_factor, postscale_factor, name, process_set, ignore_name_scope)
     if isinstance(tensor, tf.IndexedSlices):
-        results = _reduce_slices([tensor], device_sparse, *how)
+        results = _reduce_slices([tensor], device_sparse, spec)
     else:
-        results = _reduce("HorovodAllreduce", [tensor], device_dense, compression, *how)
+        results = _reduce("HorovodAllreduce", [tensor], device_dense, compression, spec)
     return _mark_reduced(results, op, process_set)[0]
 
 
@@ -135,16 +128,15 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """Reduces several tensors as one operation, and any IndexedSlices among them as another."""
-    scale = prescale_factor, postscale_factor
     op = choose_op(average, op)
-    how = op, scale, name, process_set, ignore_name_scope
+    spec = _ReduceSpec(op, prescale_factor, postscale_factor, name, process_set, ignore_name_scope)
     tensors = list(tensors)
     slices = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
     if slices:
-        slices = _reduce_slices(slices, device_sparse, *how)
+        slices = _reduce_slices(slices, device_sparse, spec)
     if dense:
-        dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, *how)
+        dense = _reduce("HorovodGroupedAllreduce", dense, device_dense, compression, spec)
     results = (
         iter(_mark_reduced(dense, op, process_set)),
         iter(_mark_reduced(slices, op, process_set)),
@@ -260,8 +252,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> Any:
     """Reduces all members' tensors, and returns this member's share of the rows."""
-    how = op, (prescale_factor, postscale_factor), name, process_set, ignore_name_scope
-    return _reduce("HorovodReducescatter", [tensor], device_dense, compression, *how)[0]
+    spec = _ReduceSpec(op, prescale_factor, postscale_factor, name, process_set, ignore_name_scope)
+    return _reduce("HorovodReducescatter", [tensor], device_dense, compression, spec)[0]
 
 
 @no_autograph
@@ -278,8 +270,8 @@ def grouped_reducescatter(
     tensors = list(tensors)
     if not tensors:
         return []
-    how = op, (prescale_factor, postscale_factor), None, process_set, False
-    return _reduce("HorovodGroupedReducescatter", tensors, device_dense, compression, *how)
+    spec = _ReduceSpec(op, prescale_factor, postscale_factor, None, process_set)
+    return _reduce("HorovodGroupedReducescatter", tensors, device_dense, compression, spec)
 
 
 @no_autograph

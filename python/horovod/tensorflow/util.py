@@ -23,6 +23,10 @@ def no_autograph(function: F) -> F:
     return cast(F, tf.autograph.experimental.do_not_convert(function))
 
 
+def without(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}
+
+
 def on_device(device: str) -> Any:
     return tf.device(device) if device else contextlib.nullcontext()
 

@@ -92,7 +92,7 @@ def test_a_failure_between_two_passes_of_a_step_changes_nothing(optimizers):
 
 
 @pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
-def test_an_accumulation_keeps_its_worth_when_the_job_shrinks(op, monkeypatch):
+def test_an_accumulation_keeps_its_total_when_the_job_shrinks(op, monkeypatch):
     plain = keras.optimizers.SGD(0.1)
     model = linear(hvd.DistributedOptimizer(plain, op=op, backward_passes_per_step=2))
     state = elastic.KerasState(model)

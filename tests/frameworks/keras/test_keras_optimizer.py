@@ -209,7 +209,7 @@ def test_a_loss_scale_optimizer_may_be_wrapped_and_overflow_in_a_local_variable(
 
 @on()
 @each_family
-def test_the_result_is_a_namesake_and_so_is_its_from_config(optimizers):
+def test_the_result_has_the_plain_class_name_and_from_config_is_distributed(optimizers):
     plain = optimizers.SGD(0.1)
     optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum)
     assert isinstance(optimizer, type(plain))

@@ -15,13 +15,13 @@ pytestmark = pytest.mark.ranks("1+1 KERAS_BACKEND=torch")
 
 @pytest.fixture
 def events(monkeypatch):
-    """What this rank does, in order: "bucket", "census" or "whole", and what a Probe adds."""
+    """What this rank does, in order: "bucket", "mask" or "whole", and what a Probe adds."""
     monkeypatch.setattr("horovod._buckets._SMALLEST_BUCKET", 1)
     seen, allreduce = [], _submit.allreduce
 
     def spy(backend, tensors, in_place, name, *arguments):
         if ".gradients" in (name or ""):
-            seen.append("census" if in_place else "bucket" if name[-1].isdigit() else "whole")
+            seen.append("mask" if in_place else "bucket" if name[-1].isdigit() else "whole")
         return allreduce(backend, tensors, in_place, name, *arguments)
 
     monkeypatch.setattr(_submit, "allreduce", spy)
@@ -76,14 +76,14 @@ def summing(**options):
 
 
 def steps_of(events):
-    """The events up to each census."""
-    return [step.split() for step in " ".join(events).split("census")[:-1]]
+    """The events up to each mask."""
+    return [step.split() for step in " ".join(events).split("mask")[:-1]]
 
 
 def check(events, train, tolerance=1e-5):
     """`train` returns a model, whose weights must not depend on buckets. Returns its steps."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("horovod._keras.on_torch._overlap_pays", lambda _: False)
+        patch.setattr("horovod._keras.on_torch._should_overlap", lambda _: False)
         expected = train().get_weights()
     assert "whole" in events and "bucket" not in events
     events.clear()
@@ -111,7 +111,7 @@ def test_buckets_leave_during_the_pass_from_the_second_step(events, steps_per_ex
         return trained(probed(events, summing(), steps_per_execution=steps_per_execution))
 
     assert check(events, train) == [LATE, EARLY, EARLY, EARLY]
-    assert events[-1] == "census"
+    assert events[-1] == "mask"
 
 
 @pytest.mark.ranks("2 KERAS_BACKEND=torch")
@@ -167,7 +167,7 @@ def test_a_gradient_that_grows_after_it_left_is_sent_again(events):
         return x
 
     check(events, lambda: trained(network(summing(), lambda: Wrapped(dense(), twice))))
-    assert events[-2:] == ["census", "bucket"]
+    assert events[-2:] == ["mask", "bucket"]
 
 
 def test_a_rank_may_repeat_a_step_whose_pass_raised(events):
