@@ -10,7 +10,6 @@ from horovod._keras.optimizer import distribute, distribute_in_place
 from horovod._keras.options import one_or_many
 from horovod._keras.synchronizer import synchronizers
 from horovod._keras.versions import Keras
-from horovod._variables import summed
 from horovod.common._collectives import choose_op
 from horovod.common._compression import Compression
 from horovod.common._operation import Average
@@ -41,19 +40,15 @@ class Functions:
         compression: Any = Compression.none,
     ) -> Any:
         """Returns the reduction of all ranks' values, by default their average."""
-        op = choose_op(average, op)
-        result = self._collective(
+        return self._collective(
             "allreduce",
             value,
             name=name,
-            op=op,
+            op=choose_op(average, op),
             prescale_factor=prescale_factor,
             postscale_factor=postscale_factor,
             compression=compression,
         )
-        if self._keras.module.backend.backend() == "torch":  # The other adapters count their own.
-            summed.record(op, global_process_set, [result.numel()])
-        return result
 
     def allgather(self, value: Any, name: str | None = None) -> Any:
         """Concatenates all ranks' values on dimension 0."""

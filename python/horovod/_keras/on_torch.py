@@ -14,11 +14,13 @@ from horovod._keras import dependent_state
 from horovod._keras.backends import Backend, DenseReducer, F, Reducer
 from horovod._keras.options import Options
 from horovod._keras.torch_buckets import Buckets
+from horovod._variables import summed
 from horovod._variables.registry import VariableGroup
 from horovod.common import _job
 from horovod.common._operation import CPU
 from horovod.common.elastic import run_fn
 from horovod.torch import _device
+from horovod.torch._backend import backend as torch_backend
 from horovod.torch._backend import uncompiled
 from horovod.torch._edits import checksum
 
@@ -140,4 +142,16 @@ class _Torch(Backend):
         return gradient.to_dense() if gradient.is_sparse else gradient
 
 
+def _count_sums(try_allreduce: Callable[..., Any]) -> Callable[..., Any]:
+    """Every allreduce of horovod.torch starts there. Only programs with Keras pay for this."""
+
+    def counting(tensors: Sequence[Any], arguments: Any) -> Any:
+        _, _, set_id, _, op, *_ = arguments
+        summed.record(op, set_id, (each.numel() for each in tensors if torch.is_tensor(each)))
+        return try_allreduce(tensors, arguments)
+
+    return counting
+
+
+vars(torch_backend)["try_allreduce"] = _count_sums(torch_backend.try_allreduce)
 backend = _Torch()

@@ -63,7 +63,7 @@ class Synchronizer:
         self.variable_groups: weakref.WeakSet[registry.VariableGroup] = weakref.WeakSet()
         self._fit_group: registry.VariableGroup | None = None
         # The script's summed elements at the last step, and whether they ever covered a step's.
-        self._summed = summed.elements[options.process_set]
+        self._summed = summed.elements[options.process_set.process_set_id]
         self._script_sums = False
         # For Keras 3: whether apply() has been reached, and whether variables are being saved.
         self.has_reached_apply = False
@@ -112,20 +112,17 @@ class Synchronizer:
         """An average of averages is right, but a sum of sums is not: see _variables/summed.py."""
         if self.options.op != Sum:
             return self.reducer.reduce(gradients, variables, **flags)
-        backend, process_set = self._backend, self.options.process_set
-        total = summed.elements[process_set]
-        if total > self._summed and not self._script_sums:
-            shared = [
-                v
-                for v in backend.stepped_variables(gradients, variables)
-                if not backend.is_local(v)
-            ]
-            self._script_sums = total - self._summed >= sum(math.prod(v.shape) for v in shared)
-        reduced = self.reducer.reduce(
-            gradients, variables, may_be_summed=self._script_sums, **flags
-        )
-        self._summed = summed.elements[process_set] = total  # The reducer's own sums do not count.
-        return reduced
+        backend, set_id = self._backend, self.options.process_set.process_set_id
+        since_last_step = summed.elements[set_id] - self._summed
+        self._summed += since_last_step
+        if since_last_step > 0 and not self._script_sums:
+            stepped = backend.stepped_variables(gradients, variables)
+            needed = sum(math.prod(each.shape) for each in stepped if not backend.is_local(each))
+            self._script_sums = since_last_step >= needed
+        with summed.uncounted(set_id):
+            return self.reducer.reduce(
+                gradients, variables, may_be_summed=self._script_sums, **flags
+            )
 
     def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Collective. Returns a context for the operations that a v1 graph runs in this step."""

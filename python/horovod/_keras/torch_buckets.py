@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from horovod._keras.options import Options
+from horovod._variables import summed
 from horovod.common import _job, _submit
 from horovod.common._operation import CPU, GROUPED, WAIT_FOLLOWS, Max
 from horovod.common._parameters import wait_for_all
@@ -40,7 +41,8 @@ class _BucketAllreduce:
         # It cannot be ORDERED: a rank that lacks a gradient sends it only after the pass, in which
         # that rank may wait for other collectives.
         spec = options.process_set, flags | GROUPED, options.op, 1 / factor, factor
-        self._pending = _submit.allreduce(backend, tensors, False, name, *spec)
+        with summed.uncounted(options.process_set.process_set_id):
+            self._pending = _submit.allreduce(backend, tensors, False, name, *spec)
 
     def has_sent(self, gradients: list[Any]) -> bool:
         return all(

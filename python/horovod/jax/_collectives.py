@@ -127,7 +127,7 @@ def allreduce(
     call = _call(ALLREDUCE, name, process_set, op, *_scales(prescale_factor, postscale_factor))
     check_adasum(op, process_set)
     result = _reduce(call, tensor, compression)
-    summed.record(op, process_set, map(jnp.size, jax.tree_util.tree_leaves(result)))
+    summed.record(op, process_set.process_set_id, map(jnp.size, jax.tree_util.tree_leaves(result)))
     return result
 
 

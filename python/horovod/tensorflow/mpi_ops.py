@@ -82,7 +82,7 @@ def _size(tensor: Any) -> int | None:
 
 def _mark_reduced(results: list[Any], op: int, process_set: ProcessSet) -> list[Any]:
     """An optimizer that is given these does not reduce them again."""
-    summed.record(op, process_set, map(_size, results))
+    summed.record(op, process_set.process_set_id, map(_size, results))
     ranks = _nodes.ranks_of(process_set)
     for result in results:
         setattr(result, REDUCED, ranks)

@@ -351,6 +351,15 @@ if KERAS_3:
             optimizer.apply([None] * 3, variables)
         assert_close(values(variables), [[0.8], [0.7], [1]])
 
+    @on("torch")
+    def test_gradients_that_pytorchs_module_has_summed_are_not_summed_again():
+        import horovod.torch
+
+        model, optimizer = linear(), summing()
+        own = tensors(gradients(START, hvd.rank(), 0))
+        optimizer.apply(horovod.torch.grouped_allreduce_(own, op=hvd.Sum), model.trainable_weights)
+        assert_close(model.get_weights(), descend([0]))
+
     @on("torch", slow=["torch"])
     def test_fit_under_torch_compile():
         model = linear(summing(), jit_compile=True)
