@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _gpu_libraries, _handles, _job, _peers, _prologue, _stacks
+from horovod.common import _children, _gpu_libraries, _handles, _job, _peers, _prologue, _stacks
 from horovod.common import process_sets as _sets
 from horovod.common._objects import allgather_object
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
@@ -61,8 +60,6 @@ __all__ = [
 ]
 
 _NOT_AN_MPI_JOB = "MPI does not know this job's other ranks. To use MPI too, start with mpirun"
-# Holds this rank's topology while it is in a job, for the children that import its script.
-_PLACE = "HVDRUN_PLACE"
 
 # Reentrant, because a signal handler may call shutdown() while init() waits.
 _lifecycle = threading.RLock()
@@ -79,8 +76,8 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """
     communicator = comm if _sets._is_communicator(comm) else None
     static_sets = _static_sets(process_sets)
-    if _PLACE in os.environ and _is_importing_parents_script():
-        return _take_parents_place()
+    if _children.adopt_parents_topology():
+        return
     with _lifecycle:
         try:
             if _job.current is None:
@@ -88,25 +85,22 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
             _sets._register_static(_with_ranks(static_sets))
         except HorovodInternalError as error:
             raise ValueError(f"hvd.init() failed: {error}") from error
-    if communicator is not None and communicator.Get_size() != size():
-        warnings.warn(f"init() ignores `comm`: {_NOT_AN_MPI_JOB}", stacklevel=2)
-    elif communicator is None and comm and sorted(comm) != global_process_set.ranks:
-        warnings.warn(
-            "init() ignores `comm`, so all ranks take part; use a ProcessSet", stacklevel=2
-        )
+    _check_comm(comm)
 
 
-def _is_importing_parents_script() -> bool:
-    """As a data loader's process does, unless it is forked. Python 3.14 no longer forks them."""
-    module = sys.modules.get("multiprocessing")
-    return module is not None and hasattr(module.current_process(), "_inheriting")
-
-
-def _take_parents_place() -> None:
-    """Only for rank() and the like. The parent has the rank, so this process cannot join."""
-    *place, is_homogeneous = map(int, os.environ[_PLACE].split())
-    _job.current = _job.Job._make([*place, bool(is_homogeneous), False, False])
-    global_process_set.ranks = list(range(size()))
+def _check_comm(comm: Any) -> None:
+    """Training on more ranks than `comm` asks for would mix jobs that are meant to be apart."""
+    if not _sets._is_communicator(comm):
+        if comm and sorted(comm) != global_process_set.ranks:
+            raise ValueError(
+                f"init() cannot make a job of the ranks {list(comm)} out of {size()}. Call "
+                f"init(process_sets=[part]) with part = ProcessSet({list(comm)}), and give "
+                "process_set=part to the collectives and the optimizer"
+            )
+    elif comm.Get_size() != size():
+        if not _peers.is_mpi_world(comm):
+            raise ValueError(f"init() cannot use this communicator: {_NOT_AN_MPI_JOB}")
+        warnings.warn(f"init() takes the launcher's ranks: {_NOT_AN_MPI_JOB}", stacklevel=3)
 
 
 def _static_sets(process_sets: Iterable[ProcessSet] | str | None) -> list[ProcessSet]:
@@ -158,10 +152,8 @@ def _join_job(communicator: Any) -> None:
         timeline_enabled=bool(os.environ.get("HOROVOD_TIMELINE")),
     )
     global_process_set.ranks = list(range(size()))
-    if size() > 1 or _job.membership().is_elastic:
-        os.environ[_PLACE] = " ".join(str(int(number)) for number in _native.topology())
-    else:
-        os.environ.pop(_PLACE, None)
+    _children.refuse_lone_child()
+    _children.export_topology()
     if _job.membership().is_elastic:
         _export_place(_job.current)
         _prologue.begin()
@@ -192,7 +184,7 @@ def shutdown() -> None:
                 _disconnect()
             finally:
                 _job.current = None
-                os.environ.pop(_PLACE, None)
+                _children.export_topology()
                 _handles.forget_all()
                 _sets._forget_all()
 

@@ -79,6 +79,10 @@ def mpi_world_size() -> int:
     return int(mpi.COMM_WORLD.Get_size()) if mpi and is_running else 0
 
 
+def is_mpi_world(communicator: Any) -> bool:
+    return mpi_world_size() > 0 and bool(communicator == sys.modules["mpi4py.MPI"].COMM_WORLD)
+
+
 def _of_communicator(communicator: Any) -> Peers:
     if not communicator:
         raise ValueError("init() was given MPI.COMM_NULL, so this process belongs to no job")

@@ -146,7 +146,8 @@ def test_arguments_of_init():
     for process_sets in ("static", [[0]]):
         with pytest.raises(ValueError, match="list of ProcessSet"):
             hvd.init(process_sets=process_sets)
-    with pytest.warns(UserWarning, match="ignores `comm`"):
+    hvd.init(comm=[0])
+    with pytest.raises(ValueError, match=r"ranks \[0, 1\] out of 1.*ProcessSet\(\[0, 1\]\)"):
         hvd.init(comm=[0, 1])
     with pytest.raises(ValueError, match="HOROVOD_TIMELINE"):
         hvd.start_timeline("timeline.json")

@@ -126,6 +126,29 @@ def test_a_child_can_have_a_job_of_its_own(name, ranks, wrapper):
     assert places(result) == ["0 of 1"] and "the child's status is 0" in result.stdout
 
 
+RUN_CHILD_FIRST = """if True:
+    import subprocess, sys, horovod.numpy as hvd
+    from horovod.runner.common.util.env import get_env_rank_and_size
+    if str(get_env_rank_and_size()[0]) in sys.argv[1]:
+        subprocess.run(sys.argv[2:], check=True)
+    hvd.init()
+    hvd.broadcast_object(0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hvdrun", "elastic", "mpich"])
+def test_one_ranks_child_that_comes_before_its_parent_ends_the_job(name):
+    result = run(*launcher(name, 2), sys.executable, "-c", RUN_CHILD_FIRST, "0", *MEMBER)
+    assert result.status != 0 and "place" not in result.stdout
+    assert re.search(r"taken rank 0 from its parent.*hvdrun -np 1 -H localhost", result.stderr)
+
+
+def test_the_children_of_all_ranks_form_a_job_before_their_parents():
+    result = run(*launcher("hvdrun", 2), sys.executable, "-c", RUN_CHILD_FIRST, "01", *MEMBER)
+    assert places(result) == ["0 of 2", "1 of 2"]
+
+
 def test_a_rank_passes_to_the_next_program_after_shutdown():
     source = """if True:
         import subprocess, sys, horovod.numpy as hvd

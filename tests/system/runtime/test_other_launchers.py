@@ -69,6 +69,8 @@ def test_under_hvdrun_a_communicator_of_one_does_not_split_the_job(hosts):
             hvd.init(comm=MPI.COMM_WORLD)
         assert hvd.size() == 2
         with pytest.raises(ValueError, match="start with mpirun"):
+            hvd.init(comm=MPI.COMM_SELF)
+        with pytest.raises(ValueError, match="start with mpirun"):
             hvd.init(process_sets=[hvd.ProcessSet(MPI.COMM_WORLD)])
     """
     hosts.hvdrun("-np", 2, sys.executable, "-c", script, env=variables_for("mpich", hosts)).check()
