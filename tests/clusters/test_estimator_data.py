@@ -1,6 +1,7 @@
 """Stores, and the reading of Parquet. None of this starts Spark."""
 
 import collections
+import dataclasses
 import itertools
 import pickle
 import subprocess
@@ -164,6 +165,37 @@ def test_each_pass_has_its_own_order_and_can_be_entered_anywhere(tmp_path, monke
     assert (np.diff(rows) == 1).mean() < 0.1
     assert ids(30, random_seed=1, start_row=371) == rows[371:611]
     assert ids(100, random_seed=2) != rows
+
+
+@pytest.mark.parametrize("kind", ["number", "text", "one-hot", "rare"])
+def test_files_that_are_sorted_by_label_are_recognised(tmp_path, kind):
+    from horovod.spark.common import _parquet, _sorted
+    from horovod.spark.common.store import Store
+
+    classes = np.arange(3000) // (2960 if kind == "rare" else 1000)
+    labels = {"text": classes.astype(str), "one-hot": np.eye(3)[classes]}.get(kind, classes)
+    write_parquet(tmp_path, {"y": labels, "mixed": np.random.default_rng(0).permutation(labels)})
+    dataset = _parquet.scan(Store.create(tmp_path).fs, str(tmp_path), None)
+    assert _sorted.is_sorted_by(dataset, ["mixed", "y"])
+    assert not _sorted.is_sorted_by(dataset, ["mixed"])
+
+
+def test_sorted_files_that_are_larger_than_a_window_give_mixed_batches(tmp_path, monkeypatch):
+    from horovod.spark.common import _parquet
+    from horovod.spark.common.store import Store
+
+    monkeypatch.setattr("horovod.spark.common._batches.WINDOW_BYTES", 8000)
+    write_parquet(tmp_path, {"id": np.arange(12000)}, files=[11000, 1000])
+    dataset = _parquet.scan(Store.create(tmp_path).fs, str(tmp_path), None)
+    options = {"_datasets": {str(tmp_path): dataclasses.replace(dataset, is_sorted=True)}}
+    shares = [
+        column(reader(tmp_path, rank, 3, 100, random_seed=1, **options).train_data(), count=40)
+        for rank in range(3)
+    ]
+    assert sorted(itertools.chain(*shares)) == list(range(12000))
+    assert all(len(set(batch // 3000)) == 4 for batch in np.reshape(shares, (-1, 100)))
+    resumed = reader(tmp_path, 1, 3, 100, random_seed=1, start_row=1234, **options)
+    assert column(resumed.train_data(), count=2) == shares[1][1234:1434]
 
 
 def test_a_cache_reads_the_files_once(tmp_path):

@@ -212,6 +212,17 @@ def test_runs_are_apart_and_need_not_be_saved(tmp_path):
     assert not (tmp_path / "b/runs").exists()
 
 
+def test_files_that_are_sorted_by_label_give_every_rank_mixed_batches(tmp_path):
+    def loss(outputs, labels):
+        assert 0 < labels.mean() < 1, "a batch has a single class"
+        return functional.mse_loss(outputs, labels)
+
+    store = store_of(tmp_path, {"x": line(256)["x"], "y": np.arange(256.0) // 128})
+    made = estimator(store, backend=backend(2), loss=loss)
+    history = made.setRandomSeed(1).setEpochs(3).fit_on_parquet().getHistory()
+    assert history[-1]["train"]["loss"] == pytest.approx(0.25, abs=0.05)
+
+
 def test_hooks_and_other_models(tmp_path):
     from horovod.spark.common.datamodule import DataModule
 

@@ -9,9 +9,9 @@ from typing import Any, Callable, TypeVar
 
 import numpy as np
 
-from horovod.spark.common import _columns, _parquet
+from horovod.spark.common import _columns, _parquet, _sorted
 from horovod.spark.common._columns import Batch, rows_in
-from horovod.spark.common._parquet import Dataset, Piece
+from horovod.spark.common._parquet import Dataset
 
 T = TypeVar("T")
 
@@ -29,9 +29,13 @@ class Shard:
         keep_in_memory: bool,
     ) -> None:
         self._dataset, self._rank, self._transformation = dataset, rank, transformation
-        self._pieces = dataset.shard(rank, size)
+        self._source: Any = dataset
+        self._pieces: list[Any] = dataset.pieces_of(dataset.share(rank, size))
         self._rows = len(dataset.share(rank, size))
-        self._kept: dict[Piece, list[Any]] | None = {} if keep_in_memory else None
+        if dataset.is_sorted:
+            self._source = share = _sorted.RandomShare(dataset, rank, size, WINDOW_BYTES)
+            self._pieces, self._rows = share.pieces, share.rows
+        self._kept: dict[Any, list[Any]] | None = {} if keep_in_memory else None
 
     def once(self, batch_size: int) -> Iterator[Batch]:
         """Every row in order. The last batch may be short."""
@@ -52,11 +56,11 @@ class Shard:
         chunks = endless(next_pass, f"rank {self._rank}'s share of {self._dataset.path}")
         return rebatched(_ahead(_without_first(skipped, chunks)), batch_size)
 
-    def _read(self, piece: Piece) -> Iterable[Any]:
+    def _read(self, piece: Any) -> Iterable[Any]:
         if self._kept is None:
-            return self._dataset.read(piece)
+            return self._source.read(piece)
         if piece not in self._kept:
-            self._kept[piece] = list(self._dataset.read(piece))
+            self._kept[piece] = list(self._source.read(piece))
         return self._kept[piece]
 
     def _windows(self, seed: list[int] | None) -> Iterator[Any]:

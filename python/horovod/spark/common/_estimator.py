@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import secrets
 import time
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any, Callable, ClassVar
 
 from pyspark.ml import Estimator
 
-from horovod.spark.common import _parquet, _staging
+from horovod.spark.common import _parquet, _sorted, _staging
 from horovod.spark.common._columns import Column, fitted_shape
 from horovod.spark.common._job import Job, Progress
 from horovod.spark.common._params import EstimatorOptions
@@ -165,6 +166,10 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
             validation = self._dataset(remote.val_data_path, "validation", workers)
         if self._trains_on_stored_rows():
             self._check_data(train, validation)
+        if value("shuffle") and _sorted.is_sorted_by(train, value("label_cols")):
+            train = dataclasses.replace(train, is_sorted=True)
+            if value("verbose"):
+                print("The files are sorted by label: each worker copies a random share of them")
 
         objects = self._starting_point()
         progress = self._progress(objects, run_id)

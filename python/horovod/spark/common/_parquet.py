@@ -38,6 +38,7 @@ class Dataset:
     pieces: list[Piece]
     columns: dict[str, Column]
     stored_row_bytes: int  # In Arrow's form, where a sparse vector is small.
+    is_sorted: bool = False  # Neighbouring rows tend to have the same labels.
 
     @property
     def rows(self) -> int:
@@ -53,10 +54,10 @@ class Dataset:
         rows = self.rows
         return range(rows * rank // size, rows * (rank + 1) // size)
 
-    def shard(self, rank: int, size: int) -> list[Piece]:
-        share, pieces, offset = self.share(rank, size), [], 0
+    def pieces_of(self, rows: range) -> list[Piece]:
+        pieces, offset = [], 0
         for piece in self.pieces:
-            start, stop = max(share.start - offset, 0), min(share.stop - offset, piece.stop)
+            start, stop = max(rows.start - offset, 0), min(rows.stop - offset, piece.stop)
             if start < stop:
                 pieces.append(piece._replace(start=start, stop=stop))
             offset += piece.stop
