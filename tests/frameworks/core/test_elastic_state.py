@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import horovod.torch as hvd
 from horovod.common import _job
@@ -190,6 +191,38 @@ def test_an_interrupt_between_commits_keeps_the_progress_and_drops_the_gradients
 
 
 @together
+@pytest.mark.parametrize("event", ["failure", "new hosts", "failure inside a commit"])
+def test_a_reset_leaves_each_rank_the_values_that_it_has_changed_itself(event):
+    rank, starts = hvd.rank(), []
+    state = TorchState(step=rank, total=0, seen=torch.zeros(1), best=torch.zeros(1), order=None)
+    state.register_reset_callbacks([lambda: setattr(state, "order", rank)])
+
+    @hvd.elastic.run
+    def train(state):
+        starts.append((state.step, state.total, int(state.seen), int(state.best), state.order))
+        if len(starts) == 1:
+            state.step += 1
+            state.total += 10 * rank + 1
+            state.seen += rank + 1
+            state.best += 5 * (rank == 0)
+            state.commit()
+        if len(starts) == 3:
+            return
+        if event == "new hosts":
+            state.on_hosts_updated(0, 2)
+            state.check_host_updates()
+        state.step += 1
+        if event == "failure inside a commit" and len(starts) == 1 and rank != 2:
+            state.save()
+        hvd.barrier()
+        raise hvd.HorovodInternalError("a rank died")
+
+    train(state)
+    step, owner = (2, rank % 2) if event == "failure inside a commit" else (1, rank)
+    assert starts == [(0, 0, 0, 0, None), *[(step, 10 * owner + 1, owner + 1, 5, 0)] * 2]
+
+
+@together
 def test_a_mismatch_is_not_retried():
     inits = _job.inits
     with pytest.raises(hvd.HorovodMismatchError, match="ragged"):
@@ -321,6 +354,18 @@ def test_the_samplers_order_and_padding(resize):
 
 
 @alone
+def test_recording_the_batch_size_of_all_ranks_is_an_error(resize):
+    resize(0, 2)
+    sampler = ElasticSampler(range(12))
+    for _ in range(2):
+        for index, _ in enumerate(DataLoader(range(12), 4, sampler=sampler)):
+            sampler.record_batch(index, 4)
+    with pytest.raises(ValueError, match="batch size of one rank"):
+        for index, _ in enumerate(DataLoader(range(12), 2, sampler=sampler)):
+            sampler.record_batch(index, 4)
+
+
+@alone
 def test_only_a_reset_makes_set_epoch_continue_an_epoch(resize):
     sampler = ElasticSampler(range(10), shuffle=False)
     sampler.record_batch(0, 4)
@@ -344,7 +389,7 @@ def test_every_sample_counts_once_across_random_resizes(resize, seed):
             sampler = ElasticSampler(dataset, seed=seed)
             sampler.load_state_dict(progress)
             shares.append(list(sampler)[: batch * steps])
-            for step in range(steps):
+            for step in range(-(-len(shares[-1]) // batch)):
                 sampler.record_batch(step, batch)
         assert len({len(share) for share in shares}) == 1
         progress = sampler.state_dict()

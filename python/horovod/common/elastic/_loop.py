@@ -124,6 +124,7 @@ def _synchronise(state: State) -> None:
         state._in_recovery = False
     state._save_verified()
     _commits.adopt()
+    state._last_sync, state._saves_since_sync = _commits.newest, 0
 
 
 def _rejoin(reset: Callable[[], None], to_restore: State | None) -> None:

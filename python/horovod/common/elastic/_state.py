@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Callable
 
 from horovod.common import _basics, _job, _objects
-from horovod.common.elastic import _commits, _in_place
+from horovod.common.elastic import _commits, _in_place, _per_rank
 from horovod.common.exceptions import HorovodMismatchError, HostsUpdatedInterrupt
 
 # No keyword can have this name.
@@ -19,6 +19,8 @@ class State:
 
     # True while run() synchronises the state as it stands. It saves the outcome itself.
     _in_recovery = False
+    # Ranks on which both are equal have saved their states at the same point of the script.
+    _last_sync = _saves_since_sync = 0
 
     def __init__(
         self,
@@ -129,6 +131,8 @@ class ObjectState(State):
     ) -> None:
         super().__init__(bcast_object, get_rank)
         self._nested: dict[str, _in_place.Handler] = {}  # As of the last save.
+        self._synced: _per_rank.Checksums = {}  # Of each value when it last came from rank 0.
+        self._before_callbacks: _per_rank.Checksums = {}
         self._nested = self._find_nested(kwargs)
         self._saved_state = self._copies(kwargs)
         self._assign(kwargs)
@@ -144,6 +148,7 @@ class ObjectState(State):
         self._saved_state = self._copies(values)
         for handler in self._all_handlers().values():
             handler.save()
+        self._saves_since_sync += 1
 
     def restore(self) -> None:
         for handler in self._all_handlers().values():
@@ -151,19 +156,35 @@ class ObjectState(State):
         self._assign(self._copies(self._saved_state))
 
     def sync(self) -> None:
-        """Assigns rank 0's saved values or, in a recovery, its current ones."""
+        """Assigns rank 0's saved values or, in a recovery, its current ones: see _per_rank.py."""
         if self._in_recovery:
-            values = self._current()
+            own, values = self._own_names(), self._current()
             values = self._sync(values, self._find_nested(values))
+            shared = {name: value for name, value in values.items() if name not in own}
             if self._rank() != 0:
-                self._assign(values)
+                self._assign(shared)
+            self._synced.update(self._checksums({name: getattr(self, name) for name in shared}))
         else:
             self._saved_state = self._sync(self._saved_state, self._nested)
             self._assign(self._copies(self._saved_state))
 
     def on_reset(self) -> None:
         self._reset_handlers(self._all_handlers(self._find_nested(self._current())).values())
+        self._before_callbacks = self._checksums(self._current())
         super().on_reset()
+
+    def _own_names(self) -> set[str]:
+        """Collective. A rank that has missed rank 0's last commit has only outdated values."""
+        position = self._last_sync, self._saves_since_sync
+        is_level = _objects.broadcast_object(position, 0, "elastic.position") == position
+        if not is_level or not self._last_sync or not self._before_callbacks:
+            return set()
+        now = self._checksums(self._current())
+        return _per_rank.own_names(self._synced, self._before_callbacks, now)
+
+    def _checksums(self, values: dict[str, Any]) -> _per_rank.Checksums:
+        in_place = {id(handler.value) for handler in self._find_nested(values).values()}
+        return _per_rank.checksums(values, in_place)
 
     def _combine_ranks(self) -> None:
         for _, handler in sorted(self._all_handlers().items()):

@@ -44,6 +44,13 @@ class ElasticSampler(Sampler[int]):
         """Notes that each rank has used its next `batch_size` samples."""
         self._follow_job()
         self._resuming = False
+        if self._recorded >= self.num_samples:
+            raise ValueError(
+                f"record_batch() has been told of more than the {self.num_samples} samples that "
+                "this rank has, so a reset would skip samples. Call it once for each batch, with "
+                "the batch size of one rank"
+            )
+        self._recorded += batch_size
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
@@ -57,6 +64,7 @@ class ElasticSampler(Sampler[int]):
         """Deals the remaining samples anew, repeating the first few to give all ranks as many."""
         job = _job.require()
         self._inits = _job.inits
+        self._recorded = 0  # Of this rank's samples, in the current iteration.
         self.rank, self.num_replicas = job.rank, job.size
         self.remaining_indices = self._epoch_order()[self.processed_num :]
         self.num_samples = -(-len(self.remaining_indices) // job.size)
@@ -66,7 +74,7 @@ class ElasticSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self._follow_job()
-        self._resuming = False
+        self._resuming, self._recorded = False, 0
         return iter(self.indices)
 
     def __len__(self) -> int:
