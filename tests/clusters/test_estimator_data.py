@@ -330,13 +330,13 @@ def test_a_fit_fails_if_another_application_has_replaced_its_files(tmp_path, mon
     class Frame:
         pass
 
-    def write(frame, store, folders, recipe):
+    def write(frame, store, folders, options):
         write_parquet(folders[0], {"id": [1]})
 
     monkeypatch.setattr(_staging, "_write", write)
     frame, store = Frame(), Store.create(str(tmp_path))
-    recipe = _staging.Recipe(("id",), None, 0, None, False, False)
-    with _staging.staged(frame, store, recipe) as index:
+    options = _staging.Options(("id",), None, 0, None, False, False)
+    with _staging.staged(frame, store, options) as index:
         [file] = Path(store.get_localized_path(store.get_train_data_path(index))).iterdir()
-    with pytest.raises(RuntimeError, match="its own store"), _staging.staged(frame, store, recipe):
+    with pytest.raises(RuntimeError, match="its own store"), _staging.staged(frame, store, options):
         file.rename(file.with_name("other.parquet"))

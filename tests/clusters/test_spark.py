@@ -111,8 +111,8 @@ def test_each_rank_has_what_its_task_has(spark, tmp_path, monkeypatch):
         stderr=errors,
     )
     assert [result[0] for result in results] == [(rank, rank, 4, 0, 4) for rank in range(4)]
-    seats = {(directory, gpu) for directory in executors_of(spark) for gpu in "45"}
-    assert {result[1:] for result in results} == seats
+    expected = {(directory, gpu) for directory in executors_of(spark) for gpu in "45"}
+    assert {result[1:] for result in results} == expected
     for rank in range(4):
         assert f"[{rank}]<stdout>:größe 20000000 42\n" in output.getvalue()
         assert f"[{rank}]<stderr>:the executor's $(a 'b') 1\n" in errors.getvalue()

@@ -15,7 +15,7 @@ import torch
 from fused_batch_norm import KERNELS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from horovod.torch import _device, _slots
+from horovod.torch import _device, _param_info
 
 # Operations that queue nothing on a GPU.
 ALLOCATIONS = ("empty", "new_empty")
@@ -46,7 +46,9 @@ class FakeCuda(TorchDispatchMode):
         self.memory = []
         self.kept_storages = set()
         users = torch._C._storage_Use_Count
-        _slots._storage_users = lambda storage: users(storage) - (storage in self.kept_storages)
+        _param_info._storage_users = lambda storage: (
+            users(storage) - (storage in self.kept_storages)
+        )
         _device.ordinal = lambda tensor: device
         _device.current_stream = lambda _: self.stream.handle
         _device.record_use = lambda t, _: self.users.get(t.data_ptr(), []).append(self.stream)

@@ -149,7 +149,7 @@ def steady_steps():
             trainer.model.body[0].weight.register_hook(lambda _, c=costs: setattr(c, "call", "end"))
             trainer.step(costs)
         assert set(costs.meetings) == {"unscale" if loop == "amp" else "step"}, costs.meetings
-        # The waits are for the vote and the census of the pass, and for one new vote.
+        # The waits are for the pass's control allreduce and mask, and one more control allreduce.
         assert len(costs.meetings) == 3
         assert costs.reads == [], (loop, costs.reads)
         assert cuda.counter("nccl_threads") == threads

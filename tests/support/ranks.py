@@ -65,8 +65,8 @@ def layout(request):
 def small_models_pass_for_large(monkeypatch):
     """PyTorch: a bucket for every few parameters, and shared memory for all but the biases."""
     monkeypatch.setattr("horovod._buckets._SMALLEST_BUCKET", 1)
-    monkeypatch.setattr("horovod.torch._homes._SMALLEST", 100)
-    monkeypatch.setattr("horovod.torch._homes._SMALLEST_BLOCK", 1)
+    monkeypatch.setattr("horovod.torch._shared_buffers._MIN_GRADIENT_BYTES", 100)
+    monkeypatch.setattr("horovod.torch._shared_buffers._MIN_BLOCK_BYTES", 1)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from horovod._cluster import tunnel
-from horovod._cluster.switchboard import Listener, Switchboard
+from horovod._cluster.acceptor import Acceptor, Listener
 from horovod.runner import _driver
 from horovod.runner._launcher import Launcher
 
@@ -47,7 +47,7 @@ class Job:
         self._outcome: Future[list[Any]] = Future()
         self._cause: BaseException | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self.switchboard = Switchboard(address, listener, self.post)
+        self.acceptor = Acceptor(address, listener, self.post)
 
     @property
     def launched(self) -> bool:
@@ -71,7 +71,7 @@ class Job:
             event()
         return True
 
-    def offer(self, slots: Mapping[str, int]) -> str:
+    def set_hosts(self, slots: Mapping[str, int]) -> str:
         """Sets the job's hosts, which may change in an elastic job. Returns their file's path."""
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="hvdrun-hosts-")
         draft, listing = Path(self._folder.name, "draft"), Path(self._folder.name, "hosts")
@@ -88,12 +88,12 @@ class Job:
         elastic: bool = False,
     ) -> None:
         """Starts what horovod.run would, and returns at once."""
-        listing = self.offer(slots)
+        listing = self.set_hosts(slots)
         source = f"--host-discovery-script=cat {shlex.quote(listing)}"
         options = [
             source if elastic else f"--hostfile={listing}",
             f"--num-proc={size}",
-            f"--remote-command={self.switchboard.remote_command()}",
+            f"--remote-command={self.acceptor.remote_command()}",
             "--workdir=/",
             *options,
         ]
@@ -136,6 +136,6 @@ class Job:
         try:
             self.stop()
         finally:
-            self.switchboard.close()
+            self.acceptor.close()
             if self._folder is not None:
                 self._folder.cleanup()

@@ -20,14 +20,14 @@ PARAMETER = "HVDRUN_TUNNEL"
 WORKER_WRAPPER = ("/bin/sh", "-c", 'cd "$HVDRUN_DIRECTORY" && exec "$HVDRUN_PYTHON" "$@"')
 
 
-class Ticket(NamedTuple):
-    """Lets its holder call the driver. `key` is a secret, so it must never be an argument."""
+class Endpoint(NamedTuple):
+    """How to connect to the driver. `key` is a secret, so no command line may have it."""
 
     key: str
     address: str
 
     def __repr__(self) -> str:  # Ray and Spark log arguments.
-        return f"Ticket(address={self.address!r})"
+        return f"Endpoint(address={self.address!r})"
 
 
 class Channel:
@@ -37,23 +37,18 @@ class Channel:
         self.socket = connection
 
     def send(self, **message: Any) -> None:
-        """A lost peer is for receive() to find."""
+        """Ignores a lost peer, which receive() reports."""
         data = json.dumps(message).encode()
         with contextlib.suppress(OSError):
             self.socket.sendall(len(data).to_bytes(4, "big") + data, socket.MSG_NOSIGNAL)
 
     def receive(self) -> Message | None:
-        """None once either end has hung up."""
+        """Returns None once either end has disconnected."""
         try:
             message: Message = json.loads(self._read(int.from_bytes(self._read(4), "big")))
         except (OSError, EOFError):
             return None
         return message
-
-    def hang_up(self) -> None:
-        """Also ends a receive() on another thread."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
 
     def _read(self, size: int) -> bytes:
         data = b""
@@ -87,34 +82,34 @@ def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.s
 
 
 @contextlib.contextmanager
-def call(ticket: Ticket, **introduction: Any) -> Iterator[Channel]:
+def connect(endpoint: Endpoint, **hello: Any) -> Iterator[Channel]:
     """A channel to the driver, which ends with this block or this process."""
-    trouble = f"{socket.gethostname()} cannot connect to the driver at {ticket.address}"
+    failure = f"{socket.gethostname()} cannot connect to the driver at {endpoint.address}"
     try:
-        found = socket.getaddrinfo(ticket.address, None, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(endpoint.address, None, type=socket.SOCK_STREAM)
     except OSError as error:
-        raise ConnectionError(f"{trouble}: {error}") from None
+        raise ConnectionError(f"{failure}: {error}") from None
     ours, theirs = socket_pair()
     with theirs:
-        process = start("call", ticket.key + ",".join(str(each[4][0]) for each in found), theirs)
+        process = start("call", endpoint.key + ",".join(str(each[4][0]) for each in found), theirs)
     with process, ours:
         try:
             channel = Channel(ours)
-            channel.send(**introduction)
+            channel.send(**hello)
             if channel.receive() is None:
                 why = process.communicate()[1].strip() or "it hung up"
-                raise ConnectionError(f"{trouble}: {why}")
+                raise ConnectionError(f"{failure}: {why}")
             yield channel
         finally:
             process.kill()
 
 
-def run_agent(ticket: Ticket, host: str, python: str, environment: Mapping[str, str]) -> None:
-    """Serves the launcher as `host` until it hangs up, as sshd would: by giving it a shell."""
+def run_agent(endpoint: Endpoint, host: str, python: str, environment: Mapping[str, str]) -> None:
+    """Serves the launcher as `host` until it disconnects, as sshd would: by giving it a shell."""
     path = f"{environment.get('PATH', os.defpath)}:{os.path.dirname(_executable.find())}"
     own = {"PATH": path, "HVDRUN_PYTHON": python, "HVDRUN_DIRECTORY": os.getcwd()}
-    with call(ticket, agent=host) as channel:
-        # In a session of its own, because an agent takes a signal as the end of the whole job.
+    with connect(endpoint, agent=host) as channel:
+        # The agent gets a session of its own, because it takes a signal as the end of the job.
         agent = subprocess.Popen(
             ["/bin/sh"],
             env={**environment, **own},

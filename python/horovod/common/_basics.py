@@ -140,7 +140,7 @@ def _with_ranks(sets: list[ProcessSet]) -> list[ProcessSet]:
 
 def _join_job(communicator: Any) -> None:
     global _member_pid
-    _stacks.offer()
+    _stacks.register_handler()
     _native.init(_peers.find(communicator), threading.current_thread() is threading.main_thread())
     if _member_pid is None:
         atexit.register(shutdown)
@@ -155,11 +155,11 @@ def _join_job(communicator: Any) -> None:
     _children.refuse_lone_child()
     _children.export_topology()
     if _job.membership().is_elastic:
-        _export_place(_job.current)
+        _export_rank_variables(_job.current)
         _prologue.begin()
 
 
-def _export_place(job: _job.Job) -> None:
+def _export_rank_variables(job: _job.Job) -> None:
     """Updates the variables that the launcher set for an earlier generation."""
     for name in ("rank", "size", "local_size", "cross_rank", "cross_size"):
         os.environ[f"HOROVOD_{name.upper()}"] = str(getattr(job, name))

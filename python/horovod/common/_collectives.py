@@ -477,7 +477,7 @@ class Collectives(Generic[T]):
         # The device is touched only if another rank reduces GPU tensors, so it need not exist.
         operation = _native.submit(JOIN, [], None, None, 0, BLOCKING, device, 0)
         operation.wait()
-        _job.reunions += 1
+        _job.sync_epoch += 1
         for catch_up in _job.after_join:
             catch_up()
         return operation.result(0)[2]

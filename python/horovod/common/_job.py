@@ -36,9 +36,9 @@ class Membership(NamedTuple):
 # None outside init() and shutdown().
 current: Job | None = None
 
-# Counts the moments at which all ranks meet again after running different operations: each init()
-# and each finished join(). Whatever ranks agreed on before the latest one may not be common to all.
-reunions = 0
+# Counts the points at which all ranks are in step again after running different operations: each
+# init() and finished join(). What ranks agreed on before the latest one may not be common to all.
+sync_epoch = 0
 
 # Counts the init() calls that have joined a job, and start_afresh(). Rank and size change only with
 # this.
@@ -65,8 +65,8 @@ gpu_waits: list[Callable[[], bool]] = []
 
 def start_afresh() -> None:
     """Makes the adapters forget what the ranks have agreed on so far."""
-    global reunions, inits
-    reunions += 1
+    global sync_epoch, inits
+    sync_epoch += 1
     inits += 1
 
 

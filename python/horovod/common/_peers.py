@@ -101,15 +101,15 @@ def _of_torch_store() -> Peers | None:
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     if not all(os.environ.get(name) for name in names):
         return None
-    place = os.environ["RANK"], os.environ["WORLD_SIZE"]
-    workers_place = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
-    is_hvdruns = "HVDRUN_AGENT" in os.environ and place == workers_place
+    rank_and_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+    hvdruns = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
+    is_hvdruns = "HVDRUN_AGENT" in os.environ and rank_and_size == hvdruns
     if is_hvdruns and "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    rank, size = map(int, place)
+    rank, size = map(int, rank_and_size)
     if size < 2:
         return None
-    patience = float(os.environ.get("HOROVOD_START_TIMEOUT") or 0) or 1800
+    timeout = float(os.environ.get("HOROVOD_START_TIMEOUT") or 0) or 1800
     # torchrun's store outlives a restart of the workers, and so do its keys.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
@@ -119,8 +119,8 @@ def _of_torch_store() -> Peers | None:
             from torch.distributed.rendezvous import rendezvous
 
             # Kept for good: rank 0 may be serving it, and others may still be reading.
-            meeting = rendezvous("env://", timeout=timedelta(seconds=patience))
-            _store = next(meeting)[0]
+            stores = rendezvous("env://", timeout=timedelta(seconds=timeout))
+            _store = next(stores)[0]
         prefix = f"hvdrun/{attempt}/{next(_rounds)}"
         keys = [f"{prefix}/{other}" for other in range(size)]
         _store.set(keys[rank], mine)
@@ -129,10 +129,10 @@ def _of_torch_store() -> Peers | None:
         start = time.monotonic()
         while (arrived := _store.add(prefix, 0)) < size:
             waited = time.monotonic() - start
-            if waited > patience:
+            if waited > timeout:
                 raise ValueError(
                     f"hvd.init() failed: only {arrived} of {size} ranks called it within "
-                    f"{patience:g} s, which is HOROVOD_START_TIMEOUT"
+                    f"{timeout:g} s, which is HOROVOD_START_TIMEOUT"
                 )
             time.sleep(min(0.001 + waited / 10, 0.2))
         return b"".join(_store.get(key) for key in keys)

@@ -1,7 +1,7 @@
 """The collectives of an elastic job between init() and the sync in elastic.run.
 
 There a newcomer runs the top of the script, while the survivors run their reset callbacks. Until
-they meet, the ranks vote before each collective on what becomes of it:
+all are in run, a control allreduce before each collective decides what becomes of it:
 
 - While both sides make the same calls, those run together.
 - The newcomers' other calls get the results that the first generation got.
@@ -20,8 +20,9 @@ from array import array
 from typing import Callable, NamedTuple
 
 from horovod import _native
-from horovod.common import _job, _record, process_sets
+from horovod.common import _job, _replay_log, process_sets
 from horovod.common._objects import start_maximum
+from horovod.common._replay_log import ReplayLog
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.common.process_sets import global_process_set
 
@@ -31,7 +32,7 @@ _NO_BYTES = array("B", [0])
 _MOVE_IT = "Call it inside the function that elastic.run decorates"
 
 
-class _Place(enum.IntEnum):
+class _Phase(enum.IntEnum):
     EARLY = 0  # A newcomer before run.
     ARRIVED = 1  # A newcomer in run, which has not run the callbacks.
     CALLBACKS = 2
@@ -53,23 +54,23 @@ class _Action(NamedTuple):
 
 
 # What the first generation got before run. Every worker keeps it, since any may become rank 0.
-_first = _record.Record()
+_first = ReplayLog()
 # What this worker got before run from the survivors' callbacks.
-_paired = _record.Record()
+_paired = ReplayLog()
 _has_reached_run = False
 _lacks_state = True
-_meeting: _Meeting | None = None
+_negotiation: _Negotiation | None = None
 # Raised by a signal handler within the interceptor, which cannot pass it through the runtime.
 _interruption: BaseException | None = None
 _lock = threading.Lock()
 
 
-class _Meeting:
+class _Negotiation:
     """One rank's part in a generation that has newcomers."""
 
     def __init__(self) -> None:
         self.is_newcomer = _lacks_state
-        self.place = _Place.CALLBACKS if _has_reached_run else _Place.EARLY
+        self.phase = _Phase.CALLBACKS if _has_reached_run else _Phase.EARLY
         self.show_state: Callable[[bool], None] = lambda is_newcomer: None
         self._may_pair = True
         self._has_paired = self._has_replayed = self._all_run_callbacks = False
@@ -77,13 +78,13 @@ class _Meeting:
     def decide(self, call: _Call) -> _Action:
         if call.process_set != 0:
             raise HorovodMismatchError(_about_process_sets(call))
-        return self._before_run(call) if self.place == _Place.EARLY else self._in_callback(call)
+        return self._before_run(call) if self.phase == _Phase.EARLY else self._in_callback(call)
 
     def finish(self, on_reset: Callable[[], None]) -> bool:
         """Returns when all ranks have called this, and says whether it has called `on_reset`."""
         is_late = self.is_newcomer and self._wait_as_newcomer()
         if is_late:
-            self.place = _Place.CALLBACKS
+            self.phase = _Phase.CALLBACKS
             _intercept(self.decide)
             on_reset()
             _submit_queued_work()
@@ -95,7 +96,7 @@ class _Meeting:
     def _before_run(self, call: _Call) -> _Action:
         # If the generation has failed, a reset follows as soon as this rank reaches run.
         try:
-            is_paired = self._may_pair and self._pairs(*self._vote(call))
+            is_paired = self._may_pair and self._pairs(*self._compare_phases(call))
         except HorovodInternalError:
             if not _first.expects(call.signature):
                 raise
@@ -110,17 +111,17 @@ class _Meeting:
         if self.is_newcomer and self._has_paired and _paired.expects(call.signature):
             return _replay(call, _paired.take(call.signature), _paired)
         while not self._all_run_callbacks:
-            places, are_alike = self._vote(call)
-            if _Place.EARLY in places:
-                if self._pairs(places, are_alike):
+            phases, are_alike = self._compare_phases(call)
+            if _Phase.EARLY in phases:
+                if self._pairs(phases, are_alike):
                     break
-            elif _Place.FINISHED in places:
+            elif _Phase.FINISHED in phases:
                 raise HorovodMismatchError(
                     f"'{call.name}' is called in a reset callback, but not by every worker. "
                     "Register the same callbacks on all workers before calling the function that "
                     "elastic.run decorates, or move the collective into that function"
                 )
-            elif _Place.ARRIVED in places:
+            elif _Phase.ARRIVED in phases:
                 self.show_state(False)
             else:
                 self._all_run_callbacks = True
@@ -129,41 +130,42 @@ class _Meeting:
     def _wait_as_newcomer(self) -> bool:
         """Returns whether the survivors' callbacks need this rank."""
         _intercept(None)
-        self.place = _Place.ARRIVED
+        self.phase = _Phase.ARRIVED
         if self._has_replayed:
             _job.start_afresh()
         while True:
-            places = self._vote(None)[0]
-            if _Place.EARLY in places:
+            phases = self._compare_phases(None)[0]
+            if _Phase.EARLY in phases:
                 self._may_pair = False
-            elif _Place.CALLBACKS not in places:
+            elif _Phase.CALLBACKS not in phases:
                 return False
-            elif _Place.FINISHED not in places:
+            elif _Phase.FINISHED not in phases:
                 self.show_state(True)
                 return True
 
     def _wait_for_newcomers(self) -> None:
         if self._all_run_callbacks:
             return
-        self.place = _Place.FINISHED
-        while {_Place.EARLY, _Place.CALLBACKS} & self._vote(None)[0]:
+        self.phase = _Phase.FINISHED
+        while {_Phase.EARLY, _Phase.CALLBACKS} & self._compare_phases(None)[0]:
             self._may_pair = False
         if self._has_paired and not self._may_pair:
-            _job.start_afresh()  # So have the newcomers, which went on without this rank.
+            _job.start_afresh()  # The newcomers went on without this rank, and did the same.
 
-    def _pairs(self, places: set[_Place], are_alike: bool) -> bool:
-        self._may_pair = self._may_pair and are_alike and places <= {_Place.EARLY, _Place.CALLBACKS}
+    def _pairs(self, phases: set[_Phase], are_alike: bool) -> bool:
+        self._may_pair = self._may_pair and are_alike and phases <= {_Phase.EARLY, _Phase.CALLBACKS}
         self._has_paired = self._has_paired or self._may_pair
         return self._may_pair
 
-    def _vote(self, call: _Call | None) -> tuple[set[_Place], bool]:
-        """Returns where the ranks are, and whether all are about to make the same call."""
+    def _compare_phases(self, call: _Call | None) -> tuple[set[_Phase], bool]:
+        """Returns the ranks' phases, and whether all are about to make the same call."""
         digest = hashlib.blake2b(call.signature if call else b"", digest_size=7).digest()
         key = int.from_bytes(digest, "little")
-        ballot = array("q", [*(place == self.place for place in _Place), key, -key])
+        fields = array("q", [key, -key, *(phase == self.phase for phase in _Phase)])
         # A stall report shows this name when a newcomer is held up before run.
-        start_maximum(ballot, "elastic.all_ranks_enter_run", global_process_set).wait()
-        return {place for place in _Place if ballot[place]}, ballot[-2] == -ballot[-1]
+        start_maximum(fields, "elastic.all_ranks_enter_run", global_process_set).wait()
+        highest_key, negated_lowest_key, *occupied = fields
+        return {phase for phase in _Phase if occupied[phase]}, highest_key == -negated_lowest_key
 
 
 def _submit_queued_work() -> None:
@@ -172,18 +174,18 @@ def _submit_queued_work() -> None:
         wait()
 
 
-def _replay(call: _Call, result: int, record: _record.Record) -> _Action:
+def _replay(call: _Call, result: int, log: ReplayLog) -> _Action:
     if call.name.startswith("barrier"):  # The other ranks have passed it.
         return _Action(replay=_NO_BYTES.buffer_info()[0])
     if result:
         return _Action(replay=result)
     if call.size < 0:
         reason = f"its result depends on who the ranks are. {_MOVE_IT}"
-    elif record.is_full:
+    elif log.is_full:
         reason = (
-            f"the job keeps only {_record.limit_in_mb()} MiB of such results, and "
-            f"{_record.MOST_RESULTS} of them. {_MOVE_IT}, drop it if it broadcasts what the state "
-            f"holds, or raise {_record.LIMIT_VARIABLE}"
+            f"the job keeps only {_replay_log.limit_in_mb()} MiB of such results, and "
+            f"{_replay_log.MAX_RESULTS} of them. {_MOVE_IT}, drop it if it broadcasts what the "
+            f"state holds, or raise {_replay_log.LIMIT_VARIABLE}"
         )
     else:
         reason = f"the first workers finished no such call, with these arguments. {_MOVE_IT}"
@@ -243,25 +245,26 @@ def _encoded(error: object) -> bytes:
 
 def begin() -> None:
     """The end of init() in an elastic job. All ranks call this."""
-    global _first, _meeting
-    _record.limit_in_mb()  # A bad value is better reported here than from inside a collective.
-    ballot = array("B", [process_sets._postponing, _lacks_state, not _first.is_empty()])
+    global _first, _negotiation
+    _replay_log.limit_in_mb()  # A bad value is better reported here than from inside a collective.
+    flags = array("B", [process_sets._postponing, _lacks_state, not _first.is_empty()])
     is_reset, has_newcomers = True, _lacks_state
     # If the generation has failed already, a reset follows as soon as this rank reaches run.
     with contextlib.suppress(HorovodInternalError):
-        start_maximum(ballot, "elastic.resetting", global_process_set).wait()
-        is_reset, has_newcomers = bool(ballot[0] or _job.membership().commit), bool(ballot[1])
-        if is_reset and has_newcomers and ballot[2]:
+        start_maximum(flags, "elastic.resetting", global_process_set).wait()
+        has_survivors, has_newcomers, has_log = map(bool, flags)
+        is_reset = has_survivors or _job.membership().commit > 0
+        if is_reset and has_newcomers and has_log:
             _first = _first.of_rank_0(is_wanted=_first.is_empty())
     if not is_reset:
         return _intercept(None if _has_reached_run else _keep)
     process_sets._postpone()
-    _meeting = _Meeting() if has_newcomers else None
+    _negotiation = _Negotiation() if has_newcomers else None
     _job.may_replay = not _has_reached_run
-    return _intercept(_meeting.decide if _meeting else None)
+    return _intercept(_negotiation.decide if _negotiation else None)
 
 
-def meet(
+def enter_run(
     on_reset: Callable[[], None], is_survivor: bool, show_state: Callable[[bool], None]
 ) -> None:
     """Runs the reset callbacks where they are due, and returns when all ranks are in run.
@@ -269,18 +272,18 @@ def meet(
     `show_state` is collective, and is told whether this rank is a newcomer.
     """
     global _has_reached_run, _lacks_state
-    meeting, _has_reached_run = _meeting, True
+    negotiation, _has_reached_run = _negotiation, True
     try:
-        if meeting is not None:
-            meeting.show_state = show_state
+        if negotiation is not None:
+            negotiation.show_state = show_state
         elif is_survivor and process_sets._registered:
             _intercept(_refuse_process_sets)
-        is_waiting = meeting is not None and meeting.is_newcomer
+        is_waiting = negotiation is not None and negotiation.is_newcomer
         if is_survivor and not is_waiting:
             on_reset()
-        if meeting is not None or not is_survivor:
+        if negotiation is not None or not is_survivor:
             _submit_queued_work()
-        has_reset = meeting is not None and meeting.finish(on_reset)
+        has_reset = negotiation is not None and negotiation.finish(on_reset)
         if is_survivor and is_waiting and not has_reset:
             on_reset()  # Its first sync failed, and rank and size may have changed since.
     finally:
@@ -297,14 +300,14 @@ def before_rejoining(lacks_state: bool) -> None:
 
 
 def end() -> None:
-    global _meeting
-    _meeting, _job.may_replay = None, False
+    global _negotiation
+    _negotiation, _job.may_replay = None, False
     _intercept(None)
 
 
 def is_early() -> bool:
     """Whether this worker has joined a running job, and has yet to reach run."""
-    return _meeting is not None and _meeting.place == _Place.EARLY
+    return _negotiation is not None and _negotiation.phase == _Phase.EARLY
 
 
 def can_replay_all() -> bool:

@@ -10,7 +10,7 @@ import signal
 _SIGNAL = signal.SIGRTMIN + 9  # kStackSignal in proto/flight_recorder.h.
 
 
-def offer() -> None:
+def register_handler() -> None:
     """The handler runs in C, so it answers even while a thread holds the GIL."""
     # Removed, so that this happens once, and never in a child process.
     path = os.environ.pop("HVDRUN_STACK", None)

@@ -41,7 +41,7 @@ class ProcessSet:
         return len(self.ranks)
 
     def rank(self) -> int | None:
-        """The caller's place among the members, or None if the set is not registered."""
+        """The caller's rank among the members, or None if the set is not registered."""
         if self.process_set_id is None or self.ranks is None:
             return None
         rank = _job.query("rank")
@@ -73,7 +73,7 @@ global_process_set.process_set_id = 0
 _registered: dict[tuple[int, ...], list[ProcessSet]] = {}
 
 # In a reset of an elastic job, survivors and newcomers run different code, so they cannot change
-# sets together. Until they meet in _resume(), changes touch only `_registered`.
+# sets together. Until all reach _resume(), changes touch only `_registered`.
 _postponing = False
 _POSTPONED_ID = -1
 # The sets that came through the last reset. The code that added one may now run again.

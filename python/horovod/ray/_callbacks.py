@@ -16,7 +16,7 @@ from horovod.ray._job import on_node
 Callback = Callable[[dict[str, Any]], object]
 
 
-class _Unheard:
+class _NullQueue:
     def put(self, _report: object) -> None:
         pass
 
@@ -39,7 +39,7 @@ def _deliver(queue: Any, callbacks: Sequence[Callback]) -> None:
 def reports_to(callbacks: Sequence[Callback] | None) -> Iterator[Any]:
     """Gives a queue for the workers. The block ends once all their reports are delivered."""
     if not callbacks:
-        yield _Unheard()
+        yield _NullQueue()
         return
     # Beside the driver, the one node that the job cannot outlive.
     here = on_node(ray.get_runtime_context().get_node_id())

@@ -43,7 +43,7 @@ class _Remote:
 
 
 def in_cluster(make: Callable[[], T]) -> T:
-    """`make()`, or a stand-in for it that passes its methods' calls on."""
+    """`make()`, or a proxy for it that passes its methods' calls on."""
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running; call ray.init() first")
     return cast(T, _Remote(make)) if client.ray.is_connected() else make()

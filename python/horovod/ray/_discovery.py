@@ -9,15 +9,15 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from horovod.ray._job import Needs, live_nodes
+from horovod.ray._job import Resources, live_nodes
 from horovod.runner.elastic.discovery import HostDiscovery
 
 
-def slots_by_address(needs: Needs) -> dict[str, int]:
+def slots_by_address(resources: Resources) -> dict[str, int]:
     """Nodes that share an address are one machine, so their slots add up."""
     slots: Counter[str] = Counter()
     for node in live_nodes():
-        wanted = {"CPU": needs.cpus, "GPU": needs.gpus}
+        wanted = {"CPU": resources.cpus, "GPU": resources.gpus}
         room = [node["Resources"].get(name, 0) // each for name, each in wanted.items() if each]
         if not room:
             raise ValueError("a worker that needs no CPU and no GPU gives no number of slots")
@@ -72,24 +72,29 @@ class HostNames:
 class Churn:
     """Hides or restores one random host in each period."""
 
-    def __init__(self, least: int, most: int, period: float, verbose: bool) -> None:
-        if not 0 <= least <= most:
-            raise ValueError(f"min_hosts ({least}) must be from 0 to max_hosts ({most})")
-        self._least, self._most, self._period, self._verbose = least, most, period, verbose
+    def __init__(self, minimum: int, maximum: int, period: float, verbose: bool) -> None:
+        if not 0 <= minimum <= maximum:
+            raise ValueError(f"min_hosts ({minimum}) must be from 0 to max_hosts ({maximum})")
+        self._minimum, self._maximum, self._period, self._verbose = (
+            minimum,
+            maximum,
+            period,
+            verbose,
+        )
         self._hidden: set[str] = set()
         self._changed = time.monotonic()
 
     def apply(self, slots: dict[str, int]) -> dict[str, int]:
         self._hidden &= slots.keys()
-        while len(slots) - len(self._hidden) > self._most:
+        while len(slots) - len(self._hidden) > self._maximum:
             self._toggle(slots.keys() - self._hidden)
         while len(slots) - len(self._hidden) < self._least and self._hidden:
             self._toggle(self._hidden)
         if time.monotonic() - self._changed >= self._period:
             self._changed = time.monotonic()
             shown = slots.keys() - self._hidden
-            may_go = shown if len(shown) > self._least else set()
-            self._toggle(may_go | (self._hidden if len(shown) < self._most else set()))
+            may_go = shown if len(shown) > self._minimum else set()
+            self._toggle(may_go | (self._hidden if len(shown) < self._maximum else set()))
         return {host: count for host, count in slots.items() if host not in self._hidden}
 
     def _toggle(self, candidates: set[str]) -> None:

@@ -17,13 +17,13 @@ from horovod.ray._callbacks import Callback, reports_to
 from horovod.ray._discovery import Host, HostNames, addresses_by_name, on_live_nodes
 from horovod.ray._job import (
     Executable,
-    Needs,
     RayJob,
+    Resources,
     describe_cluster,
     kill,
     leave_job,
     live_nodes,
-    patience,
+    start_timeout,
 )
 from horovod.runner._options import elastic_flags
 from horovod.runner.elastic.discovery import HostDiscovery
@@ -34,26 +34,26 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Limits:
-    least: int
-    most: int | None
+    minimum: int
+    maximum: int | None
     reset_limit: int | None
     cooldown_range: Sequence[int] | None
     timeout: float
 
     def __post_init__(self) -> None:
-        if self.most is not None and self.most < self.least:
-            raise ValueError(f"at most {self.most} workers cannot be at least {self.least}")
+        if self.maximum is not None and self.maximum < self.minimum:
+            raise ValueError(f"at most {self.maximum} workers cannot be at least {self.minimum}")
         self.options()  # It checks the rest.
 
     def options(self) -> list[str]:
         return elastic_flags(
-            self.least, self.most, self.reset_limit, self.cooldown_range, self.timeout
+            self.minimum, self.maximum, self.reset_limit, self.cooldown_range, self.timeout
         )
 
 
 @dataclass
-class _Duty:
-    """All that an actor does with its life."""
+class _ActorTask:
+    """The one call that an elastic job makes on an actor."""
 
     work: Callable[[Any], Any]
     executable: Executable
@@ -83,8 +83,8 @@ def _slots_of(hosts: dict[str, Host]) -> dict[str, int]:
 class _Run:
     """One job, from its first worker to its results."""
 
-    def __init__(self, workers: ElasticWorkers, duty: _Duty, reports: Any) -> None:
-        self._workers, self._duty, self._reports = workers, ray.put(duty), reports
+    def __init__(self, workers: ElasticWorkers, task: _ActorTask, reports: Any) -> None:
+        self._workers, self._task, self._reports = workers, ray.put(task), reports
         self._actors: dict[Channel, Any] = {}
         self._starting: dict[Channel, float] = {}  # Since when.
         self._results: list[Any] = []
@@ -98,7 +98,7 @@ class _Run:
         try:
             self._hosts = self._names.assign(slots)
             slots = _slots_of(self._hosts)
-            self._job.launch_stand_ins(workers.settings, slots, limits.least, limits.options())
+            self._job.launch_proxies(workers.settings, slots, limits.minimum, limits.options())
             threading.Thread(target=self._discover, name="hvdrun-discovery", daemon=True).start()
             while not self._job.run_until(self._job.over, _POLL_SECONDS / 2):
                 self._give_up_on_late_actors()
@@ -112,19 +112,19 @@ class _Run:
             finally:
                 kill(self._actors.values())
 
-    def wants_agent(self, host: str) -> None:
+    def agent_requested(self, host: str) -> None:
         self._job.start_agent(host, self._hosts[host].node)
 
-    def called(self, channel: Channel, introduction: Message) -> None:
-        variables = introduction["variables"]
+    def connected(self, channel: Channel, hello: Message) -> None:
+        variables = hello["variables"]
         address = variables["HOROVOD_HOSTNAME"] = self._hosts[variables["HOROVOD_HOSTNAME"]].address
         # Any node at that address will do, and the driver's placement group has no say.
         there = {"resources": {f"node:{address}": 0.001}, "scheduling_strategy": "DEFAULT"}
-        actor = self._actors[channel] = self._workers.needs.actor(0, 1, **there)
+        actor = self._actors[channel] = self._workers.resources.actor(0, 1, **there)
         self._starting[channel] = time.monotonic()
-        self._then(actor.get_gpu_ids.remote(), channel, self._begin, introduction)
+        self._then(actor.get_gpu_ids.remote(), channel, self._begin, hello)
 
-    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
+    def disconnected(self, channel: Channel, last_message: Message | None) -> None:
         self._starting.pop(channel, None)
         kill([self._actors.pop(channel)])
 
@@ -138,12 +138,12 @@ class _Run:
 
         call.future().add_done_callback(lambda future: self._job.post(proceed, future))
 
-    def _begin(self, channel: Channel, gpus: list[Any], introduction: Message) -> None:
+    def _begin(self, channel: Channel, gpus: list[Any], hello: Message) -> None:
         if self._starting.pop(channel, None) is None:
             return
-        actor, variables = self._actors[channel], introduction["variables"]
+        actor, variables = self._actors[channel], hello["variables"]
         if gpus:
-            host, listed = variables["HOROVOD_HOSTNAME"], introduction["gpus"]
+            host, listed = variables["HOROVOD_HOSTNAME"], hello["gpus"]
             nodes = [node for node in live_nodes() if node["NodeManagerAddress"] == host]
             count = int(max((node["Resources"].get("GPU", 0) for node in nodes), default=0))
             variables["CUDA_VISIBLE_DEVICES"] = visible_gpus(
@@ -153,7 +153,7 @@ class _Run:
             )
         actor.update_env_vars.remote({**variables, **self._workers.variables})
         actor.set_queue.remote(self._reports)
-        self._then(actor.execute.remote(self._duty), channel, self._finish)
+        self._then(actor.execute.remote(self._task), channel, self._finish)
 
     def _finish(self, channel: Channel, outcome: tuple[bool, Any]) -> None:
         returned, value = outcome
@@ -164,35 +164,42 @@ class _Run:
         self._results.append(value)
 
     def _give_up_on_late_actors(self) -> None:
-        seconds = patience(self._workers.settings)
+        seconds = start_timeout(self._workers.settings)
         for channel, since in list(self._starting.items()):
             if time.monotonic() - since > seconds:
                 del self._starting[channel]
                 channel.send(
-                    error=f"Ray has not started an actor with {self._workers.needs} on this node "
-                    f"in {seconds:g} s: {describe_cluster()}"
+                    error=f"Ray has not started an actor with {self._workers.resources} on this "
+                    f"node in {seconds:g} s: {describe_cluster()}"
                 )
 
     def _discover(self) -> None:
-        complaint = None
+        last_error = None
         while not self._over.wait(_POLL_SECONDS) and ray.is_initialized():
             try:
                 hosts = self._names.assign(on_live_nodes(self._workers.discovery))
-                self._job.post(self._offer, hosts)
-                complaint = None
+                self._job.post(self._update_hosts, hosts)
+                last_error = None
             except Exception as error:
-                if complaint != repr(error):
+                if last_error != repr(error):
                     _log.warning("host discovery failed, so the hosts stay", exc_info=True)
-                complaint = repr(error)
+                last_error = repr(error)
 
-    def _offer(self, hosts: dict[str, Host]) -> None:
+    def _update_hosts(self, hosts: dict[str, Host]) -> None:
         self._hosts.update(hosts)
-        self._job.offer(_slots_of(hosts))
+        self._job.set_hosts(_slots_of(hosts))
 
 
 class ElasticWorkers:
-    def __init__(self, settings: Any, needs: Needs, limits: Limits, discovery: HostDiscovery):
-        self.settings, self.needs, self.limits, self.discovery = settings, needs, limits, discovery
+    def __init__(
+        self, settings: Any, resources: Resources, limits: Limits, discovery: HostDiscovery
+    ):
+        self.settings, self.resources, self.limits, self.discovery = (
+            settings,
+            resources,
+            limits,
+            discovery,
+        )
         self.variables: dict[str, str] = {}
         self.stopping = threading.Event()
         self._executable: Executable | None = None
@@ -207,9 +214,9 @@ class ElasticWorkers:
     ) -> list[Any]:
         if self._executable is None:
             raise RuntimeError("the executor has not started; call start() first")
-        duty, slots = _Duty(work, self._executable), self._await_slots()
+        task, slots = _ActorTask(work, self._executable), self._await_slots()
         with reports_to(callbacks) as reports:
-            return _Run(self, duty, reports).run(slots)
+            return _Run(self, task, reports).run(slots)
 
     def shutdown(self) -> None:
         """Actors live only during a call, which another thread may be making."""
@@ -218,23 +225,25 @@ class ElasticWorkers:
 
     def _await_slots(self) -> dict[str, int]:
         began, told = time.monotonic(), False
-        while sum((slots := on_live_nodes(self.discovery)).values()) < self.limits.least:
+        while sum((slots := on_live_nodes(self.discovery)).values()) < self.limits.minimum:
             waited = time.monotonic() - began
             if waited >= self.limits.timeout:
-                raise TimeoutError(f"after {self.limits.timeout:g} s, {self._shortage()}")
+                raise TimeoutError(f"after {self.limits.timeout:g} s, {self._describe_capacity()}")
             if waited >= 10 and not told:
-                _log.warning("waiting up to %g s: %s", self.limits.timeout, self._shortage())
+                _log.warning(
+                    "waiting up to %g s: %s", self.limits.timeout, self._describe_capacity()
+                )
                 told = True
             if self.stopping.wait(_POLL_SECONDS):
                 raise RuntimeError("the job was stopped by shutdown()")
         return slots
 
-    def _shortage(self) -> str:
+    def _describe_capacity(self) -> str:
         found, known = self.discovery.find_available_hosts_and_slots(), addresses_by_name()
-        strangers = ", ".join(str(host) for host in found if host not in known)
+        unknown = ", ".join(str(host) for host in found if host not in known)
         return (
-            f"the job needs at least {self.limits.least} workers with {self.needs} each, but the "
-            f"discovered slots are {found}"
-            + (f" (no live node is called {strangers})" if strangers else "")
+            f"the job needs at least {self.limits.minimum} workers with {self.resources} each, but "
+            f"the discovered slots are {found}"
+            + (f" (no live node is called {unknown})" if unknown else "")
             + f", and {describe_cluster()}"
         )

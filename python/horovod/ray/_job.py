@@ -13,9 +13,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from horovod._cluster import tunnel
+from horovod._cluster.acceptor import Listener
 from horovod._cluster.job import Job
-from horovod._cluster.stand_in import stand_in
-from horovod._cluster.switchboard import Listener
+from horovod._cluster.proxy_worker import run_proxy
 from horovod.ray.worker import BaseHorovodWorker
 from horovod.runner._options import flags, interface_list
 
@@ -29,14 +29,14 @@ class Executable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
+class Resources:
     """The resources of one worker."""
 
     cpus: float
     gpus: float
 
     @classmethod
-    def checked(cls, cpus: float, use_gpu: bool, gpus: float | None, unit: str) -> Needs:
+    def checked(cls, cpus: float, use_gpu: bool, gpus: float | None, unit: str) -> Resources:
         if gpus and not use_gpu:
             raise ValueError(f"gpus_per_{unit} is set, so use_gpu must be True")
         if use_gpu and gpus is not None and gpus < 1:
@@ -88,37 +88,37 @@ def kill(actors: Iterable[Any]) -> None:
                 ray.kill(actor)
 
 
-def _serve_host(ticket: tunnel.Ticket, host: str) -> None:
-    tunnel.run_agent(ticket, host, sys.executable, os.environ)
+def _serve_host(endpoint: tunnel.Endpoint, host: str) -> None:
+    tunnel.run_agent(endpoint, host, sys.executable, os.environ)
 
 
 class RayJob(Job):
-    """Each agent is a Ray task that takes no CPU. Each of its workers stands in for an actor."""
+    """Each agent is a Ray task that takes no CPU. Each of its workers is an actor's proxy."""
 
     def __init__(self, listener: Listener) -> None:
         super().__init__(ray.util.get_node_ip_address(), listener)
         self._agents: dict[str, Any] = {}
 
-    def launch_stand_ins(
+    def launch_proxies(
         self, settings: Any, slots: Mapping[str, int], size: int, limits: list[str] | None = None
     ) -> None:
         """`limits` are the options of an elastic job."""
         values = {
-            "--start-timeout": patience(settings),
+            "--start-timeout": start_timeout(settings),
             "--network-interfaces": interface_list(settings.nics),
         }
         options = flags(values) + ["--verbose"] * ((settings.verbose or 0) >= 2) + (limits or [])
-        self.launch((stand_in, (self.switchboard.ticket,), {}), slots, size, options, bool(limits))
+        self.launch((run_proxy, (self.acceptor.endpoint,), {}), slots, size, options, bool(limits))
 
     def start_agent(self, host: str, node: str) -> None:
         serve = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=on_node(node))(
             _serve_host
         )
-        task = self._agents[host] = serve.remote(self.switchboard.ticket, host)
+        task = self._agents[host] = serve.remote(self.acceptor.endpoint, host)
 
         def ended(error: BaseException | None) -> None:
             if error is not None and self._agents[host] is task:
-                self.switchboard.refuse(host, str(getattr(error, "cause", error)))
+                self.acceptor.refuse(host, str(getattr(error, "cause", error)))
 
         task.future().add_done_callback(lambda future: self.post(ended, future.exception()))
 
@@ -130,6 +130,6 @@ class RayJob(Job):
                     ray.cancel(task)
 
 
-def patience(settings: Any) -> float:
+def start_timeout(settings: Any) -> float:
     """Seconds for Ray to find room for a process and to start it."""
     return float(max(settings.timeout_s, settings.placement_group_timeout_s))

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from horovod.ray._job import Needs, amounts, describe_cluster, kill
+from horovod.ray._job import Resources, amounts, describe_cluster, kill
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Shape:
     bundles: int
     per_bundle: int
     one_host_each: bool
-    needs: Needs
+    resources: Resources
     use_current_group: bool
 
     @property
@@ -27,18 +27,18 @@ class Shape:
 
     def __str__(self) -> str:
         hosts = f"{self.bundles} hosts of {self.per_bundle}" if self.one_host_each else self.size
-        return f"{hosts} workers with {self.needs} each"
+        return f"{hosts} workers with {self.resources} each"
 
 
 @dataclass
-class Seat:
+class Worker:
     actor: Any
     node: str
     gpus: list[str]
     pid: int
 
 
-def _introduce(_executable: object) -> tuple[str, list[str], int]:
+def _locate(_executable: object) -> tuple[str, list[str], int]:
     gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
     return ray.get_runtime_context().get_node_id(), gpus, os.getpid()
 
@@ -48,15 +48,15 @@ class Reservation:
         self._actors: list[Any] = []
         self._own_group: Any = None
         try:
-            seats = self._fill(shape, timeout)
+            workers = self._fill(shape, timeout)
         except BaseException:
             self.release()
             raise
         #: By node, in order of first appearance. The launcher numbers the ranks in that order.
-        self.nodes: dict[str, list[Seat]] = {}
-        for seat in seats:
-            self.nodes.setdefault(seat.node, []).append(seat)
-        self.seats = [seat for neighbours in self.nodes.values() for seat in neighbours]
+        self.nodes: dict[str, list[Worker]] = {}
+        for worker in workers:
+            self.nodes.setdefault(worker.node, []).append(worker)
+        self.workers = [worker for neighbours in self.nodes.values() for worker in neighbours]
 
     def release(self) -> None:
         kill(self._actors)
@@ -64,14 +64,16 @@ class Reservation:
             if self._own_group is not None and ray.is_initialized():
                 ray.util.remove_placement_group(self._own_group)
 
-    def _fill(self, shape: Shape, timeout: float) -> list[Seat]:
+    def _fill(self, shape: Shape, timeout: float) -> list[Worker]:
         borrowed = ray.util.get_current_placement_group() if shape.use_current_group else None
         group = borrowed or self._reserve(shape, timeout)
         for index in range(shape.size):
             bundle = -1 if borrowed else index // shape.per_bundle
             strategy = PlacementGroupSchedulingStrategy(group, bundle)
-            self._actors.append(shape.needs.actor(index, shape.size, scheduling_strategy=strategy))
-        answers = [actor.execute.remote(_introduce) for actor in self._actors]
+            self._actors.append(
+                shape.resources.actor(index, shape.size, scheduling_strategy=strategy)
+            )
+        answers = [actor.execute.remote(_locate) for actor in self._actors]
         while waiting := ray.wait(answers, num_returns=shape.size, timeout=timeout)[1]:
             late = f"the job needs {shape}, but {len(waiting)} have not started in {timeout:g} s"
             if borrowed:
@@ -83,10 +85,10 @@ class Reservation:
             # While the room is there, Ray is installing a runtime_env, under a limit of its own.
             if ray.util.placement_group_table(group)["state"] != "CREATED":
                 raise TimeoutError(f"{late}, since their room was lost: {describe_cluster()}")
-        return [Seat(actor, *answer) for actor, answer in zip(self._actors, ray.get(answers))]
+        return [Worker(actor, *answer) for actor, answer in zip(self._actors, ray.get(answers))]
 
     def _reserve(self, shape: Shape, timeout: float) -> Any:
-        amount = {"CPU": shape.needs.cpus, "GPU": shape.needs.gpus}
+        amount = {"CPU": shape.resources.cpus, "GPU": shape.resources.gpus}
         bundle = {name: each * shape.per_bundle for name, each in amount.items() if each}
         strategy = "STRICT_SPREAD" if shape.one_host_each else "PACK"
         # Ray refuses an empty bundle.

@@ -34,7 +34,7 @@ class _Session:
     def __init__(self, reservation: Reservation) -> None:
         self._reservation = reservation
         self._hosts = _name_hosts(list(reservation.nodes))
-        self._stand_ins: dict[int, Channel] = {}
+        self._proxies: dict[int, Channel] = {}
         self._variables: dict[int, dict[str, str]] = {}
         self.aborted = False
         self.job = RayJob(self)
@@ -43,10 +43,10 @@ class _Session:
 
     def form(self, settings: Any) -> list[dict[str, str]]:
         """Returns the variables of each rank."""
-        size = len(self._reservation.seats)
+        size = len(self._reservation.workers)
         slots = {host: len(self._reservation.nodes[node]) for host, node in self._hosts.items()}
-        self.job.launch_stand_ins(settings, slots, size)
-        self.job.run_until(lambda: len(self._stand_ins) == size or self.job.over())
+        self.job.launch_proxies(settings, slots, size)
+        self.job.run_until(lambda: len(self._proxies) == size or self.job.over())
         if self.job.over():
             self.job.results()
         return [self._variables[rank] for rank in range(size)]
@@ -55,7 +55,7 @@ class _Session:
         """Has the launcher fail the others' collectives and init(), and name this rank."""
         cause = getattr(error, "cause", None) or error
         self.aborted = True
-        self._stand_ins[rank].send(error=f"{type(cause).__name__}: {cause}")
+        self._proxies[rank].send(error=f"{type(cause).__name__}: {cause}")
 
     def watch(self, calls: list[Any]) -> None:
         """For calls that nobody else waits for: lets no rank wait for one that has failed."""
@@ -72,22 +72,22 @@ class _Session:
     def close(self) -> None:
         atexit.unregister(self.close)
         try:
-            for channel in self._stand_ins.values():
+            for channel in self._proxies.values():
                 channel.send(result=None)
-            if len(self._stand_ins) == len(self._reservation.seats):
+            if len(self._proxies) == len(self._reservation.workers):
                 self.job.run_until(self.job.over, _SECONDS_TO_NOTICE)
         finally:
             self.job.close()
 
-    def wants_agent(self, host: str) -> None:
+    def agent_requested(self, host: str) -> None:
         self.job.start_agent(host, self._hosts[host])
 
-    def called(self, channel: Channel, introduction: Message) -> None:
-        rank = int(introduction["variables"]["HOROVOD_RANK"])
-        self._stand_ins[rank], self._variables[rank] = channel, introduction["variables"]
-        channel.send(watch=self._reservation.seats[rank].pid)
+    def connected(self, channel: Channel, hello: Message) -> None:
+        rank = int(hello["variables"]["HOROVOD_RANK"])
+        self._proxies[rank], self._variables[rank] = channel, hello["variables"]
+        channel.send(watch=self._reservation.workers[rank].pid)
 
-    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
+    def disconnected(self, channel: Channel, last_message: Message | None) -> None:
         """The launcher sees that too, and ends."""
 
 
@@ -142,7 +142,7 @@ class StaticWorkers:
         try:
             if ray.is_initialized():
                 # It completes a timeline. An actor that is still busy goes without.
-                leaving = [seat.actor.execute.remote(leave_job) for seat in reservation.seats]
+                leaving = [worker.actor.execute.remote(leave_job) for worker in reservation.workers]
                 _all_end(leaving, _SECONDS_TO_FOLLOW)
             self._end_session()
         finally:
@@ -153,7 +153,7 @@ class StaticWorkers:
 
         def when_idle(reservation: Reservation) -> None:
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get([seat.actor.execute.remote(leave_job) for seat in reservation.seats])
+                ray.get([worker.actor.execute.remote(leave_job) for worker in reservation.workers])
             self.shutdown()
 
         if self._reservation is not None and ray.is_initialized():
@@ -181,19 +181,21 @@ class StaticWorkers:
             job = self._session.job
             self._end_session()
             job.results()
-        return [seat.actor for seat in self._reservation.seats]
+        return [worker.actor for worker in self._reservation.workers]
 
     def _form_session(self, reservation: Reservation) -> None:
-        ray.get([seat.actor.execute.remote(leave_job) for seat in reservation.seats])
+        ray.get([worker.actor.execute.remote(leave_job) for worker in reservation.workers])
         self._session = _Session(reservation)
         try:
             updates = []
-            for seat, variables in zip(reservation.seats, self._session.form(self._settings)):
-                variables["HOROVOD_HOSTNAME"] = seat.node
-                if seat.gpus:
-                    gpus = [gpu for other in reservation.nodes[seat.node] for gpu in other.gpus]
+            for worker, variables in zip(reservation.workers, self._session.form(self._settings)):
+                variables["HOROVOD_HOSTNAME"] = worker.node
+                if worker.gpus:
+                    gpus = [gpu for other in reservation.nodes[worker.node] for gpu in other.gpus]
                     variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-                updates.append(seat.actor.update_env_vars.remote({**variables, **self._variables}))
+                updates.append(
+                    worker.actor.update_env_vars.remote({**variables, **self._variables})
+                )
             ray.get(updates)
         except BaseException:
             self._end_session()
@@ -208,15 +210,15 @@ class StaticWorkers:
                 ended, pending = ray.wait(pending, timeout=0.2)
                 results.update(zip(ended, ray.get(ended)))
         except ray.exceptions.RayError as error:
-            raise self._settle(session, calls, calls.index(ended[0]), error) from None
+            raise self._root_cause(session, calls, calls.index(ended[0]), error) from None
         except BaseException:
             self.shutdown()  # Ray has no other way to stop an actor's call.
             raise
         if pending:
-            raise self._settle(session, calls, None, None)
+            raise self._root_cause(session, calls, None, None)
         return [results[call] for call in calls]
 
-    def _settle(
+    def _root_cause(
         self, session: _Session, calls: list[Any], rank: int | None, error: BaseException | None
     ) -> BaseException:
         """After a failure, frees the ranks that wait for it, and picks the error to raise."""
@@ -224,7 +226,7 @@ class StaticWorkers:
         if not ended and rank is not None and error is not None:
             session.abort(rank, error)
             _all_end(calls, _SECONDS_TO_NOTICE)
-        # A rank's own error says more than the launcher's report, and that more than an echo.
+        # Prefer a rank's own error, then the launcher's report, then a secondary failure.
         errors = [error] if error is not None else []
         errors += _errors(calls).values()
         causes = [each for each in errors if not isinstance(each, HorovodInternalError)]

@@ -9,7 +9,7 @@ from typing import Any, Callable, TypeVar
 
 from horovod.ray import elastic_v2
 from horovod.ray._callbacks import Callback
-from horovod.ray._job import Needs
+from horovod.ray._job import Resources
 from horovod.ray.runner import MiniSettings, RayExecutor
 from horovod.runner._options import renamed
 
@@ -78,7 +78,7 @@ class ElasticRayExecutor:
         env_vars: Mapping[str, object] | None = None,
         override_discovery: bool = True,
     ) -> None:
-        Needs.checked(cpus_per_slot, use_gpu, gpus_per_slot, "slot")
+        Resources.checked(cpus_per_slot, use_gpu, gpus_per_slot, "slot")
         self.settings = settings
         self.use_gpu = use_gpu
         self.cpus_per_slot = cpus_per_slot

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from horovod.ray._discovery import Churn, slots_by_address
-from horovod.ray._job import Needs
+from horovod.ray._job import Resources
 from horovod.runner.elastic.discovery import HostDiscovery
 
 __all__ = ["RayHostDiscovery", "TestDiscovery"]
@@ -21,7 +21,7 @@ class RayHostDiscovery(HostDiscovery):
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         gpus = (self.gpus_per_worker or 1) if self.use_gpu else 0
-        return slots_by_address(Needs(self.cpus_per_worker, gpus))
+        return slots_by_address(Resources(self.cpus_per_worker, gpus))
 
 
 class TestDiscovery(RayHostDiscovery):

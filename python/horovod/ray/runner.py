@@ -15,7 +15,7 @@ from horovod._counts import positive_integer
 from horovod.ray._callbacks import Callback
 from horovod.ray._client import in_cluster
 from horovod.ray._elastic import ElasticWorkers, Limits
-from horovod.ray._job import Executable, Needs
+from horovod.ray._job import Executable, Resources
 from horovod.ray._placement import Shape
 from horovod.ray._static import StaticWorkers
 from horovod.ray.elastic_v2 import RayHostDiscovery
@@ -107,7 +107,7 @@ class RayExecutor:
         )
         self.settings = settings
         self.elastic = min_workers is not None
-        self._needs = Needs.checked(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
+        self._resources = Resources.checked(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
         self._use_current_group = use_current_placement_group
         self._limits = None
         if min_workers is not None:
@@ -185,17 +185,19 @@ class RayExecutor:
         if workers is not None and hosts is not None:
             raise AssertionError("pass num_workers or num_hosts, not both")
         if hosts is not None:
-            shape = Shape(hosts, per_host, True, self._needs, self._use_current_group)
+            shape = Shape(hosts, per_host, True, self._resources, self._use_current_group)
         elif workers is not None:
-            shape = Shape(workers, 1, False, self._needs, self._use_current_group)
+            shape = Shape(workers, 1, False, self._resources, self._use_current_group)
         else:
             raise ValueError("pass num_workers, num_hosts or min_workers")
         return partial(StaticWorkers, self.settings, shape)
 
     def _elastic(self, limits: Limits) -> Callable[[], Any]:
-        needs = self._needs
+        resources = self._resources
         if self._override_discovery:
-            self.settings.discovery = RayHostDiscovery(bool(needs.gpus), needs.cpus, needs.gpus)
+            self.settings.discovery = RayHostDiscovery(
+                bool(resources.gpus), resources.cpus, resources.gpus
+            )
         elif self.settings.discovery is None:
             raise ValueError("override_discovery=False needs a HostDiscovery in settings.discovery")
-        return partial(ElasticWorkers, self.settings, needs, limits, self.settings.discovery)
+        return partial(ElasticWorkers, self.settings, resources, limits, self.settings.discovery)

@@ -20,8 +20,8 @@ class BaseHorovodWorker:
     executable: Any = None
 
     def __init__(self, world_rank: int = 0, world_size: int = 1) -> None:
-        place = {"RANK": world_rank, "SIZE": world_size, "HOSTNAME": self.node_id()}
-        self.update_env_vars({f"HOROVOD_{name}": value for name, value in place.items()})
+        variables = {"RANK": world_rank, "SIZE": world_size, "HOSTNAME": self.node_id()}
+        self.update_env_vars({f"HOROVOD_{name}": value for name, value in variables.items()})
 
     def node_id(self) -> str:
         return str(ray.get_runtime_context().get_node_id())

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from horovod._cluster import tunnel
-from horovod.spark._seat import SEATS, own_seat
+from horovod.spark._task_environment import ENVIRONMENTS, current_environment
 
 
 def _machine() -> str:
@@ -24,44 +24,46 @@ def _machine() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 
-def _serve_host(ticket: tunnel.Ticket, order: tunnel.Message) -> None:
-    variables = order["seats"][0]["variables"]
-    python = order["executable"] or shutil.which(order["drivers_python"]) or sys.executable
+def _serve_host(endpoint: tunnel.Endpoint, command: tunnel.Message) -> None:
+    variables = command["environments"][0]["variables"]
+    python = command["executable"] or shutil.which(command["drivers_python"]) or sys.executable
     if not shutil.which(python, path=variables.get("PATH")):
         raise FileNotFoundError(f"the executable {python!r} is not a program on this host")
     # It has no name, so a task that is killed leaves nobody's variables on the disk.
-    with tempfile.TemporaryFile("w") as seats:
-        json.dump(order["seats"], seats)
-        seats.flush()
-        place = {SEATS: f"/proc/{os.getpid()}/fd/{seats.fileno()}"}
-        tunnel.run_agent(ticket, order["host"], python, {**variables, **place})
+    with tempfile.TemporaryFile("w") as environments:
+        json.dump(command["environments"], environments)
+        environments.flush()
+        listing = {ENVIRONMENTS: f"/proc/{os.getpid()}/fd/{environments.fileno()}"}
+        tunnel.run_agent(endpoint, command["host"], python, {**variables, **listing})
 
 
-def occupy(ticket: tunnel.Ticket, _partition: Iterable[object]) -> list[None]:
+def run_task(endpoint: tunnel.Endpoint, _partition: Iterable[object]) -> list[None]:
     from pyspark import TaskContext
 
     context = TaskContext.get()
     assert context is not None
     gpus = context.resources().get("gpu")
-    with tunnel.call(
-        ticket,
+    with tunnel.connect(
+        endpoint,
         index=context.partitionId(),
         id=context.taskAttemptId(),
         hostname=socket.gethostname(),
         machine=_machine(),
-        seat=own_seat([str(address) for address in gpus.addresses] if gpus else []),
+        environment=current_environment(
+            [str(address) for address in gpus.addresses] if gpus else []
+        ),
     ) as driver:
-        while (order := driver.receive()) is not None:
-            if "done" in order:
+        while (command := driver.receive()) is not None:
+            if "done" in command:
                 return []
             try:
-                _serve_host(ticket, order)
+                _serve_host(endpoint, command)
             except Exception:
-                # Spark would only run the task again. The driver hangs up once it has read this.
+                # Spark would only run the task again. The driver disconnects once it has read this.
                 driver.send(error=traceback.format_exc())
                 driver.receive()
                 raise
-            if order["elastic"]:
+            if command["elastic"]:
                 return _after_agent(driver)
     raise ConnectionError("this task has lost its connection to the driver")
 

@@ -13,7 +13,7 @@ from typing import Any
 from horovod._cluster.job import Job
 from horovod._cluster.tunnel import Channel, Message
 from horovod.spark import _executor
-from horovod.spark._seat import Seat, sit_and_call
+from horovod.spark._task_environment import TaskEnvironment, call_in_task_environment
 
 _numbers = itertools.count()
 # Until the driver says whom it is waiting for.
@@ -41,7 +41,7 @@ class _Task:
     id: int  # Spark's TID, which differs between attempts.
     hostname: str
     machine: str
-    seat: Seat
+    environment: TaskEnvironment
 
 
 class SparkJob:
@@ -79,26 +79,30 @@ class SparkJob:
             finally:
                 self._job.close()
 
-    def called(self, channel: Channel, introduction: Message) -> None:
-        task = self._tasks[channel] = _Task(channel, **introduction)
-        task.seat["variables"].update(self._plan.env)
-        self._offer_tasks()
+    def connected(self, channel: Channel, hello: Message) -> None:
+        task = self._tasks[channel] = _Task(channel, **hello)
+        task.environment["variables"].update(self._plan.env)
+        self._update_hosts()
 
-    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
+    def disconnected(self, channel: Channel, last_message: Message | None) -> None:
         task = self._tasks.pop(channel)
         if not self._plan.elastic and any(task in tasks for tasks in self._hosts.values()):
             which = f"Spark task {task.index} (TID {task.id}) on {task.hostname}"
-            why = last_words["error"] if last_words else "it was killed, or its executor has ended"
+            why = (
+                last_message["error"]
+                if last_message
+                else "it was killed, or its executor has ended"
+            )
             self._job.fail(RuntimeError(f"lost {which}: {why}"))
-        self._offer_tasks()
+        self._update_hosts()
 
-    def wants_agent(self, host: str) -> None:
+    def agent_requested(self, host: str) -> None:
         tasks = self._hosts.get(host)
         if tasks is None:
-            return self._job.switchboard.refuse(host, "its Spark task has ended")
+            return self._job.acceptor.refuse(host, "its Spark task has ended")
         tasks[0].channel.send(
             host=host,
-            seats=[task.seat for task in tasks],
+            environments=[task.environment for task in tasks],
             executable=self._plan.executable,
             drivers_python=sys.executable,
             elastic=self._plan.elastic,
@@ -108,8 +112,8 @@ class SparkJob:
         count = self._plan.tasks
         try:
             self._context.setJobGroup(self._group, "Horovod Spark Run", interruptOnCancel=True)
-            occupy = partial(_executor.occupy, self._job.switchboard.ticket)
-            self._context.parallelize(range(count), count).mapPartitions(occupy).collect()
+            run_task = partial(_executor.run_task, self._job.acceptor.endpoint)
+            self._context.parallelize(range(count), count).mapPartitions(run_task).collect()
         except Exception as error:
             # Without the frames of the JVM and of PySpark, it is the reason and a task's traceback.
             reason = re.sub(r"\n\s+(at \S+\(.*\)|\.\.\. \d+ more)", "", str(error)).strip()
@@ -130,16 +134,16 @@ class SparkJob:
         if self._job.run_until(enough, min(timeout, _QUIET_SECONDS)):
             return
         if timeout > _QUIET_SECONDS:
-            notice = f"hvdrun: waiting for Spark, up to {timeout:g} s: {self._shortage()}"
+            notice = f"hvdrun: waiting for Spark, up to {timeout:g} s: {self._describe_capacity()}"
             print(notice, file=self._plan.stderr or sys.stderr, flush=True)
             if self._job.run_until(enough, timeout - _QUIET_SECONDS):
                 return
         raise TimeoutError(
-            f"after {timeout:g} s, {self._shortage()}. Lower num_proc, add executors, or allow "
-            "more time with start_timeout or HOROVOD_SPARK_START_TIMEOUT"
+            f"after {timeout:g} s, {self._describe_capacity()}. Lower num_proc, add executors, "
+            "or allow more time with start_timeout or HOROVOD_SPARK_START_TIMEOUT"
         )
 
-    def _shortage(self) -> str:
+    def _describe_capacity(self) -> str:
         text = (
             f"{self._plan.size} Spark tasks must run at once, "
             f"and {len(self._running())} have started"
@@ -160,14 +164,14 @@ class SparkJob:
             self._hosts.setdefault(f"{name}-{suffix}", []).append(task)
         return {host: len(tasks) for host, tasks in self._hosts.items()}
 
-    def _offer_tasks(self) -> None:
+    def _update_hosts(self) -> None:
         if self._plan.elastic and self._job.launched:
             before = self._hosts
-            self._job.offer(self._group_by_host())
+            self._job.set_hosts(self._group_by_host())
             for host in before.keys() - self._hosts.keys():
-                self._job.switchboard.refuse(host, "its Spark task has ended")
+                self._job.acceptor.refuse(host, "its Spark task has ended")
 
     def _launch(self) -> None:
         plan = self._plan
-        invocation = (sit_and_call, (plan.invocation,), dict[str, Any]())
+        invocation = (call_in_task_environment, (plan.invocation,), dict[str, Any]())
         self._job.launch(invocation, self._group_by_host(), plan.size, plan.options, plan.elastic)

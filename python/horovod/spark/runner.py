@@ -124,19 +124,20 @@ def run_elastic(
     context = _active_context()
     usual = max(context.defaultParallelism, _count("min_num_proc", min_num_proc, 1))
     size = _count("num_proc", num_proc, min(usual, _count("max_num_proc", max_num_proc, usual)))
-    least = _count("min_num_proc", min_num_proc, size)
-    most = _count("max_num_proc", max_num_proc, size)
-    if not least <= size <= most:
+    minimum = _count("min_num_proc", min_num_proc, size)
+    maximum = _count("max_num_proc", max_num_proc, size)
+    if not minimum <= size <= maximum:
         raise ValueError(
-            f"min_num_proc ({least}), num_proc ({size}) and max_num_proc ({most}) are out of order"
+            f"min_num_proc ({minimum}), num_proc ({size}) and max_num_proc ({maximum}) "
+            "are out of order"
         )
     seconds = _seconds_to_start(start_timeout)
-    limits = elastic_flags(least, most, reset_limit, timeout=elastic_timeout)
+    limits = elastic_flags(minimum, maximum, reset_limit, timeout=elastic_timeout)
     options = _common_options(seconds, verbose, nics, prefix_output_with_timestamp)
     plan = Plan(
         invocation=cloudpickle.dumps((fn, args, kwargs or {})),
         size=size,
-        tasks=most,
+        tasks=maximum,
         elastic=True,
         start_timeout=seconds,
         options=options + limits,

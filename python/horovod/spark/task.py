@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from horovod.spark._seat import GPUS
+from horovod.spark._task_environment import GPUS
 
 __all__ = ["get_available_devices"]
 

@@ -135,7 +135,7 @@ def after_join(last: Any) -> Any:
 
     @no_autograph
     def catch_up() -> None:
-        _job.reunions += 1
+        _job.sync_epoch += 1
         for callback in _job.after_join:
             callback()
 

@@ -1,11 +1,11 @@
 """Finds out whether a script has changed its gradients alike on all ranks, as clipping does.
 
-The ranks compare checksums in the vote before a step, and reduce again if those differ. Reading a
-checksum makes the host wait for its GPU. So once an edit has proved to be alike a few times, the
-GPUs compare the checksums, and the host learns of a difference a little later, as an error.
+The ranks compare checksums in the control allreduce before a step, and reduce again if those
+differ. Reading a checksum makes the host wait for its GPU. So once an edit has been alike a few
+times, the GPUs compare the checksums, and the host learns of a difference later, as an error.
 
-A change through `grad.data` leaves no trace. So the first votes compare all gradients,
-and later ones a sample of those on the CPU. Once any vote has differed, all are compared again.
+A change through `grad.data` leaves no trace. So the first comparisons cover all gradients, and
+later ones a sample of those on the CPU. After any difference, all are compared again.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet
 from horovod.torch import _device, _saving
 from horovod.torch._backend import backend
-from horovod.torch._slots import Slot
+from horovod.torch._param_info import ParamInfo
 
-_PROOFS = 3
-_THOROUGH_VOTES = 6
+_MATCHES_FOR_TRUST = 3
+_FULL_COMPARISONS = 6
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 8, 4096
-# In elements. Smaller tensors are joined to save operations, which on a GPU cost more than copies.
+# Tensors of fewer elements are joined to save operations, which on a GPU cost more than copies.
 _SMALL_ON_CPU, _SMALL_ON_GPU, _JOINED = 1 << 14, 1 << 22, 1 << 23
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -81,39 +81,39 @@ def checksum(gradients: Iterable[Tensor]) -> int:
 
 
 class Edits:
-    """What one optimizer has learnt about its script's edits, since the ranks last met anew."""
+    """What one optimizer has learnt about its script's edits, in this sync epoch."""
 
     def __init__(self, label: str, process_set: ProcessSet) -> None:
         self._label, self._process_set = label, process_set
         self._inits = _job.inits
-        self._proofs: Counter[Hashable] = Counter()
+        self._matches: Counter[Hashable] = Counter()
         self._have_differed = False
-        self.votes = 0
+        self.comparisons = 0
         self._unread: dict[_device.Download, None] = {}
         _all_edits.add(self)
 
-    def fingerprint(self, slots: Sequence[Slot], changed: Collection[Tensor]) -> int:
-        """What a rank votes, given the gradients that it knows to have changed."""
+    def fingerprint(self, infos: Sequence[ParamInfo], changed: Collection[Tensor]) -> int:
+        """The checksum that ranks compare, given the gradients that are known to have changed."""
         if self._is_thorough():
-            return checksum(grad for slot in slots if (grad := slot.param.grad) is not None)
+            return checksum(grad for info in infos if (grad := info.param.grad) is not None)
         value = checksum(changed) if changed else 0
-        first = self.votes * _SAMPLED_TENSORS
-        for place in range(first, first + min(len(slots), _SAMPLED_TENSORS)):
-            grad = slots[place % len(slots)].param.grad
+        first = self.comparisons * _SAMPLED_TENSORS
+        for index in range(first, first + min(len(infos), _SAMPLED_TENSORS)):
+            grad = infos[index % len(infos)].param.grad
             is_dense = grad is not None and not grad.is_sparse and grad.is_contiguous()
             if grad is not None and is_dense and grad.numel() and _device.ordinal(grad) == CPU:
                 size = min(grad.numel() * grad.element_size(), _SAMPLED_BYTES)
-                value ^= zlib.crc32(ctypes.string_at(grad.data_ptr(), size), place - first)
+                value ^= zlib.crc32(ctypes.string_at(grad.data_ptr(), size), index - first)
         return value
 
     def _is_thorough(self) -> bool:
-        return self._have_differed or self.votes < _THOROUGH_VOTES
+        return self._have_differed or self.comparisons < _FULL_COMPARISONS
 
     def is_trusted(self, edit: Hashable) -> bool:
-        return not self._is_thorough() and self._proofs[edit] >= _PROOFS
+        return not self._is_thorough() and self._matches[edit] >= _MATCHES_FOR_TRUST
 
     def note_alike(self, edit: Hashable) -> None:
-        self._proofs[edit] += 1
+        self._matches[edit] += 1
 
     def distrust(self) -> None:
         self._have_differed = True

@@ -34,22 +34,22 @@ class Reducer(Protocol):
 
 
 class Progress:
-    """How far one optimizer of the global set has come since the ranks last met anew."""
+    """How far one optimizer of the global set has come in this sync epoch."""
 
     def __init__(self, optimizer: Optimizer, reducer: Reducer, shares_state: bool) -> None:
         self.optimizer, self.reducer = weakref.ref(optimizer), reducer
         self.shares_state = shares_state
         self.scaler: weakref.ref[Any] | None = None
-        self._steps, self._reunions = 0, _job.reunions
+        self._steps, self._sync_epoch = 0, _job.sync_epoch
         _all.add(self)
 
     @property
     def steps(self) -> int:
-        return self._steps if self._reunions == _job.reunions else 0
+        return self._steps if self._sync_epoch == _job.sync_epoch else 0
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._steps, self._reunions = steps, _job.reunions
+        self._steps, self._sync_epoch = steps, _job.sync_epoch
 
 
 _all: weakref.WeakSet[Progress] = weakref.WeakSet()

@@ -1,4 +1,4 @@
-"""Decides when gradients are reduced. _teams.py agrees on it, and _exchange.py does it.
+"""Decides when gradients are reduced. See also _optimizer_groups.py and _exchange.py.
 
 Gradients are reduced by the time backward() returns, so that whatever reads them next (clipping, a
 GradScaler) sees what one process would see on the combined batch, and all ranks act alike on it.
@@ -18,23 +18,23 @@ from torch import Tensor
 from horovod.common import _job
 from horovod.common._operation import CPU, Sum
 from horovod.common.process_sets import global_process_set
-from horovod.torch import _clipping, _device, _engine, _graph_splitting, _homes
+from horovod.torch import _clipping, _device, _engine, _graph_splitting, _shared_buffers
 from horovod.torch._backend import backend
 from horovod.torch._drift import DriftCheck
 from horovod.torch._edits import Edits
 from horovod.torch._exchange import Exchange, Options
-from horovod.torch._slots import Bucket, Slot, separate, sharing_memory, watchers_of
-from horovod.torch._teams import Member, Team, team_of
+from horovod.torch._optimizer_groups import Member, OptimizerGroup, group_of
+from horovod.torch._param_info import Bucket, ParamInfo, separate, sharing_memory, watchers_of
 from horovod.torch.compression import Compression
 
 # Stands for whatever a script does to its gradients between a GradScaler's look and the step.
 _AFTER_SCALER = -1
-# The vote of a rank that has no gradients to compare.
+# The checksum of a rank that has no gradients to compare.
 _DISCARDED = 1
 
 
 def _no_pass() -> None:
-    """Stands in for a dead weak reference."""
+    """Acts like a dead weak reference."""
 
 
 class Synchronizer:
@@ -44,60 +44,61 @@ class Synchronizer:
         self.passes_per_step = passes
         self.process_set = options.process_set
         self._options = options
-        self._team = team_of(self.process_set)
+        self._group = group_of(self.process_set)
         self._inits = -1
         self._takes_part = True
-        self._lacks_homes = True
-        self._slots: dict[int, Slot] = {}
+        self._lacks_buffers = True
+        self._infos: dict[int, ParamInfo] = {}
         self._hooks: list[Any] = []
         weakref.finalize(self, _engine.remove_hooks, self._hooks)
         self._lock = threading.Lock()  # Each GPU has its own thread in a backward pass.
 
         self._pass: Any = _no_pass  # A weak reference to the end of the pass in progress.
         self._reducing = False  # That pass is one that ends with a round.
-        self._arrivals: list[Slot] = []
+        self._arrivals: list[ParamInfo] = []
         self._unreduced = False  # A pass has added to the gradients since the last round.
         self._launches_ahead = _job.launches_ahead()
         self._gpu_waits = 0  # How many GPU operations the pass in progress has waited for.
-        self._scaler_has_voted = False  # Since the last pass.
+        self._scaler_has_synchronized = False  # Since the last pass.
         self._is_known_alive = False
         self._has_round = False  # There has been one since the last step.
         self._passes = 0
         self._resumed_passes = 0  # Those that an elastic state has carried through a reset.
         # A gradient as the last pass left it, which shows whether the script has cleared them.
-        self._witness: tuple[Slot, Tensor, int] | None = None
+        self._sentinel: tuple[ParamInfo, Tensor, int] | None = None
 
         self.track(named)
         self.label = self._exchange.label
         self.number = 0
-        self._team.enrol(self)
+        self._group.add(self)
         _graph_splitting.split_for(self)
         _clipping.reduce_before_clipping(_reduce_now)
 
     def named_parameters(self) -> dict[str, Tensor]:
-        self._team.catch_up()
-        return {slot.name: slot.param for slot in self._slots.values()}
+        self._group.renumber_after_reset()
+        return {info.name: info.param for info in self._infos.values()}
 
     def tracks(self, params: list[Tensor]) -> bool:
-        return self._slots.keys() == set(map(id, params))
+        return self._infos.keys() == set(map(id, params))
 
     def track(self, named: list[tuple[str, Tensor]]) -> None:
         """Sets the parameters, at the same point of the script on all ranks."""
-        self._team.finish_deferred()
-        self._slots = {
-            id(param): self._slots.get(id(param)) or Slot(param, name, self._team.name_for(name))
+        self._group.finish_deferred()
+        self._infos = {
+            id(param): self._infos.get(id(param))
+            or ParamInfo(param, name, self._group.name_for(name))
             for name, param in named
         }
-        self._lacks_homes = True
+        self._lacks_buffers = True
         self._start_afresh()
         _engine.remove_hooks(self._hooks)
-        for slot in self._slots.values():
+        for info in self._infos.values():
             # An older optimizer of the same parameter reduces only when it steps from now on.
-            older = slot.stamp.watcher() if slot.stamp.watcher else None
+            older = info.reduced.watcher() if info.reduced.watcher else None
             if older is not None and older is not self:
                 _engine.remove_hooks(older._hooks)
-            slot.stamp.watcher = weakref.ref(self)
-            self._hooks += _watch(slot.stamp.watcher, slot, self._options.op == Sum)
+            info.reduced.watcher = weakref.ref(self)
+            self._hooks += _watch(info.reduced.watcher, info, self._options.op == Sum)
 
     def is_superseded(self) -> bool:
         return not self._hooks
@@ -107,8 +108,8 @@ class Synchronizer:
         return self._exchange.overlapping_bucket_bytes() if is_active else 0
 
     def rename(self) -> None:
-        for slot in self._slots.values():
-            slot.name = self._team.name_for(slot.given_name)
+        for info in self._infos.values():
+            info.name = self._group.name_for(info.given_name)
         self._start_afresh()
         self.label = self._exchange.label
 
@@ -117,11 +118,11 @@ class Synchronizer:
         return _job.current is None or bool(self.process_set.included())
 
     def _start_afresh(self) -> None:
-        self._exchange = Exchange(list(self._slots.values()), self._options)
+        self._exchange = Exchange(list(self._infos.values()), self._options)
         self._edits = Edits(self._exchange.label, self.process_set)
-        self._drift = DriftCheck(self._exchange.slots, self._exchange.label)
-        self._reunions = _job.reunions
-        self._reducing = self._scaler_has_voted = False
+        self._drift = DriftCheck(self._exchange.infos, self._exchange.label)
+        self._sync_epoch = _job.sync_epoch
+        self._reducing = self._scaler_has_synchronized = False
         self._prepare_for_gpus()
         if self._inits != _job.inits:
             # A reset can come anywhere in a step, and newcomers know nothing of that step.
@@ -131,31 +132,33 @@ class Synchronizer:
             self.reset_counts()
             self._passes, self._resumed_passes = self._resumed_passes, 0
             # The runtime stops sharing memory that a lost rank may still write to.
-            self._lacks_homes = True
-            for slot in self._slots.values():
-                slot.home = None
+            self._lacks_buffers = True
+            for info in self._infos.values():
+                info.shared_buffer = None
 
     def _prepare_for_gpus(self) -> None:
-        if any(slot.param.is_cuda for slot in self._slots.values()):
+        if any(info.param.is_cuda for info in self._infos.values()):
             _engine.end_passes_on_the_calling_thread()
 
-    def _build_homes(self) -> None:
-        self._lacks_homes = False
+    def _build_buffers(self) -> None:
+        self._lacks_buffers = False
         if self._takes_part and self._options.compression is Compression.none:
-            homeless = [slot for slot in self._slots.values() if slot.home is None]
-            for slot, home in zip(homeless, _homes.build([slot.param for slot in homeless])):
-                slot.home = home
+            lacking = [info for info in self._infos.values() if info.shared_buffer is None]
+            for info, buffer in zip(
+                lacking, _shared_buffers.build([info.param for info in lacking])
+            ):
+                info.shared_buffer = buffer
 
     def _recover(self) -> None:
         """Deals with whatever has happened since the last round, outside any pass."""
-        self._team.finish_deferred()
-        self._team.catch_up()
-        if self._reunions != _job.reunions:
+        self._group.finish_deferred()
+        self._group.renumber_after_reset()
+        if self._sync_epoch != _job.sync_epoch:
             self._start_afresh()
         elif self._reducing and self._exchange.buckets_in_flight:
             # A pass raised after it had sent some buckets. The other ranks need the rest of that
             # round, but this one has moved on and has no use for the outcome.
-            kept = [(slot.param, slot.param.grad) for slot in self._slots.values()]
+            kept = [(info.param, info.param.grad) for info in self._infos.values()]
             for param, _ in kept:
                 param.grad = None
             try:
@@ -166,14 +169,14 @@ class Synchronizer:
             self._unreduced = True
         self._reducing = False
 
-    def _begin_pass(self, first: Slot) -> None:
+    def _begin_pass(self, first: ParamInfo) -> None:
         with self._lock:
             if self._pass() is not None:
                 return
             self._arrivals = []
             self._recover()
-            if self._lacks_homes:
-                self._build_homes()
+            if self._lacks_buffers:
+                self._build_buffers()
                 self._prepare_for_gpus()  # The model may have moved since it was wrapped.
             if self._gradients_were_touched(first):
                 self.reset_counts()
@@ -181,35 +184,35 @@ class Synchronizer:
             self._unreduced = True
             is_last = self._passes >= self.passes_per_step
             self._reducing = is_last and self._takes_part and _job.current is not None
-            self._scaler_has_voted = False
+            self._scaler_has_synchronized = False
             self._gpu_waits = 0
             # With several optimizers, ranks may wait for the buckets of one and skip another's.
-            exchange, is_alone = self._exchange, len(self._team.members) == 1
+            exchange, is_alone = self._exchange, len(self._group.members) == 1
             exchange.ordered = exchange.may_launch_ahead() and is_alone and self._launches_ahead
             if exchange.ordered:
                 _on_gpus.add(self)
             for bucket in exchange.buckets:
-                bucket.missing = len(bucket.slots) if self._reducing and bucket.overlaps else -1
+                bucket.missing = len(bucket.infos) if self._reducing and bucket.overlaps else -1
                 bucket.streams.clear()
             end = _engine.EndOfPass(self, _end_pass)
             self._pass = weakref.ref(end)
 
-    def _gradients_were_touched(self, accumulated: Slot) -> bool:
-        if self._witness is None:
+    def _gradients_were_touched(self, accumulated: ParamInfo) -> bool:
+        if self._sentinel is None:
             return False
-        slot, grad, version = self._witness
-        return slot.param.grad is not grad or grad._version != version + (slot is accumulated)
+        info, grad, version = self._sentinel
+        return info.param.grad is not grad or grad._version != version + (info is accumulated)
 
-    def _bucket_is_full(self, bucket: Bucket, last: Slot) -> None:
-        """Sends it now, unless it is better left to the end of the pass."""
+    def _bucket_is_full(self, bucket: Bucket, last: ParamInfo) -> None:
+        """Sends the bucket now, unless it is better left to the end of the pass."""
         exchange = self._exchange
         if exchange.buckets_in_flight + 1 == len(exchange.buckets):
-            return  # The end is near, and no other thread need be woken.
+            return  # The pass is about to end, so the last bucket need not wake another thread.
         if len(bucket.streams) > 1:
-            return  # Only by then has the current stream waited for the others.
+            return  # The current stream waits for the others only at the end of the pass.
         if _engine.has_other_hooks(last.param):
-            return  # They would find the gradient gone.
-        if not sharing_memory(bucket.slots):
+            return  # The script's hooks would find the gradient gone.
+        if not sharing_memory(bucket.infos):
             bucket.waits_before = self._gpu_waits
             exchange.send_early(bucket)
             self._announce_round()
@@ -224,19 +227,19 @@ class Synchronizer:
     def _announce_round(self) -> None:
         if self._exchange.ordered and self._exchange.buckets_in_flight:
             with self._lock:
-                self._team.vote_early(self)
+                self._group.request_round_early(self)
 
-    def _note_witness(self) -> None:
-        self._witness = None
+    def _note_sentinel(self) -> None:
+        self._sentinel = None
         if not self._arrivals or not self._takes_part:
             return
         last = self._arrivals[-1]
         if (grad := last.param.grad) is not None:
-            self._witness = last, grad, grad._version
+            self._sentinel = last, grad, grad._version
 
     def run_round(self) -> None:
-        """Every member calls this after the vote that asked for it."""
-        if self._reunions != _job.reunions:
+        """Every member calls this after the control allreduce that asked for it."""
+        if self._sync_epoch != _job.sync_epoch:
             self._start_afresh()
         self._reducing = False
         self._exchange.run(self._arrivals)
@@ -248,11 +251,13 @@ class Synchronizer:
     def run_deferred_round(self) -> Callable[[], None]:
         """Like run_round(), but returns the part that waits for the other ranks."""
         self._reducing = False
-        self._exchange.run_without_census()
+        self._exchange.run_without_mask()
         self._unreduced, self._has_round = False, True
         return partial(self._exchange.finish_deferred, self._arrivals)
 
-    def settle(self, again: bool = False, only_passes: bool = False, scaler: bool = False) -> None:
+    def synchronize(
+        self, again: bool = False, only_passes: bool = False, scaler: bool = False
+    ) -> None:
         """Returns with the same gradients as all other members, who must also call it.
 
         `again` reduces them even if they are known to be the same. `only_passes` overlooks any
@@ -268,96 +273,98 @@ class Synchronizer:
         unreduced, changed = (False, None) if only_passes else self._find_changes()
         unreduced = unreduced or again or self._unreduced
         if only_passes:
-            self._vote(unreduced, 0, lambda: 0)
+            self._agree(unreduced, 0, lambda: 0)
         elif unreduced or changed is None:
-            self._vote(unreduced, _DISCARDED, self._fresh_fingerprint)
+            self._agree(unreduced, _DISCARDED, self._fresh_fingerprint)
         else:
-            self._settle_edits(changed, scaler)
-        self._scaler_has_voted = self._scaler_has_voted or scaler
+            self._compare_edits(changed, scaler)
+        self._scaler_has_synchronized = self._scaler_has_synchronized or scaler
 
     def _find_changes(self) -> tuple[bool, dict[int, Tensor] | None]:
-        """Whether any gradient is not reduced, and by their places those that have changed since.
+        """Whether any gradient is not reduced, and by their indices those that have changed since.
 
         The second is None if all have been used up, as by zero_grad() on some ranks only.
         """
         unreduced, discarded = False, True
         changed = {}
-        for slot in self._exchange.slots:
-            grad, stamp = slot.param.grad, slot.stamp
-            if not stamp.current or stamp.process_set != self.process_set.process_set_id:
+        for info in self._exchange.infos:
+            grad, reduced = info.param.grad, info.reduced
+            if not reduced.current or reduced.process_set != self.process_set.process_set_id:
                 unreduced = unreduced or grad is not None
                 continue
             discarded = False
-            if grad is not stamp.grad or (grad is not None and grad._version != stamp.version):
-                changed[slot.place] = slot.zeros() if grad is None else grad
+            if grad is not reduced.grad or (grad is not None and grad._version != reduced.version):
+                changed[info.index] = info.zeros() if grad is None else grad
         return unreduced, None if discarded else changed
 
     def _fresh_fingerprint(self) -> int:
-        return self._edits.fingerprint(self._exchange.slots, ())
+        return self._edits.fingerprint(self._exchange.infos, ())
 
-    def _vote(self, unreduced: bool, changes: int, after_round: Callable[[], int]) -> bool:
+    def _agree(self, unreduced: bool, changes: int, after_round: Callable[[], int]) -> bool:
         """Returns whether the gradients were alike on all ranks as they stood."""
-        were_alike = self._team.settle(self, unreduced, changes, after_round)
-        self._edits.votes += 1
+        were_alike = self._group.synchronize(self, unreduced, changes, after_round)
+        self._edits.comparisons += 1
         if were_alike is False:
             self._edits.distrust()
         if self.process_set is global_process_set:
             self._drift.before_step()
         return bool(were_alike)
 
-    def _settle_edits(self, changed: dict[int, Tensor], scaler: bool) -> None:
+    def _compare_edits(self, changed: dict[int, Tensor], scaler: bool) -> None:
         gradients, exchange = list(changed.values()), self._exchange
-        edit = _AFTER_SCALER if self._scaler_has_voted else hash(tuple(changed)) % (1 << 62)
-        may_trust = (changed or self._scaler_has_voted) and exchange.on_gpu and self._launches_ahead
+        edit = _AFTER_SCALER if self._scaler_has_synchronized else hash(tuple(changed)) % (1 << 62)
+        may_trust = (
+            (changed or self._scaler_has_synchronized) and exchange.on_gpu and self._launches_ahead
+        )
         if not (may_trust and self._edits.is_trusted(edit)):
-            fingerprint = self._edits.fingerprint(exchange.slots, gradients)
-            if self._vote(False, fingerprint, self._fresh_fingerprint) and may_trust:
+            fingerprint = self._edits.fingerprint(exchange.infos, gradients)
+            if self._agree(False, fingerprint, self._fresh_fingerprint) and may_trust:
                 self._edits.note_alike(edit)
             return
-        # A scaler's vote has shown that all ranks are about to step, so they need no other.
-        if self._scaler_has_voted:
+        # The control allreduce for the scaler has shown that all ranks are about to step.
+        if self._scaler_has_synchronized:
             is_last_look = not scaler
         else:
-            is_last_look = self._vote(False, edit, self._fresh_fingerprint)
+            is_last_look = self._agree(False, edit, self._fresh_fingerprint)
         if is_last_look:
-            self._edits.compare_on_gpu(gradients, exchange.buckets[0].slots[0].param)
+            self._edits.compare_on_gpu(gradients, exchange.buckets[0].infos[0].param)
 
     @property
     def unused_passes(self) -> int:
         """How many passes have added to gradients that no step has used yet."""
-        return self._passes or int(self._exchange.slots[0].stamp.current)
+        return self._passes or int(self._exchange.infos[0].reduced.current)
 
     def combine_accumulation(self) -> None:
         """Collective: reduces the passes so far, to which later ones then add as before."""
         if self.passes_per_step > 1:
-            self.settle(only_passes=True)
+            self.synchronize(only_passes=True)
 
     def resume_accumulation(self, passes: int) -> None:
         """The parameters have been given the reduced gradients of that many passes."""
         self._passes = self._resumed_passes = passes
-        self._witness, self._unreduced, self._has_round = None, False, passes > 0
+        self._sentinel, self._unreduced, self._has_round = None, False, passes > 0
         if passes and self.takes_part():
             self._exchange.take_as_reduced()
         else:
-            for slot in self._exchange.slots:
-                slot.stamp.current = False
+            for info in self._exchange.infos:
+                info.reduced.current = False
 
     def reset_counts(self) -> None:
         self._passes = 0
-        self._witness = None
+        self._sentinel = None
 
-    def retire(self) -> None:
+    def mark_consumed(self) -> None:
         """Called when a step or zero_grad() has used the gradients up."""
-        self._team.finish_deferred()
+        self._group.finish_deferred()
         self.reset_counts()
-        self._scaler_has_voted, self._has_round, self._resumed_passes = False, False, 0
-        for slot in self._exchange.slots:
-            stamp = slot.stamp
-            stamp.current = False
-            if stamp.terms == 1 or stamp.grad is None or stamp.grad is not slot.param.grad:
-                stamp.grad = None
+        self._scaler_has_synchronized, self._has_round, self._resumed_passes = False, False, 0
+        for info in self._exchange.infos:
+            reduced = info.reduced
+            reduced.current = False
+            if reduced.terms == 1 or reduced.grad is None or reduced.grad is not info.param.grad:
+                reduced.grad = None
             else:
-                stamp.version = stamp.grad._version
+                reduced.version = reduced.grad._version
 
 
 _on_gpus: weakref.WeakSet[Synchronizer] = weakref.WeakSet()
@@ -372,25 +379,25 @@ def _before_gpu_wait() -> None:
 backend.gpu_wait_hooks.append(_before_gpu_wait)
 
 
-def _watch(owner: weakref.ref[Synchronizer], slot: Slot, sums: bool) -> list[Any]:
+def _watch(owner: weakref.ref[Synchronizer], info: ParamInfo, sums: bool) -> list[Any]:
     def accumulated(*_: Any) -> None:  # Runs for every parameter in every pass.
         synchronizer = owner()
         if synchronizer is None:
             return
         if synchronizer._pass() is None:
-            synchronizer._begin_pass(slot)
-        synchronizer._arrivals.append(slot)
-        if slot.home is not None:
-            slot.home.take_in(slot.param)
-        bucket = slot.bucket
+            synchronizer._begin_pass(info)
+        synchronizer._arrivals.append(info)
+        if info.shared_buffer is not None:
+            info.shared_buffer.move_gradient(info.param)
+        bucket = info.bucket
         if bucket.missing > 0:
             if bucket.device != CPU:
                 bucket.streams.add(_device.current_stream(bucket.device))
             bucket.missing -= 1
             if not bucket.missing:
-                synchronizer._bucket_is_full(bucket, slot)
+                synchronizer._bucket_is_full(bucket, info)
 
-    return _engine.add_hooks(slot.param, (lambda _: slot.unsum()) if sums else None, accumulated)
+    return _engine.add_hooks(info.param, (lambda _: info.unsum()) if sums else None, accumulated)
 
 
 def _end_pass(watchers: list[Synchronizer]) -> None:
@@ -399,7 +406,7 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
         watcher._pass = _no_pass
     _finish_rounds([watcher for watcher in reached if watcher._reducing])
     for watcher in reached:
-        watcher._note_witness()
+        watcher._note_sentinel()
 
 
 def _reduce_now(params: Sequence[Tensor]) -> None:
@@ -422,16 +429,16 @@ def _reduce_now(params: Sequence[Tensor]) -> None:
 
 
 def _finish_rounds(members: list[Synchronizer]) -> None:
-    teams: dict[Team, list[Member]] = {}
+    groups: dict[OptimizerGroup, list[Member]] = {}
     if len(members) > 1:
-        separate({id(s.param): s for member in members for s in member._exchange.slots}.values())
+        separate({id(s.param): s for member in members for s in member._exchange.infos}.values())
     try:
         # In one order on all ranks, in case their process sets overlap.
-        for member in sorted(members, key=lambda member: (member._team.ranks, member._team.name)):
+        for member in sorted(members, key=lambda member: (member._group.ranks, member._group.name)):
             member._exchange.open()
-            teams.setdefault(member._team, []).append(member)
-        for team, reached in teams.items():
-            team.finish_pass(reached)
+            groups.setdefault(member._group, []).append(member)
+        for group, reached in groups.items():
+            group.finish_pass(reached)
     finally:
         for member in members:
             member._reducing = False

@@ -68,15 +68,15 @@ class _Distributed(Optimizer):
             reducer.track(self._horovod_parameters())
 
     @uncompiled
-    def _horovod_settle(self, **how: bool) -> None:
+    def _horovod_synchronize(self, **how: bool) -> None:
         if self._horovod.gradients:
             self._horovod_track()
-            self._horovod.gradients.settle(**how)
+            self._horovod.gradients.synchronize(**how)
 
     @uncompiled
     def synchronize(self) -> None:
         """Returns when every `grad` is reduced, even if an accumulation was cut short."""
-        self._horovod_settle()
+        self._horovod_synchronize()
         if self._horovod.gradients:
             self._horovod.gradients.reset_counts()
         self._horovod.synchronized = not self._horovod.updates
@@ -121,13 +121,13 @@ class _Distributed(Optimizer):
         if state.updates:
             return self._horovod_adasum_step(closure, lambda: base_step(*args, **kwargs))
         if state.gradients and not state.skipping:
-            self._horovod_settle(again=again, only_passes=closure is not None)
+            self._horovod_synchronize(again=again, only_passes=closure is not None)
             closure = closure and self._horovod_closure(closure)
         if closure is not None or args:
             args = (closure, *args)
         result = base_step(*args, **kwargs)
         if state.gradients:
-            state.gradients.retire()
+            state.gradients.mark_consumed()
         return result
 
     # The base class's step() runs the step hooks. This keeps PyTorch from running them twice.
@@ -150,7 +150,7 @@ class _Distributed(Optimizer):
         def evaluate() -> Any:
             assert state.gradients is not None
             loss = closure()
-            self._horovod_settle()
+            self._horovod_synchronize()
             state.gradients.reset_counts()
             state.synchronized = False
             is_number = isinstance(loss, (Tensor, numbers.Real))
@@ -170,7 +170,7 @@ class _Distributed(Optimizer):
         super().zero_grad(*args, **kwargs)
         self._horovod.synchronized = False
         if self._horovod.gradients:
-            self._horovod.gradients.retire()
+            self._horovod.gradients.mark_consumed()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain optimizer, as this one belongs to a job and to its own parameters."""
@@ -217,7 +217,7 @@ def _param_groups(optimizer: _Distributed) -> Any:
         if optimizer._horovod.updates:
             optimizer._horovod.updates.share_overflow()
         elif not optimizer._horovod.synchronized:
-            optimizer._horovod_settle(scaler=True)
+            optimizer._horovod_synchronize(scaler=True)
     return vars(optimizer)["param_groups"]
 
 

@@ -141,12 +141,12 @@ class Training:
             assert outcome.miscounted == 0, "samples were not used exactly once an epoch"
             assert outcome.weights == results[0].weights
             np.testing.assert_allclose(outcome.weights, expected, rtol=0, atol=1e-10)
-        generation_of, seat_of = {}, {}
+        generation_of, slot_of = {}, {}
         for commit in commits:
             first = generation_of.setdefault(commit.step, commit.generation)
             assert first == commit.generation, f"step {commit.step} was committed, and then lost"
-            seat = commit.host, commit.local_rank
-            assert seat_of.setdefault(commit.pid, seat) == seat
+            slot = commit.host, commit.local_rank
+            assert slot_of.setdefault(commit.pid, slot) == slot
         return result
 
     def _read(self):

@@ -74,7 +74,7 @@ class Trapped:
     def save(self):
         reach("save")
         super().save()
-        reach("vote")
+        reach("allreduce")
 
     def restore(self):
         note("rollback")

@@ -81,7 +81,7 @@ class Saboteur:
         return victims
 
     def kill_in_commit(self):
-        return self._trap(["step", "save", "vote"])
+        return self._trap(["step", "save", "allreduce"])
 
     def kill_in_recovery(self):
         return self._trap(["restore", "reset", "sync", "synced"]) + self.kill_one()

@@ -12,15 +12,15 @@ def test_gpu_results_are_saved_only_once_all_ranks_confirm_them(monkeypatch, use
     calls = []
 
     def fail(changes):
-        calls.append("vote")
+        calls.append("allreduce")
         raise hvd.HorovodInternalError("NCCL failed")
 
     hvd.init()
     state = ObjectState(value="old")
     state.value = "new"
     monkeypatch.setattr(_job, "gpu_waits", [lambda: calls.append("wait") or uses_gpus])
-    monkeypatch.setattr(_commits, "vote", fail)
+    monkeypatch.setattr(_commits, "agree_on_changes", fail)
     with pytest.raises(hvd.HorovodInternalError):
         state.commit()
     state.restore()
-    assert (calls, state.value) == (["wait", "vote"], kept)
+    assert (calls, state.value) == (["wait", "allreduce"], kept)

@@ -42,7 +42,7 @@ def test_two_ranks_fail_at_once(tmp_path):
         job.finish()
 
 
-@pytest.mark.parametrize("point", ["save", "vote"])
+@pytest.mark.parametrize("point", ["save", "allreduce"])
 def test_a_failure_inside_a_commit(tmp_path, point):
     with local(tmp_path, 3) as job:
         first = job.settle(3)[0]

@@ -37,10 +37,10 @@ def adopt() -> None:
 
 
 def wait_for_gpus() -> bool:
-    """Whether the process uses any. If so, their results are sound only once a vote has passed.
+    """Whether the process uses any. Their results are sound only once an allreduce has passed.
 
     A GPU operation that fails leaves garbage, also on ranks that have yet to hear of the failure.
-    A rank that has heard of it casts no vote.
+    A rank that has heard of it takes part in no more.
     """
     uses_gpus = any([wait() for wait in _job.gpu_waits])  # noqa: C419
     _native.check_results()
@@ -50,15 +50,16 @@ def wait_for_gpus() -> bool:
 def verify() -> None:
     """Raises unless all results so far are sound. All ranks call this."""
     wait_for_gpus()
-    vote(0)
+    agree_on_changes(0)
 
 
-def vote(changes: int) -> int:
+def agree_on_changes(changes: int) -> int:
     """Returns the changes that any rank knows of. All ranks call this."""
     global newest
-    ballot = array("q", [changes & REMOVED, changes & ADDED, newest])
-    start_maximum(ballot, "elastic.commit", global_process_set).wait()
+    highest = array("q", [changes & REMOVED, changes & ADDED, newest])
+    start_maximum(highest, "elastic.commit", global_process_set).wait()
+    removed, added, newest_anywhere = highest
     # A rank that waited in join() has missed commits, and would otherwise lag for ever.
     if newest:
-        newest = ballot[2]
-    return ballot[0] | ballot[1]
+        newest = newest_anywhere
+    return removed | added

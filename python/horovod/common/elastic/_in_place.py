@@ -32,11 +32,11 @@ _NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.BuiltinFuncti
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
-        for place, (key, part) in enumerate(value.items()):
+        for index, (key, part) in enumerate(value.items()):
             if type(part) not in _PLAIN:
-                yield f"[{key!r}]" if type(key) in _PLAIN else f"[#{place}]", part
+                yield f"[{key!r}]" if type(key) in _PLAIN else f"[#{index}]", part
     elif isinstance(value, (list, tuple, deque)) and not _PLAIN.issuperset(map(type, value)):
-        yield from ((f"[{place}]", part) for place, part in enumerate(value))
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, (set, frozenset)) and not _PLAIN.issuperset(map(type, value)):

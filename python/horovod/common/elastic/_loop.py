@@ -29,7 +29,7 @@ def _reinitialise() -> None:
     _basics.init()
 
 
-def _itself(error: Exception) -> Exception:
+def _identity(error: Exception) -> Exception:
     return error
 
 
@@ -37,7 +37,7 @@ def run_fn(
     func: F,
     reset: Callable[[], None] = _reinitialise,
     *,
-    unwrap: Callable[[Exception], Exception] = _itself,
+    unwrap: Callable[[Exception], Exception] = _identity,
 ) -> F:
     """Wraps `func(state, ...)` so that it starts again, with the job's state, after each reset.
 
@@ -55,9 +55,9 @@ def run_fn(
         needs_sync, is_survivor, failures = True, False, 0
         while True:
             try:
-                with _heard_once(unwrap):
+                with _acknowledging_failures(unwrap):
                     show_state = functools.partial(_preview.show, state)
-                    _prologue.meet(state.on_reset, is_survivor, show_state)
+                    _prologue.enter_run(state.on_reset, is_survivor, show_state)
                     process_sets._resume(_share_sets)
                     if needs_sync:
                         _synchronise(state)
@@ -86,7 +86,7 @@ def run_fn(
 
 
 @contextlib.contextmanager
-def _heard_once(unwrap: Callable[[Exception], Exception]) -> Iterator[None]:
+def _acknowledging_failures(unwrap: Callable[[Exception], Exception]) -> Iterator[None]:
     """Keeps a GPU failure that a framework has reported from also interrupting the recovery."""
     try:
         yield

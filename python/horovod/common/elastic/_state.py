@@ -88,7 +88,7 @@ class State:
         changes = _job.membership().changes
         while self._notices:
             changes |= self._notices.pop()
-        return _commits.vote(changes)
+        return _commits.agree_on_changes(changes)
 
     def _savers(self) -> list[object]:
         """The objects in whose attributes save() keeps its copies."""

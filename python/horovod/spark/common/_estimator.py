@@ -64,7 +64,7 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
     def _fit(self, dataset: Any) -> Any:
         backend, value = self._checked_backend(), self._value
         partitions = backend.num_processes() * value("partitions_per_process")
-        recipe = _staging.Recipe(
+        options = _staging.Options(
             columns=tuple(self._columns()),
             validation=value("validation"),
             # Never random, or a resumed run would train on what it validated on before.
@@ -73,7 +73,7 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
             compress_sparse=bool(value("compress_sparse_cols")),
             check_shapes=self._trains_on_stored_rows(),
         )
-        with _staging.staged(dataset, value("store"), recipe) as index:
+        with _staging.staged(dataset, value("store"), options) as index:
             return self._fit_stored(backend, index)
 
     def _columns(self) -> list[str]:

@@ -150,9 +150,9 @@ def gathered(tables: Iterable[Any], size: int) -> Iterator[Any]:
         yield pa.concat_tables(held)
 
 
-def remove_files(fs: Any, path: str, doomed: Any) -> None:
-    """Deletes the files under `path` for whose names `doomed` is true."""
+def remove_files(fs: Any, path: str, is_unwanted: Any) -> None:
+    """Deletes the files under `path` for whose names `is_unwanted` is true."""
     fs.invalidate_cache()
     for name in fs.find(path):
-        if doomed(posixpath.basename(name)):
+        if is_unwanted(posixpath.basename(name)):
             fs.rm_file(name)

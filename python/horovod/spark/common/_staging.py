@@ -34,7 +34,7 @@ _ROW_GROUP_BYTES = 8 << 20
 _HELD_OUT, _ORDER = "__hvdrun_held_out", "__hvdrun_order"
 
 
-class Recipe(NamedTuple):
+class Options(NamedTuple):
     """All that decides the files, besides the DataFrame."""
 
     columns: tuple[str, ...]
@@ -46,42 +46,42 @@ class Recipe(NamedTuple):
 
 
 @dataclass
-class _Slot:
+class _Entry:
     """One `dataset_idx` of a store."""
 
     frame: Any = None  # A weak reference.
-    recipe: Recipe | None = None
+    options: Options | None = None
     files: list[list[str]] | None = None
     users: int = 0
     writing: threading.Lock = field(default_factory=threading.Lock)
 
 
-_slots: dict[str, list[_Slot]] = {}
+_entries: dict[str, list[_Entry]] = {}
 _lock = threading.Lock()  # CrossValidator fits on several threads.
 
 
 @contextlib.contextmanager
-def staged(frame: Any, store: Store, recipe: Recipe) -> Iterator[int]:
+def staged(frame: Any, store: Store, options: Options) -> Iterator[int]:
     """Gives the `dataset_idx` under which the rows stay until the context ends."""
     with _lock:
-        slots = _slots.setdefault(store.get_train_data_path(), [])
-        same = [slot for slot in slots if slot.recipe == recipe and slot.frame() is frame]
-        usable = same or [slot for slot in slots if not slot.users]
+        entries = _entries.setdefault(store.get_train_data_path(), [])
+        same = [entry for entry in entries if entry.options == options and entry.frame() is frame]
+        usable = same or [entry for entry in entries if not entry.users]
         if not usable:
-            slots.append(_Slot())
-        slot = usable[0] if usable else slots[-1]
+            entries.append(_Entry())
+        entry = usable[0] if usable else entries[-1]
         if not same:
-            slot.frame, slot.recipe, slot.files = weakref.ref(frame), recipe, None
-        slot.users += 1
-        index = next(i for i, other in enumerate(slots) if other is slot)
+            entry.frame, entry.options, entry.files = weakref.ref(frame), options, None
+        entry.users += 1
+        index = next(i for i, other in enumerate(entries) if other is entry)
     try:
         urls = (store.get_train_data_path(index), store.get_val_data_path(index))
         folders = [store.get_localized_path(url) for url in urls]
-        with slot.writing:
-            if slot.files != [_parquet.list_files(store.fs, folder) for folder in folders]:
-                _write(frame, store, folders, recipe)
-                slot.files = [_parquet.list_files(store.fs, folder) for folder in folders]
-            staged_files = slot.files
+        with entry.writing:
+            if entry.files != [_parquet.list_files(store.fs, folder) for folder in folders]:
+                _write(frame, store, folders, options)
+                entry.files = [_parquet.list_files(store.fs, folder) for folder in folders]
+            staged_files = entry.files
         yield index
         # A write gives its files new names, so this finds one by another application.
         if staged_files != [_parquet.list_files(store.fs, folder) for folder in folders]:
@@ -91,7 +91,7 @@ def staged(frame: Any, store: Store, recipe: Recipe) -> Iterator[int]:
             )
     finally:
         with _lock:
-            slot.users -= 1
+            entry.users -= 1
 
 
 def column(frame: Any, name: str) -> Any:
@@ -115,34 +115,34 @@ def plain_column(frame: Any, name: str, compress_sparse: bool = False) -> Any:
     return sql.when(values.isNotNull(), vector_to_array(values))
 
 
-def _held_out(frame: Any, recipe: Recipe) -> Any:
-    if not isinstance(recipe.validation, str):
-        return sql.rand(recipe.seed) < recipe.validation
-    flags, kind = column(frame, recipe.validation), frame.schema[recipe.validation].dataType
+def _held_out(frame: Any, options: Options) -> Any:
+    if not isinstance(options.validation, str):
+        return sql.rand(options.seed) < options.validation
+    flags, kind = column(frame, options.validation), frame.schema[options.validation].dataType
     if isinstance(kind, types.NumericType):
         flags = flags > 0
     elif not isinstance(kind, types.BooleanType):
         raise ValueError(
-            f"the validation column {recipe.validation!r} must hold booleans or numbers, "
+            f"the validation column {options.validation!r} must hold booleans or numbers, "
             f"not {kind.simpleString()}"
         )
     return sql.coalesce(flags, sql.lit(False))
 
 
-def _write(frame: Any, store: Store, folders: list[str], recipe: Recipe) -> None:
+def _write(frame: Any, store: Store, folders: list[str], options: Options) -> None:
     """The old files go last, since the DataFrame may be reading them, or may fail."""
     # Numbered on the way, since mapInArrow() trips over names with dots.
     chosen = [
-        plain_column(frame, name, recipe.compress_sparse).alias(f"_{i}")
-        for i, name in enumerate(recipe.columns)
+        plain_column(frame, name, options.compress_sparse).alias(f"_{i}")
+        for i, name in enumerate(options.columns)
     ]
-    vectors = [name for name in recipe.columns if is_vector(frame, name)]
+    vectors = [name for name in options.columns if is_vector(frame, name)]
     chosen.append(
-        sql.xxhash64(sql.monotonically_increasing_id(), sql.lit(recipe.seed)).alias(_ORDER)
+        sql.xxhash64(sql.monotonically_increasing_id(), sql.lit(options.seed)).alias(_ORDER)
     )
-    if recipe.validation:
+    if options.validation:
         # Evaluated once: a second evaluation might put a row on the other side.
-        rows = frame.select(*chosen, _held_out(frame, recipe).alias(_HELD_OUT))
+        rows = frame.select(*chosen, _held_out(frame, options).alias(_HELD_OUT))
         rows = rows.persist(StorageLevel.DISK_ONLY)
         parts = [rows.where(~rows[_HELD_OUT]), rows.where(rows[_HELD_OUT])]
     else:
@@ -152,9 +152,9 @@ def _write(frame: Any, store: Store, folders: list[str], recipe: Recipe) -> None
     reports = []
     try:
         for part, folder in zip(parts, folders):
-            if recipe.shuffled_partitions:
-                part = part.repartition(recipe.shuffled_partitions).sortWithinPartitions(_ORDER)
-            task = functools.partial(_write_partition, store, folder, token, vectors, recipe)
+            if options.shuffled_partitions:
+                part = part.repartition(options.shuffled_partitions).sortWithinPartitions(_ORDER)
+            task = functools.partial(_write_partition, store, folder, token, vectors, options)
             written = part.drop(_ORDER, _HELD_OUT).mapInArrow(task, "report string").collect()
             reports += [json.loads(row.report) for row in written]
         _check(reports, store, folders)
@@ -163,7 +163,7 @@ def _write(frame: Any, store: Store, folders: list[str], recipe: Recipe) -> None
             _parquet.remove_files(store.fs, folder, lambda name: token in name)
         raise
     finally:
-        if recipe.validation:
+        if options.validation:
             rows.unpersist()
     # This also removes what failed and speculative attempts of tasks have left.
     good = {report["file"] for report in reports}
@@ -192,11 +192,11 @@ def _write_partition(
     folder: str,
     token: str,
     vectors: list[str],
-    recipe: Recipe,
+    options: Options,
     batches: Iterator[Any],
 ) -> Iterator[Any]:
     """Runs on an executor. Bad data is reported, not raised, since a retry would not mend it."""
-    tables = (pa.table(batch.columns, list(recipe.columns)) for batch in batches if len(batch))
+    tables = (pa.table(batch.columns, list(options.columns)) for batch in batches if len(batch))
     groups = _parquet.gathered(tables, _ROW_GROUP_BYTES)
     first = next(groups, None)
     if first is None:
@@ -209,7 +209,7 @@ def _write_partition(
     with store.fs.open(f"{folder}/{name}", "wb") as file, pq.ParquetWriter(file, schema) as writer:
         for group in itertools.chain([first], groups):
             try:
-                for label in recipe.columns if recipe.check_shapes else ():
+                for label in options.columns if options.check_shapes else ():
                     shape = _columns.shape_of(label, group[label])
                     _columns.require_shape(label, shape, report["shapes"].setdefault(label, shape))
             except ValueError as error:

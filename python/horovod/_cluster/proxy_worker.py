@@ -1,6 +1,6 @@
-"""The launcher's worker, where the real one is an actor that Ray has started.
+"""The process that the launcher takes for its worker, where the real one is an actor of Ray's.
 
-It gives the driver what the actor needs to join the job in its place, and ends as the actor's work
+It gives the driver what the actor needs to join the job with its rank, and ends as the actor's work
 does. It lives here because importing horovod.ray would import Ray.
 """
 
@@ -25,7 +25,7 @@ def _is_running(pid: int) -> bool:
         return False
 
 
-def stand_in(ticket: tunnel.Ticket) -> object:
+def run_proxy(endpoint: tunnel.Endpoint) -> object:
     """Obeys `watch` (a process id), then `result`, `error` (text) or `status`."""
     variables = {
         name: value
@@ -36,17 +36,17 @@ def stand_in(ticket: tunnel.Ticket) -> object:
     variables["HVDRUN_INNERMOST"] = "1"
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     watched = None
-    with tunnel.call(ticket, variables=variables, gpus=gpus) as driver:
+    with tunnel.connect(endpoint, variables=variables, gpus=gpus) as driver:
         while True:
             if not select.select([driver.socket], [], [], 0.5)[0]:
                 if watched is not None and not _is_running(watched):
                     raise ActorFailed(f"the actor's process {watched} has ended")
                 continue
-            order = driver.receive() or {"error": "the connection to the driver is lost"}
-            if "result" in order:
-                return order["result"]
-            if "error" in order:
-                raise ActorFailed(order["error"])
-            if "status" in order:
-                sys.exit(order["status"])
-            watched = order["watch"]
+            command = driver.receive() or {"error": "the connection to the driver is lost"}
+            if "result" in command:
+                return command["result"]
+            if "error" in command:
+                raise ActorFailed(command["error"])
+            if "status" in command:
+                sys.exit(command["status"])
+            watched = command["watch"]

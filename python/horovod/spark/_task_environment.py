@@ -1,4 +1,4 @@
-"""A seat is what a task lends its worker: variables, directory, module path and GPUs.
+"""Gives a worker the variables, directory, module path and GPUs of its Spark task.
 
 One task of each host starts the agent, so all of that host's workers begin with what this task
 has. Each then changes to its own task's, which may be another executor's.
@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 GPUS = "HVDRUN_SPARK_GPUS"
-# The file of the host's seats, by local rank.
-SEATS = "HVDRUN_SPARK_SEATS"
+# The file of the host's task environments, by local rank.
+ENVIRONMENTS = "HVDRUN_SPARK_ENVIRONMENTS"
 
 
-class Seat(TypedDict):
+class TaskEnvironment(TypedDict):
     variables: dict[str, str]
     directory: str
     path: list[str]
@@ -30,25 +30,25 @@ def _is_standard_library(folder: str) -> bool:
     return Path(folder) == standard or Path(folder).parent == standard.parent
 
 
-def own_seat(gpus: list[str]) -> Seat:
+def current_environment(gpus: list[str]) -> TaskEnvironment:
     # Spark puts what it ships first. The rest is this interpreter's, which may not be the worker's.
     shipped = takewhile(lambda folder: not _is_standard_library(folder), sys.path)
-    return Seat(
+    return TaskEnvironment(
         variables={**os.environ, GPUS: json.dumps(gpus)},
         directory=os.getcwd(),
         path=[os.path.abspath(folder) for folder in shipped],
     )
 
 
-def sit_and_call(invocation: bytes) -> Any:
-    """The function is still pickled, because it may need modules that only the task's path has."""
-    seats: list[Seat] = json.loads(Path(os.environ.pop(SEATS)).read_text())
-    seat = seats[int(os.environ["HOROVOD_LOCAL_RANK"])]
-    began, own = seats[0]["variables"], seat["variables"]
+def call_in_task_environment(invocation: bytes) -> Any:
+    """`invocation` is still pickled, because it may need modules that only the task's path has."""
+    environments: list[TaskEnvironment] = json.loads(Path(os.environ.pop(ENVIRONMENTS)).read_text())
+    environment = environments[int(os.environ["HOROVOD_LOCAL_RANK"])]
+    began, own = environments[0]["variables"], environment["variables"]
     for name in began.keys() - own.keys():
         os.environ.pop(name, None)
     os.environ.update(own.items() - began.items())
-    os.chdir(seat["directory"])
-    sys.path[:] = dict.fromkeys(seat["path"] + sys.path)
+    os.chdir(environment["directory"])
+    sys.path[:] = dict.fromkeys(environment["path"] + sys.path)
     function, args, kwargs = pickle.loads(invocation)
     return function(*args, **kwargs)

@@ -13,19 +13,19 @@ import threading
 from typing import Any, Callable, Protocol
 
 from horovod._cluster import tunnel
-from horovod._cluster.tunnel import Channel, Message, Ticket
+from horovod._cluster.tunnel import Channel, Endpoint, Message
 from horovod.runner import _executable
 
 
 class Listener(Protocol):
-    def wants_agent(self, host: str) -> None:
+    def agent_requested(self, host: str) -> None:
         """The launcher waits for run_agent() on that host."""
 
-    def called(self, channel: Channel, introduction: Message) -> None:
-        """Someone other than an agent has called."""
+    def connected(self, channel: Channel, hello: Message) -> None:
+        """A task or a proxy worker has connected, and sent its first message."""
 
-    def hung_up(self, channel: Channel, last_words: Message | None) -> None:
-        """That call has ended, as it does with the caller's second message."""
+    def disconnected(self, channel: Channel, last_message: Message | None) -> None:
+        """That connection has ended, as it does with the peer's second message."""
 
 
 def _is_loopback(address: str) -> bool:
@@ -37,32 +37,32 @@ def _is_loopback(address: str) -> bool:
 
 
 def _in_background(work: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=work, args=arguments, name="hvdrun-switchboard", daemon=True).start()
+    threading.Thread(target=work, args=arguments, name="hvdrun-acceptor", daemon=True).start()
 
 
-class Switchboard:
+class Acceptor:
     """`address` is the one at which the engine reaches the driver. `post` calls the listener."""
 
     def __init__(self, address: str, listener: Listener, post: Callable[..., None]) -> None:
         self._listener, self._post = listener, post
         self._requests: dict[str, socket.socket] = {}
-        self._calls, theirs = tunnel.socket_pair(socket.SOCK_SEQPACKET)
+        self._incoming, theirs = tunnel.socket_pair(socket.SOCK_SEQPACKET)
         address = address.strip("[]")
         loopback = _is_loopback(address)
         with theirs:
             self._process = tunnel.start("listen", "loopback" if loopback else "any", theirs)
-        key = self._calls.recv(4096).decode()
+        key = self._incoming.recv(4096).decode()
         if not key:
-            self._calls.close()
+            self._incoming.close()
             raise OSError(f"cannot listen for the workers: {self._process.communicate()[1]}")
-        self.ticket = Ticket(key, "127.0.0.1" if loopback else address)
+        self.endpoint = Endpoint(key, "127.0.0.1" if loopback else address)
         self._name = f"hvdrun-driver-{secrets.token_hex(12)}"
         self._local = socket.socket(socket.AF_UNIX)
         self._local.setblocking(True)
         self._local.bind(f"\0{self._name}")
         self._local.listen(socket.SOMAXCONN)
-        _in_background(self._take_calls)
-        _in_background(self._take_requests)
+        _in_background(self._accept_connections)
+        _in_background(self._accept_requests)
 
     def remote_command(self) -> str:
         """What the launcher runs in place of ssh."""
@@ -77,7 +77,7 @@ class Switchboard:
                 request.sendall(why.encode(errors="replace"), socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        """Ends every call."""
+        """Ends every connection."""
         self._process.kill()
         self._process.communicate()
         with contextlib.suppress(OSError):
@@ -85,7 +85,7 @@ class Switchboard:
         for host in list(self._requests):
             self.refuse(host, "the driver has stopped")
 
-    def _take_requests(self) -> None:
+    def _accept_requests(self) -> None:
         with self._local, contextlib.suppress(OSError):
             while True:
                 _in_background(self._read_request, self._local.accept()[0])
@@ -101,32 +101,32 @@ class Switchboard:
             return request.close()
         self.refuse(host, "the launcher has asked again")
         self._requests[host] = request
-        self._post(self._listener.wants_agent, host)
+        self._post(self._listener.agent_requested, host)
 
-    def _take_calls(self) -> None:
-        with self._calls:
+    def _accept_connections(self) -> None:
+        with self._incoming:
             while True:
-                data, descriptors, _, _ = socket.recv_fds(self._calls, 1, 1)
+                data, descriptors, _, _ = socket.recv_fds(self._incoming, 1, 1)
                 if not data:
                     return
                 for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
-                    _in_background(self._answer, socket.socket(fileno=descriptor))
+                    _in_background(self._serve, socket.socket(fileno=descriptor))
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _serve(self, connection: socket.socket) -> None:
         with connection:
             connection.setblocking(True)
             channel = Channel(connection)
-            introduction = channel.receive()
-            if introduction is None:
+            hello = channel.receive()
+            if hello is None:
                 return
-            channel.send()  # The caller now knows that it is through.
-            if "agent" in introduction:
-                return self._put_through(introduction["agent"], connection)
-            self._post(self._listener.called, channel, introduction)
-            self._post(self._listener.hung_up, channel, channel.receive())
+            channel.send()  # This tells the peer that it is connected.
+            if "agent" in hello:
+                return self._pass_to_launcher(hello["agent"], connection)
+            self._post(self._listener.connected, channel, hello)
+            self._post(self._listener.disconnected, channel, channel.receive())
 
-    def _put_through(self, host: str, connection: socket.socket) -> None:
+    def _pass_to_launcher(self, host: str, connection: socket.socket) -> None:
         request = self._requests.pop(host, None)
         if request is not None:
             with request, contextlib.suppress(OSError):

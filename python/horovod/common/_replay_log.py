@@ -11,7 +11,7 @@ from horovod.common import _objects
 LIMIT_VARIABLE = "HVDRUN_REPLAY_LIMIT_MB"
 _DEFAULT_LIMIT_MB = 1024
 # This also ends the recording in a script that trains without elastic.run.
-MOST_RESULTS = 50_000
+MAX_RESULTS = 50_000
 
 
 def limit_in_mb() -> int:
@@ -21,7 +21,7 @@ def limit_in_mb() -> int:
     return int(text)
 
 
-class Record:
+class ReplayLog:
     """Each signature's results in order, each followed by a byte that says it is complete.
 
     The runtime writes to the arrays whenever an operation is waited for, so none is ever freed.
@@ -41,7 +41,7 @@ class Record:
         """The address for a result, or 0. A negative size means that the ranks' results differ."""
         self._count += 1
         self._bytes += max(size, 0)
-        self.is_full = self._count > MOST_RESULTS or self._bytes > limit_in_mb() << 20
+        self.is_full = self._count > MAX_RESULTS or self._bytes > limit_in_mb() << 20
         is_kept = size >= 0 and not self.is_full
         self.is_whole = self.is_whole and is_kept
         result = array("B", [0]) * (size + 1 if is_kept else 1)
@@ -60,11 +60,11 @@ class Record:
         self._taken[signature] += 1
         return result.buffer_info()[0] if result[-1] else 0
 
-    def of_rank_0(self, is_wanted: bool) -> Record:
-        """Collective. Returns rank 0's record where it is wanted, and this one elsewhere."""
+    def of_rank_0(self, is_wanted: bool) -> ReplayLog:
+        """Collective. Returns rank 0's log where it is wanted, and this one elsewhere."""
         sizes = {signature: list(map(len, each)) for signature, each in self._results.items()}
         outline = sizes, self.is_full, self.is_whole
-        copy = Record()
+        copy = ReplayLog()
         theirs = _objects.broadcast_object(outline, 0, "elastic.record")
         sizes, copy.is_full, copy.is_whole = theirs
         for signature, each in sizes.items():

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from horovod.common._operation import CPU
-from horovod.torch._homes import Home
+from horovod.torch._shared_buffers import SharedBuffer
 
 
-class Stamp:
+class ReducedGradient:
     """The last reduced gradient of a parameter. Optimizers that share it share this too."""
 
     __slots__ = ("__weakref__", "current", "grad", "process_set", "terms", "version", "watcher")
@@ -27,23 +27,25 @@ class Stamp:
         self.watcher: weakref.ref[Any] | None = None  # Whoever has hooks on the parameter.
 
 
-# By the id of the parameter, which stays alive in the slots that hold the stamp.
-_stamps: weakref.WeakValueDictionary[int, Stamp] = weakref.WeakValueDictionary()
+# By the id of the parameter, which stays alive in each ParamInfo that holds the value.
+_reduced_gradients: weakref.WeakValueDictionary[int, ReducedGradient] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def watchers_of(params: Iterable[Tensor]) -> set[Any]:
-    stamps = filter(None, map(_stamps.get, map(id, params)))
-    return {watcher() for watcher in {stamp.watcher for stamp in stamps} if watcher} - {None}
+    known = filter(None, map(_reduced_gradients.get, map(id, params)))
+    return {watcher() for watcher in {each.watcher for each in known} if watcher} - {None}
 
 
 class Bucket:
     """Parameters whose gradients travel as one grouped operation."""
 
-    __slots__ = ("device", "missing", "name", "overlaps", "slots", "streams", "waits_before")
+    __slots__ = ("device", "infos", "missing", "name", "overlaps", "streams", "waits_before")
 
-    def __init__(self, name: str, slots: list[Slot], device: int, overlaps: bool) -> None:
+    def __init__(self, name: str, infos: list[ParamInfo], device: int, overlaps: bool) -> None:
         self.name = name
-        self.slots = slots
+        self.infos = infos
         self.device = device
         self.overlaps = overlaps  # It is sent as soon as it is full.
         # Counts down to zero as gradients arrive. Negative when nothing waits for them.
@@ -56,20 +58,18 @@ class Bucket:
 NO_BUCKET = Bucket("", [], CPU, False)
 
 
-class Slot:
+class ParamInfo:
     """One parameter of one optimizer."""
-
-    __slots__ = ("bucket", "given_name", "home", "name", "param", "place", "stamp", "was_reduced")
 
     def __init__(self, param: Tensor, given_name: str, name: str) -> None:
         self.param = param
         self.given_name = given_name
         self.name = name  # Unique among the optimizers of the process set.
         self.bucket = NO_BUCKET
-        self.place = 0  # In the census.
-        self.home: Home | None = None
+        self.index = 0  # In the used-parameter mask.
+        self.shared_buffer: SharedBuffer | None = None
         self.was_reduced = False
-        self.stamp = _stamps.setdefault(id(param), Stamp())
+        self.reduced = _reduced_gradients.setdefault(id(param), ReducedGradient())
 
     def zeros(self) -> Tensor:
         dtype = getattr(self.param, "grad_dtype", None) or self.param.dtype
@@ -77,46 +77,46 @@ class Slot:
 
     def unsum(self) -> None:
         """Turns a summed gradient into this rank's share, so that it can be summed once more."""
-        stamp, grad = self.stamp, self.param.grad
-        if stamp.terms == 1:
+        reduced, grad = self.reduced, self.param.grad
+        if reduced.terms == 1:
             return
         # After a step, a change in place means that the tensor now holds something else.
-        if grad is not None and grad is stamp.grad:  # noqa: SIM102
-            if stamp.current or grad._version == stamp.version:
-                (grad._values() if grad.is_sparse else grad).data.div_(stamp.terms)
-        stamp.terms, stamp.current, stamp.grad = 1, False, None
+        if grad is not None and grad is reduced.grad:  # noqa: SIM102
+            if reduced.current or grad._version == reduced.version:
+                (grad._values() if grad.is_sparse else grad).data.div_(reduced.terms)
+        reduced.terms, reduced.current, reduced.grad = 1, False, None
 
 
 _storage_users = getattr(torch._C, "_storage_Use_Count", None)
 _storage_of = getattr(torch._C, "_storage_address", None)
 
 
-def sharing_memory(slots: Iterable[Slot]) -> list[Slot]:
+def sharing_memory(infos: Iterable[ParamInfo]) -> list[ParamInfo]:
     """Those whose gradient's memory may belong to another tensor too; before PyTorch 2.1, all.
 
     Autograd adopts a view as a gradient without copying it. In `x + position[None]` with a batch of
     one, the gradient of `position` is the very memory that the pass goes on to read as that of `x`.
     """
     return [
-        slot
-        for slot in slots
-        if (grad := slot.param.grad) is not None
+        info
+        for info in infos
+        if (grad := info.param.grad) is not None
         and not grad.is_sparse
         and not (_storage_users and _storage_of and _storage_users(_storage_of(grad)) == 1)
     ]
 
 
-def _have_distinct_storages(slots: Collection[Slot]) -> bool:
-    """The usual case, which is quicker to recognise."""
-    grads = [grad for slot in slots if (grad := slot.param.grad) is not None and not grad.is_sparse]
+def _have_distinct_storages(infos: Collection[ParamInfo]) -> bool:
+    """Recognises the usual case more quickly than sharing_memory() does."""
+    grads = [grad for info in infos if (grad := info.param.grad) is not None and not grad.is_sparse]
     return _storage_of is not None and len(set(map(_storage_of, grads))) == len(grads)
 
 
-def separate(slots: Collection[Slot]) -> None:
+def separate(infos: Collection[ParamInfo]) -> None:
     """Gives gradients that overlap each other their own memory, so they can change in place."""
-    if _have_distinct_storages(slots):
+    if _have_distinct_storages(infos):
         return
-    params: list[Any] = [slot.param for slot in sharing_memory(slots)]
+    params: list[Any] = [info.param for info in sharing_memory(infos)]
     end = 0
     for param in sorted(params, key=lambda param: param.grad.data_ptr()):
         grad = param.grad

@@ -4,8 +4,8 @@ Autograd makes each gradient in new memory, so moving it costs a copy. The reduc
 that. The gain is that the allocator hands the same few pages to the next gradient, instead of
 fetching a whole model's worth from the kernel in every step.
 
-A script must not be able to tell. So only a gradient that nobody has seen yet is moved, and a home
-is used again only when no tensor is left that refers to it.
+A script must not be able to tell. So only a gradient that nobody has seen yet is moved, and a
+buffer is used again only when no tensor is left that refers to it.
 """
 
 from __future__ import annotations
@@ -24,40 +24,40 @@ from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.torch import _engine
 
-# In bytes. Moving a smaller gradient costs more than it saves.
-_SMALLEST = 256 << 10
-# So does moving gradients that are so few that the allocator keeps the pages of them all.
-_SMALLEST_BLOCK = 32 << 20
-# From malloc.h, and the most that glibc accepts for the second.
+# Moving a gradient of fewer bytes costs more than it saves.
+_MIN_GRADIENT_BYTES = 256 << 10
+# With fewer bytes of gradients in all, the allocator keeps their pages anyway.
+_MIN_BLOCK_BYTES = 32 << 20
+# Two options from malloc.h, and the highest M_MMAP_THRESHOLD that glibc accepts.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_IN_HEAP = -1, -3, 32 << 20
 _MALLOC_VARIABLES = ("TRIM_THRESHOLD", "MMAP_THRESHOLD", "TOP_PAD", "MMAP_MAX")
 _kept_bytes = 0
 
 
-class Home:
+class SharedBuffer:
     """The part of a shared block that is kept for the gradient of one parameter."""
 
-    __slots__ = ("_address", "_block", "_lease", "_lease_type", "_size")
+    __slots__ = ("_address", "_block", "_memory", "_memory_type", "_size")
 
     def __init__(self, block: object, address: int, size: int) -> None:
         self._block, self._address, self._size = block, address, size
-        self._lease_type: Any = ctypes.c_char * size
-        self._lease: weakref.ref[Any] | None = None  # The tenant's storage holds it.
+        self._memory_type: Any = ctypes.c_char * size
+        self._memory: weakref.ref[Any] | None = None  # A tensor's storage keeps it alive.
 
-    def take_in(self, param: Tensor) -> None:
+    def move_gradient(self, param: Tensor) -> None:
         """Moves `param.grad` here if that is safe. To be called straight after an accumulation."""
-        if self._lease is not None and self._lease() is not None:
+        if self._memory is not None and self._memory() is not None:
             return
         grad = param.grad
         if grad is None or not _is_plain(grad) or not _is_unseen(param, grad):
             return
         if grad.nbytes != self._size:  # The model has been cast.
             return
-        lease = self._lease_type.from_address(self._address)
-        lease.block = self._block
-        self._lease = weakref.ref(lease)
-        # Through `data` it is no view, as a gradient that autograd made is none.
-        param.grad = torch.frombuffer(lease, dtype=grad.dtype).view(grad.shape).data.copy_(grad)
+        memory = self._memory_type.from_address(self._address)
+        memory.block = self._block
+        self._memory = weakref.ref(memory)
+        # `data` keeps the new gradient from being a view, which autograd's own never is.
+        param.grad = torch.frombuffer(memory, dtype=grad.dtype).view(grad.shape).data.copy_(grad)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -70,23 +70,23 @@ def _is_unseen(param: Tensor, grad: Tensor) -> bool:
     return not (grad._version or grad.requires_grad or _engine.has_other_hooks(param))
 
 
-def build(params: list[Tensor]) -> list[Home | None]:
-    """A home for each parameter that gains by one, all in one block."""
-    sizes = [param.nbytes if _deserves_home(param) else 0 for param in params]
+def build(params: list[Tensor]) -> list[SharedBuffer | None]:
+    """A buffer for each parameter that gains by one, all in one block."""
+    sizes = [param.nbytes if _gains_by_sharing(param) else 0 for param in params]
     spans = [-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes]
-    homes: list[Home | None] = [None] * len(params)
+    buffers: list[SharedBuffer | None] = [None] * len(params)
     if any(spans):
         _keep_freed_pages(sum(size for size in sizes if size < _LARGEST_IN_HEAP))
-    if sum(spans) < _SMALLEST_BLOCK:
-        return homes
+    if sum(spans) < _MIN_BLOCK_BYTES:
+        return buffers
     # Without the memory or a descriptor for it, gradients are reduced through copies.
     with contextlib.suppress(HorovodInternalError):
         block, address = _native.shared_memory(sum(spans))
         for index, (size, span) in enumerate(zip(sizes, spans)):
             if size:
-                homes[index] = Home(block, address, size)
+                buffers[index] = SharedBuffer(block, address, size)
                 address += span
-    return homes
+    return buffers
 
 
 def _keep_freed_pages(gradient_bytes: int) -> None:
@@ -105,10 +105,10 @@ def _keep_freed_pages(gradient_bytes: int) -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, _kept_bytes)
 
 
-def _deserves_home(param: Tensor) -> bool:
+def _gains_by_sharing(param: Tensor) -> bool:
     return (
         _engine.HAS_ACCUMULATION_HOOKS
         and param.requires_grad
         and _is_plain(param)
-        and param.nbytes >= _SMALLEST
+        and param.nbytes >= _MIN_GRADIENT_BYTES
     )
