@@ -19,9 +19,23 @@ from types import SimpleNamespace
 
 import elastic_regression
 import numpy as np
+from gpu.gpu_jobs import HERE as GPU_TESTS
+from gpu.gpu_jobs import NEWEST, nccl_library, standin_environment
 from support import start_hvdrun, wait_until
 
 HERE = Path(__file__).parent
+
+
+def standin_gpu_variables(folder):
+    """Makes workers pass off host memory as a GPU's, with the stand-ins for CUDA and NCCL."""
+    (folder / "nccl").mkdir()
+    return {
+        **standin_environment(),
+        "HVDRUN_NCCL_LIBRARY": nccl_library(NEWEST),
+        "STANDIN_HOST_IS_DEVICE": 1,
+        "STANDIN_DIR": folder / "nccl",
+        "PYTHONPATH": GPU_TESTS,
+    }
 
 
 def kill(*workers, how=signal.SIGKILL):

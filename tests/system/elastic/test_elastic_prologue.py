@@ -1,9 +1,7 @@
 """Collectives before elastic.run and in reset callbacks, which only some workers make."""
 
 import pytest
-from elastic_jobs import Training, kill, pids
-from gpu.gpu_jobs import NEWEST, nccl_library, standin_environment
-from support import ROOT
+from elastic_jobs import Training, kill, pids, standin_gpu_variables
 
 slow = pytest.mark.slow
 ADAPTERS = ["numpy", *(pytest.param(each, marks=slow) for each in ("torch", "tensorflow", "jax"))]
@@ -54,14 +52,7 @@ def test_newcomers_get_what_the_first_workers_got_before_run(tmp_path, adapter):
 
 @slow
 def test_results_on_gpus_are_kept_from_a_job_of_one(tmp_path):
-    (tmp_path / "nccl").mkdir()
-    env = {
-        **standin_environment(),
-        "HVDRUN_NCCL_LIBRARY": nccl_library(NEWEST),
-        "STANDIN_HOST_IS_DEVICE": 1,
-        "STANDIN_DIR": tmp_path / "nccl",
-        "PYTHONPATH": ROOT / "tests/gpu",
-    }
+    env = standin_gpu_variables(tmp_path)
     with start(tmp_path, 1, ADAPTER="torch", EARLY="count parameters learn", **env) as job:
         expected = results(job, job.settle(1))
         assert expected["count"] == [100, 1]

@@ -2,9 +2,7 @@
 
 import elastic_network
 import pytest
-from elastic_jobs import Training, kill, pids
-from gpu.gpu_jobs import NEWEST, nccl_library, standin_environment
-from support import ROOT
+from elastic_jobs import Training, kill, pids, standin_gpu_variables
 
 TORCH = {"worker": "elastic_torch_worker.py", "undisturbed": elastic_network.undisturbed}
 
@@ -28,14 +26,7 @@ def test_training_grows_from_one_rank_and_fails_inside_steps(tmp_path):
 
 
 def test_no_commit_holds_what_a_failed_gpu_operation_left(tmp_path):
-    (tmp_path / "nccl").mkdir()
-    env = {
-        **standin_environment(),
-        "HVDRUN_NCCL_LIBRARY": nccl_library(NEWEST),
-        "STANDIN_HOST_IS_DEVICE": 1,
-        "STANDIN_DIR": tmp_path / "nccl",
-        "PYTHONPATH": ROOT / "tests/gpu",
-    }
+    env = standin_gpu_variables(tmp_path)
     with Training(tmp_path, "-np", 2, "--min-np", 2, env=env, **TORCH) as job:
         workers = job.settle(2)
         for worker in workers:
