@@ -24,6 +24,7 @@ from horovod.common import _job
 from horovod.common._objects import start_maximum
 from horovod.common.exceptions import HorovodMismatchError
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.torch._local_edits import unsynchronized_edit
 
 # Above the number of any optimizer that was carried through a reset.
 _MADE_SINCE_RESET = 1_000_000
@@ -38,6 +39,7 @@ class Member(Protocol):
     process_set: ProcessSet
 
     def run_round(self) -> None: ...
+    def require_alike_local_edits(self) -> None: ...
     def can_defer(self) -> bool: ...
     def run_deferred_round(self) -> Callable[[], None]: ...
     def is_superseded(self) -> bool: ...
@@ -53,6 +55,8 @@ class _Control(NamedTuple):
 
     requested: int = 0  # The number of an optimizer.
     is_unreduced: int = 0
+    has_local_edits: int = 0
+    has_caught_up: int = 0
     stepping: int = 0  # The number of an optimizer.
     negated_stepping: int = 0
     checksum: int = 0
@@ -170,16 +174,24 @@ class OptimizerGroup:
             finish()
 
     def synchronize(
-        self, member: Member, unreduced: bool, checksum: int, after_round: Callable[[], int]
+        self,
+        member: Member,
+        unreduced: bool,
+        edited: bool,
+        checksum: int,
+        after_round: Callable[[], int],
     ) -> bool | None:
         """Returns whether all ranks had the same `checksum`, or None if a round made that moot.
 
-        `after_round` gives the new checksum of a rank that has first had to catch up.
+        `edited` says that the script has changed unreduced gradients. `after_round` gives the new
+        checksum of a rank that has first had to catch up.
         """
         number, has_caught_up = member.number, False
         while True:
             own = _Control(
                 is_unreduced=unreduced,
+                has_local_edits=edited and not has_caught_up,
+                has_caught_up=has_caught_up,
                 stepping=number,
                 negated_stepping=-number,
                 checksum=checksum,
@@ -197,6 +209,10 @@ class OptimizerGroup:
                 "but another rank a different one; all ranks must step optimizers in one order"
             )
         are_alike = result.checksum == -result.negated_checksum
+        if result.has_local_edits:
+            member.require_alike_local_edits()
+        if result.has_caught_up and not result.is_unreduced and not are_alike:
+            raise unsynchronized_edit(member.label, "before a rank with fewer passes had them")
         if result.is_unreduced or not are_alike:
             member.run_round()
         return None if result.is_unreduced or (are_alike and has_caught_up) else are_alike

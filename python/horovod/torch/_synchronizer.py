@@ -23,6 +23,7 @@ from horovod.torch._backend import backend
 from horovod.torch._drift import DriftCheck
 from horovod.torch._edits import Edits
 from horovod.torch._exchange import Exchange, Options
+from horovod.torch._local_edits import LocalEdits
 from horovod.torch._optimizer_groups import Member, OptimizerGroup, group_of
 from horovod.torch._param_info import Bucket, ParamInfo, separate, sharing_memory, watchers_of
 from horovod.torch.compression import Compression
@@ -120,6 +121,7 @@ class Synchronizer:
     def _start_afresh(self) -> None:
         self._exchange = Exchange(list(self._infos.values()), self._options)
         self._edits = Edits(self._exchange.label, self.process_set)
+        self._local_edits = LocalEdits(self._exchange.infos, self._exchange.label, self.process_set)
         self._drift = DriftCheck(self._exchange.infos, self._exchange.label)
         self._sync_epoch = _job.sync_epoch
         self._reducing = self._scaler_has_synchronized = False
@@ -180,6 +182,7 @@ class Synchronizer:
                 self._prepare_for_gpus()  # The model may have moved since it was wrapped.
             if self._gradients_were_touched(first):
                 self.reset_counts()
+            self._local_edits.forget()
             self._passes += 1
             self._unreduced = True
             is_last = self._passes >= self.passes_per_step
@@ -229,10 +232,12 @@ class Synchronizer:
             with self._lock:
                 self._group.request_round_early(self)
 
-    def _note_sentinel(self) -> None:
+    def _note_gradients(self) -> None:
         self._sentinel = None
         if not self._arrivals or not self._takes_part:
             return
+        if self._unreduced:
+            self._local_edits.note_gradients()
         last = self._arrivals[-1]
         if (grad := last.param.grad) is not None:
             self._sentinel = last, grad, grad._version
@@ -242,8 +247,12 @@ class Synchronizer:
         if self._sync_epoch != _job.sync_epoch:
             self._start_afresh()
         self._reducing = False
+        self._local_edits.forget()
         self._exchange.run(self._arrivals)
         self._unreduced, self._has_round = False, True
+
+    def require_alike_local_edits(self) -> None:
+        self._local_edits.require_alike()
 
     def can_defer(self) -> bool:
         return self._exchange.can_defer()
@@ -302,7 +311,8 @@ class Synchronizer:
 
     def _agree(self, unreduced: bool, changes: int, after_round: Callable[[], int]) -> bool:
         """Returns whether the gradients were alike on all ranks as they stood."""
-        were_alike = self._group.synchronize(self, unreduced, changes, after_round)
+        edited = unreduced and self._local_edits.were_made()
+        were_alike = self._group.synchronize(self, unreduced, edited, changes, after_round)
         self._edits.comparisons += 1
         if were_alike is False:
             self._edits.distrust()
@@ -357,6 +367,7 @@ class Synchronizer:
         """Called when a step or zero_grad() has used the gradients up."""
         self._group.finish_deferred()
         self.reset_counts()
+        self._local_edits.forget()
         self._scaler_has_synchronized, self._has_round, self._resumed_passes = False, False, 0
         for info in self._exchange.infos:
             reduced = info.reduced
@@ -406,7 +417,7 @@ def _end_pass(watchers: list[Synchronizer]) -> None:
         watcher._pass = _no_pass
     _finish_rounds([watcher for watcher in reached if watcher._reducing])
     for watcher in reached:
-        watcher._note_sentinel()
+        watcher._note_gradients()
 
 
 def _reduce_now(params: Sequence[Tensor]) -> None:

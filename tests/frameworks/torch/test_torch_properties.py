@@ -24,12 +24,13 @@ def make_optimizer(choose, params):
     return choose([sgd, lambda params: torch.optim.Adam(params, 0.01, eps=1e-3)])(params)
 
 
-def edit_gradients(how, run, params, step):
+def edit_gradients(how, run, params, step, are_reduced):
     if how == "clip":
         nn.utils.clip_grad_norm_(params, 0.1)
     for param in params if how in ("grad", "data") else ():
         if param.grad is not None:
-            noise = run.mean(lambda shard: 0.01 * ((shard + step) % 3))
+            # Changing local gradients in different ways is an error.
+            noise = run.mean(lambda shard: 0.01 * ((shard * are_reduced + step) % 3))
             (param.grad if how == "grad" else param.grad.data).add_(noise)
 
 
@@ -65,7 +66,7 @@ def test_a_random_loop_gives_what_one_process_gives(seed):
                 run.mean(lambda shard, number=10 * step + part: loss_of(shard, number)).backward()
             # Until a round, a rank that took another branch has no gradient to add noise to.
             if count >= passes or not branching or how == "clip":
-                edit_gradients(how, run, params, step)
+                edit_gradients(how, run, params, step, count >= passes)
             optimizer.step()
         return params
 

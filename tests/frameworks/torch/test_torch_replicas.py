@@ -1,5 +1,6 @@
 """The replicas stay equal, or the job says where they differ."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -135,6 +136,44 @@ def test_a_copy_of_an_optimizer_is_a_plain_one_with_its_state():
         for ours, theirs in zip(optimizer.state.values(), twin.state.values()):
             assert torch.equal(ours["momentum_buffer"], theirs["momentum_buffer"])
         twin.step()
+
+
+def edit_by_hand(params, how):
+    grads = [param.grad for param in params if param.grad is not None]
+    norm = sum(grad.square().sum() for grad in grads) ** 0.5
+    for grad in grads:
+        if how == "norm":
+            grad.mul_(min(1, 0.02 / norm))
+        elif how == "value":
+            grad.data.clamp_(-0.02, 0.02)
+        else:
+            grad.div_(3)
+
+
+@pytest.mark.parametrize("why", ["cut short", "no batch"])
+@pytest.mark.parametrize("how", ["norm", "value", "scale"])
+def test_a_scripts_own_edit_of_local_gradients_is_right_or_an_error(why, how):
+    def loop(run, synchronizes=False):
+        model = mlp()
+        passes = 2 if why == "cut short" else 1
+        optimizer = run.wrap(sgd(model.parameters()), model, backward_passes_per_step=passes)
+        for step in range(2):
+            optimizer.zero_grad()
+            if shards := [shard for shard in run.shards if why != "no batch" or shard != step]:
+                (sum(error(model, step, shard) for shard in shards) / len(run.shards)).backward()
+            if synchronizes:
+                optimizer.synchronize()
+            edit_by_hand(model.parameters(), how)
+            with optimizer.skip_synchronize() if synchronizes else contextlib.nullcontext():
+                optimizer.step()
+        return model.parameters()
+
+    compare(lambda run: loop(run, isinstance(run, Together)))
+    if (why, how) == ("cut short", "scale"):
+        compare(loop)
+    else:
+        with pytest.raises(hvd.HorovodMismatchError, match=r"call optimizer\.synchronize"):
+            loop(Together())
 
 
 @pytest.mark.parametrize("why", ["cut short", "no batch", "shared parameter"])
