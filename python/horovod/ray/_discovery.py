@@ -50,7 +50,7 @@ class Host(NamedTuple):
 
 
 class HostNames:
-    """The launcher shuns a host that it has lost, so a new node at its address needs a new name."""
+    """The launcher avoids a host that it has lost, so a new node at its address needs a new name."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}  # By node id.
@@ -88,7 +88,7 @@ class Churn:
         self._hidden &= slots.keys()
         while len(slots) - len(self._hidden) > self._maximum:
             self._toggle(slots.keys() - self._hidden)
-        while len(slots) - len(self._hidden) < self._least and self._hidden:
+        while len(slots) - len(self._hidden) < self._minimum and self._hidden:
             self._toggle(self._hidden)
         if time.monotonic() - self._changed >= self._period:
             self._changed = time.monotonic()

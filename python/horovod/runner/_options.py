@@ -31,16 +31,16 @@ def interface_list(nics: Iterable[str] | None) -> str | None:
 
 
 def elastic_flags(
-    least: int | None,
-    most: int | None,
+    minimum: int | None,
+    maximum: int | None,
     reset_limit: int | None,
     cooldown_range: Sequence[int] | None = None,
     timeout: float | None = None,
 ) -> list[str]:
     options = flags(
         {
-            "--min-np": least,
-            "--max-np": most,
+            "--min-np": minimum,
+            "--max-np": maximum,
             "--reset-limit": reset_limit,
             "--elastic-timeout": timeout,
         }

@@ -29,7 +29,7 @@ class Shard:
         keep_in_memory: bool,
     ) -> None:
         self._dataset, self._rank, self._transformation = dataset, rank, transformation
-        self._source: Any = dataset
+        self._source: Dataset | _sorted.RandomShare = dataset
         self._pieces: list[Any] = dataset.pieces_of(dataset.share(rank, size))
         self._rows = len(dataset.share(rank, size))
         if dataset.is_sorted:
