@@ -11,8 +11,8 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import numpy_reference
 import pytest
+from support import numpy_reference
 
 import horovod.numpy as hvd
 

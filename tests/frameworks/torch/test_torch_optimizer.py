@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from numpy_reference import adasum
+from support.numpy_reference import adasum
 from torch import nn
 from torch_reference import (
     Together,
