@@ -50,7 +50,7 @@ class Host(NamedTuple):
 
 
 class HostNames:
-    """The launcher avoids a host that it has lost, so a new node at its address needs a new name."""
+    """The launcher avoids a host that it has lost, so a new node at its address is renamed."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}  # By node id.

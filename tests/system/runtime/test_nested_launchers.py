@@ -130,7 +130,7 @@ RUN_CHILD_FIRST = """if True:
     import subprocess, sys, horovod.numpy as hvd
     from horovod.runner.common.util.env import get_env_rank_and_size
     if str(get_env_rank_and_size()[0]) in sys.argv[1]:
-        subprocess.run(sys.argv[2:], check=True)
+        subprocess.run(sys.argv[2:], check=True, close_fds=False)
     hvd.init()
     hvd.broadcast_object(0)
 """
