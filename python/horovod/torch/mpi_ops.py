@@ -8,12 +8,44 @@ import torch
 
 from horovod.common import _handles, _submit
 from horovod.common._basics import *  # noqa: F403
+from horovod.common._basics import __all__ as _basic_names
 from horovod.common._exports import F, as_function
 from horovod.common._operation import Average, Sum, set_size
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch import _joining
 from horovod.torch._autograd import DifferentiableCollectives
 from horovod.torch._backend import backend, uncompiled
+
+__all__ = [
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "join",
+    "poll",
+    "reducescatter",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+    "synchronize",
+]
+__all__ += _basic_names
 
 # In other types, the ranks' shares would lose more than a dense reduction's one rounding.
 _WIDE = torch.float32, torch.float64, torch.complex64, torch.complex128
