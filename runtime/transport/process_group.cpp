@@ -66,7 +66,7 @@ ProcessGroup::ProcessGroup(const TransportContext& context, uint64_t context_id,
 }
 
 void ProcessGroup::listen(FailureMonitor::Hooks hooks) {
-  const auto after_waking = [this](auto hook) {
+  const auto after_waking = [this](const auto& hook) {
     return [this, hook](const auto&... arguments) {
       peers_->local.wake_self();
       hook(arguments...);

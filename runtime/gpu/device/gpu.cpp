@@ -24,6 +24,7 @@ Gpu& Gpu::get(int ordinal) {
 std::vector<Gpu*> Gpu::in_use() {
   const std::lock_guard lock(known_mutex);
   std::vector<Gpu*> gpus;
+  gpus.reserve(known.size());
   for (const auto& [ordinal, gpu] : known) gpus.push_back(gpu);
   return gpus;
 }
