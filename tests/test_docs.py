@@ -44,3 +44,11 @@ def test_every_page_can_be_reached_from_the_readme():
             unseen.remove(page)
             waiting += [path for path, _ in links(page)]
     assert not unseen
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`(\w+/[\w/]*\.\w+)`", prose(ROOT / "docs/architecture.md"))
+    assert named
+    assert not [
+        name for name in named if not any((r / name).exists() for r in (ROOT, ROOT / "python"))
+    ]
