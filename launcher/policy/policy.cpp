@@ -9,8 +9,8 @@ namespace hvd {
 
 void Policy::interrupt(int signal, const std::string& report, Seconds now) {
   if (over()) return;
-  interrupted_ = true;
-  if (stop_cause_ && signal == SIGINT) kill(now);
+  const bool again = std::exchange(interrupted_, true);
+  if (again && signal == SIGINT) kill(now);
   if (stop_cause_) return;
   // Workers at work get no Abort, because they may need each other to save a checkpoint.
   begin_stopping({.status = 128 + signal, .report = report});

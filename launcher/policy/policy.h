@@ -50,7 +50,7 @@ class Policy {
   virtual void stall_shutdown(int /*id*/, uint64_t /*connection*/, Seconds /*now*/) {}
   virtual void fatal(int /*id*/, const std::string& /*reason*/, Seconds /*now*/) {}
 
-  // Stops the job. SIGINT to a job that is already stopping cuts the grace period short.
+  // Stops the job. SIGINT after an earlier interrupt cuts the grace period short.
   void interrupt(int signal, const std::string& report, Seconds now);
   // Cuts the grace period short.
   void kill(Seconds now);

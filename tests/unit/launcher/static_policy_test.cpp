@@ -201,6 +201,17 @@ TEST_CASE_METHOD(ThreeRanks,
   CHECK(policy.outcome().status == 130);
 }
 
+TEST_CASE_METHOD(ThreeRanks, "a first Ctrl-C leaves a failed job its grace period") {
+  const bool host_lost = GENERATE(true, false);
+  host_lost ? policy.host_lost(1, {"it is silent"}, now) : exit(2, {.code = 5});
+  CHECK(effects() == "abort");
+  policy.interrupt(SIGINT, "stopped", now);
+  CHECK(effects().empty());
+  policy.interrupt(SIGINT, "again", now);
+  CHECK(effects() == "SIGKILL 0, SIGKILL 1");
+  CHECK(policy.outcome().status == (host_lost ? kLauncherStatus : 5));
+}
+
 TEST_CASE_METHOD(ThreeRanks, "an exchange ends by data or by a departure") {
   form();
   for (const int rank : {2, 0, 1}) policy.contributed(rank, 1, cat(rank), now);
