@@ -20,7 +20,7 @@ constexpr milliseconds kTimeToReach{5000};
 // Once every target has answered somewhere, for its other addresses to do the same.
 constexpr milliseconds kTimeForOthers{20};
 
-struct Attempt {
+struct ProbeAttempt {
   int target;
   int address;
   Fd socket;
@@ -72,7 +72,7 @@ void ProbeListener::answer() {
 
 pb::Probed probe_targets(const pb::Probe& request) {
   pb::Probed result;
-  std::vector<Attempt> attempts;
+  std::vector<ProbeAttempt> attempts;
   for (int target = 0; target < request.targets_size(); ++target) {
     result.add_targets();
     const pb::Listener& listener = request.targets(target);

@@ -23,13 +23,13 @@ void await(int fd, short events) {
   }
 }
 
-void hand_over(Fd call) {
-  const int fd = call.get();
+void send_connection(Fd connection) {
+  const int fd = connection.get();
   send_descriptors(STDIN_FILENO, {&fd, 1});
 }
 
 // Text without a descriptor says why there is none.
-Fd take_over(int driver) {
+Fd receive_connection(int driver) {
   await(driver, POLLIN);
   DescriptorMessage message = receive_descriptors(driver, 1, 4096);
   if (message.text.empty()) fail(ErrorKind::system, "the driver has stopped");
@@ -38,25 +38,27 @@ Fd take_over(int driver) {
 }
 
 // At the end of the input, the relay sends what it holds and hangs up, which ends the output too.
-[[noreturn]] void join_standard_streams(const Fd& call) {
-  make_thread([socket = call.get()] {
+[[noreturn]] void join_standard_streams(const Fd& connection) {
+  make_thread([socket = connection.get()] {
     copy_until_closed(STDIN_FILENO, socket);
     ::shutdown(socket, SHUT_WR);
   }).detach();
-  copy_until_closed(call.get(), STDOUT_FILENO);
+  copy_until_closed(connection.get(), STDOUT_FILENO);
   std::_Exit(0);
 }
 
 [[noreturn]] void listen(const std::string& scope) {
-  // Each handover gets a thread, because a slow driver must not hold up the TLS relay's.
-  const auto on_call = [](Fd call) {
+  // Each connection gets a thread, because a slow driver must not hold up the TLS relay's.
+  const auto on_connection = [](Fd connection) {
     try {
-      make_thread([call = std::move(call)]() mutable { hand_over(std::move(call)); }).detach();
+      make_thread([connection = std::move(connection)]() mutable {
+        send_connection(std::move(connection));
+      }).detach();
     } catch (const LimitReached& error) {
       write_all(STDERR_FILENO, cat(error.what(), '\n'));  // Only this client is turned away.
     }
   };
-  const ReverseListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_call);
+  const ReverseListener listener(open_tcp_listener(scope == "loopback", 0, 0), on_connection);
   write_all(STDIN_FILENO, listener.ticket({}));
   await(STDIN_FILENO, POLLIN);
   std::_Exit(0);
@@ -78,7 +80,7 @@ Fd take_over(int driver) {
     fail(ErrorKind::system, "the driver has stopped");
   }
   write_all(driver.get(), words[1] + '\n');
-  join_standard_streams(take_over(driver.get()));
+  join_standard_streams(receive_connection(driver.get()));
 }
 
 }  // namespace

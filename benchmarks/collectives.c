@@ -24,7 +24,7 @@ static const char* const kind_names[KINDS] = {
     "reducescatter", "alltoall"};
 /* clang-format on */
 
-enum { WARM_UP = 2, LEAST_SAMPLES = 5, MOST_SAMPLES = 301, SMALL_COUNT = 256, MOST_SMALL = 4096 };
+enum { WARM_UP = 2, MIN_SAMPLES = 5, MAX_SAMPLES = 301, SMALL_COUNT = 256, MAX_SMALL = 4096 };
 enum { PERIOD = 7 }; /* Of the inputs. */
 static const double enough_microseconds = 1e5;
 
@@ -52,7 +52,7 @@ static void start(void) {
 }
 
 static void call_many(const struct work* work) {
-  static MPI_Request requests[MOST_SMALL];
+  static MPI_Request requests[MAX_SMALL];
   const int count = (int)(work->count / SMALL_COUNT);
   for (int i = 0; i < count; ++i) {
     MPI_Iallreduce(MPI_IN_PLACE, work->input + (size_t)i * SMALL_COUNT, SMALL_COUNT, MPI_FLOAT,
@@ -98,8 +98,8 @@ static void start(void) {
 }
 
 static void call_many(const struct work* work, hvd_tensor tensor, hvd_options options) {
-  static hvd_op* ops[MOST_SMALL];
-  static char names[MOST_SMALL][24];
+  static hvd_op* ops[MAX_SMALL];
+  static char names[MAX_SMALL][24];
   const size_t count = work->count / SMALL_COUNT;
   const int64_t shape = SMALL_COUNT;
   tensor.shape = &shape;
@@ -242,14 +242,14 @@ static int ascending(const void* a, const void* b) {
 }
 
 static float measure(const struct work* work) {
-  float times[MOST_SAMPLES];
+  float times[MAX_SAMPLES];
   size_t taken = 0;
   for (int i = 0; i < WARM_UP; ++i) sample(work);
   const double begin = now_us();
   do {
     times[taken++] = sample(work);
-  } while (taken < LEAST_SAMPLES ||
-           (taken < MOST_SAMPLES && maximum((float)(now_us() - begin)) < enough_microseconds));
+  } while (taken < MIN_SAMPLES ||
+           (taken < MAX_SAMPLES && maximum((float)(now_us() - begin)) < enough_microseconds));
   qsort(times, taken, sizeof *times, ascending);
   return times[taken / 2];
 }
@@ -263,7 +263,7 @@ static struct work prepare(const char* text) {
   if (work.kind == REDUCESCATTER || work.kind == ALLTOALL) work.count -= work.count % (size_t)size;
   if (work.kind == MANY) work.count -= work.count % SMALL_COUNT;
   if (work.count == 0) stop("too few bytes");
-  if (work.kind == MANY && work.count / SMALL_COUNT > MOST_SMALL) stop("too many bytes");
+  if (work.kind == MANY && work.count / SMALL_COUNT > MAX_SMALL) stop("too many bytes");
 
   const size_t bytes = work.count * sizeof(float);
   void* memory = NULL;

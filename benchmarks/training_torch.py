@@ -25,7 +25,7 @@ MODELS = {
 # whose allocator keeps all its pages shows what communication costs apart from that.
 VARIABLES = {"ideal": {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_MAX_": "0"}}
 SAMPLE_SECONDS = 0.25
-FEWEST_SAMPLES = 3
+MIN_SAMPLES = 3
 # Of samples for each model, by layout.
 SECONDS = {"2": 22, "3": 4, "1gbit": 8}
 
@@ -60,7 +60,7 @@ def step_times(
             steps = max(1, round(SAMPLE_SECONDS / max(jobs["hvdrun"].call("train", 1))))
             turns: list[list[float]] = []
             end = time.monotonic() + options.seconds
-            while time.monotonic() < end or len(turns) < FEWEST_SAMPLES:
+            while time.monotonic() < end or len(turns) < MIN_SAMPLES:
                 turns.append([max(job.call("train", steps)) for job in jobs.values()])
             for name, job in jobs.items():
                 if name in ("hvdrun", "ddp") and len(set(job.call("check"))) > 1:

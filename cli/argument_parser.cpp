@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-struct Match {
+struct OptionMatch {
   const Option* option;
   std::string flag;
   std::optional<std::string> value;  // The value that is in the same word.
@@ -23,9 +23,9 @@ const Option* find_exact(const Options& options, const std::string& flag) {
 }
 
 // Finds a flag that `typed` abbreviates, or a one-letter flag that its value follows in `word`.
-std::vector<Match> find_inexact(const Options& options, const std::string& word, const Match& typed,
-                                bool horovod) {
-  std::vector<Match> matches;
+std::vector<OptionMatch> find_inexact(const Options& options, const std::string& word,
+                                      const OptionMatch& typed, bool horovod) {
+  std::vector<OptionMatch> matches;
   for (const Option& option : options) {
     if (option.traits.horovod != horovod || option.traits.hidden) continue;
     const auto has_value = [&](const std::string& flag) {
@@ -43,17 +43,18 @@ std::vector<Match> find_inexact(const Options& options, const std::string& word,
   return matches;
 }
 
-Match find_option(const Options& options, const std::string& word, const std::string& program) {
+OptionMatch find_option(const Options& options, const std::string& word,
+                        const std::string& program) {
   const size_t equals = word.find('=');
-  Match typed{find_exact(options, word.substr(0, equals)), word.substr(0, equals)};
+  OptionMatch typed{find_exact(options, word.substr(0, equals)), word.substr(0, equals)};
   if (equals != std::string::npos) typed.value = word.substr(equals + 1);
   if (typed.option != nullptr) return typed;
-  std::vector<Match> matches = find_inexact(options, word, typed, true);
+  std::vector<OptionMatch> matches = find_inexact(options, word, typed, true);
   if (matches.empty()) matches = find_inexact(options, word, typed, false);
   if (matches.size() == 1) return matches[0];
   std::vector<std::string> flags;
   flags.reserve(matches.size());
-  for (const Match& match : matches) flags.push_back(match.flag);
+  for (const OptionMatch& match : matches) flags.push_back(match.flag);
   if (!flags.empty()) reject(in_quotes(typed.flag), " is ambiguous: it could be ", some_of(flags));
   for (const Option& option : options) {
     if (!option.traits.hidden) std::ranges::copy(option.all_flags(), std::back_inserter(flags));

@@ -16,17 +16,17 @@ namespace hvd {
 namespace {
 
 // 1.0.dev1 < 1.0a1 < 1.0rc1 < 1.0 < 1.0.post1
-enum class Phase { development, pre_release, release, post_release };
+enum class ReleasePhase { development, pre_release, release, post_release };
 
 struct Version {
-  using Suffix = std::tuple<Phase, std::string, int64_t>;
+  using Suffix = std::tuple<ReleasePhase, std::string, int64_t>;
 
   int64_t epoch = 0;
   std::vector<int64_t> release;
   std::vector<Suffix> suffixes;
 };
 
-// Restarts_run the runs of digits and of letters.
+// Returns the runs of digits and of letters.
 std::vector<std::string> tokens_of(std::string_view text) {
   std::string spaced;
   for (const unsigned char c : text) {
@@ -53,9 +53,9 @@ Version parse_version(const std::string& original) {
     const auto number = parse_integer(token);
     if (!number) {
       const std::string word = synonyms.contains(token) ? synonyms.at(token) : token;
-      const Phase phase = word == "dev"    ? Phase::development
-                          : word == "post" ? Phase::post_release
-                                           : Phase::pre_release;
+      const ReleasePhase phase = word == "dev"    ? ReleasePhase::development
+                                 : word == "post" ? ReleasePhase::post_release
+                                                  : ReleasePhase::pre_release;
       version.suffixes.emplace_back(phase, word, 0);
       numbered = false;
     } else if (version.suffixes.empty()) {
@@ -63,7 +63,7 @@ Version parse_version(const std::string& original) {
     } else if (!std::exchange(numbered, true)) {
       std::get<2>(version.suffixes.back()) = *number;
     } else {
-      version.suffixes.emplace_back(Phase::post_release, "", *number);
+      version.suffixes.emplace_back(ReleasePhase::post_release, "", *number);
     }
   }
   return version;
@@ -117,7 +117,7 @@ std::strong_ordering compare_versions(const std::string& a, const std::string& b
   const size_t numbers = std::max(versions[0].release.size(), versions[1].release.size());
   for (Version& version : versions) {
     version.release.resize(numbers);
-    version.suffixes.emplace_back(Phase::release, "", 0);
+    version.suffixes.emplace_back(ReleasePhase::release, "", 0);
   }
   const auto key = [](const Version& v) { return std::tie(v.epoch, v.release, v.suffixes); };
   return key(versions[0]) <=> key(versions[1]);

@@ -24,20 +24,20 @@ RunFunction::RunFunction(std::string directory, bool elastic)
       elastic_(elastic),
       request_(open_file(directory_ + "/request", O_RDONLY)) {}
 
-std::string RunFunction::request_piece(size_t offset) const {
-  std::string piece(size_t{256} << 10, '\0');
+std::string RunFunction::request_chunk(size_t offset) const {
+  std::string chunk(size_t{256} << 10, '\0');
   const ssize_t size =
-      ::pread(request_.get(), piece.data(), piece.size(), static_cast<off_t>(offset));
+      ::pread(request_.get(), chunk.data(), chunk.size(), static_cast<off_t>(offset));
   if (size < 0) fail_errno("cannot read ", directory_, "/request");
-  piece.resize(size);
-  return piece;
+  chunk.resize(size);
+  return chunk;
 }
 
-std::function<void()> RunFunction::result_writer(int worker, std::string piece) {
+std::function<void()> RunFunction::result_writer(int worker, std::string chunk) {
   const std::string partial = cat(directory_, "/partial.", worker);
-  if (!piece.empty()) {
+  if (!chunk.empty()) {
     const int how = begun_.insert(worker).second ? O_TRUNC : O_APPEND;
-    return [partial, how, piece = std::move(piece)] { write_file(partial, how, piece); };
+    return [partial, how, chunk = std::move(chunk)] { write_file(partial, how, chunk); };
   }
   if (!begun_.contains(worker)) return [] {};
   return [partial, whole = cat(directory_, elastic_ ? "/worker." : "/result.", worker)] {

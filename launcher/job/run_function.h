@@ -17,11 +17,11 @@ class RunFunction {
  public:
   RunFunction(std::string directory, bool elastic);
 
-  // The piece of the request that starts at `offset`. It is empty at the end.
-  [[nodiscard]] std::string request_piece(size_t offset) const;
-  // Returns a function that writes the piece, on any thread. An empty piece ends the result. Only
+  // The chunk of the request that starts at `offset`. It is empty at the end.
+  [[nodiscard]] std::string request_chunk(size_t offset) const;
+  // Returns a function that writes the chunk, on any thread. An empty chunk ends the result. Only
   // then does its file appear, so none is ever cut short.
-  std::function<void()> result_writer(int worker, std::string piece);
+  std::function<void()> result_writer(int worker, std::string chunk);
   // Names an elastic job's results by rank, which is known only in the end. `workers` is by rank.
   void publish(const std::vector<int>& workers) const;
 

@@ -149,13 +149,13 @@ void WorkerGroup::start_waiting(int host) {
   if (start.workers(0).takes_input() && wants_input()) context_.input.peek(input_reader());
 }
 
-// The request of horovod.run goes first, a piece at a time, so that its size costs no memory.
+// The request of horovod.run goes first, a chunk at a time, so that its size costs no memory.
 void WorkerGroup::on_sent(int host) {
   const auto found = hosts_.find(host);
   if (found == hosts_.end() || found->second.stage != Stage::receiving_request) return;
   OpenHost& state = found->second;
   pb::Command command;
-  if (function_) command.set_call_request(function_->request_piece(state.request_sent));
+  if (function_) command.set_call_request(function_->request_chunk(state.request_sent));
   if (command.call_request().empty()) {
     state.stage = Stage::open;
     return start_waiting(host);
@@ -187,7 +187,7 @@ void WorkerGroup::publish_results() const {
 
 Input::Reader WorkerGroup::input_reader() {
   const int host = host_of(kReadingWorker);
-  return {.on_piece =
+  return {.on_chunk =
               [this, host](const std::string& bytes) {
                 pb::Command command;
                 command.set_input(bytes);
@@ -206,7 +206,7 @@ bool WorkerGroup::wants_input() const {
 }
 
 void WorkerGroup::on_event(const pb::Event& event) {
-  // Input goes one piece at a time, so a rank that does not read holds up the writer, and fills no
+  // Input goes one chunk at a time, so a rank that does not read holds up the writer, and fills no
   // memory.
   if (event.has_input_taken() && context_.input.consume(event.input_taken()) && wants_input()) {
     context_.input.peek(input_reader());

@@ -54,7 +54,7 @@ void WorkerOutput::close() {
   if (files_) files_->close();
 }
 
-void WorkerOutput::write(Source source, std::string_view bytes, Callback done) {
+void WorkerOutput::write(WorkerStream source, std::string_view bytes, Callback done) {
   LineSplitter& stream = streams_[source];
   if (source.is_stderr && !bytes.empty()) append_to_tail(stderr_tails_[source.worker], bytes);
   const std::string prefix = plain_prefix(source, options_.timestamps);

@@ -27,7 +27,7 @@ class WorkerOutput {
   void open_files(int ranks);
   // Empty `bytes` end the stream. `done` runs once they are written. The caller asks for more only
   // then, which puts backpressure on the worker.
-  void write(Source source, std::string_view bytes, Callback done);
+  void write(WorkerStream source, std::string_view bytes, Callback done);
   // Returns the last lines of the worker's standard error in this attempt, even hidden ones.
   [[nodiscard]] std::vector<std::string> last_errors(int worker) const;
   // Drops the lines that last_errors() keeps for the worker.
@@ -43,7 +43,7 @@ class WorkerOutput {
   HistoryWriter& history_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
-  std::map<Source, LineSplitter> streams_;
+  std::map<WorkerStream, LineSplitter> streams_;
   std::optional<LogFiles> files_;
   std::map<int, std::string> stderr_tails_;
   bool warned_ = false;

@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kChunkBytes = size_t{64} << 10;
 
 struct stat stat_input() {
-  struct stat input {};
+  struct stat input{};
   ::fstat(STDIN_FILENO, &input);
   return input;
 }
@@ -25,7 +25,7 @@ struct stat stat_input() {
 // nohup leaves a descriptor that is open only for writing.
 bool input_is_null() {
   const struct stat input = stat_input();
-  struct stat null {};
+  struct stat null{};
   return (::fcntl(STDIN_FILENO, F_GETFL) & O_ACCMODE) == O_WRONLY ||
          (::stat("/dev/null", &null) == 0 && S_ISCHR(input.st_mode) &&
           input.st_rdev == null.st_rdev);
@@ -141,7 +141,7 @@ void Input::deliver() {
   if (!reader) return;
   if (!chunk_) return reader->on_offer();
   open_ = !chunk_->empty();
-  reader->on_piece(*chunk_);
+  reader->on_chunk(*chunk_);
 }
 
 bool Input::consume(size_t bytes) {

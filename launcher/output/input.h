@@ -16,7 +16,7 @@ class Input {
  public:
   struct Reader {
     // This gets the next chunk, which is empty at the end. The chunk is not yet consumed.
-    std::function<void(const std::string& bytes)> on_piece;
+    std::function<void(const std::string& bytes)> on_chunk;
     // This runs if there is a chunk that cannot be peeked at, which read() would fetch.
     Callback on_offer;
   };

@@ -22,7 +22,7 @@ std::string timestamp_text() {
   return {text, std::strftime(text, sizeof text, "%a %b %e %T %Y", ::localtime_r(&now, &local))};
 }
 
-int descriptor_of(Source source) {
+int descriptor_of(WorkerStream source) {
   return source.is_stderr ? STDERR_FILENO : STDOUT_FILENO;
 }
 
@@ -38,7 +38,7 @@ bool looks_like_prompt(std::string_view tail) {
 
 }  // namespace
 
-std::string plain_prefix(Source source, bool timestamp) {
+std::string plain_prefix(WorkerStream source, bool timestamp) {
   return cat(timestamp ? timestamp_text() : "", '[', source.rank,
              source.is_stderr ? "]<stderr>:" : "]<stdout>:");
 }
@@ -54,7 +54,7 @@ bool Screen::shows(int rank) const {
   return options_.ranks.empty() || std::ranges::binary_search(options_.ranks, rank);
 }
 
-void Screen::write(Source source, std::string_view bytes, std::function<void(int)> done) {
+void Screen::write(WorkerStream source, std::string_view bytes, std::function<void(int)> done) {
   if (!shows(source.rank)) {
     const auto shown = streams_.find(source);
     if (shown == streams_.end()) return console::write(descriptor_of(source), "", std::move(done));
@@ -81,7 +81,7 @@ void Screen::write(Source source, std::string_view bytes, std::function<void(int
   timer_.start(kTailDelay, [this] { show_tail(std::exchange(next_tail_, std::nullopt).value()); });
 }
 
-std::string Screen::prefix(Source source) const {
+std::string Screen::prefix(WorkerStream source) const {
   if (!options_.prefix) return options_.timestamps ? timestamp_text() + ' ' : "";
   std::string plain = plain_prefix(source, options_.timestamps);
   if (!wants_colour_ || !is_terminal_[source.is_stderr ? 1 : 0]) return plain;
@@ -89,7 +89,7 @@ std::string Screen::prefix(Source source) const {
   return cat("\033[", 32 + source.rank % 5, 'm', plain, "\033[0m");
 }
 
-bool Screen::should_show_tail(Source source) const {
+bool Screen::should_show_tail(WorkerStream source) const {
   const auto found = streams_.find(source);
   if (found == streams_.end()) return false;
   const Stream& stream = found->second;
@@ -100,7 +100,7 @@ bool Screen::should_show_tail(Source source) const {
   return may_prompt && looks_like_prompt(tail);
 }
 
-void Screen::show_tail(Source source) {
+void Screen::show_tail(WorkerStream source) {
   if (!should_show_tail(source)) return;
   const std::string_view tail = streams_.at(source).lines.tail();
   const bool continues = open_ && open_->source == source;
@@ -112,7 +112,7 @@ void Screen::show_tail(Source source) {
 
 void Screen::close_open_line() {
   if (!open_) return;
-  const Source source = std::exchange(open_, std::nullopt)->source;
+  const WorkerStream source = std::exchange(open_, std::nullopt)->source;
   const bool erases = streams_.at(source).redraws && is_terminal_[source.is_stderr ? 1 : 0];
   console::write(descriptor_of(source), erases ? "\r\033[K" : "\n");
 }

@@ -16,19 +16,19 @@
 namespace hvd {
 
 // One of a worker's two streams.
-struct Source {
+struct WorkerStream {
   int worker = 0;
   int rank = 0;  // The worker's current rank. The stream stays the same when this changes.
   bool is_stderr = false;
 
-  auto operator<=>(const Source& other) const {
+  auto operator<=>(const WorkerStream& other) const {
     return std::pair(worker, is_stderr) <=> std::pair(other.worker, other.is_stderr);
   }
-  bool operator==(const Source& other) const { return std::is_eq(*this <=> other); }
+  bool operator==(const WorkerStream& other) const { return std::is_eq(*this <=> other); }
 };
 
 // Returns a prefix such as "[3]<stdout>:".
-std::string plain_prefix(Source source, bool timestamp);
+std::string plain_prefix(WorkerStream source, bool timestamp);
 
 // Lines are whole. But a prompt or a progress bar has no line end, so such a tail is shown after a
 // short delay, and is written again from its start if another line comes in between.
@@ -37,7 +37,7 @@ class Screen {
   Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input);
 
   // Empty `bytes` end the stream. `done` is that of console::write.
-  void write(Source source, std::string_view bytes, std::function<void(int error)> done);
+  void write(WorkerStream source, std::string_view bytes, std::function<void(int error)> done);
 
  private:
   struct Stream {
@@ -47,23 +47,23 @@ class Screen {
   };
   // The tail that the cursor is after.
   struct OpenLine {
-    Source source;
+    WorkerStream source;
     size_t shown = 0;
   };
 
   [[nodiscard]] bool shows(int rank) const;
-  [[nodiscard]] std::string prefix(Source source) const;
-  [[nodiscard]] bool should_show_tail(Source source) const;
-  void show_tail(Source source);
+  [[nodiscard]] std::string prefix(WorkerStream source) const;
+  [[nodiscard]] bool should_show_tail(WorkerStream source) const;
+  void show_tail(WorkerStream source);
   void close_open_line();
 
   JobSpec::Output options_;
   bool rank_0_has_input_;
-  std::array<bool, 2> is_terminal_;  // The index is Source::is_stderr.
+  std::array<bool, 2> is_terminal_;  // The index is WorkerStream::is_stderr.
   bool wants_colour_;
-  std::map<Source, Stream> streams_;
+  std::map<WorkerStream, Stream> streams_;
   std::optional<OpenLine> open_;
-  std::optional<Source> next_tail_;
+  std::optional<WorkerStream> next_tail_;
   Timer timer_;
 };
 

@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-enum Flags : uint8_t { kOnDevice = 1, kScaled = 2 };
+enum RequestFlags : uint8_t { kOnDevice = 1, kScaled = 2 };
 
 template <typename Enum, typename Names>
 Enum read_enum(WireReader& in, const Names& names) {

@@ -212,7 +212,7 @@ class Mpirun {
       while (read_some(end->get())) {
       }
     }
-    // The empty replies after the input's end any exchange, and answer the process's farewell.
+    // The empty replies after the input's end any exchange, and answer the process's leave notice.
     std::vector<std::string> replies = split(text, '\n');
     replies.resize(std::min<size_t>(replies.size(), 32));
     replies.resize(replies.size() + 4);

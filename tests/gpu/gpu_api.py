@@ -31,7 +31,7 @@ DTYPES = [
 AVERAGE, SUM, ADASUM, MIN, MAX, PRODUCT = range(6)
 PENDING, INVALID_ARGUMENT, MISMATCH, ABORTED, SYSTEM_ERROR = 1, 2, 4, 5, 7
 WAIT_FOLLOWS, ORDERED = 1, 4
-PATIENCE = 100.0
+TIMEOUT = 100.0
 
 
 class Sized(ctypes.Structure):
@@ -120,7 +120,7 @@ class Operation:
         self.handle, self.inputs = handle, inputs
 
     def wait(self):
-        call("wait", self.handle, c_double(PATIENCE))
+        call("wait", self.handle, c_double(TIMEOUT))
         return self
 
     def ends_within(self, seconds):
@@ -133,7 +133,7 @@ class Operation:
         return True
 
     def order_before(self, stream):
-        call("wait_on_stream", self.handle, c_void_p(stream.handle), c_double(PATIENCE))
+        call("wait_on_stream", self.handle, c_void_p(stream.handle), c_double(TIMEOUT))
         return self
 
     def describe(self, index=0):

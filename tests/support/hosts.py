@@ -25,7 +25,7 @@ from .launch import Launch, wait_until
 HEAD = "head"
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 # All namespaces share the kernel's neighbour table, which usually holds 1,024 learnt entries.
-_MOST_WITH_ARP = 16
+_MAX_WITH_ARP = 16
 
 
 def why_no_hosts():
@@ -60,7 +60,7 @@ class Hosts:
             self._write_configuration()
             for name in [HEAD, *self.names]:
                 self._create(name)
-            for name in self._holders if ipv4 and count > _MOST_WITH_ARP else ():
+            for name in self._holders if ipv4 and count > _MAX_WITH_ARP else ():
                 self._introduce_neighbours(name)
             for name in self.names:
                 self.start_sshd(name)

@@ -124,7 +124,7 @@ def reducescatter(
     prescale: float,
     postscale: float,
 ) -> Pending[T]:
-    size, place = set_size(process_set), process_set.rank() or 0
+    size, group_rank = set_size(process_set), process_set.rank() or 0
     if op not in (Average, Sum):
         raise HorovodInternalError(
             f"reducescatter of {name or 'an unnamed tensor'}: op must be Average or Sum, not {op}"
@@ -133,7 +133,7 @@ def reducescatter(
     outputs = []
     for described in inputs:
         rows, remainder = divmod(described[2][0], size)
-        outputs.append(_allocate_rows(backend, described, rows + (place < remainder)))
+        outputs.append(_allocate_rows(backend, described, rows + (group_rank < remainder)))
     return Pending(
         backend, REDUCESCATTER, inputs, outputs, name, process_set, flags, op, prescale, postscale
     )

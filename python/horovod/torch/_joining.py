@@ -114,8 +114,8 @@ def _unique(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
 def _schedulers(objects: list[Any], optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
     def with_parts(key: str, scheduler: Any) -> Iterator[tuple[str, Any]]:
         yield key, scheduler
-        for place, part in enumerate(getattr(scheduler, "_schedulers", ())):
-            yield from with_parts(f"{key}.{place}", part)
+        for index, part in enumerate(getattr(scheduler, "_schedulers", ())):
+            yield from with_parts(f"{key}.{index}", part)
 
     own = [
         each

@@ -7,7 +7,7 @@
 namespace hvd {
 namespace {
 
-struct Difference {
+struct RequestDifference {
   std::string what, first, second;
 };
 
@@ -16,19 +16,21 @@ std::string set_change_text(const Request& request) {
   return id != 0 ? cat("removing set ", id) : cat("adding ranks ", shape_text(ranks));
 }
 
-std::optional<Difference> compare_tensors(const TensorSpec& a, const TensorSpec& b, bool uneven) {
-  if (a.dtype != b.dtype) return Difference{"dtype", cat(name_of(a.dtype)), cat(name_of(b.dtype))};
+std::optional<RequestDifference> compare_tensors(const TensorSpec& a, const TensorSpec& b,
+                                                 bool uneven) {
+  if (a.dtype != b.dtype)
+    return RequestDifference{"dtype", cat(name_of(a.dtype)), cat(name_of(b.dtype))};
   const size_t skip = uneven && !a.shape.empty() ? 1 : 0;
   if (a.shape.size() == b.shape.size() &&
       std::equal(a.shape.begin() + skip, a.shape.end(), b.shape.begin() + skip)) {
     return std::nullopt;
   }
-  return Difference{uneven ? "shape after dimension 0" : "shape", shape_text(a.shape),
-                    shape_text(b.shape)};
+  return RequestDifference{uneven ? "shape after dimension 0" : "shape", shape_text(a.shape),
+                           shape_text(b.shape)};
 }
 
-std::optional<Difference> compare(const Request& a, const Request& b) {
-  std::optional<Difference> first;
+std::optional<RequestDifference> compare(const Request& a, const Request& b) {
+  std::optional<RequestDifference> first;
   const auto check = [&](const char* what, auto value_of) {
     if (!first && value_of(a) != value_of(b)) first = {what, cat(value_of(a)), cat(value_of(b))};
   };

@@ -13,7 +13,7 @@ uint64_t word_of(std::string_view bytes) {
   return word;
 }
 
-struct State {
+struct SipState {
   uint64_t v0, v1, v2, v3;
 
   void rounds(int count) {
@@ -45,8 +45,8 @@ struct State {
 std::string siphash128(std::string_view key, std::string_view message) {
   const uint64_t k0 = word_of(key);
   const uint64_t k1 = word_of(key.substr(8));
-  State state{k0 ^ 0x736f6d6570736575, k1 ^ 0x646f72616e646f6d ^ 0xee, k0 ^ 0x6c7967656e657261,
-              k1 ^ 0x7465646279746573};
+  SipState state{k0 ^ 0x736f6d6570736575, k1 ^ 0x646f72616e646f6d ^ 0xee, k0 ^ 0x6c7967656e657261,
+                 k1 ^ 0x7465646279746573};
   const uint64_t length = message.size();
   for (; message.size() >= 8; message.remove_prefix(8)) state.absorb(word_of(message));
   state.absorb(word_of(message) | (length << 56));

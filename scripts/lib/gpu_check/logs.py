@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 OUTPUT, NCCL, STACKS = _TEXTS = "output.log", "nccl.log", "stacks.log"
-_MOST_BYTES = 15 << 20
+_MAX_BYTES = 15 << 20
 
 
 class Logs:
@@ -18,9 +18,9 @@ class Logs:
 
     def write(self, name: str, text: str) -> None:
         file = self._files[name]
-        if file.tell() < _MOST_BYTES:
+        if file.tell() < _MAX_BYTES:
             file.write(f"{text}\n".encode(errors="replace"))
-            if file.tell() >= _MOST_BYTES:
+            if file.tell() >= _MAX_BYTES:
                 file.write(b"This file is full, and the rest is left out.\n")
 
     def write_summary(self, summary: dict[str, Any]) -> None:

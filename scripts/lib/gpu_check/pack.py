@@ -18,7 +18,7 @@ from gpu_check.installation import EXAMPLE, LIBRARY, PACKED, unpack
 
 # Both are pure Python, so the copies here serve any version of it.
 _PACKAGES = ("cloudpickle", "tqdm")
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 
 
 def _foreign_libraries(wheel: Path) -> list[str]:
@@ -76,8 +76,8 @@ def main() -> None:
     _write_digits(packed / "digits.json")
 
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    if size > _MOST_BYTES:
-        raise SystemExit(f"error: {folder} has {size >> 20} MiB, more than {_MOST_BYTES >> 20}")
+    if size > _MAX_BYTES:
+        raise SystemExit(f"error: {folder} has {size >> 20} MiB, more than {_MAX_BYTES >> 20}")
     print(f"{folder} has {size / 2**20:.1f} MiB. Run: python {folder}/gpu-check --logs DIR")
 
 

@@ -20,7 +20,7 @@ _RANK = re.compile(r"\[(\d+)\]<std")
 _NCCL_LINE = re.compile(r" NCCL (INFO|WARN|TRACE) ")
 _THROUGH_HOST = re.compile(r"GPU operations like .* go through host memory.*")
 # No job gets anywhere in less.
-_LEAST_SECONDS = 4
+_MIN_SECONDS = 4
 
 
 class Runner:
@@ -36,7 +36,7 @@ class Runner:
         job = waiting[0].job
         if missing := [name for name in job.modules if importlib.util.find_spec(name) is None]:
             return self.report.close(waiting.pop(0), SKIPPED, f"{missing[0]} is not installed")
-        if self.share(waiting, False) < _LEAST_SECONDS:
+        if self.share(waiting, False) < _MIN_SECONDS:
             return self.report.close(waiting.pop(0), NOT_RUN, "the budget is spent")
         checks = list(itertools.takewhile(lambda check: check.job == job, waiting))
         try:
@@ -67,7 +67,7 @@ class _Watch:
     def follow(self, waiting: list[Check]) -> None:
         for index, check in enumerate(self._checks):
             seconds, started = self._runner.share(waiting, index > 0), time.monotonic()
-            if seconds < _LEAST_SECONDS and index > 0:
+            if seconds < _MIN_SECONDS and index > 0:
                 return
             del waiting[0]
             try:

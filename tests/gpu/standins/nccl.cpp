@@ -38,7 +38,7 @@ struct Config {
 
 struct Communicator : std::enable_shared_from_this<Communicator> {
   Context* context = nullptr;
-  std::optional<Fabric> fabric;
+  std::optional<SharedRegion> region;
   int rank = 0;
   int size = 0;
   bool blocking = true;
@@ -171,14 +171,14 @@ int start(Communicator& comm, bool defer, const Work& work) {
 Code connect(Communicator& comm, const std::string& path, size_t place) {
   insist(!has_fault("init_error"), kSystemError, "socketStartConnect: Connection refused");
   await(comm, [] { return !has_fault("init_hang"); });
-  Fabric::Member& me = comm.fabric->member(comm.rank);
+  SharedRegion::Member& me = comm.region->member(comm.rank);
   me.version = kVersion;
   me.size = comm.size;
   me.place = place;
   insist(me.pid.exchange(getpid()) == 0, kBadUsage, "a rank or a unique id was used twice");
   std::set<size_t> places;
   for (int rank = 0; rank < comm.size; ++rank) {
-    const Fabric::Member& other = comm.fabric->member(rank);
+    const SharedRegion::Member& other = comm.region->member(rank);
     await(comm, [&] { return other.pid != 0; });
     insist(other.size == comm.size, kBadUsage, "mismatch in rank count");
     insist(other.version == kVersion, kBadUsage, "Mismatched NCCL version detected");
@@ -189,10 +189,10 @@ Code connect(Communicator& comm, const std::string& path, size_t place) {
 }
 
 int create(Communicator** out, int size, const UniqueId& id, int rank, bool blocking) {
-  insist(rank >= 0 && rank < size && size <= Fabric::kMaxRanks, kBadArgument, "Invalid rank");
+  insist(rank >= 0 && rank < size && size <= SharedRegion::kMaxRanks, kBadArgument, "Invalid rank");
   auto comm = std::make_shared<Communicator>();
   comm->context = &current_context();
-  comm->fabric.emplace(id.path);
+  comm->region.emplace(id.path);
   comm->rank = rank;
   comm->size = size;
   const char* forced = std::getenv("NCCL_COMM_BLOCKING");
@@ -219,7 +219,7 @@ void kernel(Communicator& comm, const std::vector<Call>& calls) {
     if (has_fault("network_error")) {
       comm.state = report(kNetworkError, "NET/IB: Got completion with error 12");
     } else if (!has_fault("hang") && !comm.aborted) {
-      return run_group({*comm.context, *comm.fabric, comm.rank, comm.size, comm.aborted}, calls);
+      return run_group({*comm.context, *comm.region, comm.rank, comm.size, comm.aborted}, calls);
     }
   } catch (const Disagreement& disagreement) {
     comm.state = report(kBadUsage, disagreement.what());
@@ -322,9 +322,9 @@ int release(Communicator* comm, bool abort) {
   if (left_in_group == comm) left_in_group = nullptr;
   if (comm->job.joinable()) comm->job.join();
   synchronize(*comm->context);
-  comm->fabric->member(comm->rank).closed = true;
+  comm->region->member(comm->rank).closed = true;
   for (int rank = 0; kVersion >= 21400 && !abort && rank < comm->size; ++rank) {
-    const Fabric::Member& other = comm->fabric->member(rank);
+    const SharedRegion::Member& other = comm->region->member(rank);
     while (!other.closed && other.pid != 0 && kill(other.pid, 0) == 0) usleep(500);
   }
   auto& library = immortal<Library>();
@@ -353,7 +353,7 @@ STANDIN_EXPORT size_t standin_nccl_threads() {
 STANDIN_EXPORT size_t standin_close_sockets() {
   auto& library = immortal<Library>();
   const std::lock_guard lock(library.mutex);
-  for (const auto& comm : library.live) comm->fabric->member(comm->rank).closed = true;
+  for (const auto& comm : library.live) comm->region->member(comm->rank).closed = true;
   return library.live.size();
 }
 

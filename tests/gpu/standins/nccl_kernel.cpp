@@ -69,18 +69,18 @@ constexpr std::array<Type, 10> kTypes{{{1, accumulate<int8_t>},
 
 // What goes to each rank and comes from it, all at the same time.
 struct Transfer {
-  std::array<std::span<const char>, Fabric::kMaxRanks> to;
-  std::array<std::span<char>, Fabric::kMaxRanks> from;
+  std::array<std::span<const char>, SharedRegion::kMaxRanks> to;
+  std::array<std::span<char>, SharedRegion::kMaxRanks> from;
 
   void run(const Rank& self) {
     for (int idle = 0;;) {
       bool moved = false;
       bool pending = false;
       for (int peer = 0; peer < self.size; ++peer) {
-        const Fabric::Member& other = self.fabric.member(peer);
+        const SharedRegion::Member& other = self.region.member(peer);
         const bool gone = idle > 0 && (other.closed || kill(other.pid, 0) != 0);
-        const bool wrote = self.fabric.write(self.rank, peer, to[peer]);
-        const bool read = self.fabric.read(peer, self.rank, from[peer]);
+        const bool wrote = self.region.write(self.rank, peer, to[peer]);
+        const bool read = self.region.read(peer, self.rank, from[peer]);
         const bool needed = !to[peer].empty() || !from[peer].empty();
         if (gone && needed && !wrote && !read) throw PeerClosed{};
         moved |= wrote || read;
@@ -181,12 +181,12 @@ size_t Call::element_bytes() const {
   return kTypes.at(type).size;
 }
 
-struct Fabric::Layout {
+struct SharedRegion::Layout {
   Member members[kMaxRanks];
   Pipe pipes[kMaxRanks][kMaxRanks];
 };
 
-Fabric::Fabric(const std::string& path) {
+SharedRegion::SharedRegion(const std::string& path) {
   const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   require(fd >= 0 && ftruncate(fd, sizeof(Layout)) == 0, kInvalidValue);
   void* pages = mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -195,15 +195,15 @@ Fabric::Fabric(const std::string& path) {
   shared_ = static_cast<Layout*>(pages);
 }
 
-Fabric::~Fabric() {
+SharedRegion::~SharedRegion() {
   munmap(shared_, sizeof(Layout));
 }
 
-Fabric::Member& Fabric::member(int rank) const {
+SharedRegion::Member& SharedRegion::member(int rank) const {
   return shared_->members[rank];
 }
 
-bool Fabric::write(int from, int to, std::span<const char>& bytes) const {
+bool SharedRegion::write(int from, int to, std::span<const char>& bytes) const {
   if (bytes.empty()) return false;
   Pipe& pipe = shared_->pipes[from][to];
   const size_t at = pipe.written % kPipeBytes;
@@ -215,7 +215,7 @@ bool Fabric::write(int from, int to, std::span<const char>& bytes) const {
   return size > 0;
 }
 
-bool Fabric::read(int from, int to, std::span<char>& bytes) const {
+bool SharedRegion::read(int from, int to, std::span<char>& bytes) const {
   if (bytes.empty()) return false;
   Pipe& pipe = shared_->pipes[from][to];
   const size_t at = pipe.consumed % kPipeBytes;

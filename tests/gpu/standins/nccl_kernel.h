@@ -30,7 +30,7 @@ struct Call {
 };
 
 // The shared memory of one communicator: a record for each rank, and a pipe for each ordered pair.
-class Fabric {
+class SharedRegion {
  public:
   static constexpr int kMaxRanks = 8;
 
@@ -42,10 +42,10 @@ class Fabric {
     std::atomic<bool> closed;
   };
 
-  explicit Fabric(const std::string& path);
-  Fabric(const Fabric&) = delete;
-  Fabric& operator=(const Fabric&) = delete;
-  ~Fabric();
+  explicit SharedRegion(const std::string& path);
+  SharedRegion(const SharedRegion&) = delete;
+  SharedRegion& operator=(const SharedRegion&) = delete;
+  ~SharedRegion();
 
   [[nodiscard]] Member& member(int rank) const;
   // These move what they can without waiting, and shorten the span by that much.
@@ -67,7 +67,7 @@ struct Disagreement : std::runtime_error {
 
 struct Rank {
   const Context& context;
-  const Fabric& fabric;
+  const SharedRegion& region;
   int rank;
   int size;
   const std::atomic<bool>& aborted;

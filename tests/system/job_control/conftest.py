@@ -1,5 +1,5 @@
 import pytest
-from inquiries import jobs
+from job_commands import jobs
 from support import hvdrun
 
 

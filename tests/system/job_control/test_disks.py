@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from inquiries import jobs, status
+from job_commands import jobs, status
 from support import hvdrun, start_hvdrun, wait_until
 
 AWAIT = "await() { until [ -e $1 ]; do sleep 0.02; done; }; "

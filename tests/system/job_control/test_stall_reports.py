@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from inquiries import kinds_of_events, pids_by_rank, status
+from job_commands import kinds_of_events, pids_by_rank, status
 from support import wait_until
 
 WORKER = [sys.executable, Path(__file__).with_name("stalling_rank.py")]

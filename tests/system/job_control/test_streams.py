@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from inquiries import status
+from job_commands import status
 from support import Launch, hvdrun, start_hvdrun, wait_until
 
 BOTH = ["sh", "-c", "echo out $HOROVOD_RANK; echo err $HOROVOD_RANK >&2"]

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from inquiries import SLEEPER, jobs, kinds_of_events, pids_by_rank, status
+from job_commands import SLEEPER, jobs, kinds_of_events, pids_by_rank, status
 from support import Launch, hvdrun, is_running, start_hvdrun, wait_until
 
 REDUCER = """if True:

@@ -9,13 +9,13 @@ from support import wait_until
 
 LIMITED = ["prlimit", "--nofile=1024:1024"]
 # Starting hundreds of processes takes a small machine longer than the defaults allow.
-PATIENT = ["--start-timeout=600", "--failure-timeout=600"]
+LONG_TIMEOUTS = ["--start-timeout=600", "--failure-timeout=600"]
 
 
 def allreduce(command):
     """Runs a worker that checks its result. Returns the launcher's costs and the ranks' largest."""
     worker = [built("tests/system/runtime/workers/every_collective"), 100_000, "allreduce"]
-    with Watched([*command, *PATIENT, *worker]) as launcher:
+    with Watched([*command, *LONG_TIMEOUTS, *worker]) as launcher:
         result = launcher.finish().check()
     assert result.messages == [], result
     return launcher.costs, json.loads(result.out(0)[-1])

@@ -21,7 +21,7 @@ from support import Launch, wait_until
 
 RANKS_PER_HOST = 8
 SIMULATORS = 4
-PATIENCE = 600
+TIMEOUT = 600
 # One thread shakes hands for a thousand hosts, so it cannot afford a system's slower curves.
 DEFAULT_TLS = {"OPENSSL_CONF": os.devnull}
 
@@ -75,7 +75,7 @@ class Watched(Launch):
     def children(self):
         return (self._proc / f"task/{self.process.pid}/children").read_text().split()
 
-    def finish(self, timeout=PATIENCE):
+    def finish(self, timeout=TIMEOUT):
         wait_until(lambda: not self.sample(), "the launcher to exit", timeout)
         return super().finish()
 
@@ -118,7 +118,7 @@ class Simulation:
             time.sleep(self.size / 100_000)  # Looking takes time for each rank.
             return None
 
-        return wait_until(seen, lambda: f"{count} of {text!r}: {self.launcher.so_far()}", PATIENCE)
+        return wait_until(seen, lambda: f"{count} of {text!r}: {self.launcher.so_far()}", TIMEOUT)
 
     def await_ready(self, generation=1, size=None):
         size = size or self.size

@@ -78,7 +78,7 @@ def test_real_agents_fetch_tables_from_each_other_or_else_from_the_launcher(make
         hosts.shell(f"nft 'add table inet t; {chain}; {rule}'", on="host2")
     worker = [built("tests/system/runtime/workers/every_collective"), 10, "allreduce"]
     options = ["-H", ",".join(f"{name}:1" for name in names), "--remote-command", f"sh {login}"]
-    options += ["--verbose", "--port-range=20000-20999", *real_jobs.PATIENT]
+    options += ["--verbose", "--port-range=20000-20999", *real_jobs.LONG_TIMEOUTS]
     said = hosts.hvdrun(*options, *worker, timeout=600).check().stderr
     assert said.count("1 of 65 hosts fetch table") == (1 if blocked else 3)
     assert said.count(f"{names[-2]} could not fetch table") == (1 if blocked else 0)

@@ -15,10 +15,10 @@ using pb::WorkerSample;
 namespace {
 
 void set(WorkerSample::Operation& operation, const std::string& name, double age,
-         uint64_t serial = 0) {
+         uint64_t context_id = 0) {
   operation.set_name(name);
   operation.set_age(age);
-  operation.set_set(serial);
+  operation.set_set(context_id);
 }
 
 // Two hosts of three ranks, all waiting for one operation.

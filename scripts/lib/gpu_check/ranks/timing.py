@@ -10,7 +10,7 @@ from typing import Callable
 
 from gpu_check.ranks.context import WARM_UP_STEPS, Context
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 25, 1.5
+_MIN_ROUNDS, _MAX_ROUNDS, _ENOUGH_SECONDS = 3, 25, 1.5
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def time_in_turns(
         turn(action, WARM_UP_STEPS)
     samples: dict[str, list[Times]] = {name: [] for name in actions}
     enough = time.monotonic() + (0 if context.small else _ENOUGH_SECONDS)
-    for rounds in range(1, _MOST_ROUNDS + 1):
+    for rounds in range(1, _MAX_ROUNDS + 1):
         for name, action in actions.items():
             samples[name].append(turn(action, 1 if context.small else calls))
-        if on_any_rank(rounds >= _FEWEST_ROUNDS and time.monotonic() > enough):
+        if on_any_rank(rounds >= _MIN_ROUNDS and time.monotonic() > enough):
             break
     return {
         name: Times(statistics.median(t.host for t in all), statistics.median(t.total for t in all))

@@ -34,8 +34,8 @@ static void doom(long microseconds) {
 /* Up to 4.4 MB. The classes are those in which data travels with the negotiation, in one exchange,
  * by halving, on several connections in several chunks, and in several pipeline steps. */
 static int64_t some_elements(uint32_t bits) {
-  static const int64_t kMost[] = {8, 8, 3000, 3000, 16000, 16000, 60000, 60000, 300000, 1100000};
-  const int64_t most = kMost[bits % (sizeof kMost / sizeof *kMost)];
+  static const int64_t kMax[] = {8, 8, 3000, 3000, 16000, 16000, 60000, 60000, 300000, 1100000};
+  const int64_t most = kMax[bits % (sizeof kMax / sizeof *kMax)];
   return most - scramble(bits, 0) % (most / 2);
 }
 
