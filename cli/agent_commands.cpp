@@ -3,7 +3,6 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include "common/strings.h"
 #include "config/hosts/host_list.h"
 #include "daemon/authority.h"
 #include "daemon/daemon.h"

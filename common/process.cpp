@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <cstring>
 #include <filesystem>
 #include <new>
 
@@ -215,7 +214,7 @@ std::optional<std::string> find_program(const std::string& name, const Environme
   }
   for (const std::string& folder : folders) {
     std::string file = std::filesystem::path(directory.empty() ? "." : directory) / folder / name;
-    struct stat info {};
+    struct stat info{};
     if (::stat(file.c_str(), &info) == 0 && S_ISREG(info.st_mode) &&
         ::access(file.c_str(), X_OK) == 0) {
       if (!contains(name, "/")) return file;
@@ -249,7 +248,7 @@ uint32_t signals_ignored_at_start() {
   static const uint32_t ignored = [] {
     uint32_t found = 0;
     for (int signal = 1; signal_bit(signal) != 0; ++signal) {
-      struct sigaction action {};
+      struct sigaction action{};
       if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) {
         found |= signal_bit(signal);
       }

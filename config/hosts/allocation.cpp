@@ -70,7 +70,7 @@ std::optional<Allocation> find_slurm_allocation(const Environment& environment) 
   }
   hosts = merge_hosts(hosts);
   if (hosts.empty()) reject("SLURM_TASKS_PER_NODE gives no host a slot");
-  return Allocation{source, hosts, true};
+  return Allocation{source, hosts};
 }
 
 std::optional<Allocation> find_allocation(const Environment& environment, std::optional<int> np) {

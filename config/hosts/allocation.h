@@ -14,7 +14,6 @@ namespace hvd {
 struct Allocation {
   std::string source;  // The variable that the hosts were read from.
   std::vector<Host> hosts;
-  bool is_slurm = false;
 };
 
 // `np` decides whether LSF's launch node is needed.

@@ -5,7 +5,6 @@
 #include <unicode/unistr.h>
 
 #include "common/io.h"
-#include "common/strings.h"
 #include "config/text/values.h"
 
 // ICU converts between Unicode's encodings without tables. This empty stub takes the place of its

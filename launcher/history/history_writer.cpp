@@ -8,7 +8,6 @@
 
 #include "common/io.h"
 #include "common/resource_limits.h"
-#include "common/strings.h"
 #include "launcher/history/store.h"
 
 namespace hvd {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "python/native/errors.h"
+#include "python/native/interceptor.h"
 #include "python/native/lost_results.h"
-#include "python/native/membership.h"
 #include "python/native/operation.h"
 #include "python/native/shared_memory.h"
 #include "python/native/shortcut.h"
@@ -206,6 +206,29 @@ PyObject* topology(PyObject* /*module*/, PyObject* /*unused*/) {
                        t.cross_size, PyBool_FromLong(t.is_homogeneous));
 }
 
+PyObject* membership(PyObject* /*module*/, PyObject* /*unused*/) {
+  hvd_membership m = HVD_MEMBERSHIP_INIT;
+  if (const hvd_status status = hvd_get_membership(&m); status != HVD_OK) {
+    return raise_status(status);
+  }
+  return Py_BuildValue("KKNNI", static_cast<unsigned long long>(m.generation),
+                       static_cast<unsigned long long>(m.commit), PyBool_FromLong(m.is_elastic),
+                       PyBool_FromLong(m.synchronise), m.changes);
+}
+
+PyObject* prepare_to_rejoin(PyObject* /*module*/, PyObject* args) {
+  unsigned long long commit = 0;
+  int intact = 0;
+  if (PyArg_ParseTuple(args, "Kp", &commit, &intact) == 0) return nullptr;
+  return none_or_raise(without_gil([&] { return hvd_prepare_to_rejoin(commit, intact); }));
+}
+
+PyObject* fail_job(PyObject* /*module*/, PyObject* args) {
+  const char* reason = nullptr;
+  if (PyArg_ParseTuple(args, "y", &reason) == 0) return nullptr;
+  return none_or_raise(without_gil([reason] { return hvd_fail_job(reason); }));
+}
+
 PyObject* add_process_set(PyObject* /*module*/, PyObject* members) {
   std::vector<int64_t> values;
   append_integers(members, values);
@@ -242,6 +265,10 @@ PyMethodDef functions[] = {{"submit", submit, METH_VARARGS},
                            {"init", init, METH_VARARGS},
                            {"shutdown", shutdown, METH_NOARGS},
                            {"topology", topology, METH_NOARGS},
+                           {"membership", membership, METH_NOARGS},
+                           {"prepare_to_rejoin", prepare_to_rejoin, METH_VARARGS},
+                           {"fail_job", fail_job, METH_VARARGS},
+                           {"set_interceptor", set_interceptor, METH_O},
                            {"add_process_set", add_process_set, METH_O},
                            {"remove_process_set", remove_process_set, METH_VARARGS},
                            {"start_timeline", start_timeline, METH_VARARGS},
@@ -256,9 +283,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "horovod._native", nullptr, -1,
 PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): CPython fixes the name.
   using namespace hvd::python;
   PyObject* module = PyModule_Create(&definition);
-  if (module != nullptr &&
-      !(import_exceptions() && add_operation_type(module) && add_membership_functions(module))) {
-    Py_CLEAR(module);
-  }
+  if (module != nullptr && !(import_exceptions() && add_operation_type(module))) Py_CLEAR(module);
   return module;
 }
