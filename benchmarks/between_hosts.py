@@ -116,15 +116,5 @@ def footprint(_: Path) -> None:
     )
 
 
-def main() -> None:
-    sections = {
-        "speed": speed,
-        "slow-links": slow_links,
-        "traffic": traffic,
-        "footprint": footprint,
-    }
-    run_section(__doc__, sections)
-
-
 if __name__ == "__main__":
-    main()
+    run_section(__doc__, speed, slow_links, traffic, footprint)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -30,8 +30,9 @@ def bytes_in(label: str) -> int:
     return int(count) * _UNITS[unit]
 
 
-def run_section(description: str, sections: Mapping[str, Callable[[Path], None]]) -> None:
+def run_section(description: str, *functions: Callable[[Path], None]) -> None:
     """Calls the one that the command line names, with a scratch folder."""
+    sections = {each.__name__.replace("_", "-"): each for each in functions}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("section", choices=sections)
     section = sections[parser.parse_args().section]

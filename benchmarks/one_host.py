@@ -93,15 +93,5 @@ def oversubscribed(scratch: Path) -> None:
     print_table(["Microseconds", *sizes], rows)
 
 
-def main() -> None:
-    sections = {
-        "allreduce": allreduce,
-        "collectives": collectives,
-        "random-sizes": random_sizes,
-        "oversubscribed": oversubscribed,
-    }
-    run_section(__doc__, sections)
-
-
 if __name__ == "__main__":
-    main()
+    run_section(__doc__, allreduce, collectives, random_sizes, oversubscribed)

@@ -6,13 +6,11 @@ import contextlib
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Callable, Protocol, TypeVar
+from typing import Any, Callable, Protocol
 
 from horovod._keras.options import Options
 from horovod._variables import registry
 from horovod.common._operation import Max, Min, set_size
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Reducer(Protocol):
@@ -27,10 +25,7 @@ class Backend(ABC):
     # The framework's Horovod module, and its module with `where` and `maximum`.
     hvd: Any
     math: Any
-
-    @abstractmethod
-    def elastic_run(self, func: F) -> F:
-        """Wraps `func(state, ...)` so that it starts again from the last commit after a failure."""
+    group_type: type[registry.VariableGroup]
 
     def reducer(self, options: Options) -> Reducer:
         return DenseReducer(self, options)
@@ -51,13 +46,13 @@ class Backend(ABC):
     ) -> Any:
         """Runs one of two functions, which may assign to the variables in `changing`."""
 
-    @abstractmethod
     def variable_group(self, variables: Sequence[Any]) -> registry.VariableGroup:
         """The group that counts the steps of these variables, and compares them between ranks."""
+        return self.group_type.of(list(map(self.unwrap, variables)))
 
+    @abstractmethod
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         """Collective, and it can be traced. Returns the operations that a v1 graph has to run."""
-        return []
 
     def stepped_variables(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """The variables that count as trained by this step. All ranks find the same."""
@@ -73,9 +68,9 @@ class Backend(ABC):
     def is_local(self, variable: Any) -> bool:
         return registry.is_local(self.unwrap(variable))
 
+    @abstractmethod
     def dense(self, gradient: Any, sparse_as_dense: bool) -> Any:
         """The gradient in a form that can be added to a variable."""
-        return gradient
 
     def identify(self, variable: Any) -> Any:
         """A key that is the same for every object that stands for this variable."""

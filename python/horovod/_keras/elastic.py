@@ -44,12 +44,6 @@ class KerasState(ObjectState):
         self._handler.value, self._handler.optimizer = self.model, self.optimizer
         return {"model": self._handler}
 
-    def _committed_arrays(self) -> list[Any]:
-        return self._handler.saved_arrays()
-
-    def _load_committed_arrays(self, arrays: list[Any]) -> None:
-        self._own_handlers()["model"].load_arrays(arrays)
-
 
 class _StateCallback(CallbackMixin):
     """Whichever of a state's callbacks comes first updates it for all, so any order is right."""

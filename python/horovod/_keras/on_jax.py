@@ -11,10 +11,10 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 import horovod.jax
 from horovod._keras import dependent_state
-from horovod._keras.backends import Backend, F
+from horovod._keras.backends import Backend
 from horovod._keras.call_stack import keras_frame
 from horovod._variables.registry import VariableGroup, is_exempt
-from horovod.jax import _errors, _replicas, elastic
+from horovod.jax import _errors, _replicas
 
 
 @jax.jit
@@ -38,9 +38,7 @@ class _VariableGroup(VariableGroup):
 class _Jax(Backend):
     hvd = horovod.jax
     math = jax.numpy
-
-    def elastic_run(self, func: F) -> F:
-        return elastic.run(func)
+    group_type = _VariableGroup
 
     def allreduce(self, tensors: list[Any], **options: Any) -> list[Any]:
         dense = [None if tensor is None else self.dense(tensor, True) for tensor in tensors]
@@ -67,9 +65,6 @@ class _Jax(Backend):
         for variable, result in zip(changing, results):
             variable.assign(result)
         return None
-
-    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
-        return _VariableGroup.of(variables)
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         if not in_stateless_scope():

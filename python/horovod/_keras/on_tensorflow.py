@@ -9,11 +9,10 @@ from typing import Any, Callable
 import tensorflow as tf
 
 import horovod.tensorflow
-from horovod._keras.backends import Backend, F, Reducer
+from horovod._keras.backends import Backend, Reducer
 from horovod._keras.options import Options
-from horovod._variables.registry import VariableGroup
 from horovod.common.process_sets import global_process_set
-from horovod.tensorflow import _replicas, elastic
+from horovod.tensorflow import _replicas
 from horovod.tensorflow._reduction import GradientReducer
 from horovod.tensorflow.util import unwrap_variable
 
@@ -21,9 +20,7 @@ from horovod.tensorflow.util import unwrap_variable
 class _TensorFlow(Backend):
     hvd = horovod.tensorflow
     math = tf
-
-    def elastic_run(self, func: F) -> F:
-        return elastic.run(func)
+    group_type = _replicas.VariableGroup
 
     def reducer(self, options: Options) -> Reducer:
         parameters = inspect.signature(GradientReducer).parameters.keys() - {"num_groups"}
@@ -41,9 +38,6 @@ class _TensorFlow(Backend):
                 return tf.identity(condition)
 
         return tf.cond(condition, lambda: run(then), lambda: run(other))
-
-    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
-        return _replicas.VariableGroup.of(list(map(unwrap_variable, variables)))
 
     def count_step(self, variables: Sequence[Any]) -> list[Any]:
         return _replicas.count_step(variables, global_process_set)

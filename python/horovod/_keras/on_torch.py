@@ -11,14 +11,13 @@ import torch
 import horovod.torch
 from horovod._buckets import cut_into_buckets
 from horovod._keras import dependent_state
-from horovod._keras.backends import Backend, DenseReducer, F, Reducer
+from horovod._keras.backends import Backend, DenseReducer, Reducer
 from horovod._keras.options import Options
 from horovod._keras.torch_buckets import Buckets
 from horovod._variables import summed
 from horovod._variables.registry import VariableGroup
 from horovod.common import _job
 from horovod.common._operation import CPU
-from horovod.common.elastic import run_fn
 from horovod.torch import _device
 from horovod.torch._backend import backend as torch_backend
 from horovod.torch._backend import uncompiled
@@ -96,9 +95,7 @@ class _VariableGroup(VariableGroup):
 class _Torch(Backend):
     hvd = horovod.torch
     math = torch
-
-    def elastic_run(self, func: F) -> F:
-        return run_fn(func)
+    group_type = _VariableGroup
 
     def reducer(self, options: Options) -> Reducer:
         return BucketReducer(self, options)
@@ -128,9 +125,6 @@ class _Torch(Backend):
         self, condition: Any, then: Callable[[], Any], other: Callable[[], Any], changing: list[Any]
     ) -> Any:
         return then() if condition else other()
-
-    def variable_group(self, variables: Sequence[Any]) -> VariableGroup:
-        return _VariableGroup.of(variables)
 
     @uncompiled
     def count_step(self, variables: Sequence[Any]) -> list[Any]:

@@ -68,7 +68,7 @@ class Collectives(Generic[T]):
         return _submit.allgather(self._backend, tensors, *arguments).results()
 
     def _broadcast(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
-        return _submit.broadcast(self._backend, tensors[0], False, *arguments).results()
+        return _submit.broadcast(self._backend, tensors, False, *arguments).results()
 
     def _reducescatter(self, tensors: Sequence[T], *arguments: Any) -> list[T]:
         return _submit.reducescatter(self._backend, tensors, *arguments).results()
@@ -76,6 +76,14 @@ class Collectives(Generic[T]):
     def _alltoall(self, tensors: Sequence[T], splits: Any, *arguments: Any) -> list[T]:
         pending = _submit.alltoall(self._backend, tensors[0], splits, *arguments)
         return [*pending.results(), self._received_splits(pending, splits)]
+
+    def _allreduce_async(self, tensors: Sequence[T], in_place: bool, flags: int, *rest: Any) -> int:
+        name, process_set, average, op, *scales = rest
+        op = choose_op(average, op)
+        pending = _submit.allreduce(
+            self._backend, tensors, in_place, name, process_set, flags, op, *scales
+        )
+        return _handles.add(pending, tuple if flags & GROUPED else _only)
 
     def _received_splits(self, pending: Pending[T], splits: Any) -> T:
         return self._backend.make_splits(pending.operation.result(0)[1], splits)
@@ -153,18 +161,9 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts allreduce(), and returns a handle for synchronize()."""
-        pending = _submit.allreduce(
-            self._backend,
-            (tensor,),
-            False,
-            name,
-            process_set,
-            0,
-            choose_op(average, op),
-            prescale_factor,
-            postscale_factor,
+        return self._allreduce_async(
+            (tensor,), False, 0, name, process_set, average, op, prescale_factor, postscale_factor
         )
-        return _handles.add(pending, _only)
 
     def allreduce_async_(
         self,
@@ -177,18 +176,9 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts allreduce_(), and returns a handle for synchronize()."""
-        pending = _submit.allreduce(
-            self._backend,
-            (tensor,),
-            True,
-            name,
-            process_set,
-            0,
-            choose_op(average, op),
-            prescale_factor,
-            postscale_factor,
+        return self._allreduce_async(
+            (tensor,), True, 0, name, process_set, average, op, prescale_factor, postscale_factor
         )
-        return _handles.add(pending, _only)
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -302,18 +292,17 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts grouped_allreduce(), and returns a handle for synchronize()."""
-        pending = _submit.allreduce(
-            self._backend,
+        return self._allreduce_async(
             tensors,
             False,
+            GROUPED,
             name,
             process_set,
-            GROUPED,
-            choose_op(average, op),
+            average,
+            op,
             prescale_factor,
             postscale_factor,
         )
-        return _handles.add(pending, tuple)
 
     def grouped_allreduce_async_(
         self,
@@ -326,18 +315,17 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts grouped_allreduce_(), and returns a handle for synchronize()."""
-        pending = _submit.allreduce(
-            self._backend,
+        return self._allreduce_async(
             tensors,
             True,
+            GROUPED,
             name,
             process_set,
-            GROUPED,
-            choose_op(average, op),
+            average,
+            op,
             prescale_factor,
             postscale_factor,
         )
-        return _handles.add(pending, tuple)
 
     def grouped_allgather(
         self,
@@ -423,7 +411,7 @@ class Collectives(Generic[T]):
     ) -> T:
         """broadcast() in place."""
         return _submit.broadcast(
-            self._backend, tensor, True, name, process_set, BLOCKING, root_rank
+            self._backend, [tensor], True, name, process_set, BLOCKING, root_rank
         ).results()[0]
 
     def broadcast_async(
@@ -434,7 +422,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts broadcast(), and returns a handle for synchronize()."""
-        pending = _submit.broadcast(self._backend, tensor, False, name, process_set, 0, root_rank)
+        pending = _submit.broadcast(self._backend, [tensor], False, name, process_set, 0, root_rank)
         return _handles.add(pending, _only)
 
     def broadcast_async_(
@@ -445,7 +433,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """Starts broadcast_(), and returns a handle for synchronize()."""
-        pending = _submit.broadcast(self._backend, tensor, True, name, process_set, 0, root_rank)
+        pending = _submit.broadcast(self._backend, [tensor], True, name, process_set, 0, root_rank)
         return _handles.add(pending, _only)
 
     def alltoall(

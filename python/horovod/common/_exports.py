@@ -8,13 +8,13 @@ from typing import Any, Callable, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def as_function(method: F, module: str, name: str | None = None) -> F:
+def as_function(method: F, module: str) -> F:
     """A function with the method's parameters, which pickle finds in `module`.
 
     It is compiled from its signature, since `*args` would slow each call and hide the parameters
     from code that reads `__code__`.
     """
-    name = name or method.__name__
+    name = method.__name__
     parameters = list(inspect.signature(method).parameters.values())
     listed = ", ".join("**" * (p.kind is p.VAR_KEYWORD) + p.name for p in parameters)
     scope: dict[str, Any] = {"__name__": module, "method": method}

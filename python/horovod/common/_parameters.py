@@ -40,7 +40,7 @@ def broadcast_parameters(
         name = None if key is None else str(key)
         operations.append(
             _submit.broadcast(
-                backend, tensor, True, name, global_process_set, WAIT_FOLLOWS, root_rank
+                backend, [tensor], True, name, global_process_set, WAIT_FOLLOWS, root_rank
             )
         )
     wait_for_all(pending.results for pending in operations)

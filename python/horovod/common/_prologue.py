@@ -76,8 +76,7 @@ class _Negotiation:
         self._has_paired = self._has_replayed = self._all_run_callbacks = False
 
     def decide(self, call: _Call) -> _Action:
-        if call.process_set != 0:
-            raise HorovodMismatchError(_about_process_sets(call))
+        _refuse_process_sets(call)
         return self._before_run(call) if self.phase == _Phase.EARLY else self._in_callback(call)
 
     def finish(self, on_reset: Callable[[], None]) -> bool:
@@ -194,13 +193,6 @@ def _replay(call: _Call, result: int, log: ReplayLog) -> _Action:
     )
 
 
-def _about_process_sets(call: _Call) -> str:
-    return (
-        f"'{call.name}' uses a process set before elastic.run or in a reset callback, while the "
-        f"sets of an elastic job are being formed again. {_MOVE_IT}"
-    )
-
-
 def _keep(call: _Call) -> _Action:
     record = _first.reserve(call.signature, call.size)
     if _first.is_full:
@@ -210,7 +202,10 @@ def _keep(call: _Call) -> _Action:
 
 def _refuse_process_sets(call: _Call) -> _Action:
     if call.process_set != 0:
-        raise HorovodMismatchError(_about_process_sets(call))
+        raise HorovodMismatchError(
+            f"'{call.name}' uses a process set before elastic.run or in a reset callback, while "
+            f"the sets of an elastic job are being formed again. {_MOVE_IT}"
+        )
     return _Action()
 
 

@@ -75,7 +75,7 @@ def allreduce(
 
 def broadcast(
     backend: Backend[T],
-    tensor: T,
+    tensors: Sequence[T],
     in_place: bool,
     name: str | None,
     process_set: ProcessSet,
@@ -83,7 +83,7 @@ def broadcast(
     root_rank: int,
 ) -> Pending[T]:
     return _elementwise(
-        backend, BROADCAST, (tensor,), in_place, name, process_set, flags, Sum, 1.0, 1.0, root_rank
+        backend, BROADCAST, tensors, in_place, name, process_set, flags, Sum, 1.0, 1.0, root_rank
     )
 
 

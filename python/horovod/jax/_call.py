@@ -10,10 +10,8 @@ from horovod.common._operation import (
     ALLGATHER,
     ALLREDUCE,
     ALLTOALL,
-    BROADCAST,
     REDUCESCATTER,
     WAIT_FOLLOWS,
-    Pending,
     Sum,
     set_size,
 )
@@ -65,6 +63,4 @@ class Call(NamedTuple):
             if self.splits is not None:
                 results.append(backend.make_splits(pending.operation.result(0)[1], None))
             return results
-        inputs = [backend.describe(array, self.name, False) for array in arrays]
-        outputs = [backend.allocate(described[0], described[2]) for described in inputs]
-        return Pending(backend, BROADCAST, inputs, outputs, *where, *spec, self.root_rank).results()
+        return _submit.broadcast(backend, arrays, False, *where, self.root_rank).results()

@@ -12,11 +12,14 @@ from horovod.common._compression import Compressor, NoneCompressor
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
-def _cast(array: Any, dtype: Any) -> tuple[Any, Any]:
-    return array.astype(dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array, array.dtype
-
-
 class _CastingCompressor(Compressor):
+    _dtype: Any
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
+        return tensor.astype(cls._dtype) if is_float else tensor, tensor.dtype
+
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tensor.astype(ctx)
@@ -25,17 +28,13 @@ class _CastingCompressor(Compressor):
 class FP16Compressor(_CastingCompressor):
     """Sends floating-point arrays as float16."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return _cast(tensor, jnp.float16)
+    _dtype = jnp.float16
 
 
 class BF16Compressor(_CastingCompressor):
     """Sends floating-point arrays as bfloat16, which has the range of float32."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return _cast(tensor, jnp.bfloat16)
+    _dtype = jnp.bfloat16
 
 
 class Compression(_compression.Compression):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, NamedTuple, TypeVar, cast
+from typing import Any, Callable, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from horovod.common import _basics, _objects
+from horovod.common._exports import F
 from horovod.common._operation import BROADCAST, DTYPE_CODES
 from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.elastic._commits import is_newcomer
@@ -19,10 +20,8 @@ from horovod.jax._primitive import sharding_of
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 
-
-def run(func: _F) -> _F:
+def run(func: F) -> F:
     """Wraps `func(state, ...)` so that it starts again from the last commit after a failure.
 
     Jitted functions are traced again after each reset, so they see the new rank and size.
@@ -33,7 +32,7 @@ def run(func: _F) -> _F:
         _errors.drain()  # The last steps may still be running, and may yet fail.
         return result
 
-    return cast(_F, run_fn(functools.update_wrapper(finished, func), unwrap=_errors.unwrap))
+    return cast(F, run_fn(functools.update_wrapper(finished, func), unwrap=_errors.unwrap))
 
 
 class JaxState(ObjectState):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 import ray
@@ -190,19 +190,15 @@ class _Run:
         self._job.set_hosts(_slots_of(hosts))
 
 
+@dataclass(eq=False)
 class ElasticWorkers:
-    def __init__(
-        self, settings: Any, resources: Resources, limits: Limits, discovery: HostDiscovery
-    ):
-        self.settings, self.resources, self.limits, self.discovery = (
-            settings,
-            resources,
-            limits,
-            discovery,
-        )
-        self.variables: dict[str, str] = {}
-        self.stopping = threading.Event()
-        self._executable: Executable | None = None
+    settings: Any
+    resources: Resources
+    limits: Limits
+    discovery: HostDiscovery
+    variables: dict[str, str] = field(default_factory=dict)
+    stopping: threading.Event = field(default_factory=threading.Event)
+    _executable: Executable | None = None
 
     def start(self, executable: Executable, variables: dict[str, str]) -> None:
         self.stopping.clear()

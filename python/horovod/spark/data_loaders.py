@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,25 +17,17 @@ from horovod.spark.torch._tensors import tensors
 __all__ = ["PytorchAsyncDataLoader", "PytorchDataLoader"]
 
 
+@dataclass(eq=False, repr=False)
 class PytorchDataLoader(BaseDataLoader):
     """`reader` gives named tuples: of columns if its `batched_output` is true, else of one row."""
 
-    def __init__(
-        self,
-        reader: Any,
-        batch_size: int,
-        shuffling_queue_capacity: int,
-        name: str = "",
-        limit_step_per_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.reader = reader
-        self.batch_size = batch_size
-        self.shuffling_queue_capacity = shuffling_queue_capacity
-        self.name = name
-        self.limit_step_per_epoch = limit_step_per_epoch
-        self.verbose = verbose
-        self._batches: Iterator[Batch] | None = None
+    reader: Any
+    batch_size: int
+    shuffling_queue_capacity: int
+    name: str = ""
+    limit_step_per_epoch: int = -1
+    verbose: bool = False
+    _batches: Iterator[Batch] | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         """0 if an epoch is however much the reader gives."""

@@ -48,9 +48,8 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
 class _ReducingOptimizer(_Wrapper):
     """Reduces gradients as it computes them."""
 
-    def __init__(self, *arguments: Any, sparse_as_dense: bool, average_passes: bool) -> None:
+    def __init__(self, *arguments: Any, average_passes: bool) -> None:
         super().__init__(*arguments)
-        self._sparse_as_dense = sparse_as_dense
         self._average_passes = average_passes
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
@@ -68,7 +67,7 @@ class _ReducingOptimizer(_Wrapper):
     def _accumulate(self, pairs: Pairs) -> list[Any]:
         """Returns the local sums, which the last pass of a step also reduces."""
         for gradient, variable in pairs:
-            if isinstance(gradient, tf.IndexedSlices) and not self._sparse_as_dense:
+            if isinstance(gradient, tf.IndexedSlices) and not self._reducer.sparse_as_dense:
                 raise ValueError(
                     f"the gradient of {variable.name} is sparse; "
                     "with backward_passes_per_step > 1, pass sparse_as_dense=True"
@@ -207,6 +206,4 @@ def DistributedOptimizer(
         raise ValueError(
             "a v1 optimizer takes backward_passes_per_step > 1 only in a graph; use one of Keras"
         )
-    return _ReducingOptimizer(
-        *arguments, sparse_as_dense=sparse_as_dense, average_passes=average_aggregated_gradients
-    )
+    return _ReducingOptimizer(*arguments, average_passes=average_aggregated_gradients)

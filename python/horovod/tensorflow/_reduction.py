@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
@@ -43,32 +44,23 @@ class _Entry(NamedTuple):
     variable: Any
 
 
+@dataclass(eq=False)
 class GradientReducer:
-    def __init__(
-        self,
-        name: str,
-        *,
-        device_dense: str = "",
-        device_sparse: str = "",
-        compression: Any = Compression.none,
-        sparse_as_dense: bool = False,
-        op: int = Average,
-        gradient_predivide_factor: float = 1.0,
-        num_groups: int = 0,
-        groups: int | Sequence[Sequence[Any]] | None = None,
-        process_set: ProcessSet = global_process_set,
-        scale_local_gradients: bool = True,
-    ) -> None:
-        check_predivide(gradient_predivide_factor, op)
-        self._name = name
-        self._device_dense, self._device_sparse = device_dense, device_sparse
-        self._compression = compression
-        self._sparse_as_dense = sparse_as_dense
-        self.op = op
-        self._predivide = gradient_predivide_factor
-        self._groups = _checked_groups(choose_groups(groups, num_groups, stacklevel=3))
-        self.process_set = process_set
-        self._scale_local_gradients = scale_local_gradients
+    name: str
+    device_dense: str = ""
+    device_sparse: str = ""
+    compression: Any = Compression.none
+    sparse_as_dense: bool = False
+    op: int = Average
+    gradient_predivide_factor: float = 1.0
+    num_groups: int = 0
+    groups: int | Sequence[Sequence[Any]] | None = None
+    process_set: ProcessSet = global_process_set
+    scale_local_gradients: bool = True
+
+    def __post_init__(self) -> None:
+        check_predivide(self.gradient_predivide_factor, self.op)
+        self._groups = _checked_groups(choose_groups(self.groups, self.num_groups, stacklevel=4))
         # The local variables, by id since they cannot be hashed. The values keep the ids unique.
         self._local: dict[int, Any] = {}
 
@@ -100,7 +92,7 @@ class GradientReducer:
         summed them and then changed them.
         """
         results = [
-            tf.convert_to_tensor(each) if self._sparse_as_dense and _is_sparse(each) else each
+            tf.convert_to_tensor(each) if self.sparse_as_dense and _is_sparse(each) else each
             for each in gradients
         ]
         process_set = self.process_set
@@ -124,7 +116,7 @@ class GradientReducer:
                 return self._allreduce(entries, use_generic_names)
             return self._allreduce_unless_reduced(entries, ranks, may_be_summed)
 
-        with tf.name_scope("" if use_generic_names else self._name):
+        with tf.name_scope("" if use_generic_names else self.name):
             if ranks and may_resize():
                 # A set that the job has become too small for counts as ours, and so fails.
                 included = _nodes.query("HorovodProcessSetIncluded", process_set_ranks=ranks)
@@ -171,17 +163,17 @@ class GradientReducer:
         for entry in entries:
             if not self.is_local(entry.variable):
                 (sparse if _is_sparse(entry.gradient) else dense).append(entry)
-            elif self._scale_local_gradients:
+            elif self.scale_local_gradients:
                 ranks = _nodes.ranks_of(self.process_set)
                 results[entry.position] = _sparse.divide_by_size(entry.gradient, ranks)
         for bucket in filter(None, [*self._buckets(dense), sparse]):
-            factor = 1.0 if bucket is sparse else self._predivide
+            factor = 1.0 if bucket is sparse else self.gradient_predivide_factor
             positions = [entry.position for entry in bucket]
             reduced = grouped_allreduce(
                 [entry.gradient for entry in bucket],
-                device_dense=self._device_dense,
-                device_sparse=self._device_sparse,
-                compression=self._compression,
+                device_dense=self.device_dense,
+                device_sparse=self.device_sparse,
+                compression=self.compression,
                 op=self.op,
                 prescale_factor=1 / factor,
                 postscale_factor=factor,

@@ -13,30 +13,28 @@ __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "Non
 
 
 class _CastingCompressor(Compressor):
+    _dtype: Any
+
+    @classmethod
+    def compress(cls, tensor: Any) -> tuple[Any, Any]:
+        tensor = tf.convert_to_tensor(tensor)
+        return tf.cast(tensor, cls._dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
+
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
         return tf.cast(tensor, ctx)
 
 
-def _narrow(tensor: Any, dtype: Any) -> tuple[Any, Any]:
-    tensor = tf.convert_to_tensor(tensor)
-    return tf.cast(tensor, dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
-
-
 class FP16Compressor(_CastingCompressor):
     """Sends floating-point tensors as float16."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return _narrow(tensor, tf.float16)
+    _dtype = tf.float16
 
 
 class BF16Compressor(_CastingCompressor):
     """Sends floating-point tensors as bfloat16, which has the range of float32."""
 
-    @staticmethod
-    def compress(tensor: Any) -> tuple[Any, Any]:
-        return _narrow(tensor, tf.bfloat16)
+    _dtype = tf.bfloat16
 
 
 class Compression(_compression.Compression):

@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from horovod.common._exports import F
 from horovod.common.elastic import ObjectState, _in_place, run_fn
 from horovod.common.exceptions import HorovodInternalError, HorovodMismatchError
 from horovod.tensorflow import _accumulation, _handlers, _retracing  # noqa: F401
-from horovod.tensorflow.util import F, unwrap_variable
+from horovod.tensorflow.util import unwrap_variable
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 
@@ -78,12 +79,6 @@ class TensorFlowState(ObjectState):
         if self.session is None and _accumulation.has_unfinished_eager_step():
             _accumulation.refuse_commit()
         super()._combine_ranks()
-
-    def _committed_arrays(self) -> list[Any]:
-        return self._handler.saved_arrays()
-
-    def _load_committed_arrays(self, arrays: list[Any]) -> None:
-        self._handler.load_arrays(arrays)
 
     def _own_handlers(self) -> dict[str, _in_place.Handler]:
         return {"variables": self._handler}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, cast
 
 import tensorflow as tf
 
 from horovod.common import _job
+from horovod.common._exports import F
 
 __all__: list[str] = []
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 # The results of a reduction have this attribute, whose value is their process set's ranks.
 REDUCED = "_horovod_reduced_over"

@@ -6,15 +6,14 @@ import functools
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, cast
 
 import torch
 
 from horovod import _native
+from horovod.common._exports import F
 from horovod.common._operation import CPU, DTYPE_CODES, Backend, How, Input, Output, Started
 from horovod.torch import _device, _saving
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _CODES = {getattr(torch, name): code for name, code in DTYPE_CODES.items() if hasattr(torch, name)}
 # From PyTorch 1.10 a view can stand for the conjugate or the negative of what its memory holds.

@@ -178,7 +178,7 @@ PARSED = {
         f"{SPARK_OUTPUT}, min_np=None, max_np=None",
     },
     "spark/common/store": {
-        "FilesystemStore": f"prefix_path, {STORE}",
+        "Store": f"prefix_path, {STORE}",
         "Store.create": "prefix_path",
         "Store.get_train_data_path Store.get_val_data_path Store.get_test_data_path": "idx=None",
         "Store.get_run_path Store.get_checkpoint_path Store.get_logs_path Store.sync_fn": "run_id",

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, cast
 
 from horovod import _native
 from horovod.common import _basics, _job, _objects, _prologue, process_sets
+from horovod.common._exports import F
 from horovod.common.elastic import _commits, _preview
 from horovod.common.elastic._state import State
 from horovod.common.exceptions import (
@@ -17,8 +18,6 @@ from horovod.common.exceptions import (
     HorovodMismatchError,
     HostsUpdatedInterrupt,
 )
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # In an elastic job the launcher decides when to give up. Elsewhere nothing replaces a rank.
 _STATIC_RETRIES = 5

@@ -29,17 +29,21 @@ def show(state: State, is_newcomer: bool) -> None:
     for path, each in _stateful(state).items():
         if path in dictionaries:
             each.load_state_dict(dictionaries[path])
-    if arrays is not None:
-        state._load_committed_arrays(arrays)
+    for name, handler in _of_variables(state).items():
+        handler.load_arrays(arrays[name])
 
 
 def _read(state: ObjectState) -> tuple[dict[str, Any], dict[str, Any], Any]:
     saved = state._saved_state
     values = {name: each for name, each in saved.items() if not state._find_nested({name: each})}
     dictionaries = {path: each.state_dict() for path, each in _stateful(state).items()}
-    # A state that holds a framework's variables has this, and _load_committed_arrays().
-    arrays = getattr(state, "_committed_arrays", lambda: None)()
+    arrays = {name: handler.saved_arrays() for name, handler in _of_variables(state).items()}
     return values, dictionaries, arrays
+
+
+def _of_variables(state: ObjectState) -> dict[str, Any]:
+    """The handlers of a state that holds a framework's variables."""
+    return {name: h for name, h in state._own_handlers().items() if hasattr(h, "saved_arrays")}
 
 
 def _stateful(state: ObjectState) -> dict[str, Any]:

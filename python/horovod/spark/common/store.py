@@ -60,8 +60,9 @@ class Store(abc.ABC):
         storage_options: Mapping[str, Any] | None = None,
         checkpoint_filename: str | None = None,
     ) -> None:
-        self.prefix_path = self.get_full_path(os.fspath(prefix_path))
         self.storage_options = dict(storage_options or {})
+        self._open(os.fspath(prefix_path))
+        self.prefix_path = self.get_full_path(os.fspath(prefix_path))
 
         def folder(given: str | None, default: str) -> str:
             if given is None:
@@ -74,6 +75,9 @@ class Store(abc.ABC):
         self._runs_path = folder(runs_path, "runs")
         self._save_runs = save_runs
         self._checkpoint_filename = checkpoint_filename
+
+    def _open(self, url: str) -> None:  # noqa: B027
+        """Prepares whatever get_full_path() needs."""
 
     @staticmethod
     def create(prefix_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Store:
@@ -223,19 +227,8 @@ class _Sync:
 class FilesystemStore(Store):
     """A store at any URL that fsspec can write to, or at a plain path."""
 
-    def __init__(
-        self,
-        prefix_path: str | os.PathLike[str],
-        train_path: str | None = None,
-        val_path: str | None = None,
-        test_path: str | None = None,
-        runs_path: str | None = None,
-        save_runs: bool = True,
-        storage_options: Mapping[str, Any] | None = None,
-        checkpoint_filename: str | None = None,
-    ) -> None:
-        url = os.fspath(prefix_path)
-        self._fs, root = fsspec.core.url_to_fs(url, **(storage_options or {}))
+    def _open(self, url: str) -> None:
+        self._fs, root = fsspec.core.url_to_fs(url, **self.storage_options)
         self._local = "://" not in url or url.startswith("file://")
         # What makes a URL of a path. It may hold a host, or a chain such as `simplecache::s3://`.
         if self._local:
@@ -244,16 +237,6 @@ class FilesystemStore(Store):
             self._origin = url.rstrip("/").removesuffix(root)
         else:
             self._origin = url[: url.rindex("://") + len("://")]
-        super().__init__(
-            url,
-            train_path,
-            val_path,
-            test_path,
-            runs_path,
-            save_runs,
-            storage_options,
-            checkpoint_filename,
-        )
 
     @property
     def fs(self) -> Any:

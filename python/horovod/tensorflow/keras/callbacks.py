@@ -3,14 +3,6 @@
 from horovod._keras import callbacks as _shared
 from horovod.tensorflow.keras._version import keras as _keras
 
-__all__ = [
-    "BestModelCheckpoint",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-]
-
 BestModelCheckpoint = _shared.BestModelCheckpoint.bind(_keras, __name__)
 BroadcastGlobalVariablesCallback = _shared.BroadcastGlobalVariablesCallback.bind(_keras, __name__)
 LearningRateScheduleCallback = _shared.LearningRateScheduleCallback.bind(_keras, __name__)

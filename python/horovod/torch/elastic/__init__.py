@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from horovod.common import _job
-from horovod.common.elastic._loop import F as _F
+from horovod.common._exports import F as _F
 from horovod.common.elastic._loop import run_fn as _run_fn
 from horovod.torch import _device, _edits
 from horovod.torch.elastic import sampler, state

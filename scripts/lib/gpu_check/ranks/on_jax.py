@@ -10,9 +10,8 @@ import numpy as np
 import optax
 
 import horovod.jax as hvd
-from gpu_check.ranks.context import WARM_UP_STEPS, Context, Skip, note, require
-from gpu_check.ranks.expected import input_and_results
-from gpu_check.ranks.timing import describe, figures, time_in_turns
+from gpu_check.ranks.context import Context, Skip, require
+from gpu_check.ranks.frameworks import check_training, input_and_results
 
 
 def _choose_device(context: Context) -> None:
@@ -55,45 +54,26 @@ def _loss(weights: list[Any], batch: Any) -> Any:
 
 
 class _Trainer:
-    def __init__(self, optimizer: Any, weights: list[Any], batch: Any) -> None:
+    def __init__(self, weights: Any, batch: Any, distributed: bool) -> None:
+        optimizer = hvd.DistributedOptimizer(optax.sgd(1.0)) if distributed else optax.sgd(1.0)
+
         def update(weights: Any, state: Any, batch: Any) -> Any:
             updates, state = optimizer.update(jax.grad(_loss)(weights, batch), state, weights)
             return optax.apply_updates(weights, updates), state
 
-        self.weights, self._state, self._batch = (
-            weights,
-            optimizer.init(weights),
-            jnp.asarray(batch),
-        )
+        self.weights, self._batch = list(jnp.asarray(weights)), jnp.asarray(batch)
+        self._state = optimizer.init(self.weights)
         self._update: Callable[..., Any] = jax.jit(update)
 
     def step(self) -> None:
         self.weights, self._state = self._update(self.weights, self._state, self._batch)
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.weights)
 
 
 def train(context: Context) -> None:
     hvd.init()
     _choose_device(context)
     _collectives(context)
-    width, depth, rows = (16, 3, 4) if context.small else (1024, 12, 2048)
-    random = np.random.default_rng(0)
-    weights = list(jnp.asarray(random.standard_normal((depth, width, width), "f") / width**0.5))
-    batches = random.standard_normal((hvd.size(), rows, width), "f")
-    ours = _Trainer(hvd.DistributedOptimizer(optax.sgd(1.0)), weights, batches[hvd.rank()])
-    alone = _Trainer(optax.sgd(1.0), weights, batches.reshape(-1, width))
-    for _ in range(WARM_UP_STEPS):
-        ours.step()
-        alone.step()
-    for got, wanted, first in zip(ours.weights, alone.weights, weights):
-        error, change = jnp.linalg.norm(got - wanted), jnp.linalg.norm(wanted - first)
-        require(error < change / 100, "the weights differ from one process's")
-
-    bare = _Trainer(optax.sgd(1.0), weights, batches[hvd.rank()])
-    times = time_in_turns(
-        context,
-        {"bare": bare.step, "hvdrun": ours.step},
-        5,
-        lambda: jax.block_until_ready([bare.weights, ours.weights]),
-        lambda flag: any(hvd.allgather_object(flag)),
-    )
-    note(f"JAX {jax.__version__}: {describe(times)}", **figures(times))
+    check_training(context, f"JAX {jax.__version__}", _Trainer)

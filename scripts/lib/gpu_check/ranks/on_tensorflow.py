@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import horovod.tensorflow as hvd
-from gpu_check.ranks.context import WARM_UP_STEPS, Context, Skip, note, require
-from gpu_check.ranks.expected import input_and_results
-from gpu_check.ranks.timing import describe, figures, time_in_turns
+from gpu_check.ranks.context import Context, Skip, require
+from gpu_check.ranks.frameworks import check_training, input_and_results
 
 
 def _choose_device(context: Context) -> None:
@@ -58,30 +57,12 @@ class _Trainer:
 
         self.step = tf.function(step, autograph=False)
 
+    def wait(self) -> None:
+        self.weights[0][0, 0].numpy()
+
 
 def train(context: Context) -> None:
     hvd.init()
     _choose_device(context)
     _collectives(context)
-    width, depth, rows = (16, 3, 4) if context.small else (1024, 12, 2048)
-    random = np.random.default_rng(0)
-    weights = random.standard_normal((depth, width, width), "f") / width**0.5
-    batches = random.standard_normal((hvd.size(), rows, width), "f")
-    ours = _Trainer(weights, batches[hvd.rank()], distributed=True)
-    alone = _Trainer(weights, batches.reshape(-1, width), distributed=False)
-    for _ in range(WARM_UP_STEPS):
-        ours.step()
-        alone.step()
-    for got, wanted, first in zip(ours.weights, alone.weights, weights):
-        error, change = tf.norm(got - wanted), tf.norm(wanted - first)
-        require(error < change / 100, "the weights differ from one process's")
-
-    bare = _Trainer(weights, batches[hvd.rank()], distributed=False)
-    times = time_in_turns(
-        context,
-        {"bare": bare.step, "hvdrun": ours.step},
-        5,
-        lambda: [trainer.weights[0][0, 0].numpy() for trainer in (bare, ours)],
-        lambda flag: any(hvd.allgather_object(flag)),
-    )
-    note(f"TensorFlow {tf.__version__}: {describe(times)}", **figures(times))
+    check_training(context, f"TensorFlow {tf.__version__}", _Trainer)
