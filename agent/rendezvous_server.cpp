@@ -145,8 +145,8 @@ void RendezvousServer::join(uint64_t id, const frames::Join& request) {
   drain(found->second);  // The frames of the worker's previous connection come first.
   connections_.at(id).worker = found->second;
   pb::Event event = event_about(id);
-  event.mutable_rendezvous()->mutable_joined()->set_commit(request.holding.commit);
-  event.mutable_rendezvous()->mutable_joined()->set_intact(request.holding.intact);
+  event.mutable_rendezvous()->mutable_joined()->set_commit(request.commit_state.commit);
+  event.mutable_rendezvous()->mutable_joined()->set_intact(request.commit_state.intact);
   report_(std::move(event));
 }
 

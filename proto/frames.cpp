@@ -13,7 +13,7 @@ template <typename T>
 auto fields(T& f) {
   using Type = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Type, Join>) {
-    return std::tie(f.version, f.worker, f.holding.commit, f.holding.intact);
+    return std::tie(f.version, f.worker, f.commit_state.commit, f.commit_state.intact);
   } else if constexpr (std::is_same_v<Type, Abort> || std::is_same_v<Type, Dismissal> ||
                        std::is_same_v<Type, Fatal>) {
     return std::tie(f.reason);

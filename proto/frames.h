@@ -44,7 +44,7 @@ inline constexpr size_t kSecretBytes = 16;
 inline constexpr size_t kMaxFrameBytes = size_t{64} << 20;
 
 // The state that a worker of an elastic job brings to the next generation.
-struct Holding {
+struct CommitState {
   uint64_t commit = 0;  // Commits count up through the job. Zero means that it has no state yet.
   bool intact = false;  // It stopped in step with the others, and has not rolled back.
 };
@@ -53,7 +53,7 @@ struct Holding {
 struct Join {
   int version = kVersion;
   std::string worker;
-  Holding holding;
+  CommitState commit_state;
 };
 
 struct Abort {

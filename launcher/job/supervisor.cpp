@@ -197,9 +197,9 @@ void Supervisor::on_rendezvous(const pb::Rendezvous& step) {
   const int id = step.worker();
   const uint64_t connection = step.connection();
   if (step.has_joined()) {
-    const frames::Holding holding{.commit = step.joined().commit(),
-                                  .intact = step.joined().intact()};
-    policy_->joined(id, connection, holding, now());
+    const frames::CommitState commit_state{.commit = step.joined().commit(),
+                                           .intact = step.joined().intact()};
+    policy_->joined(id, connection, commit_state, now());
   }
   if (step.has_contributed()) policy_->contributed(id, connection, step.contributed(), now());
   if (step.has_lost_peer()) policy_->lost_peer(id, connection, step.lost_peer());

@@ -38,7 +38,8 @@ class Policy {
   virtual void host_lost(int host, const HostError& error, Seconds now) = 0;
 
   // Events of workers: proto/frames.h. One on any but the worker's latest connection is stale.
-  virtual void joined(int id, uint64_t connection, frames::Holding holding, Seconds now) = 0;
+  virtual void joined(int id, uint64_t connection, frames::CommitState commit_state,
+                      Seconds now) = 0;
   void contributed(int id, uint64_t connection, std::string data, Seconds now);
   virtual void lost_peer(int id, uint64_t connection, int rank) = 0;
   void withdrew(int id, uint64_t connection);

@@ -38,7 +38,7 @@ void StaticPolicy::host_lost(int host, const HostError& error, Seconds now) {
                     error.message()));
 }
 
-void StaticPolicy::joined(int id, uint64_t connection, frames::Holding /*holding*/,
+void StaticPolicy::joined(int id, uint64_t connection, frames::CommitState /*commit_state*/,
                           Seconds /*now*/) {
   WorkerState* const worker = workers_.find(id);
   // A process that an exited worker has left behind may still call init().

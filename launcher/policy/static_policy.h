@@ -20,7 +20,7 @@ class StaticPolicy final : public Policy {
 
   void agent_signalled(int host, int signal, Seconds now) override;
   void host_lost(int host, const HostError& error, Seconds now) override;
-  void joined(int id, uint64_t connection, frames::Holding holding, Seconds now) override;
+  void joined(int id, uint64_t connection, frames::CommitState commit_state, Seconds now) override;
   void lost_peer(int id, uint64_t connection, int rank) override;
   void stuck(int id, const std::string& why, Seconds now) override;
   void exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) override;

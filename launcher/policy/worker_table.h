@@ -31,7 +31,7 @@ struct WorkerState {
   Stage stage = Stage::busy;
   Seconds since{};  // When the worker started, or last began to wait.
   uint64_t connection = 0;
-  frames::Holding holding;
+  frames::CommitState commit_state;
   bool returning = false;  // The worker has seen its generation end.
 
   int stop_signal = SIGTERM;

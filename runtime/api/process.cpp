@@ -17,7 +17,7 @@ struct State {
   std::mutex mutex;
   std::shared_ptr<Runtime> runtime;
   std::optional<hvd_topology> topology;  // Only a forked child has it without a runtime.
-  frames::Holding holding;
+  frames::CommitState commit_state;
   std::optional<Error> lost_results;  // Since the latest init.
   BuffersInUse buffers_in_use;
 };
@@ -118,16 +118,16 @@ void init(const hvd_init_options& options) {
         return exchange_by_callback(options, mine);
       }};
   const BootstrapAllgather* const given = options.allgather != nullptr ? &callers : nullptr;
-  const frames::Holding holding = [] {
+  const frames::CommitState commit_state = [] {
     const std::lock_guard lock(state->mutex);
-    return state->holding;
+    return state->commit_state;
   }();
   std::shared_ptr<Runtime> started;
   while (!started) {
     try {
-      started = std::make_shared<Runtime>(settings,
-                                          find_bootstrap(given, holding, settings.start_timeout),
-                                          interrupt, std::bind_front(note_lost_results, options));
+      started = std::make_shared<Runtime>(
+          settings, find_bootstrap(given, commit_state, settings.start_timeout), interrupt,
+          std::bind_front(note_lost_results, options));
     } catch (const GenerationLost& error) {
       // The launcher ends a job whose generations keep failing, and then refuses to let us join.
       log(LogLevel::info, cat("joining again, because ", error.what()));
@@ -136,13 +136,13 @@ void init(const hvd_init_options& options) {
   const std::lock_guard lock(state->mutex);
   state->topology = topology_of(started->assignment());
   state->runtime = std::move(started);
-  state->holding.intact = false;
+  state->commit_state.intact = false;
   state->lost_results.reset();
 }
 
-void prepare_to_rejoin(frames::Holding holding) {
+void prepare_to_rejoin(frames::CommitState commit_state) {
   std::unique_lock lock(state->mutex);
-  state->holding = holding;
+  state->commit_state = commit_state;
   lock.unlock();
   if (const auto current = runtime_if_any()) current->bootstrap().announce_return();
 }

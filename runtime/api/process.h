@@ -11,8 +11,8 @@ namespace hvd::process {
 
 void init(const hvd_init_options& options);
 void shutdown();
-// The next init uses `holding`.
-void prepare_to_rejoin(frames::Holding holding);
+// The next init uses `commit_state`.
+void prepare_to_rejoin(frames::CommitState commit_state);
 
 bool is_initialized();
 // These throw unless the runtime is initialised.

@@ -133,7 +133,8 @@ BootstrapAllgather find_allgather(std::shared_ptr<Descriptor>& lock) {
 }  // namespace
 
 std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
-                                          frames::Holding holding, Duration start_timeout) {
+                                          frames::CommitState commit_state,
+                                          Duration start_timeout) {
   // Once a process has joined hvdrun's job, what it then does to its variables starts no other.
   static pid_t agents_worker = 0;
   const std::string agent = environment_text(frames::kAgentVariable);
@@ -147,7 +148,7 @@ std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
     }
     lock = lock_rank(RankSource::hvdrun, "HOROVOD_RANK");
     found = agent_bootstrap(
-        agent, {.worker = environment_text(frames::kWorkerVariable), .holding = holding});
+        agent, {.worker = environment_text(frames::kWorkerVariable), .commit_state = commit_state});
     agents_worker = ::getpid();
   } else if (callers != nullptr) {
     lock = lock_callers_rank(*callers);

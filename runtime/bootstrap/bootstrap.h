@@ -81,7 +81,7 @@ int required_number(const char* variable);
 // job; the caller's allgather; another launcher that the environment shows; a job of one. Throws if
 // another process has this one's rank. Only one thread may call it at a time.
 std::unique_ptr<Bootstrap> find_bootstrap(const BootstrapAllgather* callers,
-                                          frames::Holding holding, Duration start_timeout);
+                                          frames::CommitState commit_state, Duration start_timeout);
 
 // Starts listening, and learns how to reach every other rank. It is collective. A job on one node
 // listens on no network address, and one on a single network stack only on loopback.

@@ -37,7 +37,8 @@ void ElasticPolicy::host_lost(int host, const HostError& error, Seconds now) {
   hosts_.disconnected(host, error, now);
 }
 
-void ElasticPolicy::joined(int id, uint64_t connection, frames::Holding holding, Seconds now) {
+void ElasticPolicy::joined(int id, uint64_t connection, frames::CommitState commit_state,
+                           Seconds now) {
   WorkerState* const worker = workers_.find(id);
   if (worker == nullptr) return;
   withdrew(id, worker->connection);
@@ -49,7 +50,7 @@ void ElasticPolicy::joined(int id, uint64_t connection, frames::Holding holding,
   worker->stage = Stage::joining;
   worker->since = now;
   // What a newcomer has counted by itself is no part of the job's history.
-  worker->holding = worker->rank ? holding : frames::Holding{};
+  worker->commit_state = worker->rank ? commit_state : frames::CommitState{};
   reached_init_ = true;
   if (!worker->rank) return hosts_.start_succeeded(worker->host);
   if (!reset_.began) reset_.began = now;

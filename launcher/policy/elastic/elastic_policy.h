@@ -48,7 +48,7 @@ class ElasticPolicy final : public Policy {
   void host_draining(int host, Seconds now) override { hosts_.drain(host, now); }
   void agent_signalled(int host, int /*signal*/, Seconds now) override { hosts_.drain(host, now); }
   void host_lost(int host, const HostError& error, Seconds now) override;
-  void joined(int id, uint64_t connection, frames::Holding holding, Seconds now) override;
+  void joined(int id, uint64_t connection, frames::CommitState commit_state, Seconds now) override;
   void lost_peer(int id, uint64_t connection, int rank) override;
   void stuck(int id, const std::string& why, Seconds now) override;
   void exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) override;
@@ -148,7 +148,7 @@ class ElasticPolicy final : public Policy {
 };
 
 inline uint64_t commit_of(const WorkerState* worker) {
-  return worker->holding.commit;
+  return worker->commit_state.commit;
 }
 
 }  // namespace hvd

@@ -30,7 +30,7 @@ bool ElasticPolicy::may_recover(const Workers& survivors, Seconds now) {
   if (std::exchange(reset_.assessed, true)) return true;
   reset_.explained = false;
   const bool all_intact = std::ranges::all_of(
-      survivors, [](const WorkerState* worker) { return worker->holding.intact; });
+      survivors, [](const WorkerState* worker) { return worker->commit_state.intact; });
   // Synchronising counts as a commit, but it is no progress.
   const bool progressed = newest > generation_.commit + 1;
   if (progressed) partition_ = {};

@@ -202,7 +202,7 @@ void ElasticPolicy::form(const Workers& chosen, Seconds now) {
   next.number = generation_.number + 1;
   next.commit = commit_of(chosen[0]);
   next.synchronise = !std::ranges::all_of(chosen, [&](const WorkerState* worker) {
-    return worker->holding.intact && commit_of(worker) == next.commit;
+    return worker->commit_state.intact && commit_of(worker) == next.commit;
   });
   std::map<int, int> newcomers_on;
   for (const WorkerState* worker : filter(chosen, std::not_fn(is_member))) {

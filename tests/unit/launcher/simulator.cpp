@@ -205,7 +205,7 @@ void Simulator::check(const Generation& generation) {
   const int staying = size - (hands_over ? 1 : 0);
   check_rule(staying >= options_.min_np && size <= options_.max_np + 1,
              "the size is within its limits");
-  check_rule(generation.commit == source.holding.commit, "rank 0's commit is announced");
+  check_rule(generation.commit == source.commit_state.commit, "rank 0's commit is announced");
   check_rule(source.steps >= steps_done, "no committed step is lost");
   for (const int id : last.workers) {
     const auto worker = policy_->workers().find(id);
@@ -220,11 +220,12 @@ void Simulator::check(const Generation& generation) {
     check_rule(!process.reported && process.phase == Phase::joining, "members have asked to join");
     check_rule(machine_of_.at(slot.host) == process.host && slot.local_rank == process.local_rank,
                "a worker keeps its slot");
-    check_rule(process.holding.commit <= source.holding.commit && process.steps <= source.steps,
-               "rank 0 has the newest commit");
     check_rule(
-        generation.synchronise || (process.weights == source.weights && process.holding.intact),
-        "states that differ are synchronised");
+        process.commit_state.commit <= source.commit_state.commit && process.steps <= source.steps,
+        "rank 0 has the newest commit");
+    check_rule(generation.synchronise ||
+                   (process.weights == source.weights && process.commit_state.intact),
+               "states that differ are synchronised");
     if (rank == 0) continue;
     const auto old_rank = std::ranges::find(last.workers, id) - last.workers.begin();
     check_rule(std::exchange(seniority, old_rank) <= old_rank,
@@ -304,7 +305,8 @@ void Simulator::stopping(const std::string& why) {
   check_rule(!std::exchange(stopping_, true), "a job stops once");
   if (why.find("state is left") == std::string::npos) return;
   for (const auto& [id, worker] : policy_->workers()) {
-    check_rule(worker.retired || processes[id].holding.commit == 0, "a job with its state goes on");
+    check_rule(worker.retired || processes[id].commit_state.commit == 0,
+               "a job with its state goes on");
   }
 }
 
@@ -318,9 +320,10 @@ void Simulator::join(int worker) {
   // Another thread may hold the old connection open for a moment.
   const bool is_late = pick(4) == 0;
   if (old != 0 && !is_late) to_launcher(process.host, withdraw);
-  to_launcher(process.host, [this, worker, now = process.connection, holding = process.holding] {
-    policy_->joined(worker, now, holding, now_);
-  });
+  to_launcher(process.host,
+              [this, worker, now = process.connection, commit_state = process.commit_state] {
+                policy_->joined(worker, now, commit_state, now_);
+              });
   if (old != 0 && is_late) to_launcher(process.host, withdraw);
 }
 
@@ -329,7 +332,7 @@ void Simulator::recover(int worker, std::optional<int> blamed) {
   if (process.phase == Phase::recovering || process.phase == Phase::ending) return;
   ++rollbacks;
   process.phase = Phase::recovering;
-  process.holding.intact = false;
+  process.commit_state.intact = false;
   to_launcher(process.host, [this, worker, blamed, connection = process.connection] {
     if (blamed) policy_->lost_peer(worker, connection, *blamed);
     policy_->returning(worker, connection);
@@ -403,7 +406,7 @@ bool Simulator::meet_partition(const Generation& generation) {
     const int ahead = host_of(pick(generation.placement.size()));
     for (const int id : generation.workers) {
       if (processes[id].host != ahead) continue;
-      ++processes[id].holding.commit;
+      ++processes[id].commit_state.commit;
       ++processes[id].steps;
     }
   }
@@ -424,7 +427,7 @@ void Simulator::commit(const Generation& generation) {
     has_notice |= process.has_notice;
     if (interrupted && pick(2) == 0) continue;  // Its part of the collective has failed.
     process.phase = Phase::training;
-    process.holding = {(is_sync ? generation.commit : source.holding.commit) + 1, false};
+    process.commit_state = {(is_sync ? generation.commit : source.commit_state.commit) + 1, false};
     if (is_sync && !generation.synchronise) continue;
     process.steps = source.steps + (is_sync ? 0 : 1);
     process.weights = is_sync ? source.weights : weights;
@@ -437,7 +440,7 @@ void Simulator::commit(const Generation& generation) {
       after(0.5, [this, id] { exit(id, {}); });
     } else if (has_notice && !is_sync) {
       processes[id].phase = Phase::recovering;
-      processes[id].holding.intact = true;
+      processes[id].commit_state.intact = true;
       after(0.1, [this, id] { join(id); });
     }
   }

@@ -32,7 +32,7 @@ class Simulator : PolicyEffects {
     Seconds first_signal = kNever;
     uint64_t connection = 0;
     uint64_t generation = 0;
-    frames::Holding holding;
+    frames::CommitState commit_state;
     int steps = 0;         // As of its last commit.
     uint64_t weights = 0;  // Differs unless the same steps were taken.
   };
