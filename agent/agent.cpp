@@ -41,8 +41,8 @@ Fd standard_streams() {
   const Fd dev_null = open_file("/dev/null", O_RDWR);
   ::dup2(dev_null.get(), STDIN_FILENO);
   ::dup2(dev_null.get(), STDOUT_FILENO);
-  struct stat in {};
-  struct stat out {};
+  struct stat in{};
+  struct stat out{};
   ::fstat(input.get(), &in);
   ::fstat(output.get(), &out);
   // The launcher made this socket for us. Any other may be shared, or of a kind that gRPC rejects.

@@ -56,7 +56,7 @@ class Thread {
 
  private:
   [[nodiscard]] bool is_pipe(uint64_t fd) const {
-    struct stat file {};
+    struct stat file{};
     return ::stat(cat(directory_, "/fd/", fd).c_str(), &file) == 0 && file.st_ino == pipe_.st_ino &&
            file.st_dev == pipe_.st_dev;
   }
@@ -97,7 +97,7 @@ class Thread {
 }  // namespace
 
 bool may_wait_to_read(pid_t ancestor, int pipe) {
-  struct stat info {};
+  struct stat info{};
   if (::fstat(pipe, &info) != 0 || ::access("/proc/thread-self/children", R_OK) != 0) return true;
   for (std::vector<std::string> processes{cat(ancestor)}; !processes.empty();) {
     const std::string tasks = cat("/proc/", processes.back(), "/task");

@@ -25,7 +25,7 @@ constexpr auto is_done = [](const auto& entry) { return entry.second->done(); };
 // Signals that have handlers keep them, and Session::report_signal ignores those.
 void ignore_unhandled(uint32_t signals) {
   for (int signal = 1; signal_bit(signal) != 0; ++signal) {
-    struct sigaction action {};
+    struct sigaction action{};
     if ((signals & signal_bit(signal)) == 0 || signal == SIGCHLD) continue;
     ::sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_DFL) std::signal(signal, SIG_IGN);

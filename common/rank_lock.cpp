@@ -29,7 +29,7 @@ std::string values_of(std::initializer_list<const char*> variables) {
 std::string pmi_socket() {
   const char* text = std::getenv("PMI_FD");
   const auto fd = static_cast<int>(parse_integer(text == nullptr ? "" : text).value_or(-1));
-  struct stat status {};
+  struct stat status{};
   const bool is_open = ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode);
   return is_open ? cat("socket ", status.st_ino) : "";
 }

@@ -52,7 +52,7 @@ void check_format(const std::string& text, const std::string& path) {
 
 // A group may read, because that is how systemd and Kubernetes hand a secret to a service.
 void check_mode(const std::string& path) {
-  struct stat info {};
+  struct stat info{};
   if (::stat(path.c_str(), &info) != 0 || (info.st_mode & (S_IRWXO | S_IWGRP)) == 0) return;
   reject(path, " holds a private key, but is open to other users; run chmod 600 ",
          shell_quote(path));

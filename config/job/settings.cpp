@@ -67,7 +67,7 @@ Option setting(JobSpec& spec, SettingType type, std::vector<std::string> flags, 
     spec.settings[key] = read_setting(type, input);
   };
   row.value.format = [&spec, type, key] {
-    const std::string value = value_of(spec.settings, key);
+    std::string value = value_of(spec.settings, key);
     if (type != Type::path || value.empty()) return value;
     return yaml_quote(value == kDynamicTimeline ? value : resolve_path(value, spec.workdir));
   };

@@ -13,7 +13,7 @@ extern "C" [[gnu::visibility("default")]] const double U_ICUDATA_ENTRY_POINT[16]
 
 namespace hvd {
 
-std::string normalise_text(std::string_view bytes) {
+std::string normalise_text(const std::string& bytes) {
   const auto size = static_cast<int32_t>(bytes.size());
   UErrorCode status = U_ZERO_ERROR;
   std::string decoded;

@@ -55,7 +55,7 @@ class RankFilter {
 };
 
 void rewind_if_truncated(int file) {
-  struct stat info {};
+  struct stat info{};
   if (::fstat(file, &info) != 0 || info.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
   log_notice("output may be missing here, because its file was truncated");
   ::lseek(file, 0, SEEK_SET);

@@ -38,8 +38,8 @@ std::vector<fs::path> entries_of(const std::string& directory) {
 
 // Someone else may have made a directory of that name first, in /tmp.
 bool is_ours(const std::string& directory) {
-  struct stat entry {};
-  struct stat target {};
+  struct stat entry{};
+  struct stat target{};
   return ::lstat(directory.c_str(), &entry) == 0 && ::stat(directory.c_str(), &target) == 0 &&
          entry.st_uid == ::geteuid() && target.st_uid == ::geteuid();
 }
@@ -69,7 +69,7 @@ struct Usage {
 Usage usage_of(const fs::path& folder) {
   Usage usage{.folder = folder};
   for (const fs::path& path : entries_of(folder)) {
-    struct stat info {};
+    struct stat info{};
     if (::lstat(path.c_str(), &info) != 0) continue;
     usage.changed = std::max(usage.changed, info.st_mtim.tv_sec + info.st_mtim.tv_nsec / 1e9);
     usage.bytes += info.st_size;
@@ -132,7 +132,7 @@ std::string make_job_folder(const std::string& directory, const std::string& id)
   while (!fs::exists(existing, ignored) && existing.has_relative_path()) {
     existing = existing.parent_path();
   }
-  struct stat above {};
+  struct stat above{};
   if (::geteuid() == 0 && ::stat(existing.c_str(), &above) == 0 && above.st_uid != 0) {
     fail(ErrorKind::system, existing.native(), " belongs to another user");
   }

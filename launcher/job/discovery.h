@@ -29,7 +29,7 @@ class Discovery {
   void launch(std::vector<std::string> arguments);
   void read();
   void ended(ExitStatus status);
-  void end(const std::string& problem, bool is_mistake);
+  void end(const std::string& problem, bool is_fatal_at_first);
 
   EventLoop& loop_;
   std::string script_;
