@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Protocol, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Decorator(Protocol):
+    def __call__(self, func: F) -> F: ...
 
 
 def as_function(method: F, module: str) -> F:

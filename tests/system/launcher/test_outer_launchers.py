@@ -87,6 +87,7 @@ def test_a_plain_ddp_script_does_not_use_an_outer_torchruns_store():
         import torch.distributed as dist
         dist.init_process_group("gloo")
         print(dist.get_rank(), dist.get_world_size())
+        dist.barrier()  # The other rank may still be connecting to this one.
         dist.destroy_process_group()
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
