@@ -7,6 +7,10 @@
 namespace hvd {
 namespace {
 
+// A step may have an operation in flight for each of a model's tensors. The lists of a group can be
+// long, so a thread keeps a group's operation only as its first spare.
+constexpr size_t kMaxSpares = 1024;
+
 // This is a plain pointer, because exit() would run a destructor before the program's own handlers.
 thread_local ThreadState* this_thread_state = nullptr;
 
@@ -39,6 +43,7 @@ const ProcessSet& ThreadState::global_set() {
 
 void ThreadState::recycle(OperationPtr op) {
   if (op.use_count() != 1 || op->request.on_device) return;
+  if (spares_.size() >= (op->buffers.capacity() > 1 ? 1 : kMaxSpares)) return;
   // This fence pairs with the release by which the last other thread let go of the operation.
   std::atomic_thread_fence(std::memory_order_acquire);
 #ifdef __SANITIZE_THREAD__
@@ -46,7 +51,7 @@ void ThreadState::recycle(OperationPtr op) {
   OperationPtr(op).reset();
 #endif
   op->reset();
-  spare_ = std::move(op);
+  spares_.push_back(std::move(op));
 }
 
 }  // namespace hvd

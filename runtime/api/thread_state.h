@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "runtime/api/runtime.h"
 #include "runtime/include/hvd.h"
 
@@ -17,9 +19,12 @@ class ThreadState {
   const ProcessSet& global_set();
 
   OperationPtr new_operation() {
-    return spare_ ? std::move(spare_) : std::make_shared<Operation>();
+    if (spares_.empty()) return std::make_shared<Operation>();
+    OperationPtr op = std::move(spares_.back());
+    spares_.pop_back();
+    return op;
   }
-  // Keeps the operation's memory for the next one, if nothing else uses it.
+  // Keeps the operation's memory for a later one, if nothing else uses it.
   void recycle(OperationPtr op);
 
   // The texts that the C API has pointed this thread to.
@@ -29,7 +34,7 @@ class ThreadState {
  private:
   uint64_t epoch_ = 0;
   std::shared_ptr<const ProcessSet> global_set_;
-  OperationPtr spare_;
+  std::vector<OperationPtr> spares_;
 };
 
 inline hvd_status status_of(const Error& error) {
