@@ -197,9 +197,10 @@ def test_the_current_placement_group_is_used_and_kept(cluster):
 
         with started(num_workers=1) as executor:
             found = executor.run(group_of_worker)
-        shortage = r"needs 2 workers with 1 CPU and 0 GPU each, .* bundles have 2 CPU and 0 GPU"
+        shortage = r"needs 3 workers with 1 CPU and 0 GPU each, .* bundles have 2 CPU and 0 GPU"
         try:
-            with started(num_workers=2, timeout=1):
+            # Two would fit, because a task gives up its own CPU while it waits.
+            with started(num_workers=3, timeout=1):
                 raise AssertionError("it has started")
         except TimeoutError as error:
             assert re.search(shortage, str(error))
