@@ -2,9 +2,8 @@
 
 import ast
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from support import ROOT
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
 WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]

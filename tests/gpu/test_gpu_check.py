@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 from fake_machine import fake_machine
-from gpu_jobs import BUILD, HERE
-from support import Launch, is_running, wait_until
+from gpu_jobs import BUILD
+from support import ROOT, Launch, is_running, wait_until
 
-SCRIPTS = HERE.parents[1] / "scripts"
+SCRIPTS = ROOT / "scripts"
 GPU_CHECK = SCRIPTS / "gpu-check"
 # On a busy machine, no check may run out of its share.
 AMPLE = ("--budget", 20_000)

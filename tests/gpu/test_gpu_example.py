@@ -5,10 +5,10 @@ import sys
 
 import pytest
 from fake_machine import fake_machine
-from gpu_jobs import HERE, NEWEST, VERSIONS, warnings_of
-from support import hvdrun
+from gpu_jobs import NEWEST, VERSIONS, warnings_of
+from support import ROOT, hvdrun
 
-EXAMPLE = HERE.parents[1] / "examples" / "pytorch" / "train.py"
+EXAMPLE = ROOT / "examples" / "pytorch" / "train.py"
 STEPS = 144
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from gpu_jobs import (
-    HERE,
     MIDDLE,
     OLDEST,
     RUNTIME,
@@ -21,9 +20,8 @@ from gpu_jobs import (
     run_scenario,
     standin_environment,
 )
-from support import Launch, hvdrun
+from support import ROOT, Launch, hvdrun
 
-ROOT = HERE.parents[1]
 DECLARATIONS = "runtime/gpu/libraries"
 # PyTorch's wheel brings all of these, so no toolkit is needed.
 PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]

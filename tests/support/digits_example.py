@@ -2,13 +2,12 @@
 
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 
-from support import Launch
+from support import ROOT, Launch
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def train(framework, folder, *launcher, wrapper=()):
