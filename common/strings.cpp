@@ -149,16 +149,6 @@ std::string in_quotes(std::string_view text) {
   return result + (text.size() > kMaxLength ? "...'" : "'");
 }
 
-std::string json_string(const std::string& text) {
-  std::string result = "\"";
-  for (const unsigned char c : text) {
-    if (c == '"' || c == '\\') result += '\\';
-    const bool is_control = c < ' ' || c == 0x7f;
-    result += is_control ? "\\u00" + to_hex(std::string(1, c)) : std::string(1, c);
-  }
-  return result + '"';
-}
-
 std::string counted(int64_t count, std::string_view noun) {
   return cat(count, ' ', noun, count == 1 ? "" : "s");
 }

@@ -32,8 +32,6 @@ std::string shell_join(const std::vector<std::string>& words);
 
 // Fits a user's text to a one-line message: in quotes, escaped, and cut if it is long.
 std::string in_quotes(std::string_view text);
-// Quotes text for the runtime's timeline. The launcher uses a library: see history/json.h.
-std::string json_string(const std::string& text);
 // Returns "1 rank", "2 ranks".
 std::string counted(int64_t count, std::string_view noun);
 // Returns "a, b, c and 7 more".

@@ -18,6 +18,16 @@ constexpr std::chrono::milliseconds kWriteInterval{100};
 constexpr size_t kMaxRows = 100'000;
 constexpr std::string_view kTail = "\n]\n";
 
+std::string json_string(const std::string& text) {
+  std::string result = "\"";
+  for (const unsigned char c : text) {
+    if (c == '"' || c == '\\') result += '\\';
+    const bool is_control = c < ' ' || c == 0x7f;
+    result += is_control ? "\\u00" + to_hex(std::string(1, c)) : std::string(1, c);
+  }
+  return result + '"';
+}
+
 bool write_at(int fd, std::string_view bytes, off_t offset) {
   while (!bytes.empty()) {
     const ssize_t written = ::pwrite(fd, bytes.data(), bytes.size(), offset);
