@@ -7,13 +7,12 @@ import re
 import socket
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import workloads
 from ray_cluster import RayCluster
-from support import Hosts, is_running, require, wait_until, why_no_hosts
+from support import ROOT, Hosts, is_running, require, wait_until, why_no_hosts
 
 import horovod
 import horovod.numpy as hvd
@@ -359,6 +358,6 @@ def test_the_older_elastic_interface_and_its_failures(cluster):
 
 
 def test_the_example(cluster):
-    example = Path(__file__).parents[2] / "examples/ray/train.py"
+    example = ROOT / "examples/ray/train.py"
     result = cluster.hosts.run([sys.executable, example], on="host1", env=cluster.env, timeout=250)
     assert float(re.search(r"accuracy: ([\d.]+)%", result.check().stdout)[1]) > 94

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import workloads
-from support import is_running, wait_until
+from support import ROOT, is_running, wait_until
 
 import horovod
 import horovod.spark
@@ -201,5 +201,5 @@ def test_an_elastic_job_that_cannot_go_on_raises_the_workers_exception():
 
 def test_the_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py"])
-    runpy.run_path(Path(__file__).parents[2] / "examples/spark/train.py", run_name="__main__")
+    runpy.run_path(ROOT / "examples/spark/train.py", run_name="__main__")
     assert float(re.search(r"accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 94

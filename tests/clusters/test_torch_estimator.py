@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from estimating import backend, line, store_of
+from support import ROOT
 from torch import nn
 from torch.nn import functional
 
@@ -488,7 +489,7 @@ def test_cross_validation_fits_side_by_side(spark, tmp_path):
 
 
 def test_the_example(spark, tmp_path, monkeypatch, capsys):
-    script = Path(__file__).parents[2] / "examples/spark/estimator.py"
+    script = ROOT / "examples/spark/estimator.py"
     monkeypatch.setattr("sys.argv", [script.name, "--store", str(tmp_path)])
     runpy.run_path(str(script), run_name="__main__")
     [percent] = re.findall(r"held-out accuracy: ([\d.]+)%", capsys.readouterr().out)

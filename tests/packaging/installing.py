@@ -5,9 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from support import Launch
+from support import ROOT, Launch
 
-ROOT = Path(__file__).resolve().parents[2]
 NOBODY = 65534
 
 TRAINING = """

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from installing import ROOT, run
-from support import hvdrun
+from installing import run
+from support import ROOT, hvdrun
 
 import horovod
 

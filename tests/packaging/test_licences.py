@@ -4,7 +4,7 @@ import json
 import runpy
 
 import pytest
-from installing import ROOT
+from support import ROOT
 
 add_licences = runpy.run_path(str(ROOT / "scripts/lib/bundle.py"))["add_licences"]
 

@@ -9,8 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from installing import ROOT, run
-from support import require
+from installing import run
+from support import ROOT, require
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
