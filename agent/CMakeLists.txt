@@ -1,5 +1,18 @@
+set(startup "${PROJECT_SOURCE_DIR}/python/startup")
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE "${startup}" "${startup}/*.py")
+list(JOIN modules "," module_list)
+list(TRANSFORM modules PREPEND "${startup}/")
+set(embed "${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake")
+add_custom_command(
+  OUTPUT startup_archive.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${startup}" "-DFILES=${module_list}"
+    "-DOUTPUT=${CMAKE_CURRENT_BINARY_DIR}/startup_archive.cpp" -P "${embed}"
+  DEPENDS ${modules} "${embed}" VERBATIM)
+
 add_library(hvd_agent STATIC
-  agent.cpp batch_log.cpp cores.cpp gpus.cpp input_pipe.cpp inventory.cpp oom_watch.cpp
-  pipe_readers.cpp preparation.cpp probe.cpp rendezvous_server.cpp session.cpp software.cpp
-  subreaper.cpp table_relay.cpp tunnel.cpp worker.cpp worker_monitor.cpp worker_sampler.cpp)
-target_link_libraries(hvd_agent PUBLIC hvd_rpc)
+  agent.cpp batch_log.cpp command.cpp cores.cpp gpus.cpp input_pipe.cpp inventory.cpp oom_watch.cpp
+  pipe_readers.cpp preparation.cpp probe.cpp process_tree.cpp rendezvous_server.cpp session.cpp
+  software.cpp startup_archive.cpp subreaper.cpp table_relay.cpp tunnel.cpp worker.cpp
+  sampling/python_state.cpp sampling/stack_reader.cpp sampling/worker_monitor.cpp
+  sampling/worker_sampler.cpp)
+target_link_libraries(hvd_agent PUBLIC hvd_rpc PRIVATE nlohmann_json::nlohmann_json)

@@ -51,8 +51,7 @@ Fd standard_streams() {
 }
 
 [[noreturn]] void serve(Fd socket, const std::string& host, Session::Role role) {
-  write_all(socket.get(),
-            cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, ' ', host, '\n'));
+  write_all(socket.get(), greeting_line(host));
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
   Session session(loop, std::move(socket), role);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, kDrainSignal}) {

@@ -132,7 +132,8 @@ void check_script(const ProcessSpec& process, const Environment& facts, pb::Prep
   if (find_python(process) != process.program) return;
   if (facts.contains("python") && value_of(facts, "horovod").empty()) {
     add_problem(report, Severity::warning, process.program + " cannot import horovod",
-                "install hvdrun for that Python, or name its environment with --venv or --conda");
+                "unless the script uses torch.distributed, install hvdrun for that Python, or name "
+                "its environment with --venv or --conda");
   }
   const auto is_operand = [](const std::string& word) { return !word.starts_with('-'); };
   const auto script =

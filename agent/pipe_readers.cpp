@@ -5,10 +5,10 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <vector>
 
 #include "agent/blocked_call.h"
+#include "agent/process_tree.h"
 #include "common/io.h"
 #include "common/strings.h"
 #include "common/text.h"
@@ -99,16 +99,10 @@ class Thread {
 bool may_wait_to_read(pid_t ancestor, int pipe) {
   struct stat info{};
   if (::fstat(pipe, &info) != 0 || ::access("/proc/thread-self/children", R_OK) != 0) return true;
-  for (std::vector<std::string> processes{cat(ancestor)}; !processes.empty();) {
-    const std::string tasks = cat("/proc/", processes.back(), "/task");
-    processes.pop_back();
-    std::error_code gone;
-    for (std::filesystem::directory_iterator next(tasks, gone), end; next != end;
-         next.increment(gone)) {
-      if (Thread(next->path(), info).may_wait()) return true;
-      for (std::string& child : split_words(text_if_readable(next->path() / "children"))) {
-        processes.push_back(std::move(child));
-      }
+  for (const pid_t process : descendants_of(ancestor)) {
+    const std::string tasks = cat("/proc/", process, "/task/");
+    for (const int thread : numbered_entries(tasks)) {
+      if (Thread(cat(tasks, thread), info).may_wait()) return true;
     }
   }
   return false;

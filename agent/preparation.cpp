@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "agent/command.h"
 #include "agent/gpus.h"
 #include "agent/inventory.h"
 #include "agent/probe.h"
@@ -11,6 +12,7 @@
 #include "agent/software.h"
 #include "common/error.h"
 #include "common/strings.h"
+#include "proto/python_state.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -42,9 +44,9 @@ void erase_outer_launchers(Environment& environment) {
     }
   }
   if (environment.contains("HVDRUN_AGENT")) environment.erase("HOROVOD_ELASTIC");
-  for (const char* name :
-       {"PMI_FD", "PMI_PORT", "PMI_RANK", "PMI_SIZE", "PMIX_NAMESPACE", "PMIX_RANK",
-        "SLURM_STEP_NUM_TASKS", "HVDRUN_INNERMOST", "HVDRUN_PLACE"}) {
+  for (const char* name : {"PMI_FD", "PMI_PORT", "PMI_RANK", "PMI_SIZE", "PMIX_NAMESPACE",
+                           "PMIX_RANK", "SLURM_STEP_NUM_TASKS", "HVDRUN_INNERMOST", "HVDRUN_PLACE",
+                           python_state::kStartupVariable, python_state::kRankProcessVariable}) {
     environment.erase(name);
   }
   std::erase_if(environment, [](const auto& variable) {
@@ -74,29 +76,6 @@ void restore_explicit(const pb::Prepare& request, Environment& environment) {
   }
 }
 
-void find_command(ProcessSpec& process, pb::Prepared& report) {
-  const std::string& name = process.arguments.front();
-  process.program = find_program(name, process.environment, process.directory).value_or("");
-  if (process.program.empty()) {
-    // The launcher's PATH may mean nothing here, as when it runs on a laptop and this is a pod.
-    Environment wider = process.environment;
-    wider["PATH"] = cat(value_of(wider, "PATH"), ':', value_of(current_environment(), "PATH"));
-    process.program = find_program(name, wider, process.directory).value_or("");
-    if (!process.program.empty()) process.environment = std::move(wider);
-  }
-  report.set_program(process.program);
-  if (!process.program.empty()) return;
-  std::error_code ignored;
-  if (std::filesystem::is_regular_file(std::filesystem::path(process.directory) / name, ignored)) {
-    add_problem(report, contains(name, "/") ? Severity::cannot_run : Severity::not_found,
-                cat(in_quotes(name), " is a file, but not a command"),
-                "put its interpreter before it, or make it executable and give it as a path");
-  } else {
-    add_problem(report, Severity::not_found, cat("command not found: ", in_quotes(name)),
-                "install it there, put it on PATH, or give its full path");
-  }
-}
-
 // The kernel would only say "Argument list too long".
 bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
   const auto max_bytes = static_cast<size_t>(32 * ::sysconf(_SC_PAGESIZE));
@@ -121,7 +100,7 @@ bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
 
 Preparation prepare_host(const pb::Prepare& request) {
   Preparation result;
-  auto& [process, report, processors, near_gpu] = result;
+  auto& [process, report, processors, near_gpu, is_python] = result;
   try {
     process.arguments.assign(request.command().begin(), request.command().end());
     process.ignored_signals = request.ignored_signals();
@@ -134,7 +113,8 @@ Preparation prepare_host(const pb::Prepare& request) {
       return result;
     }
     restore_explicit(request, process.environment);
-    if (!process.arguments.empty()) find_command(process, report);
+    if (!process.arguments.empty()) find_command(request, process, report);
+    is_python = !process.program.empty() && runs_python(process);
     if (request.find_port()) {
       report.set_free_port(find_free_port(request.first_port(), request.last_port()));
     }

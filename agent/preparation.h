@@ -12,6 +12,7 @@ struct Preparation {
   pb::Prepared report;
   Processors processors;
   std::vector<Cpus> near_gpu;  // Each GPU's local CPUs by ordinal, if the GPUs were counted.
+  bool is_python = false;
 };
 
 // The call may block for a long time. It does not throw: the report holds the problems.

@@ -84,8 +84,9 @@ pb::Probed probe_targets(const pb::Probe& request) {
   race.start_due([&](size_t i) {
     auto& [target, address, socket] = attempts[i];
     const pb::Listener& listener = request.targets(target);
-    socket = start_connecting(*IpAddress::parse(listener.addresses(address).ip()),
-                              static_cast<uint16_t>(listener.port()));
+    const auto ip = IpAddress::parse(listener.addresses(address).ip());
+    if (!ip) fail(ErrorKind::system, "a host has offered something other than an address");
+    socket = start_connecting(*ip, static_cast<uint16_t>(listener.port()));
     // Closing with a reset leaves no TIME_WAIT on a port that a rank is about to want.
     const linger reset{.l_onoff = 1, .l_linger = 0};
     ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);

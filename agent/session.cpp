@@ -4,12 +4,15 @@
 #include <csignal>
 
 #include "agent/agent.h"
+#include "agent/gpus.h"
+#include "agent/startup_archive.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/open_files.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
+#include "proto/python_state.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -30,6 +33,17 @@ void ignore_unhandled(uint32_t signals) {
     ::sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_DFL) std::signal(signal, SIG_IGN);
   }
+}
+
+// The worker sees only its own GPU, and so takes the first.
+void use_virtual_local_rank(Environment& environment, int local_rank) {
+  const std::vector<std::string> visible = split_list(value_of(environment, kVisibleGpus));
+  if (environment.contains(kVisibleGpus) && local_rank >= std::ssize(visible)) {
+    fail(ErrorKind::system, "--virtual-local-rank needs a GPU for each rank, but ", kVisibleGpus,
+         " names ", visible.size());
+  }
+  environment[kVisibleGpus] = visible.empty() ? cat(local_rank) : visible[local_rank];
+  environment["LOCAL_RANK"] = "0";
 }
 
 }  // namespace
@@ -127,6 +141,7 @@ void Session::prepare(const pb::Prepare& request) {
   loop_.in_background([this, request]() -> Callback {
     return [this, request, preparation = prepare_host(request)] {
       prepared_ = preparation;
+      monitor_.configure(prepared_.process.environment);
       pb::Event event;
       *event.mutable_prepared() = preparation.report;
       if (request.listen()) probe_listener_.emplace(loop_, request, *event.mutable_prepared());
@@ -164,6 +179,7 @@ void Session::start(const pb::Start& request) {
       std::min(kLimitRetryTimeout, std::chrono::duration<double>(request_.failure_timeout() / 3));
   ProcessSpec common = prepared_.process;
   common.environment.merge(with_variables(request.defaults()));
+  if (request_.inject()) add_startup_code(common.environment);
   for (const pb::Start::Worker& entry : request.workers()) {
     const int id = entry.id();
     ProcessSpec process = common;
@@ -186,12 +202,18 @@ void Session::start(const pb::Start& request) {
     const auto rank = static_cast<int>(parse_integer(value_of(own, "HOROVOD_RANK")).value_or(id));
     own.merge(process.environment);
     process.environment = std::move(own);
-    Worker::Handlers handlers{.on_exit = [this, id](ExitStatus status) { report_exit(id, status); },
+    if (request_.virtual_local_rank())
+      use_virtual_local_rank(process.environment, entry.local_rank());
+    Worker::Handlers handlers{.on_exit = std::bind_front(&Session::report_exit, this),
                               .on_done = [this] { end_output_when_done(); },
                               .on_output = std::bind_front(&Session::send_output, this, rank)};
     WorkerSampler& sampler = monitor_.watch(id);
+    Subreapers::Files shared = sampler.files();
+    if (process.environment.contains("TORCHELASTIC_RUN_ID")) {
+      shared[python_state::kTorchErrorVariable] = shared.at(python_state::kErrorVariable);
+    }
     Worker::Spec spec{.process = std::move(process),
-                      .files = sampler.files(),
+                      .files = std::move(shared),
                       .call_result = std::move(call_result),
                       .takes_input = entry.takes_input(),
                       .spawn_timeout = spawn_deadline - std::chrono::steady_clock::now()};
@@ -200,6 +222,22 @@ void Session::start(const pb::Start& request) {
     sampler.transfer_files(worker->subreaper());
     workers_.emplace(id, std::move(worker)).first->second->start_reporting();
   }
+}
+
+// Where hvdrun is installed, hvdrun.pth finds the archive. Any other Python needs PYTHONPATH, from
+// which it removes the archive at once. Other programs would not, so theirs stays as it is.
+void Session::add_startup_code(Environment& environment) {
+  if (!startup_archive_) {
+    startup_archive_ = private_memory_file("hvdrun-startup");
+    if (!write_all(startup_archive_.get(), startup_archive())) {
+      fail(ErrorKind::system, "cannot store the workers' startup code: ", write_error_text(errno));
+    }
+  }
+  const std::string path = path_for_others(startup_archive_.get());
+  environment[python_state::kStartupVariable] = path;
+  if (!prepared_.is_python) return;
+  std::string& search_path = environment["PYTHONPATH"];
+  search_path = search_path.empty() ? path : cat(path, ':', search_path);
 }
 
 void Session::open_relay() {
@@ -219,14 +257,13 @@ void Session::send_output(int rank, pb::Output output) {
   batch_log_ ? batch_log_->write(rank, output) : link_.send(std::move(output));
 }
 
-void Session::report_exit(int worker, ExitStatus status) {
-  rendezvous_.drain(worker);
-  monitor_.forget(worker);
+void Session::report_exit(pb::Exited exited) {
+  rendezvous_.drain(exited.worker());
+  monitor_.forget(exited.worker());
+  const bool failed = exited.code() != 0 || exited.signal() != 0;
+  exited.set_after_oom_kill(failed && oom_watch_.killed_recently());
   pb::Event event;
-  event.mutable_exited()->set_worker(worker);
-  event.mutable_exited()->set_code(status.code);
-  event.mutable_exited()->set_signal(status.signal);
-  event.mutable_exited()->set_after_oom_kill(status.number() != 0 && oom_watch_.killed_recently());
+  *event.mutable_exited() = std::move(exited);
   link_.send(std::move(event));
   clean_up_exited_orphans();
 }

@@ -10,9 +10,9 @@
 #include "agent/preparation.h"
 #include "agent/probe.h"
 #include "agent/rendezvous_server.h"
+#include "agent/sampling/worker_monitor.h"
 #include "agent/table_relay.h"
 #include "agent/worker.h"
-#include "agent/worker_monitor.h"
 #include "common/event_loop.h"
 #include "rpc/link.h"
 
@@ -39,9 +39,10 @@ class Session {
   void probe(const pb::Probe& request);
   int call_request();
   void start(const pb::Start& request);
+  void add_startup_code(Environment& environment);
   void open_relay();
   void send_output(int rank, pb::Output output);
-  void report_exit(int worker, ExitStatus status);
+  void report_exit(pb::Exited exited);
   void finish();
   void end_output_when_done();
   void on_launcher_lost();
@@ -61,6 +62,7 @@ class Session {
   pb::Prepare request_;
   Preparation prepared_;
   Fd call_request_;
+  Fd startup_archive_;
   std::map<int, std::unique_ptr<Worker>> workers_;
   std::optional<BatchLog> batch_log_;  // The batch log takes over when the launcher is gone.
   Timer deadline_;

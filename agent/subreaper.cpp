@@ -11,15 +11,16 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <optional>
 #include <utility>
 
 #include "agent/blocked_call.h"
+#include "agent/process_tree.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
+#include "proto/python_state.h"
 
 namespace hvd {
 namespace {
@@ -35,14 +36,19 @@ constexpr int kCleanUp = SIGTERM + 1;
 constexpr int kRelayUsr1 = kCleanUp + 1;
 constexpr int kRelayUsr2 = kCleanUp + 2;
 
+constexpr size_t kMaxErrorBytes = size_t{60} << 10;
+
+// The text of the worker's error file follows this, because that file ends with the subreaper.
 struct ExitReport {
   pid_t subreaper = 0;
   ExitStatus worker;
 };
 
-void report_exit(int channel, ExitStatus status) {
+void report_exit(int channel, ExitStatus status, int error_file = -1) {
   const ExitReport report{::getpid(), status};
-  ::send(channel, &report, sizeof report, MSG_NOSIGNAL);
+  std::string message(reinterpret_cast<const char*>(&report), sizeof report);
+  if (status.number() != 0 && error_file >= 0) message += read_up_to(error_file, kMaxErrorBytes);
+  ::send(channel, message.data(), message.size(), MSG_NOSIGNAL);
 }
 
 sigset_t signal_range(int first, int last) {
@@ -54,16 +60,6 @@ sigset_t signal_range(int first, int last) {
 
 Fd watch_signals(const sigset_t& wanted) {
   return Fd(::signalfd(-1, &wanted, SFD_NONBLOCK));
-}
-
-std::vector<int> numbered_entries(const char* directory) {
-  std::vector<int> numbers;
-  for (const auto& entry : std::filesystem::directory_iterator(directory)) {
-    if (const auto number = parse_integer(entry.path().filename().native())) {
-      numbers.push_back(static_cast<int>(*number));
-    }
-  }
-  return numbers;
 }
 
 // The fields are numbered as in proc_pid_stat(5).
@@ -121,10 +117,11 @@ void set_process_name() {
 
 class ProcessTree {
  public:
-  ProcessTree(pid_t agent, int channel, pid_t worker)
+  ProcessTree(pid_t agent, int channel, pid_t worker, int error_file)
       : agent_(agent),
         channel_(channel),
         worker_(worker),
+        error_file_(error_file),
         child_ended_(watch_signals(signal_range(SIGCHLD, SIGCHLD))),
         commands_(watch_signals(signal_range(SIGRTMIN + 1, SIGRTMIN + kRelayUsr2))) {}
 
@@ -186,7 +183,7 @@ class ProcessTree {
     }
     // A wrapping shell dies of SIGTERM at once, while its child may be saving a checkpoint.
     if (status_ && !reported_ && (pid < 0 || !terminating_ || ::kill(-worker_, 0) != 0)) {
-      report_exit(channel_, *status_);
+      report_exit(channel_, *status_, error_file_);
       reported_ = true;
       const bool succeeded = status_->number() == 0 && !terminating_;
       linger_until_ = std::chrono::steady_clock::now() + (succeeded ? kLinger : kShortLinger);
@@ -216,6 +213,7 @@ class ProcessTree {
   pid_t agent_;
   int channel_;
   pid_t worker_;
+  int error_file_;
   Fd child_ended_;
   Fd commands_;
   std::optional<ExitStatus> status_;
@@ -245,7 +243,7 @@ class ProcessTree {
   try {
     const pid_t pid = retry_at_limit([&worker] { return spawn(worker); });
     for (const int fd : {worker.input, worker.output, worker.errors}) ::close(fd);
-    ProcessTree(agent, channel, pid).supervise();
+    ProcessTree(agent, channel, pid, files.at(python_state::kErrorVariable)).supervise();
   } catch (const Error& error) {
     write_all(worker.errors, cat("hvdrun: ", error.what(), '\n'));
     report_exit(channel, {.code = 126});
@@ -305,8 +303,11 @@ void Subreapers::await_reports() {
 }
 
 void Subreapers::read_reports() {
-  for (ExitReport report; ::recv(channel_.get(), &report, sizeof report, 0) == sizeof report;) {
-    handlers_.at(report.subreaper).on_worker_exit(report.worker);
+  ExitReport report;
+  while (const auto message = read_some(channel_.get(), sizeof report + kMaxErrorBytes)) {
+    if (message->size() < sizeof report) return;
+    std::memcpy(&report, message->data(), sizeof report);
+    handlers_.at(report.subreaper).on_worker_exit(report.worker, message->substr(sizeof report));
   }
 }
 

@@ -20,7 +20,8 @@ namespace hvd {
 class Subreapers {
  public:
   struct Handlers {
-    std::function<void(ExitStatus)> on_worker_exit;
+    // A worker that fails may have written to its error file: proto/python_state.h.
+    std::function<void(ExitStatus, const std::string& error_file)> on_worker_exit;
     // This gets the subreaper's own status when the tree is gone. Its pid is then invalid.
     std::function<void(ExitStatus)> on_gone;
   };

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "agent/sampling/python_state.h"
 #include "common/io.h"
 #include "common/resource_limits.h"
 
@@ -9,6 +10,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kMaxBacklog = 8;
+constexpr size_t kKeptErrorBytes = 4096;
 constexpr ExitStatus kCannotRun{.code = 126};
 
 }  // namespace
@@ -35,8 +37,8 @@ Worker::Worker(EventLoop& loop, LauncherLink& link, Subreapers& subreapers, int 
   }
   pipes_[pb::Output::STDOUT].fd = Watched(loop, std::move(output));
   pipes_[pb::Output::STDERR].fd = Watched(loop, std::move(errors));
-  const auto on_worker_exit = [this](ExitStatus status) {
-    report_exit(status);
+  const auto on_worker_exit = [this](ExitStatus status, const std::string& error_file) {
+    report_exit(status, error_file);
     resume_output();
   };
   const Subreapers::Handlers events{on_worker_exit,
@@ -98,9 +100,20 @@ void Worker::on_subreaper_exit(ExitStatus status) {
   done() ? handlers_.on_done() : resume_output();
 }
 
-void Worker::report_exit(ExitStatus status) {
+void Worker::report_exit(ExitStatus status, const std::string& error_file) {
   if (input_) input_->close();
-  if (!std::exchange(exited_, true)) handlers_.on_exit(status);
+  if (std::exchange(exited_, true)) return;
+  pb::Exited exited;
+  exited.set_worker(id_);
+  exited.set_code(status.code);
+  exited.set_signal(status.signal);
+  if (status.number() != 0) {
+    const Watched& errors = pipes_[pb::Output::STDERR].fd;
+    std::string unread = errors ? read_some(errors.get()).value_or("") : "";
+    if (!unread.empty()) send(pb::Output::STDERR, std::move(unread));
+    describe_error(error_file, last_errors_, exited);
+  }
+  handlers_.on_exit(std::move(exited));
 }
 
 void Worker::forward(pb::Output::Kind kind) {
@@ -134,6 +147,10 @@ void Worker::forward_call_result() {
 }
 
 void Worker::send(pb::Output::Kind kind, std::string data) {
+  if (kind == pb::Output::STDERR) {
+    last_errors_ += data;
+    last_errors_.erase(0, last_errors_.size() - std::min(last_errors_.size(), kKeptErrorBytes));
+  }
   pb::Output output;
   output.set_worker(id_);
   output.set_kind(kind);

@@ -16,7 +16,7 @@ namespace hvd {
 class Worker {
  public:
   struct Handlers {
-    std::function<void(ExitStatus)> on_exit;
+    std::function<void(pb::Exited)> on_exit;
     Callback on_done;  // This runs when done() becomes true.
     std::function<void(pb::Output)> on_output;
   };
@@ -59,7 +59,7 @@ class Worker {
   };
 
   void on_subreaper_exit(ExitStatus status);
-  void report_exit(ExitStatus status);
+  void report_exit(ExitStatus status, const std::string& error_file = "");
   void forward(pb::Output::Kind kind);
   void forward_call_result();
   void send(pb::Output::Kind kind, std::string data);
@@ -71,6 +71,7 @@ class Worker {
   std::optional<InputPipe> input_;
   std::array<Pipe, 2> pipes_;  // The index is a pb::Output::Kind.
   Fd call_result_;
+  std::string last_errors_;  // The end of its standard error.
   bool got_sigterm_ = false;
   bool exited_ = false;
 };

@@ -22,12 +22,17 @@ const Option* find_exact(const Options& options, const std::string& flag) {
   return found == options.end() ? nullptr : &*found;
 }
 
+// An abbreviation keeps its meaning when the options of another launcher are added.
+int precedence_of(const Option& option) {
+  return option.traits.horovod ? 0 : option.traits.torchrun ? 2 : 1;
+}
+
 // Finds a flag that `typed` abbreviates, or a one-letter flag that its value follows in `word`.
 std::vector<OptionMatch> find_inexact(const Options& options, const std::string& word,
-                                      const OptionMatch& typed, bool horovod) {
+                                      const OptionMatch& typed, int precedence) {
   std::vector<OptionMatch> matches;
   for (const Option& option : options) {
-    if (option.traits.horovod != horovod || option.traits.hidden) continue;
+    if (precedence_of(option) != precedence || option.traits.hidden) continue;
     const auto has_value = [&](const std::string& flag) {
       return flag.size() == 2 && !option.value.placeholder.empty() && word.starts_with(flag);
     };
@@ -49,8 +54,11 @@ OptionMatch find_option(const Options& options, const std::string& word,
   OptionMatch typed{find_exact(options, word.substr(0, equals)), word.substr(0, equals)};
   if (equals != std::string::npos) typed.value = word.substr(equals + 1);
   if (typed.option != nullptr) return typed;
-  std::vector<OptionMatch> matches = find_inexact(options, word, typed, true);
-  if (matches.empty()) matches = find_inexact(options, word, typed, false);
+  std::vector<OptionMatch> matches = find_inexact(options, word, typed, 0);
+  if (matches.empty()) matches = find_inexact(options, word, typed, 1);
+  OptionMatch with_dashes = typed;
+  std::ranges::replace(with_dashes.flag, '_', '-');
+  if (matches.empty()) matches = find_inexact(options, word, with_dashes, 2);
   if (matches.size() == 1) return matches[0];
   std::vector<std::string> flags;
   flags.reserve(matches.size());

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
-#include <filesystem>
 #include <set>
 
 #include "cli/argument_parser.h"
@@ -48,7 +47,8 @@ void check_for_stray_host(const ParsedArguments& line) {
 void set_options(const Options& options, std::vector<Argument> arguments) {
   for (const Option& option : options) {
     const std::string& variable = option.traits.variable;
-    const char* text = variable.empty() ? nullptr : std::getenv(variable.c_str());
+    const char* text =
+        variable.empty() || option.traits.torchrun ? nullptr : std::getenv(variable.c_str());
     if (text != nullptr) option.set(variable, text, Source::variable);
   }
   std::ranges::stable_sort(arguments, {},
@@ -59,19 +59,33 @@ void set_options(const Options& options, std::vector<Argument> arguments) {
   }
 }
 
+// These come last, because only the flags and files tell whether the variables are meant.
+void set_torchrun_variables(const Options& options, const std::vector<Argument>& arguments,
+                            bool pet) {
+  for (size_t i = 0; i < options.size(); ++i) {
+    const Option& option = options[i];
+    const std::string& variable = option.traits.variable;
+    if (!option.traits.torchrun || variable.empty() || (variable.starts_with("PET_") && !pet))
+      continue;
+    const char* text = std::getenv(variable.c_str());
+    const auto& format = option.value.format;
+    const bool is_set = std::ranges::count(arguments, &option, &Argument::option) > 0 ||
+                        (format && format() != default_job_options()[i].value.format());
+    if (text != nullptr && *text != 0 && !is_set) option.set(variable, text, Source::variable);
+  }
+}
+
 bool take_word(std::vector<std::string>& words, const std::string& word) {
   if (words.empty() || words[0] != word) return false;
   words.erase(words.begin());
   return true;
 }
 
-// Keeps the job's hosts and environment, and replaces its command with the benchmark. That runs in
-// the environment that the job activates, else in the one that hvdrun is installed in.
+// Keeps the job's hosts and environment, and replaces its command with the benchmark.
 void make_benchmark(JobSpec& spec, const std::vector<std::string>& arguments) {
-  const bool activates = !spec.software.conda.empty() || !spec.software.venv.empty();
-  const std::string beside = std::filesystem::path(own_executable()).replace_filename("python3");
-  const char* script = R"sh(exec "$(command -v "$0" || echo python3)" -m horovod._bench "$@")sh";
-  spec.command = {"sh", "-c", script, activates ? "python3" : beside};
+  spec.torchrun.module = true;
+  spec.torchrun.no_python = false;
+  spec.command = {"horovod._bench"};
   spec.command.insert(spec.command.end(), arguments.begin(), arguments.end());
   spec.output.prefix = false;
   spec.restarts = 0;
@@ -79,7 +93,7 @@ void make_benchmark(JobSpec& spec, const std::vector<std::string>& arguments) {
 
 }  // namespace
 
-Invocation parse_command_line(std::vector<std::string> words) {
+Invocation parse_command_line(std::vector<std::string> words, bool takes_pet_variables) {
   Invocation invocation;
   const bool is_benchmark = take_word(words, "bench");
   if (!is_benchmark && take_word(words, "check")) invocation.action = Invocation::Action::check;
@@ -92,17 +106,25 @@ Invocation parse_command_line(std::vector<std::string> words) {
   }
   check_for_stray_host(line);
   set_options(options, line.arguments);
+  JobSpec& spec = invocation.spec;
+  const bool names_ranks = spec.np || !spec.hosts.empty() || spec.elastic.wanted();
+  const NodeRange given = spec.nodes.count;
+  set_torchrun_variables(options, line.arguments, takes_pet_variables && !names_ranks);
+  if (spec.nodes.standalone) spec.nodes.count = given;  // PET_NNODES does not contradict the flag.
   for (const Argument& argument : line.arguments) {
-    if (argument.option->group != kElasticGroup || invocation.spec.elastic.wanted()) continue;
+    if (argument.option->key == "connect.start_timeout" && spec.nodes.count.max > 1) {
+      spec.torchrun.join_timeout = spec.connect.start_timeout;
+    }
+    if (argument.option->group != kElasticGroup || spec.elastic.wanted()) continue;
     invocation.notices.push_back(argument.option->flags[0] +
                                  " is ignored: only an elastic job would use it");
   }
   if (is_benchmark) {
-    make_benchmark(invocation.spec, line.rest);
+    make_benchmark(spec, line.rest);
   } else if (!line.rest.empty()) {
-    invocation.spec.command = std::move(line.rest);
+    spec.command = std::move(line.rest);
   }
-  take_assignments(invocation.spec);
+  take_assignments(spec);
   return invocation;
 }
 

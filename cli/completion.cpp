@@ -54,7 +54,7 @@ std::string zsh_specs(const Options& options) {
                            : name == "DIR"                  ? "_files -/"
                            : flags[0] == "-H"               ? "_hosts"
                                                             : " ";
-      const std::string value = name.empty() ? "" : cat(':', name, ':', action);
+      const std::string value = name.empty() ? "" : cat(':', split(name, '[')[0], ':', action);
       specs += cat("    ", shell_quote(cat('*', flag, '[', help, ']', value)), " \\\n");
     }
   }

@@ -19,6 +19,12 @@ std::string rank_range(const std::vector<int>& ranks) {
 }  // namespace
 
 std::string dry_run_text(const JobSpec& spec) {
+  if (spec.is_per_node) {
+    JobSpec without_hosts = spec;
+    without_hosts.hosts.clear();
+    return cat("# ", counted(spec.hosts[0].slots.value(), "rank"), " on this node.\n",
+               format_job_file(without_hosts));
+  }
   if (spec.elastic.wanted()) {
     return cat("# An elastic job, which starts once it has ", counted(spec.np.value(), "slot"),
                ".\n", format_job_file(spec));

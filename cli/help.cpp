@@ -14,6 +14,7 @@ constexpr const char* kExamples = R"(Examples:
   hvdrun -H a,b python train.py                    one rank for each GPU
   hvdrun python train.py                           inside a Slurm, PBS, LSF or SGE job
   hvdrun -np 4 --min-np 2 python train.py          elastic: go on when a worker dies
+  hvdrun --nproc-per-node 4 train.py               any torchrun line, with one word changed
   hvdrun job.yaml -np 2                            a job file, with one value overridden
   hvdrun check -H a,b python train.py              find what would stop that job
   hvdrun bench -H a:4,b:4                          latency and bus bandwidth of those hosts

@@ -17,6 +17,7 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::seconds kAnswerTimeout{15};
+constexpr std::chrono::seconds kStacksTimeout{60};
 constexpr const char* kAboutJob = " JOB is an id, its start, or a name.";
 const Option kJson{{"--json"}, "", {}, "Print JSON"};
 
@@ -76,6 +77,26 @@ Outcome show_logs(const SubcommandArguments& arguments) {
   return {};
 }
 
+Outcome show_stacks(const SubcommandArguments& arguments) {
+  std::string question(arguments.has("--json") ? request::kStacksJson : request::kStacks);
+  arguments.with("--rank", [&](const std::string& text) {
+    parse_ranks(text);
+    question += ' ' + join(split_words(text), "");
+  });
+  auto [folder, record] = find_job(arguments.operand);
+  if (is_active(record)) {
+    if (record.host != host_name())
+      fail(ErrorKind::system, remote_launcher_message(record, "stacks"));
+    const auto answer = ControlClient(record.id).ask(question, kStacksTimeout);
+    if (answer && answer->starts_with(request::kRefusal))
+      reject(answer->substr(request::kRefusal.size()));
+    if (answer) return print(*answer);
+    record = load_record(folder, Ranks::skip);
+    if (is_active(record)) fail(ErrorKind::system, no_answer_message(record));
+  }
+  reject("job ", record.id, " has ended (", record.state, "), so it has no stacks");
+}
+
 Outcome stop(const SubcommandArguments& arguments) {
   auto [folder, record] = find_job(arguments.operand);
   if (is_active(record)) {
@@ -115,6 +136,14 @@ Subcommand logs_subcommand() {
           {{{"-f", "--follow"}, "", {}, "Go on until the job ends"},
            {{"--rank"}, "", {"LIST"}, "Only these ranks' lines, as in 0 or 0,4-7"}},
           show_logs};
+}
+
+Subcommand stacks_subcommand() {
+  return {"stacks",
+          "[JOB]",
+          cat("Prints the stack of every Python thread in a running job.", kAboutJob),
+          {{{"--rank"}, "", {"LIST"}, "Only these ranks' stacks, as in 0 or 0,4-7"}, kJson},
+          show_stacks};
 }
 
 Subcommand stop_subcommand() {

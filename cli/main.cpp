@@ -22,8 +22,10 @@
 #include "launcher/job/resolve.h"
 #include "launcher/job/run.h"
 #include "launcher/job/run_function.h"
+#include "launcher/node/node.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log.h"
+#include "proto/frames.h"
 
 namespace hvd {
 namespace {
@@ -37,7 +39,7 @@ Outcome print(std::string text) {
 
 const std::vector<Subcommand>& all_subcommands() {
   static const std::vector<Subcommand> all{
-      jobs_subcommand(), status_subcommand(), logs_subcommand(),
+      jobs_subcommand(), status_subcommand(), logs_subcommand(),        stacks_subcommand(),
       stop_subcommand(), agent_subcommand(),  credentials_subcommand(),
   };
   return all;
@@ -73,7 +75,7 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   }
   if (action == Action::list_options) return print(option_list_json());
   if (invocation.json && action != Action::check && !invocation.detach) {
-    reject("--json is only for --detach and for check, jobs, status and stop");
+    reject("--json is only for --detach and for check, jobs, status, stacks and stop");
   }
   const Environment environment = current_environment();
   JobSpec& spec = invocation.spec;
@@ -85,12 +87,19 @@ Outcome perform(const std::string& program, Invocation& invocation) {
   // horovod.run's caller cannot stop its job if it is killed.
   if (!invocation.call_directory.empty()) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (action != Action::dry_run) check_outer_launcher(invocation, environment);
-  if (program == "horovodrun" && !spec.torch_env) spec.torch_env = false;
+  if (program == "horovodrun" && !spec.torch_env && !spec.is_like_torchrun())
+    spec.torch_env = false;
   resolve_job(spec, environment);
   if (action == Action::dry_run) return print(dry_run_text(spec));
-  if (action == Action::run) return run_job(invocation);
+  std::optional<Detachment> detachment;
+  if (action == Action::run && invocation.detach) detachment.emplace();
   console::start();
   EventLoop& loop = *new EventLoop;  // Other threads may post to it until the process exits.
+  if (action == Action::run) {
+    const bool has_other_nodes = spec.is_per_node && spec.nodes.count.max > 1;
+    return has_other_nodes ? run_node(loop, invocation, detachment)
+                           : run_job(loop, invocation, detachment);
+  }
   if (spec.elastic.wanted()) make_static(loop, spec, environment);
   const CheckResult result = check_job(loop, spec, invocation.json);
   print(result.text);
@@ -109,8 +118,11 @@ Outcome perform(const std::string& program, Invocation& invocation) {
       const auto arguments = subcommand->parse({argv + 2, argv + argc});
       return arguments ? subcommand->run(*arguments) : print(help_text(*subcommand));
     }
-    invocation = parse_command_line({argv + 1, argv + argc});
-    return perform(std::filesystem::path(argv[0]).filename(), invocation);
+    const std::string program = std::filesystem::path(argv[0]).filename();
+    // A worker has the variables that its own launcher has acted on.
+    const bool is_worker = std::getenv(frames::kAgentVariable) != nullptr;
+    invocation = parse_command_line({argv + 1, argv + argc}, program != "horovodrun" && !is_worker);
+    return perform(program, invocation);
   });
   log_outcome(outcome);
   if (outcome.status != 0 && !invocation.call_directory.empty()) {

@@ -22,13 +22,14 @@ constexpr const char* kMpirunFix = "Leave out hvdrun, or give it the hosts and l
 constexpr OuterLauncher kOuterLaunchers[] = {
     {"HOROVOD_SIZE", "HOROVOD_RANK", "HVDRUN_AGENT", "Leave out the inner hvdrun:", "hvdrun "},
     {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_PROCID",
-     "Leave out srun, because hvdrun starts the ranks on all nodes itself:", "hvdrun "},
+     "Leave out srun, because hvdrun starts the ranks on all nodes itself (or give each copy "
+     "--nnodes and --rdzv-endpoint, as for torchrun):",
+     "hvdrun "},
     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", kMpirunFix,
      "hvdrun -H HOSTS "},
     {"PMI_SIZE", "PMI_RANK", "PMI_RANK", kMpirunFix, "hvdrun -H HOSTS "},
     {"PET_NNODES", "PET_NODE_RANK", "PET_NNODES",
-     "Use torchrun, which reads these variables and under which hvd.init() forms one job:",
-     "torchrun --no-python "},
+     "Give no -np or hosts, and the copies of hvdrun form one job by these variables:", "hvdrun "},
     {"WORLD_SIZE", "RANK", "RANK",
      "Run hvdrun only where RANK is 0, with all hosts in -H. Or leave it out, because hvd.init() "
      "joins by RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT:",
@@ -44,6 +45,8 @@ bool counts_several(const std::string& text) {
 
 void check_outer_launcher(const Invocation& invocation, const Environment& environment) {
   const JobSpec& spec = invocation.spec;
+  // torchrun's options say how the copies belong together, or that they do not.
+  if (spec.nodes.count.max > 0 || spec.nodes.standalone) return;
   std::vector<OuterLauncher> found;
   for (const OuterLauncher& outer : kOuterLaunchers) {
     if (!environment.contains(outer.marker)) continue;

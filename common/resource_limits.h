@@ -42,21 +42,27 @@ inline std::string process_limit_text() {
              "a container, service or job may have a lower one in its cgroup's pids.max)");
 }
 
-// pthread_create gives the same error for a stack that does not fit as for too many threads.
-inline std::string thread_limit_text() {
+inline size_t default_stack_size() {
   pthread_attr_t defaults;
   size_t size = 0;
   ::pthread_attr_init(&defaults);
   ::pthread_attr_getstacksize(&defaults, &size);
   ::pthread_attr_destroy(&defaults);
-  const size_t with_guard = size + (size_t{64} << 10);
-  void* stack =
-      ::mmap(nullptr, with_guard, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (stack == MAP_FAILED) {
-    return cat("its stack of ", size >> 10, " KiB does not fit: ", memory_limit_text());
-  }
-  ::munmap(stack, with_guard);
-  return process_limit_text();
+  return size;
+}
+
+// A thread needs some address space beyond its stack, and Abseil aborts if it gets none.
+inline bool has_room_for_thread() {
+  const size_t size = default_stack_size() + (size_t{1} << 20);
+  void* room = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && ::munmap(room, size) == 0;
+}
+
+// pthread_create gives the same error for a stack that does not fit as for too many threads.
+inline std::string thread_limit_text() {
+  if (has_room_for_thread()) return process_limit_text();
+  return cat("its stack of ", default_stack_size() >> 10,
+             " KiB does not fit: ", memory_limit_text());
 }
 
 // Returns the text of an errno, followed for EFBIG by the limit on the size of files.

@@ -10,7 +10,9 @@ add_library(hvd_policy STATIC
   policy/elastic/elastic_policy.cpp
   policy/elastic/host_table.cpp
   policy/elastic/recovery.cpp
-  policy/elastic/scaling.cpp)
+  policy/elastic/restart_policy.cpp
+  policy/elastic/scaling.cpp
+  policy/elastic/slot_wait.cpp)
 target_link_libraries(hvd_policy PUBLIC hvd_config)
 
 add_library(hvd_output STATIC
@@ -19,7 +21,8 @@ add_library(hvd_output STATIC
   output/line_writer.cpp
   output/log.cpp
   output/log_files.cpp
-  output/screen.cpp)
+  output/screen.cpp
+  output/worker_logs.cpp)
 target_link_libraries(hvd_output PUBLIC hvd_policy PRIVATE hvd_spdlog)
 
 add_library(hvd_history STATIC
@@ -36,6 +39,8 @@ add_library(hvd_hosts STATIC
   hosts/connector.cpp
   hosts/daemon_connector.cpp
   hosts/host_pool.cpp
+  hosts/node_connector.cpp
+  hosts/node_server.cpp
   hosts/remote_command.cpp
   hosts/requirement_check.cpp
   hosts/route_finder.cpp
@@ -45,8 +50,12 @@ target_link_libraries(hvd_hosts PUBLIC hvd_output hvd_daemon)
 
 add_library(hvd_monitor STATIC
   monitor/diagnosis.cpp
+  monitor/rank_groups.cpp
+  monitor/stack_view.cpp
   monitor/status_collector.cpp
-  monitor/status_view.cpp)
+  monitor/status_view.cpp
+  monitor/torch_calls.cpp
+  monitor/wait_graph.cpp)
 target_link_libraries(hvd_monitor PUBLIC hvd_history hvd_hosts)
 
 add_library(hvd_job STATIC
@@ -54,6 +63,7 @@ add_library(hvd_job STATIC
   job/discovery.cpp
   job/frame_sender.cpp
   job/resolve.cpp
+  job/resolve_torchrun.cpp
   job/run.cpp
   job/run_function.cpp
   job/supervisor.cpp
@@ -61,7 +71,14 @@ add_library(hvd_job STATIC
   job/worker_output.cpp)
 target_link_libraries(hvd_job PUBLIC hvd_monitor)
 
+add_library(hvd_node STATIC
+  node/command_filter.cpp
+  node/endpoint_client.cpp
+  node/node.cpp
+  node/node_proxy.cpp)
+target_link_libraries(hvd_node PUBLIC hvd_job)
+
 # The launcher spends its time waiting. This halves the time to compile it.
-foreach(part hvd_output hvd_history hvd_hosts hvd_monitor hvd_job)
+foreach(part hvd_output hvd_history hvd_hosts hvd_monitor hvd_job hvd_node)
   target_compile_options(${part} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()

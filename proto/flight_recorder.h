@@ -10,11 +10,8 @@
 
 namespace hvd::flight_recorder {
 
-// These hold the paths of the buffer and of the file to which Python appends a stack.
+// This holds the path of the buffer.
 inline constexpr const char* kBufferVariable = "HVDRUN_RING";
-inline constexpr const char* kStackVariable = "HVDRUN_STACK";
-// SIGRTMIN plus this asks for a stack. horovod/common/_stacks.py repeats the number.
-inline constexpr int kStackSignal = 9;
 
 // Returns nanoseconds on a coarse clock, which costs almost nothing to read. Many short intervals
 // still add up to the right total, because a tick falls in each in proportion to its length.

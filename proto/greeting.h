@@ -2,11 +2,14 @@
 // two versions can tell that they differ.
 #pragma once
 
+#include <string>
 #include <string_view>
+
+#include "common/text.h"
 
 namespace hvd {
 
-inline constexpr int kProtocolVersion = 6;
+inline constexpr int kProtocolVersion = 7;
 
 // The only argument of an agent whose launcher is at its standard input and output.
 inline constexpr const char* kAgentArgument = "--internal-agent";
@@ -16,5 +19,9 @@ inline constexpr const char* kCallBackArgument = "--internal-agent-call-back";
 // An agent's first line is this, then its protocol version, its release and, if it calls back, its
 // host's name, with blanks between. gRPC follows.
 inline constexpr std::string_view kGreeting = "hvdrun-agent-greets";
+
+inline std::string greeting_line(const std::string& host) {
+  return cat(kGreeting, ' ', kProtocolVersion, ' ', HVDRUN_VERSION, ' ', host, '\n');
+}
 
 }  // namespace hvd

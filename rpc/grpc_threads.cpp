@@ -41,7 +41,7 @@ extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* attribute
       reinterpret_cast<decltype(&pthread_create)>(::dlsym(RTLD_NEXT, "pthread_create"));
   const auto deadline = std::chrono::steady_clock::now() + kLimitRetryTimeout;
   for (;; std::this_thread::sleep_for(kLimitRetryInterval)) {
-    const int error = create(thread, attributes, body, argument);
+    const int error = has_room_for_thread() ? create(thread, attributes, body, argument) : EAGAIN;
     if (error != EAGAIN || !setting_up || !failure.empty()) return error;
     if (std::chrono::steady_clock::now() < deadline) continue;
     failure = "cannot start a thread: " + thread_limit_text();

@@ -8,7 +8,6 @@
 #include <grpcpp/server_posix.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 #include <deque>
 
@@ -17,6 +16,7 @@
 #include "common/resource_limits.h"
 #include "proto/control.grpc.pb.h"
 #include "rpc/grpc_threads.h"
+#include "rpc/heartbeat.h"
 
 namespace hvd {
 namespace {
@@ -115,34 +115,74 @@ class WriteQueue {
   std::deque<Message> queue_;
 };
 
-// Silence is counted in ticks, not by the clock, so that a process that was itself suspended or
-// starved does not blame its peer.
-class Heartbeat {
- public:
-  explicit Heartbeat(EventLoop& loop) : timer_(loop) {}
+// gRPC needs a call's objects until it has completed every operation on them.
+template <typename Stream>
+struct ServerCall {
+  grpc::ServerContext context;
+  Stream stream{&context};
+  pb::Empty request;
+  Callback on_open;
+  bool is_open = false;
+};
+using ControlCall = ServerCall<grpc::ServerAsyncReaderWriter<pb::Event, pb::Command>>;
+using OutputCall = ServerCall<grpc::ServerAsyncWriter<pb::Output>>;
 
-  void start(double timeout, const Callback& send_heartbeat, const Callback& on_silence) {
-    const double tick = heartbeat_period(timeout);
-    timer_.start(std::chrono::duration<double>(tick), [=, this] {
-      silence_ += tick;
-      if (silence_ >= timeout) return on_silence();
-      send_heartbeat();
-      start(timeout, send_heartbeat, on_silence);
-    });
+// A server lives as long as the process, and serves one link at a time. A request for a call cannot
+// be withdrawn, so one that a link has left open serves the next.
+class Server {
+ public:
+  Server() {
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&service_);
+    builder.SetMaxReceiveMessageSize(-1);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (!server_) fail(ErrorKind::system, "cannot start the agent's gRPC server");
   }
-  void on_message() { silence_ = 0; }
-  void stop() { timer_.cancel(); }
+
+  grpc::CompletionQueue& queue() { return *queue_; }
+
+  // Returns the two calls that the launcher will open on that socket.
+  std::pair<std::shared_ptr<ControlCall>, std::shared_ptr<OutputCall>> accept(Fd socket) {
+    if (renew(control_)) {
+      service_.RequestControl(&control_->context, &control_->stream, queue_.get(), queue_.get(),
+                              when_open(control_));
+    }
+    if (renew(output_)) {
+      service_.RequestReadOutput(&output_->context, &output_->request, &output_->stream,
+                                 queue_.get(), queue_.get(), when_open(output_));
+    }
+    set_non_blocking(socket.get());
+    grpc::AddInsecureChannelFromFd(server_.get(), socket.release());
+    return {control_, output_};
+  }
 
  private:
-  Timer timer_;
-  double silence_ = 0;
+  template <typename Call>
+  static bool renew(std::shared_ptr<Call>& call) {
+    if (call && !call->is_open) return false;
+    call = std::make_shared<Call>();
+    return true;
+  }
+
+  template <typename Call>
+  static void* when_open(const std::shared_ptr<Call>& call) {
+    return tag([call](bool) {
+      call->is_open = true;
+      if (call->on_open) call->on_open();
+    });
+  }
+
+  pb::Agent::AsyncService service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<ControlCall> control_;
+  std::shared_ptr<OutputCall> output_;
 };
 
-}  // namespace
+Server* idle_server = nullptr;  // That of the last link to close.
 
-double heartbeat_period(double timeout_seconds) {
-  return std::clamp(1.0, timeout_seconds / 30, timeout_seconds / 10);
-}
+}  // namespace
 
 struct AgentLink::State : std::enable_shared_from_this<State> {
   State(EventLoop& loop, Handlers given) : handlers(std::move(given)), heartbeat(loop) {}
@@ -262,8 +302,14 @@ void AgentLink::read_output() {
   if (!state_->closed) state_->read_output();
 }
 
-struct LauncherLink::State {
+struct LauncherLink::State : std::enable_shared_from_this<State> {
   State(EventLoop& loop, Handlers given) : handlers(std::move(given)), heartbeat(loop) {}
+
+  void* while_open(Completion completion) {
+    return tag([self = shared_from_this(), completion = std::move(completion)](bool ok) {
+      if (!self->closed) completion(ok);
+    });
+  }
 
   void fail_link() {
     heartbeat.stop();
@@ -271,7 +317,7 @@ struct LauncherLink::State {
   }
 
   void read_command() {
-    control.Read(&command, tag([this](bool ok) {
+    control->stream.Read(&command, while_open([this](bool ok) {
       if (!ok || lost) return fail_link();
       heartbeat.on_message();
       if (command.kind_case() != pb::Command::KIND_NOT_SET) handlers.on_command(command);
@@ -280,68 +326,61 @@ struct LauncherLink::State {
   }
 
   void serve(EventLoop& loop, Fd socket) {
-    grpc::ServerBuilder builder;
-    builder.RegisterService(&service);
-    builder.SetMaxReceiveMessageSize(-1);
-    queue = builder.AddCompletionQueue();
-    server = builder.BuildAndStart();
-    if (!server) fail(ErrorKind::system, "cannot start the agent's gRPC server");
-    accept_streams();
     // gRPC says nothing of a launcher that leaves before it has opened a stream.
     hang_up_watch = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
     hang_up_watch.when_hung_up([this] { fail_link(); });
-    set_non_blocking(socket.get());
-    grpc::AddInsecureChannelFromFd(server.get(), socket.release());
-  }
-
-  void accept_streams() {
-    service.RequestControl(&control_context, &control, queue.get(), queue.get(), tag([this](bool) {
+    std::tie(control, output) = server->accept(std::move(socket));
+    control->on_open = [this] {
       const auto write = [this](const pb::Event& event, Completion done) {
-        control.Write(event, tag(std::move(done)));
+        control->stream.Write(event, while_open(std::move(done)));
       };
       events.open(write, [] {});
       read_command();
-    }));
-    const auto write = [this](const pb::Output& output, Completion done) {
-      output_stream.Write(output, tag(std::move(done)));
     };
-    service.RequestReadOutput(
-        &output_context, &request, &output_stream, queue.get(), queue.get(),
-        tag([=, this](bool) { outputs.open(write, handlers.on_output_sent); }));
+    output->on_open = [this] {
+      const auto write = [this](const pb::Output& piece, Completion done) {
+        output->stream.Write(piece, while_open(std::move(done)));
+      };
+      outputs.open(write, handlers.on_output_sent);
+    };
   }
 
   Handlers handlers;
   Heartbeat heartbeat;
+  Server* server = nullptr;
   Watched hang_up_watch;
-  pb::Agent::AsyncService service;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue;
-  std::unique_ptr<grpc::Server> server;
-  grpc::ServerContext control_context;
-  grpc::ServerContext output_context;
-  grpc::ServerAsyncReaderWriter<pb::Event, pb::Command> control{&control_context};
-  grpc::ServerAsyncWriter<pb::Output> output_stream{&output_context};
+  std::shared_ptr<ControlCall> control;
+  std::shared_ptr<OutputCall> output;
   WriteQueue<pb::Event> events;
   WriteQueue<pb::Output> outputs;
   pb::Command command;
-  pb::Empty request;
   bool lost = false;
+  bool closed = false;
 };
 
-LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers) {
-  try {
+LauncherLink::LauncherLink(EventLoop& loop, Fd socket, Handlers handlers)
+    : state_(std::make_shared<State>(loop, std::move(handlers))) {
+  Server*& server = state_->server = std::exchange(idle_server, nullptr);
+  if (server == nullptr) {
     with_grpc_threads([&] {
-      state_ = std::make_unique<State>(loop, std::move(handlers));
+      server = new Server;
       state_->serve(loop, std::move(socket));
     });
-    start_completion_thread(*state_->queue, loop);
-  } catch (const LimitReached&) {
-    std::ignore = state_.release();  // The server's destructor would wait for the missing threads.
-    throw;
+    start_completion_thread(server->queue(), loop);
+  } else {
+    state_->serve(loop, std::move(socket));
   }
   set_timeout(60);  // This timeout holds until the launcher sends its own.
 }
 
-LauncherLink::~LauncherLink() = default;
+LauncherLink::~LauncherLink() {
+  state_->closed = true;
+  state_->heartbeat.stop();
+  state_->control->on_open = state_->output->on_open = nullptr;
+  ::shutdown(state_->hang_up_watch.get(), SHUT_RDWR);
+  state_->hang_up_watch.close();
+  idle_server = state_->server;
+}
 
 void LauncherLink::set_timeout(double seconds) {
   const auto send_heartbeat = [this] {

@@ -12,9 +12,6 @@
 
 namespace hvd {
 
-// Returns the seconds between heartbeats. A long timeout saves a large job most of them.
-double heartbeat_period(double timeout_seconds);
-
 // A serialised command, of which any number of links send one and the same copy.
 using SharedCommand = std::shared_ptr<const std::string>;
 
@@ -43,7 +40,7 @@ class AgentLink {
   std::shared_ptr<State> state_;
 };
 
-// The agent's link to its launcher. It must live until the process exits.
+// The agent's link to its launcher.
 class LauncherLink {
  public:
   struct Handlers {
@@ -54,6 +51,7 @@ class LauncherLink {
   };
 
   LauncherLink(EventLoop& loop, Fd socket, Handlers handlers);
+  // Closes the connection. No handler runs afterwards.
   ~LauncherLink();
 
   void set_timeout(double seconds);
@@ -64,7 +62,7 @@ class LauncherLink {
 
  private:
   struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace hvd

@@ -1,6 +1,5 @@
 #include "rpc/reverse_connection.h"
 
-#include <cstring>
 #include <future>
 #include <optional>
 #include <utility>
@@ -12,39 +11,6 @@
 #include "rpc/tls.h"
 
 namespace hvd {
-namespace {
-
-int secret_slot() {
-  static const int index = SSL_CTX_get_ex_new_index(0, nullptr, nullptr, nullptr, nullptr);
-  return index;
-}
-
-unsigned copy_secret(SSL* ssl, unsigned char* out, unsigned capacity) {
-  const auto* secret =
-      static_cast<std::string*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), secret_slot()));
-  return static_cast<unsigned>(secret->copy(reinterpret_cast<char*>(out), capacity));
-}
-
-// Neither end has a certificate or trusts one, so a handshake succeeds only with the secret.
-TlsContext make_psk_context(const std::string& secret) {
-  const auto owner =
-      std::make_shared<std::pair<std::string, TlsContext>>(secret, make_tls_context());
-  SSL_CTX* context = owner->second.get();
-  SSL_CTX_set_ex_data(context, secret_slot(), &owner->first);
-  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
-  SSL_CTX_set_psk_server_callback(context,
-                                  [](SSL* ssl, const char*, unsigned char* out, unsigned capacity) {
-                                    return copy_secret(ssl, out, capacity);
-                                  });
-  SSL_CTX_set_psk_client_callback(context, [](SSL* ssl, const char*, char* identity, unsigned,
-                                              unsigned char* out, unsigned capacity) {
-    std::memcpy(identity, "job", sizeof "job");
-    return copy_secret(ssl, out, capacity);
-  });
-  return {owner, context};
-}
-
-}  // namespace
 
 struct ReverseListener::State {
   State(Fd socket, std::function<void(Fd)> on_accept)

@@ -18,6 +18,8 @@ using TlsContext = std::shared_ptr<SSL_CTX>;
 
 // The context allows only TLS 1.3 and no resumption, so every connection authenticates afresh.
 TlsContext make_tls_context();
+// Neither end has a certificate or trusts one, so a handshake succeeds only with the secret.
+TlsContext make_psk_context(const std::string& secret);
 
 struct TlsFailure {
   std::string text;

@@ -6,11 +6,11 @@ import re
 from support import ROOT
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
-WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h"]
+WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h", "proto/python_state.h"]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
 CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]
-LAUNCHER = ["policy", "output", "history", "hosts", "monitor", "job"]
+LAUNCHER = ["policy", "output", "history", "hosts", "monitor", "job", "node"]
 
 
 def layers(parent, names, below_all):

@@ -8,6 +8,7 @@
 #include "config/job/host_options.h"
 #include "config/job/job_file.h"
 #include "config/job/settings.h"
+#include "config/job/torchrun_options.h"
 #include "config/options/value_types.h"
 
 namespace hvd {
@@ -148,12 +149,6 @@ OptionValue chooses(Invocation& in, Action action) {
   return action_value("", [&in, action](Text) { in.action = action; });
 }
 
-OptionValue gives_notice(Invocation& in, const char* placeholder, const char* notice) {
-  return action_value(placeholder, [&in, notice, quotes = *placeholder != 0](Text text) {
-    in.notices.push_back(quotes ? cat(notice, ' ', text) : notice);
-  });
-}
-
 // format_job_file() leaves such a key out, because other keys then hold its value.
 OptionValue unformatted(OptionValue value) {
   value.format = nullptr;
@@ -251,17 +246,21 @@ Options environment_group(Invocation& in) {
     {{"--expect"}, "software.expect", path_value(software.expect, "FILE"),
      "Refuse to start where packages differ from this conda or pip file", "", {.details = see_software}},
     {{"--torch-env"}, "torch_env", switch_value(spec.torch_env),
-     "Set torchrun's variables, such as `RANK`", "on, except for elastic jobs, `horovodrun` and `horovod.run`",
+     "Set torchrun's variables, such as `RANK`", "on, except for `horovodrun` and `horovod.run`",
      {.negations = {"--no-torch-env"},
-      .details = "DDP, Accelerate and Transformers scripts form one job by [them](#the-workers-variables)."}},
+      .details = "DDP, Accelerate and Transformers scripts form one job by [them](#the-workers-variables). "
+                 "With this flag an elastic job is [restarted at each new size](torchrun.md#nodes-that-come-and-go)."}},
+    {{}, "inject", switch_value(spec.inject),
+     "Load nothing into Python workers (in a file: `false`)", "",
+     {.negations = {"--no-inject"}, .details = "See [what is loaded](stalls.md#what-is-loaded-into-a-worker)."}},
   };
 }
 
 Options connection_group(JobSpec& spec) {
   JobSpec::Connect& connect = spec.connect;
   return {
-    {{"--via"}, "connect.via", scalar_value(connect.via, "WAY", "ssh, agent, srun or command", "via", parse_via),
-     "`ssh`, `agent`, `srun` or `command`", "`srun` in a Slurm job, else `ssh`", {.details = "See [Slurm](slurm.md) and [standing agents](agents.md)."}},
+    {{"--via"}, "connect.via", scalar_value(connect.via, "WAY", "a way to reach hosts", "enum " + join(via_names(), " "), parse_via),
+     cat("One of `", join(via_names(), "`, `"), '`'), "`srun` in a Slurm job, else `ssh`", {.details = "See [Slurm](slurm.md) and [standing agents](agents.md)."}},
     {{"-p", "--ssh-port"}, "connect.port", port_value(connect.port),
      "The port of ssh, for hosts without their own", "", {.horovod = true}},
     {{"-i", "--ssh-identity-file"}, "connect.identity_file", path_value(connect.identity_file, "FILE"),
@@ -374,13 +373,13 @@ Options horovodrun_group(Invocation& in) {
   const Option::Traits controller{.horovod = true, .exclusive_group = "controller"};
   return {
     {{"--gloo"}, "", nothing, "The built-in controller, which is always used", "", controller},
-    {{"--mpi"}, "", gives_notice(in, "", "--mpi: hvdrun starts the job itself, without mpirun"),
+    {{"--mpi"}, "", notice_value(in.notices, "", "--mpi: hvdrun starts the job itself, without mpirun"),
      "Accepted, with a notice that hvdrun starts the job itself", "", controller},
-    {{"--jsrun"}, "", gives_notice(in, "", "--jsrun: hvdrun starts the job itself, without jsrun"),
+    {{"--jsrun"}, "", notice_value(in.notices, "", "--jsrun: hvdrun starts the job itself, without jsrun"),
      "Accepted, with a notice that hvdrun starts the job itself", "", controller},
     {{"--mpi-args"}, "", mpi_arguments_value(in),
      "Its `-x` and `-genv` set variables, and the rest is named as ignored", "", {.horovod = true}},
-    {{"--binding-args"}, "", gives_notice(in, "TEXT", "ignored --binding-args"),
+    {{"--binding-args"}, "", notice_value(in.notices, "TEXT", "ignored --binding-args"),
      "Accepted, and named as ignored", "", {.horovod = true}},
     {{"--tcp"}, "", nothing.then([&in] { in.spec.env["NCCL_IB_DISABLE"] = "1"; }),
      "Set `NCCL_IB_DISABLE=1`", "", {.horovod = true}},
@@ -404,6 +403,7 @@ Options job_options(Invocation& invocation) {
   add("Information", information_group(invocation));
   add(kSettingsGroup, settings_group(invocation));
   add("For horovodrun's command lines", horovodrun_group(invocation));
+  add("For torchrun's command lines", torchrun_options(invocation));
   return all;
 }
 

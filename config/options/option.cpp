@@ -64,6 +64,14 @@ OptionValue path_value(std::string& field, const char* placeholder,
   });
 }
 
+OptionValue notice_value(std::vector<std::string>& notices, const char* placeholder,
+                         std::string notice) {
+  return action_value(placeholder, [&notices, notice = std::move(notice),
+                                    quotes = *placeholder != 0](const std::string& text) {
+    notices.push_back(quotes ? cat(notice, ' ', text) : notice);
+  });
+}
+
 OptionValue version_value() {
   return {"", "version", [](const OptionInput&) {}, [] { return "1"; }, true};
 }

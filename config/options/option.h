@@ -39,8 +39,9 @@ struct Option {
 
   // What only some options have.
   struct Traits {
-    bool horovod = false;  // It is horovodrun's, so its abbreviations win over other options'.
-    bool hidden = false;   // It is left out of the help, and cannot be abbreviated.
+    bool horovod = false;   // It is horovodrun's, so its abbreviations win over other options'.
+    bool torchrun = false;  // It is torchrun's, so it may have underscores, and abbreviations lose.
+    bool hidden = false;    // It is left out of the help, and cannot be abbreviated.
     Priority priority = Priority::flag;
     std::vector<std::string> negations;  // These flags set a switch to false.
     std::string exclusive_group;         // At most one option of a group may be given.

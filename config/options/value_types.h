@@ -87,6 +87,9 @@ OptionValue text_value(std::string& field, const char* placeholder);
 OptionValue path_value(std::string& field, const char* placeholder,
                        std::string (*resolve)(const std::string&,
                                               const std::string&) = resolve_path);
+// An option that does nothing but add that notice, and its own text if it has any.
+OptionValue notice_value(std::vector<std::string>& notices, const char* placeholder,
+                         std::string notice);
 // The key `version`, which read_versioned_file() has checked.
 OptionValue version_value();
 // An option with no field of its own, whose text goes to `use`.

@@ -11,9 +11,6 @@
 namespace hvd {
 namespace {
 
-const std::map<std::string, Via> kVias{
-    {"ssh", Via::ssh}, {"srun", Via::srun}, {"command", Via::command}, {"agent", Via::agent}};
-
 // The shell's $PWD keeps the symbolic links, which are more often the same on every host.
 std::filesystem::path current_directory() {
   const char* logical = std::getenv("PWD");
@@ -123,15 +120,24 @@ std::vector<std::string> parse_interfaces(const std::string& text) {
   return items;
 }
 
+std::vector<std::string> via_names() {
+  std::vector<std::string> names;
+  names.reserve(kViaNames.size());
+  for (const auto& [name, via] : kViaNames) names.emplace_back(name);
+  return names;
+}
+
 Via parse_via(const std::string& text) {
-  const auto found = kVias.find(text);
-  if (found == kVias.end()) reject("expected ssh, agent, srun or command, not ", in_quotes(text));
-  return found->second;
+  for (const auto& [name, via] : kViaNames) {
+    if (name == text) return via;
+  }
+  reject("expected one of ", join(via_names()), ", not ", in_quotes(text));
 }
 
 std::string format_value(Via via) {
-  const auto found = std::ranges::find(kVias, via, [](const auto& entry) { return entry.second; });
-  return found == kVias.end() ? "" : found->first;
+  const auto* found =
+      std::ranges::find(kViaNames, via, [](const auto& entry) { return entry.second; });
+  return found == kViaNames.end() ? "" : found->first;
 }
 
 std::string format_value(PortRange range) {

@@ -42,6 +42,7 @@ PortRange parse_port_range(const std::string& text);
 std::vector<int> parse_ranks(const std::string& text);
 // Takes interface names, addresses and CIDRs, with commas between.
 std::vector<std::string> parse_interfaces(const std::string& text);
+std::vector<std::string> via_names();
 Via parse_via(const std::string& text);
 void check_variable_name(const std::string& name);
 void check_gpu_name(const std::string& name);

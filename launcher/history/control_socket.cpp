@@ -10,7 +10,7 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kMaxRequestBytes = 256;
+constexpr size_t kMaxRequestBytes = size_t{256} << 10;
 
 std::string socket_name(const std::string& id) {
   return "hvdrun-job-" + id;

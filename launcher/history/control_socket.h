@@ -1,4 +1,4 @@
-// How `hvdrun status` and `hvdrun stop` reach a job's launcher, on its machine and as its user.
+// How `hvdrun status`, `stacks` and `stop` reach a job's launcher, on its machine and as its user.
 // A request is one line, and its answer is text that ends with a zero byte. The launcher makes the
 // text, so the two ends need not be of the same version.
 #pragma once
@@ -16,6 +16,11 @@ namespace hvd {
 namespace request {
 inline constexpr std::string_view kStatus = "status";
 inline constexpr std::string_view kStatusJson = "status json";
+// A blank and a list of ranks may follow these two. An answer that starts with kRefusal is an
+// error.
+inline constexpr std::string_view kStacks = "stacks";
+inline constexpr std::string_view kStacksJson = "stacks-json";
+inline constexpr std::string_view kRefusal = "error: ";
 inline constexpr std::string_view kStop = "stop";
 inline constexpr std::string_view kKill = "kill";
 }  // namespace request

@@ -8,11 +8,12 @@
 
 namespace hvd {
 
-extern const ConnectorType kDaemonConnector, kCommandConnector, kSrunConnector, kSshConnector;
+extern const ConnectorType kDaemonConnector, kCommandConnector, kSrunConnector, kSshConnector,
+    kNodeConnector;
 
 // A job that names none gets the first that detects it.
-constexpr const ConnectorType* kConnectorTypes[] = {&kDaemonConnector, &kCommandConnector,
-                                                    &kSrunConnector, &kSshConnector};
+constexpr const ConnectorType* kConnectorTypes[] = {
+    &kDaemonConnector, &kCommandConnector, &kSrunConnector, &kSshConnector, &kNodeConnector};
 
 void choose_connector(JobSpec& spec, const Environment& environment) {
   for (const ConnectorType* type : kConnectorTypes) {
@@ -72,6 +73,11 @@ bool is_own_name(const Host& host) {
   return host.user.empty() && host.port == 0 &&
          (host.name == "localhost" || host.name == host_name() ||
           (node != nullptr && host.name == node));
+}
+
+bool is_own_address(const IpAddress& address) {
+  return address.is_loopback() ||
+         std::ranges::count(interface_addresses(), address, &InterfaceAddress::address) > 0;
 }
 
 }  // namespace hvd

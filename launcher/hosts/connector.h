@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "common/address.h"
 #include "common/callback_scope.h"
 #include "config/job_spec.h"
 #include "launcher/hosts/agent_starter.h"
@@ -17,10 +18,11 @@ namespace hvd {
 namespace pb {
 class Prepare;
 }
+class NodeServer;
 
 struct AgentSocket {
   Fd socket;
-  bool local = false;  // The agent is the launcher's own child, and so has its variables already.
+  bool local = false;  // The agent is on the launcher's machine, and needs none of its variables.
   // Why a host that was connected only to be checked would refuse the job itself.
   std::optional<HostError> launch_error;
 };
@@ -33,6 +35,7 @@ class Connector {
     const JobSpec& spec;
     int host = 0;  // The one host to connect, if the type has a connector for each.
     bool check_only = false;
+    NodeServer* nodes = nullptr;
     // Each host gets one of these calls within the start timeout, and never from the constructor.
     std::function<void(int host, AgentSocket)> on_connected;
     std::function<void(int host, const HostError&)> on_failed;
@@ -106,5 +109,6 @@ const ConnectorType& connector_type(Via via);
 
 // Whether the name is plainly this machine's, without asking a resolver.
 bool is_own_name(const Host& host);
+bool is_own_address(const IpAddress& address);
 
 }  // namespace hvd

@@ -7,6 +7,7 @@
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/text.h"
+#include "launcher/hosts/waiting.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/outcome.h"
 #include "launcher/policy/placement.h"
@@ -24,12 +25,10 @@ constexpr seconds kPrepareTimeout{300};
 constexpr std::chrono::milliseconds kOtherFailuresWait{300};
 constexpr seconds kCloseTimeout{3};
 
-void run_at_most(EventLoop& loop, std::chrono::milliseconds limit,
-                 const std::function<bool()>& done) {
-  bool expired = false;
-  Timer timer(loop);
-  timer.start(limit, [&expired] { expired = true; });
-  loop.run_until([&] { return expired || done(); });
+pb::Prepare::Interpreter interpreter_of(const JobSpec& spec) {
+  if (spec.torchrun.module) return pb::Prepare::MODULE;
+  if (spec.torchrun.no_python) return pb::Prepare::NONE;
+  return spec.is_like_torchrun() ? pb::Prepare::SCRIPT : pb::Prepare::UNLESS_COMMAND;
 }
 
 }  // namespace
@@ -77,6 +76,7 @@ void HostPool::begin_login(int host) {
        .spec = group.spec,
        .host = host - first,
        .check_only = group.extras.inspect(),
+       .nodes = nodes_,
        .on_connected = [this, first](
                            int index,
                            AgentSocket agent) { on_connected(first + index, std::move(agent)); },
@@ -142,6 +142,9 @@ pb::Command HostPool::prepare_command(int host) const {
   pb::Command command;
   pb::Prepare& prepare = *command.mutable_prepare() = group.extras;
   prepare.mutable_command()->Assign(spec.command.begin(), spec.command.end());
+  prepare.set_interpreter(interpreter_of(spec));
+  prepare.set_inject(spec.inject);
+  prepare.set_virtual_local_rank(spec.torchrun.virtual_local_rank);
   prepare.set_directory(spec.workdir);
   prepare.set_directory_required(spec.workdir_required);
   add_variables(job_variables(spec, address(host)), *prepare.mutable_explicit_());
@@ -231,13 +234,7 @@ void HostPool::set_pending(int host, bool pending) {
 }
 
 void HostPool::wait(bool until_failure) {
-  Timer reminder(loop_);
-  // The reminders come after 3 s, 12 s, 48 s and so on.
-  const std::function<void(seconds)> remind = [&](seconds waited) {
-    show_pending();
-    reminder.start(waited * 3, [&remind, waited] { remind(waited * 4); });
-  };
-  reminder.start(seconds(3), [&remind] { remind(seconds(3)); });
+  Reminder reminder(loop_, [this] { show_pending(); });
   loop_.run_until([&] { return pending_ == 0 || (until_failure && first_status_ != 0); });
 }
 

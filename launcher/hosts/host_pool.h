@@ -29,7 +29,9 @@ class HostPool {
     virtual void on_lost(int host, const HostError& error) = 0;
   };
 
-  explicit HostPool(EventLoop& loop) : loop_(loop), next_login_(loop) {}
+  // Only Via::node needs `nodes`.
+  explicit HostPool(EventLoop& loop, NodeServer* nodes = nullptr)
+      : loop_(loop), nodes_(nodes), next_login_(loop) {}
 
   // Connects and prepares the hosts of `spec`, which get the numbers from `first` on and replace
   // any hosts that had those. `extras` holds what is wanted beyond the job's own needs.
@@ -62,6 +64,8 @@ class HostPool {
   void send(int host, const pb::Command& command, const SharedCommand& shared = nullptr);
   void read_output(int host);
   void hang_up(int host);
+  // Treats the host as lost.
+  void fail(int host, const HostError& error);
   // Hangs up on all hosts, and gives the connectors' processes a moment to end.
   void close();
 
@@ -98,7 +102,6 @@ class HostPool {
   [[nodiscard]] pb::Command prepare_command(int host) const;
   void on_event(int host, const pb::Event& event);
   void on_link_lost(int host, const std::string& why);
-  void fail(int host, const HostError& error);
   void add_error(int host, HostError error, int status);
   void set_pending(int host, bool pending);
   void wait(bool until_failure);
@@ -107,6 +110,7 @@ class HostPool {
   [[nodiscard]] std::vector<std::string> describe_errors(int first, int count, bool fatal) const;
 
   EventLoop& loop_;
+  NodeServer* nodes_;
   std::deque<Entry> hosts_;
   Listener* listener_ = nullptr;
   std::deque<int> waiting_logins_;  // The first host of each connector that is still to be made.

@@ -63,6 +63,16 @@ bool user_has_chosen(const JobSpec& spec) {
   return spec.env.contains(kNcclInterfaces) || current_environment().contains(kNcclInterfaces);
 }
 
+// An address that other hosts were seen to reach beats the endpoint's name, which they may spell
+// otherwise, and which may lead to only one of the node's ports.
+std::string master_address(const JobSpec& spec, const Addresses& reached, const std::string& host) {
+  const JobSpec::Nodes& nodes = spec.nodes;
+  if (!nodes.local_address.empty()) return nodes.local_address;
+  if (spec.connect.via == Via::node) return reached.empty() ? nodes.endpoint.host : reached[0].ip();
+  if (!nodes.master_address.empty()) return nodes.master_address;
+  return reached.empty() ? host : reached[0].ip();
+}
+
 // NCCL takes each name as a prefix, unless the list starts with "=".
 std::string nccl_list(const Addresses& addresses, const pb::Prepared& report) {
   std::vector<std::string> names;
@@ -115,8 +125,8 @@ void RouteFinder::begin_round() {
   if (round_ || waiting_.empty()) return;
   std::set<int> new_hosts = std::exchange(waiting_, {});
   const bool local = std::ranges::all_of(ring_, [this](int host) { return pool_.is_local(host); });
-  const bool may_grow = spec_.elastic.wanted() && (!spec_.elastic.discovery_script.empty() ||
-                                                   ring_.size() < spec_.hosts.size());
+  const bool may_grow = spec_.resizes_in_place() && (!spec_.elastic.discovery_script.empty() ||
+                                                     ring_.size() < spec_.hosts.size());
   if (!may_grow && (local || ring_.size() == 1)) {
     for (const int host : new_hosts) set_addresses(host, loopback());
   } else if (local) {
@@ -211,8 +221,10 @@ std::map<int, Addresses> RouteFinder::reached_addresses(const Round& round) {
 void RouteFinder::set_addresses(int host, Addresses addresses) {
   const pb::Prepared& report = pool_.report(host);
   if (spec_.sets_torch_env() && master_.empty()) {
-    master_["MASTER_ADDR"] = addresses.empty() ? pool_.address(host).name : addresses[0].ip();
-    master_["MASTER_PORT"] = cat(report.free_port());
+    master_["MASTER_ADDR"] = master_address(spec_, addresses, pool_.address(host).name);
+    // The launcher of several nodes listens on --master-port itself.
+    const int port = spec_.connect.via == Via::node ? 0 : spec_.nodes.master_port;
+    master_["MASTER_PORT"] = cat(port != 0 ? port : report.free_port());
   }
   Environment& variables = variables_[host] = master_;
   if (spec_.sets_torch_env() && !addresses.empty()) {

@@ -16,14 +16,6 @@
 namespace hvd {
 namespace {
 
-bool resolves_to_us(const std::string& name) {
-  const auto ours = interface_addresses();
-  return std::ranges::any_of(resolve_host(name), [&](const IpAddress& address) {
-    return address.is_loopback() ||
-           std::ranges::count(ours, address, &InterfaceAddress::address) > 0;
-  });
-}
-
 class SshConnector : public Connector {
  public:
   explicit SshConnector(Request request) : Connector(std::move(request)), host_(request_.host) {
@@ -46,8 +38,9 @@ class SshConnector : public Connector {
     if (spec_.connect.via == Via::command || !host.user.empty() || host.port != 0) {
       return start(false);
     }
-    scope_.in_background([name = host.name] { return resolves_to_us(name); },
-                         [this](bool local) { start(local); });
+    scope_.in_background(
+        [name = host.name] { return std::ranges::any_of(resolve_host(name), is_own_address); },
+        [this](bool local) { start(local); });
   }
 
   void start(bool local) {

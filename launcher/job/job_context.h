@@ -11,12 +11,17 @@
 
 namespace hvd {
 
+class NodeServer;
+
 struct JobContext {
   EventLoop& loop;
   const JobSpec& spec;
   JobRecorder& recorder;
   Input& input;
   WorkerOutput& output;
+  NodeServer* nodes = nullptr;  // Set if each node has its own hvdrun.
+  int restart_count = 0;        // The earlier attempts that have failed. A new size is no failure.
+  int expected_slots = 0;       // The size that the last attempt was ended to grow to.
   std::string function_directory;  // Set if the workers serve horovod.run: run_function.h.
   // This runs just before the first workers of an attempt start.
   std::function<void(const Placement&)> on_start;

@@ -6,6 +6,7 @@
 #include "config/hosts/allocation.h"
 #include "config/text/values.h"
 #include "launcher/hosts/connector.h"
+#include "launcher/job/resolve_torchrun.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/placement.h"
 #include "launcher/policy/worker_environment.h"
@@ -46,9 +47,6 @@ void resolve_elastic(JobSpec& spec) {
     reject("--max-np ", *elastic.max_np, " is less than the ", counted(*spec.np, "slot"),
            " that the job needs to start; raise it, or lower -np and --min-np");
   }
-  if (spec.sets_torch_env()) {
-    reject("--torch-env describes ranks that never change, so an elastic job cannot use it");
-  }
 }
 
 // Each rank gets its own values of torchrun's variables, which would silently replace the user's.
@@ -68,6 +66,7 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
     reject("conda would take the environment's name ", in_quotes(spec.software.conda),
            " for an option; give its path instead");
   }
+  resolve_torchrun(spec, environment);
   if (spec.elastic.wanted()) resolve_elastic(spec);
   if (spec.sets_torch_env()) check_torch_variables(spec);
   if (!spec.elastic.discovery_script.empty()) {

@@ -1,12 +1,25 @@
 // Launches a job and sees it to its end.
 #pragma once
 
+#include <functional>
+#include <optional>
+
+#include "common/event_loop.h"
 #include "config/job/invocation.h"
+#include "launcher/job/detach.h"
 #include "launcher/policy/outcome.h"
 
 namespace hvd {
 
-// The job must be resolved. With --detach this forks, and returns only in the background process.
-Outcome run_job(const Invocation& invocation);
+// The job must be resolved. If each of its nodes has its own hvdrun, `endpoint` listens for the
+// others.
+Outcome run_job(EventLoop& loop, const Invocation& invocation,
+                std::optional<Detachment>& detachment, Fd endpoint = Fd());
+
+// Hands over the signals that ask hvdrun to stop, but for those that were ignored at its start.
+void on_stop_signals(EventLoop& loop, const std::function<void(int signal)>& handler);
+
+// Returns what --detach prints.
+std::string detached_text(const Invocation& invocation, const std::string& job_id);
 
 }  // namespace hvd

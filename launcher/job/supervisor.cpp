@@ -1,15 +1,16 @@
 #include "launcher/job/supervisor.h"
 
+#include <numeric>
 #include <random>
 
 #include "agent/agent.h"
 #include "common/random.h"
 #include "common/strings.h"
 #include "common/text.h"
+#include "config/text/values.h"
 #include "launcher/job/resolve.h"
 #include "launcher/output/log.h"
-#include "launcher/policy/elastic/elastic_policy.h"
-#include "launcher/policy/static_policy.h"
+#include "launcher/policy/elastic/restart_policy.h"
 #include "launcher/policy/worker_environment.h"
 
 namespace hvd {
@@ -18,6 +19,7 @@ namespace {
 // A tick looks at every worker and host. A pause in proportion to them keeps the ticks a small
 // share of the launcher's time, however many events come.
 constexpr Seconds kPausePerEntry{20e-6};
+constexpr const char* kImplausible = "it speaks of a worker that is not its own";
 
 Seconds now() {
   return std::chrono::steady_clock::now().time_since_epoch();
@@ -51,7 +53,7 @@ Supervisor::Supervisor(JobContext context)
     : context_(std::move(context)),
       spec_(context_.spec),
       requirements_(spec_),
-      pool_(context_.loop),
+      pool_(context_.loop, context_.nodes),
       routes_(context_.loop, spec_, pool_,
               {.on_found = [this](int host) { workers_.start_waiting(host); },
                .warn = [this](const std::string& text) { warn(text); }}),
@@ -100,8 +102,13 @@ void Supervisor::prepare_elastic() {
   extras_.set_listen(!script.empty() || spec_.hosts.size() > 1);
   without_hosts_ = spec_;
   without_hosts_.hosts = std::vector<Host>();
-  policy_ = std::make_unique<ElasticPolicy>(elastic_options(spec_),
-                                            static_cast<PolicyEffects&>(*this), now());
+  PolicyEffects& effects = *this;
+  if (spec_.resizes_in_place()) {
+    policy_ = std::make_unique<ElasticPolicy>(elastic_options(spec_), effects, now());
+  } else {
+    policy_ = std::make_unique<RestartPolicy>(elastic_options(spec_), effects, now(),
+                                              context_.expected_slots);
+  }
   const auto list = [this](std::vector<Host> hosts) {
     for (Host& host : hosts) host.slots = host.slots ? host.slots : spec_.slots_per_host;
     policy_->hosts_listed(hosts);
@@ -134,6 +141,16 @@ void Supervisor::interrupt(int signal, const std::string& report) {
   tick_at(paused_until_ = now());
 }
 
+void Supervisor::end_attempt(Outcome cause) {
+  policy_->end_attempt(std::move(cause), now());
+  tick_soon();
+}
+
+bool Supervisor::has_workers_on(int host) const {
+  return std::ranges::any_of(policy_->workers(),
+                             [&](const auto& entry) { return entry.second.host == host; });
+}
+
 void Supervisor::kill() {
   policy_->kill(now());
   tick_at(paused_until_ = now());
@@ -145,6 +162,23 @@ void Supervisor::stop_waiting_soon() {
 
 void Supervisor::request_status(StatusCollector::StatusCallback callback) {
   collector_ ? collector_->request_status(std::move(callback)) : callback(std::nullopt);
+}
+
+void Supervisor::request_stacks(std::vector<int> ranks, bool as_json,
+                                StatusCollector::TextCallback callback) {
+  if (!collector_) return callback(std::nullopt);
+  const std::vector<int>& all = workers_.by_rank();
+  if (ranks.empty()) {
+    ranks.resize(all.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  std::vector<int> ids;
+  for (const size_t rank : ranks) {
+    if (rank >= all.size())
+      reject("--rank: the job has ", counted(std::ssize(all), "rank"), ", so no rank ", rank);
+    ids.push_back(all[rank]);
+  }
+  collector_->request_stacks(ranks, ids, as_json, std::move(callback));
 }
 
 void Supervisor::tick() {
@@ -165,11 +199,23 @@ void Supervisor::tick_soon() {
 }
 
 void Supervisor::on_event(int host, const pb::Event& event) {
+  if (!workers_.is_plausible(host, event)) return pool_.fail(host, {kImplausible});
   if (collector_) collector_->on_host_event(host);
   sender_.on_event(host, event);
+  if (event.has_exited())
+    policy_->raised(event.exited().worker(), event.exited().error(), event.exited().lost_peer());
   workers_.on_event(event);
   if (event.has_rendezvous()) on_rendezvous(event.rendezvous());
-  if (event.has_sample_reply()) on_samples(host, event.sample_reply());
+  if (event.has_sample_reply() && collector_) on_samples(host, event.sample_reply());
+  if (event.has_stalled() && collector_) on_stall(event.stalled().fatal());
+  if (event.has_needs_restarts() && spec_.resizes_in_place()) {
+    needs_restarts_ = true;
+    end_attempt({.status = kLauncherStatus,
+                 .report =
+                     "the script uses torch.distributed, which cannot change its ranks while it "
+                     "runs (--torch-env says so at the start)",
+                 .resize = true});
+  }
   if (event.has_signalled()) {
     event.signalled() == kDrainSignal ? policy_->host_draining(host, now())
                                       : policy_->agent_signalled(host, event.signalled(), now());
@@ -211,6 +257,18 @@ void Supervisor::on_rendezvous(const pb::Rendezvous& step) {
   if (step.has_fatal()) policy_->fatal(id, step.fatal(), now());
 }
 
+// No runtime of ours is in these workers to fail their operations, so the launcher ends them.
+void Supervisor::on_stall(bool is_fatal) {
+  if (!is_fatal) return collector_->stalled();
+  collector_->stalled([this](const std::string& report) {
+    std::vector<std::string> lines = split(report, '\n');
+    lines.resize(lines.size() > 1 && lines[1].starts_with(' ') ? 2 : 1);
+    end_attempt({.status = 1,
+                 .report = "the job has stalled for the shutdown time: " +
+                           join(split_words(join(lines, " ")), " ")});
+  });
+}
+
 // Agents know workers by id, and the collector knows them by rank.
 void Supervisor::on_samples(int host, const pb::SampleReply& answer) {
   pb::SampleReply by_rank;
@@ -223,7 +281,10 @@ void Supervisor::on_samples(int host, const pb::SampleReply& answer) {
 }
 
 void Supervisor::on_output(int host, const pb::Output& output) {
-  if (output.kind() != pb::Output::END) return workers_.on_output(host, output);
+  if (output.kind() != pb::Output::END) {
+    return workers_.runs_on(output.worker(), host) ? workers_.on_output(host, output)
+                                                   : pool_.fail(host, {kImplausible});
+  }
   pool_.hang_up(host);
   close_host(host, false);
   policy_->host_released(host, now());
@@ -285,7 +346,7 @@ void Supervisor::assign(const Generation& generation) {
                                 .interfaces = spec_.network.interfaces,
                                 .first_port = spec_.network.ports.first,
                                 .last_port = spec_.network.ports.last,
-                                .elastic = spec_.elastic.wanted(),
+                                .elastic = spec_.resizes_in_place(),
                                 .synchronise = generation.synchronise,
                                 .commit = generation.commit};
   // Ranks hear only of the hosts that have a rank.

@@ -28,6 +28,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
 
   // These are those of the Policy.
   void interrupt(int signal, const std::string& report);
+  void end_attempt(Outcome cause);
   void kill();
   void forward(int signal) { policy_->forward(signal); }
   [[nodiscard]] bool over() const { return policy_->over(); }
@@ -35,6 +36,11 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   // A user who has asked the job to stop should not have to wait for a reader that has stalled.
   void stop_waiting_soon();
   void request_status(StatusCollector::StatusCallback callback);
+  // No `ranks` means all. It throws if the job has no such rank.
+  void request_stacks(std::vector<int> ranks, bool as_json, StatusCollector::TextCallback callback);
+  [[nodiscard]] bool has_workers_on(int host) const;
+  // Whether the attempt has ended because its script turned out to use torch.distributed.
+  [[nodiscard]] bool needs_restarts() const { return needs_restarts_; }
 
  private:
   void on_event(int host, const pb::Event& event) override;
@@ -58,6 +64,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void prepare_elastic();
   void on_prepared(int host);
   void on_rendezvous(const pb::Rendezvous& step);
+  void on_stall(bool is_fatal);
   void on_samples(int host, const pb::SampleReply& answer);
   void close_host(int host, bool lost);
   void set_ranks(const Generation& generation);
@@ -85,6 +92,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   bool ticking_soon_ = false;
   Timer output_timeout_;
   bool output_timed_out_ = false;
+  bool needs_restarts_ = false;
 };
 
 }  // namespace hvd

@@ -32,7 +32,7 @@ WorkerGroup::WorkerGroup(const JobContext& context, HostPool& pool, const RouteF
       on_exit_(std::move(on_exit)),
       scope_(context.loop) {
   if (context.function_directory.empty()) return;
-  function_.emplace(context.function_directory, context.spec.elastic.wanted());
+  function_.emplace(context.function_directory, context.spec.resizes_in_place());
 }
 
 void WorkerGroup::open_host(int host) {
@@ -62,7 +62,7 @@ void WorkerGroup::close_host(int host, bool lost) {
     worker.running = false;
     ended_.push_back(id);
     for (const bool is_stderr : {false, true}) {
-      context_.output.write({id, worker.label, is_stderr}, "", [] {});
+      context_.output.write(stream_of(id, is_stderr), "", [] {});
     }
     if (const auto rank = rank_of(id)) context_.recorder.lost(*rank);
   }
@@ -113,10 +113,15 @@ void WorkerGroup::start(const Generation& forecast, std::span<const int> ranks,
   // The hosts that opened while the job was still small never relay. The later ones are enough.
   state.waiting.set_relay(std::ssize(hosts_) > FrameSender::kDirectHosts &&
                           has_spare_ports(spec.network.ports));
+  const RoleRanks role = spec.connect.via == Via::node ? role_ranks(spec.hosts, host) : RoleRanks{};
   for (const int rank : ranks) {
     const int id = forecast.workers[rank];
     if (id >= std::ssize(workers_)) workers_.resize(id + 1);
-    workers_[id] = {.host = host, .label = rank, .rank = rank, .running = true};
+    workers_[id] = {.host = host,
+                    .label = rank,
+                    .rank = rank,
+                    .local_rank = placement.slots[rank].local_rank,
+                    .running = true};
     if (!rank_of(id)) unranked_.insert(id);
     state.writers.insert(id);
     pb::Start::Worker& worker = *state.waiting.add_workers();
@@ -124,6 +129,10 @@ void WorkerGroup::start(const Generation& forecast, std::span<const int> ranks,
     worker.set_local_rank(placement.slots[rank].local_rank);
     worker.set_takes_input(id == kReadingWorker && context_.input.is_open());
     Environment variables = rank_variables(placement, rank, spec.sets_torch_env());
+    if (spec.connect.via == Via::node && spec.sets_torch_env()) {
+      variables["ROLE_RANK"] = cat(role.first + placement.slots[rank].local_rank);
+      variables["ROLE_WORLD_SIZE"] = cat(role.size);
+    }
     variables["HVDRUN_JOB_ID"] = context_.recorder.record().id;
     variables["HVDRUN_ATTEMPT"] = cat(context_.recorder.record().attempt);
     add_variables(variables, *worker.mutable_variables());
@@ -144,9 +153,21 @@ void WorkerGroup::start_waiting(int host) {
   Environment defaults = *routes_.variables(host);
   // The runtime then gives up on a peer's host when the launcher does.
   defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = cat(context_.spec.failure_timeout);
+  if (context_.spec.sets_torch_env()) add_torchrun_variables(start, defaults);
   add_variables(defaults, *start.mutable_defaults());
   pool_.send(host, command);
   if (start.workers(0).takes_input() && wants_input()) context_.input.peek(input_reader());
+}
+
+void WorkerGroup::add_torchrun_variables(pb::Start& start, Environment& defaults) const {
+  defaults["TORCHELASTIC_RUN_ID"] = context_.recorder.record().id;
+  defaults["TORCHELASTIC_RESTART_COUNT"] = cat(context_.restart_count);
+  defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
+  if (!context_.spec.is_like_torchrun()) return;
+  // As under torchrun, these replace inherited ones, which may name the port of the endpoint.
+  const Environment master{*defaults.find("MASTER_ADDR"), *defaults.find("MASTER_PORT")};
+  for (pb::Start::Worker& worker : *start.mutable_workers())
+    add_variables(master, *worker.mutable_variables());
 }
 
 // The request of horovod.run goes first, a chunk at a time, so that its size costs no memory.
@@ -182,7 +203,7 @@ void WorkerGroup::signal(int worker, int signal) {
 }
 
 void WorkerGroup::publish_results() const {
-  if (function_ && context_.spec.elastic.wanted()) function_->publish(ranks_);
+  if (function_ && context_.spec.resizes_in_place()) function_->publish(ranks_);
 }
 
 Input::Reader WorkerGroup::input_reader() {
@@ -205,6 +226,26 @@ bool WorkerGroup::wants_input() const {
   return context_.input.is_open() && std::ranges::any_of(workers_, &Process::running);
 }
 
+bool WorkerGroup::runs_on(int worker, int host) const {
+  return worker >= 0 && worker < std::ssize(workers_) && workers_[worker].host == host;
+}
+
+bool WorkerGroup::is_plausible(int host, const pb::Event& event) const {
+  if (event.has_exited()) return runs_on(event.exited().worker(), host);
+  if (event.has_input_taken() || event.has_input_wanted()) return runs_on(kReadingWorker, host);
+  if (event.has_rendezvous())
+    return runs_on(event.rendezvous().worker(), host) && event.rendezvous().lost_peer() >= 0;
+  return std::ranges::all_of(event.sample_reply().workers(), [&](const pb::WorkerSample& sample) {
+    return runs_on(sample.worker(), host);
+  });
+}
+
+WorkerStream WorkerGroup::stream_of(int worker, bool is_stderr) const {
+  const Process& process = workers_.at(worker);
+  return {worker, process.label, is_stderr, process.local_rank,
+          context_.nodes != nullptr && process.host != 0};
+}
+
 void WorkerGroup::on_event(const pb::Event& event) {
   // Input goes one chunk at a time, so a rank that does not read holds up the writer, and fills no
   // memory.
@@ -214,6 +255,10 @@ void WorkerGroup::on_event(const pb::Event& event) {
   if (event.has_input_wanted() && wants_input()) context_.input.read(input_reader());
   if (event.has_exited()) {
     const pb::Exited& exited = event.exited();
+    if (!exited.error_file().empty()) {
+      context_.output.write_error(stream_of(exited.worker(), true), exited.error_file(),
+                                  exited.traceback());
+    }
     note_exit(exited.worker(), {.code = exited.code(), .signal = exited.signal()},
               exited.after_oom_kill());
   }
@@ -251,8 +296,7 @@ void WorkerGroup::on_output(int host, const pb::Output& output) {
         });
   }
   const bool is_stderr = output.kind() == pb::Output::STDERR;
-  context_.output.write({output.worker(), workers_.at(output.worker()).label, is_stderr},
-                        output.data(), read_more);
+  context_.output.write(stream_of(output.worker(), is_stderr), output.data(), read_more);
   if (output.data().empty()) note_end(output.worker());
 }
 

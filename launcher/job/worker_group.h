@@ -38,6 +38,7 @@ class WorkerGroup {
   // Says which workers are the ranks from now on. `workers` is by rank.
   void set_ranks(std::vector<int> workers);
   [[nodiscard]] std::optional<int> rank_of(int worker) const;
+  [[nodiscard]] const std::vector<int>& by_rank() const { return ranks_; }
   [[nodiscard]] int host_of(int worker) const { return workers_[worker].host; }
 
   // Starts the workers of `ranks`, which are on one open host. They wait until the host has its
@@ -49,6 +50,9 @@ class WorkerGroup {
   // Gives horovod.run the results of the workers that are the ranks now.
   void publish_results() const;
 
+  // Whether a message from that host is about its own workers. A node may have proved nothing.
+  [[nodiscard]] bool is_plausible(int host, const pb::Event& event) const;
+  [[nodiscard]] bool runs_on(int worker, int host) const;
   // These three are handed what the agents say.
   void on_event(const pb::Event& event);
   void on_output(int host, const pb::Output& output);
@@ -66,13 +70,16 @@ class WorkerGroup {
     CallbackScope scope;
   };
   struct Process {
-    int host = 0;
+    int host = -1;
     int label = 0;  // Marks the worker's output: its rank, or while it has none another number.
     int rank = 0;   // The latest that the worker had.
+    int local_rank = 0;
     bool running = false;
     int open_ends = 3;  // The process and its two streams each end once.
   };
 
+  [[nodiscard]] WorkerStream stream_of(int worker, bool is_stderr) const;
+  void add_torchrun_variables(pb::Start& start, Environment& defaults) const;
   Input::Reader input_reader();
   [[nodiscard]] bool wants_input() const;
   void label_workers();

@@ -26,24 +26,29 @@ Callback after_two(Callback callback) {
 
 }  // namespace
 
-WorkerOutput::WorkerOutput(EventLoop& loop, const JobSpec::Output& options, HistoryWriter& history,
+WorkerOutput::WorkerOutput(EventLoop& loop, const JobSpec& spec, HistoryWriter* history,
                            std::unique_ptr<Screen> screen, Callback on_closed)
     : loop_(loop),
-      options_(options),
+      spec_(spec),
+      options_(spec.output),
       history_(history),
       screen_(std::move(screen)),
       on_closed_(std::move(on_closed)) {}
 
 void WorkerOutput::begin_attempt(int ranks) {
   stderr_tails_.clear();
+  tracebacks_.clear();
+  if (torchrun_files_) torchrun_files_->begin_attempt();
   open_files(ranks);
-  if (!options_.ranks.empty() && options_.ranks.front() >= ranks) {
+  if (history_ != nullptr && !options_.ranks.empty() && options_.ranks.front() >= ranks) {
     log_warning(cat("no output will show: the job has no rank ", options_.ranks.front()));
   }
 }
 
-void WorkerOutput::open() {
-  if (!options_.directory.empty()) files_.emplace(loop_, options_.directory);
+// The launcher writes --output-filename for all nodes, which may share the directory.
+void WorkerOutput::open(const std::string& job_id) {
+  if (history_ != nullptr && !options_.directory.empty()) files_.emplace(loop_, options_.directory);
+  if (TorchrunLogs::are_wanted(options_)) torchrun_files_.emplace(loop_, spec_, job_id);
 }
 
 void WorkerOutput::open_files(int ranks) {
@@ -52,6 +57,7 @@ void WorkerOutput::open_files(int ranks) {
 
 void WorkerOutput::close() {
   if (files_) files_->close();
+  if (torchrun_files_) torchrun_files_->close();
 }
 
 void WorkerOutput::write(WorkerStream source, std::string_view bytes, Callback done) {
@@ -62,10 +68,15 @@ void WorkerOutput::write(WorkerStream source, std::string_view bytes, Callback d
   if (bytes.empty()) streams_.erase(source);
   if (files_) {
     done = after_two(std::move(done));
-    files_->append(source.rank, source.is_stderr, lines, done);
+    files_->append(source, lines, done);
   }
-  history_.append(lines);
-  if (!screen_) return history_.output().when_writable(std::move(done));
+  if (torchrun_files_) {
+    done = after_two(std::move(done));
+    torchrun_files_->write(source, bytes, done);
+  }
+  if (history_ != nullptr) history_->append(lines);
+  if (!screen_ && history_ == nullptr) return loop_.post(std::move(done));
+  if (!screen_) return history_->output().when_writable(std::move(done));
   screen_->write(source, bytes, [this, &loop = loop_, done = std::move(done)](int error) {
     loop.post([this, done, error] {
       if (error != 0) note_error(error);
@@ -74,9 +85,21 @@ void WorkerOutput::write(WorkerStream source, std::string_view bytes, Callback d
   });
 }
 
+void WorkerOutput::write_error(WorkerStream source, const std::string& json,
+                               const std::string& traceback) {
+  if (torchrun_files_) torchrun_files_->write_error(source, json);
+  if (!traceback.empty()) append_to_tail(tracebacks_[source.worker], traceback);
+}
+
+void WorkerOutput::forget(int worker) {
+  stderr_tails_.erase(worker);
+  tracebacks_.erase(worker);
+}
+
 std::vector<std::string> WorkerOutput::last_errors(int worker) const {
-  const auto found = stderr_tails_.find(worker);
-  if (found == stderr_tails_.end()) return {};
+  const auto& texts = tracebacks_.contains(worker) ? tracebacks_ : stderr_tails_;
+  const auto found = texts.find(worker);
+  if (found == texts.end()) return {};
   std::vector<std::string> lines;
   for (std::string line : split(found->second, '\n')) {
     // A progress bar is cut down to what a terminal would show.

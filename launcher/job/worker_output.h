@@ -8,30 +8,33 @@
 #include <string_view>
 
 #include "launcher/history/history_writer.h"
-#include "launcher/output/log_files.h"
-#include "launcher/output/screen.h"
+#include "launcher/output/worker_logs.h"
 
 namespace hvd {
 
 // One instance serves all the attempts of a job. It must live as long as the event loop runs.
 class WorkerOutput {
  public:
-  // A detached job has no `screen`. `on_closed` runs when nobody reads the screen any more.
-  WorkerOutput(EventLoop& loop, const JobSpec::Output& options, HistoryWriter& history,
+  // A detached job has no `screen`, and a node that is not the launcher's has no `history`.
+  // `on_closed` runs when nobody reads the screen any more.
+  WorkerOutput(EventLoop& loop, const JobSpec& spec, HistoryWriter* history,
                std::unique_ptr<Screen> screen, Callback on_closed);
 
   // Call this first. It runs the loop, and throws if the log files' directory cannot be written.
-  void open();
+  void open(const std::string& job_id);
   void begin_attempt(int ranks);
   // Opens log files for that many ranks, unless they are open.
   void open_files(int ranks);
   // Empty `bytes` end the stream. `done` runs once they are written. The caller asks for more only
   // then, which puts backpressure on the worker.
   void write(WorkerStream source, std::string_view bytes, Callback done);
-  // Returns the last lines of the worker's standard error in this attempt, even hidden ones.
+  // Keeps what PyTorch's @record has written for the worker.
+  void write_error(WorkerStream source, const std::string& json, const std::string& traceback);
+  // Returns the last lines of the worker's standard error in this attempt, even hidden ones, or
+  // of its recorded traceback.
   [[nodiscard]] std::vector<std::string> last_errors(int worker) const;
   // Drops the lines that last_errors() keeps for the worker.
-  void forget(int worker) { stderr_tails_.erase(worker); }
+  void forget(int worker);
   // Call this last. It waits for the log files.
   void close();
 
@@ -39,13 +42,16 @@ class WorkerOutput {
   void note_error(int error);
 
   EventLoop& loop_;
-  JobSpec::Output options_;
-  HistoryWriter& history_;
+  const JobSpec& spec_;
+  const JobSpec::Output& options_;
+  HistoryWriter* history_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
   std::map<WorkerStream, LineSplitter> streams_;
-  std::optional<LogFiles> files_;
+  std::optional<RankLogs> files_;
+  std::optional<TorchrunLogs> torchrun_files_;
   std::map<int, std::string> stderr_tails_;
+  std::map<int, std::string> tracebacks_;
   bool warned_ = false;
 };
 

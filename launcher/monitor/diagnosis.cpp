@@ -1,12 +1,13 @@
 #include "launcher/monitor/diagnosis.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
-#include <set>
 
 #include "common/strings.h"
 #include "common/text.h"
+#include "launcher/monitor/rank_groups.h"
+#include "launcher/monitor/stack_view.h"
+#include "launcher/monitor/wait_graph.h"
 
 namespace hvd {
 namespace {
@@ -17,8 +18,6 @@ using Operation = WorkerSample::Operation;
 // A rank counts as waiting once its operation has been in flight this long.
 constexpr double kMinWaitSeconds = 1;
 constexpr double kMinStragglerGap = 0.25;
-constexpr size_t kMaxGroups = 6;
-constexpr size_t kMaxFrames = 10;
 
 bool has_joined(const WorkerSample& sample) {
   return std::ranges::any_of(sample.pending(), [](auto& op) { return op.name() == "join"; });
@@ -37,57 +36,6 @@ double wait_of(const RankSamples& rank) {
   const Operation* oldest = oldest_pending(*rank.latest);
   return oldest != nullptr ? oldest->age() : 0;
 }
-
-std::string seconds_text(double seconds) {
-  return cat(std::lround(seconds), " s");
-}
-
-// Returns "rank 2 on a" or "ranks 0-3, 7 on a, b".
-std::string describe(const std::vector<int>& ranks, const Placement& placement) {
-  std::vector<std::string> runs;
-  std::vector<std::string> hosts;
-  std::set<int> named_hosts;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    runs.push_back(first == last ? cat(ranks[first]) : cat(ranks[first], '-', ranks[last]));
-  }
-  for (const int rank : ranks) {
-    const int host = placement.slots[rank].host;
-    if (named_hosts.insert(host).second) hosts.push_back(placement.host_names[host]);
-  }
-  return cat(ranks.size() == 1 ? "rank " : "ranks ", some_of(runs), " on ", some_of(hosts));
-}
-
-// Groups the ranks that have the same text, in order of first appearance.
-class RankGroups {
- public:
-  // `detail` is the first member's, such as a time, and does not tell groups apart.
-  void add(int rank, const std::string& text, const std::string& detail = "") {
-    const auto [entry, is_new] = index_.emplace(text, groups_.size());
-    if (is_new) groups_.push_back({text + detail, {}});
-    groups_[entry->second].ranks.push_back(rank);
-  }
-
-  [[nodiscard]] bool empty() const { return groups_.empty(); }
-
-  [[nodiscard]] std::string lines(const Placement& placement) {
-    std::string text;
-    for (Group& group : std::span(groups_).first(std::min(groups_.size(), kMaxGroups))) {
-      std::ranges::sort(group.ranks);
-      text += cat("\n  ", describe(group.ranks, placement), ':', group.text);
-    }
-    if (groups_.size() > kMaxGroups) text += cat("\n  and ", groups_.size() - kMaxGroups, " more");
-    return text;
-  }
-
- private:
-  struct Group {
-    std::string text;
-    std::vector<int> ranks;
-  };
-  std::vector<Group> groups_;
-  std::map<std::string, size_t> index_;
-};
 
 // What the job is stuck on: an operation, or init if the name is empty.
 struct Stall {
@@ -132,24 +80,24 @@ struct MissingRanks {
 
   void add(int rank, const RankSamples& samples, const Stall& stall) {
     ranks.push_back(rank);
-    if (!samples.latest) return groups.add(rank, ' ' + samples.absence);
+    if (!samples.latest) return groups.add(rank, ": " + samples.absence);
     const WorkerSample& sample = *samples.latest;
-    std::string state = " running";
-    if (sample.phase() == WorkerSample::BEFORE_INIT) state = " has not called init()";
-    if (sample.phase() == WorkerSample::SHUT_DOWN) state = " has shut down";
-    if (sample.uninterruptible()) state = " blocked in the kernel, as by a disk or file server";
-    if (sample.stopped()) state = " stopped by a signal or a debugger";
+    std::string state = ": running";
+    if (sample.phase() == WorkerSample::BEFORE_INIT) state = ": has not called init()";
+    if (sample.phase() == WorkerSample::SHUT_DOWN) state = ": has shut down";
+    if (sample.uninterruptible()) state = ": blocked in the kernel, as by a disk or file server";
+    if (sample.stopped()) state = ": stopped by a signal or a debugger";
 
     const Operation* pending = oldest_pending(sample);
     if (pending != nullptr && stall.awaited_by(sample)) {
       const bool on_gpu = !sample.stopped() && stall.waits_for(Operation::OWN_GPU, sample);
-      groups.add(rank, on_gpu ? " has submitted it, but its GPU is still busy with earlier work"
+      groups.add(rank, on_gpu ? ": has submitted it, but its GPU is still busy with earlier work"
                               : state + ", after submitting it");
     } else if (pending != nullptr) {
       other_names = other_names || (!sample.stopped() && pending->set() == stall.set);
       groups.add(
           rank,
-          cat(sample.stopped() ? state + "," : "", " waiting for ", in_quotes(pending->name()),
+          cat(sample.stopped() ? state + "," : ":", " waiting for ", in_quotes(pending->name()),
               pending->set() == stall.set ? " instead" : " in another process set"),
           cat(", for ", seconds_text(pending->age())));
     } else if (sample.recent().empty()) {
@@ -161,19 +109,6 @@ struct MissingRanks {
     }
   }
 };
-
-std::string indented_stack(const std::string& stack) {
-  std::string text;
-  std::vector<std::string> frames = split(trim(stack), '\n');
-  // Our own calls below the one that the script made would crowd out the script's.
-  const auto is_ours = [](const std::string& frame) {
-    return contains(frame, "/horovod/common/_");
-  };
-  while (frames.size() > 1 && is_ours(frames[0]) && is_ours(frames[1]))
-    frames.erase(frames.begin());
-  for (size_t i = 0; i < std::min(frames.size(), kMaxFrames); ++i) text += "\n    " + frames[i];
-  return frames.size() > kMaxFrames ? text + "\n    ..." : text;
-}
 
 }  // namespace
 
@@ -220,6 +155,10 @@ double longest_wait(std::span<const RankSamples> ranks) {
 
 std::string stall_report(std::span<const RankSamples> ranks, const Placement& placement) {
   if (longest_wait(ranks) <= 0) return {};
+  if (std::string report = torch_stall_report(ranks, placement, longest_wait(ranks) / 2);
+      !report.empty()) {
+    return report;
+  }
   const Stall stall = main_stall(ranks);
   std::vector<int> waiting;
   double waited = 0;
@@ -243,9 +182,9 @@ std::string stall_report(std::span<const RankSamples> ranks, const Placement& pl
   }
 
   std::string report = stall.name.empty() ? "init()" : in_quotes(stall.name);
-  report += waiting.empty()
-                ? " waits"
-                : cat(" has waited ", seconds_text(waited), " on ", describe(waiting, placement));
+  report += waiting.empty() ? " waits"
+                            : cat(" has waited ", seconds_text(waited), " on ",
+                                  describe_ranks(waiting, placement));
   if (missing.groups.empty() && in_nccl) {
     report += ". All its ranks' GPUs have reached it, so NCCL or its network is slow or broken.";
   } else if (missing.groups.empty()) {
@@ -258,16 +197,9 @@ std::string stall_report(std::span<const RankSamples> ranks, const Placement& pl
         "\nThe ranks wait under different names, which never match. Check that they take the same "
         "branches, and that unnamed operations come in the same order.";
   }
-
-  RankGroups stacks;
-  for (const std::vector<int>* group : {&missing.ranks, &waiting}) {
-    for (const int rank : *group) {
-      const std::optional<WorkerSample>& sample = ranks[rank].latest;
-      if (sample && !sample->stack().empty()) stacks.add(rank, indented_stack(sample->stack()));
-    }
-  }
-  if (!stacks.empty()) report += "\nPython stacks, innermost call first:" + stacks.lines(placement);
-  return report;
+  std::vector<int> order = missing.ranks;
+  order.insert(order.end(), waiting.begin(), waiting.end());
+  return report + stack_section(ranks, order, placement);
 }
 
 }  // namespace hvd

@@ -5,18 +5,10 @@
 #include <span>
 #include <string>
 
+#include "launcher/monitor/rank_samples.h"
 #include "launcher/policy/placement.h"
-#include "proto/sample.pb.h"
 
 namespace hvd {
-
-// What is known of one rank. The spans below are by rank.
-struct RankSamples {
-  std::optional<pb::WorkerSample> earlier;  // This is about a second older, to give rates.
-  std::optional<pb::WorkerSample> latest;
-  // Why there is no `latest`: "exited with status 0", "is on a host that does not answer".
-  std::string absence;
-};
 
 struct RankSummary {
   // "starting", "in init", "running", "waiting", "joined", "stopped", "shut down", or the absence.

@@ -1,6 +1,8 @@
 #include "launcher/monitor/status_collector.h"
 
 #include "common/strings.h"
+#include "launcher/monitor/stack_view.h"
+#include "launcher/monitor/wait_graph.h"
 #include "launcher/output/log.h"
 
 namespace hvd {
@@ -16,37 +18,78 @@ constexpr Seconds kRateInterval{1};
 constexpr double kReportAfterSeconds = 5;
 // A shorter wait means that the stall has ended since a worker reported it.
 constexpr double kMinStallSeconds = 0.5;
+// By then each worker has looked at its calls again.
+constexpr Seconds kSecondLookDelay{1.2};
+
+pb::SampleRequest with_main_stacks(bool wanted) {
+  pb::SampleRequest request;
+  if (wanted) request.set_stacks(pb::SampleRequest::MAIN);
+  return request;
+}
 
 }  // namespace
 
 StatusCollector::StatusCollector(EventLoop& loop, HostPool& pool, const Placement& placement,
                                  JobRecorder& recorder)
-    : loop_(loop), pool_(pool), placement_(placement), recorder_(recorder), interval_(loop) {}
+    : loop_(loop),
+      pool_(pool),
+      placement_(placement),
+      recorder_(recorder),
+      interval_(loop),
+      second_look_(loop) {}
 
 void StatusCollector::request_status(StatusCallback callback) {
   callbacks_.push_back(std::move(callback));
   if (callbacks_.size() > 1) return;
-  collect(Samples(placement_.size()), false, [this, start = Clock::now()](const Samples& first) {
+  collect(Samples(placement_.size()), {}, [this, start = Clock::now()](const Samples& first) {
     const bool stalls = longest_wait(first) + kRateInterval.count() >= kReportAfterSeconds ||
                         is_reported(first, start);
     interval_.start(kRateInterval, [this, first, stalls] {
-      collect(first, stalls, [this, stalls](const Samples& both) {
+      collect(first, with_main_stacks(stalls), [this, stalls](const Samples& both) {
         reply_to_all(view_of(both, stalls && longest_wait(both) >= kRateInterval.count()));
       });
     });
   });
 }
 
-void StatusCollector::stalled() {
-  if (std::exchange(reporting_, true)) return;
-  collect(Samples(placement_.size()), true, [this, start = Clock::now()](const Samples& samples) {
+void StatusCollector::request_stacks(const std::vector<int>& ranks, const std::vector<int>& workers,
+                                     bool as_json, TextCallback callback) {
+  pb::SampleRequest request;
+  request.set_stacks(pb::SampleRequest::ALL);
+  if (std::ssize(ranks) < placement_.size())
+    request.mutable_workers()->Assign(workers.begin(), workers.end());
+  const auto entry = stack_callbacks_.insert(stack_callbacks_.end(), std::move(callback));
+  collect(Samples(placement_.size()), request,
+          [this, ranks, as_json, entry](const Samples& samples) {
+            (*entry)(stacks_text(samples, ranks, placement_, as_json));
+            stack_callbacks_.erase(entry);
+          });
+}
+
+void StatusCollector::stalled(std::function<void(const std::string&)> on_report) {
+  if (on_report) on_report_ = std::move(on_report);
+  if (!std::exchange(reporting_, true)) look_at_stall(kMinStallSeconds, true);
+}
+
+void StatusCollector::look_at_stall(double min_seconds, bool may_look_again) {
+  const auto on_samples = [=, this, start = Clock::now()](const Samples& samples) {
+    const double wait = longest_wait(samples);
+    if (may_look_again && wait >= min_seconds &&
+        is_torch_stall_unexplained(samples, placement_, wait / 2)) {
+      return second_look_.start(kSecondLookDelay, [this, wait] { look_at_stall(wait, false); });
+    }
     reporting_ = false;
-    if (longest_wait(samples) < kMinStallSeconds || is_reported(samples, start)) return;
-    last_report_ = start;
+    const auto then = std::exchange(on_report_, nullptr);
+    if (wait < min_seconds) return;
     const std::string report = stall_report(samples, placement_);
-    log_warning("the job is stalled: " + report);
-    recorder_.note("stalled", report);
-  });
+    if (!is_reported(samples, start)) {
+      last_report_ = start;
+      log_warning("the job is stalled: " + report);
+      recorder_.note("stalled", report);
+    }
+    if (then) then(report);
+  };
+  collect(Samples(placement_.size()), with_main_stacks(true), on_samples);
 }
 
 void StatusCollector::on_host_event(int host) {
@@ -72,10 +115,12 @@ void StatusCollector::host_lost(int host) {
 void StatusCollector::close() {
   rounds_.clear();
   interval_.cancel();
+  second_look_.cancel();
   reply_to_all(std::nullopt);
+  for (const TextCallback& callback : std::exchange(stack_callbacks_, {})) callback(std::nullopt);
 }
 
-void StatusCollector::collect(Samples samples, bool with_stacks,
+void StatusCollector::collect(Samples samples, pb::SampleRequest request,
                               std::function<void(Samples)> done) {
   const uint64_t number = ++last_round_;
   Round& round = rounds_.try_emplace(number, loop_).first->second;
@@ -83,8 +128,8 @@ void StatusCollector::collect(Samples samples, bool with_stacks,
   round.samples = std::move(samples);
   round.done = std::move(done);
   pb::Command command;
-  command.mutable_sample_request()->set_round(number);
-  command.mutable_sample_request()->set_stacks(with_stacks);
+  request.set_round(number);
+  *command.mutable_sample_request() = std::move(request);
   for (int host = 0; host < pool_.size(); ++host) {
     if (pool_.connected(host)) round.awaited.insert(host);
     pool_.send(host, command);

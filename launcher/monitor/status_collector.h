@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <set>
 #include <string>
@@ -24,8 +25,14 @@ class StatusCollector {
 
   // Answers after about a second, which it takes to measure rates.
   void request_status(StatusCallback callback);
-  // A worker says that something has waited too long. Each stall is reported once.
-  void stalled();
+  // Answers with the text of `hvdrun stacks`, or with none if the workers end first.
+  using TextCallback = std::function<void(const std::optional<std::string>&)>;
+  // `workers` are the ids of the `ranks`.
+  void request_stacks(const std::vector<int>& ranks, const std::vector<int>& workers, bool as_json,
+                      TextCallback callback);
+  // A worker says that something has waited too long. Each stall is reported once. If it still
+  // lasts, `on_report` gets its report.
+  void stalled(std::function<void(const std::string&)> on_report = nullptr);
   [[nodiscard]] bool is_reporting() const { return reporting_; }
 
   // Extends the deadline after any event from the host, because its reply may be next in line.
@@ -48,7 +55,9 @@ class StatusCollector {
   };
 
   // Asks every host for samples. The latest ones in `samples` become the earlier ones.
-  void collect(Samples samples, bool with_stacks, std::function<void(Samples)> done);
+  void collect(Samples samples, pb::SampleRequest request, std::function<void(Samples)> done);
+  // A shorter wait than `min_seconds` is not the stall that is looked for.
+  void look_at_stall(double min_seconds, bool may_look_again);
   void stop_awaiting(uint64_t number, int host);
   void end_round(uint64_t number);
   [[nodiscard]] bool is_reported(const Samples& samples, Clock::time_point start) const;
@@ -62,7 +71,10 @@ class StatusCollector {
   std::map<uint64_t, Round> rounds_;
   uint64_t last_round_ = 0;
   std::vector<StatusCallback> callbacks_;
+  std::list<TextCallback> stack_callbacks_;
+  std::function<void(const std::string&)> on_report_;
   Timer interval_;
+  Timer second_look_;
   std::optional<Clock::time_point> last_report_;  // When the last report was sampled.
   bool reporting_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <optional>
@@ -64,13 +65,14 @@ class LogFile {
 
 }  // namespace
 
-LogFiles::LogFiles(EventLoop& loop, std::string directory)
+LogFiles::LogFiles(EventLoop& loop, std::string directory, bool is_private)
     : directory_(std::move(directory)),
       writer_(loop, LineWriter::SlowDisk::backpressure, std::bind_front(&LogFiles::warn, this)) {
   const auto problem = std::make_shared<std::optional<std::string>>();
-  loop.in_background([path = directory_, problem]() -> Callback {
-    const Outcome outcome = outcome_of([&path] {
+  loop.in_background([path = directory_, problem, is_private]() -> Callback {
+    const Outcome outcome = outcome_of([&] {
       make_directory(path);
+      if (is_private) ::chmod(path.c_str(), 0700);
       if (::access(path.c_str(), W_OK) != 0) fail_errno("cannot write to ", path);
       return Outcome{};
     });
@@ -83,21 +85,15 @@ LogFiles::LogFiles(EventLoop& loop, std::string directory)
   if (!report.empty()) fail(ErrorKind::system, report);
 }
 
-void LogFiles::open(int ranks) {
-  if (ranks_ == 0) digits_ = cat(ranks - 1).size();
-  for (; ranks_ < ranks; ++ranks_) {
-    const std::string number = cat(ranks_);
-    const std::string padding(digits_ - std::min(digits_, number.size()), '0');
-    for (const char* name : {"/stdout", "/stderr"}) {
-      const auto file = std::make_shared<LogFile>(cat(directory_, "/rank.", padding, number, name));
-      writer_.add([file](std::string_view bytes) { return file->write(bytes); });
-    }
-  }
+size_t LogFiles::open(const std::string& name) {
+  if (const auto found = numbers_.find(name); found != numbers_.end()) return found->second;
+  const auto file = std::make_shared<LogFile>(cat(directory_, '/', name));
+  return numbers_[name] =
+             writer_.add([file](std::string_view bytes) { return file->write(bytes); });
 }
 
-void LogFiles::append(int rank, bool is_stderr, std::string_view lines, Callback done) {
-  open(rank + 1);
-  writer_.append(2 * rank + (is_stderr ? 1 : 0), lines);
+void LogFiles::append(const std::string& name, std::string_view lines, Callback done) {
+  writer_.append(open(name), lines);
   writer_.when_writable(std::move(done));
 }
 

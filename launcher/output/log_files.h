@@ -1,6 +1,7 @@
-// The files of --output-filename: rank.N/stdout and rank.N/stderr.
+// A directory of log files, which a thread of their own writes.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -12,12 +13,12 @@ class LogFiles {
  public:
   // Runs the loop until the directory is made, and throws if it cannot be. A disk that does not
   // answer is no error.
-  LogFiles(EventLoop& loop, std::string directory);
+  LogFiles(EventLoop& loop, std::string directory, bool is_private);
 
-  // Opens files for that many ranks, unless they are open.
-  void open(int ranks);
+  // Makes the file with that relative path, unless it is open. Returns its number.
+  size_t open(const std::string& name);
   // `done` runs when the writer may go on.
-  void append(int rank, bool is_stderr, std::string_view lines, Callback done);
+  void append(const std::string& name, std::string_view lines, Callback done);
   // Waits for the disk while it makes progress, and warns of what is not written.
   void close();
 
@@ -26,8 +27,7 @@ class LogFiles {
 
   std::string directory_;
   LineWriter writer_;
-  int ranks_ = 0;
-  size_t digits_ = 0;  // The width of the rank in the names of the folders.
+  std::map<std::string, size_t> numbers_;
   bool warned_ = false;
 };
 

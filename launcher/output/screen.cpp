@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ctime>
 
+#include "common/address.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/output/console.h"
@@ -31,6 +32,24 @@ bool colour_is_wanted() {
   return value_of(environment, "NO_COLOR").empty() && value_of(environment, "TERM") != "dumb";
 }
 
+// Replaces each ${NAME} or $NAME that has a value.
+std::string substitute(std::string_view text, const Environment& values) {
+  std::string result;
+  while (!text.empty()) {
+    size_t length = 0;
+    for (const auto& [name, value] : values) {
+      for (const std::string& form : {cat("${", name, '}'), '$' + name}) {
+        if (length > 0 || !text.starts_with(form)) continue;
+        result += value;
+        length = form.size();
+      }
+    }
+    if (length == 0) result += text[length++];
+    text.remove_prefix(length);
+  }
+  return result;
+}
+
 bool looks_like_prompt(std::string_view tail) {
   return tail.size() >= 2 && tail.ends_with(' ') &&
          contains(")>?:]", tail.substr(tail.size() - 2, 1));
@@ -43,19 +62,26 @@ std::string plain_prefix(WorkerStream source, bool timestamp) {
              source.is_stderr ? "]<stderr>:" : "]<stdout>:");
 }
 
-Screen::Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input)
-    : options_(options),
+Screen::Screen(EventLoop& loop, const JobSpec& spec, bool rank_0_has_input)
+    : options_(spec.output),
+      role_(spec.torchrun.role),
       rank_0_has_input_(rank_0_has_input),
       is_terminal_{::isatty(STDOUT_FILENO) != 0, ::isatty(STDERR_FILENO) != 0},
       wants_colour_(colour_is_wanted()),
       timer_(loop) {}
 
-bool Screen::shows(int rank) const {
-  return options_.ranks.empty() || std::ranges::binary_search(options_.ranks, rank);
+bool Screen::shows(WorkerStream source) const {
+  const auto allows = [](const std::vector<int>& list, int number) {
+    return list.empty() || std::ranges::binary_search(list, number);
+  };
+  const bool is_redirected = options_.redirects.has(source.local_rank, source.is_stderr) &&
+                             !options_.tee.has(source.local_rank, source.is_stderr);
+  return !source.on_other_node && !is_redirected && allows(options_.ranks, source.rank) &&
+         allows(options_.local_ranks, source.local_rank);
 }
 
 void Screen::write(WorkerStream source, std::string_view bytes, std::function<void(int)> done) {
-  if (!shows(source.rank)) {
+  if (!shows(source)) {
     const auto shown = streams_.find(source);
     if (shown == streams_.end()) return console::write(descriptor_of(source), "", std::move(done));
     // The worker was shown under another rank, and its last line is finished under that one.
@@ -82,6 +108,13 @@ void Screen::write(WorkerStream source, std::string_view bytes, std::function<vo
 }
 
 std::string Screen::prefix(WorkerStream source) const {
+  if (options_.tee.has(source.local_rank, source.is_stderr)) {
+    static const std::string host = host_name();
+    return substitute(options_.tee_prefix, {{"role_name", role_},
+                                            {"local_rank", cat(source.local_rank)},
+                                            {"rank", cat(source.rank)},
+                                            {"hostname", host}});
+  }
   if (!options_.prefix) return options_.timestamps ? timestamp_text() + ' ' : "";
   std::string plain = plain_prefix(source, options_.timestamps);
   if (!wants_colour_ || !is_terminal_[source.is_stderr ? 1 : 0]) return plain;

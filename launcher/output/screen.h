@@ -20,6 +20,8 @@ struct WorkerStream {
   int worker = 0;
   int rank = 0;  // The worker's current rank. The stream stays the same when this changes.
   bool is_stderr = false;
+  int local_rank = 0;
+  bool on_other_node = false;  // That node's own hvdrun shows the stream.
 
   auto operator<=>(const WorkerStream& other) const {
     return std::pair(worker, is_stderr) <=> std::pair(other.worker, other.is_stderr);
@@ -34,7 +36,7 @@ std::string plain_prefix(WorkerStream source, bool timestamp);
 // short delay, and is written again from its start if another line comes in between.
 class Screen {
  public:
-  Screen(EventLoop& loop, const JobSpec::Output& options, bool rank_0_has_input);
+  Screen(EventLoop& loop, const JobSpec& spec, bool rank_0_has_input);
 
   // Empty `bytes` end the stream. `done` is that of console::write.
   void write(WorkerStream source, std::string_view bytes, std::function<void(int error)> done);
@@ -51,13 +53,14 @@ class Screen {
     size_t shown = 0;
   };
 
-  [[nodiscard]] bool shows(int rank) const;
+  [[nodiscard]] bool shows(WorkerStream source) const;
   [[nodiscard]] std::string prefix(WorkerStream source) const;
   [[nodiscard]] bool should_show_tail(WorkerStream source) const;
   void show_tail(WorkerStream source);
   void close_open_line();
 
   JobSpec::Output options_;
+  std::string role_;
   bool rank_0_has_input_;
   std::array<bool, 2> is_terminal_;  // The index is WorkerStream::is_stderr.
   bool wants_colour_;

@@ -20,6 +20,8 @@ struct Outcome {
   std::optional<int> worker;  // Its worker, unless that was lost with its host.
   bool interrupted = false;
   bool host_lost = false;  // The cause is the loss of a host.
+  bool resize = false;     // The attempt was ended only so that the next has other ranks.
+  int expected_slots = 0;  // If that is for growth, the size that was within reach.
   std::string evidence;    // What that worker wrote last, to show before the report.
   bool logged = false;
 };

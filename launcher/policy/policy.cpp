@@ -17,6 +17,19 @@ void Policy::interrupt(int signal, const std::string& report, Seconds now) {
   stop_workers(signal == SIGINT ? SIGINT : SIGTERM, now);
 }
 
+void Policy::end_attempt(Outcome cause, Seconds now) {
+  if (over() || stop_cause_) return;
+  begin_stopping(std::move(cause));
+  stop_workers(SIGTERM, now);
+}
+
+void Policy::raised(int id, const std::string& error, bool lost_peer) {
+  WorkerState* const worker = workers_.find(id);
+  if (worker == nullptr) return;
+  worker->error = error.substr(0, error.find('\n'));
+  if (lost_peer && worker->rank) rendezvous_.lost_unknown_peer.insert(*worker->rank);
+}
+
 void Policy::kill(Seconds now) {
   for (auto& [id, worker] : workers_.all()) worker.kill(now);
 }
@@ -76,6 +89,7 @@ const Outcome* Policy::root_failure() const {
 
 Outcome Policy::exit_outcome(const WorkerState& worker, ExitStatus status, bool after_oom_kill) {
   std::string report = cat(worker.describe(), ' ', status.text());
+  if (!worker.error.empty() && !after_oom_kill) report += cat(", after ", worker.error);
   if (after_oom_kill) {
     // A wrapping shell passes the signal on as its status. A data loader's death gives any other.
     report += status.number() == 128 + SIGKILL

@@ -8,6 +8,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,9 @@ class Policy {
   void withdrew(int id, uint64_t connection);
   // The worker says that it can neither go on nor exit.
   virtual void stuck(int id, const std::string& why, Seconds now) = 0;
+  // This may come just before exited(). With `lost_peer`, the error says that some other rank was
+  // gone.
+  void raised(int id, const std::string& error, bool lost_peer);
   virtual void exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) = 0;
   // These three matter only to a job that survives its workers' errors.
   virtual void returning(int /*id*/, uint64_t /*connection*/) {}
@@ -53,6 +57,8 @@ class Policy {
 
   // Stops the job. SIGINT after an earlier interrupt cuts the grace period short.
   void interrupt(int signal, const std::string& report, Seconds now);
+  // Ends the attempt as SIGTERM would, unless it is ending already. Another attempt may follow.
+  virtual void end_attempt(Outcome cause, Seconds now);
   // Cuts the grace period short.
   void kill(Seconds now);
   // Passes a signal to the workers, and changes nothing.
@@ -81,6 +87,7 @@ class Policy {
     std::map<int, std::string> contributions;  // To the exchange under way.
     std::optional<Departure> first_to_leave;   // Once this is set, no exchange can complete.
     std::map<int, int> blames;  // The first peer whose loss has made the rank's operations fail.
+    std::set<int> lost_unknown_peer;  // torch.distributed does not say which.
   };
 
   Policy(Seconds grace_period, PolicyEffects& effects)

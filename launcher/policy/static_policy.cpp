@@ -1,5 +1,6 @@
 #include "launcher/policy/static_policy.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/strings.h"
@@ -10,6 +11,10 @@ namespace hvd {
 StaticPolicy::StaticPolicy(Placement placement, std::set<int> local_hosts, Seconds grace_period,
                            PolicyEffects& effects)
     : Policy(grace_period, effects), local_hosts_(std::move(local_hosts)) {
+  place(std::move(placement));
+}
+
+void StaticPolicy::place(Placement placement) {
   for (const RankSlot& slot : placement.slots) {
     WorkerState& worker = workers_.add(slot.host, placement.host_names[slot.host], slot.local_rank);
     worker.rank = worker.id;
@@ -73,7 +78,9 @@ void StaticPolicy::stuck(int id, const std::string& why, Seconds /*now*/) {
 void StaticPolicy::exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) {
   WorkerState* const worker = workers_.find(id);
   if (worker == nullptr) return;
-  const bool failed = !worker->signalled && status.number() != 0;
+  // A rank that has raised may be slow to exit, and others may have failed for it meanwhile.
+  const bool has_raised = first_exit_ && !worker->error.empty() && !suspect();
+  const bool failed = (!worker->signalled || has_raised) && status.number() != 0;
   if (!worker->signalled && !failed) finished_.insert(id);
   if (failed) {
     const bool was_stuck = stuck_.contains(id);
@@ -81,9 +88,25 @@ void StaticPolicy::exited(int id, ExitStatus status, bool after_oom_kill, Second
     if (was_stuck) failures_.back().report += ", because it was stuck: " + stuck_[id];
   }
   remove(*worker, status.text());
-  if (!failed || stop_cause_) return;
-  first_exit_ = status;
-  abort_job(now);
+  if (failed && !stop_cause_) {
+    first_exit_ = status;
+    abort_job(now);
+  } else if (terminate_at_ != kNever && suspect()) {
+    terminate_at_ = std::min(terminate_at_, now + kAbortDelay);
+  }
+}
+
+// A script that has finished on some ranks must not run again only to change its size.
+void StaticPolicy::end_attempt(Outcome cause, Seconds now) {
+  if (!cause.resize || finished_.empty()) Policy::end_attempt(std::move(cause), now);
+}
+
+std::optional<int> StaticPolicy::suspect() const {
+  for (const Outcome& failure : failures_) {
+    const int rank = blame_chain(*failure.rank).back();
+    if (!rendezvous_.lost_unknown_peer.contains(rank)) return rank;
+  }
+  return std::nullopt;
 }
 
 int StaticPolicy::max_local_workers(int host) const {
@@ -106,7 +129,8 @@ void StaticPolicy::remove(WorkerState& worker, const std::string& how) {
 void StaticPolicy::abort_job(Seconds now) {
   begin_stopping(first_exit_ ? explain_end() : failures_.front());
   effects_.abort_all(stop_cause_->report);
-  terminate_at_ = now + kAbortDelay;
+  // Any rank that still runs may be the one that was lost, unless one has simply finished.
+  terminate_at_ = now + (suspect() || !finished_.empty() ? kAbortDelay : kSuspectTimeout);
 }
 
 void StaticPolicy::decide(Alarm& alarm) {
@@ -124,7 +148,7 @@ void StaticPolicy::decide(Alarm& alarm) {
 
 // A suspect that still runs gets its SIGTERM last, and the grace period of all counts from then.
 void StaticPolicy::terminate(Seconds now) {
-  const int spared = first_exit_ ? suspect() : -1;
+  const int spared = first_exit_ ? suspect().value_or(-1) : -1;
   const bool waits = workers_.find(spared) != nullptr;
   const Seconds last = waits ? now + kSuspectTimeout - kAbortDelay : now;
   for (auto& [id, worker] : workers_.all()) {
@@ -137,13 +161,16 @@ void StaticPolicy::terminate(Seconds now) {
 
 Outcome StaticPolicy::explain_end() const {
   if (!first_exit_) return stop_cause_.value_or(Outcome{});
-  const int cause = suspect();
-  if (const Outcome* root = root_failure(); root->rank == cause) return *root;
+  if (!suspect() && finished_.empty()) return failures_.front();
+  const int cause = suspect() ? *suspect() : *finished_.begin();
+  const auto root = std::ranges::find(failures_, cause, &Outcome::rank);
+  if (root != failures_.end()) return *root;
   Outcome outcome = failures_.front();
   const Placement& placement = generation_.placement;
   outcome.report = cat(placement.describe(cause), " left the job early",
                        finished_.contains(cause) ? " (it exited with status 0)" : "", ", so ",
                        placement.describe(*outcome.rank), ' ', first_exit_->text());
+  if (!suspect()) outcome.report += cat("; rank ", cause, " may have run out of batches");
   return outcome;
 }
 

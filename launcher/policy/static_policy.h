@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-class StaticPolicy final : public Policy {
+class StaticPolicy : public Policy {
  public:
   // How long a rank that others blame gets to exit, and so to show its own status.
   static constexpr Seconds kSuspectTimeout{5};
@@ -24,17 +24,25 @@ class StaticPolicy final : public Policy {
   void lost_peer(int id, uint64_t connection, int rank) override;
   void stuck(int id, const std::string& why, Seconds now) override;
   void exited(int id, ExitStatus status, bool after_oom_kill, Seconds now) override;
+  void end_attempt(Outcome cause, Seconds now) override;
   [[nodiscard]] int max_local_workers(int host) const override;
 
- private:
+ protected:
+  // The subclass calls place() later, and decide() only from then on.
+  StaticPolicy(Seconds grace_period, PolicyEffects& effects) : Policy(grace_period, effects) {}
+
+  void place(Placement placement);
   void decide(Alarm& alarm) override;
+
+ private:
   [[nodiscard]] bool is_ending() const override { return true; }
   [[nodiscard]] Outcome explain_end() const override;
 
   void remove(WorkerState& worker, const std::string& how);
   void abort_job(Seconds now);
   void terminate(Seconds now);
-  [[nodiscard]] int suspect() const { return blame_chain(*failures_.front().rank).back(); }
+  // Returns the rank that the failures so far lead to, unless they all come from some unknown one.
+  [[nodiscard]] std::optional<int> suspect() const;
 
   std::set<int> local_hosts_;
   int local_ranks_ = 0;

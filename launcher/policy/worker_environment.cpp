@@ -58,6 +58,7 @@ Environment portable_variables(Environment own) {
 }
 
 Environment forwarded_variables(Environment own, Via via) {
+  if (via == Via::node) return {};
   if (via == Via::agent) {
     std::erase_if(own, [](const auto& variable) {
       return !matches(variable.first, kForStandingAgents) || matches(variable.first, kSecrets);
@@ -70,8 +71,15 @@ Environment job_variables(const JobSpec& spec, const Host& host) {
   // Of two values for a name, merge keeps the earlier.
   Environment variables = settings_environment(spec.settings);
   if (!host.gpus.empty()) variables["CUDA_VISIBLE_DEVICES"] = join(host.gpus, ",");
-  if (spec.elastic.wanted()) variables["HOROVOD_ELASTIC"] = "1";
+  if (spec.resizes_in_place()) variables["HOROVOD_ELASTIC"] = "1";
   variables.merge(Environment(spec.env));
+  if (spec.sets_torch_env()) {
+    variables.merge(Environment{{"ROLE_NAME", spec.torchrun.role},
+                                {"TORCHELASTIC_MAX_RESTARTS", cat(spec.restarts)},
+                                // Rank 0 serves PyTorch's store, on a port of each attempt's own.
+                                {"TORCHELASTIC_USE_AGENT_STORE", "False"}});
+    if (!spec.nodes.id.empty()) variables.emplace("TORCHELASTIC_RUN_ID", spec.nodes.id);
+  }
   variables.merge(Environment{{"PYTHONUNBUFFERED", "1"},
                               {"HOROVOD_CONTROLLER", "gloo"},
                               {"HOROVOD_CPU_OPERATIONS", "gloo"}});
@@ -87,9 +95,18 @@ Environment rank_variables(const Placement& placement, int rank, bool torch_env)
                         {"HOROVOD_LOCAL_SIZE", cat(slot.local_size)},
                         {"HOROVOD_CROSS_RANK", cat(slot.cross_rank)},
                         {"HOROVOD_CROSS_SIZE", cat(slot.cross_size)}};
-  const RankSlot& first = placement.slots[rank - slot.local_rank];
+  const RankSlot& first = placement.slots[placement.ranks_on[slot.host].front()];
   if (torch_env) variables.merge(torch_variables(slot, first, rank, placement.size()));
   return variables;
+}
+
+RoleRanks role_ranks(const std::vector<Host>& nodes, int node) {
+  RoleRanks ranks;
+  for (int other = 0; other < std::ssize(nodes); ++other) {
+    if (other == node) ranks.first = ranks.size;
+    if (nodes[other].role == nodes[node].role) ranks.size += nodes[other].slots.value_or(0);
+  }
+  return ranks;
 }
 
 Environment torch_variables(const RankSlot& slot, const RankSlot& first_on_host, int rank,

@@ -17,7 +17,7 @@ Environment portable_variables(Environment own);
 
 // The launcher's variables that go to other hosts by that route. The jobs of a standing agent share
 // an account and can read each other's variables, so it gets only listed names that hold no
-// secrets.
+// secrets. A node that runs its own hvdrun gets none.
 Environment forwarded_variables(Environment own, Via via);
 
 // The variables that the job sets on this host. They override inherited ones.
@@ -25,6 +25,12 @@ Environment job_variables(const JobSpec& spec, const Host& host);
 
 // The variables that say which rank a worker is. They override all others.
 Environment rank_variables(const Placement& placement, int rank, bool torch_env);
+// Where a node's ranks stand among those of the nodes with its --role.
+struct RoleRanks {
+  int first = 0;
+  int size = 0;
+};
+RoleRanks role_ranks(const std::vector<Host>& nodes, int node);
 // The rank variables that torchrun would set.
 Environment torch_variables(const RankSlot& slot, const RankSlot& first_on_host, int rank,
                             int size);

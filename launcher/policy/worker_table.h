@@ -34,6 +34,8 @@ struct WorkerState {
   frames::CommitState commit_state;
   bool returning = false;  // The worker has seen its generation end.
 
+  std::string error;  // The first line of its uncaught exception, if that is known.
+
   int stop_signal = SIGTERM;
   Seconds stop_at = kNever;
   Seconds kill_at = kNever;

@@ -15,4 +15,4 @@ target_link_options(hvd_python PRIVATE ${HVDRUN_SELF_CONTAINED} LINKER:--exclude
 set_target_properties(hvd_python PROPERTIES
   OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS hvd_python LIBRARY DESTINATION horovod)
-install(FILES ../startup/hvdrun.pth ../startup/_hvdrun_accelerate.py DESTINATION .)
+install(FILES ../startup/hvdrun.pth DESTINATION .)

@@ -5,6 +5,7 @@
 #include "common/error.h"
 #include "common/local_socket.h"
 #include "common/rank_lock.h"
+#include "proto/python_state.h"
 #include "runtime/base/settings.h"
 
 namespace hvd {
@@ -20,10 +21,17 @@ bool counts_several(const char* variable) {
   return std::strtol(text.substr(text.rfind(':') + 1).c_str(), nullptr, 10) > 1;
 }
 
+// hvdrun sets torchrun's variables too, but with an error file of its own.
+bool is_under_torchrun() {
+  const std::string own_file = environment_text(python_state::kErrorVariable);
+  return is_set("TORCHELASTIC_RUN_ID") &&
+         (own_file.empty() || own_file != environment_text(python_state::kTorchErrorVariable));
+}
+
 // The agent removes these from what a worker inherits, so whoever set one was started by the
 // worker.
 bool has_inner_launcher() {
-  return is_set("TORCHELASTIC_RUN_ID") || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE") ||
+  return is_under_torchrun() || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE") ||
          is_set("SLURM_STEP_NUM_TASKS");
 }
 
@@ -36,7 +44,7 @@ bool has_inner_job() {
     return true;
   }
   if (!counts_several("WORLD_SIZE") || !is_set("RANK")) return false;
-  if (is_set("TORCHELASTIC_RUN_ID")) return true;
+  if (is_under_torchrun()) return true;
   // hvdrun and many scripts repeat the worker's place in PyTorch's variables.
   const bool is_workers_place = environment_text("RANK") == environment_text("HOROVOD_RANK") &&
                                 environment_text("WORLD_SIZE") == environment_text("HOROVOD_SIZE");
@@ -114,7 +122,7 @@ BootstrapAllgather find_allgather(std::shared_ptr<Descriptor>& lock) {
          "PMI_PORT is set: this mpirun offers PMI on a port, which is not supported. Leave out its "
          "-pmi-port option, import mpi4py.MPI before init(), or start the job with hvdrun");
   }
-  const bool under_torchrun = is_set("TORCHELASTIC_RUN_ID");
+  const bool under_torchrun = is_under_torchrun();
   if (counts_several("SLURM_STEP_NUM_TASKS") && !mpirun_of_one && !under_torchrun) {
     lock = lock_rank(RankSource::slurm, "SLURM_PROCID");
     return slurm_directory_allgather();
@@ -124,8 +132,8 @@ BootstrapAllgather find_allgather(std::shared_ptr<Descriptor>& lock) {
                     "MASTER_PORT too");
   if (!under_torchrun) {
     refuse_if_several("PET_NNODES",
-                      "Put torchrun, which reads Kubeflow's variables, in place of python, as in "
-                      "`torchrun train.py`");
+                      "Put hvdrun, which reads Kubeflow's variables, in place of python, as in "
+                      "`hvdrun train.py`");
   }
   return job_of_one();
 }

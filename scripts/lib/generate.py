@@ -26,7 +26,7 @@ def number(kind: str, low: int, high: int, pattern: str) -> Schema:
     return {"type": [kind, "string"], "minimum": low, "maximum": high, "pattern": pattern}
 
 
-#: The schema of each OptionValue::type, other than "integer MIN MAX".
+#: The schema of each OptionValue::type, other than "integer MIN MAX" and "enum NAME...".
 TYPES: dict[str, Schema] = {
     "version": {"const": 1},
     "boolean": {"type": "boolean"},
@@ -38,6 +38,9 @@ TYPES: dict[str, Schema] = {
     "duration": number("number", 0, 365 * 24 * 3600, r"^[0-9]*\.?[0-9]+ ?(ms|s|m|h)?$"),
     "cooldown": {"type": "array", "minItems": 2, "maxItems": 2, "items": ref("duration")},
     "np": number("integer", 1, 1 << 20, "^auto$"),
+    "ranks_per_node": number("integer", 1, 4096, "^(gpu|cpu|auto|[0-9]+)$"),
+    "node_range": number("integer", 1, 65536, "^[0-9]+(:[0-9]+)?$"),
+    "streams": number("integer", 0, 3, "^[0-9][0-9:, ]*$"),
     "ports": number("integer", 1, 65535, "^[0-9]+([-:][0-9]+)?$"),
     "rank": number("integer", 0, (1 << 20) - 1, "^[0-9][-0-9, ]*$"),
     "ranks": {"anyOf": [ref("rank"), {"type": "array", "minItems": 1, "items": ref("rank")}]},
@@ -45,10 +48,18 @@ TYPES: dict[str, Schema] = {
     "gpus": {"type": "array", "minItems": 1, "items": ref("gpu")},
     "host": {"anyOf": [ref("text"), ref("host_mapping")]},
     "hosts": {"type": ["array", "string"], "minItems": 1, "items": ref("host")},
-    "via": {"enum": ["ssh", "agent", "srun", "command"]},
     "level": {"enum": ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]},
     "controller": {"type": "string", "pattern": "^([Gg][Ll][Oo][Oo]|[Mm][Pp][Ii])$"},
 }
+
+
+def type_schema(text: str) -> Schema:
+    kind, *words = text.split()
+    if kind == "enum":
+        return {"enum": words}
+    return (
+        {"type": kind, "minimum": int(words[0]), "maximum": int(words[1])} if words else ref(kind)
+    )
 
 
 def mapping_schema(options: list[Option], prefix: str = "") -> Schema:
@@ -59,9 +70,7 @@ def mapping_schema(options: list[Option], prefix: str = "") -> Schema:
         if dot:
             properties[name] = mapping_schema(options, f"{prefix}{name}.")
             continue
-        kind, *ends = option["type"].split()
-        value = {"type": kind, "minimum": int(ends[0]), "maximum": int(ends[1])} if ends else {}
-        properties[name] = {"description": option["plain_help"], **(value or ref(kind))}
+        properties[name] = {"description": option["plain_help"], **type_schema(option["type"])}
         if option["exclusive_group"]:
             exclusive.setdefault(option["exclusive_group"], []).append(name)
     pairs = [{"required": names} for names in exclusive.values() if len(names) == 2]
@@ -106,7 +115,9 @@ def docs_tables(options: list[Option], settings: bool) -> str:
             note = f"It needs `{option['needs_key']}`." if needs else option["details"]
             cells += [f"`{option['worker_variable']}`", note]
         else:
-            variable = f"`${option['variable']}`, else " if option["variable"] else ""
+            # The page says once that each of torchrun's flags has its variable.
+            is_named = option["variable"] and not option["variable"].startswith("PET_")
+            variable = f"`${option['variable']}`, else " if is_named else ""
             cells += [f"{option['help']}. {option['details']}", variable + option["default"]]
         columns = "Variable |" if settings else "| Default"
         heading = f"| {option['group']} | Key | {columns} |\n|---|---|---|---|\n"

@@ -35,9 +35,8 @@ hvdrun_fuzzer(node_ranges LIBRARIES hvd_config)
 hvdrun_fuzzer(job_files LIBRARIES hvd_history)
 hvdrun_fuzzer(environment_files LIBRARIES hvd_config)
 hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
-hvdrun_fuzzer(control_plane LIBRARIES hvd_hosts)
-hvdrun_fuzzer(worker_framing LIBRARIES hvd_frames hvd_sample
-  FROM hvd_agent hvd_policy ONLY agent/worker_sampler.cpp common/lines.cpp proto/packing.cpp)
+hvdrun_fuzzer(control_plane LIBRARIES hvd_node)
+hvdrun_fuzzer(worker_framing LIBRARIES hvd_agent)
 hvdrun_fuzzer(data_plane LIBRARIES hvd_bootstrap
   FROM hvd_engine
   ONLY runtime/engine/negotiation/matcher.cpp runtime/engine/request.cpp)

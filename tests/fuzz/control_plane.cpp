@@ -6,7 +6,10 @@
 #include "common/io.h"
 #include "common/strings.h"
 #include "launcher/hosts/agent_starter.h"
+#include "launcher/hosts/node_server.h"
+#include "launcher/node/command_filter.h"
 #include "proto/greeting.h"
+#include "proto/variables.h"
 #include "rpc/reverse_connection.h"
 #include "tests/fuzz/harness.h"
 
@@ -72,10 +75,53 @@ void errors(const std::string& text) {
   }
 }
 
+// What anyone who reaches the endpoint of a job without a secret can send to its launcher.
+void node(const std::string& bytes) {
+  static auto* const loop = new EventLoop;
+  auto [ours, theirs] = make_socket_pair();
+  write_all(theirs.get(), bytes.substr(0, NodeChannel::kMaxMessageBytes * 2));
+  theirs.reset();
+  const JobSpec::Nodes job{.count = {3, 3}, .id = "run"};
+  std::vector<pb::NodeMessage::Join> members;
+  bool is_closed = false;
+  const auto on_message = [&](const pb::NodeMessage& message) {
+    if (hvd::refusal_of(message.join(), job, members).empty()) members.push_back(message.join());
+  };
+  const NodeChannel channel(*loop, std::move(ours), 60,
+                            {on_message, [&](const std::string&) { is_closed = true; }});
+  loop->run_until([&] { return is_closed; });
+  if (members.empty()) fail(ErrorKind::system, "no node is admitted");
+  require(members.size() == 1 ||
+              (members.size() == 2 && members[0].node_rank() + members[1].node_rank() == 3),
+          "a job has other nodes than 1 and 2");
+}
+
+// What anyone who listens at the endpoint can send to a node.
+void command(const std::string& bytes) {
+  pb::Command given;
+  if (!given.ParseFromString(bytes)) fail(ErrorKind::system, "this is no command");
+  const pb::Command taken = filter_command(given, {.hosts = {{.slots = 1}}});
+  require(!taken.has_prepare() && !taken.has_input() && !taken.has_call_request() &&
+              !taken.start().call(),
+          "a node runs what the network gives it");
+  Environment variables = with_variables(taken.start().defaults());
+  for (const auto& worker : taken.start().workers())
+    variables.merge(with_variables(worker.variables()));
+  for (const auto& [name, value] : variables) {
+    require(!contains(name, "PATH") && !name.starts_with("LD_") &&
+                value.find_first_of("/ $;\n") == std::string::npos,
+            "a node takes ", name, '=', value);
+  }
+}
+
 }  // namespace
 
 Forms forms() {
-  return {{"greeting", greeting}, {"ticket", ticket}, {"errors", errors}};
+  return {{"greeting", greeting},
+          {"ticket", ticket},
+          {"errors", errors},
+          {"node", node},
+          {"command", command}};
 }
 
 }  // namespace hvd::fuzz

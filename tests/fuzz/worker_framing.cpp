@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "agent/worker_sampler.h"
+#include "agent/sampling/worker_sampler.h"
 #include "common/io.h"
 #include "common/lines.h"
 #include "common/wire.h"
@@ -43,7 +43,7 @@ void packed(const std::string& bytes) {
 }
 
 // A stray write can put anything in a worker's memory. The input is the ring's first fields and
-// then its first entries, and is also what Python has written of its stack.
+// then its first entries.
 void ring(const std::string& bytes) {
   const WorkerSampler sampler;
   const auto put = [&](const char* variable, std::string_view part, size_t offset) {
@@ -57,8 +57,6 @@ void ring(const std::string& bytes) {
   put(flight_recorder::kBufferVariable,
       bytes.substr(head, sizeof(flight_recorder::Buffer::entries)),
       offsetof(flight_recorder::Buffer, entries));
-  put(flight_recorder::kStackVariable, bytes, 0);
-  let_open(path_for_others(sampler.files().at(flight_recorder::kStackVariable)));
 
   const pb::WorkerSample sample = surely("sampling", [&] { return sampler.take_sample(); });
   require(pb::WorkerSample::Phase_IsValid(sample.phase()), "the phase is ", int{sample.phase()});
@@ -69,6 +67,23 @@ void ring(const std::string& bytes) {
             "a name overruns its entry");
   }
   require(pb::WorkerSample().ParseFromString(sample.SerializeAsString()), "it cannot be sent");
+}
+
+// A script can write anything into the files that hvdrun's code in its Python answers in.
+void python(const std::string& text) {
+  if (const auto state = surely("the state", [&] { return parse_python_state(text, 100); })) {
+    for (const auto& operation : state->sample.pending()) {
+      require(std::isfinite(operation.age()) && operation.age() >= 0, "an age is ",
+              operation.age());
+    }
+  }
+  for (const auto parse : {parse_stacks, parse_dump}) {
+    for (const pb::Stack& stack : surely("the stacks", [&] { return parse(text); })) {
+      require(!stack.frames().empty(), "a stack is empty");
+    }
+  }
+  pb::Exited exited;
+  surely("the error", [&] { describe_error(text, text, exited); });
 }
 
 std::string lines_of(std::string_view bytes, size_t read_size, std::string_view prefix) {
@@ -90,7 +105,11 @@ void output(const std::string& bytes) {
 }  // namespace
 
 Forms forms() {
-  return {{"frames", stream}, {"packed", packed}, {"ring", ring}, {"output", output}};
+  return {{"frames", stream},
+          {"packed", packed},
+          {"ring", ring},
+          {"python", python},
+          {"output", output}};
 }
 
 }  // namespace hvd::fuzz

@@ -95,7 +95,7 @@ class User:
         self.run(*pip, "install", source, env=env)
         installed = self.run(*pip, "list", "--format=freeze").stdout.split()
         names = {line.split("==")[0] for line in installed} - {"pip", "setuptools"}
-        assert names == {"hvdrun", "cloudpickle"}
+        assert names == {"hvdrun", "cloudpickle", "py-spy"}
 
         self.run(*pip, "install", "--no-compile", "numpy")
         for launcher in ("hvdrun", "horovodrun"):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .hosts import Hosts, why_no_hosts
-from .launch import Launch, Result, hvdrun, is_running, start_hvdrun, wait_until
+from .launch import Launch, Result, hvdrun, is_running, start_hvdrun, wait_until, without_py_spy
 from .prerequisites import require
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,4 +19,5 @@ __all__ = [
     "start_hvdrun",
     "wait_until",
     "why_no_hosts",
+    "without_py_spy",
 ]

@@ -11,6 +11,7 @@ with start_hvdrun("-np", 2, "sh", "-c", "echo ready; sleep 600") as job:
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
@@ -128,6 +129,15 @@ class Launch:
 def start_hvdrun(*arguments, **options):
     """Starts the `hvdrun` on PATH, and returns its Launch."""
     return Launch(["hvdrun", *arguments], **options)
+
+
+def without_py_spy(folder, *arguments, **options):
+    """Starts a copy of hvdrun that finds no py-spy, and so is as if it could trace no process."""
+    return Launch(
+        [shutil.copy(shutil.which("hvdrun"), folder), *arguments],
+        env={"PATH": os.defpath},
+        **options,
+    )
 
 
 def hvdrun(*arguments, timeout=120, **options):

@@ -10,7 +10,7 @@ ElasticPolicy::ElasticPolicy(const Options& options, PolicyEffects& effects, Sec
     : Policy(options.grace_period, effects),
       options_(options),
       hosts_(options.hosts, effects),
-      launched_(now) {}
+      slot_wait_(options.np, options.timeout, now) {}
 
 void ElasticPolicy::host_ready(int host, int slots, int max_slots) {
   hosts_.ready(host, slots, max_slots);

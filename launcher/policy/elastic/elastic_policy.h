@@ -13,14 +13,13 @@
 #include <set>
 
 #include "launcher/policy/elastic/host_table.h"
+#include "launcher/policy/elastic/slot_wait.h"
 #include "launcher/policy/policy.h"
 
 namespace hvd {
 
 class ElasticPolicy final : public Policy {
  public:
-  // Once the job has enough slots to start, it waits this long for hosts that are still connecting.
-  static constexpr Seconds kMoreHostsWait{3};
   // Once a newcomer has joined, the job waits this long for others, so that they cost one reset.
   static constexpr Seconds kMoreWorkersWait{5};
   // After a stall shutdown, the ranks that were waiting have this long to show that they do not
@@ -136,8 +135,7 @@ class ElasticPolicy final : public Policy {
 
   Options options_;
   HostTable hosts_;
-  Seconds launched_;
-  Seconds enough_slots_since_ = kNever;
+  SlotWait slot_wait_;
   Seconds first_formed_ = kNever;
   bool started_ = false;
   bool reached_init_ = false;  // Some worker has come as far as init().

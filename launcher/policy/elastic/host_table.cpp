@@ -163,7 +163,7 @@ bool HostTable::can_never_have(int needed, bool started) const {
   return possible < needed;
 }
 
-HostError HostTable::errors() const {
+HostError HostTable::shortage(const std::string& need) const {
   std::vector<std::string> lines;
   int status = 0;
   for (int host = 0; host < size(); ++host) {
@@ -175,7 +175,10 @@ HostError HostTable::errors() const {
                         ? cat(name(host), ": ", error.empty() ? "not reached yet" : error)
                         : reason_to_leave(host));
   }
-  return {.text = some_of(lines), .status = status};
+  return {.text = cat("the job cannot get ", need, ": its hosts give it ",
+                      counted(total_slots(), "slot"),
+                      lines.empty() ? "" : cat(" (", some_of(lines), ')')),
+          .status = status};
 }
 
 }  // namespace hvd

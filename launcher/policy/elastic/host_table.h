@@ -67,8 +67,9 @@ class HostTable {
   // Whether waiting cannot bring `needed` slots. Before the job has started, a host's first error
   // counts as permanent if it would stop a static job from being tried again.
   [[nodiscard]] bool can_never_have(int needed, bool started) const;
-  // What is wrong with the hosts that give no slot, and the status for it, if one is known.
-  [[nodiscard]] HostError errors() const;
+  // Says that the job cannot get `need`, and what is wrong with the hosts that give no slot. It has
+  // the status for that, if one is known.
+  [[nodiscard]] HostError shortage(const std::string& need) const;
 
  private:
   enum class Link { none, connecting, ready, released };

@@ -46,20 +46,9 @@ void ElasticPolicy::decide(Alarm& alarm) {
 }
 
 void ElasticPolicy::begin(Alarm& alarm) {
-  if (hosts_.total_slots() < options_.np) {
-    enough_slots_since_ = kNever;
-    const std::string need = counted(options_.np, "slot") + " to start";
-    if (hosts_.can_never_have(options_.np, false)) return fail_for_slots(need, alarm.now);
-    if (alarm.is_due(launched_ + options_.timeout)) {
-      return fail_for_slots(cat(need, " within ", options_.timeout.count(), " s"), alarm.now);
-    }
-    if (alarm.is_due(launched_ + kExplainDelay) && !std::exchange(reset_.explained, true)) {
-      effects_.notify("waiting", cat("waiting for ", need, "; ", hosts_.total_slots(), " so far"));
-    }
-    return;
-  }
-  enough_slots_since_ = std::min(enough_slots_since_, alarm.now);
-  if (hosts_.is_connecting() && !alarm.is_due(enough_slots_since_ + kMoreHostsWait)) return;
+  const auto [is_over, unmet_need] = slot_wait_.check(hosts_, alarm, effects_);
+  if (!unmet_need.empty()) return fail_for_slots(unmet_need, alarm.now);
+  if (!is_over) return;
   started_ = true;
   reset_ = {};
   generation_ = make_generation(fill_free_slots(options_.max_np, alarm));
@@ -269,10 +258,8 @@ ElasticPolicy::Selection ElasticPolicy::select() {
 }
 
 void ElasticPolicy::fail_for_slots(const std::string& need, Seconds now) {
-  const HostError errors = hosts_.errors();
-  std::string report = cat("the job cannot get ", need, ": its hosts give it ",
-                           counted(hosts_.total_slots(), "slot"));
-  if (!errors.text.empty()) report += cat(" (", errors.text, ')');
+  const HostError errors = hosts_.shortage(need);
+  std::string report = errors.text;
   if (!reset_.causes.empty()) report = cat(causes(), "; ", report);
   const Outcome root = failures_.empty() ? Outcome{} : *root_failure();
   const int status = !started_ && errors.status != 0 ? errors.status : kLauncherStatus;

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from horovod import _native
-from horovod.common import _children, _gpu_libraries, _handles, _job, _peers, _prologue, _stacks
+from horovod.common import _children, _gpu_libraries, _handles, _job, _peers, _prologue
 from horovod.common import process_sets as _sets
 from horovod.common._objects import allgather_object
 from horovod.common._operation import Adasum, Average, Max, Min, Product, Sum
@@ -140,7 +140,6 @@ def _with_ranks(sets: list[ProcessSet]) -> list[ProcessSet]:
 
 def _join_job(communicator: Any) -> None:
     global _member_pid
-    _stacks.register_handler()
     _native.init(_peers.find(communicator), threading.current_thread() is threading.main_thread())
     if _member_pid is None:
         atexit.register(shutdown)

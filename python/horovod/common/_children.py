@@ -13,7 +13,7 @@ import zlib
 from array import array
 
 from horovod import _native
-from horovod.common import _job
+from horovod.common import _job, _peers
 from horovod.common._objects import start_maximum
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import global_process_set
@@ -88,5 +88,6 @@ def refuse_lone_child() -> None:
         operation.wait()
 
 
+_peers.drop_ranks_that_change()  # This changes the key, so it comes first.
 if _rank_key() != "0" and _first_process() is None:
     os.environ[_FIRST_PROCESS] = f"{os.getpid()} {_rank_key()}"

@@ -41,11 +41,38 @@ def find(communicator: Any) -> Peers | None:
     return world if under_mpi and not _is_inside_mpi(store) else store
 
 
+def _is_under_torchrun() -> bool:
+    """hvdrun sets torchrun's variables too, but with an error file of its own."""
+    is_hvdruns = os.environ.get("TORCHELASTIC_ERROR_FILE") == os.environ.get("HVDRUN_ERROR_FILE", 0)
+    return "TORCHELASTIC_RUN_ID" in os.environ and not is_hvdruns
+
+
+def _are_hvdruns() -> bool:
+    """Whether PyTorch's variables only repeat the place that hvdrun has given this worker."""
+    torchs = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    hvdruns = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
+    return "HVDRUN_AGENT" in os.environ and torchs == hvdruns and not _is_under_torchrun()
+
+
+def drop_ranks_that_change() -> None:
+    """An elastic job's workers get torchrun's variables in case the script is not for Horovod.
+
+    This one is, so they would be wrong after the first reset.
+    """
+    if "HOROVOD_ELASTIC" not in os.environ or not _are_hvdruns():
+        return
+    for kind in ("", "LOCAL_", "GROUP_", "ROLE_"):
+        os.environ.pop(f"{kind}RANK", None)
+        os.environ.pop(f"{kind}WORLD_SIZE", None)
+    os.environ.pop("NODE_RANK", None)
+    os.environ.pop("TORCHELASTIC_RUN_ID", None)
+
+
 def _is_inside_mpi(store: Peers) -> bool:
     """Whether PyTorch's variables come from a launcher that an MPI launcher has started."""
     sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     mpi_size = next((os.environ[name] for name in sizes if name in os.environ), None)
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    under_torchrun = _is_under_torchrun()
     if mpi_size == "1":
         return True
     # Scripts and wrappers repeat MPI's ranks in PyTorch's variables.
@@ -101,12 +128,9 @@ def _of_torch_store() -> Peers | None:
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     if not all(os.environ.get(name) for name in names):
         return None
-    rank_and_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
-    hvdruns = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
-    is_hvdruns = "HVDRUN_AGENT" in os.environ and rank_and_size == hvdruns
-    if is_hvdruns and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if _are_hvdruns():
         return None
-    rank, size = map(int, rank_and_size)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size < 2:
         return None
     timeout = float(os.environ.get("HOROVOD_START_TIMEOUT") or 0) or 1800

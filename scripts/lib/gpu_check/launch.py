@@ -45,6 +45,7 @@ class Launch:
             **os.environ,
             **machine.installation.variables,
             **dict(job.variables),
+            "GPU_CHECK_HVDRUN": str(self._hvdrun),
             "HVDRUN_STATE_DIR": str(self._folder / "state"),
             # A higher level would hide the warning that an operation goes through the host.
             "HOROVOD_LOG_LEVEL": "warning",

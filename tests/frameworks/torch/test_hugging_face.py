@@ -51,7 +51,7 @@ def test_a_plain_accelerator_joins_the_other_ranks_without_a_gpu():
 def test_in_an_elastic_job_it_says_what_to_type():
     result = hvdrun("-np", 1, "--min-np", 1, sys.executable, "-c", ACCELERATE, env=VARIABLES)
     assert result.status != 0 and not result.stdout
-    assert "--restarts in place of --min-np" in result.stderr
+    assert "Add --torch-env" in result.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--min-np", 2]], ids=["static", "elastic"])

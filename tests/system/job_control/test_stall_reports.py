@@ -31,7 +31,7 @@ def test_a_missing_rank_is_reported_once_and_the_job_goes_on(start, hosts, tmp_p
     with start("missing") as job:
         report = report_on(job, "'allreduce.second'")
         assert re.match(WAITING + "running; last finished 'allreduce.first'", report)
-        assert re.search(r"rank 2 on host2:\n    File .* in load_batch\n", report)
+        assert re.search(r"rank 2 on host2:\n  > File .* in load_batch\n", report)
         assert "\n  ranks 0-1 on host1:\n" in report and report.count(" in reduce\n") == 1
         assert re.search(r"0-1 on host1:\n.* in allreduce\n.* in reduce\n", report)
 
@@ -48,7 +48,7 @@ def test_a_missing_rank_is_reported_once_and_the_job_goes_on(start, hosts, tmp_p
 @pytest.mark.parametrize(
     ("way", "expected"),
     [
-        ("gil", r"running.*rank 2 on host2:\n    File [^\n]* in hold_the_gil"),
+        ("gil", r"running.*rank 2 on host2:\n  > File [^\n]* in hold_the_gil"),
         ("stopped", "stopped by a signal or a debugger; last finished 'allreduce.first'"),
         ("names", "waiting for 'allreduce.other' instead.*wait under different names"),
     ],

@@ -86,7 +86,6 @@ def test_the_command_starts_at_the_first_plain_word():
         ("-np 3 -H a:2 --no-oversubscribe x", "3 ranks do not fit in 2 slots"),
         ("--min-np 3 --max-np 2 x", "less than the 3 slots"),
         ("--torch-env --no-torch-env x", "excludes"),
-        ("--min-np 1 --torch-env x", "ranks that never change"),
         ("--min-np 1 --blacklist-cooldown-range 10 3601 x", "within 1 to 3600 s"),
         ("--host-discovery-script d.sh -H a x", "excludes"),
         ("--via agent -H me@a x", "as its own user"),

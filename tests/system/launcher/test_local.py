@@ -111,10 +111,10 @@ def test_the_first_failure_ends_the_job(ending, status, cause):
 
 
 def test_commands_that_cannot_run_get_one_message(tmp_path):
-    (tmp_path / "train.py").write_text("print()")
+    (tmp_path / "train.sh").write_text("echo")
     for command, status, text in [
         ("no-such-program", 127, "command not found: 'no-such-program'"),
-        ("./train.py", 126, "put its interpreter before it"),
+        ("./train.sh", 126, "put its interpreter before it"),
     ]:
         result = hvdrun("-H", "localhost:2,127.0.0.1:2", command, cwd=tmp_path).check(status)
         assert len(result.stderr.splitlines()) == 1 and text in result.stderr

@@ -179,11 +179,11 @@ def test_a_child_that_imports_the_script_has_its_parents_place(tmp_path, name, m
     assert places(run(*launcher(name, 2), sys.executable, tmp_path / "train.py")) == ["1 of 2"]
 
 
-def test_torchrun_forms_the_job_of_kubeflows_pods_as_the_refusal_says(hosts):
+def test_in_kubeflows_pods_plain_python_is_refused_and_torchrun_forms_the_job(hosts):
     pod = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 1}
     pod |= {"PET_MASTER_ADDR": "host1", "PET_MASTER_PORT": 29517}
     first, second = ({**pod, "PET_NODE_RANK": node} for node in range(2))
-    assert "`torchrun train.py`" in run(*MEMBER, env=second).check(1).stderr
+    assert "`hvdrun train.py`" in run(*MEMBER, env=second).check(1).stderr
     assert "`torchrun --no-python " in hvdrun(*MEMBER, env=first).check(2).stderr
     command = [sys.executable, "-m", "torch.distributed.run", "--no-python", *MEMBER]
     with (

@@ -111,10 +111,13 @@ void SimulatedHost::sample_workers(const pb::SampleRequest& request) {
       pending.set_name("gradients.0");
       pending.set_age(kStallSeconds);
     }
-    if (!request.stacks()) continue;
+    if (request.stacks() == pb::SampleRequest::NONE) continue;
+    pb::Stack& stack = *sample.add_stacks();
     for (int line = 1; line <= 10; ++line) {
-      *sample.mutable_stack() += cat("File \"/home/user/project/train.py\", line ", line, " in ",
-                                     rank.stalled ? "step\n" : "load_batch\n");
+      pb::Stack::Frame& frame = *stack.add_frames();
+      frame.set_file("/home/user/project/train.py");
+      frame.set_line(line);
+      frame.set_function(rank.stalled ? "step" : "load_batch");
     }
   }
   link_.send(std::move(event));

@@ -3,11 +3,12 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include "agent/worker_sampler.h"
+#include "agent/sampling/worker_sampler.h"
 #include "common/io.h"
 #include "common/text.h"
 #include "runtime/engine/tracing/flight_recorder.h"
 #include "tests/unit/catch.h"
+#include "tests/unit/diagnosis/samples.h"
 
 using namespace hvd;
 using pb::WorkerSample;
@@ -31,7 +32,7 @@ struct Stall {
       rank.latest.emplace().set_phase(WorkerSample::RUNNING);
       set(*rank.latest->add_pending(), "allreduce.loss", 61);
       set(*rank.latest->add_recent(), "allreduce.grad", 62);
-      rank.latest->set_stack("File \"train.py\", line 9 in step\n");
+      set_stack(*rank.latest, {{"train.py", 9, "step"}});
     }
   }
   WorkerSample& operator[](int rank) { return *ranks[rank].latest; }
@@ -44,16 +45,16 @@ TEST_CASE("a report names the operation, who is missing and what they did, and m
   Stall job;
   for (const int rank : {1, 4}) {
     job[rank].clear_pending();
-    job[rank].set_stack("File \"data.py\", line 3 in load\nFile \"train.py\", line 7 in step\n");
+    set_stack(job[rank], {{"data.py", 3, "load"}, {"train.py", 7, "step"}});
   }
   CHECK(job.report() == R"('allreduce.loss' has waited 61 s on ranks 0, 2-3, 5 on a, b for
   ranks 1, 4 on a, b: running; last finished 'allreduce.grad' 62 s ago
 Python stacks, innermost call first:
   ranks 1, 4 on a, b:
-    File "data.py", line 3 in load
+  > File "data.py", line 3 in load
     File "train.py", line 7 in step
   ranks 0, 2-3, 5 on a, b:
-    File "train.py", line 9 in step)");
+  > File "train.py", line 9 in step)");
 }
 
 TEST_CASE("each reason for a stall is told apart") {
@@ -147,8 +148,6 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   CHECK(sample.pending(0).set() == 7);
   CHECK(sample.pending(0).name() != sample.pending(1).name());
   CHECK(sample.recent(0).name() == "op1999");
-  // This process is not Python, and the signal would end it.
-  CHECK_FALSE(sampler.request_stack());
 
   // A stray write in the worker damages the flight recorder.
   auto& damaged = *static_cast<flight_recorder::Buffer*>(memory);

@@ -1,6 +1,6 @@
 hvdrun_test(launcher_tests
-  SOURCES cores_test.cpp record_test.cpp table_relay_test.cpp
-  LIBRARIES hvd_policy hvd_agent hvd_history)
+  SOURCES command_filter_test.cpp cores_test.cpp record_test.cpp table_relay_test.cpp
+  LIBRARIES hvd_node)
 hvdrun_test(policy_tests
-  SOURCES elastic_policy_test.cpp simulator.cpp static_policy_test.cpp
+  SOURCES elastic_policy_test.cpp restart_policy_test.cpp simulator.cpp static_policy_test.cpp
   LIBRARIES hvd_policy)

@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "common/text.h"
-#include "launcher/policy/static_policy.h"
+#include "launcher/policy/elastic/restart_policy.h"
 
 namespace hvd {
 namespace {
@@ -24,6 +24,11 @@ Simulator::Simulator(const ElasticPolicy::Options& options, uint64_t seed, int s
   policy_ = std::move(policy);
 }
 
+Simulator::Simulator(Restarts, const ElasticPolicy::Options& options, uint64_t seed, int steps)
+    : options_(options), random_(seed), steps_(steps) {
+  policy_ = std::make_unique<RestartPolicy>(options, static_cast<PolicyEffects&>(*this), now_);
+}
+
 Simulator::Simulator(const std::vector<int>& ranks_on, uint64_t seed, int steps)
     : random_(seed), steps_(steps) {
   std::vector<std::string> names;
@@ -42,7 +47,7 @@ Simulator::Simulator(const std::vector<int>& ranks_on, uint64_t seed, int steps)
 }
 
 int Simulator::usable_slots(int host) const {
-  return elastic_ != nullptr ? elastic_->hosts().slots(host) : machines_.at(host).slots;
+  return elastic_ != nullptr ? elastic_->hosts().slots(host) : kMaxRanksPerHost;
 }
 
 void Simulator::at(double seconds, std::function<void()> event) {
@@ -54,7 +59,7 @@ void Simulator::after(double most, std::function<void()> event) {
 }
 
 Outcome Simulator::run() {
-  Seconds next = elastic_ != nullptr ? now_ : policy_->tick(now_);
+  Seconds next = policy_->workers().empty() ? now_ : policy_->tick(now_);
   for (int turns = 0; !policy_->over(); ++turns) {
     check_rule(turns < 100'000 && (next != kNever || !events_.empty()), "the job ends");
     now_ = std::max(now_, events_.empty() ? next : std::min(next, events_.begin()->first));

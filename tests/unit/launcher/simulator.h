@@ -39,6 +39,9 @@ class Simulator : PolicyEffects {
 
   // An elastic job, whose hosts come through offer().
   Simulator(const ElasticPolicy::Options& options, uint64_t seed, int steps);
+  // The same, for one attempt of a script that is restarted at each new size.
+  struct Restarts {};
+  Simulator(Restarts, const ElasticPolicy::Options& options, uint64_t seed, int steps);
   // A static job, with that many ranks on each host.
   Simulator(const std::vector<int>& ranks_on, uint64_t seed, int steps);
 

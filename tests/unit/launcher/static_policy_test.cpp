@@ -132,6 +132,33 @@ TEST_CASE_METHOD(ThreeRanks, "ranks that finish stop nobody") {
   CHECK((policy.over() && policy.outcome().status == 0));
 }
 
+TEST_CASE_METHOD(ThreeRanks,
+                 "a rank that has lost some peer is not the cause while another may be") {
+  effects();
+  policy.raised(0, "RuntimeError: Connection closed by peer", true);
+  exit(0, {.code = 1});
+  CHECK(effects() == "abort");
+  CHECK(deadline == now + StaticPolicy::kSuspectTimeout);
+  std::string expected = "rank 2 on b exited with status 3, after ValueError: bad";
+  SECTION("one that exits later") {
+    policy.raised(2, "ValueError: bad\nbatch", false);
+    exit(2, {.code = 3});
+    CHECK(at_next_deadline() == "SIGTERM 1");
+  }
+  SECTION("one that has raised, and has to be ended") {
+    CHECK(at_next_deadline() == "SIGTERM 1, SIGTERM 2");
+    policy.raised(2, "ValueError: bad", false);
+    exit(2, {.code = 3});
+  }
+  SECTION("none") {
+    CHECK(at_next_deadline() == "SIGTERM 1, SIGTERM 2");
+    exit(2, {.signal = SIGTERM});
+    expected = "rank 0 on a exited with status 1, after RuntimeError: Connection closed by peer";
+  }
+  exit(1, {.signal = SIGTERM});
+  CHECK(policy.outcome().report == expected);
+}
+
 TEST_CASE_METHOD(ThreeRanks, "a failure brings Abort, SIGTERM, SIGKILL and at last the end") {
   exit(2, {.signal = SIGSEGV});
   CHECK(effects() == "abort");

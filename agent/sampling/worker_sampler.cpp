@@ -1,18 +1,18 @@
-#include "agent/worker_sampler.h"
+#include "agent/sampling/worker_sampler.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 
-#include <csignal>
+#include <algorithm>
 #include <cstring>
 #include <map>
 
+#include "agent/process_tree.h"
 #include "common/error.h"
 #include "common/io.h"
 #include "common/random.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
+#include "proto/python_state.h"
 
 namespace hvd {
 namespace {
@@ -21,7 +21,6 @@ using flight_recorder::Buffer;
 using flight_recorder::Phase;
 
 constexpr int kRecentOperations = 4;
-constexpr size_t kMaxStackBytes = size_t{32} << 10;
 
 double seconds(int64_t nanoseconds) {
   return static_cast<double>(nanoseconds) / 1e9;
@@ -32,16 +31,11 @@ double age(int64_t now, int64_t then) {
   return seconds(now) - seconds(then);
 }
 
-// Returns the rest of the line that starts with `key` in a status file of /proc.
-std::string field(const std::string& status, std::string_view key) {
-  const size_t line = status.find(cat('\n', key, ':'));
-  if (line == std::string::npos) return {};
-  const size_t begin = line + key.size() + 2;
-  return std::string(trim(status.substr(begin, status.find('\n', begin) - begin)));
-}
-
-bool is_stopped(const std::string& status) {
-  return lower_case(field(status, "State")).starts_with('t');
+void add_thread_state(pid_t process, pid_t thread, pb::WorkerSample& sample) {
+  const TaskStatus own(process, thread);
+  const TaskStatus status = own.exists() ? own : TaskStatus(process, process);
+  sample.set_stopped(status.is_stopped());
+  sample.set_uninterruptible(status.is_uninterruptible());
 }
 
 void read_operations(const Buffer& buffer, int64_t now, pb::WorkerSample& sample) {
@@ -70,14 +64,15 @@ void read_operations(const Buffer& buffer, int64_t now, pb::WorkerSample& sample
 
 }  // namespace
 
-WorkerSampler::WorkerSampler()
-    : label_("hvdrun-flight-recorder-" + random_hex(8)),
-      recorder_file_(private_memory_file(label_.c_str())),
-      stack_file_(private_memory_file("hvdrun-stack")),
-      stack_path_(path_for_others(stack_file_.get())) {
+WorkerSampler::WorkerSampler() : label_("hvdrun-flight-recorder-" + random_hex(8)) {
+  const int recorder_file =
+      (files_[flight_recorder::kBufferVariable] = private_memory_file(label_.c_str())).get();
+  files_[python_state::kStackVariable] = private_memory_file(python_state::kStackLabel);
+  files_[python_state::kStateVariable] = private_memory_file("hvdrun-python-state");
+  files_[python_state::kErrorVariable] = private_memory_file("hvdrun-error");
   void* memory = MAP_FAILED;
-  if (::ftruncate(recorder_file_.get(), sizeof(Buffer)) == 0) {
-    memory = ::mmap(nullptr, sizeof(Buffer), PROT_READ, MAP_SHARED, recorder_file_.get(), 0);
+  if (::ftruncate(recorder_file, sizeof(Buffer)) == 0) {
+    memory = ::mmap(nullptr, sizeof(Buffer), PROT_READ, MAP_SHARED, recorder_file, 0);
   }
   if (memory == MAP_FAILED) {
     fail(ErrorKind::system, "cannot make a worker's flight recorder: ",
@@ -91,23 +86,30 @@ WorkerSampler::~WorkerSampler() {
 }
 
 std::map<std::string, int> WorkerSampler::files() const {
-  return {{flight_recorder::kBufferVariable, recorder_file_.get()},
-          {flight_recorder::kStackVariable, stack_file_.get()}};
+  std::map<std::string, int> numbers;
+  for (const auto& [variable, file] : files_) numbers[variable] = file.get();
+  return numbers;
 }
 
-void WorkerSampler::transfer_files(pid_t holder) {
-  stack_path_ = cat("/proc/", holder, "/fd/", stack_file_.get());
-  recorder_file_.reset();
-  stack_file_.reset();
+void WorkerSampler::transfer_files(pid_t subreaper) {
+  const auto path = [&](const char* variable) {
+    return cat("/proc/", subreaper, "/fd/", files_.at(variable).get());
+  };
+  python_ = {.subreaper = subreaper,
+             .state_path = path(python_state::kStateVariable),
+             .stack_path = path(python_state::kStackVariable)};
+  files_.clear();
 }
 
-std::string WorkerSampler::thread_directory() const {
+PythonWorker WorkerSampler::python() const {
+  PythonWorker worker = python_;
   // The pid may have been reused, or belong to another namespace. Only the worker maps this buffer.
-  const std::string process = cat("/proc/", recorder_->process.load());
-  if (!contains(text_if_readable(process + "/maps"), label_)) return {};
-  const std::string thread = cat(process, "/task/", recorder_->thread.load());
-  return ::access(thread.c_str(), F_OK) == 0 ? thread
-                                             : cat(process, "/task/", recorder_->process.load());
+  const pid_t process = recorder_->process;
+  if (contains(text_if_readable(cat("/proc/", process, "/maps")), label_)) {
+    worker.process = process;
+    worker.thread = recorder_->thread;
+  }
+  return worker;
 }
 
 pb::WorkerSample WorkerSampler::take_sample() const {
@@ -127,31 +129,34 @@ pb::WorkerSample WorkerSampler::take_sample() const {
     if (context_id != 0) sample.add_sets(context_id);
   }
   read_operations(*recorder_, now, sample);
-
-  if (const std::string thread = thread_directory(); !thread.empty()) {
-    const std::string status = text_if_readable(thread + "/status");
-    sample.set_stopped(is_stopped(status));
-    sample.set_uninterruptible(field(status, "State").starts_with('D'));
-  }
-  const Fd stack(::open(stack_path_.c_str(), O_RDONLY | O_CLOEXEC));
-  for (const std::string& line : split(read_up_to(stack.get(), kMaxStackBytes), '\n')) {
-    if (trim(line).starts_with("File ")) *sample.mutable_stack() += cat(trim(line), '\n');
+  if (const PythonWorker worker = python(); worker.process != 0) {
+    add_thread_state(worker.process, worker.thread, sample);
   }
   return sample;
 }
 
-bool WorkerSampler::request_stack() {
-  // Python writes one byte once it handles the signal, which would otherwise end the process.
-  const Fd stack(::open(stack_path_.c_str(), O_WRONLY | O_CLOEXEC));
-  if (::lseek(stack.get(), 0, SEEK_END) < 1 || ::ftruncate(stack.get(), 1) != 0) return false;
-  const std::string thread = thread_directory();
-  if (thread.empty()) return false;
-  const std::string status = text_if_readable(thread + "/status");
-  const int signal = SIGRTMIN + flight_recorder::kStackSignal;
-  const uint64_t caught = std::strtoull(field(status, "SigCgt").c_str(), nullptr, 16);
-  if (is_stopped(status) || (caught >> (signal - 1) & 1) == 0) return false;
-  const long id = parse_integer(field(status, "Pid")).value_or(-1);
-  return ::syscall(SYS_tgkill, recorder_->process.load(), id, signal) == 0;
+// In a script that uses both, Horovod's phase and counts stand.
+void WorkerSampler::add_python_state(pb::WorkerSample& sample) const {
+  const bool uses_horovod = sample.phase() != pb::WorkerSample::BEFORE_INIT;
+  const std::optional<PythonState> state = python_state();
+  if (!state) {
+    if (uses_horovod) return;
+    for (const pid_t process : descendants_of(python_.subreaper)) {
+      if (!sample.stopped() && !sample.uninterruptible())
+        add_thread_state(process, process, sample);
+    }
+  } else if (uses_horovod) {
+    *sample.mutable_torch() = state->sample.torch();
+    sample.mutable_pending()->MergeFrom(state->sample.pending());
+    sample.mutable_recent()->MergeFrom(state->sample.recent());
+    std::stable_sort(sample.mutable_pending()->pointer_begin(),
+                     sample.mutable_pending()->pointer_end(),
+                     [](const auto* one, const auto* other) { return one->age() > other->age(); });
+  } else {
+    sample.MergeFrom(state->sample);
+    sample.set_clock(seconds(flight_recorder::now()));
+    add_thread_state(state->process, state->thread, sample);
+  }
 }
 
 }  // namespace hvd

@@ -5,9 +5,9 @@
 #include <map>
 #include <string>
 
+#include "agent/sampling/stack_reader.h"
 #include "common/fd.h"
 #include "proto/flight_recorder.h"
-#include "proto/sample.pb.h"
 
 namespace hvd {
 
@@ -21,23 +21,23 @@ class WorkerSampler {
 
   // Returns the descriptors that the worker needs, by the variable that is to hold each one's path.
   [[nodiscard]] std::map<std::string, int> files() const;
-  // Closes those descriptors, now that `holder` has them under the same numbers.
-  void transfer_files(pid_t holder);
+  // Closes those descriptors, now that the worker's subreaper has them under the same numbers.
+  void transfer_files(pid_t subreaper);
 
-  // The sample holds whatever stack has been written since the last request.
+  // Samples Horovod's runtime.
   [[nodiscard]] pb::WorkerSample take_sample() const;
-  // Asks a Python worker for the stack of the thread that called init, which takes it a moment.
-  // Returns false if the worker is not Python, has not called init, or is stopped.
-  bool request_stack();
+  // Its `process` and `thread` are those of now, and it has no `py_spy`.
+  [[nodiscard]] PythonWorker python() const;
+  [[nodiscard]] std::optional<PythonState> python_state() const {
+    return read_python_state(python_);
+  }
+  // Adds what the worker's Python says of torch.distributed.
+  void add_python_state(pb::WorkerSample& sample) const;
 
  private:
-  // Returns the directory in /proc of that thread, or "" if it is gone.
-  [[nodiscard]] std::string thread_directory() const;
-
   std::string label_;
-  Fd recorder_file_;
-  Fd stack_file_;
-  std::string stack_path_;
+  std::map<std::string, Fd> files_;
+  PythonWorker python_;
   const flight_recorder::Buffer* recorder_;
 };
 

@@ -1,0 +1,15 @@
+// Finds what a job's command means on this host.
+#pragma once
+
+#include "common/process.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+// Puts Python before a script or a module, and sets `process.program` or reports why there is none.
+void find_command(const pb::Prepare& request, ProcessSpec& process, pb::Prepared& report);
+
+// Whether the program is a Python, or a script whose first line names one.
+bool runs_python(const ProcessSpec& process);
+
+}  // namespace hvd

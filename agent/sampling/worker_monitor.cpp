@@ -1,0 +1,102 @@
+#include "agent/sampling/worker_monitor.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "common/strings.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::chrono::milliseconds kWatchdogPeriod{500};
+constexpr double kDefaultWarningTime = 60;
+
+}  // namespace
+
+WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report)
+    : loop_(loop), report_(std::move(report)), watchdog_(loop) {}
+
+void WorkerMonitor::configure(const Environment& environment) {
+  const auto number = [&](const char* name) { return parse_real(value_of(environment, name)); };
+  if (number("HOROVOD_STALL_CHECK_DISABLE").value_or(0) <= 0) {
+    warning_time_ = number("HOROVOD_STALL_CHECK_TIME_SECONDS").value_or(kDefaultWarningTime);
+    shutdown_time_ = number("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS").value_or(0);
+    if (shutdown_time_ < warning_time_) shutdown_time_ = 0;
+  }
+  const std::string beside = std::filesystem::path(own_executable()).replace_filename("py-spy");
+  py_spy_ = find_program(beside, {}).value_or(find_program("py-spy", environment).value_or(""));
+  watchdog_.start(kWatchdogPeriod, [this] { check_for_stalls(); });
+}
+
+// The flight recorders are read at once, before a stall shutdown empties them.
+void WorkerMonitor::sample_workers(const pb::SampleRequest& request) {
+  const auto round = std::make_shared<Round>(Round{.stacks = request.stacks()});
+  round->reply.set_round(request.round());
+  for (const auto& [worker, sampler] : samplers_) {
+    if (!request.workers().empty() && std::ranges::count(request.workers(), worker) == 0) continue;
+    (*round->reply.add_workers() = sampler.take_sample()).set_worker(worker);
+  }
+  if (round->stacks != pb::SampleRequest::NONE) stack_rounds_.push_back(round);
+  if (round->stacks == pb::SampleRequest::NONE || stack_rounds_.size() == 1) begin(round);
+}
+
+void WorkerMonitor::begin(const std::shared_ptr<Round>& round) {
+  const pb::SampleRequest::Stacks stacks = round->stacks;
+  for (pb::WorkerSample& sample : *round->reply.mutable_workers()) {
+    const auto sampler = samplers_.find(sample.worker());
+    if (sampler == samplers_.end()) continue;
+    if (stacks == pb::SampleRequest::NONE && !sampler->second.python_state()) continue;
+    PythonWorker worker = sampler->second.python();
+    worker.py_spy = py_spy_;
+    ++round->awaited;
+    loop_.in_background([this, round, worker, stacks, &sample]() -> Callback {
+      pb::WorkerSample found;
+      if (stacks == pb::SampleRequest::NONE) start_measuring(worker);
+      if (stacks != pb::SampleRequest::NONE) found = read_stacks(worker, stacks);
+      return [this, round, found, &sample] {
+        sample.MergeFrom(found);
+        if (--round->awaited == 0) end(round);
+      };
+    });
+  }
+  if (round->awaited == 0) end(round);
+}
+
+void WorkerMonitor::end(const std::shared_ptr<Round>& round) {
+  for (pb::WorkerSample& sample : *round->reply.mutable_workers()) {
+    const auto sampler = samplers_.find(sample.worker());
+    if (sampler != samplers_.end()) sampler->second.add_python_state(sample);
+  }
+  pb::Event event;
+  *event.mutable_sample_reply() = std::move(round->reply);
+  report_(std::move(event));
+  if (round->stacks == pb::SampleRequest::NONE) return;
+  stack_rounds_.pop_front();
+  if (!stack_rounds_.empty()) begin(std::shared_ptr(stack_rounds_.front()));
+}
+
+// Each wait is reported once, as it passes each of the two times.
+void WorkerMonitor::check_for_stalls() {
+  watchdog_.start(kWatchdogPeriod, [this] { check_for_stalls(); });
+  pb::Event stall;
+  pb::Event restart;
+  const std::map<int, double> earlier = std::exchange(waits_, {});
+  for (const auto& [worker, sampler] : samplers_) {
+    const std::optional<PythonState> state = sampler.python_state();
+    if (state && state->needs_restarts) restart.mutable_needs_restarts();
+    if (!state || state->sample.pending().empty()) continue;
+    const double wait = waits_[worker] = state->sample.pending(0).age();
+    const double before = earlier.contains(worker) ? earlier.at(worker) : 0;
+    const auto has_passed = [&](double time) { return time > 0 && before < time && wait >= time; };
+    if (has_passed(warning_time_)) stall.mutable_stalled();
+    if (has_passed(shutdown_time_)) stall.mutable_stalled()->set_fatal(true);
+  }
+  if (stall.has_stalled()) report_(std::move(stall));
+  if (restart.has_needs_restarts()) report_(std::move(restart));
+  if (stack_rounds_.empty()) return;
+  pb::Event still_collecting;
+  still_collecting.mutable_sample_reply();
+  report_(std::move(still_collecting));
+}
+
+}  // namespace hvd

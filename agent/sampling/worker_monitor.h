@@ -1,0 +1,48 @@
+// Answers the launcher's requests to sample this host's workers. It is also the watchdog of those
+// that use torch.distributed, which have no runtime of ours to report their stalls.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "agent/sampling/worker_sampler.h"
+#include "common/event_loop.h"
+#include "proto/control.pb.h"
+
+namespace hvd {
+
+class WorkerMonitor {
+ public:
+  WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report);
+
+  // Takes the stall times and the PATH from the workers' variables.
+  void configure(const Environment& environment);
+  WorkerSampler& watch(int worker) { return samplers_[worker]; }
+  void forget(int worker) { samplers_.erase(worker); }
+  void sample_workers(const pb::SampleRequest& request);
+
+ private:
+  struct Round {
+    pb::SampleRequest::Stacks stacks = pb::SampleRequest::NONE;
+    pb::SampleReply reply;
+    int awaited = 0;
+  };
+
+  void begin(const std::shared_ptr<Round>& round);
+  void end(const std::shared_ptr<Round>& round);
+  void check_for_stalls();
+
+  EventLoop& loop_;
+  std::function<void(pb::Event)> report_;
+  std::map<int, WorkerSampler> samplers_;
+  std::deque<std::shared_ptr<Round>> stack_rounds_;  // Only the first is under way.
+  std::string py_spy_;
+  double warning_time_ = 0;  // Zero is never, for both.
+  double shutdown_time_ = 0;
+  std::map<int, double> waits_;  // By worker: its longest wait at the last check.
+  Timer watchdog_;
+};
+
+}  // namespace hvd

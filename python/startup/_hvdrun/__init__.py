@@ -1,0 +1,75 @@
+"""What hvdrun loads into every Python worker, to explain the stalls of scripts that never call it.
+
+At the start it only registers a signal for stacks, and waits for imports. proto/python_state.h has
+the other half of the variables and signals here. This module imports only what Python has loaded
+anyway or has built in, because every worker pays for that.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import faulthandler
+import os
+import sys
+
+# gevent replaces these in their module, where the monitor needs a real thread.
+from _thread import RLock as RLock
+from _thread import get_ident as get_ident
+from _thread import start_new_thread as start_new_thread
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+DUMP_THREAD, DUMP_ALL_THREADS, SEND_STACKS, MEASURE = (_signal.SIGRTMIN + n for n in range(9, 13))
+
+# The module of ours whose patch() gets each of these, once it has been imported.
+_PATCHES = {
+    "accelerate.state": "accelerate",
+    "torch.distributed.distributed_c10d": "monitor",
+}
+
+
+def start() -> None:
+    stack_file = os.open(os.environ["HVDRUN_STACK"], os.O_WRONLY | os.O_APPEND)
+    # These handlers run in C, so they answer even while a thread holds the GIL.
+    faulthandler.register(DUMP_THREAD, stack_file, all_threads=False)
+    faulthandler.register(DUMP_ALL_THREADS, stack_file, all_threads=True)
+    # A data loader's process gets no more than that.
+    if is_rank():
+        sys.meta_path.insert(0, _ImportWatcher())
+
+
+def is_rank() -> bool:
+    """The rank is the first process to import a framework. Those above it are only wrappers."""
+    return os.environ.get("HVDRUN_RANK_PID") in (None, str(os.getpid()))
+
+
+def _patch(module: Any) -> None:
+    try:
+        __import__(f"_hvdrun.{_PATCHES[module.__name__]}", fromlist=["patch"]).patch(module)
+    except Exception as error:
+        print(f"hvdrun: cannot watch {module.__name__}: {error!r}", file=sys.stderr)
+
+
+class _ImportWatcher:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name in ("torch", "horovod"):
+            os.environ.setdefault("HVDRUN_RANK_PID", str(os.getpid()))
+        if name not in _PATCHES or not is_rank():
+            return None
+        from importlib.machinery import PathFinder
+
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None:
+            loader: Any = spec.loader
+            plain_exec = loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                plain_exec(module)
+                if module.__name__ == name:  # An archive has one loader for many modules.
+                    _patch(module)
+
+            loader.exec_module = exec_module
+        return spec

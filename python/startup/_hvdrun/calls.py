@@ -1,0 +1,201 @@
+"""Finds what a rank waits in, from PyTorch's flight recorders and from the rank's own frames."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from _hvdrun import get_ident, recorders
+from _hvdrun.recorders import Call
+from _hvdrun.stacks import calls_wait, frames_from
+
+_C10D = "torch/distributed/distributed_c10d.py"
+_AUTOGRAD = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
+_DDP = "torch/nn/parallel/distributed.py"
+# DTensor and compiled graphs call collectives as operators, and wait for them so.
+_OPERATORS = ("torch/_ops.py", "torch/distributed/_functional_collectives.py")
+_VAGUE = ("backward", "wait", "operator")
+# A longer gap between two looks means that the process was suspended, which is not waiting.
+_MAX_GAP = 2.0
+
+
+class CallWatcher:
+    """Watches the thread that makes it, which is the one that calls init_process_group."""
+
+    def __init__(self, c10d: Any, since: float) -> None:
+        self._c10d = c10d
+        self._ident, self._thread = get_ident(), threading.get_native_id()
+        self._cpu_clock = time.pthread_getcpuclockid(self._ident)
+        self._cpu_time = 0
+        self._process_time = time.process_time()
+        self._looked = time.monotonic()
+        self._ages: dict[Any, float] = {}
+        self._backends = str(c10d.get_backend()).replace("undefined", "gloo")
+        self._recorders, self.lacking = recorders.find(self._backends, since)
+
+    def pending(self) -> list[Call]:
+        """What has not moved since the last look, oldest first. Call it about once a second."""
+        before, self._looked = self._looked, time.monotonic()
+        gap = min(self._looked - before, _MAX_GAP)
+        frame = self._frame()
+        name = _call_name(frame)
+        # PyTorch's older barrier for new groups polls, and every other wait uses no CPU at all.
+        polls = frame is not None and frame.f_code.co_name == "_store_based_barrier"
+        has_run = not self._has_not_run()
+        is_blocked = (polls or not has_run) and name is not None
+        framed = self._call_of(frame, name) if frame and name and is_blocked else None
+        calls = []
+        for recorder in self._recorders:
+            with self._unless_broken(recorder):
+                recorded = [call for call in recorder.pending(is_blocked) if not call["ended"]]
+                calls += _awaited(recorded, framed, recorder.backend == "nccl", name is None)
+        # These may be waits for anything, as for autograd's thread or a GPU. They count only where
+        # no recorder would show the collective, and only while no thread works.
+        used, self._process_time = self._process_time, time.process_time()
+        is_idle = self._process_time - used < gap / 4
+        if framed and not calls and (name not in _VAGUE or (self.lacking and is_idle)):
+            calls = [framed]
+        ages, self._ages = self._ages, {}
+        # A call may be in flight for long beside a rank that works, as an asynchronous save is.
+        if any(recorder.has_advanced for recorder in self._recorders):
+            ages = {}
+        for call in calls:
+            key = (call["group"], call["name"], call.get("id"))
+            if has_run and call.get("in_background"):
+                call["age"] = 0
+                continue
+            first_age = min(call.get("age", gap), _MAX_GAP)
+            call["age"] = self._ages[key] = ages[key] + gap if key in ages else first_age
+        return sorted(calls, key=lambda call: -call["age"])
+
+    def recent(self) -> list[Call]:
+        calls = []
+        for recorder in self._recorders:
+            with self._unless_broken(recorder):
+                calls += recorder.recent()
+        return calls
+
+    def operations(self) -> int:
+        """About how many calls have ended."""
+        total = 0
+        for recorder in self._recorders:
+            with self._unless_broken(recorder):
+                total += sum(max(0, ended) for _, ended in recorder.counts().values())
+        if self.lacking:
+            with contextlib.suppress(Exception):
+                return int(self._c10d.group.WORLD._get_sequence_number_for_group())
+        return total
+
+    def waits_now(self) -> str | None:
+        """The name of the call that the rank waits in at this moment."""
+        frame = self._frame()
+        name = _call_name(frame)
+        if name is not None and frame is not None:
+            computes_too = name != "wait" and not frame.f_code.co_filename.endswith(_C10D)
+            return None if computes_too and not self._is_asleep() else name
+        for recorder in self._recorders:
+            with self._unless_broken(recorder):
+                counts = recorder.counts().values() if recorder.backend == "nccl" else ()
+                if any(began != ended for began, ended in counts):
+                    return "nccl"
+        return None
+
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._ident)
+
+    def _has_not_run(self) -> bool:
+        before = self._cpu_time
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            self._cpu_time = time.clock_gettime_ns(self._cpu_clock)
+        return self._cpu_time == before
+
+    def _is_asleep(self) -> bool:
+        path = f"/proc/self/task/{self._thread}/stat"
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] == b"S"
+        return False
+
+    @contextlib.contextmanager
+    def _unless_broken(self, recorder: recorders.Recorder) -> Any:
+        try:
+            yield
+        except Exception as error:
+            self._recorders = [each for each in self._recorders if each is not recorder]
+            self.lacking.append(f"has a flight recorder that cannot be read ({error!r})")
+
+    def _call_of(self, frame: FrameType, name: str) -> Call:
+        """Reads only the variables of PyTorch's own call: reading keeps their values alive."""
+        call: Call = {"name": name, "group": "", "members": [], "sequence": 0}
+        outermost = _outermost_c10d_frame(frame)
+        if outermost is None:
+            return {**call, "unknown_group": True}
+        arguments = outermost.f_locals
+        group = arguments.get("group")
+        if name == "new_group":
+            members = arguments.get("ranks")
+            call["members"] = [] if members is None else sorted(map(int, members))
+        elif group is not None and group is not self._c10d.group.WORLD:
+            world = getattr(self._c10d, "_world", None)
+            ranks = world.pg_group_ranks if world else self._c10d._pg_group_ranks
+            call.update(
+                group=getattr(group, "group_name", ""), members=[*map(int, ranks.get(group, []))]
+            )
+        peers = (arguments.get(key) for key in ("src", "dst"))
+        call["peers"] = [int(peer) for peer in peers if peer is not None]
+        return call
+
+
+def _outermost_c10d_frame(frame: FrameType) -> FrameType | None:
+    """The public function that the thread is in, if its innermost frame is c10d's."""
+    found = None
+    for each in frames_from(frame):
+        file = each.f_code.co_filename
+        if "torch/distributed/" not in file:
+            break
+        if file.endswith(_C10D) and not each.f_code.co_name.startswith("_"):
+            found = each
+    return found if frame.f_code.co_filename.endswith(_C10D) else None
+
+
+def _call_name(frame: FrameType | None) -> str | None:
+    """What the frame calls, if that may wait for other ranks."""
+    if frame is None:
+        return None
+    code = frame.f_code
+    if code.co_filename.endswith(_C10D):
+        return (_outermost_c10d_frame(frame) or frame).f_code.co_name
+    if code.co_filename.endswith(_AUTOGRAD):
+        return "backward"
+    if code.co_filename.endswith(_OPERATORS) or "/torchinductor_" in code.co_filename:
+        return "operator"
+    if calls_wait(code, frame.f_lasti):
+        return "wait"
+    is_distributed = code.co_filename.endswith(_DDP) or code.co_name.startswith(
+        ("_sync_params", "_verify_param")
+    )
+    return "DistributedDataParallel" if is_distributed else None
+
+
+def _awaited(recorded: list[Call], framed: Call | None, on_gpu: bool, is_busy: bool) -> list[Call]:
+    """The oldest collective of each group, and the send or receive that the rank waits in."""
+    heads: dict[str, Call] = {}
+    for call in recorded:
+        if call["sequence"]:
+            heads.setdefault(call["group"], call)
+    calls = list(heads.values())
+    for call in calls:
+        call["in_background"] = is_busy and not on_gpu
+        if framed and framed["name"] == call["name"] and len(calls) == 1:
+            call["peers"] = framed.get("peers", [])
+    # Gloo keeps a send or receive until the script has waited for it, which may be much later.
+    transfers = [call for call in recorded if not call["sequence"]]
+    name = framed["name"] if framed else ""
+    if name.startswith(("send", "recv")):
+        return calls + transfers[-1:]
+    if on_gpu or name == "wait":
+        return calls + sorted(transfers, key=lambda call: call["name"] != "recv")[:1]
+    return calls
