@@ -48,10 +48,12 @@ def test_a_plain_accelerator_joins_the_other_ranks_without_a_gpu():
     assert result.out(0) == result.out(1) == ["2 1.5"]
 
 
-def test_in_an_elastic_job_it_says_what_to_type():
-    result = hvdrun("-np", 1, "--min-np", 1, sys.executable, "-c", ACCELERATE, env=VARIABLES)
-    assert result.status != 0 and not result.stdout
-    assert "Add --torch-env" in result.stderr
+def test_an_elastic_job_becomes_one_that_restarts_or_else_says_what_to_type():
+    command = ["-np", 2, "--min-np", 2, sys.executable, "-c", ACCELERATE]
+    result = hvdrun(*command, env=VARIABLES, timeout=280).check()
+    assert result.out(0) == result.out(1) == ["2 1.5"]
+    result = hvdrun("--no-torch-env", *command, env=VARIABLES)
+    assert result.status != 0 and not result.stdout and "Add --torch-env" in result.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--min-np", 2]], ids=["static", "elastic"])

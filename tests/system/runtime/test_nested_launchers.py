@@ -184,7 +184,7 @@ def test_in_kubeflows_pods_plain_python_is_refused_and_torchrun_forms_the_job(ho
     pod |= {"PET_MASTER_ADDR": "host1", "PET_MASTER_PORT": 29517}
     first, second = ({**pod, "PET_NODE_RANK": node} for node in range(2))
     assert "`hvdrun train.py`" in run(*MEMBER, env=second).check(1).stderr
-    assert "`torchrun --no-python " in hvdrun(*MEMBER, env=first).check(2).stderr
+    assert "Give no -np or hosts" in hvdrun("-np", 1, *MEMBER, env=first).check(2).stderr
     command = [sys.executable, "-m", "torch.distributed.run", "--no-python", *MEMBER]
     with (
         hosts.start(command, on="host1", env=first) as one,
