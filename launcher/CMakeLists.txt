@@ -40,6 +40,7 @@ add_library(hvd_hosts STATIC
   hosts/daemon_connector.cpp
   hosts/host_pool.cpp
   hosts/node_connector.cpp
+  hosts/node_secret.cpp
   hosts/node_server.cpp
   hosts/remote_command.cpp
   hosts/requirement_check.cpp

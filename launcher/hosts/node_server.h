@@ -11,9 +11,9 @@
 
 #include "config/job_spec.h"
 #include "launcher/hosts/agent_starter.h"
+#include "launcher/hosts/node_secret.h"
 #include "launcher/policy/outcome.h"
 #include "rpc/node_channel.h"
-#include "rpc/node_secret.h"
 
 namespace hvd {
 

@@ -7,7 +7,7 @@
 #include "common/address.h"
 #include "common/event_loop.h"
 #include "config/job_spec.h"
-#include "rpc/node_secret.h"
+#include "launcher/hosts/node_secret.h"
 
 namespace hvd {
 

@@ -141,9 +141,8 @@ class CallWatcher:
         elif group is not None and group is not self._c10d.group.WORLD:
             world = getattr(self._c10d, "_world", None)
             ranks = world.pg_group_ranks if world else self._c10d._pg_group_ranks
-            call.update(
-                group=getattr(group, "group_name", ""), members=[*map(int, ranks.get(group, []))]
-            )
+            names = world.pg_names if world else self._c10d._pg_names
+            call.update(group=names.get(group, ""), members=[*map(int, ranks.get(group, []))])
         peers = (arguments.get(key) for key in ("src", "dst"))
         call["peers"] = [int(peer) for peer in peers if peer is not None]
         return call

@@ -276,8 +276,8 @@ def test_a_secret_in_the_home_directory_keeps_others_out(node, home, tmp_path):
     assert "it wants a secret, and this node has none" in without.finish().check(125).stderr
     assert f"it does not have the secret in {tmp_path}/wrong" in wrong.finish().check(125).stderr
     assert not first.wait_for(f"it lacks the secret in {secret}", count=2).stdout
-    # An editor may have added a line end to a copy.
-    copy = write_secret(tmp_path / "copy", secret.read_text() + "\r\n")
+    copy = tmp_path / "copy"
+    copy.write_text(secret.read_text() + "\r\n", "utf-16")  # As PowerShell would write it.
     node(2, *static(1), "true", env={"HOME": tmp_path, "HVDRUN_SECRET_FILE": copy}).finish().check()
     assert "no secret" not in first.finish().check().stderr
 
@@ -314,7 +314,8 @@ def test_a_home_directory_on_a_network_file_system_gets_a_secret(node, home, tmp
 def test_a_weak_or_readable_secret_is_refused(home):
     secret = write_secret(home / ".config/hvdrun/secret", "short")
     assert (
-        "has fewer than 16 bytes" in hvdrun("--nnodes=2", "--node-rank=1", "true").check(2).stderr
+        "not text of at least 16 bytes"
+        in hvdrun("--nnodes=2", "--node-rank=1", "true").check(2).stderr
     )
     secret.chmod(0o644)
     assert (

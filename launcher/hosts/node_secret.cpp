@@ -1,4 +1,4 @@
-#include "rpc/node_secret.h"
+#include "launcher/hosts/node_secret.h"
 
 #include <fcntl.h>
 #include <openssl/sha.h>
@@ -13,6 +13,7 @@
 #include "common/process.h"
 #include "common/random.h"
 #include "common/strings.h"
+#include "config/text/text_file.h"
 
 namespace hvd {
 namespace {
@@ -22,7 +23,6 @@ namespace fs = std::filesystem;
 // Docker mounts a secret as this file, and Kubernetes as a folder with a file for each key.
 constexpr const char* kMountedSecrets[] = {"/run/secrets/hvdrun/secret", "/run/secrets/hvdrun"};
 constexpr size_t kMinSecretBytes = 16;
-constexpr size_t kMaxSecretBytes = size_t{64} << 10;
 
 // The values of statfs(2)'s f_type for NFS, Lustre, GPFS, CephFS, BeeGFS, PanFS, WekaFS, AFS, GFS2
 // and OCFS2. SMB and FUSE are left out, because they may keep no file from other users.
@@ -81,12 +81,13 @@ TlsContext context_for(std::string_view secret) {
 NodeSecret find_node_secret(const std::string& file) {
   const std::string path = file.empty() ? find_path() : file;
   if (path.empty()) return {"", context_for("")};
-  const std::string bytes = read_up_to(open_file(path, O_RDONLY).get(), kMaxSecretBytes);
-  if (trim(bytes).size() < kMinSecretBytes) {
-    fail(ErrorKind::invalid_argument, "the secret in ", path, " has fewer than ", kMinSecretBytes,
-         " bytes; make one with `openssl rand -hex 32`");
+  // Bytes that are not text would all read alike.
+  const std::string text = read_text_file(path);
+  if (trim(text).size() < kMinSecretBytes || contains(text, "\uFFFD")) {
+    fail(ErrorKind::invalid_argument, "the secret in ", path, " is not text of at least ",
+         kMinSecretBytes, " bytes; make one with `openssl rand -hex 32`");
   }
-  return {path, context_for(trim(bytes))};
+  return {path, context_for(trim(text))};
 }
 
 }  // namespace hvd
