@@ -66,6 +66,22 @@ TEST_CASE("tensors in shared blocks get the bits of any others, whichever ranks 
   });
 }
 
+TEST_CASE("an allreduce of only empty tensors in shared blocks touches nothing") {
+  on_every_placement([](const Rank& me, const Placement& placement) {
+    const InBlock mine(noise(me.rank, kCount), 0);
+    Tensor empty = mine.tensor();
+    empty.shape = {0};
+    me.submit(OpKind::allreduce, {empty}, options(nullptr)).finish();
+    // The large tensor keeps the empty ones from travelling with the round.
+    std::vector<float> plain = noise(me.rank, kCount);
+    me.submit(OpKind::allreduce, {empty, empty, in_place(plain)}, options(nullptr)).finish();
+    expect(plain == sum_in_order(placement, kCount), "the ordered sum");
+    expect(mine.values() == noise(me.rank, kCount), "an untouched block");
+    me.submit(OpKind::allreduce, {mine.tensor()}, options(nullptr)).finish();
+    expect(mine.values() == sum_in_order(placement, kCount), "the ordered sum afterwards");
+  });
+}
+
 TEST_CASE("ranks map each other's blocks once, and freed blocks do not pile up") {
   const SeparateMappings separate;
   check_job({0, 0, 0}, Settings(), [](const Rank& me) {
