@@ -6,14 +6,14 @@ bool ControlLinks::has_incoming(PollSet& awaited) const {
   for (int distance = 1; distance < layout_.nodes(); distance *= 2) {
     const Stream& from = by_node_.at(layout_.node_at(distance));
     if (!from.inbox.empty()) return true;
-    awaited.push_back(from.link.readable());
+    awaited.push_back(from.link->readable(1));
   }
   return ::poll(awaited.data(), awaited.size(), 0) > 0;
 }
 
 bool ControlLinks::send(int node, PollSet& awaited) {
   if (sent_ == outbox_.size()) return true;
-  const Link& link = by_node_.at(node).link;
+  Link& link = *by_node_.at(node).link;
   const iovec rest{&outbox_[sent_], outbox_.size() - sent_};
   const IoResult io = link.send({&rest, 1});
   if (io.error != 0) failures_.link_broken(layout_.members[node][0], io);
@@ -28,12 +28,12 @@ std::optional<std::string_view> ControlLinks::receive(int node, PollSet& awaited
     if (const auto message = first_with_length(inbox)) return message;
     char buffer[16384];
     const iovec room{buffer, sizeof buffer};
-    const IoResult io = link.receive({&room, 1});
+    const IoResult io = link->receive({&room, 1});
     if (io.error != 0) failures_.link_broken(layout_.members[node][0], io);
     if (io.bytes == 0) break;
     inbox.append(buffer, io.bytes);
   }
-  awaited.push_back(link.readable());
+  awaited.push_back(link->readable(1));
   return std::nullopt;
 }
 

@@ -16,7 +16,7 @@ class ControlLinks {
   ControlLinks(const Layout& layout, FailureHandler& failures)
       : layout_(layout), failures_(failures) {}
 
-  void add(int node, Link link) { by_node_.emplace(node, Stream{std::move(link), {}}); }
+  void add(int node, LinkPtr link) { by_node_.emplace(node, Stream{std::move(link), {}}); }
 
   // Returns whether a message has begun to arrive. A closed link counts too, so that the exchange
   // finds it and reports it.
@@ -39,7 +39,7 @@ class ControlLinks {
 
  private:
   struct Stream {
-    Link link;
+    LinkPtr link;
     std::string inbox;
   };
 

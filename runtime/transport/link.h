@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "runtime/base/clock.h"
@@ -14,25 +15,21 @@ namespace hvd {
 // Two ranks of a process group have at most one link for each purpose.
 enum class LinkPurpose : uint32_t { notices, control, data, transient_data };
 
-// A reliable, ordered, non-blocking stream of bytes to a rank on another node. tcp/link.cpp
-// implements it. The methods are not virtual, because waits spin on them.
+// A reliable, ordered, non-blocking stream of bytes to another rank. One thread uses it at a time.
 class Link {
  public:
-  explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
+  virtual ~Link() = default;
 
-  [[nodiscard]] IoResult send(std::span<const iovec> parts) const;
-  [[nodiscard]] IoResult receive(std::span<const iovec> parts) const;
+  [[nodiscard]] virtual IoResult send(std::span<const iovec> parts) = 0;
+  [[nodiscard]] virtual IoResult receive(std::span<const iovec> parts) = 0;
 
-  // These return what to poll for after a call above has moved nothing.
-  [[nodiscard]] pollfd writable() const;
-  [[nodiscard]] pollfd readable() const;
-  // From now on the link counts as readable only once up to this much has arrived.
-  void set_low_water(size_t bytes) const;
-
- private:
-  Descriptor socket_;
+  // These return what to poll for after a call above has moved nothing. `wanted` bytes are sure to
+  // come, so the link need not wake its reader for fewer.
+  [[nodiscard]] virtual pollfd writable() = 0;
+  [[nodiscard]] virtual pollfd readable(size_t wanted) = 0;
 };
 
+using LinkPtr = std::unique_ptr<Link>;
 using PollSet = std::vector<pollfd>;
 
 // How a transport's waits learn of failures, and report them. Only slow paths call it. `since` is

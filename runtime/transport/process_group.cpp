@@ -57,10 +57,10 @@ ProcessGroup::ProcessGroup(const TransportContext& context, uint64_t context_id,
       context_id_(context_id),
       layout_(context.peer_table, std::move(ranks)),
       failures_(layout_, context.peer_table, context.reactor, context.settings.failure_timeout) {
-  std::map<int, Link> control_links = connect_leaders(check_cancel);
+  std::map<int, LinkPtr> control_links = connect_leaders(check_cancel);
   peers_.emplace(layout_, context.peer_table, context.settings, share_memory(check_cancel),
                  failures_, [this](int group_rank, LinkPurpose purpose, const CancelCheck& check) {
-                   return Link(connect(group_rank, purpose, check));
+                   return make_tcp_link(connect(group_rank, purpose, check));
                  });
   for (auto& [node, link] : control_links) peers_->control.add(node, std::move(link));
 }
@@ -95,7 +95,7 @@ Descriptor ProcessGroup::connect(int group_rank, LinkPurpose purpose,
 }
 
 // Makes the notice tree between the nodes, and returns the control links by node.
-std::map<int, Link> ProcessGroup::connect_leaders(const CancelCheck& check_cancel) {
+std::map<int, LinkPtr> ProcessGroup::connect_leaders(const CancelCheck& check_cancel) {
   if (!layout_.is_leader()) return {};
   // The set is in ascending order, so all dialling is done before any waiting.
   std::set<std::pair<int, LinkPurpose>> wanted;
@@ -107,14 +107,14 @@ std::map<int, Link> ProcessGroup::connect_leaders(const CancelCheck& check_cance
     wanted.emplace(layout_.node_at(distance), LinkPurpose::control);
     wanted.emplace(layout_.node_at(-distance), LinkPurpose::control);
   }
-  std::map<int, Link> control_links;
+  std::map<int, LinkPtr> control_links;
   for (const auto& [node, purpose] : wanted) {
     const int leader = layout_.members[node][0];
     Descriptor socket = connect(leader, purpose, check_cancel);
     if (purpose == LinkPurpose::notices) {
       failures_.add_neighbour(leader, std::move(socket));
     } else {
-      control_links.emplace(node, std::move(socket));
+      control_links.emplace(node, make_tcp_link(std::move(socket)));
     }
   }
   return control_links;

@@ -43,7 +43,7 @@ class ProcessGroup {
 
  private:
   Descriptor connect(int group_rank, LinkPurpose purpose, const CancelCheck& check_cancel);
-  std::map<int, Link> connect_leaders(const CancelCheck& check_cancel);
+  std::map<int, LinkPtr> connect_leaders(const CancelCheck& check_cancel);
   NodeHandles share_memory(const CancelCheck& check_cancel);
 
   TransportContext context_;

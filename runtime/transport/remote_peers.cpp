@@ -4,12 +4,6 @@
 #include <climits>
 
 namespace hvd {
-namespace {
-
-// A sleeper is woken for this much, not for each packet, where it shares a core with computation.
-constexpr uint64_t kLowWaterBytes = 128 << 10;
-
-}  // namespace
 
 void RemotePeers::Queue::push(const std::byte* data, size_t bytes) {
   parts.erase(parts.begin(), parts.begin() + static_cast<long>(std::exchange(first_part, 0)));
@@ -32,10 +26,10 @@ void RemotePeers::Queue::drop(size_t bytes) {
   }
 }
 
-const Link& RemotePeers::link_to(int group_rank, Lifetime lifetime) {
+Link& RemotePeers::link_to(int group_rank, Lifetime lifetime) {
   const bool persists = lifetime == Lifetime::persistent;
-  std::map<int, Link>& links = persists ? persistent_links_ : transient_links_;
-  if (const auto known = links.find(group_rank); known != links.end()) return known->second;
+  std::map<int, LinkPtr>& links = persists ? persistent_links_ : transient_links_;
+  if (const auto known = links.find(group_rank); known != links.end()) return *known->second;
   const Time since = Clock::now();
   try {
     const LinkPurpose purpose = persists ? LinkPurpose::data : LinkPurpose::transient_data;
@@ -44,7 +38,7 @@ const Link& RemotePeers::link_to(int group_rank, Lifetime lifetime) {
     if (error.kind() == ErrorKind::aborted) failures_.peer_lost(group_rank, error.what());
     throw;
   }
-  return links.at(group_rank);
+  return *links.at(group_rank);
 }
 
 void RemotePeers::open(std::span<const int> group_ranks, Lifetime lifetime) {
@@ -134,9 +128,8 @@ void RemotePeers::sleep(Time since) {
   PollSet links;
   for (const Peer& peer : opened_) {
     if (peer.out.done < peer.out.queued) links.push_back(peer.link->writable());
-    if (peer.in.done >= peer.in.due) continue;
-    peer.link->set_low_water(std::min(peer.in.due - peer.in.done, kLowWaterBytes));
-    links.push_back(peer.link->readable());
+    if (peer.in.done < peer.in.due)
+      links.push_back(peer.link->readable(peer.in.due - peer.in.done));
   }
   failures_.sleep_on(std::move(links), since);
 }

@@ -7,7 +7,7 @@
 namespace hvd {
 
 // Returns once the other end has made the same call.
-using ConnectLink = std::function<Link(int group_rank, LinkPurpose, const CancelCheck&)>;
+using ConnectLink = std::function<LinkPtr(int group_rank, LinkPurpose, const CancelCheck&)>;
 
 // Send and receive queues to several ranks of other nodes. Transfers are queued in pipeline steps,
 // and one step's can stay in flight while the caller computes, which keeps the links busy. The two
@@ -56,11 +56,11 @@ class RemotePeers {
   };
   struct Peer {
     int group_rank = 0;
-    const Link* link = nullptr;
+    Link* link = nullptr;
     Queue out, in;
   };
 
-  const Link& link_to(int group_rank, Lifetime lifetime);
+  Link& link_to(int group_rank, Lifetime lifetime);
   Peer& opened(int group_rank);
   [[nodiscard]] bool has_caught_up() const;
   void sleep(Time since);
@@ -68,8 +68,8 @@ class RemotePeers {
   LocalPeers& local_;
   FailureHandler& failures_;
   ConnectLink connect_;
-  std::map<int, Link> persistent_links_, transient_links_;  // By group rank.
-  std::vector<Peer> opened_;                                // By ascending group rank.
+  std::map<int, LinkPtr> persistent_links_, transient_links_;  // By group rank.
+  std::vector<Peer> opened_;                                   // By ascending group rank.
   bool spins_ = true;
 };
 

@@ -23,4 +23,6 @@ Descriptor dial(const PeerTable& table, int peer, const LinkId& link, Duration t
 // silent for `timeout`.
 void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout);
 
+LinkPtr make_tcp_link(Descriptor socket);
+
 }  // namespace hvd

@@ -12,6 +12,34 @@ void set_option(const Descriptor& socket, int level, int option, int value) {
   ::setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
+// A sleeper is woken for this much, not for each packet, where it shares a core with computation.
+constexpr size_t kLowWaterBytes = 128 << 10;
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(Descriptor socket) : socket_(std::move(socket)) {}
+
+  IoResult send(std::span<const iovec> parts) override { return send_some(socket_, parts); }
+  IoResult receive(std::span<const iovec> parts) override { return receive_some(socket_, parts); }
+  pollfd writable() override { return {socket_.get(), POLLOUT, 0}; }
+  pollfd readable(size_t wanted) override {
+    const int bytes = static_cast<int>(std::min(wanted, kLowWaterBytes));
+    if (bytes != low_water_) {
+      // Older kernels do not grow the buffer to fit the mark, which might then never be reached.
+      int buffer = 0;
+      socklen_t length = sizeof buffer;
+      ::getsockopt(socket_.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &length);
+      low_water_ = std::min(bytes, buffer / 4);
+      set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, low_water_);
+    }
+    return {socket_.get(), POLLIN, 0};
+  }
+
+ private:
+  Descriptor socket_;
+  int low_water_ = 1;
+};
+
 }  // namespace
 
 void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout) {
@@ -30,28 +58,8 @@ void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout) {
   }
 }
 
-IoResult Link::send(std::span<const iovec> parts) const {
-  return send_some(socket_, parts);
-}
-
-IoResult Link::receive(std::span<const iovec> parts) const {
-  return receive_some(socket_, parts);
-}
-
-pollfd Link::writable() const {
-  return {socket_.get(), POLLOUT, 0};
-}
-
-pollfd Link::readable() const {
-  return {socket_.get(), POLLIN, 0};
-}
-
-void Link::set_low_water(size_t bytes) const {
-  // Older kernels do not grow the buffer to fit the mark, which might then never be reached.
-  int buffer = 0;
-  socklen_t length = sizeof buffer;
-  ::getsockopt(socket_.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &length);
-  set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, std::min(static_cast<int>(bytes), buffer / 4));
+LinkPtr make_tcp_link(Descriptor socket) {
+  return std::make_unique<TcpLink>(std::move(socket));
 }
 
 }  // namespace hvd
