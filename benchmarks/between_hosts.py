@@ -30,12 +30,15 @@ def speed(scratch: Path) -> None:
         for each in (1, 2):
             place = Placement(scratch, each, hosts)
             mpi, gloo = place.open_mpi(), place.gloo()
-            ours, on_mpi = take_turns([(place.hvdrun(), cases), (mpi, cases)], 3)
+            plain = place.hvdrun_unencrypted()
+            contenders = [place.hvdrun(), plain, mpi]
+            ours, unencrypted, on_mpi = take_turns([(it, cases) for it in contenders], 5)
             on_gloo = gloo.measure(cases)
             print_table(
                 [f"Microseconds, 2 hosts of {each}", *sizes],
                 [
                     row("hvdrun", ours),
+                    row(plain.title, unencrypted),
                     row(mpi.title, on_mpi),
                     row(gloo.title, on_gloo),
                     ratios("hvdrun ÷ Open MPI", ours, on_mpi),

@@ -86,6 +86,11 @@ class Placement:
         program = self._compile(Path(horovod.__file__).parent, "hvd")
         return Contender("hvdrun", self._on_head("hvdrun", *self._slots(self.ranks), program))
 
+    def hvdrun_unencrypted(self) -> Contender:
+        program = self._compile(Path(horovod.__file__).parent, "hvd")
+        words = ["hvdrun", *self._slots(self.ranks), "env", "HVDRUN_ENCRYPT=0", program]
+        return Contender("hvdrun, without encryption", self._on_head(*words))
+
     def open_mpi(self) -> Contender:
         options = ["--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl"]
         options.append("self,sm,tcp" if self.hosts else "self,sm")

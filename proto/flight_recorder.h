@@ -41,6 +41,14 @@ struct Entry {
 };
 static_assert(sizeof(Entry) == 128, "an entry with a short name is written in one cache line");
 
+// What the worker has repaired on its links to one other host, over all its generations. Each fault
+// is counted by one of a link's two ends.
+struct LinkFaults {
+  char host[248];  // It ends with a NUL.
+  std::atomic<uint32_t> reconnections;
+  std::atomic<uint32_t> corrupt_records;
+};
+
 enum class Phase : uint32_t { before_init, in_init, running, shut_down };
 
 struct Buffer {
@@ -58,6 +66,9 @@ struct Buffer {
   // The context ids of the worker's process sets, besides the global one. 0 marks a free entry.
   std::array<std::atomic<uint64_t>, 250> sets;
   alignas(64) std::array<Entry, 512> entries;
+  // The first `faulty_hosts` are in use. The writer releases that number after a new entry's name.
+  std::atomic<uint32_t> faulty_hosts;
+  std::array<LinkFaults, 128> link_faults;
 };
 
 }  // namespace hvd::flight_recorder

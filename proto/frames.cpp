@@ -26,7 +26,7 @@ auto fields(T& f) {
   } else if constexpr (std::is_same_v<Type, Gathered>) {
     return std::tie(f.by_rank);
   } else if constexpr (std::is_same_v<Type, PeerLost>) {
-    return std::tie(f.rank);
+    return std::tie(f.rank, f.network_failure);
   } else if constexpr (std::is_same_v<Type, Stalled>) {
     return std::tie(f.fatal);
   } else if constexpr (std::is_same_v<Type, Notice>) {

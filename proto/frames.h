@@ -33,7 +33,7 @@
 namespace hvd::frames {
 
 // Raise it with any change to these frames or to what ranks send each other.
-inline constexpr int kVersion = 4;
+inline constexpr int kVersion = 5;
 
 // The agent's socket: a name in the abstract namespace, without the leading NUL.
 inline constexpr const char* kAgentVariable = "HVDRUN_AGENT";
@@ -92,6 +92,8 @@ struct Gathered {
 // that is a secondary failure and not the job's root cause.
 struct PeerLost {
   int rank = 0;
+  // If that rank is only out of reach, this says between which hosts the network has failed.
+  std::string network_failure;
 };
 
 struct Stalled {

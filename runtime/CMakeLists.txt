@@ -17,13 +17,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mprfchw")
 endif()
 
+add_library(hvd_crypto STATIC transport/tcp/crypto.cpp)
+target_link_libraries(hvd_crypto PUBLIC hvd_base PRIVATE hvd_libcrypto)
+
 add_library(hvd_transport STATIC
   transport/control_links.cpp transport/process_group.cpp transport/remote_peers.cpp
   transport/failure/failure_monitor.cpp transport/failure/notice_tree.cpp
   transport/shm/local_peers.cpp transport/shm/shared_region.cpp transport/tcp/acceptor.cpp
-  transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/link.cpp
-  transport/tcp/siphash.cpp)
-target_link_libraries(hvd_transport PUBLIC hvd_base)
+  transport/tcp/dialer.cpp transport/tcp/handshake.cpp transport/tcp/record_stream.cpp
+  transport/tcp/socket_options.cpp transport/tcp/tcp_link.cpp transport/tcp/tcp_transport.cpp)
+target_link_libraries(hvd_transport PUBLIC hvd_crypto)
 
 add_library(hvd_bootstrap STATIC
   bootstrap/agent.cpp bootstrap/allgather.cpp bootstrap/bootstrap.cpp bootstrap/peer_discovery.cpp

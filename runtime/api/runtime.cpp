@@ -6,12 +6,15 @@
 #include "runtime/base/log.h"
 #include "runtime/engine/negotiation/stall.h"
 #include "runtime/gpu/backend.h"
+#include "runtime/transport/tcp/tcp_transport.h"
 
 namespace hvd {
 namespace {
 
 constexpr const char* kShutDown = "this rank has shut the runtime down";
 constexpr const char* kChange = "process_set.change";
+// How long a rank that leaves a failed job tries to deliver its last bytes.
+constexpr std::chrono::milliseconds kLingerAfterFailure{200};
 
 }  // namespace
 
@@ -46,6 +49,10 @@ Runtime::Runtime(Settings settings, std::unique_ptr<Bootstrap> bootstrap, Cancel
   }
 }
 
+Runtime::~Runtime() {
+  close();
+}
+
 void Runtime::open() {
   // Ranks may take any time to reach init, but someone should hear who is late.
   const StallInspector stalls(settings_);
@@ -59,6 +66,13 @@ void Runtime::open() {
   acceptor_ = std::make_unique<Acceptor>(
       reactor_, Handshake(assignment_.secret, assignment_.generation, assignment_.rank));
   peer_table_ = discover_peers(assignment_, settings_, *bootstrap_, *acceptor_, interrupt_);
+  tcp_ = std::make_unique<TcpTransport>(
+      settings_, peer_table_, reactor_, *acceptor_, [this](int rank, LinkFault fault) {
+        using Faults = flight_recorder::LinkFaults;
+        recorder_.count_fault(peer_table_.by_rank[rank].host, fault == LinkFault::reconnection
+                                                                  ? &Faults::reconnections
+                                                                  : &Faults::corrupt_records);
+      });
   device_ = make_gpu_backend(
       settings_, {.failed = [this](const Error& error) { abort_job(error.what()); },
                   .stuck = [this](const std::string& why) { bootstrap_->ask_to_be_killed(why); },
@@ -96,9 +110,11 @@ void Runtime::finish_launches() {
 void Runtime::close() {
   if (global_) finish_launches();
   std::string cause;
+  bool has_failed = !global_;
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
+    has_failed = has_failed || aborted_ || first_error_ || (departure_ && !departure_->orderly);
     if (!aborted_) aborted_ = kShutDown;
     // In the sets that the error did not reach, the leave notice may be all that others hear of it.
     if (first_error_) cause = cat("; before that, ", *first_error_);
@@ -116,6 +132,7 @@ void Runtime::close() {
   std::unique_ptr<DeviceBackend> device = std::move(device_);
   lifetime.unlock();
   device.reset();
+  if (tcp_) tcp_->linger(has_failed ? kLingerAfterFailure : settings_.failure_timeout);
   timeline_.stop();
   recorder_.enter(flight_recorder::Phase::shut_down);
 }
@@ -199,8 +216,8 @@ void Runtime::install_set(int id, uint64_t context_id, std::vector<int> ranks) {
       ProcessSet{context_id, std::move(ranks), nullptr, peer_table_.rank});
   if (std::ranges::binary_search(set->ranks, peer_table_.rank)) {
     auto group = std::make_unique<ProcessGroup>(
-        TransportContext{settings_, peer_table_, reactor_, *acceptor_}, context_id, set->ranks,
-        check_cancel);
+        TransportContext{settings_, peer_table_, reactor_, *acceptor_, *tcp_}, context_id,
+        set->ranks, check_cancel);
     set->engine =
         std::make_shared<Engine>(std::move(group), reactor_, static_cast<EngineOwner&>(*this),
                                  id == 0 ? "" : cat(" (process set ", id, ")"));
@@ -320,7 +337,7 @@ void Runtime::launch_granted(uint64_t context_id) {
 }
 
 void Runtime::on_abort_notice(const AbortNotice& notice) {
-  if (notice.failed_rank == peer_table_.rank) return;
+  if (notice.failed_rank == peer_table_.rank && notice.cut_off_from < 0) return;
   if (notice.failed_rank < 0) return abort_job(notice.reason);
   if (!notice.orderly) device_->peer_died({ErrorKind::aborted, notice.reason});
   const std::lock_guard lock(mutex_);
@@ -328,8 +345,10 @@ void Runtime::on_abort_notice(const AbortNotice& notice) {
 }
 
 void Runtime::blame(const AbortNotice& notice) {
-  if (notice.failed_rank == peer_table_.rank) return;
-  bootstrap_->blame(notice.failed_rank);
+  const int peer =
+      notice.failed_rank == peer_table_.rank ? notice.cut_off_from : notice.failed_rank;
+  if (peer < 0) return;
+  bootstrap_->blame({peer, notice.cut_off_from < 0 ? "" : notice.reason});
   const std::lock_guard lock(mutex_);
   if (!first_error_) first_error_ = notice.reason;
 }
@@ -338,7 +357,8 @@ void Runtime::blame(const AbortNotice& notice) {
 // has failed. Otherwise our own error says most.
 void Runtime::cannot_reach(int rank) {
   const auto& hosts = assignment_.host_of_rank;
-  if (assignment_.elastic || hosts.at(rank) == hosts.at(assignment_.rank)) bootstrap_->blame(rank);
+  if (assignment_.elastic || hosts.at(rank) == hosts.at(assignment_.rank))
+    bootstrap_->blame({rank});
 }
 
 void Runtime::abort_job(const std::string& reason) {

@@ -37,7 +37,7 @@ class Runtime final : private EngineOwner {
   Runtime(
       Settings settings, std::unique_ptr<Bootstrap> bootstrap, CancelCheck interrupt,
       std::function<void(const Error&)> results_lost = [](const Error&) {});
-  ~Runtime() override { close(); }
+  ~Runtime() override;
   // Other threads may be in any method meanwhile, and may call them afterwards.
   void close();
 
@@ -89,6 +89,7 @@ class Runtime final : private EngineOwner {
   frames::Assignment assignment_;
   std::unique_ptr<Acceptor> acceptor_;
   PeerTable peer_table_;
+  std::unique_ptr<TcpTransport> tcp_;
   Timeline timeline_;
   std::shared_mutex device_lifetime_;  // Submitters share it; close() takes it to end the backend.
   std::unique_ptr<DeviceBackend> device_;

@@ -73,6 +73,7 @@ Settings Settings::from_environment() {
   settings.timeline = environment_text("HOROVOD_TIMELINE");
   settings.timeline_mark_cycles = environment_flag("HOROVOD_TIMELINE_MARK_CYCLES");
   settings.launch_ahead = environment_number("HVDRUN_LAUNCH_AHEAD").value_or(1) != 0;
+  settings.encrypt = environment_number("HVDRUN_ENCRYPT").value_or(1) != 0;
   settings.autotune = read_autotune();
   settings.autotune_log = environment_text("HOROVOD_AUTOTUNE_LOG");
   return settings;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "runtime/base/clock.h"
@@ -15,6 +16,15 @@ struct Tuning {
   size_t network_chunk_bytes = size_t{512} << 10;
 };
 
+// The records in which data crosses between nodes. All ranks must have the same.
+struct RecordLimits {
+  size_t payload_bytes = size_t{128} << 10;
+  // A link keeps about this much at most to send it again, and as much that it has read ahead.
+  size_t window_bytes = size_t{8} << 20;
+  // That is at most 128 GiB, a third of what TLS 1.3 allows a key of AES-GCM.
+  uint64_t records_per_key = uint64_t{1} << 20;
+};
+
 // HOROVOD_AUTOTUNE, and its _WARMUP_SAMPLES, _STEPS_PER_SAMPLE and _BAYES_OPT_MAX_SAMPLES.
 struct Autotune {
   bool enabled = false;
@@ -27,8 +37,8 @@ struct Autotune {
 struct Settings {
   // HOROVOD_FUSION_THRESHOLD: the most bytes of separate operations that run as one.
   size_t fusion_threshold = size_t{128} << 20;
-  // HOROVOD_GLOO_TIMEOUT_SECONDS: the limit on making a connection, and on a peer's host being
-  // silent. It never limits how long a rank may take to reach an operation.
+  // HOROVOD_GLOO_TIMEOUT_SECONDS: the limit on making a connection, and on replacing one that has
+  // broken or fallen silent. It never limits how long a rank may take to reach an operation.
   Duration failure_timeout = std::chrono::seconds(30);
   // HOROVOD_START_TIMEOUT: without hvdrun's agent, how long init waits for the other ranks.
   Duration start_timeout = std::chrono::minutes(30);
@@ -39,11 +49,13 @@ struct Settings {
   std::string timeline;
   bool timeline_mark_cycles = false;
   bool launch_ahead = true;  // HVDRUN_LAUNCH_AHEAD: see engine/negotiation/launch_ahead.h.
+  bool encrypt = true;  // HVDRUN_ENCRYPT. Without it, data between nodes is still authenticated.
   Autotune autotune;
   std::string autotune_log;  // HOROVOD_AUTOTUNE_LOG.
 
   // The environment does not set these. Tests shrink them so that small inputs take the long paths.
   Tuning tuning;
+  RecordLimits records;
   size_t max_shm_chunk_bytes = size_t{1} << 20;
   size_t network_staging_bytes = size_t{12} << 20;
   size_t mailbox_bytes = size_t{16} << 10;

@@ -46,7 +46,7 @@ class AgentBootstrap final : public Bootstrap {
     if (reactor_ != nullptr) std::exchange(reactor_, nullptr)->unwatch(socket_.get());
   }
 
-  void blame(int rank) override { tell(frames::PeerLost{rank}); }
+  void blame(const frames::PeerLost& lost) override { tell(lost); }
   void report_stall(bool fatal) override { tell(frames::Stalled{fatal}); }
   void ask_to_be_killed(const std::string& reason) override { tell(frames::Abort{reason}); }
   [[nodiscard]] int changes() const override { return changes_; }

@@ -29,7 +29,7 @@ class Bootstrap {
                      const std::function<void(const std::string&)>& /*on_abort*/) {}
   virtual void stop_watching() {}
   // Any thread may call the rest. This tells the launcher that a lost peer has failed this rank.
-  virtual void blame(int /*rank*/) {}
+  virtual void blame(const frames::PeerLost& /*lost*/) {}
   // Tells the launcher that this rank has waited for the stall warning or shutdown time.
   virtual void report_stall(bool /*fatal*/) {}
   // Tells the launcher that this process may never end by itself.

@@ -9,7 +9,7 @@
 #include "common/tcp.h"
 #include "common/wire.h"
 #include "runtime/base/machine.h"
-#include "runtime/transport/tcp/handshake.h"
+#include "runtime/transport/tcp/crypto.h"
 
 namespace hvd {
 namespace {
@@ -56,9 +56,9 @@ Autotune read_autotune(WireReader& in) {
 // Nobody outside the job can guess the name, and so take it first. Random names would do too, but
 // would be most of what is left of an exchange once it is compressed.
 std::string unix_name_of(const PeerTable& table, size_t rank) {
-  std::string message(1, 'S');  // A handshake's proofs begin with other letters.
+  std::string message(1, 'U');  // A handshake's proofs and keys begin with other letters.
   WireWriter(message).number(table.generation).number(rank);
-  return "hvdrun-rank-" + to_hex(siphash128(table.secret, message));
+  return "hvdrun-rank-" + to_hex(derive_key(table.secret, message));
 }
 
 // The first exchange tells which ranks share a kernel, a network stack and cores.
@@ -89,7 +89,7 @@ void exchange_placement(PeerTable& table, const frames::Assignment& assignment,
     if (const Autotune theirs = read_autotune(in); rank == 0) table.autotune = theirs;
     table.max_links = std::min<size_t>(table.max_links, in.number());
     peer.on_my_network_stack = their_kernel == kernel && their_stack == stack;
-    if (peer.on_my_network_stack) peer.unix_name = unix_name_of(table, rank);
+    if (peer.on_my_network_stack && size > 1) peer.unix_name = unix_name_of(table, rank);
     if (their_kernel == kernel) neighbours_cpus.push_back(in.bytes());
   }
   table.oversubscribed = neighbours_cpus.size() > cores_for(neighbours_cpus);

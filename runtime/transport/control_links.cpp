@@ -2,13 +2,21 @@
 
 namespace hvd {
 
-bool ControlLinks::has_incoming(PollSet& awaited) const {
+IoResult ControlLinks::Stream::receive_some() {
+  char buffer[16384];
+  const iovec room{buffer, sizeof buffer};
+  const IoResult io = link->receive({&room, 1});
+  inbox.append(buffer, io.bytes);
+  return io;
+}
+
+bool ControlLinks::has_incoming(PollSet& awaited) {
   for (int distance = 1; distance < layout_.nodes(); distance *= 2) {
-    const Stream& from = by_node_.at(layout_.node_at(distance));
-    if (!from.inbox.empty()) return true;
+    Stream& from = by_node_.at(layout_.node_at(distance));
+    if (!from.inbox.empty() || from.receive_some().error != 0 || !from.inbox.empty()) return true;
     awaited.push_back(from.link->readable(1));
   }
-  return ::poll(awaited.data(), awaited.size(), 0) > 0;
+  return false;
 }
 
 bool ControlLinks::send(int node, PollSet& awaited) {
@@ -23,17 +31,14 @@ bool ControlLinks::send(int node, PollSet& awaited) {
 }
 
 std::optional<std::string_view> ControlLinks::receive(int node, PollSet& awaited) {
-  auto& [link, inbox] = by_node_.at(node);
+  Stream& from = by_node_.at(node);
   for (;;) {
-    if (const auto message = first_with_length(inbox)) return message;
-    char buffer[16384];
-    const iovec room{buffer, sizeof buffer};
-    const IoResult io = link->receive({&room, 1});
+    if (const auto message = first_with_length(from.inbox)) return message;
+    const IoResult io = from.receive_some();
     if (io.error != 0) failures_.link_broken(layout_.members[node][0], io);
     if (io.bytes == 0) break;
-    inbox.append(buffer, io.bytes);
   }
-  awaited.push_back(link->readable(1));
+  awaited.push_back(from.link->readable(1));
   return std::nullopt;
 }
 

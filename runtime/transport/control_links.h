@@ -20,7 +20,7 @@ class ControlLinks {
 
   // Returns whether a message has begun to arrive. A closed link counts too, so that the exchange
   // finds it and reports it.
-  bool has_incoming(PollSet& awaited) const;
+  bool has_incoming(PollSet& awaited);
 
   // Sends what `write` appends to a string to the node `distance` before this one, and gives `read`
   // the message of the node `distance` after it. Call again until it returns true.
@@ -41,6 +41,8 @@ class ControlLinks {
   struct Stream {
     LinkPtr link;
     std::string inbox;
+
+    IoResult receive_some();
   };
 
   bool send(int node, PollSet& awaited);

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/base/clock.h"
@@ -15,11 +16,16 @@ namespace hvd {
 // Two ranks of a process group have at most one link for each purpose.
 enum class LinkPurpose : uint32_t { notices, control, data, transient_data };
 
+// What a transport has repaired on a link.
+enum class LinkFault { reconnection, corrupt_record };
+
 // A reliable, ordered, non-blocking stream of bytes to another rank. One thread uses it at a time.
+// An error is final: kClosed or ECONNRESET if that rank has ended, and otherwise the network's.
 class Link {
  public:
   virtual ~Link() = default;
 
+  // The next call must begin with the bytes that this one has not counted as sent.
   [[nodiscard]] virtual IoResult send(std::span<const iovec> parts) = 0;
   [[nodiscard]] virtual IoResult receive(std::span<const iovec> parts) = 0;
 
@@ -27,6 +33,12 @@ class Link {
   // come, so the link need not wake its reader for fewer.
   [[nodiscard]] virtual pollfd writable() = 0;
   [[nodiscard]] virtual pollfd readable(size_t wanted) = 0;
+  // Returns what to poll for while the exit of this process could still lose bytes that were sent.
+  [[nodiscard]] virtual std::optional<pollfd> drain() = 0;
+
+  // In place of polling, has `on_readable` called under the reactor's lock when there may be more
+  // to receive. From then on, send() takes all that it is given or breaks the link.
+  virtual void watch(std::function<void()> on_readable) = 0;
 };
 
 using LinkPtr = std::unique_ptr<Link>;

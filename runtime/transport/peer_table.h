@@ -41,6 +41,11 @@ struct PeerTable {
   [[nodiscard]] std::string describe(int other) const {
     return cat("rank ", other, " on ", by_rank[other].host);
   }
+  // Both ends of a link put it in the same words.
+  [[nodiscard]] std::string describe_network_failure(int one, int other) const {
+    return cat("the network between ", by_rank.at(std::min(one, other)).host, " and ",
+               by_rank.at(std::max(one, other)).host, " failed");
+  }
 };
 
 struct PeerUnreachable : Error {

@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "common/local_socket.h"
-#include "runtime/transport/tcp/acceptor.h"
-#include "runtime/transport/tcp/dialer.h"
+#include "runtime/transport/shm/unix_link.h"
+#include "runtime/transport/tcp/tcp_transport.h"
 
 namespace hvd {
 namespace {
@@ -59,10 +59,13 @@ ProcessGroup::ProcessGroup(const TransportContext& context, uint64_t context_id,
       failures_(layout_, context.peer_table, context.reactor, context.settings.failure_timeout) {
   std::map<int, LinkPtr> control_links = connect_leaders(check_cancel);
   peers_.emplace(layout_, context.peer_table, context.settings, share_memory(check_cancel),
-                 failures_, [this](int group_rank, LinkPurpose purpose, const CancelCheck& check) {
-                   return make_tcp_link(connect(group_rank, purpose, check));
-                 });
+                 failures_, std::bind_front(&ProcessGroup::connect, this));
   for (auto& [node, link] : control_links) peers_->control.add(node, std::move(link));
+}
+
+ProcessGroup::~ProcessGroup() {
+  const auto guard = context_.reactor.lock();
+  is_listening_ = false;
 }
 
 void ProcessGroup::listen(FailureMonitor::Hooks hooks) {
@@ -78,20 +81,29 @@ void ProcessGroup::listen(FailureMonitor::Hooks hooks) {
     if (layout_.node_of[group_rank] != layout_.node) return AbortNotice::kUnknownSequence;
     return peers_->local.region().flags(layout_.local_index_of(group_rank)).sequence.load();
   };
+  const auto guard = context_.reactor.lock();
+  is_listening_ = true;
   failures_.listen(std::move(hooks));
 }
 
+LinkPtr ProcessGroup::connect(int group_rank, LinkPurpose purpose,
+                              const CancelCheck& check_cancel) {
+  const auto wake = [this] {
+    if (!is_listening_) return;
+    failures_.interrupt_sleep();
+    peers_->local.wake_self();
+  };
+  return context_.tcp.connect(layout_.ranks[group_rank], context_id_, purpose, wake, check_cancel);
+}
+
 // The higher rank dials. Dialling needs only the peer's reactor, so no order of calls deadlocks.
-Descriptor ProcessGroup::connect(int group_rank, LinkPurpose purpose,
-                                 const CancelCheck& check_cancel) {
-  const Duration timeout = settings().failure_timeout;
-  const LinkId id{context_id_, purpose, layout_.ranks[std::max(group_rank, layout_.group_rank)]};
-  Descriptor socket =
-      group_rank < layout_.group_rank
-          ? dial(context_.peer_table, layout_.ranks[group_rank], id, timeout, check_cancel)
-          : context_.acceptor.await(id, check_cancel);
-  if (layout_.node_of[group_rank] != layout_.node) tune_tcp(socket, purpose, timeout);
-  return socket;
+Descriptor ProcessGroup::connect_locally(int group_rank, const CancelCheck& check_cancel) {
+  const PeerTable& table = context_.peer_table;
+  const int peer = layout_.ranks[group_rank];
+  const LinkId id{context_id_, LinkPurpose::notices, std::max(peer, table.rank),
+                  std::min(peer, table.rank)};
+  if (peer > table.rank) return context_.acceptor.await(id, check_cancel);
+  return dial(table, peer, {id}, {settings().failure_timeout}, check_cancel).connection.socket;
 }
 
 // Makes the notice tree between the nodes, and returns the control links by node.
@@ -110,11 +122,11 @@ std::map<int, LinkPtr> ProcessGroup::connect_leaders(const CancelCheck& check_ca
   std::map<int, LinkPtr> control_links;
   for (const auto& [node, purpose] : wanted) {
     const int leader = layout_.members[node][0];
-    Descriptor socket = connect(leader, purpose, check_cancel);
+    LinkPtr link = connect(leader, purpose, check_cancel);
     if (purpose == LinkPurpose::notices) {
-      failures_.add_neighbour(leader, std::move(socket));
+      failures_.add_neighbour(leader, std::move(link));
     } else {
-      control_links.emplace(node, make_tcp_link(std::move(socket)));
+      control_links.emplace(node, std::move(link));
     }
   }
   return control_links;
@@ -129,15 +141,17 @@ NodeHandles ProcessGroup::share_memory(const CancelCheck& check_cancel) {
     if (local.size() > 1) handles.descriptor_socket = DescriptorSocket::create();
   } else {
     const int parent = local[(layout_.local_index - 1) / kLocalBranches];
-    Descriptor socket = connect(parent, LinkPurpose::notices, check_cancel);
+    Descriptor socket = connect_locally(parent, check_cancel);
     handles = receive_handles(socket, layout_.ranks[parent], describe(parent), check_cancel);
-    failures_.add_neighbour(parent, std::move(socket));
+    failures_.add_neighbour(parent,
+                            std::make_unique<UnixLink>(std::move(socket), context_.reactor));
   }
   const int first = kLocalBranches * layout_.local_index + 1;
   for (int i = first; i < std::min(first + kLocalBranches, layout_.local_size()); ++i) {
-    Descriptor socket = connect(local[i], LinkPurpose::notices, check_cancel);
+    Descriptor socket = connect_locally(local[i], check_cancel);
     send_handles(socket, handles, describe(local[i]), check_cancel);
-    failures_.add_neighbour(local[i], std::move(socket));
+    failures_.add_neighbour(local[i],
+                            std::make_unique<UnixLink>(std::move(socket), context_.reactor));
   }
   return handles;
 }

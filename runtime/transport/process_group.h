@@ -6,6 +6,7 @@
 namespace hvd {
 
 class Acceptor;
+class TcpTransport;
 
 // What the process groups of one generation share.
 struct TransportContext {
@@ -13,6 +14,7 @@ struct TransportContext {
   const PeerTable& peer_table;
   Reactor& reactor;
   Acceptor& acceptor;
+  TcpTransport& tcp;
 };
 
 // The ranks of one process set, connected. This is where the transports are chosen and put
@@ -23,6 +25,7 @@ class ProcessGroup {
   // Collective. `context_id` tells this group's connections from other groups'.
   ProcessGroup(const TransportContext& context, uint64_t context_id, std::vector<int> ranks,
                const CancelCheck& check_cancel);
+  ~ProcessGroup();
   // Starts reading notices. The group sets last_sequence_of, and wakes its own waits.
   void listen(FailureMonitor::Hooks hooks);
 
@@ -37,18 +40,21 @@ class ProcessGroup {
 
   // Call after each round and each batch: see AbortNotice.
   void advance_sequence() {
+    peers_->remote.drain();
     peers_->local.my_flags().sequence.store(failures_.advance_sequence(),
                                             std::memory_order_release);
   }
 
  private:
-  Descriptor connect(int group_rank, LinkPurpose purpose, const CancelCheck& check_cancel);
+  LinkPtr connect(int group_rank, LinkPurpose purpose, const CancelCheck& check_cancel);
+  Descriptor connect_locally(int group_rank, const CancelCheck& check_cancel);
   std::map<int, LinkPtr> connect_leaders(const CancelCheck& check_cancel);
   NodeHandles share_memory(const CancelCheck& check_cancel);
 
   TransportContext context_;
   uint64_t context_id_;
   Layout layout_;
+  bool is_listening_ = false;  // Under the reactor's lock.
   std::optional<Peers> peers_;
   FailureMonitor failures_;  // It is last, so that no notice arrives while the rest is destroyed.
 };

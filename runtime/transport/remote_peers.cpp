@@ -57,7 +57,12 @@ RemotePeers::Peer& RemotePeers::opened(int group_rank) {
 }
 
 void RemotePeers::send(int group_rank, const std::byte* data, size_t bytes) {
-  if (bytes > 0) opened(group_rank).out.push(data, bytes);
+  if (bytes == 0) return;
+  Peer& peer = opened(group_rank);
+  if (peer.out.queued == 0 && std::ranges::find(undrained_, peer.link) == undrained_.end()) {
+    undrained_.push_back(peer.link);
+  }
+  peer.out.push(data, bytes);
 }
 
 void RemotePeers::receive(int group_rank, std::byte* data, size_t bytes) {
@@ -122,6 +127,15 @@ void RemotePeers::send_receive(int to, std::span<const std::byte> outgoing, int 
   send(to, outgoing.data(), outgoing.size());
   receive(from, incoming.data(), incoming.size());
   finish_all();
+}
+
+void RemotePeers::drain_links() {
+  local_.set_on_network(true);
+  for (; !undrained_.empty(); undrained_.pop_back()) {
+    const Time since = Clock::now();
+    while (const auto awaited = undrained_.back()->drain()) failures_.sleep_on({*awaited}, since);
+  }
+  local_.set_on_network(false);
 }
 
 void RemotePeers::sleep(Time since) {

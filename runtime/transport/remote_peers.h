@@ -22,7 +22,10 @@ class RemotePeers {
   // must do the same. All earlier transfers must have finished.
   void open(std::span<const int> group_ranks, Lifetime lifetime = Lifetime::persistent);
   // Both ends must have closed a transient link before either opens it again.
-  void close_transient_links() { transient_links_.clear(); }
+  void close_transient_links() {
+    drain();
+    transient_links_.clear();
+  }
 
   // The memory is in use until its step has finished.
   void send(int group_rank, const std::byte* data, size_t bytes);
@@ -33,6 +36,10 @@ class RemotePeers {
   // Ends this step, and waits for all earlier ones.
   void finish_previous_step();
   void finish_all();
+  // Waits until this process may exit without losing what its finished transfers have sent.
+  void drain() {
+    if (!undrained_.empty()) drain_links();
+  }
   // Opens, queues and finishes one transfer each way. An empty one needs no link.
   void send_receive(int to, std::span<const std::byte> outgoing, int from,
                     std::span<std::byte> incoming, Lifetime lifetime);
@@ -64,12 +71,14 @@ class RemotePeers {
   Peer& opened(int group_rank);
   [[nodiscard]] bool has_caught_up() const;
   void sleep(Time since);
+  void drain_links();
 
   LocalPeers& local_;
   FailureHandler& failures_;
   ConnectLink connect_;
   std::map<int, LinkPtr> persistent_links_, transient_links_;  // By group rank.
   std::vector<Peer> opened_;                                   // By ascending group rank.
+  std::vector<Link*> undrained_;
   bool spins_ = true;
 };
 

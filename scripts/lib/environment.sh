@@ -67,6 +67,20 @@ need_conda_packages() {
 
 need_peer() { need_conda_packages "$peers/$1" "$1"; }
 
+# need_foreign_openssl ARCHITECTURE unpacks that libssl-dev where CMakePresets.json looks for it.
+# apt keeps these lists apart, so the system does not gain an architecture.
+need_foreign_openssl() {
+  local folder=$root/build/openssl-$1
+  [ ! -d "$folder/usr" ] || return 0
+  say "fetching OpenSSL for $1"
+  mkdir -p "$folder/lists/partial"
+  local apt=(apt-get -qq -o "APT::Architecture=$1" -o "APT::Architectures=$1" -o "Dir::Cache=$folder"
+    -o "Dir::State::Lists=$folder/lists" -o Dir::State::status=/dev/null -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update
+  (cd "$folder" && "${apt[@]}" download libssl-dev && dpkg-deb --extract libssl-dev_*.deb .)
+  rm -rf "$folder/lists" "$folder"/*.bin "$folder"/*.deb
+}
+
 need_python() {
   # Prefer the system's Python to others: its headers are the ones need_build_packages installs.
   local python=/usr/bin/python3
@@ -121,11 +135,16 @@ install_project() {
     "$packages/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/packages.pth"
   fi
   export PATH=$venv/bin:$packages/bin:$PATH
+  # The runtime gets the release wheel's OpenSSL, whose AES-GCM can be four times as fast as an
+  # older system's.
+  local openssl=${conda:+$cache/openssl}
+  [ -z "$openssl" ] || need_conda_packages "$openssl" libopenssl-static
   say "building and installing hvdrun in $venv"
   rm -rf "$wheels"
   (cd "$state/source" &&
     CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
       python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$wheels" \
-      --config-settings=build-dir="$build" "$@" . >&2)
+      --config-settings=build-dir="$build" \
+      --config-settings=cmake.define.HVDRUN_OPENSSL_ROOT="$openssl" "$@" . >&2)
   python -m pip install --quiet --no-deps --force-reinstall "$wheels"/*.whl >&2
 }

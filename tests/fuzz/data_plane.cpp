@@ -13,6 +13,7 @@
 #include "runtime/collectives/message_runs.h"
 #include "runtime/engine/negotiation/matcher.h"
 #include "runtime/transport/failure/notice_tree.h"
+#include "runtime/transport/shm/unix_link.h"
 #include "tests/fuzz/harness.h"
 
 namespace hvd::fuzz {
@@ -31,7 +32,7 @@ std::vector<std::string> messages_in(std::string_view bytes) {
   return messages;
 }
 
-// The input is XORed into the three messages on their way. Any change must end the handshake.
+// The input is XORed into the four messages on their way. Any change must end the handshake.
 void handshake(const std::string& noise) {
   size_t used = 0;
   bool changed = false;
@@ -44,11 +45,126 @@ void handshake(const std::string& noise) {
   };
   Handshake client(kSecret, 7, 1);
   Handshake server(kSecret, 7, 1);
-  const LinkId link{noise.size(), LinkPurpose::data, 0};
-  const auto client_proof =
-      client.client_proof(carry(server.server_hello(carry(client.client_hello()))), link);
-  const auto admitted = client_proof ? server.verify(carry(*client_proof)) : std::nullopt;
-  require(changed ? !admitted : admitted == link, changed ? "a forgery passes" : "a peer does not");
+  const LinkRequest request{{noise.size(), LinkPurpose::data, 2, 1}};
+  const auto asked =
+      client.request(carry(server.server_hello(carry(client.client_hello()))), request);
+  const auto admitted = asked ? server.read_request(carry(*asked)) : std::nullopt;
+  require(changed ? !admitted : admitted && admitted->link == request.link,
+          changed ? "a forgery passes" : "a peer does not");
+  if (!admitted) return;
+  const bool is_answered = client.read_reply(carry(server.reply({}))).has_value();
+  require(is_answered != changed, changed ? "a forged reply passes" : "a reply does not");
+}
+
+// One end of a link, which sends bytes that can be told from their positions.
+struct StreamEnd {
+  static constexpr RecordLimits kLimits{64, 256, 5};
+  static char byte_at(uint64_t position) { return static_cast<char>(position * 131 % 251); }
+
+  void write(size_t count) {
+    std::string text;
+    while (text.size() < count) text += byte_at(stream.position().sent + text.size());
+    const iovec all{text.data(), text.size()};
+    if (IoCursor from({&all, 1}); count > 0 && stream.has_window()) stream.write(from);
+    flush();
+  }
+
+  void flush() {
+    for (auto bytes = stream.unsent(); !bytes.empty(); bytes = stream.unsent()) {
+      wire.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+      stream.mark_sent(bytes.size());
+    }
+  }
+
+  // Takes up to `count` of the other end's bytes off the wire, and consumes up to `wanted`.
+  void read(std::string& incoming, size_t count, size_t wanted) {
+    std::string text(wanted, '\0');
+    const std::array<iovec, 2> halves{
+        {{text.data(), wanted / 2}, {&text[wanted / 2], wanted - wanted / 2}}};
+    IoCursor to(halves);
+    for (stream.read(to); !is_broken; stream.read(to)) {
+      if (stream.next() != RecordStream::Next::incomplete) {
+        is_broken = !stream.open(to);
+        continue;
+      }
+      const std::span<std::byte> room = stream.room();
+      const size_t bytes =
+          incoming.copy(reinterpret_cast<char*>(room.data()), std::min(count, room.size()));
+      stream.mark_arrived(bytes);
+      incoming.erase(0, bytes);
+      count -= bytes;
+      if (bytes == 0) break;
+    }
+    for (size_t i = 0; i < to.taken(); ++i) {
+      require(text[i] == byte_at(consumed++), "a wrong byte is delivered");
+    }
+    require(stream.position().received - consumed < kLimits.window_bytes + kLimits.payload_bytes,
+            "more than a window is read ahead");
+    flush();
+  }
+
+  RecordPool pool{RecordStream::buffer_bytes(kLimits)};
+  RecordStream stream{kLimits, pool};
+  std::string wire;  // What it has sent, and the other end has not read.
+  uint64_t consumed = 0;
+  bool is_broken = false;
+};
+
+// Each three bytes of the input are a step of a link's two ends, or of the network between them.
+// Whatever the network does, one more connection must deliver all that was sent and nothing else.
+void records(const std::string& script) {
+  std::array<StreamEnd, 2> ends;
+  int connections = 0;
+  const auto connect = [&](bool encrypt) {
+    const std::array positions{ends[0].stream.position(), ends[1].stream.position()};
+    ++connections;
+    for (int i = 0; i < 2; ++i) {
+      const ConnectionKeys keys{cat(connections, ' ', i), cat(connections, ' ', 1 - i), encrypt};
+      require(ends[i].stream.resume(keys, positions[1 - i]), "a stream cannot be resumed");
+      ends[i].wire.clear();
+      ends[i].is_broken = false;
+      ends[i].flush();
+    }
+  };
+  connect(script.size() % 2 == 0);
+  for (size_t i = 0; i + 3 <= std::min<size_t>(script.size(), 600); i += 3) {
+    const auto step = static_cast<uint8_t>(script[i]);
+    const size_t a = static_cast<uint8_t>(script[i + 1]), b = static_cast<uint8_t>(script[i + 2]);
+    StreamEnd& end = ends[step % 2];
+    std::string& incoming = ends[1 - step % 2].wire;
+    const size_t at = std::min(a, incoming.size());
+    switch (step / 2 % 8) {
+      case 0:
+        end.write(a);
+        break;
+      case 1:
+        end.read(incoming, a, b);
+        break;
+      case 2:
+        incoming.erase(at, b);
+        break;
+      case 3:
+        incoming.insert(at, incoming.substr(at, b));
+        break;
+      case 4:
+        incoming.insert(at, script.substr(i + 3, b));
+        break;
+      case 5:
+        incoming.insert(at, end.wire.substr(0, b));
+        break;
+      case 6:
+        if (at < incoming.size()) incoming[at] = static_cast<char>(incoming[at] ^ b);
+        break;
+      default:
+        connect(a % 2 == 0);
+    }
+  }
+  connect(true);
+  for (const int i : {0, 1, 0}) ends[i].read(ends[1 - i].wire, SIZE_MAX, 1000);
+  for (const int i : {0, 1}) {
+    require(ends[i].consumed == ends[1 - i].stream.position().sent, "a byte is lost");
+    require(ends[i].stream.has_window(), "a window stays shut");
+  }
 }
 
 // Each message is a member's number and its request.
@@ -127,15 +243,18 @@ Received receive(const std::string& bytes) {
   {
     NoticeTree tree(reactor(), {[&](uint64_t round) { return note(round); },
                                 [&](const AbortNotice& e) {
-                                  return note(e.last_good_sequence, ' ', e.failed_rank,
-                                              e.orderly ? " orderly " : " ", e.reason);
+                                  return note(e.last_good_sequence, ' ', e.failed_rank, ' ',
+                                              e.cut_off_from, e.orderly ? " orderly " : " ",
+                                              e.reason);
                                 },
                                 [&](int, int error) {
                                   received.error = error;
                                   return AbortNotice();
                                 }});
-    tree.add_neighbour(1, Descriptor(to_other.release(), "link"));
-    tree.add_neighbour(2, Descriptor(from_source.release(), "link"));
+    tree.add_neighbour(
+        1, std::make_unique<UnixLink>(Descriptor(to_other.release(), "link"), reactor()));
+    tree.add_neighbour(
+        2, std::make_unique<UnixLink>(Descriptor(from_source.release(), "link"), reactor()));
     tree.listen();
     write_all(source.get(), bytes);
     ::shutdown(source.get(), SHUT_WR);
@@ -235,7 +354,7 @@ void pmi(const std::string& text) {
 Forms forms() {
   return {
       {"handshake", handshake},   {"requests", requests},   {"round", round}, {"notices", notices},
-      {"peer_table", peer_table}, {"bootstrap", bootstrap}, {"pmi", pmi}};
+      {"peer_table", peer_table}, {"bootstrap", bootstrap}, {"pmi", pmi},     {"records", records}};
 }
 
 }  // namespace hvd::fuzz

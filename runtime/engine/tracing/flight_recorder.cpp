@@ -80,6 +80,21 @@ void FlightRecorder::enter(flight_recorder::Phase phase) {
   buffer_->phase = phase;
 }
 
+void FlightRecorder::count_fault(std::string_view host, FaultCounter counter) {
+  if (buffer_ == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  host = host.substr(0, sizeof flight_recorder::LinkFaults::host - 1);
+  const uint32_t used = buffer_->faulty_hosts.load(kRelaxed);
+  for (uint32_t i = 0; i < buffer_->link_faults.size(); ++i) {
+    flight_recorder::LinkFaults& faults = buffer_->link_faults[i];
+    if (i == used) {
+      faults.host[host.copy(faults.host, host.size())] = '\0';
+      add(buffer_->faulty_hosts, 1U);
+    }
+    if (faults.host == host) return add(faults.*counter, 1U);
+  }
+}
+
 void FlightRecorder::set_membership(uint64_t context_id, bool is_member) {
   if (buffer_ == nullptr) return;
   for (auto& slot : buffer_->sets) {

@@ -29,6 +29,10 @@ class FlightRecorder {
   void end_on_device(uint64_t record_id);
   void set_wait(uint64_t record_id, flight_recorder::Wait wait);
 
+  // Adds one to a counter of the links to `host`.
+  using FaultCounter = std::atomic<uint32_t> flight_recorder::LinkFaults::*;
+  void count_fault(std::string_view host, FaultCounter counter);
+
  private:
   void close_entry(uint64_t record_id, int64_t now);
   void close_wait(int64_t now);

@@ -20,6 +20,7 @@ struct AbortNotice {
   int failed_rank = -1;  // The rank that left or died, if that is the cause.
   bool orderly = false;  // It called hvd_shutdown.
   std::string reason;
+  int cut_off_from = -1;  // If the network has failed: the rank that cannot reach failed_rank.
 };
 
 // Decides from the notices received so far whether a wait can still end well.

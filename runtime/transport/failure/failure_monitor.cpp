@@ -1,12 +1,38 @@
 #include "runtime/transport/failure/failure_monitor.h"
 
 namespace hvd {
+namespace {
+
+// A wait on other nodes calls its links this often in each failure timeout, for their own timers.
+constexpr int kChecksPerTimeout = 6;
+
+bool means_death(int error) {
+  return error == IoResult::kClosed || error == ECONNRESET;
+}
+
+std::string network_problem(int error) {
+  switch (error) {
+    case ECONNREFUSED:
+      return "the connection was reset and new ones are refused, so it may have died";
+    case ECONNABORTED:
+      return "it has given up on the connection";
+    case EBADMSG:
+      return "its data keeps arriving corrupt";
+    case ECOMM:
+      return "connections are made, but no data gets through";
+    default:
+      return errno_text(error);
+  }
+}
+
+}  // namespace
 
 FailureMonitor::FailureMonitor(const Layout& layout, const PeerTable& table, Reactor& reactor,
                                Duration timeout)
     : layout_(layout),
       table_(table),
       reactor_(reactor),
+      timeout_(timeout),
       state_(timeout),
       tree_(reactor, {.on_wake_up = std::bind_front(&FailureMonitor::on_wake_up, this),
                       .on_abort_notice = std::bind_front(&FailureMonitor::on_abort_notice, this),
@@ -31,18 +57,28 @@ bool FailureMonitor::on_abort_notice(const AbortNotice& notice) {
     if (!state_.add(notice, Clock::now())) return false;
   }
   has_notice_.store(true);
-  notice_event_.signal();
+  event_.signal();
   hooks_.on_abort_notice(notice);
   return true;
 }
 
 AbortNotice FailureMonitor::on_disconnect(int group_rank, int error) const {
   const int rank = layout_.ranks[group_rank];
-  const bool has_died = error == IoResult::kClosed || error == ECONNRESET;
-  return {.last_good_sequence = has_died ? hooks_.last_sequence_of(group_rank) : 0,
-          .failed_rank = rank,
-          .reason = cat(table_.describe(rank),
-                        has_died ? " has died" : cat(" is unreachable (", errno_text(error), ")"))};
+  if (means_death(error)) {
+    return {.last_good_sequence = hooks_.last_sequence_of(group_rank),
+            .failed_rank = rank,
+            .reason = cat(table_.describe(rank), " has died")};
+  }
+  if (layout_.node_of[group_rank] != layout_.node) return network_failure(rank, error);
+  return {.failed_rank = rank,
+          .reason = cat(table_.describe(rank), " is unreachable (", errno_text(error), ")")};
+}
+
+AbortNotice FailureMonitor::network_failure(int rank, int error) const {
+  return {.failed_rank = rank,
+          .reason = cat(table_.describe_network_failure(table_.rank, rank), ": rank ", table_.rank,
+                        " cannot reach ", table_.describe(rank), " (", network_problem(error), ")"),
+          .cut_off_from = table_.rank};
 }
 
 Time FailureMonitor::give_up_time(Time since) {
@@ -55,32 +91,39 @@ Time FailureMonitor::give_up_time(Time since) {
 }
 
 Time FailureMonitor::check_wait(Time since) {
-  const Time timer = hooks_.before_sleep(since);
+  Time timer = hooks_.before_sleep(since);
+  if (layout_.nodes() > 1) timer = std::min(timer, Clock::now() + timeout_ / kChecksPerTimeout);
   return std::min(timer, give_up_time(since));
 }
 
 void FailureMonitor::poll_links(PollSet links, Time since, Time deadline) {
-  // The event is cleared before the notices are judged, so a later notice always ends the poll.
-  if (has_notice_.load()) notice_event_.clear();
   const Time limit = std::min(deadline, check_wait(since));
-  links.push_back({notice_event_.get(), POLLIN, 0});
+  links.push_back({event_.get(), POLLIN, 0});
   ::poll(links.data(), links.size(), poll_timeout(limit));
+  // The caller looks at its links and the notices again, so nothing that was signalled is missed.
+  if (links.back().revents != 0) event_.clear();
 }
 
 void FailureMonitor::link_broken(int group_rank, const IoResult& last) {
-  peer_lost(group_rank, cat("lost the connection to ", table_.describe(layout_.ranks[group_rank]),
-                            " (", last.problem(), ")"));
+  const int rank = layout_.ranks[group_rank];
+  if (!means_death(last.error)) abort_with(network_failure(rank, last.error));
+  peer_lost(group_rank,
+            cat("lost the connection to ", table_.describe(rank), " (", last.problem(), ")"));
 }
 
 void FailureMonitor::peer_lost(int group_rank, const std::string& problem) {
+  abort_with({.failed_rank = layout_.ranks[group_rank], .reason = problem});
+}
+
+void FailureMonitor::abort_with(const AbortNotice& notice) {
   if (fatal_) fail(ErrorKind::aborted, fatal_->reason);
   // That rank may only have followed another out. The notice with the real cause is on its way.
   const Time since = Clock::now();
   const Time deadline = since + std::chrono::milliseconds(500);
   while (Clock::now() < deadline) poll_links({}, since, deadline);
-  abort(problem, layout_.ranks[group_rank]);
+  tree_.announce(notice);
   throw_if_aborted();
-  fail(ErrorKind::aborted, problem);
+  fail(ErrorKind::aborted, notice.reason);
 }
 
 void FailureMonitor::stop(const std::string& reason) {
@@ -90,7 +133,9 @@ void FailureMonitor::stop(const std::string& reason) {
 
 void FailureMonitor::leave(const AbortNotice& leave_notice) {
   // A rank that leaves because another has failed passes on the real cause.
-  AbortNotice notice = fatal_ && fatal_->failed_rank != table_.rank ? *fatal_ : leave_notice;
+  const bool has_cause =
+      fatal_ && (fatal_->failed_rank != table_.rank || fatal_->cut_off_from >= 0);
+  AbortNotice notice = has_cause ? *fatal_ : leave_notice;
   notice.last_good_sequence = sequence_;
   tree_.leave(notice);
 }

@@ -24,8 +24,8 @@ class FailureMonitor final : public FailureHandler {
 
   FailureMonitor(const Layout& layout, const PeerTable& table, Reactor& reactor, Duration timeout);
 
-  void add_neighbour(int group_rank, Descriptor socket) {
-    tree_.add_neighbour(group_rank, std::move(socket));
+  void add_neighbour(int group_rank, LinkPtr link) {
+    tree_.add_neighbour(group_rank, std::move(link));
   }
   // Starts reading notices. Those sent earlier are not lost.
   void listen(Hooks hooks);
@@ -42,13 +42,14 @@ class FailureMonitor final : public FailureHandler {
   void send_wake_up(uint64_t round) { tree_.send_wake_up(round); }
   [[nodiscard]] uint64_t wake_up_round() const { return wake_up_round_.load(); }
   // Ends every wait of every rank. For any thread.
-  void abort(const std::string& reason, int failed_rank = -1) {
-    tree_.announce({.failed_rank = failed_rank, .reason = reason});
-  }
+  void abort(const std::string& reason) { tree_.announce({.reason = reason}); }
   // Ends this rank's waits. For any thread.
   void stop(const std::string& reason);
   // Tells the other ranks how far this one got. No thread may make progress any more.
   void leave(const AbortNotice& leave_notice);
+
+  // Ends a sleep_on(), now or when it next begins. For any thread.
+  void interrupt_sleep() { event_.signal(); }
 
   Time check_wait(Time since) override;
   void sleep_on(PollSet links, Time since) override { poll_links(std::move(links), since, kNever); }
@@ -59,6 +60,8 @@ class FailureMonitor final : public FailureHandler {
   bool on_wake_up(uint64_t round);
   bool on_abort_notice(const AbortNotice& notice);
   [[nodiscard]] AbortNotice on_disconnect(int group_rank, int error) const;
+  [[nodiscard]] AbortNotice network_failure(int rank, int error) const;
+  [[noreturn]] void abort_with(const AbortNotice& notice);
   // Returns when a wait that began at `since` must be given up, and throws if that time has come.
   Time give_up_time(Time since);
   void poll_links(PollSet links, Time since, Time deadline);
@@ -66,12 +69,13 @@ class FailureMonitor final : public FailureHandler {
   const Layout& layout_;
   const PeerTable& table_;
   Reactor& reactor_;
+  const Duration timeout_;
   uint64_t sequence_ = 0;
   std::optional<AbortNotice> fatal_;
 
   std::atomic<uint64_t> wake_up_round_{0};
   std::atomic<bool> has_notice_{false};
-  EventFd notice_event_;
+  EventFd event_;
   std::mutex state_mutex_;
   AbortState state_;
   Hooks hooks_;

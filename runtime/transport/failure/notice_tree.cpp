@@ -1,9 +1,6 @@
 #include "runtime/transport/failure/notice_tree.h"
 
-#include <sys/socket.h>
-
 #include "common/wire.h"
-#include "runtime/base/socket.h"
 
 namespace hvd {
 namespace {
@@ -19,7 +16,8 @@ std::string encode(Type type, const AbortNotice& notice) {
       .number(notice.last_good_sequence)
       .number(notice.failed_rank + 1)
       .number(notice.orderly ? 1 : 0)
-      .bytes(notice.reason.substr(0, kMaxReasonBytes));
+      .bytes(notice.reason.substr(0, kMaxReasonBytes))
+      .number(notice.cut_off_from + 1);
   return message;
 }
 
@@ -27,13 +25,13 @@ std::string encode(Type type, const AbortNotice& notice) {
 
 NoticeTree::~NoticeTree() {
   const auto guard = reactor_.lock();
-  for (Neighbour& neighbour : neighbours_) drop(neighbour);
+  for (Neighbour& neighbour : neighbours_) neighbour.link.reset();
 }
 
 void NoticeTree::listen() {
   const auto guard = reactor_.lock();
   for (Neighbour& neighbour : neighbours_) {
-    reactor_.watch(neighbour.socket.get(), [this, &neighbour] { receive(neighbour); });
+    if (neighbour.link) neighbour.link->watch([this, &neighbour] { receive(neighbour); });
   }
 }
 
@@ -53,32 +51,40 @@ void NoticeTree::announce(const AbortNotice& notice, const Neighbour* source) {
 void NoticeTree::leave(const AbortNotice& notice) {
   const auto guard = reactor_.lock();
   send(encode(Type::leave_notice, notice), nullptr);
-  for (Neighbour& neighbour : neighbours_) drop(neighbour);
+  for (Neighbour& neighbour : neighbours_) neighbour.link.reset();
 }
 
 void NoticeTree::send(const std::string& message, const Neighbour* except) {
-  const std::string framed = with_length(message);
+  std::string framed = with_length(message);
   for (const Neighbour& neighbour : neighbours_) {
-    if (&neighbour == except || !neighbour.socket) continue;
+    if (&neighbour == except || !neighbour.link) continue;
     // A neighbour that has stopped reading also stops the rounds, so little can pile up for it.
     // Should its buffer fill all the same, closing the link is how it hears that all is lost.
-    const IoResult io = send_some(neighbour.socket, framed);
-    if (io.error == 0 && io.bytes < framed.size()) ::shutdown(neighbour.socket.get(), SHUT_RDWR);
+    const iovec whole{framed.data(), framed.size()};
+    std::ignore = neighbour.link->send({&whole, 1});  // receive() meets any error too.
   }
 }
 
 void NoticeTree::receive(Neighbour& neighbour) {
-  int error = receive_some(neighbour.socket, neighbour.inbox).error;
+  int error = 0;
   try {
-    while (const auto message = first_with_length(neighbour.inbox)) {
-      dispatch(*message, neighbour);
-      neighbour.inbox.erase(0, kLengthBytes + message->size());
+    while (neighbour.link && error == 0) {
+      char buffer[16384];
+      const iovec room{buffer, sizeof buffer};
+      const IoResult io = neighbour.link->receive({&room, 1});
+      error = io.error;
+      if (io.bytes == 0) break;
+      neighbour.inbox.append(buffer, io.bytes);
+      while (const auto message = first_with_length(neighbour.inbox)) {
+        dispatch(*message, neighbour);
+        neighbour.inbox.erase(0, kLengthBytes + message->size());
+      }
     }
   } catch (const Error&) {
     error = EPROTO;
   }
-  if (error != 0 && neighbour.socket) {
-    drop(neighbour);
+  if (error != 0 && neighbour.link) {
+    neighbour.link.reset();
     announce(listener_.on_disconnect(neighbour.group_rank, error), &neighbour);
   }
 }
@@ -90,14 +96,10 @@ void NoticeTree::dispatch(std::string_view message, Neighbour& source) {
   const AbortNotice notice{.last_good_sequence = in.number(),
                            .failed_rank = in.index() - 1,
                            .orderly = in.number() != 0,
-                           .reason = std::string(in.bytes())};
-  if (type == Type::leave_notice) drop(source);
+                           .reason = std::string(in.bytes()),
+                           .cut_off_from = in.index() - 1};
+  if (type == Type::leave_notice) source.link.reset();
   announce(notice, &source);
-}
-
-void NoticeTree::drop(Neighbour& neighbour) {
-  reactor_.unwatch(neighbour.socket.get());
-  neighbour.socket.close();
 }
 
 }  // namespace hvd

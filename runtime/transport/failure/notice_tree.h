@@ -5,6 +5,7 @@
 
 #include "runtime/base/reactor.h"
 #include "runtime/transport/failure/abort_state.h"
+#include "runtime/transport/link.h"
 
 namespace hvd {
 
@@ -26,14 +27,14 @@ class NoticeTree {
   ~NoticeTree();
 
   // Nothing is read from the neighbours until listen(), after which none may be added.
-  void add_neighbour(int group_rank, Descriptor socket) {
-    neighbours_.push_back({group_rank, std::move(socket), {}});
+  void add_neighbour(int group_rank, LinkPtr link) {
+    neighbours_.push_back({group_rank, std::move(link), {}});
   }
   void listen();
 
   struct Neighbour {
     int group_rank;
-    Descriptor socket;
+    LinkPtr link;
     std::string inbox;
   };
   // These tell this rank's own listener too.
@@ -46,7 +47,6 @@ class NoticeTree {
   void send(const std::string& message, const Neighbour* except);
   void receive(Neighbour& neighbour);
   void dispatch(std::string_view message, Neighbour& source);
-  void drop(Neighbour& neighbour);
 
   Reactor& reactor_;
   Listener listener_;

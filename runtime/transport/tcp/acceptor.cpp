@@ -4,20 +4,37 @@
 
 #include "common/local_socket.h"
 #include "runtime/base/log.h"
+#include "runtime/transport/tcp/socket_options.h"
 
 namespace hvd {
 
 Acceptor::~Acceptor() {
   const auto guard = reactor_.lock();
-  for (const Descriptor& listener : listeners_) reactor_.unwatch(listener.get());
+  reactor_.unwatch(unix_listener_.get());
+  reactor_.unwatch(tcp_listener_.get());
   while (!incoming_.empty()) drop(incoming_.begin());
 }
 
 void Acceptor::listen(Fd listener, bool is_unix) {
   Descriptor socket(std::move(listener), "listen for other ranks");
   const auto guard = reactor_.lock();
-  const int fd = listeners_.emplace_back(std::move(socket)).get();
-  reactor_.watch(fd, [this, fd, is_unix] { accept(fd, is_unix); });
+  (is_unix ? unix_listener_ : tcp_listener_) = std::move(socket);
+  if (is_unix) reactor_.watch(unix_listener_.get(), [this] { accept(unix_listener_.get(), true); });
+}
+
+void Acceptor::serve_tcp(Duration silence, Handler handler) {
+  const auto guard = reactor_.lock();
+  silence_ = silence;
+  handler_ = std::move(handler);
+  if (!tcp_listener_) return;
+  reactor_.watch(tcp_listener_.get(), [this] { accept(tcp_listener_.get(), false); });
+}
+
+void Acceptor::stop_serving_tcp() {
+  const auto guard = reactor_.lock();
+  handler_ = nullptr;
+  reactor_.unwatch(tcp_listener_.get());
+  tcp_listener_.close();
 }
 
 void Acceptor::expect_clients(size_t count) {
@@ -36,15 +53,32 @@ void Acceptor::accept(int listener, bool is_unix) {
     }
     Descriptor socket(fd, "accept a connection (see ulimit -n)");
     if (is_unix && peer_user(fd) != ::geteuid()) return;
-    const auto incoming = incoming_.insert(incoming_.end(), {std::move(socket), identity_});
-    reactor_.watch(fd, [this, incoming] { advance(incoming); });
+    if (!is_unix) tune_tcp(socket, silence_);
+    const auto incoming =
+        incoming_.insert(incoming_.end(), {{std::move(socket), identity_}, is_unix});
+    reactor_.watch(fd, [this, incoming] {
+      try {
+        advance(incoming);
+      } catch (const Error& error) {
+        give_up(error);
+      }
+    });
   } catch (const Error& error) {
     // The listener would stay readable, and the reactor would spin on it.
     reactor_.unwatch(listener);
-    const std::lock_guard lock(mutex_);
-    broken_ = error;
-    changed_.notify_all();
+    give_up(error);
   }
+}
+
+void Acceptor::give_up(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  broken_ = error;
+  changed_.notify_all();
+}
+
+void Acceptor::throw_if_broken() {
+  const std::lock_guard lock(mutex_);
+  if (broken_) throw Error(*broken_);
 }
 
 // The dropped connection may have been a rank's, which cannot know why it failed.
@@ -55,9 +89,10 @@ void Acceptor::warn_of_exhaustion() {
 }
 
 void Acceptor::advance(IncomingRef incoming) {
-  auto& [socket, handshake, said_hello, inbox] = *incoming;
+  auto& [connection, is_unix, said_hello, inbox] = *incoming;
+  auto& [socket, handshake] = connection;
   // Never read past the handshake: what follows it is for the link's owner.
-  const size_t expected = said_hello ? Handshake::kClientProofBytes : Handshake::kNonceBytes;
+  const size_t expected = said_hello ? Handshake::kRequestBytes : Handshake::kNonceBytes;
   if (receive_some(socket, inbox, expected - inbox.size()).error != 0) return drop(incoming);
   if (inbox.size() < expected) return;
   if (!std::exchange(said_hello, true)) {
@@ -66,16 +101,27 @@ void Acceptor::advance(IncomingRef incoming) {
     return;
   }
   reactor_.unwatch(socket.get());
-  if (const auto link = handshake.verify(inbox)) {
-    const std::lock_guard lock(mutex_);
-    verified_[*link] = std::move(socket);
-    changed_.notify_all();
-  }
+  Incoming complete = std::move(*incoming);
   incoming_.erase(incoming);
+  admit(std::move(complete));
+}
+
+void Acceptor::admit(Incoming incoming) {
+  auto& [socket, handshake] = incoming.connection;
+  const std::optional<LinkRequest> request = handshake.read_request(incoming.inbox);
+  if (!request) return;
+  if (incoming.is_unix) {
+    send_some(socket, handshake.reply({}));
+    const std::lock_guard lock(mutex_);
+    verified_[request->link] = std::move(socket);
+    changed_.notify_all();
+  } else if (handler_) {
+    handler_(std::move(incoming.connection), *request);
+  }
 }
 
 void Acceptor::drop(IncomingRef incoming) {
-  reactor_.unwatch(incoming->socket.get());
+  reactor_.unwatch(incoming->connection.socket.get());
   incoming_.erase(incoming);
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/address_race.h"
 #include "common/tcp.h"
+#include "runtime/transport/tcp/socket_options.h"
 
 namespace hvd {
 namespace {
@@ -11,45 +12,178 @@ namespace {
 // How long one address has before the next is tried beside it.
 constexpr std::chrono::milliseconds kHeadStart{100};
 
-// The client's side of the handshake on one socket.
+using Cause = DialFailure::Cause;
+
+// The client's side of the handshake on one socket. Its methods throw if that cannot succeed.
 struct Attempt {
-  // Call when the socket is ready. Returns true once the link is established, and throws if it
-  // cannot be.
-  bool advance(const LinkId& link) {
-    if (!std::exchange(said_hello, true)) {
-      send(handshake.client_hello());
+  // Call when the socket is ready. Returns true once the server has proved itself and been asked.
+  bool advance(const LinkRequest& request, Duration silence) {
+    if (!is_connected) {
+      send(connection.handshake.client_hello());
+      is_connected = true;
+      cause = Cause::interrupted;
+      if (address) tune_tcp(connection.socket, silence);
       return false;
     }
-    const IoResult io = receive_some(socket, inbox, Handshake::kServerHelloBytes - inbox.size());
-    if (io.error != 0) fail(ErrorKind::aborted, io.problem());
-    if (inbox.size() < Handshake::kServerHelloBytes) return false;
-    const std::optional<std::string> proof = handshake.client_proof(inbox, link);
-    if (!proof) fail(ErrorKind::aborted, "answered by something else");
-    send(*proof);
+    if (!receive(Handshake::kServerHelloBytes)) return false;
+    const auto message = connection.handshake.request(std::exchange(inbox, {}), request);
+    if (!message) {
+      cause = Cause::refused;
+      fail(ErrorKind::aborted, "answered by something else");
+    }
+    send(*message);
     return true;
   }
 
-  // A few bytes always fit a new socket's buffer. A failed connect reports its error here.
-  void send(const std::string& bytes) const {
-    const IoResult io = send_some(socket, bytes);
-    if (io.bytes != bytes.size()) fail(ErrorKind::aborted, io.problem());
+  // Call when the socket is ready after advance() has returned true.
+  std::optional<LinkReply> read_reply() {
+    if (!receive(Handshake::kReplyBytes)) return std::nullopt;
+    const std::optional<LinkReply> reply = connection.handshake.read_reply(inbox);
+    if (!reply) fail(ErrorKind::aborted, "its reply was corrupt");
+    return reply;
   }
 
-  Handshake handshake;
-  Descriptor socket;
-  bool said_hello = false;
+  // A few bytes always fit a new socket's buffer. A failed connect reports its error here.
+  void send(const std::string& bytes) {
+    const IoResult io = send_some(connection.socket, bytes);
+    if (io.bytes == bytes.size()) return;
+    if (io.error == ECONNREFUSED) cause = Cause::refused;
+    if (io.error == ECONNRESET || io.error == EPIPE) cause = Cause::interrupted;
+    fail(ErrorKind::aborted, io.problem());
+  }
+
+  // Never reads past the handshake: what follows it is for the link.
+  bool receive(size_t bytes) {
+    const IoResult io = receive_some(connection.socket, inbox, bytes - inbox.size());
+    if (io.error != 0) fail(ErrorKind::aborted, io.problem());
+    return inbox.size() == bytes;
+  }
+
+  Connection connection;
+  std::optional<IpAddress> address;
+  bool is_connected = false;
+  Cause cause = Cause::no_answer;  // Why it has failed, if it has.
   std::string inbox;
 };
 
-[[noreturn]] void unreachable(const PeerTable& table, int peer, bool is_local,
-                              std::vector<std::string> reports) {
-  if (reports.empty()) reports.emplace_back("it has no address that this host does not have too");
-  throw PeerUnreachable(
-      peer, cat(table.describe(table.rank), " cannot connect to ", table.describe(peer), " (",
-                join(reports, "; "),
-                is_local ? "). That rank has probably failed, and says why"
-                         : "). If that rank is running, check firewalls and --network-interfaces"));
-}
+// Tries the peer's addresses side by side.
+class Dialler {
+ public:
+  Dialler(const PeerTable& table, int peer, const DialLimits& limits)
+      : table_(table), peer_(peer), limits_(limits) {
+    if (is_local_) {
+      labels_.emplace_back("its Unix socket");
+      return;
+    }
+    addresses_ = target_.on_my_network_stack
+                     ? std::vector{*IpAddress::parse("127.0.0.1")}
+                     : candidate_addresses(target_.addresses, interface_addresses());
+    std::ranges::stable_sort(addresses_, {}, [&](auto& ip) { return ip != limits.known_address; });
+    for (const IpAddress& ip : addresses_)
+      labels_.push_back(cat(ip.text(), " port ", target_.port));
+  }
+
+  Answer run(const LinkRequest& request, const CancelCheck& check_cancel) {
+    AddressRace race(labels_.size(), kHeadStart);
+    for (const Time deadline = Clock::now() + limits_.timeout; goes_on(deadline);) {
+      race.start_due([&](size_t i) { race.watch(i, start(i), POLLOUT); });
+      if (race.all_ended()) break;
+      const std::vector<size_t> ready = race.wait(kCancelCheckInterval);
+      if (ready.empty()) check_cancel();
+      for (const size_t i : ready) {
+        Attempt& attempt = attempts_[i];
+        bool has_asked = false;
+        try {
+          has_asked = attempt.advance(request, limits_.silence);
+          race.watch(i, attempt.connection.socket.get(), POLLIN);
+        } catch (const Error& error) {
+          attempt.connection.socket.close();
+          race.end(i, error.what());
+        }
+        // A request is good for one connection, so the race is over.
+        if (has_asked) return await_reply(race, i, check_cancel);
+      }
+    }
+    give_up(race, cause());
+  }
+
+ private:
+  int start(size_t i) {
+    Attempt& attempt = attempts_.emplace_back(
+        Attempt{{Descriptor(), Handshake(table_.secret, table_.generation, peer_)}});
+    if (!is_local_) attempt.address = addresses_[i];
+    attempt.connection.socket =
+        is_local_ ? connect_unix(target_.unix_name)
+                  : Descriptor(start_connecting(addresses_[i], target_.port), "connect");
+    return attempt.connection.socket.get();
+  }
+
+  Answer await_reply(AddressRace& race, size_t i, const CancelCheck& check_cancel) {
+    Attempt& attempt = attempts_[i];
+    // The server may have taken the connection, and would mistake its orderly end for a death.
+    set_reset_on_close(attempt.connection.socket, true);
+    for (const Time deadline = Clock::now() + limits_.timeout; Clock::now() < deadline;) {
+      pollfd readable{attempt.connection.socket.get(), POLLIN, 0};
+      if (::poll(&readable, 1, kCancelCheckInterval.count()) <= 0) check_cancel();
+      try {
+        if (const std::optional<LinkReply> reply = attempt.read_reply()) {
+          set_reset_on_close(attempt.connection.socket, false);
+          return {std::move(attempt.connection), *reply};
+        }
+      } catch (const Error& error) {
+        attempt.connection.socket.close();
+        race.end(i, error.what());
+        break;
+      }
+    }
+    give_up(race, Cause::interrupted);
+  }
+
+  [[nodiscard]] const Attempt* at_known_address() const {
+    const bool is_tried = limits_.known_address && !attempts_.empty() &&
+                          attempts_.front().address == limits_.known_address;
+    return is_tried ? &attempts_.front() : nullptr;
+  }
+
+  [[nodiscard]] bool goes_on(Time deadline) const {
+    if (const Attempt* known = at_known_address()) {
+      if (known->is_connected && known->connection.socket) return true;
+      if (limits_.ends_at_refusal && known->cause != Cause::no_answer) return false;
+    }
+    return Clock::now() < deadline;
+  }
+
+  [[nodiscard]] Cause cause() const {
+    if (const Attempt* known = at_known_address()) return known->cause;
+    Cause strongest = Cause::no_answer;
+    for (const Attempt& attempt : attempts_) strongest = std::max(strongest, attempt.cause);
+    return strongest;
+  }
+
+  [[noreturn]] void give_up(const AddressRace& race, Cause why) const {
+    std::vector<std::string> reports = race.report(labels_);
+    if (reports.empty()) reports = {"it has no address that this host does not have too"};
+    throw DialFailure(
+        peer_,
+        cat(table_.describe(table_.rank), " cannot connect to ", table_.describe(peer_), " (",
+            join(reports, "; "),
+            is_local_ ? "). That rank has probably failed, and says why"
+                      : "). If that rank is running, check firewalls and --network-interfaces"),
+        why, std::ranges::any_of(attempts_, [](const Attempt& attempt) {
+          return (attempt.is_connected || attempt.cause == Cause::interrupted) &&
+                 !attempt.connection.socket;
+        }));
+  }
+
+  const PeerTable& table_;
+  const int peer_;
+  const DialLimits& limits_;
+  const PeerAddress& target_ = table_.by_rank[peer_];
+  const bool is_local_ = target_.node == table_.by_rank[table_.rank].node;
+  std::vector<IpAddress> addresses_;
+  std::vector<std::string> labels_;
+  std::vector<Attempt> attempts_;
+};
 
 }  // namespace
 
@@ -70,44 +204,9 @@ std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
   return candidates;
 }
 
-Descriptor dial(const PeerTable& table, int peer, const LinkId& link, Duration timeout,
-                const CancelCheck& check_cancel) {
-  const PeerAddress& target = table.by_rank[peer];
-  const bool is_local = target.node == table.by_rank[table.rank].node;
-  std::vector<IpAddress> addresses;
-  std::vector<std::string> labels;
-  if (is_local) {
-    labels.emplace_back("its Unix socket");
-  } else {
-    addresses = target.on_my_network_stack
-                    ? std::vector{*IpAddress::parse("127.0.0.1")}
-                    : candidate_addresses(target.addresses, interface_addresses());
-    for (const IpAddress& ip : addresses) labels.push_back(cat(ip.text(), " port ", target.port));
-  }
-  AddressRace race(labels.size(), kHeadStart);
-  std::vector<Attempt> attempts;
-  for (const Time deadline = Clock::now() + timeout; Clock::now() < deadline;) {
-    race.start_due([&](size_t i) {
-      attempts.push_back({Handshake(table.secret, table.generation, peer)});
-      attempts[i].socket = is_local
-                               ? connect_unix(target.unix_name)
-                               : Descriptor(start_connecting(addresses[i], target.port), "connect");
-      race.watch(i, attempts[i].socket.get(), POLLOUT);
-    });
-    if (race.all_ended()) break;
-    const std::vector<size_t> ready = race.wait(kCancelCheckInterval);
-    if (ready.empty()) check_cancel();
-    for (const size_t i : ready) {
-      try {
-        if (attempts[i].advance(link)) return std::move(attempts[i].socket);
-        race.watch(i, attempts[i].socket.get(), POLLIN);
-      } catch (const Error& error) {
-        attempts[i].socket.close();
-        race.end(i, error.what());
-      }
-    }
-  }
-  unreachable(table, peer, is_local, race.report(labels));
+Answer dial(const PeerTable& table, int peer, const LinkRequest& request, const DialLimits& limits,
+            const CancelCheck& check_cancel) {
+  return Dialler(table, peer, limits).run(request, check_cancel);
 }
 
 }  // namespace hvd

@@ -14,15 +14,33 @@ namespace hvd {
 std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
                                            std::span<const InterfaceAddress> mine);
 
-// Opens an authenticated connection to `peer`. An address that is slow to answer does not hold up
-// the next. Throws with what happened at each address if none leads to the peer within `timeout`.
-Descriptor dial(const PeerTable& table, int peer, const LinkId& link, Duration timeout,
-                const CancelCheck& check_cancel);
+struct DialLimits {
+  Duration timeout;
+  Duration silence;  // As in tune_tcp.
+  // The peer has been here before. If its kernel accepts the connection, the process is only
+  // stopped or busy, and is waited for without a limit.
+  std::optional<IpAddress> known_address;
+  bool ends_at_refusal = false;  // After the known address has refused, no other is waited for.
+};
 
-// Sets TCP_NODELAY, and keep-alive probes that break an idle connection once its peer has been
-// silent for `timeout`.
-void tune_tcp(const Descriptor& socket, LinkPurpose purpose, Duration timeout);
+struct Answer {
+  Connection connection;
+  LinkReply reply;
+};
 
-LinkPtr make_tcp_link(Descriptor socket);
+// Its text says what happened at each address.
+struct DialFailure : PeerUnreachable {
+  enum class Cause { no_answer, refused, interrupted };
+
+  DialFailure(int peer, const std::string& text, Cause its_cause, bool is_cut_off)
+      : PeerUnreachable(peer, text), cause(its_cause), was_cut_off(is_cut_off) {}
+  Cause cause;       // Something else that answers on the peer's port counts as a refusal.
+  bool was_cut_off;  // A handshake began, and was broken off or went wrong.
+};
+
+// Makes an authenticated request of `peer`. An address that is slow to answer does not hold up the
+// next. Throws DialFailure if none leads to the peer.
+Answer dial(const PeerTable& table, int peer, const LinkRequest& request, const DialLimits& limits,
+            const CancelCheck& check_cancel);
 
 }  // namespace hvd

@@ -8,49 +8,78 @@
 namespace hvd {
 namespace {
 
-static_assert(std::has_unique_object_representations_v<LinkId>, "it is sent as its bytes");
-
-// The comparison takes the same time wherever the two differ.
-bool same_proof(std::string_view a, std::string_view b) {
-  unsigned difference = a.size() == b.size() ? 0 : 1;
-  for (size_t i = 0; i < a.size() && i < b.size(); ++i)
-    difference |= static_cast<uint8_t>(a[i] ^ b[i]);
-  return difference == 0;
+template <typename Subject>
+std::string_view bytes_of(const Subject& subject) {
+  static_assert(std::has_unique_object_representations_v<Subject>, "it is sent as its bytes");
+  return {reinterpret_cast<const char*>(&subject), sizeof subject};
 }
 
 }  // namespace
 
-std::string Handshake::proof(char role, std::string_view subject) const {
-  std::string message(1, role);
-  WireWriter(message).number(generation_).number(server_).bytes(nonces_).bytes(subject);
-  return siphash128(secret_, message);
+Handshake::Handshake(std::string secret, uint64_t generation, int server)
+    : secret_(std::move(secret)) {
+  WireWriter(transcript_).number(generation).number(server);
+}
+
+std::string Handshake::derive(char purpose) const {
+  return derive_key(secret_, purpose + transcript_);
+}
+
+// The transcript grows with each message, so no proof can stand in for another.
+std::string Handshake::with_proof(std::string_view subject) {
+  transcript_ += subject;
+  return cat(subject, derive('P'));
+}
+
+bool Handshake::verify(std::string_view message) {
+  return same_secret(message, with_proof(message.substr(0, message.size() - kKeyBytes)));
+}
+
+template <typename Subject>
+std::optional<Subject> Handshake::read(std::string_view message) {
+  if (!verify(message)) return std::nullopt;
+  Subject subject;
+  message.copy(reinterpret_cast<char*>(&subject), sizeof subject);
+  encrypt_ = encrypt_ || subject.encrypt != 0;
+  return subject;
 }
 
 std::string Handshake::client_hello() {
-  nonces_ = random_bytes(kNonceBytes);
-  return nonces_;
+  is_client_ = true;
+  std::string nonce = random_bytes(kNonceBytes);
+  transcript_ += nonce;
+  return nonce;
 }
 
 std::string Handshake::server_hello(std::string_view client_hello) {
-  const std::string mine = random_bytes(kNonceBytes);
-  nonces_ = cat(client_hello, mine);
-  return mine + proof('A', "");
+  transcript_ += client_hello;
+  return with_proof(random_bytes(kNonceBytes));
 }
 
-std::optional<std::string> Handshake::client_proof(std::string_view server_hello,
-                                                   const LinkId& link) {
-  nonces_ += server_hello.substr(0, kNonceBytes);
-  if (!same_proof(server_hello.substr(kNonceBytes), proof('A', ""))) return std::nullopt;
-  const std::string subject(reinterpret_cast<const char*>(&link), sizeof link);
-  return subject + proof('C', subject);
+std::optional<std::string> Handshake::request(std::string_view server_hello,
+                                              const LinkRequest& request) {
+  if (!verify(server_hello)) return std::nullopt;
+  encrypt_ = request.encrypt != 0;
+  return with_proof(bytes_of(request));
 }
 
-std::optional<LinkId> Handshake::verify(std::string_view client_proof) const {
-  const std::string_view subject = client_proof.substr(0, sizeof(LinkId));
-  if (!same_proof(client_proof.substr(sizeof(LinkId)), proof('C', subject))) return std::nullopt;
-  LinkId link;
-  subject.copy(reinterpret_cast<char*>(&link), sizeof link);
-  return link;
+std::optional<LinkRequest> Handshake::read_request(std::string_view message) {
+  return read<LinkRequest>(message);
+}
+
+std::string Handshake::reply(const LinkReply& reply) {
+  encrypt_ = encrypt_ || reply.encrypt != 0;
+  return with_proof(bytes_of(reply));
+}
+
+std::optional<LinkReply> Handshake::read_reply(std::string_view message) {
+  return read<LinkReply>(message);
+}
+
+ConnectionKeys Handshake::keys() const {
+  return {.outgoing = derive(is_client_ ? 'C' : 'S'),
+          .incoming = derive(is_client_ ? 'S' : 'C'),
+          .encrypt = encrypt_};
 }
 
 }  // namespace hvd

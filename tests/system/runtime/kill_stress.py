@@ -1,7 +1,8 @@
 """Kills a random rank inside a random collective, job after job, and checks what follows.
 
-The seed and a round's number fix its placement, collectives, victim and delay, but not how far the
-ranks get in that time.
+In half of the jobs on several hosts, a firewall drops, resets or corrupts connections meanwhile.
+The seed and a round's number fix its placement, collectives, faults, victim and delay, but not how
+far the ranks get in that time.
 """
 
 import argparse
@@ -13,10 +14,11 @@ import signal
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from c_workers import UNTIL_KILLED
+from link_faults import DROP_CONNECTION, FLIP_A_BIT, RESET, Firewall, large_packet
 from support import Hosts, wait_until, why_no_hosts
 
 HOSTS = 5
@@ -27,8 +29,14 @@ ON_SEVERAL = [[1, 1], [2, 2], [2, 1], [1, 1, 1], [2, 1, 1], [2, 2, 2], [1, 1, 1,
 CROWDS = [[19], [18, 1]]
 # No wait of the runtime's or the launcher's may end by its timeout before a round is called hung.
 DEADLINE = 60
-VARIABLES = {"HOROVOD_GLOO_TIMEOUT_SECONDS": 10 * DEADLINE}
 LAUNCHER_OPTIONS = [f"--grace-period={10 * DEADLINE}"]
+# A silent connection is noticed only by a timeout, after a third of this one.
+TIMEOUT_WITH_DROPS = 9
+FAULTS = {
+    "changed bits": lambda number: (f"meta length > 2000 {large_packet(number, 30)}", FLIP_A_BIT),
+    "resets": lambda number: (large_packet(number, 30), RESET),
+    "silent drops": lambda number: (large_packet(number), DROP_CONNECTION),
+}
 ABORTED = re.compile(r"failed with status 5: (.*)")
 CALL_FAILED = 4
 # What the launcher is meant to keep of a job.
@@ -45,13 +53,15 @@ class Round:
     victim: int
     spared: int
     microseconds: int
+    # For each kind of fault: on which host, and at which of its packets.
+    faults: dict = field(default_factory=dict)
 
     @classmethod
     def draw(cls, seed, number):
         chance = random.Random(f"{seed} {number}")
         counts = chance.choice(chance.choices([ON_ONE_HOST, ON_SEVERAL, CROWDS], [40, 58, 2])[0])
         placement = [f"host{i}" for i, count in enumerate(counts, 1) for _ in range(count)]
-        return cls(
+        plan = cls(
             number,
             placement,
             under_hvdrun=chance.random() < (0.5 if len(counts) == 1 else 0.2),
@@ -60,6 +70,15 @@ class Round:
             spared=chance.randrange(3),
             microseconds=round(10 ** chance.uniform(0.5, 4.3)),
         )
+        if len(counts) > 1 and chance.random() < 0.5:
+            plan.spared += 15
+            for kind in chance.sample(list(FAULTS), chance.choice([1, 1, 2, 3])):
+                plan.faults[kind] = (chance.choice(placement), chance.randrange(30))
+        return plan
+
+    @property
+    def timeout(self):
+        return TIMEOUT_WITH_DROPS if "silent drops" in self.faults else 10 * DEADLINE
 
     @property
     def worker(self):
@@ -81,7 +100,6 @@ class Stress:
             (self.scratch / name).mkdir(parents=True)
         self.records = hosts.directory / "records"
         self.variables = {
-            **VARIABLES,
             "HOME": self.scratch / "home",
             "TMPDIR": self.scratch / "tmp",
             "HVDRUN_RENDEZVOUS_DIR": self.scratch / "meet",
@@ -95,7 +113,9 @@ class Stress:
         self.tally = Counter()
 
     def play(self, plan):
-        lines = self.run_under_hvdrun(plan) if plan.under_hvdrun else self.run_bare(plan)
+        self.variables["HOROVOD_GLOO_TIMEOUT_SECONDS"] = plan.timeout
+        with self.faults(plan):
+            lines = self.run_under_hvdrun(plan) if plan.under_hvdrun else self.run_bare(plan)
         last = lines.pop(plan.victim)[-1]
         assert last.startswith("in "), f"the victim ended with: {last}"
         for survivor in lines:
@@ -107,6 +127,21 @@ class Stress:
             DEADLINE,
         )
         self.tally.update([plan.setting, f"in {last.split()[1]}"])
+
+    @contextlib.contextmanager
+    def faults(self, plan):
+        by_host = {}
+        for kind, (host, number) in plan.faults.items():
+            by_host.setdefault(host, {})[kind] = FAULTS[kind](number)
+        try:
+            for host, rules in by_host.items():
+                Firewall(self.hosts, host).apply(*rules.values())
+            yield
+        finally:
+            for host, rules in by_host.items():
+                firewall = Firewall(self.hosts, host)
+                self.tally.update(dict(zip(rules, firewall.hits())))
+                firewall.clear()
 
     def run_under_hvdrun(self, plan):
         slots = ",".join(f"{name}:{count}" for name, count in Counter(plan.placement).items())

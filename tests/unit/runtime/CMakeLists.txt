@@ -8,13 +8,13 @@ target_link_options(hvd_thread_ranks INTERFACE LINKER:--wrap=mmap,--wrap=munmap)
 
 # The same tests of whole jobs run with ranks as threads, and as processes.
 add_library(hvd_job_tests OBJECT
-  collectives_test.cpp failures_test.cpp job.cpp shared_blocks_test.cpp)
+  collectives_test.cpp failures_test.cpp job.cpp link_faults_test.cpp shared_blocks_test.cpp)
 target_link_libraries(hvd_job_tests PUBLIC hvd_catch hvd_runtime)
 target_compile_options(hvd_job_tests PRIVATE -O0)
 
 hvdrun_test(runtime_tests
   SOURCES kernels_test.cpp launch_ahead_test.cpp matcher_test.cpp message_runs_test.cpp
-    thread_ranks_test.cpp transport_test.cpp
+    record_stream_test.cpp thread_ranks_test.cpp transport_test.cpp
   LIBRARIES hvd_job_tests hvd_ranks hvd_thread_ranks)
 # An emulator translates the code again in each process, so there only a few of them are.
 if(CMAKE_CROSSCOMPILING_EMULATOR)

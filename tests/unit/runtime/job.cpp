@@ -29,7 +29,7 @@ class InMemory final : public Bootstrap {
     return job_.meeting.exchange(exchanges_++, rank_, mine);
   }
 
-  void blame(int /*rank*/) override { ++blames; }
+  void blame(const frames::PeerLost& /*lost*/) override { ++blames; }
 
   std::atomic<int> blames = 0;
 
@@ -74,6 +74,7 @@ Settings tiny_settings() {
   settings.tuning = {1024, 4096};
   settings.network_staging_bytes = 0;
   settings.mailbox_bytes = 0;
+  settings.records = {.payload_bytes = 1000, .window_bytes = 4000, .records_per_key = 50};
   return settings;
 }
 

@@ -1,15 +1,15 @@
 #include <poll.h>
 
-#include <numeric>
+#include <cstring>
+#include <set>
 
 #include "common/address_race.h"
+#include "common/strings.h"
 #include "common/tcp.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/collectives/algorithms.h"
 #include "runtime/transport/failure/abort_state.h"
-#include "runtime/transport/tcp/acceptor.h"
-#include "runtime/transport/tcp/dialer.h"
-#include "runtime/transport/tcp/handshake.h"
+#include "runtime/transport/tcp/tcp_transport.h"
 #include "tests/unit/catch.h"
 
 using namespace hvd;
@@ -27,68 +27,171 @@ CancelCheck deadline(Duration timeout = 30s) {
   };
 }
 
-// Rank 1 of a job of two, listening on loopback, and the peer table of rank 0.
-struct Server {
-  PeerTable peer_table{0, 7, "0123456789abcdef", {{0, "a"}, {1, "b", "", true}}};
-  Reactor reactor;
-  Acceptor acceptor{reactor, Handshake(peer_table.secret, peer_table.generation, 1)};
-  LinkId link{0, LinkPurpose::data, 0};
-
-  Server() {
+// One rank of a job of two, listening on loopback.
+struct End {
+  explicit End(int rank)
+      : table{rank, 7, "0123456789abcdef", {{0, "a", "", true}, {1, "b", "", true}}} {
+    settings.records = {.payload_bytes = 1000, .window_bytes = 64000};
     Fd listener = open_tcp_listener(true, 0, 0);
-    peer_table.by_rank[1].port = bound_port(listener.get());
+    port = bound_port(listener.get());
     acceptor.listen(std::move(listener), false);
   }
-  [[nodiscard]] Descriptor call() const { return dial(peer_table, 1, link, 30s, deadline()); }
+  void start(const End& other) {
+    table.by_rank[other.table.rank].port = other.port;
+    tcp.emplace(settings, table, reactor, acceptor, [this](int, LinkFault) { ++faults; });
+  }
+  LinkPtr connect(const CancelCheck& check = deadline()) {
+    return tcp->connect(1 - table.rank, 0, LinkPurpose::data, [] {}, check);
+  }
+
+  Settings settings;
+  PeerTable table;
+  uint16_t port = 0;
+  std::atomic<int> faults = 0;
+  Reactor reactor;
+  Acceptor acceptor{reactor, Handshake(table.secret, table.generation, table.rank)};
+  std::optional<TcpTransport> tcp;
 };
+
+struct Pair {
+  Pair() {
+    lower.start(higher);
+    higher.start(lower);
+  }
+  End lower{0}, higher{1};
+};
+
+void send_text(Link& link, std::string text) {
+  for (const CancelCheck check = deadline(); !text.empty(); check()) {
+    const iovec all{text.data(), text.size()};
+    const IoResult io = link.send({&all, 1});
+    REQUIRE(io.error == 0);
+    text.erase(0, io.bytes);
+  }
+}
+
+// Returns what has come once there are `bytes`, or the link's error after it.
+std::string receive_text(Link& link, size_t bytes) {
+  std::string text(bytes, '\0');
+  size_t done = 0;
+  for (const CancelCheck check = deadline(); done < bytes; check()) {
+    const iovec rest{&text[done], bytes - done};
+    const IoResult io = link.receive({&rest, 1});
+    if (io.error != 0) return text.substr(0, done) + io.problem();
+    done += io.bytes;
+    if (pollfd ready = link.readable(1); io.bytes == 0) ::poll(&ready, 1, 1);
+  }
+  return text;
+}
+
+void write_junk(Link& link) {
+  const std::string junk(40, 'x');
+  REQUIRE(::send(link.writable().fd, junk.data(), junk.size(), MSG_NOSIGNAL) == 40);
+}
 
 }  // namespace
 
-TEST_CASE("SipHash gives its authors' test vectors") {
-  std::string key(16, '\0');
-  std::iota(key.begin(), key.end(), '\0');
-  CHECK(siphash128(key, "") == "\xa3\x81\x7f\x04\xba\x25\xa8\xe6\x6d\xf6\x72\x14\xc7\x55\x02\x93");
-  CHECK(siphash128(key, key.substr(0, 1)) ==
-        "\xda\x87\xc1\xd8\x6b\x99\xaf\x44\x34\x76\x59\x11\x9b\x22\xfc\x45");
+TEST_CASE("keys are HKDF's with SHA-256") {
+  // The third test case of RFC 5869, which has no salt and no info.
+  CHECK(to_hex(derive_key(std::string(22, '\x0b'), "")) == "8da4e775a563c18f715f802a063c5a31");
 }
 
-TEST_CASE("a rank with the secret gets its link, and nothing sent after the handshake is lost") {
-  Server peer;
-  const Descriptor client = peer.call();
-  send_all(client, "hello", deadline());
-  const Descriptor server = peer.acceptor.await(peer.link, deadline());
-  std::string received;
-  wait_for_socket(server, POLLIN, deadline());
-  receive_some(server, received);
-  CHECK(received == "hello");
+TEST_CASE(
+    "each connection and direction has a key of its own, and a handshake cannot be replayed") {
+  std::set<std::string> keys;
+  for (int i = 0; i < 2; ++i) {
+    Handshake client("0123456789abcdef", 7, 0), server = client, replayed_to = client;
+    const std::string hello = client.client_hello();
+    const std::string request = client.request(server.server_hello(hello), {}).value();
+    REQUIRE(server.read_request(request));
+    REQUIRE(client.read_reply(server.reply({})));
+    CHECK(client.keys().outgoing == server.keys().incoming);
+    keys.insert({client.keys().outgoing, client.keys().incoming});
+    replayed_to.server_hello(hello);
+    CHECK_FALSE(replayed_to.read_request(request));
+  }
+  CHECK(keys.size() == 4);
 }
 
-TEST_CASE("another job or generation is not taken for the peer") {
-  Server peer;
+TEST_CASE("a connection is encrypted unless both ends say otherwise") {
+  for (const uint16_t by_client : {0, 1}) {
+    for (const uint32_t by_server : {0, 1}) {
+      Handshake client("0123456789abcdef", 7, 0), server = client;
+      const std::string hello = server.server_hello(client.client_hello());
+      server.read_request(client.request(hello, {.encrypt = by_client}).value());
+      client.read_reply(server.reply({.encrypt = by_server}));
+      CHECK(client.keys().encrypt == (by_client + by_server > 0));
+      CHECK(server.keys().encrypt == client.keys().encrypt);
+    }
+  }
+}
+
+TEST_CASE_METHOD(Pair, "a rank with the secret gets its link, and what it sends first is kept") {
+  const LinkPtr client = higher.connect();
+  send_text(*client, "hello");
+  CHECK(receive_text(*lower.connect(), 5) == "hello");
+}
+
+TEST_CASE_METHOD(Pair, "another job or generation is not taken for the peer") {
   SECTION("secret") {
-    peer.peer_table.secret[0] = 'x';
+    higher.table.secret[0] = 'x';
   }
   SECTION("generation") {
-    peer.peer_table.generation = 6;
+    higher.table.generation = 6;
   }
-  CHECK_THROWS_WITH(peer.call(), mentions("answered by something else"));
+  CHECK_THROWS_WITH(higher.connect(), mentions("answered by something else"));
 }
 
-TEST_CASE("a client without a proof is dropped, and disturbs nobody") {
-  Server peer;
-  const Descriptor stranger(start_connecting(ip("127.0.0.1"), peer.peer_table.by_rank[1].port),
-                            "connect");
+TEST_CASE_METHOD(Pair, "a client without a proof is dropped, and disturbs nobody") {
+  const Descriptor stranger(start_connecting(ip("127.0.0.1"), lower.port), "connect");
   wait_for_socket(stranger, POLLOUT, deadline());
-  // A nonce and a proof of zeros, which would be a valid link id.
-  send_all(stranger, std::string(Handshake::kNonceBytes + Handshake::kClientProofBytes, '\0'),
-           deadline());
+  const LinkRequest request{{0, LinkPurpose::data, 1, 0}};
+  std::string forged(Handshake::kNonceBytes + Handshake::kRequestBytes, '\0');
+  std::memcpy(&forged[Handshake::kNonceBytes], &request, sizeof request);
+  send_all(stranger, forged, deadline());
   std::string received;
   do {
     wait_for_socket(stranger, POLLIN, deadline());
   } while (receive_some(stranger, received).error == 0);
   CHECK(received.size() == Handshake::kServerHelloBytes);
-  CHECK_THROWS(peer.acceptor.await(LinkId{0, LinkPurpose::notices, 0}, deadline(0s)));
-  CHECK(peer.call());
+  CHECK_THROWS(lower.connect(deadline(0s)));
+  CHECK(higher.connect());
+}
+
+TEST_CASE_METHOD(Pair,
+                 "corrupt data is sent again by a rank that is idle, or has closed its link") {
+  LinkPtr sender = higher.connect();
+  LinkPtr receiver = lower.connect();
+  if (GENERATE(false, true)) std::swap(sender, receiver);
+  const std::string text(5000, 't');
+  write_junk(*sender);
+  send_text(*sender, text);
+  if (GENERATE(false, true)) sender.reset();
+  CHECK(receive_text(*receiver, text.size()) == text);
+  sender.reset();
+  CHECK(receive_text(*receiver, 1) == "the connection was closed");
+  CHECK(lower.faults + higher.faults == 2);  // The record, and the reconnection.
+}
+
+TEST_CASE_METHOD(Pair, "a record that is never finished is sent again") {
+  lower.settings.failure_timeout = 1s;
+  const LinkPtr sender = higher.connect();
+  const LinkPtr receiver = lower.connect();
+  send_text(*sender, "hello");
+  // This takes the record's end away.
+  std::array<char, 5 + RecordStream::kOverheadBytes> record{};
+  pollfd ready = receiver->readable(1);
+  REQUIRE(::poll(&ready, 1, 30'000) == 1);
+  REQUIRE(::recv(ready.fd, record.data(), record.size(), 0) == std::ssize(record));
+  REQUIRE(::send(sender->writable().fd, record.data(), record.size() - 1, 0) > 0);
+  CHECK(receive_text(*receiver, 5) == "hello");
+}
+
+TEST_CASE_METHOD(Pair, "a rank's end is not taken for a fault of the network") {
+  const LinkPtr survivor = higher.connect();
+  lower.tcp.reset();
+  CHECK(receive_text(*survivor, 1) == "the connection was closed");
+  CHECK(higher.faults == 0);
 }
 
 TEST_CASE("an address gets its head start, unless it fails first") {
