@@ -116,6 +116,7 @@ void RendezvousServer::handle(uint64_t id, const frames::Frame& frame) {
     event.mutable_rendezvous()->set_contributed(contribution->data);
   } else if (const auto* lost = std::get_if<frames::PeerLost>(&frame)) {
     event.mutable_rendezvous()->set_lost_peer(lost->rank);
+    event.mutable_rendezvous()->set_network_failure(lost->network_failure);
   } else if (const auto* stuck = std::get_if<frames::Abort>(&frame)) {
     event.mutable_rendezvous()->set_stuck(stuck->reason);
   } else if (const auto* stalled = std::get_if<frames::Stalled>(&frame)) {

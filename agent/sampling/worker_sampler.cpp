@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <span>
 
 #include "agent/process_tree.h"
 #include "common/error.h"
@@ -59,6 +60,16 @@ void read_operations(const Buffer& buffer, int64_t now, pb::WorkerSample& sample
   for (auto& [number, operation] : pending) *sample.add_pending() = std::move(operation);
   for (auto& [when, operation] : ended) {
     if (sample.recent_size() < kRecentOperations) *sample.add_recent() = std::move(operation);
+  }
+}
+
+void read_link_faults(const Buffer& buffer, pb::WorkerSample& sample) {
+  const size_t used = std::min<size_t>(buffer.faulty_hosts, buffer.link_faults.size());
+  for (const flight_recorder::LinkFaults& faults : std::span(buffer.link_faults).first(used)) {
+    pb::WorkerSample::LinkFaults& added = *sample.add_link_faults();
+    added.set_host(faults.host, ::strnlen(faults.host, sizeof faults.host));
+    added.set_reconnections(faults.reconnections);
+    added.set_corrupt_records(faults.corrupt_records);
   }
 }
 
@@ -129,6 +140,7 @@ pb::WorkerSample WorkerSampler::take_sample() const {
     if (context_id != 0) sample.add_sets(context_id);
   }
   read_operations(*recorder_, now, sample);
+  read_link_faults(*recorder_, sample);
   if (const PythonWorker worker = python(); worker.process != 0) {
     add_thread_state(worker.process, worker.thread, sample);
   }

@@ -155,6 +155,16 @@ OptionValue unformatted(OptionValue value) {
   return value;
 }
 
+Option encrypt_option(JobSpec& spec) {
+  Option row =
+      setting(spec, SettingType::toggle, {"--encrypt"}, "network.encrypt", "HVDRUN_ENCRYPT",
+              {.details = "It is on by default. Without it they are still "
+                          "[authenticated](runtime.md#encryption). NCCL's traffic is neither."},
+              "Encrypt CPU tensors between hosts");
+  row.traits.horovod = false;
+  return row;
+}
+
 // A row is {flags, key, value, help, default, {traits}}. The last two are optional.
 // clang-format off
 Options job_group(Invocation& in) {
@@ -288,6 +298,7 @@ Options connection_group(JobSpec& spec) {
      {.details = "A host needs one for each of its ranks, and one more if the script also uses "
                  "`torch.distributed`. A job of hundreds of hosts [starts faster](control-plane.md#tables) "
                  "with 1,000 or more. It does not bind NCCL's or Gloo's own ports."}},
+    encrypt_option(spec),
   };
 }
 

@@ -248,6 +248,8 @@ void Supervisor::on_rendezvous(const pb::Rendezvous& step) {
     policy_->joined(id, connection, commit_state, now());
   }
   if (step.has_contributed()) policy_->contributed(id, connection, step.contributed(), now());
+  if (!step.network_failure().empty())
+    policy_->network_failed(id, connection, step.network_failure());
   if (step.has_lost_peer()) policy_->lost_peer(id, connection, step.lost_peer());
   if (step.has_withdrew()) policy_->withdrew(id, connection);
   if (step.has_returning()) policy_->returning(id, connection);

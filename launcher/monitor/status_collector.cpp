@@ -170,6 +170,12 @@ LiveView StatusCollector::view_of(const Samples& samples, bool with_report) cons
     const RankSummary summary = summarize(each);
     LiveView::Rank& rank = view.ranks.emplace_back(summary.state, summary.operation);
     if (!each.latest || each.latest->phase() == pb::WorkerSample::BEFORE_INIT) continue;
+    const std::string& host = placement_.host_names[placement_.slots[view.ranks.size() - 1].host];
+    for (const pb::WorkerSample::LinkFaults& faults : each.latest->link_faults()) {
+      LiveView::LinkFaults& sum = view.link_faults[std::minmax(host, faults.host())];
+      sum.reconnections += faults.reconnections();
+      sum.corrupt_records += faults.corrupt_records();
+    }
     rank.pid = each.latest->pid();
     rank.operations = each.latest->operations();
     rank.waiting = summary.waiting_fraction;

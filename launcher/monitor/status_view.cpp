@@ -65,6 +65,15 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
   return format_table(rows);
 }
 
+std::string link_fault_table(const LiveView& live) {
+  Rows rows{{"BETWEEN", "AND", "RECONNECTIONS", "CORRUPT RECORDS"}};
+  for (const auto& [hosts, faults] : live.link_faults) {
+    rows.push_back({one_line(hosts.first), one_line(hosts.second), cat(faults.reconnections),
+                    cat(faults.corrupt_records)});
+  }
+  return format_table(rows);
+}
+
 std::string status_json(const JobRecord& record, const std::optional<LiveView>& live) {
   LiveView view = live.value_or(LiveView{});
   view.ranks.resize(record.ranks.size());
@@ -82,6 +91,12 @@ std::string status_json(const JobRecord& record, const std::optional<LiveView>& 
   status["live"] = live.has_value();
   status["straggler"] = or_null(view.straggler);
   status["stall"] = or_null(view.stall);
+  status["link_faults"] = Json::array();
+  for (const auto& [hosts, faults] : view.link_faults) {
+    status["link_faults"].push_back({{"hosts", Json::array({hosts.first, hosts.second})},
+                                     {"reconnections", faults.reconnections},
+                                     {"corrupt_records", faults.corrupt_records}});
+  }
   return format_json(status);
 }
 
@@ -116,6 +131,7 @@ std::string status_text(const JobRecord& record, const std::optional<LiveView>& 
   if (!record.report.empty()) facts.push_back({"Cause", one_line(record.report)});
   std::vector<std::string> parts{format_table(facts)};
   if (!record.ranks.empty()) parts.push_back(rank_table(record, live));
+  if (live && !live->link_faults.empty()) parts.push_back(link_fault_table(*live));
   Rows history;
   for (const auto& [time, kind, text] : record.events) {
     history.push_back({clock_text(time), kind, one_line(text, 200)});

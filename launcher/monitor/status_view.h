@@ -1,6 +1,7 @@
 // What `hvdrun jobs` and `hvdrun status` print.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,8 +20,14 @@ struct LiveView {
     std::optional<double> rate;     // Operations per second.
     std::optional<double> waiting;  // The fraction of its time, from 0 to 1.
   };
+  struct LinkFaults {
+    uint64_t reconnections = 0;
+    uint64_t corrupt_records = 0;
+  };
 
   std::vector<Rank> ranks;
+  // By pair of hosts, whose names are in order.
+  std::map<std::pair<std::string, std::string>, LinkFaults> link_faults;
   std::optional<int> straggler;
   std::string stall;  // The report, if an operation has waited long.
 };

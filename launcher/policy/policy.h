@@ -43,6 +43,8 @@ class Policy {
                       Seconds now) = 0;
   void contributed(int id, uint64_t connection, std::string data, Seconds now);
   virtual void lost_peer(int id, uint64_t connection, int rank) = 0;
+  // This may come just before lost_peer(). `report` says between which hosts.
+  void network_failed(int id, uint64_t connection, const std::string& report);
   void withdrew(int id, uint64_t connection);
   // The worker says that it can neither go on nor exit.
   virtual void stuck(int id, const std::string& why, Seconds now) = 0;
@@ -88,6 +90,7 @@ class Policy {
     std::optional<Departure> first_to_leave;   // Once this is set, no exchange can complete.
     std::map<int, int> blames;  // The first peer whose loss has made the rank's operations fail.
     std::set<int> lost_unknown_peer;  // torch.distributed does not say which.
+    std::string network_failure;      // The first that a rank has reported.
   };
 
   Policy(Seconds grace_period, PolicyEffects& effects)

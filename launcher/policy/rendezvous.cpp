@@ -1,6 +1,7 @@
 // The part of Policy that serves the ranks of a generation: it tells them their ranks, relays their
 // exchanges of a few bytes, and notes who blames whom. This is the launcher's half of
 // proto/frames.h. No rank is left waiting for one that cannot come.
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -70,6 +71,13 @@ void Policy::refuse_all(Stage stage, const Departure& cause) {
   for (auto& [id, worker] : workers_.all()) {
     if (worker.is_member() && worker.stage == stage) refuse(worker, cause);
   }
+}
+
+// The report counts even if it arrives after the rank's exit.
+void Policy::network_failed(int id, uint64_t connection, const std::string& report) {
+  const size_t rank = std::ranges::find(generation_.workers, id) - generation_.workers.begin();
+  if (rank >= generation_.connections.size() || generation_.connections[rank] != connection) return;
+  if (rendezvous_.network_failure.empty()) rendezvous_.network_failure = report;
 }
 
 void Policy::blame(int rank, int peer) {

@@ -161,6 +161,13 @@ void StaticPolicy::terminate(Seconds now) {
 
 Outcome StaticPolicy::explain_end() const {
   if (!first_exit_) return stop_cause_.value_or(Outcome{});
+  // To the ranks, a lost host looks like a failed network.
+  if (!rendezvous_.network_failure.empty() &&
+      std::ranges::none_of(failures_, &Outcome::host_lost)) {
+    Outcome outcome = failures_.front();
+    outcome.report = rendezvous_.network_failure;
+    return outcome;
+  }
   if (!suspect() && finished_.empty()) return failures_.front();
   const int cause = suspect() ? *suspect() : *finished_.begin();
   const auto root = std::ranges::find(failures_, cause, &Outcome::rank);

@@ -34,7 +34,7 @@ constexpr const char* kForStandingAgents[] = {
     // How text and time are shown.
     "LANG", "LC_*", "TZ", "TERM",
     // The settings of the runtime, and of the libraries that it works beside.
-    "HOROVOD_*", "HVDRUN_CHECK_CUDA", "HVDRUN_LAUNCH_AHEAD", "HVDRUN_NCCL_LIBRARY",
+    "HOROVOD_*", "HVDRUN_CHECK_CUDA", "HVDRUN_ENCRYPT", "HVDRUN_LAUNCH_AHEAD", "HVDRUN_NCCL_LIBRARY",
     "HVDRUN_TENSORFLOW_BLOCKING", "NCCL_*", "TORCH_NCCL_*", "GLOO_*", "OMP_*", "*_NUM_THREADS",
     "KERAS_BACKEND"};
 // A name that one of those prefixes lets through may still be a user's own.

@@ -74,7 +74,9 @@ void ElasticPolicy::find_faulty_host(const Workers& survivors, Seconds now) {
                       partition_.unreachable[host].size(), count, host);
   };
   const int host = std::ranges::max_element(blames, {}, by_suspicion)->first;
-  add_cause("ranks lost touch with " + hosts_.name(host));
+  const std::string& failure = rendezvous_.network_failure;
+  add_cause(
+      cat(failure, failure.empty() ? "" : ", so ", "ranks lost touch with ", hosts_.name(host)));
   partition_.since = std::min(partition_.since, now);
   // With a cooldown, hosts would come back to fail for ever.
   if (partition_.dropped.contains(host) && now >= partition_.since + options_.timeout) {

@@ -1,6 +1,7 @@
 """Jobs whose connections between ranks are dropped, reset and corrupted by a real firewall."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -32,11 +33,11 @@ class Job:
 
 
 @contextlib.contextmanager
-def start_job(hosts, go, kind, *options, timeout=9, **variables):
+def start_job(hosts, go, kind, *options, timeout=9):
     """Starts a job on two hosts, and enters when all its connections are idle."""
     where = ["-np", RANKS, "-H", "host1:2,host2:2", "--failure-timeout", timeout]
     words = [*where, *KINDS[kind], *options, *WORKER, go, kind]
-    with hosts.start_hvdrun(*words, env=variables) as launch:
+    with hosts.start_hvdrun(*words) as launch:
         launch.wait_for("paused", count=RANKS)
         yield Job(launch, go)
 
@@ -58,8 +59,8 @@ def network(make_hosts):
 @pytest.fixture
 def paused_job(network, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda *options, **variables: stack.enter_context(
-            start_job(network, tmp_path / "go", *options, **variables)
+        yield lambda *options, **more: stack.enter_context(
+            start_job(network, tmp_path / "go", *options, **more)
         )
 
 
@@ -86,15 +87,27 @@ def test_idle_connections_that_are_reset_are_replaced(network, paused_job, undis
 
 
 @both_kinds
-@pytest.mark.parametrize("encrypt", [1, 0])
+@pytest.mark.parametrize("encrypt", ["--encrypt", "--no-encrypt"])
 def test_changed_bits_never_reach_the_weights(network, paused_job, undisturbed, kind, encrypt):
-    job = paused_job(kind, HVDRUN_ENCRYPT=encrypt)
+    job = paused_job(kind, encrypt)
     firewalls = [Firewall(network, name) for name in ("host1", "host2")]
     for firewall in firewalls:
         firewall.apply((large_packet(3, every=25), FLIP_A_BIT))
     assert job.output() == undisturbed
     assert all(firewall.hits()[0] > 3 for firewall in firewalls)
     assert "has dropped corrupt data from rank" in job.launch.so_far().stderr
+
+
+@both_kinds
+def test_status_counts_the_faults_between_each_pair_of_hosts(network, paused_job, kind):
+    firewall = Firewall(network, "host2")
+    firewall.apply((f"meta length > 10000 {large_packet(5)}", FLIP_A_BIT))
+    job = paused_job(kind)
+    status = json.loads(network.hvdrun("status", "--json").check().stdout)
+    faults = {"hosts": ["host1", "host2"], "reconnections": 1, "corrupt_records": 1}
+    assert status["link_faults"] == [faults]
+    assert re.search(r"^host1 +host2 +1 +1$", network.hvdrun("status").check().stdout, re.M)
+    job.finish().check()
 
 
 def test_a_firewall_that_refuses_everything_for_a_while_is_no_death(
@@ -139,7 +152,7 @@ def test_a_static_job_says_that_the_network_failed(network, paused_job, failure)
     Firewall(network, "host1").apply(FAILURES[failure])
     result = job.finish()
     assert result.status == 1
-    assert "the network between host1 and host2 failed" in result.stderr
+    assert "error: the network between host1 and host2 failed" in result.messages[-1]
     assert "has died" not in result.stderr
     assert "weights" not in result.stdout
 
@@ -151,6 +164,7 @@ def test_an_elastic_job_resets_when_the_network_has_failed(network, paused_job, 
     ports = {line.split()[3].split(":")[-1] for line in listing.splitlines()}
     firewall.apply((f"tcp dport {{ {', '.join(ports)} }}", "drop"))
     assert job.output() == [[started, started, weights] for started, weights in undisturbed]
+    assert "the network between host1 and host2 failed" in "".join(job.launch.so_far().messages)
 
 
 SNIFF = """
@@ -165,16 +179,16 @@ print(seen, size)
 """
 
 
-@pytest.mark.parametrize("encrypt", [1, 0])
+@pytest.mark.parametrize("encrypt", ["--encrypt", "--no-encrypt"])
 def test_data_can_be_read_on_the_wire_only_without_encryption(network, paused_job, encrypt):
-    job = paused_job("static", HVDRUN_ENCRYPT=encrypt)
+    job = paused_job("static", *([] if encrypt == "--encrypt" else [encrypt]))
     with network.start([sys.executable, "-c", SNIFF, MARK.decode()], on="host2") as sniffer:
         sniffer.wait_for("listening")
         job.output()
         network.run(["bash", "-c", "echo the end >/dev/udp/host2/9"], on="host1").check()
         seen, size = map(int, sniffer.finish().check().stdout.split()[1:])
     assert size > 10_000_000
-    assert (seen == 0) == bool(encrypt)
+    assert (seen == 0) == (encrypt == "--encrypt")
 
 
 BROADCAST_AND_VANISH = """
