@@ -163,6 +163,8 @@ def test_declarations_are_compared_with_the_headers(tmp_path, header, right, wro
 @pytest.mark.parametrize("toolkit", [True, False])
 def test_the_build_checks_declarations_only_where_there_are_headers(tmp_path, toolkit):
     options = ["-DCMAKE_FIND_ROOT_PATH=/nonexistent", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    # Those options hide every header, and only CUDA's should be missing.
+    options.append("-DCRYPTO_HEADERS=/usr/include")
     if toolkit:
         options.append(f"-DHVDRUN_CUDA_INCLUDE_DIR={TRITON_TOOLKIT / 'include'}")
     run = functools.partial(subprocess.check_output, text=True, timeout=120)

@@ -31,7 +31,7 @@ with socket.create_connection((sys.argv[1], int(sys.argv[2])), timeout=60) as ca
     call.sendall(os.urandom(16))
     stream = call.makefile("rb")
     assert len(stream.read(32)) == 32
-    call.sendall(bytes(16) + os.urandom(16))
+    call.sendall(bytes(56) + os.urandom(16))  # A LinkRequest, and a wrong proof.
     assert stream.read() == b""
 """
 
