@@ -99,7 +99,11 @@ def test_changed_bits_never_reach_the_weights(network, paused_job, undisturbed, 
 
 
 @both_kinds
-def test_status_counts_the_faults_between_each_pair_of_hosts(network, paused_job, kind):
+def test_status_counts_the_faults_between_each_pair_of_hosts(
+    network, paused_job, kind, monkeypatch, tmp_path
+):
+    # Other tests leave records of jobs whose launchers they killed.
+    monkeypatch.setenv("HVDRUN_STATE_DIR", str(tmp_path / "state"))
     firewall = Firewall(network, "host2")
     firewall.apply((f"meta length > 10000 {large_packet(5)}", FLIP_A_BIT))
     job = paused_job(kind)
