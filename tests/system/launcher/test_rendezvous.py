@@ -88,7 +88,7 @@ def test_an_echo_that_exits_first_is_not_taken_for_the_cause():
     body = """
         agent = Connection().join()
         if RANK == 0:
-            agent.send(PEER_LOST, 1, 0)
+            agent.send(PEER_LOST, 1, b"")
             os._exit(1)
         try:
             agent.receive()
