@@ -67,9 +67,9 @@ struct Attempt {
 };
 
 // Tries the peer's addresses side by side.
-class Dialler {
+class Dialer {
  public:
-  Dialler(const PeerTable& table, int peer, const DialLimits& limits)
+  Dialer(const PeerTable& table, int peer, const DialLimits& limits)
       : table_(table), peer_(peer), limits_(limits) {
     if (is_local_) {
       labels_.emplace_back("its Unix socket");
@@ -206,7 +206,7 @@ std::vector<IpAddress> candidate_addresses(std::span<const IpAddress> theirs,
 
 Answer dial(const PeerTable& table, int peer, const LinkRequest& request, const DialLimits& limits,
             const CancelCheck& check_cancel) {
-  return Dialler(table, peer, limits).run(request, check_cancel);
+  return Dialer(table, peer, limits).run(request, check_cancel);
 }
 
 }  // namespace hvd

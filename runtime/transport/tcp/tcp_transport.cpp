@@ -62,7 +62,7 @@ TcpTransport::~TcpTransport() {
     reactor_.unwatch(epoll_.get());
     for (const auto& [id, entry] : entries_) entry.link->abandon();
   }
-  for (Dialler& dialler : diallers_) dialler.thread.join();
+  for (ReconnectThread& each : reconnect_threads_) each.thread.join();
 }
 
 TcpTransport::Entry& TcpTransport::entry_for(const LinkId& id) {
@@ -109,17 +109,17 @@ void TcpTransport::open(TcpLink& link, const CancelCheck& check_cancel) {
 
 void TcpTransport::start_dialling(std::shared_ptr<TcpLink> link) {
   const std::lock_guard lock(mutex_);
-  diallers_.remove_if([](Dialler& dialler) {
-    if (dialler.is_done) dialler.thread.join();
-    return !dialler.thread.joinable();
+  reconnect_threads_.remove_if([](ReconnectThread& each) {
+    if (each.is_done) each.thread.join();
+    return !each.thread.joinable();
   });
-  std::list<Dialler> added(1);
+  std::list<ReconnectThread> added(1);
   added.front().thread =
-      start_thread("hvd-reconnect", [this, &dialler = added.front(), held = std::move(link)] {
+      start_thread("hvd-reconnect", [this, &own = added.front(), held = std::move(link)] {
         reconnect(*held);
-        dialler.is_done = true;
+        own.is_done = true;
       });
-  diallers_.splice(diallers_.end(), added);
+  reconnect_threads_.splice(reconnect_threads_.end(), added);
 }
 
 void TcpTransport::reconnect(TcpLink& link) {

@@ -36,7 +36,7 @@ class TcpTransport final : private TcpLinkHost {
     bool is_released = false;
     std::function<void()> on_change;
   };
-  struct Dialler {
+  struct ReconnectThread {
     std::thread thread;
     std::atomic<bool> is_done = false;
   };
@@ -69,7 +69,7 @@ class TcpTransport final : private TcpLinkHost {
 
   std::atomic<bool> has_warned_ = false;
   std::mutex mutex_;
-  std::list<Dialler> diallers_;
+  std::list<ReconnectThread> reconnect_threads_;
 };
 
 }  // namespace hvd
