@@ -15,7 +15,7 @@ namespace hvd {
 
 class LauncherChannel {
  public:
-  // The output that waits for an absent launcher. docs/job-control.md states this.
+  // The output that waits for an absent launcher. docs/guides/job-control.md states this.
   static constexpr size_t kMaxWaitingBytes = size_t{64} << 20;
   // A launcher that is present holds up the workers' writes once this many pieces wait.
   static constexpr size_t kMaxBacklog = 8;

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and prints their tables or puts them into docs/performance.md."""
+"""Runs the benchmarks, and prints their tables or puts them into docs/reference/performance.md."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PAGE = HERE.parent / "docs/performance.md"
-PLOT = PAGE.with_name("allreduce.svg")
+PAGE = HERE.parent / "docs/reference/performance.md"
+PLOT = HERE.parent / "docs/images/allreduce.svg"
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(HERE.parent)}
 
 # Each checks its results, and prints only Markdown tables.

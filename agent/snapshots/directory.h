@@ -1,4 +1,4 @@
-// Writes snapshots in the format of docs/snapshots.md.
+// Writes snapshots in the format of docs/reference/formats.md.
 // python/horovod/common/_snapshots/directory.py reads it, and writes it where there is no agent.
 #pragma once
 

@@ -1,6 +1,6 @@
 // An agent's snapshot store, as its event loop sees it. The store holds what workers save, copies
 // it to another host and writes it to a directory, all on threads of its own, and knows nothing of
-// the contents. It has no thread and no port until a worker uses it. docs/snapshots.md has more.
+// the contents. It has no thread or port until a worker uses it. See docs/guides/snapshots.md.
 #pragma once
 
 #include <deque>

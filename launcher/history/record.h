@@ -1,4 +1,4 @@
-// What is remembered of a job. docs/job-control.md describes its stored form.
+// What is remembered of a job. docs/reference/formats.md describes its stored form.
 #pragma once
 
 #include <optional>

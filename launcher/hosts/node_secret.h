@@ -1,4 +1,4 @@
-// The secret that the nodes of a job prove to each other. docs/torchrun.md says where it is found.
+// The secret that the nodes of a job prove to each other. See docs/guides/torchrun.md.
 #pragma once
 
 #include <string>

@@ -26,7 +26,7 @@ constexpr const char* kNotPortable[] = {
     "JOB_COMPLETION_INDEX", "K_MPI_JOB_ROLE", "V[CK]_TASK_INDEX",
     "HVDRUN_AGENT", "HVDRUN_WORKER", "HVDRUN_CALL_*", "_HOROVOD_SECRET_KEY*"};
 
-// docs/agents.md repeats these two lists.
+// docs/guides/agents.md repeats these two lists.
 constexpr const char* kForStandingAgents[] = {
     // Where programs and files are.
     "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "TMPDIR", "VIRTUAL_ENV", "CUDA_HOME",

@@ -4,13 +4,30 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-SECTION = re.compile(r"(<!-- scripts/generate: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+REFERENCE = ROOT / "docs/reference"
+
+OPTIONS_PAGE = """<!-- scripts/generate writes this page from config/job/job_options.cpp. -->
+# Options
+
+Every option of `hvdrun`. [The command line](command-line.md) says how they are spelled.
+
+A key is the option's name in a [job file](job-files.md), where a dot stands for a section and a
+switch is `true` or `false`. An option of elastic jobs is named as ignored in any other job.
+
+{options}
+## Settings
+
+Each sets a variable for the workers, and is also a key of `--config-file`. A flag that is not given
+sets nothing. [Compatibility](compatibility.md) says which have an effect.
+
+{settings}"""
 
 #: A row of the table, with the keys that cli/help.cpp gives it.
 Option = dict[str, Any]
@@ -126,17 +143,28 @@ def docs_tables(options: list[Option], settings: bool) -> str:
     return "\n".join(tables.values())
 
 
+def resolve_links(text: str) -> str:
+    """The code names a page by its file's name alone, so that moving a page rebuilds nothing."""
+    pages = {page.name: os.path.relpath(page, REFERENCE) for page in ROOT.glob("docs/**/*.md")}
+
+    def resolve(link: re.Match[str]) -> str:
+        name = Path(link[1] or "command-line.md").name
+        return f"]({pages.get(name, link[1])}{link[2] or ''})"
+
+    return re.sub(r"\]\(([\w./-]+\.md)?(#[\w-]+)?\)", resolve, text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     listed = json.loads(subprocess.check_output(["hvdrun", "--list-options"], timeout=60))
-    page = SECTION.sub(
-        lambda old: f"{old[1]}\n{docs_tables(listed['job'], old[2] == 'settings')}\n{old[3]}",
-        (ROOT / "docs/command-line.md").read_text("utf-8"),
+    page = OPTIONS_PAGE.format(
+        options=docs_tables(listed["job"], False), settings=docs_tables(listed["job"], True)
     )
     schema = format_schema(job_schema(**listed)) + "\n"
-    for name, text in {"docs/command-line.md": page, "config/job.schema.json": schema}.items():
+    files = {"docs/reference/options.md": resolve_links(page), "config/job.schema.json": schema}
+    for name, text in files.items():
         if not check:
             (ROOT / name).write_text(text, "utf-8")
         elif (ROOT / name).read_text("utf-8") != text:

@@ -120,7 +120,7 @@ def large_averages(me, joined="0"):
 
 
 def small_averages(me):
-    """What docs/gpu.md says of four ranks."""
+    """What docs/guides/gpu.md says of four ranks."""
     every_bit = 1 + 2**-10
     mine = [every_bit * 2**-12, every_bit * 2**-13, 3 * 2**-24, 2**-23]
     for result in averages(me, mine, "float16", ["allreduce", "reducescatter"]):

@@ -8,7 +8,7 @@ from . import ROOT
 
 def documented_script(page, heading):
     """The first block of shell lines below that heading."""
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/guides" / page).read_text()
     return re.search(rf"(?ms)^#+ {re.escape(heading)}$.*?^```sh\n(.*?)^```", text)[1]
 
 

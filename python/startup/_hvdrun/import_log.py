@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: Only these are preloaded, with whatever they import. Any other package may be the user's own, or
-#: count on coming first. docs/warm-starts.md repeats the list.
+#: count on coming first. docs/guides/warm-starts.md repeats the list.
 LIBRARIES = {
     *("numpy", "scipy", "pandas", "sklearn", "sympy", "matplotlib", "PIL", "cv2"),
     *("torch", "torchaudio", "torchvision", "torchmetrics", "timm", "triton"),

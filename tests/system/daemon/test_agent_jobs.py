@@ -59,7 +59,7 @@ def test_a_job_file_and_check_across_hosts(hosts, authority, tmp_path):
 
 @pytest.mark.parametrize("mode", [[], ["--min-np", 1]])
 def test_only_listed_and_named_variables_reach_a_standing_agent(agent, tmp_path, mode):
-    page = (ROOT / "docs/agents.md").read_text()
+    page = (ROOT / "docs/guides/agents.md").read_text()
     table = page.partition("| These go | |")[2].partition("\n\n")[0]
     listed = [name.replace("*", "ANY") for name in re.findall(r"`([A-Z_*]+)`", table)]
     assert {"PATH", "NCCL_ANY"} <= set(listed)

@@ -1,11 +1,11 @@
-"""The commands and manifests of docs/kubernetes.md."""
+"""The commands and manifests of docs/guides/kubernetes.md."""
 
 import re
 
 import yaml
 from support import ROOT
 
-PAGE = ROOT / "docs/kubernetes.md"
+PAGE = ROOT / "docs/guides/kubernetes.md"
 
 
 def code_under(heading):

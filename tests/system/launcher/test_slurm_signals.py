@@ -1,4 +1,4 @@
-"""Slurm's signals in the batch script of docs/slurm.md, under both ways of tracking processes."""
+"""Slurm's signals in the documented batch script, under both ways of tracking processes."""
 
 import contextlib
 import sys

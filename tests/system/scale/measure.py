@@ -1,4 +1,4 @@
-"""Prints the tables of docs/scaling.md. scripts/scale runs it."""
+"""Prints the tables of docs/reference/scaling.md. scripts/scale runs it."""
 
 import argparse
 import os

@@ -1,1 +1,1 @@
-"""The worker's side of the snapshot store, for any framework. docs/snapshots.md describes it."""
+"""The worker's side of the snapshot store, for any framework. See docs/guides/snapshots.md."""

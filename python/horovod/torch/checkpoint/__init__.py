@@ -1,6 +1,6 @@
 """Storage for torch.distributed.checkpoint, in the memory of hvdrun's agents and on disk.
 
-It needs no hvd.init(), and works under any launcher. docs/snapshots.md describes it.
+It needs no hvd.init(), and works under any launcher. docs/guides/snapshots.md describes it.
 """
 
 from horovod.common import _job, _peers

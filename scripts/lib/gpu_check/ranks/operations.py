@@ -22,7 +22,7 @@ _LARGE_DTYPES = (torch.uint8, torch.bfloat16, torch.float32)
 _NCCL_WITH_BFLOAT16 = 21000
 
 _Call = Callable[[list[Tensor]], Sequence[Tensor]]
-# A name; whether docs/gpu.md says that it goes through the host; the call; and this rank's result
+# A name; whether the docs say that it goes through the host; the call; and this rank's result
 # for one tensor, given that tensor of every rank, stacked and widened.
 _Case = tuple[str, bool, _Call, Callable[[Tensor], Tensor]]
 
