@@ -2,7 +2,6 @@
 
     python train.py
     KERAS_BACKEND=jax hvdrun -np 4 python train.py
-    hvdrun -np 4 --min-np 2 -H host1:2,host2:2 python train.py    # Survives the loss of ranks.
 
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak (UCI Machine Learning Repository, 1998; CC BY 4.0): 1797 images of 8 by 8 pixels.
@@ -47,26 +46,21 @@ def make_model(lr: float) -> keras.Model:
     return model
 
 
-@hvd.elastic.run
-def train(state: Any, images: Any, digits: Any, options: argparse.Namespace) -> None:
-    """Starts on all ranks with the state of rank 0, and again whenever ranks come or go."""
-    # Each batch is dealt out to the ranks that there are now.
+def train(model: keras.Model, images: Any, digits: Any, options: argparse.Namespace) -> None:
+    # All ranks must take the same number of steps, so the rows that are left over are dropped.
     share = max(1, options.batch_size // hvd.size())
     usable = len(digits) - len(digits) % (share * hvd.size())
     own = slice(hvd.rank(), usable, hvd.size())
-    state.model.fit(
+    model.fit(
         images[own],
         digits[own],
         batch_size=share,
-        shuffle=False,
-        initial_epoch=state.epoch,
         epochs=options.epochs,
         verbose=2 if hvd.rank() == 0 else 0,
         callbacks=[
+            hvd.callbacks.BroadcastGlobalVariablesCallback(root_rank=0),
             hvd.callbacks.MetricAverageCallback(),
             hvd.callbacks.LearningRateScheduleCallback(options.lr, 0.9),
-            hvd.elastic.UpdateEpochStateCallback(state),
-            hvd.elastic.CommitStateCallback(state, batches_per_commit=4),
         ],
     )
 
@@ -77,7 +71,7 @@ def main() -> None:
     keras.utils.set_random_seed(options.seed)
     training, held_out = load_data()
     model = make_model(options.lr)
-    train(hvd.elastic.KerasState(model, epoch=0), *training, options)
+    train(model, *training, options)
     if hvd.rank() == 0:
         images, digits = held_out
         score = np.mean(model.predict_on_batch(images).argmax(1) == digits)

@@ -2,9 +2,8 @@
 
     python train.py
     hvdrun -np 2 python train.py
-    hvdrun -np 2 --min-np 1 -H localhost:2 python train.py     # Survives the loss of a rank.
 
-Every step uses the same images however many ranks share them, so all three learn the same model.
+Every step uses the same images however many ranks share them, so both learn the same model.
 
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak (UCI Machine Learning Repository, 1998; CC BY 4.0): 1797 images of 8 by 8 pixels.
@@ -62,20 +61,14 @@ def main() -> None:
         optimizer.apply_gradients(zip(gradients, model.trainable_variables))
         return hvd.allreduce(loss, op=hvd.Sum, name="loss")
 
-    # This starts by giving every rank the state of rank 0, as hvd.broadcast_variables() would.
-    @hvd.elastic.run
-    def train(state: Any) -> None:
-        while state.epoch < options.epochs:
-            order = np.random.default_rng(state.epoch).permutation(len(labels))
-            for end in range(options.batch_size, len(order) + 1, options.batch_size):
-                own = order[end - options.batch_size : end][hvd.rank() :: hvd.size()]
-                loss = step(images[own], labels[own])
-            state.epoch += 1
-            if hvd.rank() == 0:
-                print(f"epoch {state.epoch}: loss {loss:.4f}, {hvd.size()} ranks", flush=True)
-            state.commit()
-
-    train(hvd.elastic.TensorFlowKerasState(model, optimizer, epoch=0))
+    hvd.broadcast_variables(model.variables, root_rank=0)
+    for epoch in range(options.epochs):
+        order = np.random.default_rng(epoch).permutation(len(labels))
+        for end in range(options.batch_size, len(order) + 1, options.batch_size):
+            own = order[end - options.batch_size : end][hvd.rank() :: hvd.size()]
+            loss = step(images[own], labels[own])
+        if hvd.rank() == 0:
+            print(f"epoch {epoch + 1}: loss {loss:.4f}, {hvd.size()} ranks", flush=True)
 
     if hvd.rank() == 0:
         correct = np.argmax(model(held_out[0]), 1) == held_out[1]

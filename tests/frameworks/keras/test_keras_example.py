@@ -8,7 +8,7 @@ import pytest
 from keras_reference import BACKENDS, assert_close
 from support import ROOT, Launch, hvdrun
 
-EXAMPLE = ROOT / "examples" / "keras" / "train.py"
+EXAMPLE = ROOT / "examples" / "keras" / "train_elastic.py"
 # Hides the frameworks that the back end can do without, takes a step before the state is made as
 # Horovod's users do, and kills one rank in the third epoch.
 WRAPPER = """
@@ -103,3 +103,11 @@ def test_a_killed_rank_changes_nothing(backend, alone, victim, ranks, tmp_path):
     check(result, path, alone)
     assert (tmp_path / "killed").exists()
     assert re.findall(r"Epoch (\d)/6", result.stdout) == list("1233456")
+
+
+@pytest.mark.slow
+def test_the_static_example_learns_the_digits(backend):
+    command = [sys.executable, EXAMPLE.with_name("train.py")]
+    result = hvdrun("-np", 2, *command, env={"KERAS_BACKEND": backend}, timeout=240).check()
+    [percent] = re.findall(r"held-out accuracy: ([\d.]+)% \(\d+ images, 2 ranks", result.stdout)
+    assert float(percent) >= 95

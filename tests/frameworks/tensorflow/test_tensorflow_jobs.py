@@ -40,7 +40,7 @@ def test_two_ranks_learn_what_one_process_does(one_process, tmp_path):
 def test_the_example_survives_the_death_of_rank_0(one_process, tmp_path):
     result = run(
         *("-np", 2, "--min-np", 1, "-H", "localhost:2", *WORKER, "example_with_a_death", tmp_path),
-        *(EXAMPLE, "--save", tmp_path / "elastic.npz"),
+        *(EXAMPLE.with_name("train_elastic.py"), "--save", tmp_path / "elastic.npz"),
     ).check()
     epochs = re.findall(r"epoch (\d+): loss \S+, (\d) ranks", result.stdout)
     sizes = [size for _, size in sorted(epochs, key=lambda pair: int(pair[0]))]
