@@ -180,6 +180,7 @@ struct JobSpec {
   double reboot_timeout = 600;
   bool warm_start = true;
   std::string on_event;  // A shell command.
+  std::string metrics;   // Where to serve them, as HOST:PORT.
 
   [[nodiscard]] double orphan_timeout_if(bool detached) const {
     return orphan_timeout.value_or(detached ? 24 * 3600 : 600);

@@ -6,3 +6,4 @@ drain_timeout: 10m         # After SIGTERM, how long jobs may go on before they 
 # slots: 8                 # Default: one for each GPU, else one for each core.
 # gpus: [0, 1, 2, 3]       # Default: all.
 # users: [alice, bob]      # Default: everyone with a user's certificate from the authority.
+# metrics: ":9401"         # Serves Prometheus metrics there. Default: nowhere.

@@ -193,6 +193,12 @@ std::string expiry_of(const Certificate& certificate) {
   return text_of(X509_get0_notAfter(certificate.get()));
 }
 
+std::time_t expiry_time_of(const Certificate& certificate) {
+  std::tm utc{};
+  ASN1_TIME_to_tm(X509_get0_notAfter(certificate.get()), &utc);
+  return ::timegm(&utc);
+}
+
 bool has_expired(const Certificate& certificate) {
   return expires_before(certificate, std::time(nullptr));
 }

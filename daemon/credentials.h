@@ -37,6 +37,7 @@ std::vector<std::string> names_of(const Certificate& certificate);
 bool is_for_host(const Certificate& certificate, const std::string& name);
 // Returns a time such as "2031-05-17 09:30 UTC".
 std::string expiry_of(const Certificate& certificate);
+std::time_t expiry_time_of(const Certificate& certificate);
 bool has_expired(const Certificate& certificate);
 // This becomes true two weeks ahead, which leaves time to renew the certificate.
 bool expires_soon(const Certificate& certificate);

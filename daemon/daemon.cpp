@@ -13,9 +13,11 @@
 #include "common/strings.h"
 #include "common/text.h"
 #include "config/text/values.h"
+#include "daemon/agent_metrics.h"
 #include "daemon/credentials.h"
 #include "daemon/health.h"
 #include "daemon/host.h"
+#include "http/metrics.h"
 #include "proto/greeting.h"
 
 namespace hvd {
@@ -65,6 +67,8 @@ class Daemon {
     pool_ = make_resource_pool(spec_);
     Fd socket = listen_at(*spec_.listen);
     const std::string address = address_of(socket);
+    metrics_.certificate_expiry = expiry_time_of(credentials.certificate);
+    if (!spec_.metrics.empty()) prefix_errors("--metrics", [this] { serve_metrics(); });
     for (const int signal : {SIGTERM, SIGINT}) {
       if (!was_ignored_at_start(signal)) loop_.on_signal(signal, [this] { advance_shutdown(); });
     }
@@ -102,6 +106,13 @@ class Daemon {
                expiry_of(credentials.certificate));
   }
 
+  void serve_metrics() {
+    Fd socket = listen_at(parse_listen_address(spec_.metrics));
+    log_("serving metrics at " + address_of(socket));
+    metrics_server_.emplace(loop_, std::move(socket),
+                            [this] { return metrics_.text(pool_, stage_ != Stage::serving); });
+  }
+
   void accept(TlsConnection& connection) {
     try {
       if (!connection.socket) return log_refusal(connection.address, connection.failure);
@@ -115,6 +126,7 @@ class Daemon {
   void log_refusal(const std::string& address, const TlsFailure& failure) {
     // A check that the port is open disconnects without sending anything, and is not logged.
     if (failure.reason == 0) return schedule_trim();
+    ++metrics_.tls_failures;
     if (++refusals_ <= kMaxRefusalsLogged) log_(cat("no TLS with ", address, ": ", failure.text));
     if (refusals_ > 1) return;
     refusal_timer_.start(kRefusalPeriod, [this] {
@@ -190,6 +202,7 @@ class Daemon {
     log_(cat("refused ", client.user, " at ", client.address, ": ", reply.problem));
     client.channel.send(reply);
     client.is_refused = true;
+    ++metrics_.jobs_refused;
   }
 
   void drop_client(uint64_t id) {
@@ -230,6 +243,7 @@ class Daemon {
       log_(cat(reservation.holder, " at ", client.address,
                request.check_only ? " checks this host" : " has " + describe(reservation)));
       if (!request.check_only) pool_.reserve(job, reservation);
+      if (!request.check_only) ++metrics_.jobs_started;
     } catch (const std::exception& error) {
       log_(cat("cannot start a job of ", client.user, ": ", error.what()));
     }
@@ -296,6 +310,7 @@ class Daemon {
       const AgentSpec spec = read_spec_();
       const Credentials credentials = credentials_of(spec);
       listener_->replace_context(tls_context_of(credentials));
+      metrics_.certificate_expiry = expiry_time_of(credentials.certificate);
       spec_.users = spec.users;
       spec_.drain_timeout = spec.drain_timeout;
       log_("reloaded, " + identity(credentials));
@@ -310,6 +325,8 @@ class Daemon {
   EventLoop loop_;
   ResourcePool pool_{0, {}};
   std::optional<TlsListener> listener_;
+  AgentMetrics metrics_;
+  std::optional<MetricsServer> metrics_server_;
   // The health service's processes watch the second end for the first to close.
   std::pair<Fd, Fd> serving_ = make_socket_pair();
   std::map<uint64_t, Client> clients_;

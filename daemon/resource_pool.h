@@ -33,10 +33,13 @@ class ResourcePool {
   [[nodiscard]] int usable_gpus() const;
   // Returns a text such as "4 slots and 2 GPUs".
   [[nodiscard]] std::string capacity() const;
-
- private:
+  [[nodiscard]] int slots() const { return slots_; }
+  [[nodiscard]] const std::vector<std::string>& gpus() const { return gpus_; }
+  [[nodiscard]] size_t jobs() const { return reservations_.size(); }
   [[nodiscard]] int free_slots() const;
   [[nodiscard]] std::vector<std::string> free_gpus() const;
+
+ private:
   [[nodiscard]] Availability over_capacity(const std::string& problem) const;
   [[nodiscard]] Availability in_use(const std::string& problem) const;
   [[nodiscard]] Availability too_few(int needed, const char* noun, int free, int all) const;

@@ -68,6 +68,7 @@ target_link_libraries(hvd_hosts PUBLIC hvd_output hvd_daemon)
 
 add_library(hvd_monitor STATIC
   monitor/diagnosis.cpp
+  monitor/job_metrics.cpp
   monitor/log_view.cpp
   monitor/rank_groups.cpp
   monitor/stack_view.cpp
@@ -86,6 +87,7 @@ add_library(hvd_job STATIC
   job/frame_sender.cpp
   job/launcher_state.cpp
   job/launcher_state_keeper.cpp
+  job/metrics_endpoint.cpp
   job/policy_events.cpp
   job/resolve.cpp
   job/resolve_torchrun.cpp

@@ -10,6 +10,7 @@ WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h", "proto/python_
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
 CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]
+BELOW_LAUNCHER = ["common/", "proto/", "rpc/", "http/", "config/", "agent/", "daemon/"]
 LAUNCHER = ["policy", "output", "history", "hosts", "monitor", "job", "node"]
 
 
@@ -23,12 +24,13 @@ MAY_INCLUDE = {
     "common/": [],
     "proto/": ["common/"],
     "rpc/": ["common/", "proto/"],
+    "http/": ["common/"],
     "config/": ["common/"],
     **layers("config/", CONFIG, ["common/", "config/job_spec.h"]),
     "agent/": ["common/", "proto/", "rpc/"],
-    "daemon/": ["common/", "proto/", "rpc/", "config/", "agent/"],
-    **layers("launcher/", LAUNCHER, ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/"]),
-    "cli/": ["common/", "proto/", "rpc/", "config/", "agent/", "daemon/", "launcher/"],
+    "daemon/": ["common/", "proto/", "rpc/", "http/", "config/", "agent/"],
+    **layers("launcher/", LAUNCHER, BELOW_LAUNCHER),
+    "cli/": [*BELOW_LAUNCHER, "launcher/"],
     "runtime/": WORKER,
     "python/native/": BINDING,
     "python/xla/": [*BINDING, "python/step_counts.h"],

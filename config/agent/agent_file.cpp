@@ -50,6 +50,20 @@ ListenAddress parse_listen_address(const std::string& text) {
   return address;
 }
 
+OptionValue metrics_value(std::string& field) {
+  return scalar_value(
+      field, "HOST:PORT", "an address in quotes", "address", [](const std::string& text) {
+        // The metrics need no password, so a port alone must not open them to the whole network.
+        const size_t colon = text.rfind(':');
+        if (colon == std::string::npos || text.ends_with(']') || IpAddress::parse(text)) {
+          reject("expected HOST:PORT, as in localhost:9400, or :PORT for every address, not ",
+                 in_quotes(text));
+        }
+        parse_listen_address(text);
+        return text;
+      });
+}
+
 std::vector<std::string> parse_user_list(const std::string& text) {
   std::vector<std::string> users = split_list(text);
   if (users.empty()) reject("name at least one user");
@@ -71,6 +85,7 @@ Options agent_options(AgentSpec& spec) {
     {{"--gpus"}, "gpus", field_value(spec.gpus, "LIST", "", read_gpus), "GPUs to give out, or 'none'", "all"},
     {{"--users"}, "users", field_value(spec.users, "LIST", "", read_users), "Who may start jobs", "every user of the authority"},
     {{"--drain-timeout"}, "drain_timeout", duration_value(spec.drain_timeout), "After SIGTERM, until jobs are stopped", "never"},
+    {{"--metrics"}, "metrics", metrics_value(spec.metrics), "Serve Prometheus metrics there"},
     {{"--allow-root"}, "allow_root", switch_value(spec.allow_root), "Start even as root, and so run every job as root"},
   };
 }

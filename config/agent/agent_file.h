@@ -8,6 +8,7 @@
 namespace hvd {
 
 struct Option;
+struct OptionValue;
 
 inline constexpr int kAgentPort = 7430;
 
@@ -24,10 +25,13 @@ struct AgentSpec {
   std::optional<std::vector<std::string>> users;  // None: all that the authority has signed.
   std::optional<double> drain_timeout;
   bool allow_root = false;
+  std::string metrics;  // Where to serve them, as HOST:PORT.
 };
 
 // Takes "HOST:PORT", "[IPV6]:PORT", ":PORT", or a host or a port alone.
 ListenAddress parse_listen_address(const std::string& text);
+// The value of --metrics, for a job too. The field gets text that parse_listen_address() takes.
+OptionValue metrics_value(std::string& field);
 std::vector<std::string> parse_user_list(const std::string& text);
 
 // Returns the agent's flags and keys, bound to `spec`. config/options/option.h defines a row.

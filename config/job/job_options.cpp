@@ -269,6 +269,8 @@ Options job_group(Invocation& in) {
      "Start only when that job has succeeded", "", {.details = "See [One job after another](job-control.md#one-job-after-another)."}},
     {{"--on-event"}, "on_event", text_value(spec.on_event, "COMMAND"),
      "Run a shell command at each stall, restart, reset and end", "", {.details = "See [Events](job-control.md#events)."}},
+    {{"--metrics"}, "metrics", metrics_value(spec.metrics),
+     "Serve Prometheus metrics there", "", {.details = "See [Metrics](metrics.md)."}},
     {{"--call-dir"}, "", text_value(in.call_directory, "DIR"),
      "Where `horovod.run` keeps its function and results", "", {.hidden = true}},
   };

@@ -93,11 +93,12 @@ auto fields(JobSpec& value) {
   auto& [name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir, workdir_required,
          env, torch_env, settings, inject, nodes, torchrun, is_per_node, software, burn_in, connect,
          network, output, elastic, bind, grace_period, failure_timeout, orphan_timeout, restarts,
-         reboot_timeout, warm_start, on_event] = value;
+         reboot_timeout, warm_start, on_event, metrics] = value;
   return std::tie(name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir,
                   workdir_required, env, torch_env, settings, inject, nodes, torchrun, is_per_node,
                   software, burn_in, connect, network, output, elastic, bind, grace_period,
-                  failure_timeout, orphan_timeout, restarts, reboot_timeout, warm_start, on_event);
+                  failure_timeout, orphan_timeout, restarts, reboot_timeout, warm_start, on_event,
+                  metrics);
 }
 
 auto fields(resume::Session& value) {

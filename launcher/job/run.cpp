@@ -15,9 +15,11 @@
 #include "launcher/job/dependency.h"
 #include "launcher/job/event_hook.h"
 #include "launcher/job/launcher_state_keeper.h"
+#include "launcher/job/metrics_endpoint.h"
 #include "launcher/job/restart_loop.h"
 #include "launcher/job/supervisor.h"
 #include "launcher/job/suspension.h"
+#include "launcher/monitor/job_metrics.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log.h"
 
@@ -74,6 +76,10 @@ class Launch {
     log_progress("this is job " + id_);
     Outcome outcome = outcome_of([&] {
       if (detachment_) recorder_.require_record();
+      if (!spec_.metrics.empty()) {
+        const bool port_may_be_held = after || is_taking_over_;
+        port_may_be_held ? metrics_.open_when_free(spec_.metrics) : metrics_.open(spec_.metrics);
+      }
       if (after) await_success(loop_, *after, recorder_, [this] { return_if_detached(); });
       output_.open(id_);
       if (is_taking_over_) output_.resume(state_.first_size);
@@ -378,6 +384,7 @@ class Launch {
   std::weak_ptr<Supervisor> attempt_;
   std::weak_ptr<Supervisor> supervisor_;     // The same, once it is prepared.
   std::vector<Callback> deferred_requests_;  // Until the job is taken over.
+  MetricsEndpoint metrics_{loop_, [this] { return job_metrics(recorder_.record(), {}); }};
   bool is_superseded_ = false;
   bool told_to_stop_ = false;
 };

@@ -89,21 +89,34 @@ need_foreign_openssl() {
   rm -rf "$folder/lists" "$folder"/*.bin "$folder"/*.deb
 }
 
-# need_grid_engine only unpacks its packages, because installing them would set a cluster up.
+# need_unpacked_packages FOLDER NAME... is for Debian's packages that would start services.
+need_unpacked_packages() {
+  local folder=$1
+  shift
+  [ ! -d "$folder" ] || return 0
+  say "fetching $*"
+  rm -rf "$folder.partial"
+  mkdir -p "$folder.partial"
+  (cd "$folder.partial" &&
+    apt-get -qq -o "APT::Sandbox::User=$(id -un)" download "$@" &&
+    for package in *.deb; do dpkg-deb --extract "$package" .; done && rm ./*.deb)
+  mv "$folder.partial" "$folder"
+}
+
 need_grid_engine() {
-  local folder=$cache/gridengine
   command -v apt-get >/dev/null || return 0
   need_system_packages libjemalloc2
-  if [ ! -d "$folder" ]; then
-    say "fetching Grid Engine"
-    rm -rf "$folder.partial"
-    mkdir -p "$folder.partial"
-    (cd "$folder.partial" &&
-      apt-get -qq -o "APT::Sandbox::User=$(id -un)" download gridengine-{common,client,exec,master} &&
-      for package in *.deb; do dpkg-deb --extract "$package" .; done && rm ./*.deb)
-    mv "$folder.partial" "$folder"
-  fi
-  export HVDRUN_GRID_ENGINE=$folder
+  need_unpacked_packages "$cache/gridengine" gridengine-{common,client,exec,master}
+  export HVDRUN_GRID_ENGINE=$cache/gridengine
+}
+
+need_prometheus() {
+  command -v apt-get >/dev/null || return 0
+  # Later releases of Debian have promtool in a package of its own.
+  local names
+  mapfile -t names < <(apt-cache search --names-only '^(prometheus|promtool)$' | cut -d' ' -f1)
+  need_unpacked_packages "$cache/prometheus" "${names[@]}"
+  export PATH=$PATH:$cache/prometheus/usr/bin
 }
 
 need_python() {

@@ -59,6 +59,7 @@ TYPES: dict[str, Schema] = {
     "node_range": number("integer", 1, 65536, "^[0-9]+(:[0-9]+)?$"),
     "streams": number("integer", 0, 3, "^[0-9][0-9:, ]*$"),
     "ports": number("integer", 1, 65535, "^[0-9]+([-:][0-9]+)?$"),
+    "address": {"type": "string", "pattern": ":[0-9]+$"},
     "rank": number("integer", 0, (1 << 20) - 1, "^[0-9][-0-9, ]*$"),
     "ranks": {"anyOf": [ref("rank"), {"type": "array", "minItems": 1, "items": ref("rank")}]},
     "gpu": {"type": ["integer", "string"], "minimum": 0, "pattern": "^([0-9]+$|GPU-|MIG-)"},
