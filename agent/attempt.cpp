@@ -195,7 +195,7 @@ void Attempt::note(const pb::Event& event) {
 
 void Attempt::report_exit(pb::Exited exited) {
   rendezvous_.drain(exited.worker());
-  monitor_.forget(exited.worker());
+  *exited.mutable_progress() = monitor_.forget(exited.worker());
   const bool failed = exited.code() != 0 || exited.signal() != 0;
   exited.set_after_oom_kill(failed && context_.oom_watch.killed_recently());
   if (failed && exited.before_any_signal() && !failure_ && !request_.survives_failures()) {

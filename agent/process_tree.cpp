@@ -1,5 +1,7 @@
 #include "agent/process_tree.h"
 
+#include <unistd.h>
+
 #include <filesystem>
 
 #include "common/io.h"
@@ -32,6 +34,18 @@ std::vector<pid_t> descendants_of(pid_t ancestor) {
     }
   }
   return {found.begin() + 1, found.end()};
+}
+
+ProcessUsage usage_of(pid_t process) {
+  // The name before the other fields may have any character. The numbers are those of proc(5).
+  const std::string stat = text_if_readable(cat("/proc/", process, "/stat"));
+  const std::vector<std::string> fields = split_words(stat.substr(stat.rfind(')') + 1));
+  const auto field = [&](size_t number) {
+    return number - 3 < fields.size() ? parse_integer(fields[number - 3]).value_or(0) : 0;
+  };
+  return {static_cast<double>(field(14) + field(15) + field(16) + field(17)) /
+              static_cast<double>(::sysconf(_SC_CLK_TCK)),
+          static_cast<uint64_t>(field(24) * ::sysconf(_SC_PAGESIZE))};
 }
 
 TaskStatus::TaskStatus(pid_t process, pid_t thread)

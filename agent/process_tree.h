@@ -14,6 +14,12 @@ std::vector<int> numbered_entries(const std::string& directory);
 // Returns parents before their children, and without `ancestor` itself.
 std::vector<pid_t> descendants_of(pid_t ancestor);
 
+struct ProcessUsage {
+  double cpu_seconds = 0;  // With that of the children that it has waited for.
+  uint64_t resident_bytes = 0;
+};
+ProcessUsage usage_of(pid_t process);
+
 // The status file of a process or a thread.
 class TaskStatus {
  public:

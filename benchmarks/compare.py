@@ -29,6 +29,7 @@ SCRIPTS = {
     "launch": "launch.py",
     "recovery": "recovery.py",
     "commits": "commits.py",
+    "watching": "watching.py",
     "jax": "step_jax.py",
     "torch-allreduce": "allreduce_torch.py",
     "torch-training": "training_torch.py --layouts 2 3",

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cli/liveness.h"
+#include "cli/watch.h"
 #include "common/address.h"
 #include "common/io.h"
 #include "common/lines.h"
@@ -69,15 +70,21 @@ Outcome show_jobs(const SubcommandArguments& arguments) {
 
 Outcome show_status(const SubcommandArguments& arguments) {
   if (arguments.has("--probe")) {
-    if (!arguments.operand.empty() || arguments.has("--json"))
-      reject("--probe asks about this container, and takes neither a job nor --json");
+    if (!arguments.operand.empty() || arguments.has("--json") || arguments.has("--watch"))
+      reject("--probe asks about this container, and takes neither a job nor --json or --watch");
     probe_liveness();
     return {};
   }
   auto [folder, record] = find_job(arguments.operand);
   if (is_active(record) && record.host != host_name()) {
     log_notice("this is only the record: " + remote_launcher_message(record, "status"));
-  } else if (is_active(record)) {
+  }
+  if (arguments.has("--watch")) {
+    print("");  // This sets what a closed pipe does.
+    watch_job({folder, record}, arguments.has("--json"));
+    return {};
+  }
+  if (is_active(record) && record.host == host_name()) {
     const auto answer = ControlClient(record).ask(
         arguments.has("--json") ? request::kStatusJson : request::kStatus, kAnswerTimeout);
     if (answer) return print(*answer);
@@ -246,8 +253,10 @@ Subcommand jobs_subcommand() {
 Subcommand status_subcommand() {
   return {"status",
           "[JOB]",
-          cat("Shows a job's ranks and history, and what it waits for.", kAboutJob),
-          {kJson, {{"--probe"}, "", {}, "Only exit with 0 if this container's hvdrun answers"}},
+          cat("Shows a job's ranks, where its time went, and what it waits for.", kAboutJob),
+          {kJson,
+           {{"-w", "--watch"}, "", {}, "Keep it on one screen, with charts, until the job ends"},
+           {{"--probe"}, "", {}, "Only exit with 0 if this container's hvdrun answers"}},
           show_status};
 }
 

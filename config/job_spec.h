@@ -168,6 +168,7 @@ struct JobSpec {
     double timeout = 600;
     std::optional<int> reset_limit;
     std::optional<Cooldown> cooldown;  // None: a host that keeps failing never returns.
+    bool drop_stragglers = false;
 
     [[nodiscard]] bool wanted() const { return !discovery_script.empty() || min_np; }
   } elastic;
@@ -181,6 +182,7 @@ struct JobSpec {
   bool warm_start = true;
   std::string on_event;  // A shell command.
   std::string metrics;   // Where to serve them, as HOST:PORT.
+  double straggler_time = 60;
 
   [[nodiscard]] double orphan_timeout_if(bool detached) const {
     return orphan_timeout.value_or(detached ? 24 * 3600 : 600);

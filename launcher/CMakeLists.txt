@@ -37,6 +37,7 @@ add_library(hvd_history STATIC
   history/job_recorder.cpp
   history/log_reader.cpp
   history/record.cpp
+  history/series.cpp
   history/store.cpp)
 target_link_libraries(hvd_history PUBLIC hvd_output nlohmann_json::nlohmann_json)
 
@@ -68,14 +69,19 @@ target_link_libraries(hvd_hosts PUBLIC hvd_output hvd_daemon)
 
 add_library(hvd_monitor STATIC
   monitor/diagnosis.cpp
+  monitor/formats.cpp
+  monitor/goodput.cpp
   monitor/job_metrics.cpp
+  monitor/job_monitor.cpp
   monitor/log_view.cpp
   monitor/rank_groups.cpp
   monitor/stack_view.cpp
   monitor/status_collector.cpp
   monitor/status_view.cpp
+  monitor/stragglers.cpp
   monitor/torch_calls.cpp
-  monitor/wait_graph.cpp)
+  monitor/wait_graph.cpp
+  monitor/watch_view.cpp)
 target_link_libraries(hvd_monitor PUBLIC hvd_history hvd_hosts)
 
 add_library(hvd_job STATIC
@@ -95,6 +101,7 @@ add_library(hvd_job STATIC
   job/run.cpp
   job/run_function.cpp
   job/supervisor.cpp
+  job/supervisor_monitoring.cpp
   job/supervisor_takeover.cpp
   job/suspension.cpp
   job/takeover.cpp

@@ -51,7 +51,19 @@ struct LinkFaults {
 
 enum class Phase : uint32_t { before_init, in_init, running, shut_down };
 
+// How far the training has come. Times are nanoseconds on the monotonic clock, and 0 is never.
+// python/startup/_hvdrun/progress.py writes `saved_at`, and the rest too in a script that does not
+// use Horovod.
+struct Progress {
+  std::atomic<int64_t> steps;
+  std::atomic<int64_t> first_step_at;  // In this generation.
+  std::atomic<int64_t> last_step_at;
+  std::atomic<int64_t> saved_at;  // The end of the latest checkpoint or commit.
+  std::atomic<int64_t> blocked;   // The time that the script has spent waiting for other ranks.
+};
+
 struct Buffer {
+  Progress progress;
   std::atomic<Phase> phase;
   std::atomic<int64_t> phase_since;
   std::atomic<int32_t> process;

@@ -33,7 +33,7 @@
 namespace hvd::frames {
 
 // Raise it with any change to these frames or to what ranks send each other.
-inline constexpr int kVersion = 6;
+inline constexpr int kVersion = 7;
 
 // The agent's socket: a name in the abstract namespace, without the leading NUL.
 inline constexpr const char* kAgentVariable = "HVDRUN_AGENT";

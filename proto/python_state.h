@@ -20,6 +20,9 @@ inline constexpr const char* kForkServerVariable = "HVDRUN_FORK_SERVER";
 // The process that is the rank sets this, and its children then leave those files alone.
 inline constexpr const char* kRankProcessVariable = "HVDRUN_RANK_PID";
 
+// How often a rank's monitor looks at what the rank does, on average.
+inline constexpr double kSamplesPerSecond = 20;
+
 // A process that handles the first two requests has a file with this label open.
 inline constexpr const char* kStackLabel = "hvdrun-stack";
 
@@ -28,7 +31,7 @@ enum class Request {
   dump_thread = 9,   // faulthandler writes the stack of the thread that gets it.
   dump_all_threads,  // faulthandler writes all, which is safe only while none of them changes.
   send_stacks,       // The monitor's thread writes the stacks as JSON, and then its state.
-  measure,           // That thread writes its state, and samples the rank for two seconds.
+  measure,           // That thread writes its state, and samples the rank for a while.
 };
 
 }  // namespace hvd::python_state

@@ -119,12 +119,18 @@ std::optional<PythonState> parse_python_state(const std::string& json, double no
                     .age = std::max(0.0, now - number_at(object, "clock")),
                     .needs_restarts = is_true(object, "needs_restarts"),
                     .is_blocked = is_true(object, "blocked")};
+  for (const Json& each : list_at(object, "profile")) {
+    pb::ProfileLine& line = state.profile.emplace_back();
+    line.set_where(text_at(each, "where"));
+    line.set_inside(text_at(each, "inside"));
+    line.set_share(number_at(each, "share"));
+  }
+  if (!object.contains("phase")) return state;
   WorkerSample& sample = state.sample;
   sample.set_pid(state.process);
   sample.set_phase(phase_from(text_at(object, "phase")));
   sample.set_phase_age(std::max(0.0, now - number_at(object, "since")));
   sample.set_operations(static_cast<uint64_t>(number_at(object, "operations")));
-  sample.set_waited(number_at(object, "waited"));
   pb::TorchState& torch = *sample.mutable_torch();
   torch.set_rank(id_at(object, "rank"));
   torch.set_size(id_at(object, "size"));

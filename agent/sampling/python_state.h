@@ -20,10 +20,12 @@ struct PythonState {
   double age = 0;  // Seconds since it was written.
   bool needs_restarts = false;
   bool is_blocked = false;  // The main thread cannot go on until the first pending call ends.
-  pb::WorkerSample sample;
+  pb::WorkerSample sample;  // It is empty unless the rank has called init_process_group.
+  std::vector<pb::ProfileLine> profile;  // As of the last request for stacks.
 
-  // The monitor writes once a second, unless the process is stopped or a thread holds the GIL.
-  [[nodiscard]] bool is_stale() const { return monitor != 0 && age > 3; }
+  // For torch.distributed the monitor writes once a second, unless the process is stopped or a
+  // thread holds the GIL.
+  [[nodiscard]] bool is_stale() const { return monitor != 0 && sample.has_torch() && age > 3; }
 };
 
 // `now` is on the monotonic clock.

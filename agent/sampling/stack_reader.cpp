@@ -239,6 +239,9 @@ pb::WorkerSample read_stacks(const PythonWorker& worker, pb::SampleRequest::Stac
   const Stacks own = reader.read(process, thread);
   sample.mutable_stacks()->Assign(own.begin(), own.end());
   if (own.empty()) sample.set_stack_problem(reader.problem());
+  if (const auto answer = read_python_state(worker)) {
+    sample.mutable_profile()->Assign(answer->profile.begin(), answer->profile.end());
+  }
   if (which != pb::SampleRequest::ALL && (own.empty() || !waits_for_children(own[0])))
     return sample;
   for (const pid_t child : processes) {

@@ -33,7 +33,7 @@ std::optional<PythonState> read_python_state(const PythonWorker& worker);
 // These two block, for a few seconds at most. Only one read_stacks() may run for a worker.
 // Has the monitor write its state, and measure how much the rank waits.
 void start_measuring(const PythonWorker& worker);
-// Returns a sample that has only `stacks` or `stack_problem`.
+// Returns a sample that has only `profile`, and `stacks` or `stack_problem`.
 pb::WorkerSample read_stacks(const PythonWorker& worker, pb::SampleRequest::Stacks which);
 
 }  // namespace hvd

@@ -16,9 +16,10 @@ constexpr double kDefaultWarningTime = 60;
 WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report)
     : report_(std::move(report)), watchdog_(loop), scope_(loop) {}
 
-void WorkerMonitor::forget(int worker) {
-  samplers_.erase(worker);
+pb::Progress WorkerMonitor::forget(int worker) {
   stopping_.erase(worker);
+  const auto sampler = samplers_.extract(worker);
+  return sampler ? sampler.mapped().progress() : pb::Progress();
 }
 
 void WorkerMonitor::configure(const Environment& environment) {
@@ -39,7 +40,11 @@ void WorkerMonitor::sample_workers(const pb::SampleRequest& request) {
   round->reply.set_round(request.round());
   for (const auto& [worker, sampler] : samplers_) {
     if (!request.workers().empty() && std::ranges::count(request.workers(), worker) == 0) continue;
-    (*round->reply.add_workers() = sampler.take_sample()).set_worker(worker);
+    (*round->reply.add_workers() = sampler.take_sample(gpu_usage_)).set_worker(worker);
+  }
+  if (request.is_poll() && round->stacks == pb::SampleRequest::NONE) {
+    refresh_gpu_usage();
+    return end(round);
   }
   if (round->stacks != pb::SampleRequest::NONE) stack_rounds_.push_back(round);
   if (round->stacks == pb::SampleRequest::NONE || stack_rounds_.size() == 1) begin(round);
@@ -79,6 +84,15 @@ void WorkerMonitor::end(const std::shared_ptr<Round>& round) {
   if (round->stacks == pb::SampleRequest::NONE) return;
   stack_rounds_.pop_front();
   if (!stack_rounds_.empty()) begin(std::shared_ptr(stack_rounds_.front()));
+}
+
+void WorkerMonitor::refresh_gpu_usage() {
+  // A driver that hangs must not leave its last figures standing.
+  if (std::exchange(is_reading_gpus_, true)) return gpu_usage_.clear();
+  scope_.in_background(read_gpu_usage, [this](const GpuUsage& usage) {
+    gpu_usage_ = usage;
+    is_reading_gpus_ = false;
+  });
 }
 
 // Each wait is reported once, as it passes each of the two times.

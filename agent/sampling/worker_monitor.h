@@ -21,7 +21,8 @@ class WorkerMonitor {
   // Takes the stall times and the PATH from the workers' variables.
   void configure(const Environment& environment);
   WorkerSampler& watch(int worker) { return samplers_[worker]; }
-  void forget(int worker);
+  // Returns how far the worker has come.
+  pb::Progress forget(int worker);
   // From now on, the launcher hears whenever the worker's main thread waits for other ranks.
   void report_if_blocked(int worker) { stopping_.insert(worker); }
   void sample_workers(const pb::SampleRequest& request);
@@ -35,6 +36,7 @@ class WorkerMonitor {
 
   void begin(const std::shared_ptr<Round>& round);
   void end(const std::shared_ptr<Round>& round);
+  void refresh_gpu_usage();
   void check_for_stalls();
   void report_blocked(int worker, const PythonState& state);
 
@@ -46,6 +48,8 @@ class WorkerMonitor {
   double shutdown_time_ = 0;
   std::map<int, double> waits_;  // By worker: its longest wait at the last check.
   std::set<int> stopping_;
+  GpuUsage gpu_usage_;  // As of the last poll.
+  bool is_reading_gpus_ = false;
   Timer watchdog_;
   CallbackScope scope_;
 };

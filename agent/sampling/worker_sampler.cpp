@@ -73,6 +73,19 @@ void read_link_faults(const Buffer& buffer, pb::WorkerSample& sample) {
   }
 }
 
+pb::Usage usage_of(const std::vector<pid_t>& processes, const GpuUsage& gpus) {
+  pb::Usage usage;
+  for (const pid_t process : processes) {
+    const auto [cpu_seconds, resident_bytes] = hvd::usage_of(process);
+    usage.set_cpu_seconds(usage.cpu_seconds() + cpu_seconds);
+    usage.set_memory(usage.memory() + resident_bytes);
+    const auto gpu = gpus.find(process);
+    if (gpu != gpus.end() && gpu->second.memory() >= usage.gpu().memory())
+      *usage.mutable_gpu() = gpu->second;
+  }
+  return usage;
+}
+
 }  // namespace
 
 WorkerSampler::WorkerSampler() : label_("hvdrun-flight-recorder-" + random_hex(8)) {
@@ -123,8 +136,27 @@ PythonWorker WorkerSampler::python() const {
   return worker;
 }
 
-pb::WorkerSample WorkerSampler::take_sample() const {
+pb::Progress WorkerSampler::progress() const {
+  const flight_recorder::Progress& recorded = recorder_->progress;
+  const int64_t now =
+      std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  const auto age_of = [now](int64_t then) {
+    return then == 0 ? 0 : std::max(age(now, then), 1e-6);
+  };
+  pb::Progress progress;
+  progress.set_steps(recorded.steps);
+  progress.set_first_step_age(age_of(recorded.first_step_at));
+  progress.set_last_step_age(age_of(recorded.last_step_at));
+  progress.set_save_age(age_of(recorded.saved_at));
+  progress.set_blocked(seconds(recorded.blocked));
+  return progress;
+}
+
+pb::WorkerSample WorkerSampler::take_sample(const GpuUsage& gpus) const {
   pb::WorkerSample sample;
+  const std::vector<pid_t> processes = descendants_of(python_.subreaper);
+  *sample.mutable_usage() = usage_of(processes, gpus);
+  *sample.mutable_progress() = progress();
   const int64_t now = flight_recorder::now();
   sample.set_clock(seconds(now));
   const Phase phase = recorder_->phase;
@@ -141,8 +173,8 @@ pb::WorkerSample WorkerSampler::take_sample() const {
   }
   read_operations(*recorder_, now, sample);
   read_link_faults(*recorder_, sample);
-  if (const PythonWorker worker = python(); worker.process != 0) {
-    add_thread_state(worker.process, worker.thread, sample);
+  if (std::ranges::count(processes, sample.pid()) > 0) {
+    add_thread_state(sample.pid(), recorder_->thread, sample);
   }
   return sample;
 }
@@ -151,7 +183,7 @@ pb::WorkerSample WorkerSampler::take_sample() const {
 void WorkerSampler::add_python_state(pb::WorkerSample& sample) const {
   const bool uses_horovod = sample.phase() != pb::WorkerSample::BEFORE_INIT;
   const std::optional<PythonState> state = python_state();
-  if (!state) {
+  if (!state || !state->sample.has_torch()) {
     if (uses_horovod) return;
     for (const pid_t process : descendants_of(python_.subreaper)) {
       if (!sample.stopped() && !sample.uninterruptible())
@@ -166,6 +198,7 @@ void WorkerSampler::add_python_state(pb::WorkerSample& sample) const {
                      [](const auto* one, const auto* other) { return one->age() > other->age(); });
   } else {
     sample.MergeFrom(state->sample);
+    sample.set_waited(sample.progress().blocked());
     sample.set_clock(seconds(flight_recorder::now()));
     add_thread_state(state->process, state->thread, sample);
   }

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "agent/sampling/gpu_usage.h"
 #include "agent/sampling/stack_reader.h"
 #include "common/fd.h"
 #include "proto/flight_recorder.h"
@@ -24,8 +25,9 @@ class WorkerSampler {
   // Closes those descriptors, now that the worker's subreaper has them under these numbers.
   void transfer_files(pid_t subreaper, const std::map<std::string, int>& numbers);
 
-  // Samples Horovod's runtime.
-  [[nodiscard]] pb::WorkerSample take_sample() const;
+  // Samples Horovod's runtime, and what any worker uses.
+  [[nodiscard]] pb::WorkerSample take_sample(const GpuUsage& gpus) const;
+  [[nodiscard]] pb::Progress progress() const;
   // Its `process` and `thread` are those of now, and it has no `py_spy`.
   [[nodiscard]] PythonWorker python() const;
   [[nodiscard]] std::optional<PythonState> python_state() const {

@@ -271,6 +271,8 @@ Options job_group(Invocation& in) {
      "Run a shell command at each stall, restart, reset and end", "", {.details = "See [Events](job-control.md#events)."}},
     {{"--metrics"}, "metrics", metrics_value(spec.metrics),
      "Serve Prometheus metrics there", "", {.details = "See [Metrics](metrics.md)."}},
+    {{"--straggler-time"}, "straggler_time", duration_value(spec.straggler_time),
+     "Name a rank that has been slower than the others for this long; 0 is never", "1m"},
     {{"--call-dir"}, "", text_value(in.call_directory, "DIR"),
      "Where `horovod.run` keeps its function and results", "", {.hidden = true}},
   };
@@ -299,6 +301,8 @@ Options elastic_group(JobSpec& spec) {
     {{"--blacklist-cooldown-range"}, "elastic.cooldown_range", field_value(elastic.cooldown, "LO HI", "cooldown", read_cooldown),
      "Let any host that is lost or keeps failing return after this long", "5s to 1m if lost, else never",
      {.horovod = true, .details = "Both are within 1 s to 1 h. The key takes `[10s, 5m]`."}},
+    {{"--drop-stragglers"}, "elastic.drop_stragglers", switch_value(elastic.drop_stragglers),
+     "Go on without a straggler's host, if `--min-np` allows", ""},
   };
 }
 

@@ -17,6 +17,9 @@ namespace hvd {
 namespace request {
 inline constexpr std::string_view kStatus = "status";
 inline constexpr std::string_view kStatusJson = "status json";
+// These two are answered at once, from what the launcher polls anyway. The first is as kStatusJson.
+inline constexpr std::string_view kLatestJson = "latest json";
+inline constexpr std::string_view kSeries = "series";
 // A blank and a list of ranks may follow these two. An answer that starts with kRefusal is an
 // error.
 inline constexpr std::string_view kStacks = "stacks";

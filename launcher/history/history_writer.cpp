@@ -85,6 +85,16 @@ class RecordFile {
     replace_file(launcher_path(location_.folder, epoch_), state, ".new");
   }
 
+  void save_series(const std::string& series) {
+    if (location_.folder.empty()) return;
+    fence_(location_.folder);
+    try {
+      replace_file(series_path(location_.folder), series, ".new");
+    } catch (const Error&) {
+      return;  // The last one stays, and the record may still fit on the disk.
+    }
+  }
+
  private:
   void begin(const std::string& record) {
     std::vector<std::string> reasons;
@@ -227,6 +237,11 @@ class HistoryWriter::RecordThread {
     changed_.notify_all();
   }
 
+  void stage_series(std::string series) {
+    const std::lock_guard lock(mutex_);
+    series_ = std::move(series);
+  }
+
   std::string await(std::chrono::duration<double> timeout) {
     std::unique_lock lock(mutex_);
     const bool tried = changed_.wait_for(lock, timeout, [this] { return tried_ == wanted_; });
@@ -246,10 +261,12 @@ class HistoryWriter::RecordThread {
     const auto record = record_;
     const bool is_last = is_last_;
     const auto state = is_last ? nullptr : state_;
+    const std::string series = std::exchange(series_, "");
     const uint64_t number = wanted_;
     std::string problem;
     lock.unlock();
     try {
+      if (!series.empty()) file_.save_series(series);
       if (record) file_.save(*record, is_last);
       if (state) file_.save_state(*state);
     } catch (const std::exception& error) {
@@ -270,6 +287,7 @@ class HistoryWriter::RecordThread {
   std::condition_variable changed_;
   std::shared_ptr<const std::string> record_;  // These two are null once they are written.
   std::shared_ptr<const std::string> state_;
+  std::string series_;
   bool is_last_ = false;
   uint64_t wanted_ = 0;  // This counts the calls of save() and save_state().
   uint64_t tried_ = 0;
@@ -299,6 +317,10 @@ void HistoryWriter::save(std::string record, bool is_last) {
 
 void HistoryWriter::save_state(std::string state) {
   record_thread_->save_state(std::move(state));
+}
+
+void HistoryWriter::stage_series(std::string series) {
+  record_thread_->stage_series(std::move(series));
 }
 
 std::string HistoryWriter::await_record(std::chrono::duration<double> timeout) {

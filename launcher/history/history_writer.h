@@ -33,6 +33,8 @@ class HistoryWriter {
   void save(std::string record, bool is_last);
   // Replaces what this launcher leaves for the next one. The last record erases it.
   void save_state(std::string state);
+  // Replaces the series along with the next record. It is only tried once.
+  void stage_series(std::string series);
   // Waits for one attempt to write the latest record. Returns why it is not written, or "".
   std::string await_record(std::chrono::duration<double> timeout);
 

@@ -44,6 +44,10 @@ std::string record_path(const std::string& folder) {
   return folder + "/record.json";
 }
 
+std::string series_path(const std::string& folder) {
+  return folder + "/series.jsonl";
+}
+
 std::string output_path(const std::string& folder, int segment) {
   return cat(folder, "/output.", segment);
 }
@@ -102,6 +106,7 @@ void remove_job_folder(const std::string& folder) {
   for (const int segment : output_segments(folder)) ::unlink(output_path(folder, segment).c_str());
   for (const int segment : numbered_files(folder, "times"))
     ::unlink(index_path(folder, segment).c_str());
+  for (const char* suffix : {".new", ""}) ::unlink((series_path(folder) + suffix).c_str());
   for (const char* suffix : {".new", ".reserve", ""})
     ::unlink((record_path(folder) + suffix).c_str());
   ::rmdir(folder.c_str());

@@ -11,6 +11,7 @@
 namespace hvd {
 
 std::string record_path(const std::string& folder);
+std::string series_path(const std::string& folder);
 // The output is in numbered segments, of which the first and the last two are kept.
 std::string output_path(const std::string& folder, int segment);
 // A segment's index has a line "TIME OFFSET" for its first write, and for each later one that is

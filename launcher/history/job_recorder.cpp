@@ -39,7 +39,8 @@ JobRecord new_record(const JobSpec& spec, bool detached) {
           .workdir = spec.workdir,
           .detached = detached,
           .orphan_timeout = spec.orphan_timeout_if(detached),
-          .started = wall_time()};
+          .started = wall_time(),
+          .goodput = Goodput()};
 }
 
 JobRecorder::JobRecorder(EventLoop& loop, JobRecord record, const std::string& folder,
@@ -87,6 +88,12 @@ void JobRecorder::note(const std::string& kind, const std::string& text) {
 void JobRecorder::announce(const std::string& kind, const std::string& text) {
   log_notice(text);
   note(kind, text);
+}
+
+void JobRecorder::set_goodput(const Goodput& goodput, const std::vector<Incident>& incidents) {
+  if (incidents.size() != record_.incidents.size()) schedule_save();
+  record_.goodput = goodput;
+  record_.incidents = incidents;
 }
 
 void JobRecorder::waiting(const std::string& why) {

@@ -37,6 +37,8 @@ class JobRecorder {
   void note(const std::string& kind, const std::string& text);
   // The same, and shows it to the user.
   void announce(const std::string& kind, const std::string& text);
+  // These are saved with the next change or heartbeat.
+  void set_goodput(const Goodput& goodput, const std::vector<Incident>& incidents);
   // The job has the state "waiting" from the first call until the second.
   void waiting(const std::string& why);
   void starting();

@@ -23,7 +23,7 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
-// The summary is the record without its ranks and events.
+// The summary is the record without its ranks, events and incidents.
 Json summary_json(const JobRecord& record);
 Json record_json(const JobRecord& record);
 

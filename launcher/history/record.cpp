@@ -10,6 +10,8 @@
 namespace hvd {
 namespace {
 
+constexpr double kMaxSeconds = 1e11;
+
 bool has(const Json& object, const char* key) {
   return object.contains(key) && !object[key].is_null();
 }
@@ -31,7 +33,7 @@ int integer_at(const Json& object, const char* key) {
 
 double time_at(const Json& object, const char* key) {
   const double seconds = object.at(key).is_number() ? object[key].get<double>() : -1;
-  if (seconds < 0 || seconds > 1e11) reject("'", key, "' must be a time");
+  if (seconds < 0 || seconds > kMaxSeconds) reject("'", key, "' must be a time");
   return seconds;
 }
 
@@ -73,6 +75,49 @@ Json typed_json(const TypedLine& typed) {
           {"directory", typed.directory}};
 }
 
+Goodput goodput_from(const Json& object) {
+  return {time_at(object, "waiting"),    time_at(object, "starting"),   time_at(object, "training"),
+          time_at(object, "lost"),       time_at(object, "recovering"), time_at(object, "stalled"),
+          integer_at(object, "failures")};
+}
+
+Incident incident_from(const Json& object) {
+  return {.time = time_at(object, "time"),
+          .kind = text_at(object, "kind"),
+          .cause = text_at(object, "cause"),
+          .report = has(object, "report") ? text_at(object, "report") : "",
+          .duration = time_at(object, "duration"),
+          .ongoing = object.at("ongoing"),
+          .cost = time_at(object, "cost"),
+          .lost = time_at(object, "lost")};
+}
+
+// A clock that was set back, or a worker's stray write, must not make the record unreadable.
+double stored(double seconds) {
+  return seconds > 0 ? std::round(std::min(seconds, kMaxSeconds) * 1000) / 1000 : 0;
+}
+
+Json goodput_json(const Goodput& goodput) {
+  return {{"waiting", stored(goodput.waiting)},
+          {"starting", stored(goodput.starting)},
+          {"training", stored(goodput.training)},
+          {"lost", stored(goodput.lost)},
+          {"recovering", stored(goodput.recovering)},
+          {"stalled", stored(goodput.stalled)},
+          {"failures", goodput.failures}};
+}
+
+Json incident_json(const Incident& incident) {
+  return {{"time", stored(incident.time)},
+          {"kind", incident.kind},
+          {"cause", incident.cause},
+          {"report", or_null(incident.report)},
+          {"duration", stored(incident.duration)},
+          {"ongoing", incident.ongoing},
+          {"cost", stored(incident.cost)},
+          {"lost", stored(incident.lost)}};
+}
+
 JobRecord record_from(const Json& object, Ranks ranks) {
   if (const int version = integer_at(object, "version"); version != kRecordVersion) {
     reject("this hvdrun reads records of version ", kRecordVersion, ", not ", version);
@@ -103,6 +148,11 @@ JobRecord record_from(const Json& object, Ranks ranks) {
   for (const Json& event : list_at(object, "events")) {
     record.events.push_back(
         {time_at(event, "time"), text_at(event, "kind"), text_at(event, "text")});
+  }
+  if (has(object, "goodput")) record.goodput = goodput_from(object["goodput"]);
+  if (has(object, "incidents")) {
+    for (const Json& each : list_at(object, "incidents"))
+      record.incidents.push_back(incident_from(each));
   }
   return record;
 }
@@ -136,7 +186,8 @@ Json summary_json(const JobRecord& record) {
           {"failed_rank", or_null(record.failed_rank)},
           {"report", or_null(record.report)},
           {"output_error", or_null(record.output_error)},
-          {"typed", typed_json(record.typed)}};
+          {"typed", typed_json(record.typed)},
+          {"goodput", record.goodput ? goodput_json(*record.goodput) : Json()}};
 }
 
 Json record_json(const JobRecord& record) {
@@ -155,6 +206,8 @@ Json record_json(const JobRecord& record) {
   for (const auto& [time, kind, text] : record.events) {
     object["events"].push_back({{"time", time}, {"kind", kind}, {"text", text}});
   }
+  object["incidents"] = record.goodput ? Json::array() : Json();
+  for (const Incident& each : record.incidents) object["incidents"].push_back(incident_json(each));
   return object;
 }
 

@@ -14,6 +14,31 @@ inline constexpr int kRecordVersion = 1;
 // A launcher saves its record this often, so that other machines can tell that it lives.
 inline constexpr double kHeartbeatSeconds = 60;
 
+// How a job's time divides, in seconds.
+struct Goodput {
+  double waiting = 0;  // For another job or for slots, which is no part of the total.
+  double starting = 0;
+  double training = 0;  // Only what no failure has discarded.
+  double lost = 0;
+  double recovering = 0;
+  double stalled = 0;
+  int failures = 0;
+
+  [[nodiscard]] double total() const { return starting + training + lost + recovering + stalled; }
+};
+
+// Something that has cost a job time.
+struct Incident {
+  double time = 0;
+  std::string kind;  // failure, resize, stall or straggler.
+  std::string cause;
+  std::string report;
+  double duration = 0;
+  bool ongoing = false;
+  double cost = 0;
+  double lost = 0;  // The part of the cost that is discarded training.
+};
+
 // States and kinds are text, so that a reader passes on those that a later hvdrun adds.
 // Times are seconds since 1970.
 struct JobRecord {
@@ -52,6 +77,8 @@ struct JobRecord {
   TypedLine typed;           // It has no words in older records, and in those of horovod.run.
   std::vector<Rank> ranks;
   std::vector<Event> events;
+  std::optional<Goodput> goodput;  // Older records have none.
+  std::vector<Incident> incidents;
   bool can_be_taken_over = false;  // A reader finds this out, for a job that is lost.
 };
 

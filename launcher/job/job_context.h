@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 
 #include "config/job_spec.h"
@@ -14,11 +15,20 @@
 namespace hvd {
 
 struct BurnInRecord;
+class JobMonitor;
+
+// What --drop-stragglers has done.
+struct DroppedHosts {
+  std::set<std::string> names;
+  bool has_had_rank_0 = false;
+};
 
 struct JobContext {
   EventLoop& loop;
   const JobSpec& spec;
   JobRecorder& recorder;
+  JobMonitor& monitor;
+  DroppedHosts& dropped_hosts;
   Input& input;
   WorkerOutput& output;
   HostPool& idle_agents;  // Those of the last attempt, and then those for the next.

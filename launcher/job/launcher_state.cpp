@@ -85,20 +85,20 @@ auto fields(JobSpec::Elastic::Cooldown& value) {
 }
 
 auto fields(JobSpec::Elastic& value) {
-  auto& [script, min_np, max_np, timeout, reset_limit, cooldown] = value;
-  return std::tie(script, min_np, max_np, timeout, reset_limit, cooldown);
+  auto& [script, min_np, max_np, timeout, reset_limit, cooldown, drop_stragglers] = value;
+  return std::tie(script, min_np, max_np, timeout, reset_limit, cooldown, drop_stragglers);
 }
 
 auto fields(JobSpec& value) {
   auto& [name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir, workdir_required,
          env, torch_env, settings, inject, nodes, torchrun, is_per_node, software, burn_in, connect,
          network, output, elastic, bind, grace_period, failure_timeout, orphan_timeout, restarts,
-         reboot_timeout, warm_start, on_event, metrics] = value;
+         reboot_timeout, warm_start, on_event, metrics, straggler_time] = value;
   return std::tie(name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir,
                   workdir_required, env, torch_env, settings, inject, nodes, torchrun, is_per_node,
                   software, burn_in, connect, network, output, elastic, bind, grace_period,
                   failure_timeout, orphan_timeout, restarts, reboot_timeout, warm_start, on_event,
-                  metrics);
+                  metrics, straggler_time);
 }
 
 auto fields(resume::Session& value) {

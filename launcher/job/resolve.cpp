@@ -77,6 +77,9 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
            "run hvdrun check --burn-in -H HOSTS first, or list the hosts in place of --nnodes");
   }
   if (spec.elastic.wanted()) resolve_elastic(spec);
+  if (spec.elastic.drop_stragglers && !spec.elastic.wanted()) {
+    reject("--drop-stragglers needs a job that can go on with other hosts; add --min-np");
+  }
   if (spec.sets_torch_env()) check_torch_variables(spec);
   if (!spec.elastic.discovery_script.empty()) {
     // Each host gets its route when it is found. This only refuses a route that no host could use.

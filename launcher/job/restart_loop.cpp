@@ -3,6 +3,7 @@
 #include "common/strings.h"
 #include "launcher/hosts/node_server.h"
 #include "launcher/hosts/waiting.h"
+#include "launcher/monitor/job_monitor.h"
 #include "launcher/output/log.h"
 
 namespace hvd {
@@ -37,6 +38,8 @@ Outcome RestartLoop::run() {
       log_notice(cat("restarting the job: attempt ", ++state_.restart_count + 1, " of ",
                      spec_.restarts + 1));
     }
+    monitor_.interrupt(true);
+    monitor_.restart(outcome.resize ? "resize" : "failure", outcome.report);
     recorder_.restarting(outcome.report);
     if (spec_.elastic.wanted() && !spec_.resizes_in_place()) spec_.np = spec_.elastic.min_np;
     expected_slots_ = outcome.expected_slots;

@@ -11,6 +11,7 @@
 
 namespace hvd {
 
+class JobMonitor;
 class NodeServer;
 
 struct AttemptResult {
@@ -26,12 +27,13 @@ class RestartLoop {
   using RunAttempt = std::function<AttemptResult(int expected_slots)>;
 
   // The loop changes the hosts and the counts in `state`.
-  RestartLoop(EventLoop& loop, LauncherState& state, JobRecorder& recorder, NodeServer* nodes,
-              RunAttempt run_attempt)
+  RestartLoop(EventLoop& loop, LauncherState& state, JobRecorder& recorder, JobMonitor& monitor,
+              NodeServer* nodes, RunAttempt run_attempt)
       : loop_(loop),
         state_(state),
         spec_(state.spec),
         recorder_(recorder),
+        monitor_(monitor),
         nodes_(nodes),
         run_attempt_(std::move(run_attempt)) {}
 
@@ -48,6 +50,7 @@ class RestartLoop {
   LauncherState& state_;
   JobSpec& spec_;
   JobRecorder& recorder_;
+  JobMonitor& monitor_;
   NodeServer* nodes_;
   RunAttempt run_attempt_;
   CutOffHosts cut_off_;

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "common/address.h"
+#include "common/io.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "config/text/values.h"
@@ -20,6 +21,7 @@
 #include "launcher/job/supervisor.h"
 #include "launcher/job/suspension.h"
 #include "launcher/monitor/job_metrics.h"
+#include "launcher/monitor/job_monitor.h"
 #include "launcher/output/console.h"
 #include "launcher/output/log.h"
 
@@ -28,6 +30,8 @@ namespace {
 
 constexpr Seconds kFenceCheckTimeout{2};
 constexpr Seconds kReleaseTimeout{1};
+// Nobody wonders where the time of a shorter job went.
+constexpr double kShortJobSeconds = 60;
 
 // The caller of horovod.run could not get the results from another launcher, and a Slurm job ends
 // with the script that waits for this one.
@@ -52,6 +56,8 @@ class Launch {
         server_(loop, id_, record.epoch, std::bind_front(&Launch::answer, this)),
         recorder_(loop, record, folder, [this] { on_superseded(); }),
         hook_(loop, spec_.on_event, recorder_),
+        monitor_(loop, recorder_, spec_.straggler_time,
+                 is_taking_over_ ? text_if_readable(series_path(folder)) : ""),
         input_(loop),
         output_(loop, spec_, &recorder_.history(),
                 detachment_ ? nullptr : std::make_unique<Screen>(loop, spec_, input_.is_open()),
@@ -84,7 +90,7 @@ class Launch {
       output_.open(id_);
       if (is_taking_over_) output_.resume(state_.first_size);
       if (endpoint) serve_nodes(std::move(endpoint));
-      return RestartLoop(loop_, state_, recorder_, nodes_ ? &*nodes_ : nullptr,
+      return RestartLoop(loop_, state_, recorder_, monitor_, nodes_ ? &*nodes_ : nullptr,
                          std::bind_front(&Launch::try_attempt, this))
           .run();
     });
@@ -107,6 +113,7 @@ class Launch {
       outcome.report = "the workers have succeeded, but their newest snapshot is not on disk";
     }
     output_.close();
+    if (!is_taking_over_) close_account(outcome);
     log_outcome(outcome);
     copy_log_to(nullptr);
     if (is_taking_over_) return outcome;
@@ -121,6 +128,18 @@ class Launch {
   }
 
  private:
+  void close_account(const Outcome& outcome) {
+    const bool has_failed =
+        outcome.status != 0 && (!outcome.interrupted || outcome.rank || outcome.host_lost);
+    if (has_failed) monitor_.interrupt(true);
+    monitor_.finish(has_failed && state_.first_size > 0 ? std::optional(outcome.report)
+                                                        : std::nullopt);
+    const bool is_long = recorder_.record().goodput.value_or(Goodput()).total() >= kShortJobSeconds;
+    for (const std::string& line : closing_lines(recorder_.record())) {
+      is_long ? log_notice(line) : log_progress(line);
+    }
+  }
+
   void serve_nodes(Fd endpoint) {
     const auto on_change = [this](const Outcome& cause, std::optional<int> host) {
       const auto supervisor = supervisor_.lock();
@@ -161,6 +180,8 @@ class Launch {
         std::make_shared<Supervisor>(JobContext{.loop = loop_,
                                                 .spec = spec_,
                                                 .recorder = recorder_,
+                                                .monitor = monitor_,
+                                                .dropped_hosts = dropped_hosts_,
                                                 .input = input_,
                                                 .output = output_,
                                                 .idle_agents = idle_agents_,
@@ -333,12 +354,19 @@ class Launch {
       return deferred_requests_.push_back([this, question, reply] { answer(question, reply); });
     }
     if (question == request::kStatus || question == request::kStatusJson) {
-      const auto show = [this, reply, as_json = question == request::kStatusJson](
-                            const std::optional<LiveView>& view) {
+      const auto show = [this, reply,
+                         as_json = question == request::kStatusJson](std::optional<LiveView> view) {
+        monitor_.update();
+        if (view) monitor_.complete(*view);
         reply(status_text(recorder_.record(), view, as_json));
       };
       return supervisor ? supervisor->request_status(show) : show(std::nullopt);
     }
+    if (question == request::kLatestJson) {
+      monitor_.update();
+      return reply(status_text(recorder_.record(), monitor_.latest(), true));
+    }
+    if (question == request::kSeries) return reply(monitor_.series().text());
     if (question.starts_with(request::kStacks)) return answer_with_stacks(question, reply);
     if (question != request::kStop && question != request::kKill) return;
     reply("");
@@ -372,6 +400,8 @@ class Launch {
   ControlServer server_;  // The record's readers ask it whether the job lives, so it comes first.
   JobRecorder recorder_;
   EventHook hook_;
+  JobMonitor monitor_;
+  DroppedHosts dropped_hosts_;
   Input input_;
   WorkerOutput output_;
   Suspension suspension_;

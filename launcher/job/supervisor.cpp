@@ -9,6 +9,7 @@
 #include "config/text/values.h"
 #include "launcher/job/policy_events.h"
 #include "launcher/job/resolve.h"
+#include "launcher/monitor/job_monitor.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/elastic/restart_policy.h"
 #include "launcher/policy/worker_environment.h"
@@ -128,8 +129,8 @@ void Supervisor::list_hosts(bool has_run) {
   const std::string& script = spec_.elastic.discovery_script;
   const auto list = [this](std::vector<Host> hosts) {
     for (Host& host : hosts) host.slots = host.slots ? host.slots : spec_.slots_per_host;
-    policy_->hosts_listed(hosts);
-    tick_soon();
+    listed_hosts_ = std::move(hosts);
+    tell_hosts();
   };
   if (script.empty()) return list(spec_.hosts);
   discovery_.emplace(context_.loop, script, Seconds(spec_.connect.start_timeout),
@@ -138,10 +139,19 @@ void Supervisor::list_hosts(bool has_run) {
                      has_run);
 }
 
+void Supervisor::tell_hosts() {
+  std::erase_if(listed_hosts_, [this](const Host& host) {
+    return context_.dropped_hosts.names.contains(host.name);
+  });
+  policy_->hosts_listed(listed_hosts_);
+  tick_soon();
+}
+
 Outcome Supervisor::run() {
   tick();
   context_.loop.run_until([this] { return over() && !(collector_ && collector_->is_reporting()); });
   discovery_.reset();
+  context_.monitor.unwatch();
   has_failed_ = policy_->outcome().status != 0;
   if (const std::optional<int> worker = policy_->outcome().worker) {
     burn_in_.suspect(workers_.host_of(*worker));
@@ -236,6 +246,7 @@ void Supervisor::on_event(int host, const pb::Event& event) {
   if (!workers_.is_plausible(host, event)) return pool_.fail(host, {kImplausible});
   if (collector_) collector_->on_host_event(host);
   sender_.on_event(host, event);
+  tell_monitor(event);
   tell_policy(*policy_, host, event, now());
   workers_.on_event(event);
   if (event.has_rendezvous()) on_rendezvous(event.rendezvous());
@@ -405,6 +416,7 @@ void Supervisor::set_ranks(const Generation& generation) {
   workers_.set_ranks(generation.workers);
   if (collector_) collector_->close();
   collector_.emplace(context_.loop, pool_, generation.placement, context_.recorder);
+  watch(generation);
 }
 
 void Supervisor::assign(const Generation& generation) {
@@ -446,6 +458,7 @@ void Supervisor::abort_all(const std::string& reason) {
 }
 
 void Supervisor::notify(const std::string& kind, const std::string& text) {
+  if (kind == "resized") note_reset(text);
   context_.recorder.announce(kind, text);
 }
 

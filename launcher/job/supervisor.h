@@ -22,6 +22,7 @@ namespace hvd {
 class Supervisor final : HostPool::Listener, PolicyEffects {
  public:
   explicit Supervisor(JobContext context);
+  ~Supervisor() override;
 
   // Chooses the policy. For a static job it first runs the loop until all hosts are ready, and
   // throws if one cannot be. The other members may be used only afterwards.
@@ -75,6 +76,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void prepare_static();
   void make_elastic_policy();
   void list_hosts(bool has_run);
+  void tell_hosts();
   void on_prepared(int host);
   void on_verdict(int host, const std::optional<HostError>& error);
   [[nodiscard]] std::set<int> busy_hosts() const;
@@ -92,6 +94,12 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void tick_soon();
   [[nodiscard]] std::string evidence(const Outcome& outcome) const;
 
+  // supervisor_monitoring.cpp.
+  void watch(const Generation& generation);
+  void tell_monitor(const pb::Event& event);
+  void note_reset(const std::string& text);
+  void drop_host_of(int rank);
+
   JobContext context_;
   const JobSpec& spec_;
   JobSpec without_hosts_;  // Each host that an elastic job adds gets a copy.
@@ -104,6 +112,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   FrameSender sender_;
   std::unique_ptr<Policy> policy_;
   std::optional<Discovery> discovery_;
+  std::vector<Host> listed_hosts_;
   std::optional<StatusCollector> collector_;  // Of the latest ranks, once workers have started.
   std::string secret_;
   // By host, in a job whose ranks never change. A host that is lost stays, for its ranks.
@@ -119,6 +128,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   bool output_timed_out_ = false;
   bool has_failed_ = false;  // The attempt is over, and another may follow.
   bool needs_restarts_ = false;
+  bool is_reset_by_failure_ = false;
 };
 
 }  // namespace hvd

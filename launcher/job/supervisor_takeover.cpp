@@ -1,6 +1,7 @@
 // The part of Supervisor that carries on from another launcher, and that leaves what the next
 // needs.
 #include "launcher/job/supervisor.h"
+#include "launcher/monitor/job_monitor.h"
 #include "launcher/policy/static_policy.h"
 #include "proto/variables.h"
 
@@ -62,6 +63,7 @@ std::vector<AgentAddress> Supervisor::agents() const {
 }
 
 void Supervisor::stopping(const Outcome& cause) {
+  context_.monitor.interrupt(false);
   context_.recorder.stopping(cause.report);
   // Whoever has stopped the job may allow it no more time than its workers take.
   if (cause.interrupted) context_.snapshots.flush_all();

@@ -27,6 +27,16 @@ pb::SampleRequest with_main_stacks(bool wanted) {
   return request;
 }
 
+void add_usage(const RankSamples& samples, LiveView::Rank& rank) {
+  const pb::Usage& usage = samples.latest->usage();
+  rank.memory = usage.memory();
+  if (usage.has_gpu()) rank.gpu = usage.gpu().busy();
+  if (usage.has_gpu()) rank.gpu_memory = usage.gpu().memory();
+  const double interval = samples.earlier ? samples.latest->clock() - samples.earlier->clock() : 0;
+  if (interval <= 0) return;
+  rank.cpu = std::max(0.0, usage.cpu_seconds() - samples.earlier->usage().cpu_seconds()) / interval;
+}
+
 }  // namespace
 
 StatusCollector::StatusCollector(EventLoop& loop, HostPool& pool, const Placement& placement,
@@ -66,6 +76,19 @@ void StatusCollector::request_stacks(const std::vector<int>& ranks, const std::v
           });
 }
 
+void StatusCollector::poll(Samples last, std::function<void(Samples)> done) {
+  pb::SampleRequest request;
+  request.set_is_poll(true);
+  collect(std::move(last), request, std::move(done));
+}
+
+void StatusCollector::poll_stacks(const std::vector<int>& workers,
+                                  std::function<void(Samples)> done) {
+  pb::SampleRequest request = with_main_stacks(true);
+  request.mutable_workers()->Assign(workers.begin(), workers.end());
+  collect(Samples(placement_.size()), request, std::move(done));
+}
+
 void StatusCollector::stalled(std::function<void(const std::string&)> on_report) {
   if (on_report) on_report_ = std::move(on_report);
   if (!std::exchange(reporting_, true)) look_at_stall(kMinStallSeconds, true);
@@ -100,6 +123,9 @@ void StatusCollector::on_host_event(int host) {
 }
 
 void StatusCollector::on_samples(int host, const pb::SampleReply& reply) {
+  const auto poll = unanswered_polls_.find(host);
+  if (poll != unanswered_polls_.end() && poll->second == reply.round())
+    unanswered_polls_.erase(poll);
   const auto round = rounds_.find(reply.round());
   if (round == rounds_.end()) return;
   for (const pb::WorkerSample& sample : reply.workers()) {
@@ -109,6 +135,7 @@ void StatusCollector::on_samples(int host, const pb::SampleReply& reply) {
 }
 
 void StatusCollector::host_lost(int host) {
+  unanswered_polls_.erase(host);
   for (auto next = rounds_.begin(); next != rounds_.end();) stop_awaiting((next++)->first, host);
 }
 
@@ -122,7 +149,9 @@ void StatusCollector::close() {
 
 void StatusCollector::collect(Samples samples, pb::SampleRequest request,
                               std::function<void(Samples)> done) {
-  const uint64_t number = ++last_round_;
+  // A late reply to an earlier generation's collector must not pass for one to this.
+  static uint64_t last_round = 0;
+  const uint64_t number = ++last_round;
   Round& round = rounds_.try_emplace(number, loop_).first->second;
   for (RankSamples& rank : samples) rank.earlier = std::exchange(rank.latest, std::nullopt);
   round.samples = std::move(samples);
@@ -131,8 +160,13 @@ void StatusCollector::collect(Samples samples, pb::SampleRequest request,
   request.set_round(number);
   *command.mutable_sample_request() = std::move(request);
   for (int host = 0; host < pool_.size(); ++host) {
-    if (pool_.connected(host)) round.awaited.insert(host);
-    pool_.send(host, command);
+    if (!pool_.connected(host)) continue;
+    // A host without ranks may still be preparing, and has nothing to say to a poll.
+    const bool is_poll = command.sample_request().is_poll();
+    if (is_poll && (host >= std::ssize(placement_.ranks_on) || placement_.ranks_on[host].empty()))
+      continue;
+    round.awaited.insert(host);
+    if (!is_poll || unanswered_polls_.try_emplace(host, number).second) pool_.send(host, command);
   }
   round.deadline.start(round.awaited.empty() ? Seconds::zero() : kReplyTimeout,
                        [this, number] { end_round(number); });
@@ -169,6 +203,7 @@ LiveView StatusCollector::view_of(const Samples& samples, bool with_report) cons
   for (const RankSamples& each : samples) {
     const RankSummary summary = summarize(each);
     LiveView::Rank& rank = view.ranks.emplace_back(summary.state, summary.operation);
+    if (each.latest && each.latest->has_usage()) add_usage(each, rank);
     if (!each.latest || each.latest->phase() == pb::WorkerSample::BEFORE_INIT) continue;
     const std::string& host = placement_.host_names[placement_.slots[view.ranks.size() - 1].host];
     for (const pb::WorkerSample::LinkFaults& faults : each.latest->link_faults()) {
@@ -178,6 +213,7 @@ LiveView StatusCollector::view_of(const Samples& samples, bool with_report) cons
     }
     rank.pid = each.latest->pid();
     rank.operations = each.latest->operations();
+    if (const uint64_t steps = each.latest->progress().steps(); steps > 0) rank.steps = steps;
     rank.waiting = summary.waiting_fraction;
     if (summary.waiting_fraction) rank.rate = summary.operations_per_second;
   }

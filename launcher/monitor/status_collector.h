@@ -1,4 +1,5 @@
-// Collects the agents' samples of their workers, for `hvdrun status` and when a job stalls.
+// Collects the agents' samples of their workers, for `hvdrun status`, for the JobMonitor and when a
+// job stalls.
 #pragma once
 
 #include <functional>
@@ -17,6 +18,7 @@ namespace hvd {
 
 class StatusCollector {
  public:
+  using Samples = std::vector<RankSamples>;
   // The callback gets no view if the workers ended first.
   using StatusCallback = std::function<void(const std::optional<LiveView>&)>;
 
@@ -30,6 +32,16 @@ class StatusCollector {
   // `workers` are the ids of the `ranks`.
   void request_stacks(const std::vector<int>& ranks, const std::vector<int>& workers, bool as_json,
                       TextCallback callback);
+  // Takes samples that the workers do not notice. The latest of `last` become the earlier ones.
+  void poll(Samples last, std::function<void(Samples)> done);
+  // Has the workers profile themselves for a minute. Those of torch.distributed always do.
+  void start_profiling() {
+    collect(Samples(placement_.size()), {}, [](const Samples&) {});
+  }
+  // Takes samples with the main stacks of those workers, or with none given, of all.
+  void poll_stacks(const std::vector<int>& workers, std::function<void(Samples)> done);
+  [[nodiscard]] LiveView view_of(const Samples& samples, bool with_report) const;
+  [[nodiscard]] const Placement& placement() const { return placement_; }
   // A worker says that something has waited too long. Each stall is reported once. If it still
   // lasts, `on_report` gets its report.
   void stalled(std::function<void(const std::string&)> on_report = nullptr);
@@ -44,7 +56,6 @@ class StatusCollector {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Samples = std::vector<RankSamples>;
   struct Round {
     explicit Round(EventLoop& loop) : deadline(loop) {}
 
@@ -61,7 +72,6 @@ class StatusCollector {
   void stop_awaiting(uint64_t number, int host);
   void end_round(uint64_t number);
   [[nodiscard]] bool is_reported(const Samples& samples, Clock::time_point start) const;
-  [[nodiscard]] LiveView view_of(const Samples& samples, bool with_report) const;
   void reply_to_all(const std::optional<LiveView>& view);
 
   EventLoop& loop_;
@@ -69,7 +79,8 @@ class StatusCollector {
   const Placement& placement_;
   JobRecorder& recorder_;
   std::map<uint64_t, Round> rounds_;
-  uint64_t last_round_ = 0;
+  // By host: the poll that it has yet to answer. No others queue up for a host that is cut off.
+  std::map<int, uint64_t> unanswered_polls_;
   std::vector<StatusCallback> callbacks_;
   std::list<TextCallback> stack_callbacks_;
   std::function<void(const std::string&)> on_report_;

@@ -2,38 +2,28 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ctime>
 
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/history/json.h"
+#include "launcher/monitor/formats.h"
 
 namespace hvd {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-std::string clock_text(double time) {
-  const auto whole = static_cast<std::time_t>(time);
-  std::tm local{};
-  char text[32];
-  return {text, std::strftime(text, sizeof text, "%F %T", ::localtime_r(&whole, &local))};
-}
+constexpr std::pair<const char*, std::optional<double> LiveView::Rank::*> kRealFields[] = {
+    {"rate", &LiveView::Rank::rate},
+    {"waiting", &LiveView::Rank::waiting},
+    {"step_rate", &LiveView::Rank::step_rate},
+    {"cpu", &LiveView::Rank::cpu},
+    {"gpu", &LiveView::Rank::gpu}};
+constexpr size_t kMaxClosingIncidents = 5;
 
 std::string run_time(const JobRecord& record) {
   const double end = record.ended.value_or(record.state == "lost" ? record.updated : wall_time());
-  const auto total = static_cast<int64_t>(std::max(0.0, end - record.started));
-  if (total < 60) return cat(total, 's');
-  if (total < 3600) return cat(total / 60, 'm', total % 60, 's');
-  if (total < 86400) return cat(total / 3600, 'h', total % 3600 / 60, 'm');
-  return cat(total / 86400, 'd', total % 86400 / 3600, 'h');
-}
-
-std::string one_line(const std::string& text, size_t max_bytes = std::string::npos) {
-  std::string line = join(split_words(text), " ");
-  if (line.size() <= max_bytes) return line;
-  while (max_bytes > 0 && (line[max_bytes] & 0xc0) == 0x80) --max_bytes;  // Do not split UTF-8.
-  return line.substr(0, max_bytes) + "...";
+  return duration_text(std::floor(end - record.started));
 }
 
 std::string state_of(const JobRecord& record) {
@@ -51,7 +41,13 @@ double rounded(double value, double scale) {
 
 std::string rank_table(const JobRecord& record, const std::optional<LiveView>& live) {
   Rows rows{{"RANK", "HOST", "STATE"}};
-  if (live) rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "OPERATION"});
+  const bool has_gpus = live && std::ranges::any_of(live->ranks, [](const LiveView::Rank& rank) {
+                          return rank.gpu.has_value();
+                        });
+  if (live)
+    rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "STEPS/S", "CPU", "MEMORY"});
+  if (has_gpus) rows[0].insert(rows[0].end(), {"GPU", "GPU MEMORY"});
+  if (live) rows[0].emplace_back("OPERATION");
   for (size_t i = 0; i < record.ranks.size(); ++i) {
     const JobRecord::Rank& rank = record.ranks[i];
     auto& row = rows.emplace_back(
@@ -62,7 +58,10 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
       row.push_back(live_rank.pid ? cat(*live_rank.pid) : "-");
       row.push_back(live_rank.operations ? cat(*live_rank.operations) : "-");
       row.push_back(live_rank.rate ? cat(rounded(*live_rank.rate, 10)) : "-");
-      row.push_back(live_rank.waiting ? cat(std::lround(*live_rank.waiting * 100), '%') : "-");
+      row.insert(row.end(), {percent_text(live_rank.waiting), number_text(live_rank.step_rate),
+                             percent_text(live_rank.cpu), bytes_text(live_rank.memory)});
+      if (has_gpus)
+        row.insert(row.end(), {percent_text(live_rank.gpu), bytes_text(live_rank.gpu_memory)});
       row.push_back(live_rank.operation.empty() ? "-" : one_line(live_rank.operation, 60));
     }
   }
@@ -89,8 +88,13 @@ std::string status_json(const JobRecord& record, const std::optional<LiveView>& 
     item["operation"] = or_null(rank.operation);
     item["pid"] = or_null(rank.pid);
     item["operations"] = or_null(rank.operations);
-    item["rate"] = rank.rate ? Json(rounded(*rank.rate, 100)) : Json();
-    item["waiting"] = rank.waiting ? Json(rounded(*rank.waiting, 1000)) : Json();
+    item["steps"] = or_null(rank.steps);
+    item["memory"] = or_null(rank.memory);
+    item["gpu_memory"] = or_null(rank.gpu_memory);
+    item["straggler"] = live ? Json(rank.straggler) : Json();
+    for (const auto& [key, field] : kRealFields) {
+      item[key] = rank.*field ? Json(rounded(*(rank.*field), 1000)) : Json();
+    }
   }
   status["live"] = live.has_value();
   status["straggler"] = or_null(view.straggler);
@@ -104,7 +108,88 @@ std::string status_json(const JobRecord& record, const std::optional<LiveView>& 
   return format_json(status);
 }
 
+std::string cost_text(const Incident& incident) {
+  const std::string cost = duration_text(incident.cost) + (incident.ongoing ? " so far" : "");
+  if (incident.kind == "straggler") return cat(cost, " over ", duration_text(incident.duration));
+  return incident.lost < 0.05 ? cost
+                              : cat(cost, " (", duration_text(incident.lost), " of lost work)");
+}
+
+// Returns the costliest, in the order of their times.
+std::vector<Incident> main_incidents(const JobRecord& record, size_t most) {
+  std::vector<Incident> incidents = record.incidents;
+  std::ranges::stable_sort(incidents, std::greater(),
+                           [](const Incident& each) { return std::pair(each.ongoing, each.cost); });
+  incidents.resize(std::min(most, incidents.size()));
+  std::ranges::sort(incidents, {}, &Incident::time);
+  return incidents;
+}
+
 }  // namespace
+
+std::optional<LiveView> parse_live_view(const std::string& json) {
+  const Json status = Json::parse(json);
+  if (!status.value("live", false)) return std::nullopt;
+  const auto read = []<typename T>(const Json& object, const char* key, std::optional<T>& field) {
+    if (!object.at(key).is_null()) field = object[key].get<T>();
+  };
+  LiveView view{.stall = status.at("stall").is_null() ? "" : status["stall"].get<std::string>()};
+  for (const Json& item : status.at("ranks")) {
+    LiveView::Rank& rank = view.ranks.emplace_back();
+    if (item.at("activity").is_string()) rank.activity = item["activity"];
+    rank.straggler = item.at("straggler");
+    read(item, "steps", rank.steps);
+    read(item, "memory", rank.memory);
+    read(item, "gpu_memory", rank.gpu_memory);
+    for (const auto& [key, field] : kRealFields) read(item, key, rank.*field);
+  }
+  return view;
+}
+
+std::string state_text(const JobRecord& record) {
+  return cat(state_of(record), ", ", run_time(record),
+             record.attempt > 1 ? cat(", attempt ", record.attempt) : "");
+}
+
+std::string goodput_text(const JobRecord& record) {
+  if (!record.goodput) return "unknown";
+  const Goodput& goodput = *record.goodput;
+  std::vector<std::string> parts;
+  for (const auto& [seconds, what] : {std::pair(goodput.starting, "starting"),
+                                      {goodput.training, "training"},
+                                      {goodput.lost, "lost"},
+                                      {goodput.recovering, "recovering"},
+                                      {goodput.stalled, "stalled"}}) {
+    if (seconds >= 0.05) parts.push_back(cat(duration_text(seconds), ' ', what));
+  }
+  const std::string waited =
+      goodput.waiting < 1 ? "" : cat(", after waiting ", duration_text(goodput.waiting));
+  if (parts.empty()) return "none yet" + waited;
+  return cat("about ", percent_text(goodput.training / goodput.total()),
+             " (estimated: ", join(parts, ", "), ')', waited);
+}
+
+std::string incident_table(const JobRecord& record, size_t most) {
+  if (record.incidents.empty()) return "";
+  Rows rows{{"SINCE", "INCIDENT", "ESTIMATED COST", "CAUSE"}};
+  for (const Incident& each : main_incidents(record, most)) {
+    rows.push_back(
+        {clock_text(each.time), one_line(each.kind), cost_text(each), one_line(each.cause, 300)});
+  }
+  const size_t more = record.incidents.size() + 1 - rows.size();
+  return format_table(rows) + (more == 0 ? "" : cat("and ", more, " that cost less\n"));
+}
+
+std::vector<std::string> closing_lines(const JobRecord& record) {
+  std::vector<std::string> lines{"goodput: " + goodput_text(record)};
+  for (const Incident& each : main_incidents(record, kMaxClosingIncidents)) {
+    lines.push_back(cat("  ", clock_text(each.time), ": a ", each.kind, " cost about ",
+                        cost_text(each), ": ", one_line(each.cause, 300)));
+  }
+  if (record.incidents.size() > kMaxClosingIncidents)
+    lines.push_back(cat("  hvdrun status ", record.id, " has the other incidents"));
+  return lines;
+}
 
 std::string jobs_text(const std::vector<JobRecord>& records, bool as_json) {
   if (as_json) {
@@ -131,11 +216,13 @@ std::string status_text(const JobRecord& record, const std::optional<LiveView>& 
       {"Directory", record.workdir},
       {"Launcher",
        cat("process ", record.pid, " on ", record.host, record.detached ? ", detached" : "")},
-      {"Started", cat(clock_text(record.started), ", for ", run_time(record))}};
+      {"Started", cat(clock_text(record.started), ", for ", run_time(record))},
+      {"Goodput", goodput_text(record)}};
   if (!record.report.empty()) facts.push_back({"Cause", one_line(record.report)});
   std::vector<std::string> parts{format_table(facts)};
   if (!record.ranks.empty()) parts.push_back(rank_table(record, live));
   if (live && !live->link_faults.empty()) parts.push_back(link_fault_table(*live));
+  if (!record.incidents.empty()) parts.push_back(incident_table(record, record.incidents.size()));
   Rows history;
   for (const auto& [time, kind, text] : record.events) {
     history.push_back({clock_text(time), kind, one_line(text, 200)});

@@ -35,11 +35,13 @@ class Policy {
   // each worker has had since its latest assignment follow, other than its contributions.
   void adopt(const Adoption& found, Seconds now);
 
-  // Events of hosts. A policy that never adds or releases a host can ignore the first four.
+  // Events of hosts. A policy that never adds or releases a host can ignore the first five.
   virtual void hosts_listed(const std::vector<Host>& /*hosts*/) {}
   // `slots` serves if the list gives no count. `max_slots` limits one that it gives, now or later.
   virtual void host_ready(int /*host*/, int /*slots*/, int /*max_slots*/) {}
   virtual void host_released(int /*host*/, Seconds /*now*/) {}
+  // Whether the hosts that are ready have enough slots without this one.
+  [[nodiscard]] virtual bool can_spare(int /*host*/) const { return false; }
   // The host's standing agent will stop once its jobs have left.
   virtual void host_draining(int /*host*/, Seconds /*now*/) {}
   virtual void agent_signalled(int host, int signal, Seconds now) = 0;

@@ -41,6 +41,7 @@ hvd_status wait(hvd_op& handle, Stage stage, double timeout_seconds) {
       if (const auto messenger = handle.messenger.lock()) messenger->request_progress();
       return HVD_PENDING;
     }
+    const FlightRecorder::Blocked blocked;
     const Time deadline = deadline_in(timeout_seconds);
     const auto messenger = handle.messenger.lock();
     if (!(messenger ? messenger->wait(op, deadline)

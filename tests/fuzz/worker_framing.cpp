@@ -58,7 +58,7 @@ void ring(const std::string& bytes) {
       bytes.substr(head, sizeof(flight_recorder::Buffer::entries)),
       offsetof(flight_recorder::Buffer, entries));
 
-  const pb::WorkerSample sample = surely("sampling", [&] { return sampler.take_sample(); });
+  const pb::WorkerSample sample = surely("sampling", [&] { return sampler.take_sample({}); });
   require(pb::WorkerSample::Phase_IsValid(sample.phase()), "the phase is ", int{sample.phase()});
   require(std::isfinite(sample.phase_age()) && std::isfinite(sample.waited()),
           "a time is not finite");

@@ -12,6 +12,7 @@ endfunction()
 standin(standin_cuda cuda cuda 1
   standins/driver_devices.cpp standins/driver_kernels.cpp standins/driver_memory.cpp
   standins/driver_streams.cpp standins/ptx_interpreter.cpp)
+standin(standin_nvml nvml nvidia-ml 1 standins/nvml.cpp)
 standin(standin_nvtx nvtx nvToolsExt 1 standins/nvtx.cpp)
 
 add_library(standin_nccl_kernel OBJECT standins/nccl_kernel.cpp)

@@ -5,6 +5,7 @@ The release wrote `jobs/`, and its `--dry-run` wrote each `*.resolved.yaml`, wit
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -46,6 +47,8 @@ def test_a_job_record_and_its_logs(stored, tmp_path):
     assert_contains(json.loads(ask("status", stored.name, "--json")), record)
     assert [job["id"] for job in json.loads(ask("jobs", "--json"))] == [stored.name]
     assert record["state"] in ask("status", stored.name)
+    assert re.search(r"^Goodput +unknown$", ask("status", stored.name), re.M)
+    assert "Goodput: unknown" in ask("status", stored.name, "--watch")
     output = (stored / "output.0").read_text()
     assert ask("logs", stored.name) == output
     of_rank_1 = [line for line in output.splitlines() if line.startswith("[1]<")]

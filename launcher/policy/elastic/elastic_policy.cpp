@@ -29,8 +29,8 @@ void ElasticPolicy::host_lost(int host, const HostError& error, Seconds now) {
       std::ranges::any_of(lost, [](const WorkerState* each) { return !each->retired; })) {
     std::string cause = lost_outcome(*lost[0], error).report;
     // A host that was already on its way out is not blacklisted.
-    if (const int slots = hosts_.slots(host); slots > 0) {
-      const bool is_needed = hosts_.total_slots() - slots < options_.min_np;
+    if (hosts_.slots(host) > 0) {
+      const bool is_needed = !can_spare(host);
       cause += cat(" (", hosts_.lose(host, is_needed, now), ')');
     }
     if (std::ranges::none_of(lost, &WorkerState::is_member)) effects_.warn(cause);
@@ -167,7 +167,7 @@ void ElasticPolicy::note_failure(WorkerState& worker, Outcome failure, Seconds n
 void ElasticPolicy::blacklist_if_spare(int host, Seconds now) {
   if (finished_ || hosts_.slots(host) == 0) return;
   // A job that needs the host goes on with it, however often it fails.
-  if (hosts_.total_slots() - hosts_.slots(host) < options_.min_np) return;
+  if (!can_spare(host)) return;
   effects_.warn(cat(hosts_.name(host), " keeps failing, so it is ", hosts_.blacklist(host, now)));
   resets_without_progress_ = 0;
 }

@@ -43,6 +43,9 @@ class ElasticPolicy final : public Policy {
   void hosts_listed(const std::vector<Host>& hosts) override { hosts_.list(hosts); }
   void host_ready(int host, int slots, int max_slots) override;
   void host_released(int host, Seconds now) override { hosts_.disconnected(host, {}, now); }
+  [[nodiscard]] bool can_spare(int host) const override {
+    return hosts_.slots_without(host) >= options_.min_np;
+  }
   void host_draining(int host, Seconds now) override { hosts_.drain(host, now); }
   void agent_signalled(int host, int signal, Seconds now) override;
   void host_lost(int host, const HostError& error, Seconds now) override;

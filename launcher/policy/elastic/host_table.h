@@ -65,6 +65,7 @@ class HostTable {
   // The slots that may be used now.
   [[nodiscard]] int slots(int host) const;
   [[nodiscard]] int total_slots() const;
+  [[nodiscard]] int slots_without(int host) const { return total_slots() - slots(host); }
   [[nodiscard]] Seconds next_start(int host) const { return entries_[host].next_start; }
   [[nodiscard]] bool is_connecting() const;
   // Why a worker's slot on the host may not be used.

@@ -94,7 +94,7 @@ void ElasticPolicy::drop(const Partition& partition, Seconds now) {
     if (hosts_.slots(host) == 0) continue;
     if (!is_known && !outage_.retried && !hosts_.count_failure(host, now)) continue;
     if (is_network) {
-      const bool is_needed = hosts_.total_slots() - hosts_.slots(host) < options_.min_np;
+      const bool is_needed = !can_spare(host);
       effects_.warn(cat(describe_cut_off({host}, generation_.placement), ", so it is ",
                         hosts_.lose(host, is_needed, now)));
       once_cut_off_.insert(host);

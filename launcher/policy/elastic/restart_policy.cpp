@@ -15,6 +15,7 @@ Outcome resize_for(std::string reason) {
 RestartPolicy::RestartPolicy(const ElasticPolicy::Options& options, PolicyEffects& effects,
                              Seconds now, int expected_slots)
     : StaticPolicy(options.grace_period, effects),
+      min_np_(options.min_np),
       max_np_(options.max_np),
       hosts_(options.hosts, effects),
       slot_wait_(options.np, options.timeout, now, expected_slots) {}

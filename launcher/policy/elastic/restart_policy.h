@@ -17,6 +17,9 @@ class RestartPolicy final : public StaticPolicy {
     hosts_.ready(host, slots, max_slots);
   }
   void host_released(int host, Seconds now) override { hosts_.disconnected(host, {}, now); }
+  [[nodiscard]] bool can_spare(int host) const override {
+    return hosts_.slots_without(host) >= min_np_;
+  }
   void host_draining(int host, Seconds now) override { hosts_.drain(host, now); }
   void agent_signalled(int host, int /*signal*/, Seconds now) override { hosts_.drain(host, now); }
   void host_lost(int host, const HostError& error, Seconds now) override;
@@ -34,6 +37,7 @@ class RestartPolicy final : public StaticPolicy {
   void begin(Alarm& alarm);
   void follow_hosts(Alarm& alarm);
 
+  int min_np_;
   int max_np_;
   HostTable hosts_;
   SlotWait slot_wait_;

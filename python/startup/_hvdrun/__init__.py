@@ -24,10 +24,22 @@ if TYPE_CHECKING:
 
 DUMP_THREAD, DUMP_ALL_THREADS, SEND_STACKS, MEASURE = (_signal.SIGRTMIN + n for n in range(9, 13))
 
+#: By module: the function whose return means that the training so far is safe from a failure.
+CHECKPOINT_FUNCTIONS = {
+    "horovod.common.elastic._state": "State._save_commit",
+    "horovod.torch.checkpoint._writer": "SnapshotWriter.finish",
+    "keras.src.saving.saving_api": "save_model",
+    "keras.src.models.model": "Model.save_weights",
+    "orbax.checkpoint.checkpoint_manager": "CheckpointManager.save",
+    "tensorflow.python.checkpoint.checkpoint_management": "CheckpointManager.save",
+    "torch.serialization": "save",
+}
 # The modules of ours whose patch() gets each of these, once it has been imported.
 _PATCHES = {
     "accelerate.state": ["accelerate"],
+    "horovod.common._basics": ["monitor"],
     "torch.distributed.distributed_c10d": ["monitor", "backend"],
+    **{name: ["progress"] for name in CHECKPOINT_FUNCTIONS},
 }
 #: Those that this worker was started with, whatever the script does to os.environ.
 variables: dict[str, str] = {}

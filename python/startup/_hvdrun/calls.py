@@ -90,12 +90,13 @@ class CallWatcher:
                 calls += recorder.recent()
         return calls
 
-    def operations(self) -> int:
-        """About how many calls have ended."""
+    def operations(self, fresh: bool = True) -> int:
+        """About how many calls have ended, by now or by the last pending()."""
         total = 0
         for recorder in self._recorders:
             with self._unless_broken(recorder):
-                total += sum(max(0, ended) for _, ended in recorder.counts().values())
+                counts = recorder.counts() if fresh else recorder.last_counts
+                total += sum(max(0, ended) for _, ended in counts.values())
         if self.lacking:
             with contextlib.suppress(Exception):
                 return int(self._c10d.group.WORLD._get_sequence_number_for_group())

@@ -1,7 +1,11 @@
-"""Tells the agent what a torch.distributed rank waits for: proto/python_state.h.
+"""Tells the agent what a rank does, and what it waits for in torch.distributed.
 
-One thread, which starts in init_process_group, writes the state once a second. So the agent also
-has the last state of a rank that is stopped or holds the GIL, and can tell that it is old.
+One thread, which starts in init_process_group, samples the rank's stack and writes the state of
+proto/python_state.h once a second. So the agent also has the last state of a rank that is stopped
+or holds the GIL, and can tell that it is old.
+
+Horovod's runtime keeps its own counts. There the thread starts in hvd.init(), and sleeps until it
+is asked for stacks or samples.
 """
 
 from __future__ import annotations
@@ -9,6 +13,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import itertools
 import json
 import os
 import signal
@@ -18,49 +23,83 @@ import time
 from typing import Any
 
 import _hvdrun
-from _hvdrun import stacks
+from _hvdrun import progress, stacks
 from _hvdrun.calls import CallWatcher
+from _hvdrun.profile import SAMPLES_PER_SECOND, SECONDS, Profile
 
 _PERIOD = 1.0
 # For `hvdrun status`, the thread looks this often and for this long at whether the rank waits.
 _MEASURING_PERIOD, _MEASURING_TIME = 0.01, 2.0
+# The intervals between samples vary, so that they do not keep time with the script's steps.
+_INTERVALS = [(0.5 + n * 0.618034 % 1) / SAMPLES_PER_SECOND for n in range(89)]
+# A sample that is later than this has waited for the GIL, or the process was stopped.
+_MAX_INTERVAL = 0.25
 _REQUESTS = {_hvdrun.SEND_STACKS, _hvdrun.MEASURE}
 _RESTART_TIMEOUT = 10
 
 
-def patch(c10d: Any) -> None:
+def patch(module: Any) -> None:
+    if module.__name__.startswith("horovod."):
+        _patch_horovod(module)
+    else:
+        _patch_torch(module)
+
+
+def _patch_horovod(basics: Any) -> None:
+    plain_join = basics._join_job
+
+    def join_job(communicator: Any) -> None:
+        plain_join(communicator)
+        if _hvdrun.is_rank():
+            _monitor.start()
+
+    basics._join_job = join_job
+
+
+def _patch_torch(c10d: Any) -> None:
     plain_init = c10d.init_process_group
-    monitor = _Monitor(c10d, _hvdrun.variables)
 
     @functools.wraps(plain_init)
     def init_process_group(*arguments: Any, **keywords: Any) -> Any:
         if not _hvdrun.is_rank():
             return plain_init(*arguments, **keywords)
-        monitor.begin_init()
+        _monitor.begin_init(c10d)
         try:
             return plain_init(*arguments, **keywords)
         finally:
-            monitor.end_init()
+            _monitor.end_init()
 
     c10d.init_process_group = init_process_group
 
 
 class _Monitor:
-    def __init__(self, c10d: Any, variables: dict[str, str]) -> None:
-        self._c10d = c10d
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._c10d: Any = None
         self._variables = variables
         # Whoever reads the recorders or writes the state holds this.
         self._lock = _hvdrun.RLock()
-        self._state: dict[str, Any] = {"answers": 0, "waited": 0.0, "inits": 0}
+        self._state: dict[str, Any] = {"answers": 0, "inits": 0}
         self._began = 0.0
         self._watcher: CallWatcher | None = None
         self._is_exiting = False
+        self._ident = self._trainer = 0
+        self._profile = Profile()
 
-    def begin_init(self) -> None:
+    def start(self) -> None:
+        """The calling thread is the one that trains."""
         with self._lock, contextlib.suppress(Exception):
+            self._trainer = _hvdrun.get_ident()
             if "pid" not in self._state:
                 self._state["pid"] = os.getpid()
                 self._start_thread()
+                progress.connect()
+
+    def begin_init(self, c10d: Any) -> None:
+        with self._lock, contextlib.suppress(Exception):
+            if self._c10d is None and self._state.get("monitor"):
+                signal.pthread_kill(self._ident, _hvdrun.MEASURE)  # It may sleep, as for Horovod.
+            self._c10d = c10d
+            self.start()
             self._state.update(thread=threading.get_native_id(), size=0)
             self._watcher, self._began = None, time.time()
             self._enter("in_init")
@@ -73,6 +112,8 @@ class _Monitor:
             self._state["needs_restarts"] = self._needs_restarts()
             self._state["inits"] += 1
             self._enter("running")
+            if self._state["inits"] == 1 and not _hvdrun.uses_horovod():
+                progress.count_optimizer_steps()
             with self._noting_errors():
                 self._watcher = CallWatcher(self._c10d, self._began)
         if self._state.get("needs_restarts"):
@@ -111,23 +152,26 @@ class _Monitor:
         with self._lock, contextlib.suppress(Exception):
             self._is_exiting = True
             self._state["monitor"] = 0
+            if self._c10d is None:
+                return self._publish()
             self._record_error()
             self._enter("shut_down")
 
     def _serve(self) -> None:
+        self._ident = _hvdrun.get_ident()
         self._state["monitor"] = threading.get_native_id()
-        looked = sampled = measure_until = 0.0
+        looked = sampled = 0.0
+        measured = -SECONDS
         request = None
-        while True:
+        for interval in itertools.cycle(_INTERVALS):
             with self._lock, contextlib.suppress(Exception):
                 if self._is_exiting:
                     return
                 now = time.monotonic()
-                if now < measure_until:
-                    self._sample(now - sampled)
-                sampled = now
+                since, sampled = now - sampled, now
+                self._sample(min(since, _MAX_INTERVAL))
                 if request == _hvdrun.MEASURE:
-                    measure_until = now + _MEASURING_TIME
+                    measured = now
                 is_due = now >= looked + _PERIOD
                 if is_due:
                     looked = now
@@ -136,12 +180,20 @@ class _Monitor:
                     self._answer(request)
                 if is_due or request is not None:
                     self._publish()
-            now = time.monotonic()
-            timeout = _MEASURING_PERIOD if now < measure_until else looked + _PERIOD - now
-            received = signal.sigtimedwait(_REQUESTS, max(timeout, _MEASURING_PERIOD))
+            received: signal.struct_siginfo | None
+            if self._c10d is None and sampled > measured + SECONDS:
+                self._profile = Profile()
+                received = signal.sigwaitinfo(_REQUESTS)
+            else:
+                is_measuring = self._c10d is not None and sampled < measured + _MEASURING_TIME
+                received = signal.sigtimedwait(
+                    _REQUESTS, _MEASURING_PERIOD if is_measuring else interval
+                )
             request = received.si_signo if received else None
 
     def _look(self) -> None:
+        if self._c10d is None:
+            return
         self._record_error()
         if self._watcher is None or self._state["phase"] != "running":
             return
@@ -149,6 +201,7 @@ class _Monitor:
         with self._noting_errors():
             self._state["pending"] = self._watcher.pending()
             self._state["blocked"] = self._watcher.is_blocked
+            self._state["operations"] = self._watcher.operations(fresh=False)
         self._state["looked"] = time.monotonic()
         if not self._c10d.is_initialized() and not self._state["pending"]:
             self._state["phase"] = "shut_down"
@@ -156,13 +209,17 @@ class _Monitor:
     def _sample(self, interval: float) -> None:
         name = self._watcher.waits_now() if self._watcher else None
         if name is not None:
-            self._state["waited"] += interval
+            progress.add_blocked(interval)
             self._state["last_wait"] = name
+        frame = sys._current_frames().get(self._trainer)
+        waits = name is not None or (frame and "/horovod/common/" in frame.f_code.co_filename)
+        self._profile.add(None if waits else frame)
 
     def _answer(self, request: int) -> None:
         self._state["answers"] += 1
         if request == _hvdrun.SEND_STACKS:
             self._write("HVDRUN_STACK", stacks.other_threads())
+            self._state["profile"] = self._profile.lines()
         if self._watcher is None:
             return
         self._state["operations"] = self._watcher.operations()
@@ -189,3 +246,6 @@ class _Monitor:
         # One write replaces the text, with blanks over the rest, so no reader finds the file empty.
         with open(self._variables[variable], "r+b", buffering=0) as file:
             file.write(text.ljust(os.fstat(file.fileno()).st_size))
+
+
+_monitor = _Monitor(_hvdrun.variables)

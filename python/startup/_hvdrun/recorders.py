@@ -35,7 +35,7 @@ class Recorder:
         name, arguments = _DUMPS[backend]
         dump = getattr(sys.modules["torch._C._distributed_c10d"], name)
         self._dump = functools.partial(dump, **arguments)
-        self._counts: dict[str, tuple[int, int]] = {}
+        self.last_counts: dict[str, tuple[int, int]] = {}
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """The numbers of each group's last call to begin, and of its last to end."""
@@ -49,12 +49,12 @@ class Recorder:
         Entries cost ten times as much as the counts. NCCL's are also read by querying CUDA events,
         which would spoil the capture of a CUDA graph that has just begun.
         """
-        before, self._counts = self._counts, self.counts()
+        before, self.last_counts = self.last_counts, self.counts()
         self.has_advanced = any(
-            now[1] > before.get(name, (0, -1))[1] for name, now in self._counts.items()
+            now[1] > before.get(name, (0, -1))[1] for name, now in self.last_counts.items()
         )
         is_stuck = any(
-            now[0] != now[1] and before.get(name) == now for name, now in self._counts.items()
+            now[0] != now[1] and before.get(name) == now for name, now in self.last_counts.items()
         )
         return self._calls(only_active=True) if is_stuck or thread_is_blocked else []
 

@@ -19,6 +19,8 @@ using RecorderBuffer = flight_recorder::Buffer;
 constexpr auto kRelaxed = std::memory_order_relaxed;
 constexpr uint64_t kNotRecorded = UINT64_MAX;
 
+std::atomic<flight_recorder::Progress*> process_progress;
+
 // There is one writer at a time, so this needs no locked instruction.
 template <typename T>
 void add(std::atomic<T>& counter, T amount) {
@@ -57,7 +59,16 @@ RecorderBuffer* FlightRecorder::process_buffer() {
   const std::lock_guard lock(mutex);
   RecorderBuffer*& mapped = buffers[path];
   if (mapped == nullptr) mapped = map_buffer(path);
+  process_progress = mapped != nullptr ? &mapped->progress : nullptr;
   return mapped;
+}
+
+FlightRecorder::Blocked::Blocked()
+    : progress_(process_progress.load(std::memory_order_acquire)),
+      since_(progress_ != nullptr ? flight_recorder::now() : 0) {}
+
+FlightRecorder::Blocked::~Blocked() {
+  if (progress_ != nullptr) add(progress_->blocked, flight_recorder::now() - since_);
 }
 
 FlightRecorder::FlightRecorder(RecorderBuffer* buffer) : buffer_(buffer) {
@@ -65,6 +76,7 @@ FlightRecorder::FlightRecorder(RecorderBuffer* buffer) : buffer_(buffer) {
   buffer_->process = ::getpid();
   buffer_->thread = static_cast<int32_t>(::syscall(SYS_gettid));
   buffer_->waiting_since = 0;
+  buffer_->progress.first_step_at = 0;
   for (auto& set : buffer_->sets) set.store(0, kRelaxed);
   // Numbers go on from an earlier generation's, and nothing of that one is in flight any more.
   for (flight_recorder::Entry& entry : buffer_->entries) {
@@ -120,6 +132,10 @@ void FlightRecorder::add_ended(uint64_t set, std::string_view name) {
 
 uint64_t FlightRecorder::open_entry(uint64_t set, std::string_view name, int64_t now) {
   ++in_flight_;
+  // Broadcasts and gathers also recur while a job starts or recovers.
+  if (name.starts_with("allreduce.") || name.starts_with("reducescatter.")) {
+    if (steps_.begins_step(name, now)) count_step(now);
+  }
   // An operation in flight keeps its entry however many follow it: it is the one to report.
   for (size_t tries = 0; tries < buffer_->entries.size() && in_flight_ <= buffer_->entries.size();
        ++tries) {
@@ -136,6 +152,13 @@ uint64_t FlightRecorder::open_entry(uint64_t set, std::string_view name, int64_t
     return last_number_;
   }
   return kNotRecorded;
+}
+
+void FlightRecorder::count_step(int64_t now) {
+  flight_recorder::Progress& progress = buffer_->progress;
+  if (progress.first_step_at.load(kRelaxed) == 0) progress.first_step_at = steps_.marked_at();
+  progress.last_step_at.store(now, kRelaxed);
+  add<int64_t>(progress.steps, 1);
 }
 
 void FlightRecorder::end(uint64_t record_id) {

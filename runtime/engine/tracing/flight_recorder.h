@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "proto/flight_recorder.h"
+#include "runtime/engine/tracing/step_detector.h"
 
 namespace hvd {
 
@@ -12,6 +13,19 @@ class FlightRecorder {
  public:
   // Returns the buffer that this process's agent has provided, or null. It stays mapped for good.
   static flight_recorder::Buffer* process_buffer();
+
+  // Counts its own life as time for which the script has waited. Threads that wait at once may
+  // each add their time, or lose some, which an estimate can bear.
+  class Blocked {
+   public:
+    Blocked();
+    Blocked(const Blocked&) = delete;
+    ~Blocked();
+
+   private:
+    flight_recorder::Progress* progress_;
+    int64_t since_;
+  };
 
   // Marks the start of init, on the calling thread.
   explicit FlightRecorder(flight_recorder::Buffer* buffer);
@@ -37,6 +51,7 @@ class FlightRecorder {
 
  private:
   uint64_t open_entry(uint64_t set, std::string_view name, int64_t now);
+  void count_step(int64_t now);
   void close_entry(uint64_t record_id, int64_t now);
   void close_wait(int64_t now);
 
@@ -45,6 +60,7 @@ class FlightRecorder {
   size_t in_flight_ = 0;
   size_t waiting_ = 0;
   uint64_t last_number_ = 0;
+  StepDetector steps_;
 };
 
 }  // namespace hvd

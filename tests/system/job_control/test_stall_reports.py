@@ -81,4 +81,4 @@ def test_status_shows_rates_and_the_straggler(hosts):
         assert live["ranks"][0]["waiting"] > live["ranks"][2]["waiting"]
         line = "Straggler: the others wait for rank 2 on host2."
         table = wait_until(lambda: line in (text := hosts.hvdrun("status").stdout) and text, line)
-        assert re.search(rf"^0 +host1 +running +{pids[0]} .*% +allreduce.step$", table, re.M)
+        assert re.search(rf"^0 +host1 +running +{pids[0]} .*% +\d+M +allreduce.step$", table, re.M)

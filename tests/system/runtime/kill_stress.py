@@ -40,7 +40,7 @@ FAULTS = {
 ABORTED = re.compile(r"failed with status 5: (.*)")
 CALL_FAILED = 4
 # What the launcher is meant to keep of a job.
-RECORD = re.compile(r"record\.json|(output|times)\.\d+")
+RECORD = re.compile(r"record\.json|series\.jsonl|(output|times)\.\d+")
 
 
 @dataclass

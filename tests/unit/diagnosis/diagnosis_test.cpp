@@ -126,7 +126,7 @@ TEST_CASE("the straggler is the rank that the others wait for") {
 
 TEST_CASE("an agent reads what a worker records, and an old pending operation is never lost") {
   WorkerSampler sampler;
-  CHECK(sampler.take_sample().phase() == WorkerSample::BEFORE_INIT);
+  CHECK(sampler.take_sample({}).phase() == WorkerSample::BEFORE_INIT);
   const Fd file =
       open_file(path_for_others(sampler.files().at(flight_recorder::kBufferVariable)), O_RDWR);
   void* memory = ::mmap(nullptr, sizeof(flight_recorder::Buffer), PROT_READ | PROT_WRITE,
@@ -140,7 +140,7 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   recorder.begin(7, long_name + "2");
   for (int i = 0; i < 2000; ++i) recorder.end(recorder.begin(0, cat("op", i)));
 
-  const WorkerSample sample = sampler.take_sample();
+  const WorkerSample sample = sampler.take_sample({});
   CHECK(sample.phase() == WorkerSample::RUNNING);
   CHECK(sample.operations() == 2000);
   CHECK(sample.sets(0) == 7);
@@ -152,8 +152,8 @@ TEST_CASE("an agent reads what a worker records, and an old pending operation is
   // A stray write in the worker damages the flight recorder.
   auto& damaged = *static_cast<flight_recorder::Buffer*>(memory);
   damaged.phase_since = INT64_MIN;
-  CHECK(sampler.take_sample().phase_age() > 9e9);
+  CHECK(sampler.take_sample({}).phase_age() > 9e9);
   damaged.phase = flight_recorder::Phase{77};
-  CHECK(sampler.take_sample().phase() == WorkerSample::BEFORE_INIT);
+  CHECK(sampler.take_sample({}).phase() == WorkerSample::BEFORE_INIT);
   ::munmap(memory, sizeof(flight_recorder::Buffer));
 }
