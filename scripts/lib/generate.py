@@ -1,4 +1,4 @@
-"""Writes the files that follow from config/job/job_options.cpp. --check names a stale one."""
+"""Writes the job files' schema and the generated reference. --check names a stale file."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import re
 import subprocess
 from pathlib import Path
 from typing import Any
+
+import api_reference
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCE = ROOT / "docs/reference"
@@ -28,6 +30,16 @@ Each sets a variable for the workers, and is also a key of `--config-file`. A fl
 sets nothing. [Compatibility](compatibility.md) says which have an effect.
 
 {settings}"""
+
+COMMANDS_PAGE = """<!-- scripts/generate writes this page from the commands' --help. -->
+# Commands
+
+```text
+{overview}```
+
+[Options](options.md) lists those of a job.
+
+{sections}"""
 
 #: A row of the table, with the keys that cli/help.cpp gives it.
 Option = dict[str, Any]
@@ -144,32 +156,50 @@ def docs_tables(options: list[Option], settings: bool) -> str:
     return "\n".join(tables.values())
 
 
-def resolve_links(text: str) -> str:
+def hvdrun(*arguments: str) -> str:
+    return subprocess.check_output(["hvdrun", *arguments], encoding="utf-8", timeout=60)
+
+
+def commands_page() -> str:
+    """The short help ends with the subcommands: on each line some names, a gap and a remark."""
+    overview = hvdrun("--help")
+    lines = overview.partition("\nCommands")[2].splitlines()[1:]
+    names = [name for line in lines for name in line.strip().split("   ")[0].split()]
+    sections = [f"## {name}\n\n```text\n{hvdrun(name, '--help')}```\n" for name in names]
+    return COMMANDS_PAGE.format(overview=overview, sections="\n".join(sections))
+
+
+def resolve_links(text: str, page: Path, pages: list[Path]) -> str:
     """The code names a page by its file's name alone, so that moving a page rebuilds nothing."""
-    pages = {page.name: os.path.relpath(page, REFERENCE) for page in ROOT.glob("docs/**/*.md")}
+    paths = {each.name: os.path.relpath(each, page.parent) for each in pages}
 
     def resolve(link: re.Match[str]) -> str:
-        name = Path(link[1] or "command-line.md").name
-        return f"]({pages.get(name, link[1])}{link[2] or ''})"
+        return f"]({paths.get(Path(link[1]).name, link[1])}"
 
-    return re.sub(r"\]\(([\w./-]+\.md)?(#[\w-]+)?\)", resolve, text)
+    return re.sub(r"\]\(([\w./-]+\.md)", resolve, text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    listed = json.loads(subprocess.check_output(["hvdrun", "--list-options"], timeout=60))
-    page = OPTIONS_PAGE.format(
+    listed = json.loads(hvdrun("--list-options"))
+    options = OPTIONS_PAGE.format(
         options=docs_tables(listed["job"], False), settings=docs_tables(listed["job"], True)
     )
-    schema = format_schema(job_schema(**listed)) + "\n"
-    files = {"docs/reference/options.md": resolve_links(page), "config/job.schema.json": schema}
-    for name, text in files.items():
+    files = {
+        REFERENCE / "options.md": options.replace("](#", "](command-line.md#"),
+        REFERENCE / "commands.md": commands_page(),
+        **{REFERENCE / "api" / name: text for name, text in api_reference.pages().items()},
+    }
+    pages = [*ROOT.glob("docs/**/*.md"), *files]
+    files = {page: resolve_links(text, page, pages) for page, text in files.items()}
+    files[ROOT / "config/job.schema.json"] = format_schema(job_schema(**listed)) + "\n"
+    for path, text in files.items():
         if not check:
-            (ROOT / name).write_text(text, "utf-8")
-        elif (ROOT / name).read_text("utf-8") != text:
-            raise SystemExit(f"{name} is stale: run scripts/generate")
+            path.write_text(text, "utf-8")
+        elif not path.exists() or path.read_text("utf-8") != text:
+            raise SystemExit(f"{path.relative_to(ROOT)} is stale: run scripts/generate")
 
 
 if __name__ == "__main__":

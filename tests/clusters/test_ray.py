@@ -13,6 +13,7 @@ import pytest
 import workloads
 from ray_cluster import RayCluster
 from support import ROOT, Hosts, is_running, require, wait_until, why_no_hosts
+from support.pages import blocks
 
 import horovod
 import horovod.numpy as hvd
@@ -355,6 +356,13 @@ def test_the_older_elastic_interface_and_its_failures(cluster):
             executor.run(workloads.fail_on_last_rank)
 
     cluster.run(drive)
+
+
+def test_the_guide(cluster):
+    script, command = blocks(ROOT / "docs/guides/ray.md")
+    words = [sys.executable, "-c", script.text]
+    result = cluster.hosts.run(words, on="host1", env=cluster.env, timeout=250)
+    assert command.output in result.check().stdout
 
 
 def test_the_example(cluster):

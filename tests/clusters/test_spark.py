@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import workloads
 from support import ROOT, is_running, wait_until
+from support.pages import blocks
 
 import horovod
 import horovod.spark
@@ -197,6 +198,13 @@ def test_an_elastic_job_survives_its_executor_and_takes_in_the_next(spark, tmp_p
 def test_an_elastic_job_that_cannot_go_on_raises_the_workers_exception():
     with pytest.raises(RuntimeError, match=r"(?s)in fail_on_last_rank.*KeyError: 'no such shard'"):
         horovod.spark.run_elastic(workloads.fail_on_last_rank, num_proc=1, reset_limit=0)
+
+
+def test_the_guide(tmp_path, capsys):
+    script, command, *_ = blocks(ROOT / "docs/guides/spark.md")
+    (tmp_path / script.file).write_text(script.text)
+    runpy.run_path(tmp_path / script.file, run_name="__main__")
+    assert command.output in capsys.readouterr().out
 
 
 def test_the_example(monkeypatch, capsys):

@@ -40,6 +40,9 @@ class BroadcastGlobalVariablesCallback(CallbackMixin):
 
     Only then are all variables sure to exist. `local_variables`, those that the optimizer treats as
     local, and their slots are left alone.
+
+    Random seeds stay apart. With a plain optimizer it warns, and fails the tenth batch if the
+    weights have drifted apart. `device` has no effect: variables are broadcast through host memory.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -88,7 +91,12 @@ class BroadcastGlobalVariablesCallback(CallbackMixin):
 
 
 class MetricAverageCallback(CallbackMixin):
-    """Replaces an epoch's metrics by those of all ranks' rows, for the later callbacks."""
+    """Replaces an epoch's metrics by those of all ranks' rows, for the later callbacks.
+
+    Each number covers the ranks that have it. Keras's own metrics, such as AUC, are computed from
+    the ranks' combined state. Counts, such as `TruePositives`, are averaged. Other numbers are
+    weighted by the ranks' rows.
+    """
 
     _training: MetricsSnapshot | None = None
 
@@ -140,6 +148,9 @@ class LearningRateScheduleCallback(CallbackMixin):
 
     A number c as `multiplier` stands for `c ** (epoch - start_epoch)`. Without `staircase` the rate
     is set for every batch, and the epoch has a fraction.
+
+    It logs the rate as `lr`. `momentum_correction` scales the velocity of SGD and RMSprop along
+    with the rate.
     """
 
     def __init__(

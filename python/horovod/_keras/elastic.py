@@ -1,4 +1,19 @@
-"""Elastic state for Keras, and the callbacks that keep it up to date during fit()."""
+"""Elastic state for Keras, and the callbacks that keep it up to date during fit().
+
+The three callbacks may come in any order. With any of them, a commit also holds the position in the
+epoch. The next `fit()` reads the finished batches from its data and drops them, so give it the
+whole epoch again. That epoch's logs cover only the rest.
+
+- At the old size, `fit()` resumes after the last committed batch. If you have changed the number of
+  steps, it resumes at the first.
+- At another size, it resumes at the same fraction of the epoch, rounded down to a batch. If Keras
+  does not know the length, each rank's batch size is taken to be unchanged.
+- If the data is shuffled anew, as arrays are by default, it takes the right number of steps on
+  other rows. Shuffle with a seed made from `state.epoch` to see each row once.
+- If the committed batch was the last, or the length is unknown, it runs that batch again and undoes
+  its update, since Keras fails in an empty epoch. In a v1 graph it does so for all finished
+  batches.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +31,15 @@ class KerasState(ObjectState):
 
     Commits are kept in host memory. The optimizer, by default the model's, is built for the model's
     trainable variables unless it is built already.
+
+    The model must be built. An optimizer in a keyword must be built too, or belong to a compiled
+    model there. Models, layers, optimizers, metrics and variables in the keywords are restored in
+    place, at any depth. A commit includes the learning rate, the loss scale, and every rank's
+    partly accumulated gradients. A sync leaves local variables and metrics alone.
+
+    No step is needed before the state is made, but a script may take one there, in a reset
+    callback, or [in both places](horovod.md#run_fn). If the first workers' gradients were not kept,
+    a new worker takes that step alone, unless it is in a `tf.function` of your own.
     """
 
     def __init__(
@@ -115,7 +139,10 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Keeps `state.batch` at the index of the epoch's last finished batch."""
+    """Keeps `state.batch` at the index of the epoch's last finished batch.
+
+    After an epoch it is 0.
+    """
 
     def __init__(self, state: Any) -> None:
         super().__init__(state)

@@ -1,4 +1,7 @@
-"""The functions that both public modules export."""
+"""The functions that both public modules export.
+
+A collective returns a tensor of the back end, or a NumPy value in a TensorFlow v1 graph.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,10 @@ class Functions:
     def broadcast_variables(
         self, variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
     ) -> None:
-        """Gives Keras variables the values that they have on `root_rank`."""
+        """Gives Keras variables the values that they have on `root_rank`.
+
+        Call it outside of compiled functions.
+        """
         listed = one_or_many(variables, self._keras.variable_types, "variables must be a variable")
         _variables.broadcast(self._keras, listed, root_rank, process_set)
 
@@ -114,6 +120,9 @@ class Functions:
 
         `options` are further keywords of DistributedOptimizer. `legacy_opts` has no effect: the
         file names the optimizer.
+
+        The file does not record the arguments of `DistributedOptimizer`, so repeat them here. List
+        optimizer classes of your own in `custom_optimizers` or `custom_objects`.
         """
         module, custom_objects = self._keras.module, dict(custom_objects or {})
         classes = {kind.__name__: kind for kind in custom_optimizers or ()}

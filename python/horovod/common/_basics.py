@@ -1,4 +1,8 @@
-"""The names that every framework module exports: joining the job, and questions about it."""
+"""The names that every framework module exports: joining the job, and questions about it.
+
+The questions about ranks and sizes raise `ValueError` outside `init()` and `shutdown()`. They work
+in a forked child, such as a `DataLoader` worker, but collectives do not.
+"""
 
 from __future__ import annotations
 
@@ -71,8 +75,10 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     """Joins the job, and returns when every rank has. Without a launcher the job has one rank.
 
     `process_sets` is a list of sets to register, the same on every rank, or "dynamic" to allow
-    add_process_set() and remove_process_set(). An mpi4py communicator as `comm` makes the job
-    of its members, if MPI knows the other ranks.
+    add_process_set() and remove_process_set(). An mpi4py communicator as `comm` makes the job of
+    its members, if MPI knows the other ranks.
+
+    It may be called again, also after `shutdown()`. A failure is a `ValueError`.
     """
     communicator = comm if _sets._is_communicator(comm) else None
     static_sets = _static_sets(process_sets)
@@ -174,7 +180,7 @@ def _disconnect() -> None:
 
 
 def shutdown() -> None:
-    """Leaves the job. Operations that still need this rank fail, here and on the other ranks."""
+    """Leaves the job, as exiting does. Operations that still need this rank fail on all ranks."""
     # Checked before taking the lock, which another thread may hold in an init() that never ends.
     if _job.current is None or _member_pid != os.getpid():
         return
@@ -230,7 +236,12 @@ def is_homogeneous() -> bool:
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Makes rank 0 write a Chrome trace of its operations."""
+    """Makes rank 0 write a Chrome trace of its operations, which Perfetto opens at any time.
+
+    It needs `HOROVOD_TIMELINE=DYNAMIC`. `HOROVOD_TIMELINE=trace.json` records the whole run
+    instead. Each operation has a span `NEGOTIATE_<OP>`, in which it waits for the other ranks, and
+    a span `<OP>`. A cycle is one round in which the ranks match their operations.
+    """
     if not _job.require().timeline_enabled:
         raise ValueError("start_timeline() needs HOROVOD_TIMELINE=DYNAMIC to be set before init()")
     _native.start_timeline(os.fsencode(file_path), mark_cycles)

@@ -1,4 +1,31 @@
-"""The public forms of the collectives, for any framework whose operations run eagerly."""
+"""The public forms of the collectives, for any framework whose operations run eagerly.
+
+Every member of the process set calls a collective, and all get the same bits. Calls match across
+ranks by their kind and `name`, in any order and from any thread. A name can be in flight once on a
+rank. Unnamed calls of one kind and process set match in the order in which they were made. Ctrl-C
+interrupts any wait.
+
+A collective has up to three more forms, which combine:
+
+- With a trailing `_`, it overwrites its input and returns it.
+- With `_async`, it returns an int handle at once. Leave the tensors alone until
+  `synchronize(handle)` has returned the result.
+- With `grouped_`, it takes a list of tensors on one device, as one operation. The list may hold one
+  tensor twice, as the `state_dict()` of tied weights does.
+
+Any other overlap with a tensor that is being overwritten is a `ValueError`, in a group or with an
+operation whose handle has not been synchronized. A tensor that is not contiguous is copied, and a
+new result is always contiguous.
+
+A CUDA operation reads its inputs after the work that is queued on the current stream. Its end makes
+the current stream wait for the result, and the host does not wait for the device.
+
+In PyTorch, the blocking forms that return a new tensor are differentiable. All members must run the
+backward pass, also those whose result has no rows, as by `result.sum().backward()`. Below, g is the
+gradient of the result and N the number of members. The gradients of `allgather`, `broadcast` and
+`reducescatter` are scaled as in Horovod, which is not the mathematical adjoint. Under
+`torch.compile` a collective breaks the graph, so it rules out `fullgraph=True`.
+"""
 
 from __future__ import annotations
 
@@ -99,7 +126,25 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns the reduction of all members' tensors, by default their average."""
+        """Returns the reduction of all members' tensors, by default their average.
+
+        The result is `postscale_factor * op(prescale_factor * tensor)`. `op` is one of:
+
+        - `Average`, the default. For integers it is exact, and truncated toward zero. It does not
+          take bool.
+        - `Sum` or `Product`. Integers wrap around, and for bool they are "or" and "and".
+        - `Min` or `Max`. For bool they are "and" and "or". They do not take complex numbers.
+        - `Adasum`, for real floats in the global process set. It combines two tensors as `(1 -
+          a·b/2|a|²) a + (1 - a·b/2|b|²) b`, and more along a tree of neighbouring ranks, in which
+          one without a partner moves up a level unchanged.
+
+        The dtypes are bool, the integers of 8 to 64 bits, float16, bfloat16, float32, float64,
+        complex64 and complex128. Scaling an integer truncates toward zero.
+
+        `compression` is `Compression.none`, `.fp16`, `.bf16` (PyTorch), or any object with
+        `compress(tensor) -> (tensor, ctx)` and `decompress(tensor, ctx)`. `average` is deprecated.
+        The gradient is the same allreduce of g.
+        """
         op = choose_op(average, op)
         is_usual = process_set is global_process_set and compression is Compression.none
         if is_usual and not self._is_recorded(tensor):
@@ -183,7 +228,10 @@ class Collectives(Generic[T]):
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Concatenates all members' tensors on dimension 0, which may differ between them."""
+        """Concatenates all members' tensors on dimension 0, which may differ between them.
+
+        The gradient is this rank's rows of the average of g.
+        """
         return self._allgather((tensor,), name, process_set, BLOCKING)[0]
 
     def allgather_async(
@@ -204,7 +252,11 @@ class Collectives(Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
-        """Reduces all members' tensors, and returns this member's share of the rows."""
+        """Reduces all members' tensors, and returns this member's share of the rows.
+
+        `op` is `Average` or `Sum`. Of d rows, member r of N gets `d // N`, and one more if `r < d %
+        N`. The gradient is the allgather of g times the scale factors, and times N for `Sum`.
+        """
         return _compressed(
             self._reducescatter,
             compression,
@@ -399,7 +451,10 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns the tensor of `root_rank`, which is a rank of the job even within a set."""
+        """Returns the tensor of `root_rank`, which is a rank of the job even within a set.
+
+        The gradient is the average of g on the root, and zeros elsewhere.
+        """
         return self._broadcast((tensor,), name, process_set, BLOCKING, root_rank)[0]
 
     def broadcast_(
@@ -443,7 +498,11 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T | tuple[T, T]:
-        """Sends `splits[j]` rows to member j. With `splits` it also returns the counts received."""
+        """Sends the next `splits[j]` rows to each member j, and concatenates what arrives.
+
+        With `splits`, a list or an int32 vector, it returns `(tensor, received_splits)`. Without,
+        the rows must divide equally. The gradient is the alltoall that sends g back.
+        """
         output, received_splits = self._alltoall((tensor,), splits, name, process_set, BLOCKING)
         return output if splits is None else (output, received_splits)
 
@@ -461,7 +520,12 @@ class Collectives(Generic[T]):
         )
 
     def join(self, device: int = CPU) -> int:
-        """Adds zeros to the others' allreduces until all ranks have joined; returns the last."""
+        """Adds zeros to the others' allreduces until all ranks have joined; returns the last.
+
+        Call it on a rank that has run out of data. `Average` still divides by all ranks, and the
+        others' collectives of other kinds fail. `device` is the GPU for the zeros, and need not
+        exist if no rank uses one.
+        """
         # The device is touched only if another rank reduces GPU tensors, so it need not exist.
         operation = _native.submit(JOIN, [], None, None, 0, BLOCKING, device, 0)
         operation.wait()

@@ -1,4 +1,30 @@
-"""The public forms of send and receive, which Horovod does not have."""
+"""The public forms of send and receive, which Horovod does not have.
+
+Only the two ranks take part. Ranks are the job's, also within a `process_set`, and each set has its
+own messages. A tag is any 64-bit integer. Autograd does not see these calls.
+
+- Two ranks that send to each other must not both block in `send`. Start with `recv_async`.
+- If the dtype or the number of elements differs, the message is dropped, and only the receiver gets
+  `HorovodMismatchError`.
+- Ctrl-C withdraws a blocking call, unless its message is under way.
+- Messages that a rank started before `join()` still arrive. Waiting for any other of that rank's
+  fails the job after `HOROVOD_GLOO_TIMEOUT_SECONDS` (30), unless the stall check is off.
+- In an elastic job, use them only inside the function that `elastic.run` decorates.
+
+CUDA tensors go through NCCL, which has no tags, so the two ranks first match a message on the host.
+It then takes its place in the one order of all GPU operations, which rules out a deadlock in NCCL.
+It follows that:
+
+- Both tensors must be on GPUs, or both on the CPU. Otherwise the receiver gets
+  `HorovodMismatchError`.
+- A send always waits for its receive to be submitted, though not for either GPU.
+- Each message costs two small host messages and a round of the global set, in which every rank's
+  background thread takes part. Once one rank has shut down, messages through NCCL fail, so end such
+  a script with `barrier()`.
+- A rank's messages and collectives run one after another, also two messages in opposite directions.
+- Each pair of ranks makes a communicator at its first message, and keeps that GPU memory until
+  `shutdown()`. Until then those ranks also [launch nothing ahead](gpu.md#launching-ahead).
+"""
 
 from __future__ import annotations
 
@@ -65,7 +91,10 @@ class Messages(Generic[T]):
     def send(
         self, tensor: T, dest_rank: int, tag: int = 0, process_set: ProcessSet = global_process_set
     ) -> None:
-        """Sends `tensor` to `dest_rank`. It may wait until that rank calls recv()."""
+        """Sends `tensor` to `dest_rank`, and returns when it may be changed.
+
+        That may be before the receive has begun, or only afterwards.
+        """
         _finish(self._start_send(tensor, dest_rank, tag, process_set, WAIT_FOLLOWS))
 
     def send_async(

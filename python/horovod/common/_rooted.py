@@ -41,7 +41,12 @@ class RootedCollectives(Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns what allreduce() would on `root_rank`, and a tensor without rows elsewhere."""
+        """Returns what allreduce() would on `root_rank`, and a tensor without rows elsewhere.
+
+        It takes any `op` but `Adasum`. The gradient is the root's g times the scale factors,
+        divided by N for `Average`. For reductions other than that and `Sum`, `backward()` raises
+        `NotImplementedError`.
+        """
         reduction = op, prescale_factor, postscale_factor
         return self._reduce(tensor, name, process_set, BLOCKING, root_rank, *reduction)
 
@@ -94,7 +99,10 @@ class RootedCollectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        """Returns what allgather() would on `root_rank`, and a tensor without rows elsewhere."""
+        """Returns what allgather() would on `root_rank`, and a tensor without rows elsewhere.
+
+        The gradient is this rank's rows of the root's g.
+        """
         return self._gather(tensor, name, process_set, BLOCKING, root_rank)
 
     def gather_async(
@@ -118,6 +126,8 @@ class RootedCollectives(Generic[T]):
         """Divides the rows of the root's tensor equally, and returns this member's share.
 
         Elsewhere `tensor` only gives the shape, dtype and device of one share.
+
+        The gradient is the gather of g on the root, and zeros elsewhere.
         """
         return self._scatter(tensor, name, process_set, BLOCKING, root_rank)
 

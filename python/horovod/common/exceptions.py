@@ -1,12 +1,24 @@
-"""The exceptions that every framework module raises."""
+"""The exceptions that every framework module raises.
+
+A bad argument is a `ValueError`, and nothing was sent. That includes a dtype, a root, splits, a
+name in flight, and a set that the caller is not in.
+"""
 
 
 class HorovodInternalError(RuntimeError):
-    """A collective failed. Unless it is a mismatch, only shutdown() and init() recover from it."""
+    """A collective failed. Unless it is a mismatch, only shutdown() and init() recover from it.
+
+    A rank died or left, the job stalled, or `init()` was not called.
+    """
 
 
 class HorovodMismatchError(HorovodInternalError):
-    """Ranks disagree about an operation. All of them get this, and the runtime stays usable."""
+    """Ranks disagree about an operation. All of them get this, and the runtime stays usable.
+
+    It names the tensor, the ranks, and both values of the shape, dtype, op, scale, root or device.
+    If a rank had [launched the operation ahead](gpu.md#launching-ahead), the error lasts until
+    `shutdown()`.
+    """
 
 
 class HostsUpdatedInterrupt(RuntimeError):

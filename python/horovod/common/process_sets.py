@@ -1,4 +1,20 @@
-"""Subsets of the job's ranks that run collectives among themselves."""
+"""Subsets of the job's ranks that run collectives among themselves.
+
+```python
+evens = hvd.ProcessSet([0, 2])
+hvd.init(process_sets=[evens])  # The same list on every rank.
+if evens.included():
+    total = hvd.allreduce(x, op=hvd.Sum, process_set=evens)
+```
+
+`global_process_set` has all ranks. On the CPU, sets progress independently of each other.
+`shutdown()` drops all sets but the global one.
+
+In an elastic job a set is its rank numbers. It survives a reset, and new workers get it, whether it
+was passed to `init()` or added later. While the job is too small for a set, its `process_set_id` is
+None and using it is a `ValueError`. It returns when the job grows. Adding a set that has survived
+is no error, so the decorated function may add its own.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +33,12 @@ def _is_communicator(value: object) -> bool:
 
 
 class ProcessSet:
-    """A set of ranks. Pass it to init() or add_process_set() before using it in an operation."""
+    """A set of ranks. Pass it to init() or add_process_set() before using it in an operation.
+
+    It has the attributes `ranks` and `process_set_id`, which is None until it is registered. In
+    `init(process_sets=...)` it may also be made from an mpi4py communicator. After `comm.Split`,
+    each rank passes its own part, and all the parts are registered.
+    """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
         self.process_set_id: int | None = None
@@ -86,7 +107,11 @@ def _find(ranks: list[int]) -> ProcessSet:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Registers a set. Every rank of the job calls this, member or not."""
+    """Registers a set. Every rank of the job calls this, member or not.
+
+    It takes a set or a list of ranks, returns the set, and needs `init(process_sets="dynamic")` or
+    `HOROVOD_DYNAMIC_PROCESS_SETS=1`.
+    """
     _require_dynamic()
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)

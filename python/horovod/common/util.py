@@ -38,20 +38,25 @@ def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 
 def gloo_built(verbose: bool = False) -> bool:
+    """True: it stands for the built-in controller."""
     return _basics.gloo_built()
 
 
 def mpi_built(verbose: bool = False) -> bool:
+    """False."""
     return _basics.mpi_built()
 
 
 def nccl_built(verbose: bool = False) -> int:
+    """The version code of the NCCL that GPU operations would use, or 0."""
     return _basics.nccl_built()
 
 
 def ddl_built(verbose: bool = False) -> bool:
+    """False."""
     return _basics.ddl_built()
 
 
 def ccl_built(verbose: bool = False) -> bool:
+    """False."""
     return _basics.ccl_built()

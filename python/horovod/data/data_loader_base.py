@@ -9,7 +9,10 @@ from typing import Any, Callable, NamedTuple
 
 
 class BaseDataLoader:
-    """Subclasses supply __len__() and the generator _iterate(), which yields one epoch."""
+    """Subclasses supply __len__() and the generator _iterate(), which yields one epoch.
+
+    They may also override `_process_batch(batch)`.
+    """
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -66,7 +69,10 @@ class _Prefetcher:
 
 
 class AsyncDataLoaderMixin:
-    """Loads batches ahead on a thread. It goes before the loader among a class's bases."""
+    """Loads batches ahead on a thread. It goes before the loader among a class's bases.
+
+    The thread keeps up to `async_loader_queue_size` batches, across epochs.
+    """
 
     _iterate: Callable[[], Iterator[Any]]
     _process_batch: Callable[[Any], Any]

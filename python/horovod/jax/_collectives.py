@@ -1,4 +1,30 @@
-"""The public forms of the collectives. Each takes a pytree, and returns one of its structure."""
+"""The public forms of the collectives. Each takes a pytree, and returns one of its structure.
+
+All leaves travel as one operation, and may differ in dtype, so prefer one call on a tree to a call
+on each leaf. Only `alltoall` makes an operation for each leaf.
+
+**Order.** All ranks must make their calls in one order. Calls run in program order, within a jitted
+function and from one to the next, even if nothing uses their results. So the predicate of a `cond`
+or `while_loop` around a call must agree on all ranks. A rank that strays is reported by the call's
+`name`. Threads that make calls at the same time need different names.
+
+**Derivatives** are exact, as those of `jax.lax.psum` are: each rank gets the gradient of the sum of
+all ranks' losses. PyTorch and TensorFlow scale `broadcast`, `allgather` and `reducescatter`
+differently. Derivatives are calls too, so an input that is differentiated on one rank must be on
+all. With JAX 0.4.25, and for second derivatives, a result that one rank's loss uses must also be
+used by all. Otherwise the stall report names `<name>.derivative`.
+
+**Errors.** Bad arguments raise while tracing. JAX runs compiled functions asynchronously, so a lost
+peer or a mismatch in one surfaces later, as JAX's own runtime error with our message: from the
+results, and once from the next collective. `elastic.run`, `commit` and eager collectives raise it
+as `HorovodInternalError` or `HorovodMismatchError`.
+
+**How calls run.** Compiled calls run in a native handler, without the GIL: on the CPU from JAX 0.5,
+and on CUDA from JAX 0.7, with NCCL on XLA's stream. There, eager calls work on the arrays' memory
+without compiling, except that `allgather` and `alltoall` of CUDA arrays go through host memory.
+With any other JAX, all calls go through host memory, the compiled ones by a Python callback. JAX
+refuses these collectives in a computation that spans several devices.
+"""
 
 from __future__ import annotations
 
@@ -120,7 +146,29 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns the reduction of all members' trees, by default their average."""
+    """Returns the reduction of all members' trees, by default their average.
+
+    The derivative is the same allreduce. Only `Sum` and `Average` have one.
+
+    On the CPU a tree is one operation, since copies and reductions during the backward pass would
+    take cores from it. With the CUDA handler, a large tree travels in about eight buckets of 1 to
+    32 MiB, each a run of neighbouring leaves. That includes `DistributedOptimizer`'s and Keras's.
+    Each bucket starts when its leaves are computed, those of the last layers first, and XLA's
+    stream waits only after the last start.
+
+    - XLA's scheduler places the starts, and a custom call cannot ask to run early. On the CPU back
+      end it puts them between the layers of the backward pass. Its schedule for a GPU has not been
+      checked.
+    - The backward pass must be in the same `jit`, and outside any `cond` around the call. So
+      nothing overlaps with `backward_passes_per_step`. The layers of a `scan` yield their gradients
+      together, at its end.
+    - Each bucket is copied once on the device, into the result. XLA may move an array between two
+      custom calls that update it in place, which would lose the sum.
+    - Ranks whose trees differ get a mismatch, or a stall report if one only has more buckets.
+    - A Python callback that fails first waits for the buckets in flight, because XLA then frees
+      their memory. For this, importing the module wraps the function with which JAX compiles
+      callbacks.
+    """
     op = choose_op(average, op)
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
@@ -140,7 +188,10 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Any:
-    """Reduces all members' trees, and returns this member's share of each array's rows."""
+    """Reduces all members' trees, and returns this member's share of each array's rows.
+
+    The derivative is `allgather`, scaled as this call is.
+    """
     if op not in (Average, Sum):
         raise ValueError(f"reducescatter's op must be Average or Sum, not {op!r}")
     call = _call(REDUCESCATTER, name, process_set, op, *_scales(prescale_factor, postscale_factor))
@@ -150,7 +201,10 @@ def reducescatter(
 def allgather(
     tensor: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    """Concatenates all members' arrays on dimension 0, which may differ only in eager calls."""
+    """Concatenates all members' arrays on dimension 0, which may differ only in eager calls.
+
+    The derivative is `reducescatter` with `Sum`.
+    """
     call = _call(ALLGATHER, name, process_set)
     return _map(call, tensor, lambda arrays: bind(call, arrays))
 
@@ -161,7 +215,10 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Returns the tree of `root_rank`, which is a rank of the job even within a set."""
+    """Returns the tree of `root_rank`, which is a rank of the job even within a set.
+
+    The derivative is the sum on the root, and zero elsewhere.
+    """
     root_rank = _static(operator.index, root_rank, "root_rank")
     call = _call(BROADCAST, name, process_set)._replace(root_rank=root_rank)
     if root_rank not in (process_set.ranks or ()):
@@ -210,7 +267,10 @@ def alltoall(
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Returns when all members have called it, and their earlier collectives have run."""
+    """Returns when all members have called it, and their earlier collectives have run.
+
+    It works only eagerly.
+    """
     _errors.drain()
     _host.barrier(process_set)
 
@@ -218,7 +278,15 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = CPU) -> int:
     """Adds zeros to the others' allreduces until all ranks have joined; returns the last.
 
-    A rank that missed optimizer steps must then get that rank's arrays by broadcast_parameters().
+    It works only eagerly. Arrays are immutable, so it cannot update a rank that missed optimizer
+    steps. Give that rank the newest arrays:
+
+    ```python
+    params, opt_state = hvd.broadcast_parameters((params, opt_state), root_rank=hvd.join())
+    ```
+
+    Without that, the next step fails. If there is none, the rank says so when it exits, and its
+    status is 1.
     """
     _errors.drain()
     return _host.join(device)

@@ -33,7 +33,25 @@ def DistributedOptimizer(
 ) -> Any:
     """Wraps an Optax GradientTransformation, so that update() first reduces the gradients.
 
-    The state is the wrapped optimizer's own, unless gradients accumulate over several passes.
+    The state is the wrapped optimizer's own, so checkpoints also load without Horovod. Extra
+    arguments of `update`, such as `value`, pass through unreduced.
+
+    - `name`: the operation's name, by default `gradients`.
+    - `compression`: `Compression.none`, `.fp16` or `.bf16`.
+    - `backward_passes_per_step`: sums this many gradients locally, and then reduces and steps once.
+      The other calls give zero updates. The state becomes a named tuple `(passes, gradients,
+      inner_state)`.
+    - `op`: `Average`, `Sum`, or `Adasum`, which combines the updates instead of the gradients.
+    - `gradient_predivide_factor`: with `Average`, divides by this before the sum and multiplies
+      after it.
+    - `average_aggregated_gradients`: divides the local sum by the number of passes.
+    - `process_set`: ranks outside it step on their own gradients.
+
+    **Equal replicas.** At step 10 and then every 200 steps, the ranks compare the `params` that
+    `update` is given. If those differ by more than rounding, the error names the parameter and the
+    ranks. Each step samples up to 128 evenly spaced elements of each array for this, so the cost
+    does not grow with their size. Optimizers of other process sets are left out, and
+    `HVDRUN_CHECK_REPLICAS=0` turns the comparison off.
     """
     import optax  # The collectives work without it.
 

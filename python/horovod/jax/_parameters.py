@@ -16,6 +16,8 @@ def broadcast_parameters(params: Any, root_rank: int = 0) -> Any:
 
     Unlike broadcast() it keeps each leaf's type: NumPy arrays, Python numbers and strings come back
     as such, and functions stay as they are.
+
+    It works only eagerly.
     """
     leaves, structure = jax.tree_util.tree_flatten(params)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -25,6 +25,9 @@ def run(func: F) -> F:
     """Wraps `func(state, ...)` so that it starts again from the last commit after a failure.
 
     Jitted functions are traced again after each reset, so they see the new rank and size.
+
+    `shutdown()` and `remove_process_set()` clear JAX's caches too. A function that was compiled
+    ahead of time with `.lower().compile()` must be compiled again.
     """
 
     def finished(*args: Any, **kwargs: Any) -> Any:
@@ -39,6 +42,10 @@ class JaxState(ObjectState):
     """Makes an attribute of each keyword: a pytree, or any object that can be copied and pickled.
 
     Commits are copies, so the current arrays may be donated to a jitted function.
+
+    A commit waits for the dispatched steps, and copies the arrays on their device. Within
+    `backward_passes_per_step` it keeps every rank's partial sums, or with `op=Adasum` is a
+    `ValueError`.
     """
 
     def __init__(self, **kwargs: Any) -> None:

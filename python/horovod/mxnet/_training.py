@@ -1,4 +1,12 @@
-"""Keeps the ranks' models equal: the same parameters at first, and then the same gradients."""
+"""Keeps the ranks' models equal: the same parameters at first, and then the same gradients.
+
+Both wrappers [compare the ranks' weights](horovod.torch.md#distributedoptimizer) at step 10 and
+then every 200 steps, and fail if they differ.
+
+After a reduction the gradient arrays hold the mean, and `rescale_grad` is left alone. In Horovod
+they hold the sum, unless it has NCCL 2.10 or later. For a parameter on several devices of a rank,
+the gradients are summed and then averaged over the ranks, where Horovod reduces only the first.
+"""
 
 from __future__ import annotations
 
@@ -198,6 +206,8 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
     """A Trainer that averages the gradients over the ranks instead of using a KVStore.
 
     All gradients are one operation, so `num_groups` has no effect.
+
+    That operation is named `<prefix>gradients`.
     """
 
     def __init__(

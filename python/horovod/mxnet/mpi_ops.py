@@ -1,6 +1,13 @@
 """The collectives, with the arguments of Horovod's MXNet module.
 
 Each has ended when it returns, so `priority`, a hint to MXNet's scheduler, has no effect.
+
+They take dense `mx.nd` and `mx.np` arrays, and mean what [PyTorch's](horovod.torch.md#collectives)
+do. Ranks must make their calls in one order, and a reduction does not overlap the backward pass, as
+it does in Horovod. GPU arrays go to NCCL on CUDA's default stream.
+
+Errors are `MXNetError` as well as `HorovodInternalError` or `ValueError`. As in Horovod, operations
+have no gradients, and there is no Adasum, `join` or elastic state.
 """
 
 from __future__ import annotations

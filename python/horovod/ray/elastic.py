@@ -43,7 +43,11 @@ class TestDiscovery(elastic_v2.TestDiscovery):
 
 
 class ElasticRayExecutor:
-    """A RayExecutor with `min_workers`, whose limits are in its settings."""
+    """A RayExecutor with `min_workers`, whose limits are in its settings.
+
+    This is the older interface. Its module, `horovod.ray.elastic`, also has the two discovery
+    classes, with `cpus_per_slot` and `gpus_per_slot`.
+    """
 
     @staticmethod
     def create_settings(

@@ -10,7 +10,10 @@ __all__ = ["RayHostDiscovery", "TestDiscovery"]
 
 
 class RayHostDiscovery(HostDiscovery):
-    """Each live node has as many slots as its total resources allow, whoever uses them now."""
+    """Each live node has as many slots as its total resources allow, whoever uses them now.
+
+    This is the default.
+    """
 
     def __init__(
         self, use_gpu: bool = False, cpus_per_worker: float = 1, gpus_per_worker: float | None = 1
@@ -25,7 +28,10 @@ class RayHostDiscovery(HostDiscovery):
 
 
 class TestDiscovery(RayHostDiscovery):
-    """Hides or restores a random node every `change_frequency_s`, to try out elastic training."""
+    """Hides or restores a random node every `change_frequency_s`, to try out elastic training.
+
+    It never kills one.
+    """
 
     __test__ = False
 

@@ -18,7 +18,11 @@ def configure(queue: Any) -> None:
 
 
 def log(info_dict: dict[str, Any]) -> None:
-    """Has each of the driver's `callbacks` called with `info_dict`."""
+    """Has each of the driver's `callbacks` called with `info_dict`.
+
+    They run on a thread of the driver. A callback's exception is logged, and the job goes on.
+    Static jobs ignore `callbacks`.
+    """
     global _warned
     if _queue is not None:
         _queue.put(info_dict)

@@ -54,8 +54,40 @@ def _count(name: str, value: int | None) -> int | None:
 class RayExecutor:
     """Runs functions on a job's workers, which are Ray actors. The functions call init().
 
-    `num_workers`, or `num_hosts` and `num_workers_per_host`, give actors that stay until
-    shutdown(). `min_workers` makes each call an elastic job with actors of its own.
+    Choose the workers in one of three ways:
+
+    - `num_workers`: that many, packed onto few nodes.
+    - `num_hosts` and `num_workers_per_host`: that many nodes, with that many workers each.
+    - `min_workers`: an elastic job, up to `max_workers`.
+
+    With `use_gpu`, each has `gpus_per_worker` GPUs, by default one. Inside a placement group, as in
+    a trial of Ray Tune, the workers use any of its bundles, unless `use_current_placement_group` is
+    False.
+
+    **A static job's** actors stay between calls, and so does their `init()`. An executor that is
+    garbage-collected shuts down once its calls have ended. A node's ranks are consecutive.
+    `CUDA_VISIBLE_DEVICES` lists the GPUs of all the job's workers on the node, so with one each,
+    `local_rank()` is the number of a worker's own. Workers also have [the launcher's
+    variables](command-line.md#the-workers-variables), with the node's id as `HOROVOD_HOSTNAME`.
+    Their output takes Ray's usual way to the driver.
+
+    - If a worker raises, the call raises Ray's `RayTaskError`, which has the worker's exception
+      type and traceback. If the others are still busy 2 s later, their collectives fail too. The
+      executor stays usable, but the next call must then begin with `init()`.
+    - If an actor or its node dies, the call raises `RayActorError`. Call `start()` again.
+    - If the driver is interrupted, or gets `hvdrun stop`, the actors end.
+
+    **An elastic job** is one `run` or `execute`. It fills the cluster's slots, and returns the
+    results of the ranks that it ends with, or raises `RuntimeError`. `elastic_timeout` is the
+    seconds to wait when there are too few slots. `reset_limit` and `cooldown_range` are
+    `--reset-limit` and `--blacklist-cooldown-range`. With `override_discovery=False`,
+    `settings.discovery` finds the hosts.
+
+    Each elastic worker gets an actor and an executable when it joins, so `run_remote` and
+    `execute_single` raise `NotImplementedError`. `HOROVOD_HOSTNAME` is the node's address, and
+    `CUDA_VISIBLE_DEVICES` lists all of the node's GPUs, with the worker's own at `local_rank()`.
+    The job uses no placement group, and asks the autoscaler for no nodes: use
+    `ray.autoscaler.sdk.request_resources` for that.
     """
 
     @classmethod
@@ -67,6 +99,17 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> MiniSettings:
+        """Returns the `settings` for an executor. `settings.verbose = 2` shows each step of the
+        launch.
+
+        - `placement_group_timeout_s`: the seconds to wait for room. The `TimeoutError` gives what
+          was asked for, what each node has, and what is free.
+        - `timeout_s`: the seconds for Ray to start an agent or an elastic worker, if that is more
+          than the above.
+        - `nics`: interface names or CIDRs for the workers' traffic. By default it uses all that
+          reach the other nodes.
+        - `ssh_identity_file`, `ssh_str`: a missing file is created with that text, and never used.
+        """
         if ssh_str and ssh_identity_file and not os.path.exists(ssh_identity_file):
             with open(ssh_identity_file, "x", opener=partial(os.open, mode=0o600)) as file:
                 file.write(ssh_str)
@@ -155,7 +198,10 @@ class RayExecutor:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """As run(), but returns the results' ObjectRefs at once."""
+        """As run(), but returns the results' ObjectRefs at once.
+
+        The errors are then those of the ObjectRefs.
+        """
         self._require_static("run_remote")
         return list(self._started().submit(_ignoring_executable(fn, args, kwargs)))
 

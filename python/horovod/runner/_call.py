@@ -1,8 +1,7 @@
-"""horovod.run: calls a function on every rank of a new job.
+"""horovod.run: calls a function on every rank of a new job."""
 
-The launcher carries two kinds of file for it, without looking inside: one request to every worker,
-and one result back from each. _worker.py is the other end.
-"""
+# The launcher carries two kinds of file for it, without looking inside: one request to every
+# worker, and one result back from each. _worker.py is the other end.
 
 from __future__ import annotations
 
@@ -48,9 +47,20 @@ def run(
 ) -> list[R]:
     """Runs `func(*args, **kwargs)` in `num_proc` new processes, and returns the results by rank.
 
-    `func` calls init() itself. The other arguments are hvdrun's options. If a rank fails, this
-    raises a RuntimeError that holds the rank's traceback. `min_num_proc` or `host_discovery_script`
-    makes the job elastic, and the results are then those of the first `min_num_proc` ranks.
+    ```python
+    horovod.run(train, args=(0.1,), num_proc=4, hosts="host1:2,host2:2")
+    ```
+
+    `func` calls init() itself. It, its arguments and its result travel by cloudpickle. This works
+    from any thread, and from a notebook. Output goes to `sys.stdout` and `sys.stderr`. A failure is
+    a `RuntimeError` with the traceback of the rank that failed first.
+
+    `executable` is the workers' Python, by default this one, and `slots` is `--slots-per-host`. The
+    other arguments are [hvdrun's options](options.md) of those names.
+
+    `min_num_proc` or `host_discovery_script` makes the job elastic, with `max_num_proc`,
+    `reset_limit` and `cooldown_range=(LO, HI)`. The results are then those of the first
+    `min_num_proc` ranks of the last generation.
     """
     num_proc = renamed("num_proc", num_proc, "np", np)
     min_num_proc = renamed("min_num_proc", min_num_proc, "min_np", min_np)

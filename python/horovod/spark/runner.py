@@ -74,7 +74,31 @@ def run(
 ) -> list[R]:
     """Runs `fn(*args, **kwargs)` in `num_proc` Spark tasks, and returns the results by rank.
 
-    `fn` calls init() itself. If a rank fails, this raises a RuntimeError that holds its traceback.
+    `fn` calls init() itself. It, its arguments and its results travel by cloudpickle.
+
+    - `num_proc`: by default `defaultParallelism`. Each rank holds one ordinary task, and all must
+      run at once.
+    - `start_timeout`: the seconds to wait for that, by default `$HOROVOD_SPARK_START_TIMEOUT` or
+      600. There is a notice after 15 s, and then a `TimeoutError`. Both give the tasks asked for,
+      those that run, and the executors' room.
+    - `env`: variables to add to the executor's. The driver's are not passed on.
+    - `executable`: the workers' Python. By default it is the driver's, or the task's where that
+      path does not exist.
+    - `stdout`, `stderr`: text streams for the workers' output, by default the driver's. Lines have
+      the launcher's prefixes, and with `prefix_output_with_timestamp` the time.
+    - `verbose`: from 2, shows each step of the launch.
+    - `nics`: interface names or CIDRs for the workers' traffic. By default it uses all that reach
+      the other hosts.
+    - `extra_mpi_args`: `-x NAME=VALUE` sets a variable, and the rest is named as ignored. `use_mpi`
+      and `use_gloo` have no effect.
+
+    Tasks count as one host if they share a host name, Linux namespaces and YARN's `CONTAINER_ID`.
+    The host of task 0 has the lowest ranks.
+
+    It raises `RuntimeError` with the traceback of a worker that raises or dies, or with the name of
+    a task or an executor that is lost. If Spark's job is cancelled, the workers are stopped and it
+    raises that too. The job group is `horovod.spark.run.N`. If the driver is interrupted or gets
+    `hvdrun stop`, the workers are stopped and Spark's job is cancelled.
     """
     check_controller(use_gloo, use_mpi)
     context = _active_context()
@@ -118,6 +142,16 @@ def run_elastic(
     """As run(), for a job that goes on when workers, tasks or executors come and go.
 
     It begins once `num_proc` tasks run, and returns the results of the ranks that it ends with.
+
+    - `num_proc`: by default `defaultParallelism`, within the next two.
+    - `min_num_proc`: the fewest ranks to go on with, by default `num_proc`.
+    - `max_num_proc`: the tasks to ask Spark for, by default `num_proc`. Each joins when it starts.
+    - `elastic_timeout`: the seconds to wait when there are too few, by default 600.
+    - `reset_limit`: the most resets.
+
+    Each attempt at a task is a host with one slot, so `local_rank()` is 0: choose the GPU with
+    `get_available_devices()`. A worker that fails is replaced within its task. When a task is lost
+    or blacklisted, Spark runs it again, and the new attempt joins as a new host.
     """
     min_num_proc = renamed("min_num_proc", min_num_proc, "min_np", min_np)
     max_num_proc = renamed("max_num_proc", max_num_proc, "max_np", max_np)

@@ -11,5 +11,5 @@ __all__ = ["get_available_devices"]
 
 
 def get_available_devices() -> list[str]:
-    """The addresses of the `gpu` resources that Spark gave this worker's task."""
+    """The addresses of the `gpu` resources that Spark gave this worker's task, or `[]`."""
     return list(json.loads(os.environ.get(GPUS, "[]")))

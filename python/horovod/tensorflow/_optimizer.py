@@ -178,7 +178,17 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Returns an optimizer like `optimizer`, of tf.compat.v1 or Keras, that keeps ranks in step."""
+    """Returns an optimizer like `optimizer`, of tf.compat.v1 or Keras, that keeps ranks in step.
+
+    A Keras optimizer is wrapped [as in `horovod.keras`](horovod.keras.md#distributedoptimizer). A
+    `tf.compat.v1.train.Optimizer` reduces in `compute_gradients`, and so in `minimize`. With
+    `op=Adasum` it combines the ranks' steps in `apply_gradients` instead. The arguments are those
+    of `DistributedGradientTape`, and `register_local_var(variable)` marks a local variable.
+
+    `backward_passes_per_step=k` sums k passes, and then reduces and applies them.
+    `average_aggregated_gradients` divides by k. `global_step` counts every pass. The sums need no
+    initialiser, and are not in checkpoints.
+    """
     reduction = without(
         locals(), "optimizer", "name", "use_locking", "average_aggregated_gradients"
     )

@@ -98,7 +98,31 @@ def DistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Returns a tape that shares the recording of `gradtape`, and reduces its gradients."""
+    """Returns a tape that shares the recording of `gradtape`, and reduces its gradients.
+
+    It reduces in `gradient`, and Jacobians stay local. Gradients travel in buckets of up to 8 MiB,
+    each as soon as it is complete. Ranks must agree on which gradients are `None`. In a job of one,
+    and on ranks outside `process_set`, gradients pass through.
+
+    - `sparse_as_dense`: makes `IndexedSlices` dense, where they would be gathered.
+    - `gradient_predivide_factor`: divides by this before the sum and multiplies after it, to keep
+      float16 in range.
+    - `groups`: a number of runs, or lists of variables, in place of the buckets.
+    - `scale_local_gradients`: the tape's `register_local_source(variable)` exempts a variable from
+      the reduction. Its gradient is then divided by the size, unless this is False.
+
+    A Keras optimizer does not reduce again what a distributed tape or `allreduce` has reduced. If
+    the gradients were clipped or scaled in between, ranks compare fingerprints of them to find out.
+    That costs a pass over them on the CPU, so wrap only one of the two if you can.
+
+    **Equal replicas.** Every 200 steps the ranks compare a checksum of the variables that a
+    distributed tape or optimizer trains, [as in PyTorch](horovod.torch.md#distributedoptimizer),
+    and fail if those differ. The first check is at step 10 for variables that were broadcast, and
+    at step 210 for others. Local variables and those of other process sets are left out. In a
+    `tf.function` the error is an `UnknownError`. A v1 graph compares 4,096 evenly spaced elements
+    of each variable that one reduction trains, and tolerates differences of rounding without
+    removing them. Counting costs a traced step about 12 µs, and under 1 µs for each variable.
+    """
     options = without(locals(), "gradtape")
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")

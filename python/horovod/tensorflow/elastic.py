@@ -1,4 +1,16 @@
-"""Elastic training with TensorFlow."""
+"""Elastic training with TensorFlow.
+
+`TensorFlowKerasState(model, optimizer=None, **values)` is Keras's
+[`KerasState`](horovod.keras.md#kerasstate). In both states, variables, `tf.Module`s and Keras's
+objects in the keywords are restored in place, at any depth. A sync leaves local variables alone. A
+commit within `backward_passes_per_step` keeps every rank's passes. For a v1 optimizer with
+`op=Adasum` or outside a v1 graph, such a commit is a `ValueError`.
+
+Traced functions stay right after a resize: averages, process sets and batch normalisation look up
+the size when they run. A `tf.function` that called `size()`, `rank()` or the like is traced again
+after a reset, which `size_op()` and `rank_op()` avoid. A concrete function that holds an old value
+raises `ValueError`.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +43,10 @@ def _unwrap_error(error: Exception) -> Exception:
 
 
 def run(func: F) -> F:
-    """Makes `func(state, ...)` start again, with the job's state, when ranks come or go."""
+    """Makes `func(state, ...)` start again, with the job's state, when ranks come or go.
+
+    It recovers from the `UnknownError` of a collective, and passes on any other.
+    """
     return run_fn(func, unwrap=_unwrap_error)
 
 

@@ -1,4 +1,7 @@
-"""Broadcasts of variables, and collectives on Python objects."""
+"""Broadcasts of variables, and collectives on Python objects.
+
+The functions on objects run at once, in any mode, and add nothing to a graph.
+"""
 
 from __future__ import annotations
 

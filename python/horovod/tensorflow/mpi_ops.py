@@ -1,4 +1,41 @@
-"""The collectives and the run-time queries, for eager mode, tf.function and v1 graphs."""
+"""The collectives and the run-time queries, for eager mode, tf.function and v1 graphs.
+
+The collectives are native ops, which never take the GIL. They take any numeric or boolean dtype,
+and mean what [PyTorch's](horovod.torch.md#collectives) do, gradients included. `broadcast_` and
+`join` have no gradient.
+
+**In a `tf.function` or a v1 graph**, collectives match by the node's name with its scopes, which by
+default is like `HorovodAllreduce_<input's name>`. Their order is free. Independent ones overlap,
+and none holds a thread while it waits, so one inter-op thread is enough. A `tf.function` runs each
+of its collectives even if the result is unused. If ranks trace different graphs, give each
+collective a `name` with `ignore_name_scope=True`, and pass `use_generic_names=True` to the tape.
+
+**In eager mode**, they match by `name`, or without one by their number. The order must be the same
+on all ranks, since each call waits.
+
+Waiting without a thread needs a TensorFlow whose C API has asynchronous kernels, built with GNU's
+C++ library, as the tested releases on PyPI are. That is checked at import. Otherwise, or with
+`HVDRUN_TENSORFLOW_BLOCKING=1`, a collective holds its thread. Ranks must then trace collectives in
+one order, and a v1 graph needs control dependencies between them, or an inter-op thread for each
+that can be ready at once. A violation stalls, and is reported by name.
+
+Errors are those of `tf.errors`:
+
+- `FailedPreconditionError`: ranks disagree, `init()` was not called, or `allgather` got a scalar.
+- `InvalidArgumentError`: bad splits, root or process set, a name that is in flight, or
+  `reducescatter` got a scalar.
+- `AbortedError`: `reducescatter` got an op other than `Sum` and `Average`.
+- `UnknownError`: a rank is lost, or the job was stopped.
+
+**On GPUs**, a collective waits for all the work that is queued in its GPU's context when TensorFlow
+starts it, because TensorFlow's C API does not reveal the stream of its own GPUs. With a driver for
+CUDA 12.5 or later the device waits, through `cuCtxRecordEvent`, and TensorFlow goes on queueing the
+backward pass. With an older one, a thread of TensorFlow's waits in `cuCtxSynchronize` for each
+bucket, and `groups=1` makes that one wait for each step. The ops that use a result start once the
+GPU has finished it, so TensorFlow's stream never waits for a collective. The results of `allgather`
+and `alltoall` come from TensorFlow's allocator once the ranks have agreed on their size, which
+takes a second wait of the same kind.
+"""
 
 from __future__ import annotations
 
@@ -103,7 +140,12 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """Returns the reduction of all members' tensors or IndexedSlices, by default their average."""
+    """Returns the reduction of all members' tensors or IndexedSlices, by default their average.
+
+    `tf.IndexedSlices` are gathered, and give what the dense tensors would: in integer and 16-bit
+    types the rows of each index are merged. They take `Sum` or `Average`, and no scale factor.
+    `compression` is `Compression.none`, `.fp16` or `.bf16`.
+    """
     op = choose_op(average, op)
     spec = _ReduceSpec(op, prescale_factor, postscale_factor, name, process_set, ignore_name_scope)
     if isinstance(tensor, tf.IndexedSlices):
@@ -280,6 +322,10 @@ def join(device: int = -1) -> Any:
 
     What a distributed tape or optimizer trains is then the same on all ranks again. `device` has no
     effect, since TensorFlow places the op.
+
+    A rank that missed steps gets the variables, the optimizer state and the moving statistics of
+    one that missed none. The join fails if it cannot find those variables: in a v1 graph if it was
+    created before the training op, and elsewhere if a rank joins before its first step.
     """
     return _replicas.after_join(_nodes.join())
 

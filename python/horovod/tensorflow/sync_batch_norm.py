@@ -15,7 +15,11 @@ __all__ = ["SyncBatchNormalization"]
 
 
 class SyncBatchNormalization(tf.keras.layers.BatchNormalization):  # type: ignore[misc]
-    """In training, normalises with the mean and variance of all ranks' batches together."""
+    """In training, normalises with the mean and variance of all ranks' batches together.
+
+    It is Keras's `BatchNormalization` otherwise. Batches may differ in size, be empty or have
+    masks.
+    """
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
         if fused is None or fused:

@@ -102,6 +102,8 @@ def broadcast_optimizer_state(
 
     It takes no step: a rank that lacks state makes it from the root's description. `model` is
     therefore not needed.
+
+    It is enough that the root has loaded a checkpoint. LBFGS is a `ValueError`.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast the state of torch.optim.LBFGS")

@@ -117,6 +117,11 @@ def join(device: int = -1) -> int:
     """Adds zeros to the others' allreduces until all ranks have joined, and returns the last.
 
     What a DistributedOptimizer trains is then the same on all ranks again.
+
+    Call it on a rank that has run out of data. A rank that missed steps gets the parameters,
+    optimizer state, schedulers, `GradScaler` and buffers of the last rank to join. `Average` still
+    divides by all ranks, and the others' collectives of other kinds fail. `device` is the GPU for
+    the zeros, and need not exist if no rank uses one.
     """
     steps = _joining.steps_so_far()
     last = _api.join(device)
@@ -128,7 +133,10 @@ def join(device: int = -1) -> int:
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Starts to sum or average a sparse COO tensor. Call the result to get it."""
+    """Starts to sum or average a sparse COO tensor. Call the result to get it.
+
+    The result equals the dense one, and may be uncoalesced.
+    """
     if not tensor.is_sparse:
         raise ValueError(f"{name or 'the tensor'} is not a sparse COO tensor; use allreduce()")
     if op not in (Average, Sum):

@@ -75,7 +75,7 @@ class _Distributed(Optimizer):
 
     @uncompiled
     def synchronize(self) -> None:
-        """Returns when every `grad` is reduced, even if an accumulation was cut short."""
+        """Reduces what is not yet reduced, as after an accumulation that was cut short."""
         self._horovod_synchronize()
         if self._horovod.gradients:
             self._horovod.gradients.reset_counts()
@@ -83,7 +83,7 @@ class _Distributed(Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Makes step() trust the gradients as they are. For use after synchronize()."""
+        """A context in which step() takes the gradients as they are. Use it after synchronize()."""
         state = self._horovod
         if state.updates:
             raise AssertionError("skip_synchronize() does not work with Adasum")
@@ -94,7 +94,7 @@ class _Distributed(Optimizer):
             state.skipping = skipping
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Changes how many backward passes accumulate locally before a reduction."""
+        """Changes how many passes make one step."""
         passes = positive_integer("backward_passes_per_step", passes)
         if self._horovod.gradients:
             self._horovod.gradients.passes_per_step = passes
@@ -102,7 +102,11 @@ class _Distributed(Optimizer):
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Takes the wrapped optimizer's step on gradients that are the same on all ranks."""
+        """Steps on gradients that are the same on all ranks.
+
+        An optimizer that may act on the closure's loss gets the reduced loss. That is LBFGS, and
+        any from outside `torch.optim`.
+        """
         state = self._horovod
         again, state.synchronized = state.synchronized, False
         if again and not state.skipping:
@@ -291,8 +295,78 @@ def DistributedOptimizer(
 ) -> Any:
     """Wraps an optimizer so that all ranks step on the same gradients, by default their average.
 
-    Gradients are reduced while backward() runs, and are final when it returns. With
-    `backward_passes_per_step` = k, the first k - 1 passes only add to the local gradients.
+    N ranks then give what one process gives on the combined batch. The result is of a derived
+    class, and shares the original's parameter groups, state and hooks. A pickled or copied one is a
+    plain optimizer with the same state: wrap it again to train with it.
+
+    - `named_parameters`: `(name, parameter)` pairs. The names match parameters across ranks, and
+      appear in errors and the timeline. Without them, parameters match by position.
+    - `compression`: applied to dense gradients.
+    - `backward_passes_per_step`: with k, the k-th pass and any after it reduce, and earlier ones
+      only add to the local gradients. The sum is not divided by k.
+    - `op`: `Average`, `Sum` or `Adasum`. With `Adasum`, `step()` runs the wrapped optimizer on
+      local gradients and combines the ranks' updates. Optimizer state then stays local,
+      `synchronize()` does nothing, and `skip_synchronize()` is an `AssertionError`.
+    - `gradient_predivide_factor`: with `Average`, divides by this before summing, and by the rest
+      of N after.
+    - `groups`: a number of buckets, or lists of parameters that travel together. `num_groups` is
+      deprecated.
+    - `sparse_as_dense`: sends sparse gradients as dense ones.
+    - `process_set`: ranks outside it step on their own gradients.
+
+    **When gradients are reduced.** They travel in buckets while `backward()` runs, and are final
+    when it returns. So these need no special code: `GradScaler`, clipping, several optimizers,
+    checkpointing, tied weights, branches that only some ranks take, unfreezing, `add_param_group`,
+    schedulers and `torch.compile`. A gradient that a rank lacks counts as zeros, and one that all
+    ranks lack stays `None`.
+
+    **Rules.**
+
+    - All members make their optimizers, add parameter groups and call `step()` in the same order.
+    - `backward()` is a collective. To differentiate on one rank only, use `torch.autograd.grad`.
+    - A rank whose passes did not reach an optimizer, or were fewer than k while another rank's were
+      not, catches up in its next `step()` or `synchronize()`. It must get there before it waits for
+      any other collective.
+    - Gradients are still local after an accumulation that was cut short, on a rank that had no
+      batch, and in the older of two optimizers that share a parameter. `step()`, `GradScaler`,
+      `clip_grad_norm_` and `clip_grad_value_` reduce them first, and the last two are wrapped for
+      that. Before other code reads them there, call `synchronize()`. If it changes them without
+      that, `step()` raises in the first two cases, unless all ranks have multiplied by or added the
+      same. The check samples eight gradients.
+    - Optimizers that run at once on several threads must be made on those threads.
+
+    **Changed gradients.** If the script has changed them after `backward()`, `step()` compares the
+    ranks' gradients, and reduces them again if they differ. On a GPU, once a change such as
+    clipping has been alike three times, the GPUs compare without the host waiting, and a difference
+    is [an error](gpu.md#launching-ahead). A change through `grad.data` leaves no trace, so the
+    first steps compare all gradients, and later ones a sample of those on the CPU.
+
+    **Equal replicas.** At step 10, and then every 200 steps, the ranks compare a checksum of their
+    parameters. A difference of up to 64 units in the last place, as different processors cause, is
+    removed. A larger one is a `HorovodMismatchError` that names the ranks and the parameter.
+    Parameters that no rank trains, or that an optimizer of another process set has, are left out.
+    `HVDRUN_CHECK_REPLICAS=0` turns the check off, for replicas that are meant to differ.
+
+    **Overlap.** The first step, and the first after a `join()`, learn the buckets and do not
+    overlap with the pass. Nor does a parameter that has a post-accumulate hook of your own, or any
+    step before PyTorch 2.1. CPU gradients on a single host wait for the end of the pass unless a
+    core is spare, because reducing them earlier would take one from the pass. From PyTorch 2.7,
+    where buckets overlap, `torch.compile` cuts a model's graph at their size, as it does for DDP.
+    Wrap the optimizer before the first compiled call. `torch._dynamo.config.optimize_ddp = False`
+    turns that off.
+
+    **Memory.** From PyTorch 2.1, unless it compresses, the optimizer manages the memory of CPU
+    gradients of at least 256 KiB:
+
+    - It lets glibc keep freed memory of twice their size plus 64 MiB, and at most 1 GiB, so that a
+      step does not fetch their pages from the kernel again. It leaves glibc alone if you have set
+      one of its `MALLOC_*_` limits.
+    - If they add up to 32 MiB, they move to shared memory, which stays allocated between steps and
+      is not in `/dev/shm`. Their storage cannot be resized. A gradient that you keep a reference to
+      is never overwritten by a later one, and a `grad` that you assigned stays where it is.
+
+    **In stall reports**, its operations have names that end in `.control`, `.used_parameters` or
+    `.bucket`. The missing rank has not reached that `backward()` or `step()`.
     """
     passes = positive_integer("backward_passes_per_step", backward_passes_per_step)
     if op not in (Average, Sum, Adasum, Min, Max, Product):

@@ -160,7 +160,9 @@ class _Normalize(torch.autograd.Function):
 class SyncBatchNorm(_BatchNorm):
     """Batch norm whose statistics cover the elements of all ranks, on the CPU or a GPU.
 
-    Batch sizes may differ. All ranks must run their SyncBatchNorm layers in one order.
+    It has the state dict of `BatchNorm2d`. Batches may differ in size or be empty. All ranks must
+    run these layers in one order. A layer makes one allreduce in each direction, and on CUDA uses
+    PyTorch's fused kernels for all that touches the activations.
     """
 
     def __init__(

@@ -40,8 +40,35 @@ def run_fn(
 ) -> F:
     """Wraps `func(state, ...)` so that it starts again, with the job's state, after each reset.
 
-    `reset` calls shutdown() and init(). `unwrap` turns the exception by which a framework reports
-    a failed collective into ours, and returns any other as it is.
+    `reset` calls shutdown() and init(). `unwrap` turns the exception by which a framework reports a
+    failed collective into ours, and returns any other as it is.
+
+    Each framework's `elastic.run` is this decorator. It also works in a static job and without a
+    launcher, where it gives up after five retries.
+
+    A script may call collectives before the decorated function, and in reset callbacks. When new
+    workers join:
+
+    - For a collective before the function, a newcomer gets the result that the job's first workers
+      got, so all hold the same value. A sum is therefore that of the first size.
+    - If a callback has a collective, the newcomers run the callbacks too, so it spans all ranks.
+      They first get the last commit's values and models. Optimizers may follow only in the sync.
+    - With collectives in both places, as in scripts for Horovod, the newcomers' calls meet the
+      callbacks' for as long as they agree in order, name and shapes. Their inputs are those of a
+      script that has just started. Name the calls that are not meant to meet.
+
+    Each worker keeps those first results in host memory: up to 50,000 of them, and
+    `HVDRUN_REPLAY_LIMIT_MB` MiB, by default 1,024. The decorator does what `broadcast_parameters`
+    would, so a script can save that copy by dropping the call.
+
+    The job fails, and names the operation, if:
+
+    - a newcomer's call meets none in a callback, and its result was not kept. Only those of
+      allreduce, broadcast and barrier are, since the others depend on who the ranks are;
+    - a collective in either place uses a process set during a reset. Sets may be added and removed
+      there;
+    - either place has a `send` or a `recv` while a newcomer joins;
+    - a callback with a collective is not registered on the newcomers when they call the function.
     """
 
     @functools.wraps(func)

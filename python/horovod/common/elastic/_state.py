@@ -1,4 +1,20 @@
-"""What an elastic job keeps through a reset."""
+"""What an elastic job keeps through a reset.
+
+In a reset each survivor runs `restore()` (after a failure only), `shutdown()`, `init()`, `reset()`
+and the reset callbacks. Then all ranks run `sync()`, save the result, and call the decorated
+function again. If workers have only left in good order, all states are still equal, and nothing is
+sent.
+
+Rank 0 sends the state, and is the most senior worker with the newest commit. If only departing
+workers have the state, one stays for another generation to hand it over. A host that is cut off
+hands nothing over: what it alone has saved is a `commit()` that returned on no rank.
+
+Plain values, such as a counter, a running sum or a random key, are rank 0's after a reset. The
+exception is a value that a survivor has changed inside the decorated function, and not in a reset
+callback. That stays the survivor's own, unless it has missed rank 0's last commit. What a lost
+worker alone had is lost, so allreduce a sum before the commit if it must be exact. A process set's
+parameters come from a member, and Adasum's moments stay with each rank.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +55,11 @@ class State:
         self._notices: list[int] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
-        """Adds functions to call after each reset, once rank and size have their new values."""
+        """Adds functions to call after each reset, once rank and size have their new values.
+
+        They take no arguments. They run on the survivors only, and the new workers then get their
+        state, unless they [call collectives](#run_fn).
+        """
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
@@ -54,7 +74,16 @@ class State:
         self._notices.append(int(update_res))
 
     def commit(self) -> None:
-        """Saves the state, and then lets hosts come and go. All ranks call this."""
+        """Saves the state, and then lets hosts come and go. All ranks call this.
+
+        It adds one small allreduce to the copy. Within an accumulation it reduces the gradients so
+        far, and keeps them with the optimizer, so no rank's samples are lost.
+
+        On CPUs, a commit that has returned on one rank is held by all. A GPU operation can fail
+        after its wait has returned, so on GPUs a commit waits for the device, has all ranks confirm
+        the step, and only then copies. A `TorchState`'s copy stays on the GPU, and while it is made
+        there are two.
+        """
         self._combine_ranks()
         if _commits.wait_for_gpus():
             changes = self._agree_on_changes()
@@ -66,12 +95,19 @@ class State:
             self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Raises HostsUpdatedInterrupt on all ranks if hosts are waiting to come or go."""
+        """Raises HostsUpdatedInterrupt on all ranks if hosts are waiting to come or go.
+
+        It is `commit()` without the copy, for use between costly commits.
+        """
         self._combine_ranks()
         _interrupt_for(self._agree_on_changes())
 
     def save(self) -> None:
-        """Keeps a copy of the state in memory."""
+        """Keeps a copy of the state in memory.
+
+        If it raises, the previous commit stays whole. For that, and for snapshots, a subclass must
+        assign new copies to attributes, and change no old copy.
+        """
         raise NotImplementedError
 
     def restore(self) -> None:
@@ -149,7 +185,8 @@ def _interrupt_for(changes: int) -> None:
 class ObjectState(State):
     """Makes an attribute of each keyword. The values must be able to be copied and pickled.
 
-    Models and the like, at any depth in them, are restored in place: see _in_place.py.
+    Models and the like, at any depth in them, are restored in place. With `run_fn` and
+    `horovod.numpy` it needs no framework.
     """
 
     def __init__(
@@ -185,7 +222,7 @@ class ObjectState(State):
         self._assign(self._copies(self._saved_state))
 
     def sync(self) -> None:
-        """Assigns rank 0's saved values or, in a recovery, its current ones: see _per_rank.py."""
+        """Assigns rank 0's saved values or, in a recovery, its current ones."""
         if self._in_recovery:
             own, values = self._own_names(), self._current()
             values = self._sync(values, self._find_nested(values))

@@ -12,7 +12,11 @@ _LINE = re.compile(r"(?:\[(?P<ipv6>[^\]\s]+)\]|(?P<name>[^\s:]+))(?::(?P<slots>[
 
 
 class HostDiscovery:
-    """A subclass is asked once a second, on a thread of its own."""
+    """A subclass is asked once a second, on a thread of its own.
+
+    A host is a Ray node's address, host name or id, and any other is left out. If the method raises
+    while a job runs, the last answer stands.
+    """
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         """Every host that the job may use now, with the most workers that it may have."""

@@ -23,6 +23,42 @@ from horovod.spark.common.store import Store
 
 
 class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
+    """What `TorchEstimator` and `KerasEstimator` share.
+
+    Each parameter is a keyword argument, and has a getter and a setter such as `getBatchSize` and
+    `setBatchSize`. `model`, `feature_cols`, `label_cols` and `store` are required. If a worker
+    fails, `fit` raises a `RuntimeError` that holds its traceback.
+
+    **Data.** `fit` writes the columns that it needs to the store as Parquet. They may be numbers,
+    booleans, arrays and Spark ML vectors. A null, or rows of different shapes, is a `ValueError`.
+    Another `fit` on the same DataFrame object reuses the files. A different one replaces them,
+    unless a fit of the same application is still reading them. Applications that run at the same
+    time need different stores: a fit whose files another has replaced raises a `RuntimeError`.
+
+    **Shares.** Workers divide the rows, not the files, so their shares differ by one row at most.
+    Each takes the same number of steps, and starts its share again when it runs out. A worker reads
+    ahead on threads. It shuffles the order of its row groups in each pass, and the rows within
+    windows of 32 MiB, so its memory does not depend on the size of the data or of a row group.
+    Shares are consecutive rows, unless `shuffle` is on and a sample shows that the files are sorted
+    by label. Then each worker first reads all the files once, and copies a random share to its
+    `TMPDIR`.
+
+    **GPUs.** A worker takes its task's first GPU. It takes the one of its local rank if Spark
+    assigned none, or if `HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX=1`. Either number counts within
+    `CUDA_VISIBLE_DEVICES`, and one beyond it is an error.
+
+    **Checkpoints.** Rank 0 replaces the checkpoint after each epoch, and a failure while it writes
+    leaves the previous one. A `fit` with the same `run_id` starts from the checkpoint's weights,
+    optimizer state, learning rate and place in the data. The number of workers may differ. After an
+    interrupted fit it trains the rest of `epochs`, and returns the whole history. After a finished
+    one it trains `epochs` more. The state of Keras callbacks, such as the patience of
+    `EarlyStopping`, starts afresh.
+
+    **Saving.** Estimators and models have Spark's `save` and `load`, alone or in a pipeline. The
+    store and the back end are not saved, so set them again. The saved metadata has
+    `hvdrunFormatVersion`. A checkpoint or a saved stage of an unknown version is a `ValueError`.
+    """
+
     _run_prefix: ClassVar[str]
     # The parameters that reach the workers only through _starting_point().
     _framework_options: ClassVar[tuple[str, ...]]
@@ -55,7 +91,11 @@ class HorovodEstimator(EstimatorOptions, Estimator, Persistent):
         return {}
 
     def fit_on_parquet(self, params: Any = None, dataset_idx: int | None = None) -> Any:
-        """Trains on the Parquet files that are already at the store's data paths."""
+        """Trains on the Parquet files that are already at the store's data paths.
+
+        Those are `store.get_train_data_path()`, and `get_val_data_path()` if `validation` is set.
+        `dataset_idx=0` selects what `fit` last wrote.
+        """
         if isinstance(params, (list, tuple)):
             return [self.fit_on_parquet(each, dataset_idx) for each in params]
         estimator = self.copy(params) if params else self

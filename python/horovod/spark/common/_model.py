@@ -39,6 +39,17 @@ _SQL_TYPES = {
 
 
 class HorovodModel(ModelOptions, Model, Persistent):
+    """What `fit` returns: a Spark ML transformer.
+
+    `transform` runs the model on the executors' CPUs, in batches of the model's `batch_size`, which
+    starts as the estimator's. It adds `<label>__output` for each label, and `setOutputCols` changes
+    the names. It does not apply `transformation_fn`.
+
+    For a label that is a number or a boolean, the output has the same type, rounded if need be. For
+    an array it is a flat array of the same element type. It is a dense vector for a vector, and for
+    a label that is smaller or larger than the model's output, as a class is.
+    """
+
     # Unpacks _prediction_values(). It runs on executors, and on the driver for the outputs' sizes.
     _predictor: Callable[[bytes], Predictor]
 

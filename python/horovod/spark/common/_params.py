@@ -158,7 +158,9 @@ positive = at_least(1)
 
 class EstimatorOptions(Options):
     model = Option("the model to train, which fit() leaves unchanged")
-    optimizer = Option("the optimizer, whose rate is multiplied by the number of workers")
+    optimizer = Option(
+        "the optimizer, whose rate is multiplied by the number of workers until the fit ends"
+    )
     loss = Option("the loss, or one for each label")
     loss_weights = Option("the weight of each label's loss")
     metrics = Option("what to measure beside the loss", [])
@@ -167,7 +169,10 @@ class EstimatorOptions(Options):
 
     store = Option("where data, checkpoints and logs go", check=_store)
     backend = Option("what starts the workers")
-    num_proc = Option("the number of workers, if there is no backend", check=positive)
+    num_proc = Option(
+        "the number of workers without a backend; Spark's default parallelism by default",
+        check=positive,
+    )
     run_id = Option("the run's folder; a checkpoint there is resumed", check=lambda _, v: str(v))
     use_gpu = Option("whether to train on GPUs, if there are any", True)
     mp_start_method = Option(
@@ -177,22 +182,40 @@ class EstimatorOptions(Options):
 
     feature_cols = Option("the model's inputs", check=column_names)
     label_cols = Option("the targets of the model's outputs", check=column_names)
-    label_shapes = Option("the shape of each label", check=shapes)
+    label_shapes = Option("the shape of each label; that of its output by default", check=shapes)
     sample_weight_col = Option("the column that weighs each row's loss")
-    validation = Option("a fraction of the rows, or a column that marks them", check=_validation)
+    validation = Option(
+        "a fraction of the rows, or a column that is true or positive for them", check=_validation
+    )
 
     epochs = Option("how many epochs to train", 1, at_least(0))
     batch_size = Option("rows in a step, on each worker", 32, positive)
     val_batch_size = Option("rows in a step of validation; batch_size by default", check=positive)
-    train_steps_per_epoch = Option("steps in an epoch; one pass by default", check=positive)
+    train_steps_per_epoch = Option(
+        "steps in an epoch; one pass by default, which Keras rounds up and PyTorch down",
+        check=positive,
+    )
     validation_steps_per_epoch = Option("steps of validation; one pass by default", check=positive)
     shuffle = Option("whether to shuffle the training rows", True)
-    random_seed = Option("seeds the split, the shuffling and the framework", check=at_least(0))
+    random_seed = Option(
+        "seeds the shuffling, the framework and the split, which is fixed even without it",
+        check=at_least(0),
+    )
 
-    partitions_per_process = Option("Parquet files for each worker", 10, positive)
-    compress_sparse_cols = Option("whether sparse vectors are stored sparse", False)
-    inmemory_cache_all = Option("whether workers keep their rows", False, stem="InMemoryCacheAll")
-    transformation_fn = Option("maps a pandas DataFrame of rows as read", check=function)
+    partitions_per_process = Option(
+        "Parquet files for each worker, if the rows are shuffled", 10, positive
+    )
+    compress_sparse_cols = Option(
+        "whether sparse vectors stay sparse until they are in a batch", False
+    )
+    inmemory_cache_all = Option(
+        "whether workers keep their rows in memory after the first pass",
+        False,
+        stem="InMemoryCacheAll",
+    )
+    transformation_fn = Option(
+        "maps a pandas DataFrame of rows as read; it may decode, pad or drop rows", check=function
+    )
     data_module = Option("a DataModule class that replaces the reader", check=_data_module)
     continuous_cols = Option("passed to the data module")
     categorical_cols = Option("passed to the data module")
@@ -202,8 +225,12 @@ class EstimatorOptions(Options):
     val_reader_num_workers = Option("has no effect", 2, at_least(0), "ValReaderNumWorker")
     reader_pool_type = Option("has no effect", "thread", one_of("thread", "process", "dummy"))
     shuffle_buffer_size = Option("has no effect", None, _deprecated_buffer, "ShufflingBufferSize")
-    transformation_edit_fields = Option("is not supported", check=_unsupported_fields)
-    transformation_removed_fields = Option("is not supported", check=_unsupported_fields)
+    transformation_edit_fields = Option(
+        "is not supported; use transformation_fn", check=_unsupported_fields
+    )
+    transformation_removed_fields = Option(
+        "is not supported; use transformation_fn", check=_unsupported_fields
+    )
 
 
 class ModelOptions(Options):

@@ -13,6 +13,8 @@ __all__ = ["Backend", "SparkBackend"]
 
 
 class Backend(abc.ABC):
+    """Starts an estimator's workers. A subclass can start them elsewhere, as by `horovod.run`."""
+
     @abc.abstractmethod
     def run(
         self,
@@ -29,7 +31,10 @@ class Backend(abc.ABC):
 
 
 class SparkBackend(Backend):
-    """Runs each worker in a Spark task. `kwargs` go to `horovod.spark.run`."""
+    """Runs each worker in a Spark task. `kwargs` go to `horovod.spark.run`.
+
+    The workers get `env`, or else the driver's environment, without `CUDA_VISIBLE_DEVICES`.
+    """
 
     def __init__(
         self, num_proc: int | None = None, env: Mapping[str, str] | None = None, **kwargs: Any

@@ -17,7 +17,11 @@ _Self = TypeVar("_Self", bound="DataModule")
 
 
 class DataModule(abc.ABC):
-    """Each worker makes one, and trains inside it as a context."""
+    """Each worker makes one, and trains inside it as a context.
+
+    `train_data()` and `val_data()` give dicts by column, or for Keras also the tuples that `fit`
+    takes. The estimator's `continuous_cols` and `categorical_cols` are in `self.kwargs`.
+    """
 
     def __init__(
         self,

@@ -47,6 +47,17 @@ class Store(abc.ABC):
     """A layout of folders on a file system that the driver and all executors can reach.
 
     A subclass supplies the file system, and the translation between its paths and URLs.
+
+    All access is through fsspec, so Spark needs no connector for the URL, and `storage_options`
+    hold the credentials. A store holds:
+
+    - `intermediate_train_data.<n>` and `intermediate_val_data.<n>`, the Parquet files. `train_path`
+      and `val_path` move them.
+    - `runs/<run_id>/checkpoint`, the latest checkpoint. `runs_path` and `checkpoint_filename` move
+      it.
+    - `runs/<run_id>/logs`, TensorBoard's logs if that is installed.
+
+    With `save_runs=False` there are no checkpoints or logs.
     """
 
     def __init__(
@@ -225,7 +236,10 @@ class _Sync:
 
 
 class FilesystemStore(Store):
-    """A store at any URL that fsspec can write to, or at a plain path."""
+    """A store at any URL that fsspec can write to, or at a plain path.
+
+    The URL's package must be installed, such as `s3fs` for `s3://`.
+    """
 
     def _open(self, url: str) -> None:
         self._fs, root = fsspec.core.url_to_fs(url, **self.storage_options)

@@ -31,7 +31,22 @@ class KerasModel(HorovodModel):
 
 
 class KerasEstimator(HorovodEstimator):
-    """Trains a Keras model on a DataFrame. explainParams() lists the keyword arguments."""
+    """Trains a Keras model on a DataFrame.
+
+    Features are reshaped to the model's inputs. Inputs and outputs are matched with the columns in
+    order, or by name if they are dicts. The model must be one that Keras can save. A compiled model
+    supplies whichever of `optimizer`, `loss`, `loss_weights` and `metrics` you leave out. It has
+    the parameters of `HorovodEstimator`, and those in the table.
+
+    - `callbacks` run on every worker, and see the metrics of all workers' rows. If one stops
+      training at the end of an epoch, all workers stop.
+    - The result has the weights that `checkpoint_callback` saved last, as by
+      `hvd.callbacks.BestModelCheckpoint()`. The estimator sets its path.
+    - Your own layers, losses, optimizers and schedules are found without `custom_objects`.
+
+    The model's `getHistory()` is Keras's dict of lists. The checkpoint is a `.keras` archive, whose
+    extra member `hvdrun.json` has `progress` and `format_version`.
+    """
 
     custom_objects = Option("the classes and functions that loading the model needs", {})
     checkpoint_callback = Option("a ModelCheckpoint that chooses the weights to return")

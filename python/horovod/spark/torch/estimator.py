@@ -39,13 +39,35 @@ class TorchModel(HorovodModel):
 
 
 class TorchEstimator(HorovodEstimator):
-    """Trains a `torch.nn.Module` on a DataFrame. explainParams() lists the keyword arguments."""
+    """Trains a `torch.nn.Module` on a DataFrame.
+
+    Features are cast to float, reshaped to `input_shapes` and passed in order. The model returns a
+    tensor for each label. Integer labels become int64. It has the parameters of `HorovodEstimator`,
+    and those in the table.
+
+    - With sample weights, `loss` must take `reduction="none"`, or have a `reduction` attribute.
+      `loss_weights` are 1 / labels each by default.
+    - `metrics` are lists of `f(output, label)`. A list has one function for all labels, or one for
+      each.
+    - `train_minibatch_fn(model, optimizer, transform_outputs, loss_fn, inputs, labels,
+      sample_weights, backward_passes_per_step, batch_idx)` takes the step, and returns `(outputs,
+      loss)`.
+
+    The model's `getHistory()` has an entry for each epoch, whose figures are means over all
+    workers' rows: `{"epoch": 0, "train": {"loss": 0.9, "all_metrics": [{"group_0_digit": 0.8}]},
+    "validation": {...}}`.
+
+    The checkpoint is a file for `torch.load`, with the keys `model`, `optimizer`,
+    `optimizer_class`, `progress` and `format_version`.
+    """
 
     loss = Option("f(output, label), or one for each label", check=_functions)
     loss_constructors = Option("functions that make the losses on the workers", check=_functions)
     input_shapes = Option("the shape of each input", check=_params.shapes)
     train_minibatch_fn = Option("replaces the training step", check=_params.function)
-    backward_passes_per_step = Option("batches whose gradients make one step", 1, _params.positive)
+    backward_passes_per_step = Option(
+        "batches whose gradients are averaged for one step", 1, _params.positive
+    )
 
     _packer = _codec
     _run_prefix = "pytorch"

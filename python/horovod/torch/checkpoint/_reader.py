@@ -38,6 +38,10 @@ class SnapshotReader(StorageReader):
     """Loads the newest whole snapshot of the series in `path`, at any world size.
 
     A `checkpoint_id`, or a `path` that is itself one checkpoint, loads exactly that one.
+
+    A directory that `FileSystemWriter` has written is loaded until it has a snapshot. If a file is
+    damaged or missing, a warning names it and all ranks load the previous snapshot. If every
+    snapshot is damaged, an error names the files, and the job does not start afresh.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -49,7 +53,10 @@ class SnapshotReader(StorageReader):
         self._plain: FileSystemReader | None = None  # For a checkpoint that is not ours.
 
     def exists(self) -> bool:
-        """Whether there is anything to load. Raises OSError if all that there is, is damaged."""
+        """Whether there is anything to load, in memory or on disk. It is not collective.
+
+        Raises OSError if all that there is, is damaged.
+        """
         found = self._find(self.path)
         if found.damage and not found.snapshots:
             raise series.unusable(self.path, found.damage)

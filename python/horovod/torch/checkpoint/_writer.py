@@ -25,10 +25,18 @@ def _cached(rank: int) -> SavePlan:
 
 
 class SnapshotWriter(StorageWriter):
-    """Adds a snapshot to the series in `path` at each save.
+    """Adds a snapshot to the series in `path` at each save. All hosts must share that directory.
 
-    Under hvdrun the save returns once the state is in the agents' memory. With a `checkpoint_id`,
-    or without an agent, it returns once the state is on disk.
+    - Under hvdrun the save returns once the state is in the agents' memory.
+    - Without an agent, as under torchrun or plain `python`, each save goes straight to disk.
+    - `checkpoint_id=PATH` in `dcp.save` writes that one checkpoint to `PATH` before it returns, as
+      `FileSystemWriter` does, and never removes it. It also becomes the newest of the series.
+    - With a new directory at each save, each gets its snapshot, under `latest`. A save then waits
+      until the last but one is on disk.
+
+    `async_save` and cached plans work. `use_collectives=False` is an error, since no rank would
+    know when the snapshot is whole. The oldest PyTorch tried is 2.4. Before 2.5 each tensor goes
+    through `torch.save`, which is slower.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -38,7 +46,10 @@ class SnapshotWriter(StorageWriter):
         self._save: series.Save | None = None
 
     def flush(self) -> None:
-        """Returns when the newest snapshot is on disk, or raises OSError. One rank may call it."""
+        """Returns when the newest snapshot is on disk, or raises OSError. One rank may call it.
+
+        Call it before the script itself reads the directory.
+        """
         series.flush(self.path)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:

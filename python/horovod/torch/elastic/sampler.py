@@ -18,6 +18,11 @@ class ElasticSampler(Sampler[int]):
 
     The order of an epoch does not depend on the size of the job, and every step uses the next run
     of it. So one number, `processed_num`, says which samples are done.
+
+    Over committed steps each sample counts once an epoch, except that the last step repeats fewer
+    samples than there are ranks, to give each as many. If the global batch is fixed and every size
+    divides it, each step sees the same samples as in an undisturbed run, and the result is the same
+    within rounding. Random numbers, as of dropout, are not part of the state.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -33,7 +38,10 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts an epoch. Straight after a reset, naming the interrupted one continues it."""
+        """Starts an epoch. Straight after a reset, naming the interrupted one continues it.
+
+        So the call may stand at the top of the loop, or at its end.
+        """
         self._follow_job()
         if not (self._resuming and epoch == self.epoch):
             self.epoch, self.processed_num = epoch, 0
@@ -41,7 +49,11 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Notes that each rank has used its next `batch_size` samples."""
+        """Notes that each rank has used its next `batch_size` samples.
+
+        Call it after each batch. `batch_size` is one rank's, and the same on all. Recording more
+        than the rank's samples is a `ValueError`.
+        """
         self._follow_job()
         self._resuming = False
         if self._recorded >= self.num_samples:
@@ -54,6 +66,7 @@ class ElasticSampler(Sampler[int]):
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
+        """For checkpoints. The keys are `epoch` and `processed_num`."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:

@@ -72,7 +72,12 @@ class TorchState(ObjectState):
     """Holds a model, an optimizer and any other values, each as the attribute of its keyword.
 
     Models, optimizers, samplers, parameters and anything else with state_dict() and
-    load_state_dict() are restored in place, also inside containers. All else is replaced by copies.
+    load_state_dict(), such as schedulers and a `GradScaler`, are restored in place, also at any
+    depth in lists, dicts and other objects. All else must be picklable and is replaced by copies,
+    so read it through the state. Its methods are those of [`State`](horovod.md#state).
+
+    For a type of your own, derive from `StateHandler` in `horovod.torch.elastic.state`, and add the
+    pair of type and handler to the registry.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:

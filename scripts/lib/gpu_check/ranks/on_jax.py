@@ -36,7 +36,7 @@ def _collectives(context: Context) -> None:
         }
 
     own = jnp.asarray(given)
-    # Eagerly, docs/guides/jax.md has these two go through the host.
+    # Eagerly, these two go through the host.
     compiled = jax.jit(
         lambda x: {**calls(x), "allgather": hvd.allgather(x), "alltoall": hvd.alltoall(x)}
     )
