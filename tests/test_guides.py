@@ -18,6 +18,7 @@ A comment `<!-- test: NOTE -->` on the line before a block changes how it runs:
 import contextlib
 import re
 import shutil
+import sys
 
 import pytest
 from support import ROOT, wait_until
@@ -34,6 +35,8 @@ VARIABLES = {
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMPI_MCA_rmaps_base_oversubscribe": 1,
+    # torchrun is installed beside another Python, which lacks this checkout.
+    "PYTHON_EXEC": sys.executable,
 }
 TRAIN = """
 import os, time

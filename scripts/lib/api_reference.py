@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python/horovod"
 NOTICE = "<!-- scripts/generate writes this page from {}. -->\n"
-SHARED = "It also has [the names that all modules share](horovod.md)."
+SHARED = "The module also has [the names that all modules share](horovod.md)."
 
 #: For each module, an opening and its sections. A section lists sources, each of which is a file
 #: and optionally the names to take from it, or with `-` to leave out. `Class.*` takes a class's
