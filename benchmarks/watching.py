@@ -27,6 +27,7 @@ def cpu_seconds(process: int, thread: int | str = "*") -> float:
 
 
 def train(way: str) -> None:
+    model: torch.nn.Module
     model, optimizer = make(512, 4)
     if way == "DDP":
         torch.distributed.init_process_group("gloo")

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <sys/ioctl.h>
 
-#include <algorithm>
+#include <regex>
 #include <thread>
 
 #include "common/error.h"
@@ -27,11 +27,14 @@ std::vector<std::string> last_output(const std::string& folder) {
   if (segments.empty()) return {};
   const Fd file(::open(output_path(folder, segments.back()).c_str(), O_RDONLY | O_CLOEXEC));
   const bool is_cut = ::lseek(file.get(), -kTailBytes, SEEK_END) > 0;
-  std::string text = file ? read_some(file.get()).value_or("") : "";
-  std::ranges::replace(text, '\r', '\n');
-  std::vector<std::string> lines = split(text, '\n');
+  // Progress bars move the cursor, and only the last state of each is worth a line.
+  static const std::regex escape("\033\\[[0-9;?]{0,16}[A-Za-z]");
+  const std::string text = file ? read_some(file.get()).value_or("") : "";
+  std::vector<std::string> lines = split(std::regex_replace(text, escape, ""), '\n');
   if (is_cut && !lines.empty()) lines.erase(lines.begin());
-  std::erase(lines, "");
+  for (std::string& line : lines) line = trim(line).substr(trim(line).rfind('\r') + 1);
+  std::erase_if(lines,
+                [](const std::string& line) { return line.empty() || line.ends_with(">:"); });
   return lines;
 }
 

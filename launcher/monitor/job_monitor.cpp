@@ -246,15 +246,16 @@ void JobMonitor::look_for_stragglers(const Samples& samples, double now) {
   if (detector_.wants_profiles()) generation_.collector->start_profiling();
   stragglers_ = detector_.find(stragglers_.has_value());
   if (!stragglers_) return account_.close("straggler", now);
-  Incident* incident = account_.find_open("straggler");
-  if (incident != nullptr) {
+  Incident* const incident = account_.find_open("straggler");
+  if (incident != nullptr && std::ranges::binary_search(named_, stragglers_->slowest)) {
     incident->cost += stragglers_->excess * seconds;
-  } else {
-    const double window = seconds * StragglerDetector::kSlices;
-    account_.open("straggler", now - window).cost = stragglers_->excess * window;
+    return;
   }
-  if (incident == nullptr || !std::ranges::binary_search(named_, stragglers_->slowest))
-    name_stragglers(*stragglers_);
+  // The time before has been counted already if another rank was named then.
+  const double span = incident != nullptr ? seconds : seconds * StragglerDetector::kSlices;
+  account_.close("straggler", now - span);
+  account_.open("straggler", now - span).cost = stragglers_->excess * span;
+  name_stragglers(*stragglers_);
 }
 
 void JobMonitor::name_stragglers(const Stragglers& found) {

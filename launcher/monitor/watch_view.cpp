@@ -217,10 +217,11 @@ std::vector<std::string> watch_screen(const WatchedJob& job, size_t width, size_
     add(wrapped({one_line(record.events.back().text)}, width));
   add(charts(job, width));
   add(wrapped(lines_of(incident_table(record, std::max<size_t>(3, height / 8))), width));
-  Lines stall = lines_of(job.live ? job.live->stall : "");
+  Lines stall =
+      lines_of(job.live ? job.live->stall.substr(0, job.live->stall.find("\nPython stacks")) : "");
   stall.resize(std::min({stall.size(), kMaxStallLines, room(4)}));
   add(stall);
-  add(rank_table(job, room(height > 30 ? 6 : 0)));
+  add(rank_table(job, room(height > 40 ? 6 : 0)));
   const auto shown = static_cast<std::ptrdiff_t>(std::min(job.last_output.size(), room(0)));
   add({job.last_output.end() - shown, job.last_output.end()});
   screen.resize(std::min(screen.size(), height));

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -24,6 +25,8 @@ _VAGUE = ("backward", "wait", "operator")
 # A longer gap between two looks means that the process was suspended, which is not waiting.
 _MAX_GAP = 2.0
 
+_stat_files: dict[int, int] = {}  # By thread.
+
 
 class CallWatcher:
     """Watches the thread that makes it, which is the one that calls init_process_group."""
@@ -39,14 +42,14 @@ class CallWatcher:
         self._position: Any = None
         #: Whether the thread cannot go on until the first of the last pending() calls ends.
         self.is_blocked = False
-        self._backends = str(c10d.get_backend()).replace("undefined", "gloo")
-        self._recorders, self.lacking = recorders.find(self._backends, since)
+        backends = str(c10d.get_backend()).replace("undefined", "gloo")
+        self._recorders, self.lacking = recorders.find(backends, since)
 
     def pending(self) -> list[Call]:
         """What has not moved since the last look, oldest first. Call it about once a second."""
         before, self._looked = self._looked, time.monotonic()
         gap = min(self._looked - before, _MAX_GAP)
-        frame = self._frame()
+        frame = _outside_our_backend(sys._current_frames().get(self._ident))
         name = _call_name(frame)
         # PyTorch's older barrier for new groups polls, and every other wait uses no CPU at all.
         polls = frame is not None and frame.f_code.co_name == "_store_based_barrier"
@@ -102,24 +105,20 @@ class CallWatcher:
                 return int(self._c10d.group.WORLD._get_sequence_number_for_group())
         return total
 
-    def waits_now(self) -> str | None:
-        """The name of the call that the rank waits in at this moment."""
-        frame = self._frame()
+    def waits_now(self, innermost: FrameType | None) -> str | None:
+        """The name of the call that the rank waits in, if this is its frame at the moment."""
+        frame = _outside_our_backend(innermost)
         name = _call_name(frame)
         if name is not None and frame is not None:
             computes_too = name != "wait" and not frame.f_code.co_filename.endswith(_C10D)
             return None if computes_too and not self._is_asleep() else name
         for recorder in self._recorders:
+            if recorder.backend != "nccl":
+                continue
             with self._unless_broken(recorder):
-                counts = recorder.counts().values() if recorder.backend == "nccl" else ()
-                if any(began != ended for began, ended in counts):
+                if any(began != ended for began, ended in recorder.counts().values()):
                     return "nccl"
         return None
-
-    def _frame(self) -> FrameType | None:
-        """The innermost one outside our back end, so that a call looks as it does with Gloo."""
-        frames = frames_from(sys._current_frames().get(self._ident))
-        return next((each for each in frames if _OUR_BACKEND not in each.f_code.co_filename), None)
 
     def _waits_in_our_backend(self) -> bool:
         frame = sys._current_frames().get(self._ident)
@@ -137,17 +136,17 @@ class CallWatcher:
         A thread that waits for a GPU spins, and may be on any line of the script.
         """
         before = self._position
-        self._position = frame and (id(frame), frame.f_lasti, self._task_file("io"))
+        self._position = frame and (id(frame), frame.f_lasti, self._disk_use())
         return frame is not None and before == self._position and self._state() != b"D"
 
     def _is_asleep(self) -> bool:
         return self._state() == b"S"
 
     def _state(self) -> bytes:
-        return self._task_file("stat").rpartition(b")")[2][1:2]
+        return _stat_of(self._thread).rpartition(b")")[2][1:2]
 
-    def _task_file(self, name: str) -> bytes:
-        path = f"/proc/self/task/{self._thread}/{name}"
+    def _disk_use(self) -> bytes:
+        path = f"/proc/self/task/{self._thread}/io"
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read()
         return b""
@@ -179,6 +178,28 @@ class CallWatcher:
         peers = (arguments.get(key) for key in ("src", "dst"))
         call["peers"] = [int(peer) for peer in peers if peer is not None]
         return call
+
+
+def _stat_of(thread: int) -> bytes:
+    """The file stays open, because opening it would be a third of what a sample costs."""
+    try:
+        stat = os.pread(_stat_files[thread], 64, 0)
+        # The script may have closed the descriptor, and may have a file of its own there now.
+        if stat.startswith(b"%d (" % thread):
+            return stat
+    except (KeyError, OSError):
+        pass
+    with contextlib.suppress(OSError):
+        _stat_files[thread] = os.open(f"/proc/self/task/{thread}/stat", os.O_RDONLY)
+        return os.pread(_stat_files[thread], 64, 0)
+    return b""
+
+
+def _outside_our_backend(frame: FrameType | None) -> FrameType | None:
+    """The innermost such frame, so that a call looks as it does with Gloo."""
+    while frame is not None and _OUR_BACKEND in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame
 
 
 def _is_saving(frame: FrameType | None) -> bool:

@@ -207,11 +207,11 @@ class _Monitor:
             self._state["phase"] = "shut_down"
 
     def _sample(self, interval: float) -> None:
-        name = self._watcher.waits_now() if self._watcher else None
+        frame = sys._current_frames().get(self._trainer)
+        name = self._watcher.waits_now(frame) if self._watcher else None
         if name is not None:
             progress.add_blocked(interval)
             self._state["last_wait"] = name
-        frame = sys._current_frames().get(self._trainer)
         waits = name is not None or (frame and "/horovod/common/" in frame.f_code.co_filename)
         self._profile.add(None if waits else frame)
 

@@ -8,8 +8,6 @@ import os
 from types import CodeType, FrameType
 from typing import Any, Optional, Tuple
 
-from _hvdrun.stacks import frames_from
-
 #: proto/python_state.h has this number too.
 SAMPLES_PER_SECOND = 20
 SECONDS = 60.0
@@ -36,7 +34,10 @@ class Profile:
         """No frame stands for a moment in which the rank waits for others."""
         if frame is None:
             return self._samples.append(None)
-        users = next((f for f in frames_from(frame) if _is_users(f.f_code.co_filename)), frame)
+        users: FrameType | None = frame
+        while users is not None and not _is_users(users.f_code.co_filename):
+            users = users.f_back
+        users = users or frame  # The script may be an installed package.
         return self._samples.append((users.f_code, users.f_lineno, frame.f_code))
 
     def lines(self) -> list[dict[str, Any]]:

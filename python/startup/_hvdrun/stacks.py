@@ -34,11 +34,13 @@ def _loops(frame: FrameType) -> list[list[int]]:
     return loops
 
 
-@functools.lru_cache(maxsize=256)
 def calls_wait(code: CodeType, offset: int) -> bool:
     """Whether the instruction is on a line that calls a method `wait`, which a Work has in C++."""
-    if "wait" not in code.co_names:
-        return False
+    return "wait" in code.co_names and _line_calls_wait(code, offset)  # Hashing code is slow.
+
+
+@functools.lru_cache(maxsize=256)
+def _line_calls_wait(code: CodeType, offset: int) -> bool:
     line_start = max(start for start, _ in dis.findlinestarts(code) if start <= offset)
     before = [each for each in dis.get_instructions(code) if line_start <= each.offset < offset]
     names = [each.argval for each in before if each.opname != "LOAD_CONST"]

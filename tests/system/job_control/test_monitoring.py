@@ -158,10 +158,10 @@ def test_a_compiled_optimizer_is_compiled_once():
 def test_a_watch_follows_any_command_to_its_end_and_shows_gpu_use(tmp_path):
     library = Path(os.environ["HVDRUN_BUILD_DIR"], "tests/gpu/nvml")
     env = {"LD_LIBRARY_PATH": library, "STANDIN_NVML_PID_FILE": tmp_path / "pid"}
-    script = r"echo $$ > pid; printf 'a\033[2Jb\n'; exec sleep 600"
+    script = r"echo $$ > pid; printf 'a\033[2Jb\ac\n'; exec sleep 600"
     job = detach("-np=1", "--straggler-time=3", "sh", "-c", script, cwd=tmp_path, env=env)
     with start_hvdrun("status", "--watch") as text, start_hvdrun("status", "-w", "--json") as lines:
-        assert "[0]<stdout>:a [2Jb" in text.wait_for("GPU memory 3G").stdout
+        assert "[0]<stdout>:ab c" in text.wait_for("GPU memory 3G").stdout
         lines.wait_for('"gpu":0.75')
         hvdrun("stop", job).check()
         assert f"Job {job}: stopped" in text.finish().check().stdout
