@@ -112,8 +112,8 @@ std::string agent_script(const JobSpec::Connect& connect, const std::string& arg
              "; done; echo ", kMissing, " >&2; exit 127");
 }
 
-HostError diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
-                   const std::string& errors) {
+HostError diagnose(const JobSpec::Connect& connect, const FailedStart& start) {
+  const auto& [program, status, errors, is_ssh] = start;
   if (contains(errors, kMissing)) {
     return {connect.remote_hvdrun.empty() ? cat("hvdrun is not installed there, neither as ",
                                                 own_executable(), " nor on PATH")
@@ -135,9 +135,10 @@ HostError diagnose(const JobSpec::Connect& connect, const std::string& program, 
               .is_answer = symptom.text == kNoSuchPod};
     }
   }
-  const std::string text =
-      cat(program, ' ', status.text(), " before an agent answered", said.empty() ? "" : ": ", said);
-  if (status.number() == kSshFailure) {
+  const std::string text = cat(program, ' ', status ? status->text() : "ended",
+                               " before an agent answered", said.empty() ? "" : ": ", said);
+  if (!status) return {text};
+  if (is_ssh && status->number() == kSshFailure) {
     return {.text = text,
             .fix =
                 "check that ssh logs in there, and that no server on the way is at its "
@@ -145,8 +146,9 @@ HostError diagnose(const JobSpec::Connect& connect, const std::string& program, 
             .retryable = true,
             .is_drop = true};
   }
-  return {text, status.number() == 0 ? "it must pass its standard input on, as kubectl exec -i does"
-                                     : ""};
+  return {text, status->number() == 0
+                    ? "it must pass its standard input on, as kubectl exec -i does"
+                    : ""};
 }
 
 // srun says "srun: error: n[1-2]: tasks 0-1: Exited with exit code 127".

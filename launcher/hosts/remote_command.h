@@ -1,6 +1,7 @@
 // The command lines that start an agent on another host, and what their failures mean.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,9 +19,15 @@ std::vector<std::string> remote_shell(const JobSpec::Connect& connect, const Hos
 // One line for that `sh`. It replaces the shell with `hvdrun ARGUMENT`.
 std::string agent_script(const JobSpec::Connect& connect, const std::string& argument);
 
-// `errors` is the end of what `program` wrote before it ended without an agent's greeting.
-HostError diagnose(const JobSpec::Connect& connect, const std::string& program, ExitStatus status,
-                   const std::string& errors);
+// A process that has ended without an agent's greeting.
+struct FailedStart {
+  std::string program;
+  std::optional<ExitStatus> status;  // None if the program's status tells nothing.
+  std::string errors;                // The end of what it wrote.
+  bool is_ssh = false;  // It is ssh, or stands in for ssh and so may pass its status on.
+};
+
+HostError diagnose(const JobSpec::Connect& connect, const FailedStart& start);
 
 // The nodes on which srun says, in `errors`, that a task has ended.
 std::vector<std::pair<std::string, ExitStatus>> srun_exits(const std::string& errors);

@@ -225,7 +225,7 @@ class SrunConnector : public CallBackConnector {
     ChildProcess& step =
         steps_.emplace_back(loop_, std::move(process), [this, hosts](ExitStatus status) {
           const HostError error =
-              diagnose(spec_.connect, "srun", status, step_of_[hosts.front()]->errors());
+              diagnose(spec_.connect, {"srun", status, step_of_[hosts.front()]->errors()});
           for (const int host : hosts) fail(host, error);
         });
     for (const int host : hosts) step_of_[host] = &step;
@@ -237,7 +237,7 @@ class SrunConnector : public CallBackConnector {
       const std::string errors = step.errors();
       for (const auto& [name, status] : srun_exits(errors)) {
         const auto host = awaited_host(name);
-        if (host) fail(*host, diagnose(spec_.connect, "its task", status, errors));
+        if (host) fail(*host, diagnose(spec_.connect, {"its task", status, errors}));
       }
     }
     if (awaits_any()) watch_.start(std::chrono::milliseconds(200), [this] { watch_for_exits(); });

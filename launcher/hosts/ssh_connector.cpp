@@ -75,8 +75,9 @@ class SshConnector : public Connector {
     }
     log_progress(cat("reaching ", spec_.hosts[host_].name, ": ", shell_join(process.arguments)));
     process_ = std::make_unique<ChildProcess>(
-        loop_, process,
-        [this, program = process.arguments[0]](ExitStatus status) { ended(program, status); });
+        loop_, process, [this, local, program = process.arguments[0]](ExitStatus status) {
+          ended({program, status, process_->errors(), !local});
+        });
     attempt(host_).reader =
         std::make_unique<GreetingReader>(loop_, std::move(ours), [this, local](Greeting greeting) {
           if (is_unusable(greeting)) return fail(host_, *greeting.mismatch);
@@ -84,9 +85,9 @@ class SshConnector : public Connector {
         });
   }
 
-  void ended(const std::string& program, ExitStatus status) {
+  void ended(const FailedStart& start) {
     if (attempt(host_).done) return;
-    const HostError error = diagnose(spec_.connect, program, status, process_->errors());
+    const HostError error = diagnose(spec_.connect, start);
     if (error.retryable) return try_again(error);
     // The pause lets a greeting be read that came just before the exit.
     attempt(host_).backoff.start(std::chrono::milliseconds(20),

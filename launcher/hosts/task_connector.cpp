@@ -268,14 +268,11 @@ class TaskConnector : public CallBackConnector {
     if (!is_awaited(host)) return;
     const std::string errors = routes_[host].task.value().errors();
     // The program's status tells nothing. That of pbsdsh is 0 whatever its task has done.
-    HostError error = diagnose(spec_.connect, scheduler_.program, {.code = 1}, errors);
+    HostError error = diagnose(spec_.connect, {.program = scheduler_.program, .errors = errors});
     if (error.fix.empty()) {
-      const std::string said = last_lines(errors);
-      error = {cat(scheduler_.program, " ended before an agent answered", said.empty() ? "" : ": ",
-                   said),
-               cat(scheduler_.fix, "; --via ssh starts the ranks outside the job"),
-               // Grid Engine takes a moment to free the slot of a task that has ended.
-               contains(errors, "didn't accept task")};
+      error.fix = cat(scheduler_.fix, "; --via ssh starts the ranks outside the job");
+      // Grid Engine takes a moment to free the slot of a task that has ended.
+      error.retryable = contains(errors, "didn't accept task");
     }
     on_failure(host, error);
   }

@@ -72,8 +72,9 @@ void errors(const std::string& text) {
     require(!name.empty() && status.signal == 0, "a task has ended nowhere");
   }
   for (const Via via : {Via::ssh, Via::command, Via::srun}) {
-    const HostError error =
-        surely("the diagnosis", [&] { return diagnose({.via = via}, "starter", {255}, text); });
+    const HostError error = surely("the diagnosis", [&] {
+      return diagnose({.via = via}, {"starter", ExitStatus{255}, text, via != Via::srun});
+    });
     require(!error.text.empty(), "a failure has no description");
   }
 }

@@ -77,9 +77,15 @@ TEST_CASE("hosts that never answer hold up only logins of their own purpose") {
   CHECK(dismissal.is_waiting());
 }
 
+TEST_CASE("another program's status 255 is not taken for that of ssh") {
+  const HostError error = diagnose({.via = Via::srun}, {"srun", ExitStatus{255}, "new words\n"});
+  CHECK_FALSE(error.retryable);
+  CHECK(error.message() == "srun exited with status 255 before an agent answered: new words");
+}
+
 TEST_CASE("ssh's own failures are tried again in any words, unless they are known to last") {
   const auto diagnosis = [](int status, const std::string& said) {
-    return diagnose({.via = Via::ssh}, "ssh", {status}, said);
+    return diagnose({.via = Via::ssh}, {"ssh", ExitStatus{status}, said, true});
   };
   for (const char* said : {"kex_exchange_identification: Connection closed by remote host\n",
                            "Connection closed by UNKNOWN port 65535\n", "new words\n", ""}) {
