@@ -17,6 +17,7 @@ add_library(hvd_agent STATIC
   oom_watch.cpp output_buffer.cpp pipe_readers.cpp preparation.cpp probe.cpp process_tree.cpp
   rendezvous_server.cpp resume_server.cpp session.cpp snapshot_link.cpp software.cpp
   startup_archive.cpp subreaper.cpp table_relay.cpp tunnel.cpp worker.cpp worker_process.cpp
+  sync/destination.cpp sync/digest.cpp sync/receiver.cpp
   sampling/gpu_usage.cpp sampling/python_state.cpp sampling/stack_reader.cpp sampling/worker_monitor.cpp
   sampling/worker_sampler.cpp)
 target_link_libraries(hvd_agent PUBLIC hvd_rpc hvd_snapshots PRIVATE nlohmann_json::nlohmann_json)

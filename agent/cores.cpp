@@ -157,6 +157,42 @@ CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gp
   return part_of(own, std::ranges::find(group, local_rank) - group.begin(), group.size());
 }
 
+int usable_cpus(const Processors& processors) {
+  double cpus = 0;
+  for (const Cpus& core : processors.cores) cpus += static_cast<double>(core.size());
+  return std::max(1, static_cast<int>(std::min(cpus, processors.quota.value_or(cpus))));
+}
+
+std::vector<Cpus> divide_among_slots(const Processors& processors,
+                                     const std::vector<Cpus>& near_gpu, int slots) {
+  const std::vector<Cpus>& cores = processors.cores;
+  std::vector<Cpus> shares(slots);
+  if (std::ssize(near_gpu) == slots) {
+    std::multiset<Cpus> given;
+    for (int slot = 0; slot < slots; ++slot) {
+      shares[slot] = cpu_set_of(processors, near_gpu, slot, slots).cpus;
+      for (const Cpus& core : cores_within(cores, shares[slot])) given.insert(core);
+    }
+    // Nearness is not worth a core that is idle or that two jobs share.
+    if (std::ranges::is_permutation(given, cores)) return shares;
+  }
+  // Where slots outnumber cores, neighbours get different ones, because a job takes neighbours.
+  for (int slot = 0; slot < slots; ++slot) {
+    shares[slot] =
+        slots > std::ssize(cores) ? cores[slot % cores.size()] : part_of(cores, slot, slots).cpus;
+  }
+  return shares;
+}
+
+Processors share_of(const Processors& processors, const Cpus& cpus) {
+  Processors share{.cores = cores_within(processors.cores, cpus)};
+  if (processors.quota) {
+    share.quota = *processors.quota * static_cast<double>(share.cores.size()) /
+                  static_cast<double>(processors.cores.size());
+  }
+  return share;
+}
+
 ScopedAffinity::ScopedAffinity(const Cpus& cpus) {
   if (cpus.empty()) return;
   before_ = allowed_cpus();

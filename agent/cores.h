@@ -36,6 +36,18 @@ int threads_per_worker(const Processors& processors, int max_local_workers);
 CpuSet cpu_set_of(const Processors& processors, const std::vector<Cpus>& near_gpu, int local_rank,
                   int max_local_workers);
 
+// Returns the cores' worth of time that the quota allows, but no more than there are CPUs.
+int usable_cpus(const Processors& processors);
+
+// A standing agent gives each slot a share of the cores. The agent of a job that has only some of
+// the slots finds their CPUs in this variable, as a list.
+inline constexpr const char* kCpuShareVariable = "HVDRUN_INTERNAL_CPU_SHARE";
+// Returns the CPUs of each slot. If there is a slot for each GPU, they are those near it.
+std::vector<Cpus> divide_among_slots(const Processors& processors,
+                                     const std::vector<Cpus>& near_gpu, int slots);
+// Returns the cores that have those CPUs, with their part of the quota.
+Processors share_of(const Processors& processors, const Cpus& cpus);
+
 // Binds the calling thread, and so what it starts, for as long as this lives. No `cpus` leave it
 // as it is.
 class ScopedAffinity {

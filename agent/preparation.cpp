@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "agent/command.h"
@@ -102,7 +103,7 @@ bool check_sizes(const ProcessSpec& process, pb::Prepared& report) {
 
 Preparation prepare_host(const pb::Prepare& request, const Activation& last) {
   Preparation result;
-  auto& [process, report, processors, near_gpu, is_python, is_wrapped, activation] = result;
+  auto& [process, report, processors, share, near_gpu, is_python, is_wrapped, activation] = result;
   try {
     process.arguments.assign(request.command().begin(), request.command().end());
     process.ignored_signals = request.ignored_signals();
@@ -110,6 +111,7 @@ Preparation prepare_host(const pb::Prepare& request, const Activation& last) {
     report.set_directory(process.directory);
     process.environment = inherit(request);
     erase_outer_launchers(process.environment);
+    process.environment.erase(kCpuShareVariable);
     process.environment["PWD"] = process.directory;
     process.environment = with_variables(request.explicit_(), std::move(process.environment));
     if (!check_sizes(process, report)) return result;
@@ -127,7 +129,11 @@ Preparation prepare_host(const pb::Prepare& request, const Activation& last) {
     if (request.find_port()) {
       report.set_free_port(find_free_port(request.first_port(), request.last_port()));
     }
-    processors = find_processors(allowed_cpus());
+    const Cpus allowed = allowed_cpus();
+    share = parse_cpu_list(value_of(current_environment(), kCpuShareVariable));
+    std::erase_if(share, [&](int cpu) { return !std::ranges::binary_search(allowed, cpu); });
+    processors = find_processors(allowed);
+    if (!share.empty()) processors = share_of(processors, share);
     if (request.inspect()) {
       inspect_host(process, report);
       return result;

@@ -16,7 +16,8 @@ struct Activation {
 struct Preparation {
   ProcessSpec process;  // What all of this host's workers have in common.
   pb::Prepared report;
-  Processors processors;
+  Processors processors;       // Those that the job may use.
+  Cpus share;                  // Their CPUs, if a standing agent keeps the rest for other jobs.
   std::vector<Cpus> near_gpu;  // Each GPU's local CPUs by ordinal, if the GPUs were counted.
   bool is_python = false;
   bool is_wrapped = false;  // The program only has the name of a Python.

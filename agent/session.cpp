@@ -1,5 +1,6 @@
 #include "agent/session.h"
 
+#include <algorithm>
 #include <csignal>
 
 #include "agent/agent.h"
@@ -91,6 +92,7 @@ void Session::handle_command(const pb::Command& command) {
   }
   if (command.has_snapshots()) return snapshots_.handle_command(command.snapshots());
   if (command.has_burn_in()) return burn_in(command.burn_in());
+  if (command.has_sync()) return sync_ ? sync_->handle_command(command.sync()) : void();
   if (command.has_prepare()) prepare(command.prepare());
   attempt_->handle_command(command);
   if (command.start().report_versions()) report_versions();
@@ -126,8 +128,20 @@ void Session::prepare(const pb::Prepare& request) {
   request_ = request;
   ignore_unhandled(request.ignored_signals());
   snapshots_.begin_attempt();
-  loop_.in_background([this, request, last = prepared_.activation]() -> Callback {
-    return [this, preparation = prepare_host(request, last)] {
+  if (!request.has_sync()) return check_host({});
+  sync_.emplace(
+      loop_, request,
+      SyncReceiver::Handlers{.send = [this](pb::Event event) { launcher_.send(std::move(event)); },
+                             .on_done = std::bind_front(&Session::check_host, this)});
+}
+
+void Session::check_host(const pb::Prepared& found) {
+  loop_.in_background([this, found, request = request_, last = prepared_.activation]() -> Callback {
+    // A missing file would only be a consequence of a copy that has failed.
+    const bool has_failed = std::ranges::any_of(found.problems(), &pb::Problem::status);
+    Preparation preparation = has_failed ? Preparation{} : prepare_host(request, last);
+    preparation.report.MergeFrom(found);
+    return [this, preparation] {
       prepared_ = preparation;
       plain_process_ = prepared_.process;
       for (auto& [name, value] : snapshots_.store().variables()) {
@@ -204,6 +218,7 @@ void Session::act_without_launcher() {
 
 void Session::on_launcher_lost() {
   launcher_lost_ = true;
+  if (sync_) sync_->abandon();
   burn_in_.reset();
   if (request_.has_batch_log()) {
     batch_log_.emplace(request_.batch_log(), batch_log_position_);

@@ -7,6 +7,7 @@
 #include "agent/batch_log.h"
 #include "agent/burn_in_ranks.h"
 #include "agent/snapshot_link.h"
+#include "agent/sync/receiver.h"
 
 namespace hvd {
 
@@ -18,7 +19,9 @@ class Session {
   Session(EventLoop& loop, Fd socket, Role role);
 
   // Returns whether the launcher and all the workers are gone.
-  [[nodiscard]] bool finished() const { return launcher_lost_ && attempt_->is_done(); }
+  [[nodiscard]] bool finished() const {
+    return launcher_lost_ && attempt_->is_done() && !(sync_ && sync_->is_writing());
+  }
   // Reports that the agent was told to stop. The launcher decides what that means for the job.
   void report_signal(int signal);
   // Passes on a SIGUSR1 or SIGUSR2 that the agent has received.
@@ -33,6 +36,8 @@ class Session {
   void begin_attempt();
   void handle_command(const pb::Command& command);
   void prepare(const pb::Prepare& request);
+  // `found` has the problems of --sync.
+  void check_host(const pb::Prepared& found);
   void burn_in(const pb::BurnInCommand& command);
   void report_versions();
   void add_startup_code(Environment& environment);
@@ -53,6 +58,7 @@ class Session {
   Preparation prepared_;
   ProcessSpec plain_process_;  // That of `prepared_`, without what only a worker may get.
   std::optional<BurnInRanks> burn_in_;
+  std::optional<SyncReceiver> sync_;
   Fd startup_archive_;
   SnapshotLink snapshots_;
   std::optional<Attempt> attempt_;  // There is always one.

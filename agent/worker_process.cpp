@@ -52,7 +52,10 @@ WorkerProcess worker_process(const pb::Prepare& request, const Preparation& prep
     threads = std::min(threads, cpu_set.cores);
     process.cpus = cpu_set.cpus;
   }
-  environment.emplace("OMP_NUM_THREADS", cat(threads));
+  const std::string& asked = environment.emplace("OMP_NUM_THREADS", cat(threads)).first->second;
+  // OpenMP's threads spin while they wait, so many of them on few CPUs would hardly advance.
+  const bool fits_share = parse_integer(asked).value_or(1) <= std::ssize(prepared.share);
+  if (!start.bind() && fits_share) process.cpus = prepared.share;
   if (request.virtual_local_rank()) use_virtual_local_rank(process, entry.local_rank());
   return process;
 }

@@ -128,6 +128,8 @@ Outcome perform(const std::string& program, Invocation& invocation) {
     return has_other_nodes ? run_node(loop, invocation, detachment)
                            : run_job(loop, invocation, detachment);
   }
+  if (spec.sync)
+    log_notice("check copies nothing, so it finds the hosts as they are before --sync");
   if (spec.elastic.wanted()) make_static(loop, spec, environment);
   const CheckResult result = check_job(loop, spec, invocation.json);
   print(result.text);

@@ -78,9 +78,11 @@ struct JobSpec {
   std::vector<Host> spare_hosts;  // Resolving moves here the listed hosts that get no rank.
   std::optional<int> slots_per_host;
   bool oversubscribe = true;
+  bool queue = false;  // The job waits for slots on standing agents.
 
   std::string workdir;
   bool workdir_required = false;  // Otherwise a host that lacks it gets a warning.
+  bool sync = false;              // Hosts that do not share it get a copy.
   Environment env;
   std::optional<bool> torch_env;                // None: see sets_torch_env().
   std::map<std::string, std::string> settings;  // By Setting::path, as users write the values.

@@ -11,8 +11,15 @@
 // The launcher has every host's first reply before it reserves on any, so it can place ranks by
 // what is free, and a host without room refuses before a worker has started anywhere. A launcher
 // that resumes a link sends its request at once, and gets the greeting of a relay (proto/resume.h).
+//
+// For --queue, the launcher first sends every host a request to `wait`, and repeats it as a
+// heartbeat. The agent answers each with the job's standing, which it also sends when that changes.
+// A launcher that has enough hosts `ready` takes its slots as above. daemon/slot_queue.h has the
+// order of the queue.
 #pragma once
 
+#include <compare>
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -22,19 +29,48 @@
 
 namespace hvd {
 
+// Either end gives up on a peer that is silent for this many seconds while a job waits.
+inline constexpr double kQueueTimeout = 10;
+
+// A job's place in the queues of all agents. Lower ones go first.
+struct Ticket {
+  static constexpr int64_t kMaxNumber = int64_t{1} << 62;
+
+  int64_t number = 0;  // Zero is for a job that has run, and needs a lost host replaced.
+  int64_t nonce = 0;   // This orders jobs that have drawn the same number.
+
+  auto operator<=>(const Ticket&) const = default;
+};
+
 struct ReservationRequest {
+  enum class Kind {
+    take,
+    look,    // `hvdrun check` reserves nothing.
+    resume,  // The job has its slots already.
+    wait
+  };
+
+  Kind kind = Kind::take;
   int slots = 0;
   std::optional<std::vector<std::string>> gpus;  // Without a list, each slot gets any one GPU.
-  bool check_only = false;                       // `hvdrun check` sets this, and reserves nothing.
-  bool resumes = false;                          // The job has its slots already.
   std::string job_name;
+  std::optional<Ticket> ticket;  // A job without one comes after all that wait.
 };
 
 struct AdmissionReply {
-  bool admitted = true;
-  int free_gpus = 0;
-  std::string problem;  // With `admitted`, this would have stopped a job that is not check_only.
+  enum class Kind { admitted, refused, waiting, ready };
+
+  Kind kind = Kind::admitted;
+  // Only the GPUs that also have a slot count for these three.
+  int free_gpus = 0;        // Those that neither a job nor the queue ahead of the launcher has.
+  int unreserved_gpus = 0;  // Those that no job has.
+  int all_gpus = 0;
+  int64_t last_ticket = 0;  // The highest number that the agent has seen.
+  bool is_busy = false;     // The problem ends when other jobs do.
+  std::string problem;      // In the answer to `look`, this would have stopped a job.
   std::string fix;
+
+  bool operator==(const AdmissionReply&) const = default;
 };
 
 // A socket that carries those lines. It reads nothing beyond them.

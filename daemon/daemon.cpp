@@ -17,13 +17,17 @@
 #include "daemon/credentials.h"
 #include "daemon/health.h"
 #include "daemon/host.h"
+#include "daemon/slot_queue.h"
 #include "http/metrics.h"
 #include "proto/greeting.h"
+#include "rpc/heartbeat.h"
 
 namespace hvd {
 namespace {
 
 using std::chrono::seconds;
+using Reply = AdmissionReply::Kind;
+using Request = ReservationRequest::Kind;
 
 // A new client waits this long for a job whose launcher has left to free its slots.
 constexpr seconds kCleanupTimeout{5};
@@ -83,12 +87,15 @@ class Daemon {
  private:
   enum class Stage { serving, draining, stopping };
 
-  // A launcher, until it has sent its ReservationRequest.
+  // A launcher, until its job has an agent of its own.
   struct Client {
-    Client(EventLoop& loop, Fd socket) : channel(loop, std::move(socket)), cleanup_timer(loop) {}
+    Client(EventLoop& loop, Fd socket)
+        : channel(loop, std::move(socket)), cleanup_timer(loop), heartbeat(loop) {}
 
     AdmissionChannel channel;
     Timer cleanup_timer;
+    Heartbeat heartbeat;
+    std::optional<AdmissionReply> standing;  // What it was last told, if it waits in the queue.
     std::string user;
     std::string address;
     bool replied = false;
@@ -156,9 +163,9 @@ class Daemon {
     clients_.at(id).channel.await_request(
         [this, id](const std::optional<ReservationRequest>& request) {
           const Client& client = clients_.at(id);
-          if (request && request->resumes) return start_relay(id);
-          request&& client.replied && !client.is_refused ? handle_request(id, *request)
-                                                         : drop_client(id);
+          if (request && request->kind == Request::resume) return start_relay(id);
+          if (!request || !client.replied || client.is_refused) return drop_client(id);
+          request->kind == Request::wait ? handle_wait(id, *request) : handle_request(id, *request);
         });
   }
 
@@ -177,7 +184,10 @@ class Daemon {
     Client& client = clients_.at(id);
     if (std::exchange(client.replied, true)) return;
     if (const auto refusal = reason_to_refuse(client)) return refuse(id, *refusal);
-    client.channel.send(AdmissionReply{.free_gpus = pool_.usable_gpus()});
+    client.channel.send(AdmissionReply{.free_gpus = queue_.usable_gpus(pool_, std::nullopt),
+                                       .unreserved_gpus = pool_.usable_gpus(),
+                                       .all_gpus = pool_.all_usable_gpus(),
+                                       .last_ticket = queue_.last_ticket()});
   }
 
   [[nodiscard]] bool is_allowed(const Client& client) const {
@@ -186,12 +196,12 @@ class Daemon {
 
   [[nodiscard]] std::optional<AdmissionReply> reason_to_refuse(const Client& client) const {
     if (!is_allowed(client)) {
-      return AdmissionReply{.admitted = false,
+      return AdmissionReply{.kind = Reply::refused,
                             .problem = cat("its agent takes no jobs from ", client.user),
                             .fix = "ask to be added to its 'users'"};
     }
     if (stage_ == Stage::serving) return std::nullopt;
-    return AdmissionReply{.admitted = false,
+    return AdmissionReply{.kind = Reply::refused,
                           .problem = "its agent is draining, and takes no new job",
                           .fix = "use another host"};
   }
@@ -203,11 +213,52 @@ class Daemon {
     client.channel.send(reply);
     client.is_refused = true;
     ++metrics_.jobs_refused;
+    leave_queue(id);
   }
 
   void drop_client(uint64_t id) {
     clients_.erase(id);
+    leave_queue(id);
     schedule_trim();
+  }
+
+  static std::string job_of(const Client& client, const ReservationRequest& request) {
+    return cat(request.job_name.empty() ? "" : ' ' + in_quotes(request.job_name), " of ",
+               client.user);
+  }
+
+  // The launcher repeats its request, so a drain or a change of `users` reaches it here too.
+  void handle_wait(uint64_t id, const ReservationRequest& request) {
+    Client& client = clients_.at(id);
+    await_request(id);
+    client.heartbeat.on_message();
+    if (const auto refusal = reason_to_refuse(client)) return refuse(id, *refusal);
+    if (client.standing) return client.channel.send(*client.standing);
+    const auto [reservation, problem, fix, is_busy] = pool_.availability(request);
+    if (!problem.empty() && !is_busy) {
+      return refuse(id, {.kind = Reply::refused, .problem = problem, .fix = fix});
+    }
+    const std::string job = "a job" + job_of(client, request);
+    log_(cat(job, " at ", client.address, " waits for ", counted(request.slots, "slot")));
+    queue_.join(id, "a waiting job" + job_of(client, request), request);
+    client.heartbeat.start(
+        kQueueTimeout, [] {},
+        [this, id, job] {
+          log_(job + " has fallen silent, and leaves the queue");
+          drop_client(id);
+        });
+    send_standings();
+  }
+
+  void leave_queue(uint64_t id) {
+    if (queue_.leave(id)) send_standings();
+  }
+
+  void send_standings() {
+    for (const auto& [id, standing] : queue_.standings(pool_)) {
+      Client& client = clients_.at(id);
+      if (std::exchange(client.standing, standing) != standing) client.channel.send(standing);
+    }
   }
 
   // The job's agent checks that the launcher is its own. A drain waits for such jobs too.
@@ -228,32 +279,37 @@ class Daemon {
 
   void handle_request(uint64_t id, const ReservationRequest& request) {
     Client& client = clients_.at(id);
-    auto [reservation, problem, fix] = pool_.availability(request);
-    const AdmissionReply reply = reason_to_refuse(client).value_or(AdmissionReply{
-        .admitted = problem.empty() || request.check_only, .problem = problem, .fix = fix});
-    if (!reply.admitted) {
+    const bool only_looks = request.kind == Request::look;
+    auto [reservation, problem, fix, is_busy] = queue_.availability(pool_, request);
+    const AdmissionReply reply = reason_to_refuse(client).value_or(
+        AdmissionReply{.kind = problem.empty() || only_looks ? Reply::admitted : Reply::refused,
+                       .is_busy = is_busy,
+                       .problem = problem,
+                       .fix = fix});
+    if (reply.kind == Reply::refused) {
       refuse(id, reply);
       return await_request(id);
     }
     client.channel.send(reply);
     try {
-      const uint64_t job = start_job(client.channel.release(), reservation.gpus);
-      const std::string name = request.job_name.empty() ? "" : ' ' + in_quotes(request.job_name);
-      reservation.holder = cat("job ", job, name, " of ", client.user);
+      const uint64_t job = start_job(client.channel.release(), reservation);
+      reservation.holder = cat("job ", job, job_of(client, request));
       log_(cat(reservation.holder, " at ", client.address,
-               request.check_only ? " checks this host" : " has " + describe(reservation)));
-      if (!request.check_only) pool_.reserve(job, reservation);
-      if (!request.check_only) ++metrics_.jobs_started;
+               only_looks ? " checks this host" : " has " + describe(reservation)));
+      if (!only_looks) pool_.reserve(job, reservation);
+      if (!only_looks) ++metrics_.jobs_started;
     } catch (const std::exception& error) {
       log_(cat("cannot start a job of ", client.user, ": ", error.what()));
     }
     drop_client(id);
+    send_standings();
   }
 
-  uint64_t start_job(Fd socket, const std::vector<std::string>& gpus) {
+  uint64_t start_job(Fd socket, const ResourcePool::Reservation& reservation) {
     Watched connection(loop_, std::move(socket));
     ProcessSpec process = own_process(kAgentArgument, connection.get(), connection.get());
-    process.environment[kVisibleGpus] = join(gpus, ",");
+    process.environment[kVisibleGpus] = join(reservation.gpus, ",");
+    process.environment[kCpuShareVariable] = join(pool_.cpu_share(reservation), ",");
     const pid_t pid = spawn(process);
     const uint64_t id = ++last_job_;
     connection.when_hung_up([this, id] {
@@ -269,6 +325,7 @@ class Daemon {
     log_(cat("job ", id, " is over", status.number() == 0 ? "" : ": its process " + status.text()));
     jobs_.erase(id);
     pool_.release(id);
+    send_standings();
     send_availability_to_all();
     schedule_trim();
   }
@@ -323,7 +380,8 @@ class Daemon {
   std::function<void(const std::string&)> log_;
   AgentSpec spec_;
   EventLoop loop_;
-  ResourcePool pool_{0, {}};
+  ResourcePool pool_;
+  SlotQueue queue_;
   std::optional<TlsListener> listener_;
   AgentMetrics metrics_;
   std::optional<MetricsServer> metrics_server_;

@@ -10,7 +10,12 @@
 namespace hvd {
 namespace {
 
-std::vector<std::string> gpus_to_offer(const AgentSpec& spec) {
+struct OfferedGpus {
+  std::vector<std::string> names;
+  std::vector<Cpus> near;
+};
+
+OfferedGpus gpus_to_offer(const AgentSpec& spec) {
   if (spec.gpus && spec.gpus->empty()) return {};
   Environment environment = current_environment();
   if (spec.gpus) environment[kVisibleGpus] = join(*spec.gpus, ",");
@@ -27,15 +32,19 @@ std::vector<std::string> gpus_to_offer(const AgentSpec& spec) {
   std::vector<std::string> gpus = split_list(value_of(environment, kVisibleGpus));
   while (std::ssize(gpus) < found.count) gpus.push_back(cat(gpus.size()));
   gpus.resize(found.count);
-  return gpus;
+  std::vector<Cpus> near;
+  near.reserve(gpus.size());
+  for (const std::string& address : found.pci_addresses) near.push_back(cpus_near(address));
+  return {gpus, near};
 }
 
 }  // namespace
 
 ResourcePool make_resource_pool(const AgentSpec& spec) {
-  const std::vector<std::string> gpus = gpus_to_offer(spec);
-  const size_t slots = gpus.empty() ? allowed_cpus().size() : gpus.size();
-  return {spec.slots.value_or(static_cast<int>(slots)), gpus};
+  const auto [gpus, near] = gpus_to_offer(spec);
+  const Cpus cpus = allowed_cpus();
+  const int slots = spec.slots.value_or(static_cast<int>(gpus.empty() ? cpus.size() : gpus.size()));
+  return {divide_among_slots(find_processors(cpus), near, slots), gpus};
 }
 
 Fd listen_at(const ListenAddress& address) {

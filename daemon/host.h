@@ -7,7 +7,7 @@
 
 namespace hvd {
 
-// Returns a pool of the slots and GPUs that the agent may give out, with none reserved.
+// Returns a pool of the slots, GPUs and cores that the agent may give out, with none reserved.
 ResourcePool make_resource_pool(const AgentSpec& spec);
 
 // Returns a non-blocking socket.

@@ -8,6 +8,7 @@ add_library(hvd_policy STATIC
   policy/policy.cpp
   policy/rendezvous.cpp
   policy/restarts.cpp
+  policy/slot_demand.cpp
   policy/static_policy.cpp
   policy/worker_environment.cpp
   policy/worker_table.cpp
@@ -63,6 +64,9 @@ add_library(hvd_hosts STATIC
   hosts/snapshot_roster.cpp
   hosts/srun_connector.cpp
   hosts/ssh_connector.cpp
+  hosts/sync/manifest.cpp
+  hosts/sync/progress.cpp
+  hosts/sync/sender.cpp
   hosts/task_connector.cpp
   hosts/version_check.cpp)
 target_link_libraries(hvd_hosts PUBLIC hvd_output hvd_daemon)
@@ -95,6 +99,7 @@ add_library(hvd_job STATIC
   job/launcher_state_keeper.cpp
   job/metrics_endpoint.cpp
   job/policy_events.cpp
+  job/queueing.cpp
   job/resolve.cpp
   job/resolve_torchrun.cpp
   job/restart_loop.cpp

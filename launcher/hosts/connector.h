@@ -20,6 +20,7 @@ class Prepare;
 }
 class LoginTurn;
 class NodeServer;
+struct QueuePlace;
 
 struct AgentSocket {
   Fd socket;
@@ -40,7 +41,9 @@ class Connector {
     bool resumes = false;
     bool outlives_launcher = false;  // The agents must not be signalled when the launcher dies.
     NodeServer* nodes = nullptr;
-    LoginTurn* turn = nullptr;  // The first try has it. It is valid until the host's call below.
+    QueuePlace* queue = nullptr;  // With it the hosts wait for their slots, for any time.
+    bool has_precedence = false;  // The job comes before those that wait for the hosts' slots.
+    LoginTurn* turn = nullptr;    // The first try has it. It is valid until the host's call below.
     // Each host gets one of these calls within the start timeout, and never from the constructor.
     std::function<void(int host, AgentSocket)> on_connected;
     std::function<void(int host, const HostError&)> on_failed;

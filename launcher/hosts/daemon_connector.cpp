@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "agent/gpus.h"
+#include "common/random.h"
 #include "common/resolver.h"
 #include "common/strings.h"
 #include "config/agent/agent_file.h"
@@ -11,12 +12,17 @@
 #include "daemon/admission.h"
 #include "daemon/credentials.h"
 #include "launcher/hosts/connector.h"
+#include "launcher/hosts/queue_place.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/placement.h"
+#include "launcher/policy/slot_demand.h"
 #include "launcher/policy/worker_environment.h"
+#include "rpc/heartbeat.h"
 
 namespace hvd {
 namespace {
+
+using Reply = AdmissionReply::Kind;
 
 // Look-ups under way at once, each of which takes a thread.
 constexpr int kMaxLookUps = 64;
@@ -79,6 +85,10 @@ ReservationRequest reservation_on(const JobSpec& spec, const Host& host, int ran
   return request;
 }
 
+HostError error_of(const AdmissionReply& reply) {
+  return {.text = reply.problem, .fix = reply.fix, .is_busy = reply.is_busy};
+}
+
 class DaemonConnector : public Connector {
  public:
   explicit DaemonConnector(Request request)
@@ -101,7 +111,9 @@ class DaemonConnector : public Connector {
  private:
   struct Admission {
     std::unique_ptr<AdmissionChannel> channel;
-    int free_gpus = 0;
+    AdmissionReply available;                // The agent's first reply.
+    std::optional<AdmissionReply> standing;  // Its latest word on the job's place in the queue.
+    std::optional<Heartbeat> heartbeat;
     bool answered = false;  // The host has said what is available, or never will.
   };
 
@@ -166,7 +178,7 @@ class DaemonConnector : public Connector {
       admissions_[host].channel = std::make_unique<AdmissionChannel>(loop_, std::move(socket));
       if (request_.resumes) return request_relay(host);
       await_reply(host, [this, host](const AdmissionReply& available) {
-        admissions_[host].free_gpus = available.free_gpus;
+        admissions_[host].available = available;
         attempt(host).deadline.cancel();
         note_answered(host);
       });
@@ -174,7 +186,7 @@ class DaemonConnector : public Connector {
   }
 
   void request_relay(int host) {
-    admissions_[host].channel->send(ReservationRequest{.resumes = true});
+    admissions_[host].channel->send(ReservationRequest{.kind = ReservationRequest::Kind::resume});
     await_greeting(host, admissions_[host].channel->release(),
                    [this, host](Fd socket) { succeed(host, {.socket = std::move(socket)}); });
   }
@@ -192,12 +204,18 @@ class DaemonConnector : public Connector {
     admissions_[host].channel->await_reply(
         [this, host, next](const std::optional<AdmissionReply>& reply) {
           if (!reply) return on_failure(host, {.text = "no answer", .reached = true});
-          reply->admitted ? next(*reply) : fail(host, {reply->problem, reply->fix});
+          reply->kind == Reply::admitted ? next(*reply) : fail(host, error_of(*reply));
         });
   }
 
   void note_answered(int host) {
-    if (!std::exchange(admissions_[host].answered, true) && --unanswered_ == 0) reserve_all();
+    if (std::exchange(admissions_[host].answered, true) || --unanswered_ > 0) return;
+    request_.queue != nullptr ? join_queue() : reserve_all();
+  }
+
+  [[nodiscard]] std::optional<int> named_gpus(int host) const {
+    const auto named = reservation_on(spec_, spec_.hosts[host], 1).gpus;
+    return named ? std::optional(static_cast<int>(named->size())) : std::nullopt;
   }
 
   // The job's agents will count only the GPUs that these reservations get, so the job places its
@@ -206,41 +224,144 @@ class DaemonConnector : public Connector {
     if (any_failed_ && !request_.check_only) return;
     std::vector<int> gpus;
     for (int host = 0; host < std::ssize(admissions_); ++host) {
-      const auto named = reservation_on(spec_, spec_.hosts[host], 1).gpus;
-      gpus.push_back(named ? static_cast<int>(named->size()) : admissions_[host].free_gpus);
+      const AdmissionReply& available = admissions_[host].available;
+      gpus.push_back(named_gpus(host).value_or(request_.has_precedence ? available.unreserved_gpus
+                                                                       : available.free_gpus));
     }
     const Placement placement = place(spec_, gpus);
     for (int host = 0; host < std::ssize(admissions_); ++host) {
-      if (!attempt(host).done) reserve(host, static_cast<int>(placement.ranks_on[host].size()));
+      if (attempt(host).done) continue;
+      reserve(host, static_cast<int>(placement.ranks_on[host].size()));
+      await_reply(host, std::bind_front(&DaemonConnector::on_admitted, this, host));
     }
   }
 
   void reserve(int host, int ranks) {
     ReservationRequest reservation = reservation_on(spec_, spec_.hosts[host], ranks);
-    reservation.check_only = request_.check_only;
+    if (request_.check_only) reservation.kind = ReservationRequest::Kind::look;
+    if (request_.has_precedence) reservation.ticket = Ticket{};
+    if (request_.queue != nullptr) reservation.ticket = request_.queue->ticket;
     admissions_[host].channel->send(reservation);
     start_timeout(host);
-    await_reply(host, [this, host](const AdmissionReply& reply) {
-      std::optional<HostError> launch_error;
-      if (!reply.problem.empty()) launch_error = {reply.problem, reply.fix};
-      await_greeting(host, admissions_[host].channel->release(),
-                     [this, host, launch_error](Fd socket) {
-                       succeed(host, {.socket = std::move(socket), .launch_error = launch_error});
-                     });
+  }
+
+  void on_admitted(int host, const AdmissionReply& reply) {
+    std::optional<HostError> launch_error;
+    if (!reply.problem.empty() && !(reply.is_busy && spec_.queue)) launch_error = error_of(reply);
+    await_greeting(host, admissions_[host].channel->release(),
+                   [this, host, launch_error](Fd socket) {
+                     succeed(host, {.socket = std::move(socket), .launch_error = launch_error});
+                   });
+  }
+
+  void join_queue() {
+    if (any_failed_ && !spec_.elastic.wanted()) return;
+    std::optional<Ticket>& ticket = request_.queue->ticket;
+    std::vector<SlotDemand::Gpus> gpus;
+    int64_t last_ticket = 0;
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      const AdmissionReply& available = admissions_[host].available;
+      const std::optional<int> named = named_gpus(host);
+      gpus.push_back({named.value_or(available.all_gpus), named.has_value()});
+      last_ticket = std::max(last_ticket, available.last_ticket);
+    }
+    if (!ticket) {
+      ticket = {std::min(last_ticket + 1, Ticket::kMaxNumber),
+                std::stoll(random_hex(7), nullptr, 16)};
+    }
+    const SlotDemand& demand = demand_.emplace(spec_, gpus);
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      if (attempt(host).done) continue;
+      ReservationRequest request = reservation_on(spec_, spec_.hosts[host], demand.wanted(host));
+      request.kind = ReservationRequest::Kind::wait;
+      request.ticket = ticket;
+      const Callback send = [this, host, request] { admissions_[host].channel->send(request); };
+      send();
+      admissions_[host].heartbeat.emplace(loop_).start(
+          kQueueTimeout, send, [this, host] { lose_place(host, "its agent does not answer"); });
+      await_standing(host);
+    }
+    review_soon();
+  }
+
+  void await_standing(int host) {
+    admissions_[host].channel->await_reply([this, host](std::optional<AdmissionReply> reply) {
+      Admission& admission = admissions_[host];
+      if (!reply) return lose_place(host, "the connection to its agent has closed");
+      if (reply->kind == Reply::admitted) return on_admitted(host, *reply);
+      if (reply->kind == Reply::refused) {
+        return admission.standing ? lose_place(host, reply->problem) : fail(host, error_of(*reply));
+      }
+      if (admission.heartbeat) admission.heartbeat->on_message();
+      if (std::exchange(admission.standing, reply) != reply) review_soon();
+      await_standing(host);
     });
+  }
+
+  void lose_place(int host, const std::string& why) {
+    std::string& lost = request_.queue->lost;
+    if (lost.empty()) lost = cat(spec_.hosts[host].name, ": ", why);
+  }
+
+  // A review looks at all hosts, so one serves all the replies that have come together.
+  void review_soon() {
+    if (!demand_ || std::exchange(is_review_due_, true)) return;
+    scope_.post([this] {
+      is_review_due_ = false;
+      if (demand_ && (!any_failed_ || spec_.elastic.wanted())) review(*demand_);
+    });
+  }
+
+  void review(const SlotDemand& demand) {
+    std::vector<SlotDemand::Offer> offers(admissions_.size());
+    std::vector<std::string> awaited;
+    std::string why;
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      if (attempt(host).done) continue;
+      const std::optional<AdmissionReply>& standing = admissions_[host].standing;
+      if (!standing) return;
+      offers[host] = {true, standing->kind == Reply::ready, standing->free_gpus};
+      if (offers[host].is_ready) continue;
+      awaited.push_back(spec_.hosts[host].name);
+      if (why.empty()) why = standing->problem;
+    }
+    if (const std::string shortage = demand.shortage(offers); !shortage.empty()) {
+      return leave_queue({}, {shortage, "list more hosts, or ask for fewer ranks"});
+    }
+    if (const auto ranks = demand.grant(offers)) {
+      return leave_queue(*ranks, {"the job starts without it"});
+    }
+    request_.queue->is_waiting = true;
+    request_.queue->on_waiting(cat("waiting for slots on ", some_of(awaited), ": ",
+                                   awaited.size() > 1 ? cat("on ", awaited[0], ' ') : "", why));
+  }
+
+  // Takes slots for `ranks`, which is by host. Each other host fails with `error`.
+  void leave_queue(const std::map<int, int>& ranks, const HostError& error) {
+    demand_.reset();
+    request_.queue->is_waiting = false;
+    for (int host = 0; host < std::ssize(admissions_); ++host) {
+      if (attempt(host).done) continue;
+      admissions_[host].heartbeat.reset();
+      ranks.contains(host) ? reserve(host, ranks.at(host)) : fail(host, error);
+    }
   }
 
   void fail(int host, const HostError& error) override {
     any_failed_ = true;
+    admissions_[host].heartbeat.reset();
     admissions_[host].channel.reset();
     Connector::fail(host, error);
     note_answered(host);
+    review_soon();
   }
 
   Credentials credentials_;
   TlsContext context_;
   std::vector<Admission> admissions_;  // By host.
   int unanswered_;
+  std::optional<SlotDemand> demand_;  // While the job is in the hosts' queues.
+  bool is_review_due_ = false;
   std::deque<int> to_look_up_;
   int looking_up_ = 0;
   bool any_failed_ = false;

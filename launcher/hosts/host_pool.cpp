@@ -9,6 +9,8 @@
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/text.h"
+#include "launcher/hosts/queue_place.h"
+#include "launcher/hosts/sync/sender.h"
 #include "launcher/hosts/waiting.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/outcome.h"
@@ -34,6 +36,9 @@ pb::Prepare::Interpreter interpreter_of(const JobSpec& spec) {
 }
 
 }  // namespace
+
+HostPool::HostPool(EventLoop& loop, NodeServer* nodes, HostPool* idle, SnapshotRoster* roster)
+    : loop_(loop), nodes_(nodes), idle_(idle), roster_(roster) {}
 
 HostPool::~HostPool() {
   for (const Entry& entry : hosts_) {
@@ -117,6 +122,8 @@ void HostPool::begin_login(int host) {
        .check_only = group.extras.inspect(),
        .outlives_launcher = resumption_ && resumption_->orphan_timeout > 0,
        .nodes = nodes_,
+       .queue = queue_,
+       .has_precedence = has_precedence(group),
        .turn = &turn,
        .on_connected = [this, first](
                            int index,
@@ -153,10 +160,32 @@ void HostPool::on_connected(int host, AgentSocket agent) {
 
 void HostPool::send_prepare(int host) {
   Entry& entry = hosts_[host];
-  const pb::Command command = prepare_command(host);
+  pb::Command command = prepare_command(host);
+  if (entry.group->spec.sync && !entry.local && !entry.group->extras.inspect()) {
+    begin_sync(host, *command.mutable_prepare()->mutable_sync());
+  }
   entry.has_batch_log = command.prepare().has_batch_log();
   send(host, command);
   await_prepared(host);
+}
+
+void HostPool::begin_sync(int host, pb::Sync& request) {
+  if (!sync_) {
+    sync_ = std::make_unique<SyncSender>(
+        loop_, hosts_[host].group->spec.workdir,
+        SyncSender::Handlers{.send = std::bind_front(&HostPool::send, this),
+                             .fail = std::bind_front(&HostPool::fail, this),
+                             .may_draw = [this] { return !has_started_workers_; }});
+  }
+  request.set_marker(sync_->begin(host, address(host).name));
+  request.set_keeps_changes(former_ranks(address(host)).has_value());
+}
+
+// A copy may take any time.
+void HostPool::on_sync_event(int host, const pb::SyncEvent& event) {
+  if (!sync_ || !sync_->is_active(host)) return;
+  event.has_finished() ? await_prepared(host) : hosts_[host].timer.cancel();
+  sync_->on_event(host, event);
 }
 
 void HostPool::await_prepared(int host) {
@@ -246,6 +275,7 @@ void HostPool::on_event(int host, const pb::Event& event) {
   if (event.has_failed()) return on_link_lost(host, event.failed());
   if (event.has_progress()) return log_progress(cat(address(host).name, ": ", event.progress()));
   if (event.has_snapshots()) return on_snapshot_event(host, event);
+  if (event.has_sync()) return on_sync_event(host, event.sync());
   if (event.has_burn_in()) {
     return burn_in_ == nullptr ? void() : burn_in_->on_event(host, event.burn_in());
   }
@@ -313,7 +343,10 @@ void HostPool::set_pending(int host, bool pending) {
 
 void HostPool::wait(bool until_failure) {
   Reminder reminder(loop_, [this] { show_pending(); });
-  loop_.run_until([&] { return pending_ == 0 || (until_failure && first_status_ != 0); });
+  loop_.run_until([&] {
+    const bool has_lost_place = queue_ != nullptr && !queue_->lost.empty();
+    return pending_ == 0 || (until_failure && first_status_ != 0) || has_lost_place;
+  });
 }
 
 void HostPool::wait_or_throw() {
@@ -325,6 +358,7 @@ void HostPool::wait_or_throw() {
 }
 
 void HostPool::show_pending() {
+  if ((queue_ != nullptr && queue_->is_waiting) || (sync_ && sync_->is_copying())) return;
   std::vector<std::string> names;
   std::string said;
   for (int host = 0; host < size(); ++host) {
@@ -350,6 +384,12 @@ std::vector<int> HostPool::unusable_hosts() const {
     if (!connected(host) && !errors(host).empty()) hosts.push_back(host);
   }
   return hosts;
+}
+
+bool HostPool::lacks_only_slots() const {
+  const std::vector<int> hosts = unusable_hosts();
+  return !hosts.empty() &&
+         std::ranges::all_of(hosts, [this](int host) { return errors(host).back().is_busy; });
 }
 
 void HostPool::log_warnings(int first, int count) const {
@@ -382,6 +422,11 @@ void HostPool::send(int host, const pb::Command& command, const SharedCommand& s
   if (!connected(host) || is_released_) return;
   AgentLink& link = *hosts_[host].link;
   if (command.has_start() && resumption_ && resumption_->orphan_timeout > 0) link.make_resumable();
+  if (command.has_start()) {
+    has_started_workers_ = true;
+    const std::pair key(address(host).name, address(host).port);
+    if (idle_ != nullptr) idle_->former_hosts_[key] = command.start().workers_size();
+  }
   link.send(command, shared);
 }
 
@@ -397,6 +442,7 @@ void HostPool::hang_up(int host) {
     if (resumption_) close_resumable(host, std::move(link));
     if (burn_in_ != nullptr) burn_in_->on_gone(host);
   }
+  if (sync_) sync_->cancel(host);
   hosts_[host].timer.cancel();
   set_pending(host, false);
 }

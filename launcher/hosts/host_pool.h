@@ -21,6 +21,8 @@
 
 namespace hvd {
 
+class SyncSender;
+
 class HostPool {
  public:
   struct Listener {
@@ -53,13 +55,14 @@ class HostPool {
   // Only Via::node needs `nodes`. A host that has an agent in `idle` needs no login.
   // Without a `roster`, the events about snapshots go to the listener.
   explicit HostPool(EventLoop& loop, NodeServer* nodes = nullptr, HostPool* idle = nullptr,
-                    SnapshotRoster* roster = nullptr)
-      : loop_(loop), nodes_(nodes), idle_(idle), roster_(roster) {}
+                    SnapshotRoster* roster = nullptr);
   HostPool(const HostPool&) = delete;
   ~HostPool();
 
   // Call this first. Without it, a host is lost with its first connection.
   void allow_resuming(const JobSpec& spec, Resumption resumption);
+  // The hosts of add() wait for their slots. A wait for them also ends when the place is lost.
+  void use_queue(QueuePlace& place) { queue_ = &place; }
   // Takes over the agents of another launcher, as the hosts from 0 on, and runs the loop until each
   // has answered or has failed. Returns their states. Later events wait for replay_held().
   std::vector<std::optional<pb::AgentState>> adopt(const JobSpec& spec,
@@ -94,6 +97,8 @@ class HostPool {
   [[nodiscard]] const std::vector<HostError>& errors(int host) const { return hosts_[host].errors; }
   // The hosts that could not be reached or have refused, as opposed to those that lack something.
   [[nodiscard]] std::vector<int> unusable_hosts() const;
+  // Whether there are such hosts, and other jobs are all that is in the way.
+  [[nodiscard]] bool lacks_only_slots() const;
   // Logs the warnings of those hosts.
   void log_warnings(int first, int count) const;
   [[nodiscard]] bool connected(int host) const { return hosts_[host].link != nullptr; }
@@ -196,6 +201,8 @@ class HostPool {
   void make_link(int host, Fd socket);
   AgentLink::Handlers link_handlers(int host);
   void send_prepare(int host);
+  void begin_sync(int host, pb::Sync& request);
+  void on_sync_event(int host, const pb::SyncEvent& event);
   void await_prepared(int host);
   [[nodiscard]] pb::Command prepare_command(int host) const;
   void on_event(int host, const pb::Event& event);
@@ -204,6 +211,8 @@ class HostPool {
   // idle_agents.cpp.
   // Returns whether the host has got an agent from the idle pool.
   bool take_idle_agent(int host);
+  [[nodiscard]] std::optional<int> former_ranks(const Host& host) const;
+  [[nodiscard]] bool has_precedence(const Group& group) const;
   void add_singly(const std::vector<int>& hosts, const Group& group);
   void move_agent(int host, HostPool& other, int other_host);
   // host_resumption.cpp.
@@ -229,7 +238,12 @@ class HostPool {
   SnapshotRoster* roster_;
   std::deque<Entry> hosts_;
   std::multimap<std::string, int> kept_;  // In an idle pool: the hosts by their names.
+  // In an idle pool: the hosts on which the job has run, by name and port, with their latest ranks.
+  std::map<std::pair<std::string, int>, int> former_hosts_;
   int next_slot_ = 0;
+  QueuePlace* queue_ = nullptr;
+  std::unique_ptr<SyncSender> sync_;
+  bool has_started_workers_ = false;
   Listener* listener_ = nullptr;
   BurnInListener* burn_in_ = nullptr;
   std::optional<Resumption> resumption_;

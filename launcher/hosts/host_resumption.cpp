@@ -59,6 +59,11 @@ std::vector<std::optional<pb::AgentState>> HostPool::adopt(
     entry.local = agent.local;
     entry.prepared = true;
     entry.held.emplace();
+    has_started_workers_ = true;
+    if (idle_ != nullptr) {
+      idle_->former_hosts_[{agent.host.name, agent.host.port}] =
+          static_cast<int>(agent.ranks.size());
+    }
     make_link(host, Fd());
     pb::Command command;
     *command.mutable_terms() = terms(host);

@@ -90,15 +90,16 @@ auto fields(JobSpec::Elastic& value) {
 }
 
 auto fields(JobSpec& value) {
-  auto& [name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir, workdir_required,
-         env, torch_env, settings, inject, nodes, torchrun, is_per_node, software, burn_in, connect,
-         network, output, elastic, bind, grace_period, failure_timeout, orphan_timeout, restarts,
-         reboot_timeout, warm_start, on_event, metrics, straggler_time] = value;
-  return std::tie(name, command, np, hosts, spare_hosts, slots, oversubscribe, workdir,
-                  workdir_required, env, torch_env, settings, inject, nodes, torchrun, is_per_node,
-                  software, burn_in, connect, network, output, elastic, bind, grace_period,
-                  failure_timeout, orphan_timeout, restarts, reboot_timeout, warm_start, on_event,
-                  metrics, straggler_time);
+  auto& [name, command, np, hosts, spare_hosts, slots, oversubscribe, queue, workdir,
+         workdir_required, sync, env, torch_env, settings, inject, nodes, torchrun, is_per_node,
+         software, burn_in, connect, network, output, elastic, bind, grace_period, failure_timeout,
+         orphan_timeout, restarts, reboot_timeout, warm_start, on_event, metrics, straggler_time] =
+      value;
+  return std::tie(name, command, np, hosts, spare_hosts, slots, oversubscribe, queue, workdir,
+                  workdir_required, sync, env, torch_env, settings, inject, nodes, torchrun,
+                  is_per_node, software, burn_in, connect, network, output, elastic, bind,
+                  grace_period, failure_timeout, orphan_timeout, restarts, reboot_timeout,
+                  warm_start, on_event, metrics, straggler_time);
 }
 
 auto fields(resume::Session& value) {

@@ -6,6 +6,7 @@
 #include "config/hosts/allocation.h"
 #include "config/text/values.h"
 #include "launcher/hosts/connector.h"
+#include "launcher/hosts/sync/manifest.h"
 #include "launcher/job/resolve_torchrun.h"
 #include "launcher/output/log.h"
 #include "launcher/policy/placement.h"
@@ -30,6 +31,10 @@ void find_hosts(JobSpec& spec, const Environment& environment) {
 
 void choose_route(JobSpec& spec, const Environment& environment) {
   choose_connector(spec, environment);
+  if (spec.queue && !connector_type(spec.connect.via).reserves_slots) {
+    reject("--queue waits for the slots of standing agents, and this job uses none; add --via ",
+           "agent, or wait for another job with --after");
+  }
   JobSpec::Connect& connect = spec.connect;
   for (const char* name : {"OMPI_MCA_plm_rsh_args", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
                            "I_MPI_HYDRA_BOOTSTRAP_EXEC_ARGS", "HYDRA_LAUNCH_EXTRA_ARGS"}) {
@@ -76,6 +81,11 @@ void resolve_job(JobSpec& spec, const Environment& environment) {
     reject("--burn-in needs one hvdrun for all hosts, because a node runs only its own command; ",
            "run hvdrun check --burn-in -H HOSTS first, or list the hosts in place of --nnodes");
   }
+  if ((spec.queue || spec.sync) && spec.is_per_node && spec.nodes.count.max > 1) {
+    reject(spec.queue ? "--queue" : "--sync", " needs one hvdrun for all hosts, and this job has ",
+           "one on each node; list the hosts in place of --nnodes");
+  }
+  if (spec.sync) check_sync_source(spec.workdir, environment);
   if (spec.elastic.wanted()) resolve_elastic(spec);
   if (spec.elastic.drop_stragglers && !spec.elastic.wanted()) {
     reject("--drop-stragglers needs a job that can go on with other hosts; add --min-np");

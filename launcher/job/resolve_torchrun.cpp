@@ -26,7 +26,7 @@ int count_own_ranks(const JobSpec& spec, const Environment& environment) {
   if (text == "gpu" || gpus.driver_broken) {
     reject("--nproc-per-node ", text, ": this node has no GPU to use (", gpus.driver, ')');
   }
-  return std::min(static_cast<int>(allowed_cpus().size()), kMaxRanksPerHost);
+  return std::min(usable_cpus(find_processors(allowed_cpus())), kMaxRanksPerHost);
 }
 
 void resolve_endpoint(JobSpec::Nodes& nodes) {

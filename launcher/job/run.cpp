@@ -17,6 +17,7 @@
 #include "launcher/job/event_hook.h"
 #include "launcher/job/launcher_state_keeper.h"
 #include "launcher/job/metrics_endpoint.h"
+#include "launcher/job/queueing.h"
 #include "launcher/job/restart_loop.h"
 #include "launcher/job/supervisor.h"
 #include "launcher/job/suspension.h"
@@ -72,7 +73,9 @@ class Launch {
                      log_warning(text);
                      recorder_.note("warning", text);
                    }),
-        idle_agents_(loop, nullptr, nullptr, &snapshots_) {
+        idle_agents_(loop, nullptr, nullptr, &snapshots_),
+        queueing_(loop, spec_, recorder_, idle_agents_, [this] { return_if_detached(); }),
+        needs_slots_(spec_.queue && !is_taking_over_) {
     idle_agents_.allow_resuming(spec_, resumption());
   }
 
@@ -168,7 +171,13 @@ class Launch {
 
   AttemptResult try_attempt(int expected_slots) {
     AttemptResult result;
-    result.outcome = outcome_of([&] { return run_attempt(expected_slots, result); });
+    do {
+      result = {};
+      result.outcome = outcome_of([&] {
+        if (std::exchange(needs_slots_, false)) queueing_.await_slots(resumption());
+        return run_attempt(expected_slots, result);
+      });
+    } while (needs_slots_ && !told_to_stop_);
     // A launcher that wakes up after the job has ended under another finds all its hosts lost.
     if (result.outcome.host_lost && keeper_.has_saved()) check_fence();
     result.was_told_to_stop = told_to_stop_;
@@ -205,6 +214,7 @@ class Launch {
     } catch (const std::exception&) {
       HostPool& pool = supervisor->pool();
       if (state_.size == 0) result.unusable_hosts = pool.unusable_hosts();
+      needs_slots_ = spec_.queue && state_.size == 0 && pool.lacks_only_slots();
       // The job may wait for those hosts, and the others' agents with it.
       if (!result.unusable_hosts.empty() && state_.restart_count > 0 && !supervisor_.lock()) {
         for (int host = 0; host < pool.size(); ++host) pool.keep(host);
@@ -409,6 +419,8 @@ class Launch {
   std::optional<NodeServer> nodes_;
   SnapshotRoster snapshots_;
   HostPool idle_agents_;
+  Queueing queueing_;
+  bool needs_slots_;  // The next attempt begins in the queue.
   VersionCheck versions_;
   BurnInRecord burn_in_;
   std::weak_ptr<Supervisor> attempt_;

@@ -5,6 +5,7 @@
 #include <spdlog/sinks/base_sink.h>
 #include <unistd.h>
 
+#include "common/process.h"
 #include "common/strings.h"
 #include "launcher/output/console.h"
 
@@ -12,11 +13,13 @@ namespace hvd {
 namespace {
 
 std::function<void(std::string_view)> copy_line;
+bool has_progress_line = false;
 
 class ConsoleSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
+    if (has_progress_line) show_progress_line("");
     console::write(STDERR_FILENO, std::string(line.data(), line.size()));
     if (copy_line) copy_line({line.data(), line.size()});
   }
@@ -65,6 +68,15 @@ void log_outcome(Outcome& outcome) {
   if (std::exchange(outcome.logged, true)) return;
   if (!outcome.evidence.empty()) log(spdlog::level::err, outcome.evidence);
   if (!outcome.report.empty()) log_error(outcome.report);
+}
+
+bool show_progress_line(const std::string& line) {
+  const bool was_shown = std::exchange(has_progress_line, false);
+  if (::isatty(STDERR_FILENO) == 0 || value_of(current_environment(), "TERM") == "dumb")
+    return false;
+  has_progress_line = !line.empty() && logger().should_log(spdlog::level::warn);
+  if (has_progress_line || was_shown) console::write(STDERR_FILENO, cat('\r', line, "\033[K"));
+  return true;
 }
 
 void copy_log_to(std::function<void(std::string_view)> copy) {

@@ -20,6 +20,10 @@ void log_error(const std::string& text);
 // Shows the outcome's report, if it has one that has not been shown.
 void log_outcome(Outcome& outcome);
 
+// Draws the line on a terminal, over the one before, until a message or an empty line replaces it.
+// Returns false if standard error is no terminal.
+bool show_progress_line(const std::string& line);
+
 // `copy` also gets each line that is shown, until it is replaced.
 void copy_log_to(std::function<void(std::string_view)> copy);
 

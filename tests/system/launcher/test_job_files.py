@@ -162,7 +162,8 @@ def test_the_schema_and_the_parser_take_the_same_values(dry_run):
                 mapping[key] = value
                 if key == "name" and value == -3:
                     continue
-                accepted = dry_run(json.dumps(job), "-H", "h[1-20]:4000").status == 0
+                route = ["--via", "agent"] if key == "queue" else []
+                accepted = dry_run(json.dumps(job), *route, "-H", "h[1-20]:4000").status == 0
                 assert accepted == VALIDATOR.is_valid(job), job
             mapping.clear()
             mapping.update(original)

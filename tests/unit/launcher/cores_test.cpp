@@ -69,5 +69,24 @@ TEST_CASE("a rank is bound to whole cores of one NUMA node, its GPU's if it has 
   CHECK(cpu_set_of(server.processors("0,2"), {near, near}, 1, 2).cpus == Cpus{2});
 }
 
+TEST_CASE("a standing agent's slots divide its cores, each near its GPU if all then have a use") {
+  const Server server;
+  const Processors all = server.processors();
+  const Cpus even{0, 2, 4, 6, 8, 10, 12, 14};
+  const Cpus odd{1, 3, 5, 7, 9, 11, 13, 15};
+  CHECK(divide_among_slots(all, {}, 2) == std::vector{even, odd});
+  CHECK(divide_among_slots(all, {odd, even}, 2) == std::vector{odd, even});
+  CHECK(divide_among_slots(all, {odd, odd}, 2) == std::vector{even, odd});
+  CHECK(divide_among_slots(server.processors("0-1"), {}, 4) ==
+        std::vector<Cpus>{{0}, {1}, {0}, {1}});
+
+  CHECK(threads_per_worker(share_of(all, odd), 2) == 2);
+  CHECK(usable_cpus(all) == 16);
+  server.write("proc/self/cgroup", "0::/\n");
+  server.write("sys/fs/cgroup/cpu.max", "450000 100000\n");
+  CHECK(threads_per_worker(share_of(server.processors(), odd), 1) == 2);
+  CHECK(usable_cpus(server.processors()) == 4);
+}
+
 }  // namespace
 }  // namespace hvd

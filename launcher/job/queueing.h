@@ -1,0 +1,39 @@
+// --queue: a job that waits for its slots on standing agents.
+#pragma once
+
+#include <string>
+
+#include "launcher/history/job_recorder.h"
+#include "launcher/hosts/host_pool.h"
+#include "launcher/hosts/queue_place.h"
+
+namespace hvd {
+
+class Queueing {
+ public:
+  // `on_waiting` is called whenever the job has a new reason to wait.
+  Queueing(EventLoop& loop, const JobSpec& spec, JobRecorder& recorder, HostPool& idle_agents,
+           Callback on_waiting);
+
+  // Runs the loop until the idle pool has agents with the slots for an attempt, and throws if it
+  // cannot get them. The agents that it had are dismissed first: two jobs that kept some slots
+  // while they waited for others could wait for each other.
+  void await_slots(const HostPool::Resumption& resumption);
+
+ private:
+  void dismiss_idle_agents();
+  [[nodiscard]] JobSpec reserving_spec(const std::vector<Host>& hosts) const;
+  bool reserve(const JobSpec& spec, const HostPool::Resumption& resumption);
+  void announce(const std::string& why);
+
+  EventLoop& loop_;
+  const JobSpec& spec_;
+  JobRecorder& recorder_;
+  HostPool& idle_agents_;
+  Callback on_waiting_;
+  QueuePlace place_;
+  std::string announced_;
+  bool was_accepted_ = false;  // The hosts have had the job in their queues.
+};
+
+}  // namespace hvd
