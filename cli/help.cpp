@@ -42,7 +42,7 @@ Usage: hvdrun [OPTIONS] [--] COMMAND...
 
 Commands, each with its own --help:
   check  bench                     test the hosts before a job
-  jobs  status  logs  stacks       see what a job does
+  jobs  status  logs  stacks  ui   see what a job does
   attach  wait  stop  rerun        follow, end or repeat it
   agent  credentials  pause        start workers without ssh
 )";

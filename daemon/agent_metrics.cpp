@@ -4,7 +4,7 @@
 
 namespace hvd {
 
-std::string AgentMetrics::text(const ResourcePool& pool, bool is_draining) const {
+std::string AgentMetrics::text(const ResourcePool& pool, size_t queued, bool is_draining) const {
   MetricsText out;
   const auto add = [&out](const std::string& name, auto value, const char* help) {
     out.metric("hvdrun_agent_" + name, help).add(static_cast<double>(value));
@@ -19,6 +19,7 @@ std::string AgentMetrics::text(const ResourcePool& pool, bool is_draining) const
   add("gpus", pool.gpus().size(), "GPUs that it gives out.");
   add("free_gpus", pool.free_gpus().size(), "GPUs that no job holds.");
   add("jobs", pool.jobs(), "Jobs that hold slots.");
+  add("queued_jobs", queued, "Jobs that wait for slots.");
   add("jobs_started_total", jobs_started, "Jobs that it has given slots.");
   add("jobs_refused_total", jobs_refused, "Requests that it has refused.");
   add("tls_failures_total", tls_failures, "Connections whose TLS handshake has failed.");

@@ -15,7 +15,7 @@ struct AgentMetrics {
   uint64_t jobs_refused = 0;
   uint64_t tls_failures = 0;
 
-  [[nodiscard]] std::string text(const ResourcePool& pool, bool is_draining) const;
+  [[nodiscard]] std::string text(const ResourcePool& pool, size_t queued, bool is_draining) const;
 };
 
 }  // namespace hvd

@@ -116,8 +116,9 @@ class Daemon {
   void serve_metrics() {
     Fd socket = listen_at(parse_listen_address(spec_.metrics));
     log_("serving metrics at " + address_of(socket));
-    metrics_server_.emplace(loop_, std::move(socket),
-                            [this] { return metrics_.text(pool_, stage_ != Stage::serving); });
+    metrics_server_.emplace(loop_, std::move(socket), [this] {
+      return metrics_.text(pool_, queue_.size(), stage_ != Stage::serving);
+    });
   }
 
   void accept(TlsConnection& connection) {

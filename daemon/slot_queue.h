@@ -25,6 +25,7 @@ class SlotQueue {
   void join(uint64_t client, const std::string& holder, const ReservationRequest& request);
   // Returns whether the client was waiting.
   bool leave(uint64_t client);
+  [[nodiscard]] size_t size() const { return waiters_.size(); }
   [[nodiscard]] int64_t last_ticket() const { return last_ticket_; }
 
   // These two are those of the pool, once the jobs with lower tickets have had their turn.

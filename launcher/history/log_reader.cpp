@@ -47,10 +47,12 @@ class RankFilter {
   bool wanted_ = false;
 };
 
-void rewind_if_truncated(int file) {
+using Notify = std::function<void(const std::string&)>;
+
+void rewind_if_truncated(int file, const Notify& notify) {
   struct stat info{};
   if (::fstat(file, &info) != 0 || info.st_size >= ::lseek(file, 0, SEEK_CUR)) return;
-  log_notice("output may be missing here, because its file was truncated");
+  notify("output may be missing here, because its file was truncated");
   ::lseek(file, 0, SEEK_SET);
 }
 
@@ -82,11 +84,11 @@ Position find_start(const std::string& folder, double since) {
   return end;
 }
 
-void note_missing_end(const JobRecord& record) {
+void note_missing_end(const JobRecord& record, const Notify& notify) {
   if (!record.output_error.empty()) {
-    log_notice("the end of the output is missing: " + record.output_error);
+    notify("the end of the output is missing: " + record.output_error);
   } else if (record.state == "lost") {
-    log_notice("the end of the output may be missing: " + record.report);
+    notify("the end of the output may be missing: " + record.report);
   }
 }
 
@@ -106,6 +108,7 @@ bool is_standard_output(std::string_view line) {
 
 void read_logs(const std::string& folder, const LogQuery& query,
                const std::function<void(std::string_view)>& print) {
+  const Notify notify = query.notify ? query.notify : log_notice;
   RankFilter filter(query.ranks);
   const Position start = query.since ? find_start(folder, *query.since) : Position{};
   Fd file;
@@ -120,24 +123,25 @@ void read_logs(const std::string& folder, const LogQuery& query,
     }
     const bool ended = !query.follow || !is_active(record);
     const std::vector<int> segments = output_segments(folder);
-    if (file) rewind_if_truncated(file.get());
+    if (file) rewind_if_truncated(file.get(), notify);
     while (file) {
       const std::string bytes = read_some(file.get()).value_or("");
       if (bytes.empty()) break;
       print(filter.feed(bytes));
+      if (query.has_enough && query.has_enough()) return;
     }
     const auto next = std::ranges::upper_bound(segments, segment);
     if (next != segments.end()) {
       file.reset(::open(output_path(folder, *next).c_str(), O_RDONLY | O_CLOEXEC));
       if (*next != segment + 1 || !file) {
-        log_notice("output is missing here, because only its start and its end are kept");
+        notify("output is missing here, because only its start and its end are kept");
       }
       segment = *next;
       if (file && segment == start.segment) ::lseek(file.get(), start.offset, SEEK_SET);
       continue;
     }
     if (query.on_caught_up) query.on_caught_up();
-    if (ended) return note_missing_end(record);
+    if (ended) return note_missing_end(record, notify);
     std::this_thread::sleep_for(kPollPeriod);
     ++polls;
   }

@@ -17,6 +17,10 @@ struct LogQuery {
   std::function<void()> take_over;
   // This is called, if given, whenever all that is there has been printed.
   std::function<void()> on_caught_up;
+  // If it is given, this hears where output is missing, instead of the user.
+  std::function<void(const std::string&)> notify;
+  // Reading ends early once this, if given, returns true.
+  std::function<bool()> has_enough;
 };
 
 void read_logs(const std::string& folder, const LogQuery& query,

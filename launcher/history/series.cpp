@@ -14,8 +14,6 @@ namespace hvd {
 namespace {
 
 constexpr std::string_view kHeader = "{\"version\":1}\n";
-constexpr std::array<const char*, Series::kMeasures> kKeys{"step_rate", "waiting", "cpu",
-                                                           "memory",    "gpu",     "gpu_memory"};
 constexpr float kUnknown = std::numeric_limits<float>::quiet_NaN();
 // The more ranks a job has, the fewer intervals it keeps.
 constexpr size_t kMaxRankIntervals = 65536;
@@ -26,10 +24,10 @@ constexpr std::chrono::seconds kAnswerTimeout{5};
 std::string line_of(const Series::Interval& interval) {
   std::string line = Json{{"from", interval.from}, {"to", interval.to}}.dump();
   line.pop_back();
-  for (size_t measure = 0; measure < kKeys.size(); ++measure) {
+  for (size_t measure = 0; measure < Series::kKeys.size(); ++measure) {
     const std::vector<float>& values = interval.values[measure];
     if (std::ranges::none_of(values, [](float value) { return std::isfinite(value); })) continue;
-    line += cat(",\"", kKeys[measure], "\":[");
+    line += cat(",\"", Series::kKeys[measure], "\":[");
     for (const float value : values) {
       // The JSON library would write 17 digits.
       char digits[16];
@@ -43,8 +41,8 @@ std::string line_of(const Series::Interval& interval) {
 
 Series::Interval interval_from(const Json& object) {
   Series::Interval interval{.from = object.at("from"), .to = object.at("to")};
-  for (size_t measure = 0; measure < kKeys.size(); ++measure) {
-    for (const Json& value : object.value(kKeys[measure], Json::array())) {
+  for (size_t measure = 0; measure < Series::kKeys.size(); ++measure) {
+    for (const Json& value : object.value(Series::kKeys[measure], Json::array())) {
       interval.values[measure].push_back(value.is_null() ? kUnknown : value.get<float>());
     }
   }

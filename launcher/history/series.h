@@ -13,6 +13,8 @@ namespace hvd {
 class Series {
  public:
   enum Measure { kStepRate, kWaiting, kCpu, kMemory, kGpu, kGpuMemory, kMeasures };
+  static constexpr std::array<const char*, kMeasures> kKeys{"step_rate", "waiting", "cpu",
+                                                            "memory",    "gpu",     "gpu_memory"};
   struct Interval {
     double from = 0;
     double to = 0;

@@ -86,7 +86,7 @@ class Launch {
     Outcome outcome = outcome_of([&] {
       if (detachment_) recorder_.require_record();
       if (!spec_.metrics.empty()) {
-        const bool port_may_be_held = after || is_taking_over_;
+        const bool port_may_be_held = after || spec_.queue || is_taking_over_;
         port_may_be_held ? metrics_.open_when_free(spec_.metrics) : metrics_.open(spec_.metrics);
       }
       if (after) await_success(loop_, *after, recorder_, [this] { return_if_detached(); });
@@ -426,7 +426,8 @@ class Launch {
   std::weak_ptr<Supervisor> attempt_;
   std::weak_ptr<Supervisor> supervisor_;     // The same, once it is prepared.
   std::vector<Callback> deferred_requests_;  // Until the job is taken over.
-  MetricsEndpoint metrics_{loop_, [this] { return job_metrics(recorder_.record(), {}); }};
+  MetricsEndpoint metrics_{loop_,
+                           [this] { return job_metrics(recorder_.record(), monitor_.latest()); }};
   bool is_superseded_ = false;
   bool told_to_stop_ = false;
 };

@@ -101,7 +101,7 @@ def test_the_wheel_has_the_licences_and_no_path_of_its_toolchain(wheel, toolchai
     assert all(files[f"{info}/licenses/{name}"] for name in licences)
     # Shared, static and header-only.
     expected = {"libgrpc", "openssl", "libstdcxx", "icu", "libboost-headers", "spdlog", "fmt"}
-    expected.add("nlohmann_json")
+    expected |= {"nlohmann_json", "dygraphs"}
     assert not [name for name in files if "libicudata" in name]
     assert expected <= {Path(name).parent.name for name in licences}
     assert [name for name, content in files.items() if bytes(toolchain) in content] == []

@@ -32,6 +32,8 @@ def test_an_agent_counts_its_slots_jobs_and_refusals(agent, hold):
     await_metrics(agent, slots=4, free_slots=1, gpus=0, jobs=1, jobs_started_total=1, draining=0)
     await_metrics(agent, jobs_refused_total=1, tls_failures_total=1)
     assert scrape(agent.metrics)["hvdrun_agent_certificate_expiry_time_seconds"] > time.time()
+    with agent.start_hvdrun("--queue", "-np", 2, "true"):
+        await_metrics(agent, queued_jobs=1, jobs_refused_total=1)
     agent.process.send_signal(signal.SIGTERM)
     await_metrics(agent, draining=1)
     job.release()

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cli/subcommand.h"
+
+namespace hvd {
+
+Subcommand ui_subcommand();
+
+}  // namespace hvd
