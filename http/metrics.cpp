@@ -17,7 +17,7 @@ std::string escaped(std::string_view value) {
   for (size_t next = 0; next < value.size();) {
     const size_t start = next;
     UChar32 c = 0;
-    U8_NEXT(value, next, value.size(), c);
+    U8_NEXT(value, next, value.size(), c);  // NOLINT(bugprone-inc-dec-in-conditions)
     if (c == '\\' || c == '"' || c == '\n') text += '\\';
     text += c < 0 ? "\uFFFD" : c == '\n' ? "n" : value.substr(start, next - start);
   }

@@ -104,6 +104,16 @@ def test_the_page_says_what_happened_when_and_what_it_cost(page, tmp_path):
     page.until(".output div", "SIGKILL")
 
 
+def test_an_elastic_jobs_reset_is_on_the_time_line(page, tmp_path):
+    script = Path(__file__).with_name("paced_training.py")
+    page.open(detach("-np=2", "--min-np=1", sys.executable, script, "elastic", cwd=tmp_path))
+    page.until("[data-measure=step_rate] figcaption", "/s")
+    (tmp_path / "kill.1").touch()
+    page.until("tr.incident", "SIGKILL")
+    page.until(".mark.running")
+    page.until("#timeline td", "Resized")
+
+
 def test_a_users_text_stays_text(page, tmp_path):
     (folder := tmp_path / MARKUP).mkdir()
     script = 'seq 300; echo "$0"; echo "$0" >&2; exit 3'
