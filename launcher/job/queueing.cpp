@@ -14,6 +14,37 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr Seconds kRetryPause{1};
+// The reason changes with every job that leaves a long queue.
+constexpr Seconds kAnnouncementPause{10};
+
+// Says why the job waits: the first reason at once, and the latest after each pause.
+class Announcer {
+ public:
+  Announcer(EventLoop& loop, JobRecorder& recorder, Callback on_announced)
+      : recorder_(recorder), on_announced_(std::move(on_announced)), pause_(loop) {}
+
+  void set_reason(const std::string& why) {
+    reason_ = why;
+    if (!is_pausing_) announce();
+  }
+  [[nodiscard]] bool has_announced() const { return !announced_.empty(); }
+
+ private:
+  void announce() {
+    is_pausing_ = reason_ != announced_;
+    if (!is_pausing_) return;
+    recorder_.waiting(announced_ = reason_);
+    on_announced_();
+    pause_.start(kAnnouncementPause, [this] { announce(); });
+  }
+
+  JobRecorder& recorder_;
+  Callback on_announced_;
+  Timer pause_;
+  std::string reason_;
+  std::string announced_;
+  bool is_pausing_ = false;
+};
 
 }  // namespace
 
@@ -23,15 +54,15 @@ Queueing::Queueing(EventLoop& loop, const JobSpec& spec, JobRecorder& recorder,
       spec_(spec),
       recorder_(recorder),
       idle_agents_(idle_agents),
-      on_waiting_(std::move(on_waiting)) {
-  place_.on_waiting = [this](const std::string& why) {
-    was_accepted_ = true;
-    announce(why);
-  };
-}
+      on_waiting_(std::move(on_waiting)) {}
 
-void Queueing::await_slots(const HostPool::Resumption& resumption) {
+bool Queueing::await_slots(const HostPool::Resumption& resumption) {
   dismiss_idle_agents();
+  Announcer announcer(loop_, recorder_, on_waiting_);
+  place_.on_waiting = [this, &announcer](const std::string& why) {
+    was_accepted_ = true;
+    announcer.set_reason(why);
+  };
   std::vector<Host> hosts = spec_.hosts;
   std::optional<Discovery> discovery;
   if (const std::string& script = spec_.elastic.discovery_script; !script.empty()) {
@@ -59,12 +90,13 @@ void Queueing::await_slots(const HostPool::Resumption& resumption) {
         error.outcome.report += "; the job has waited " + why;
         throw;
       }
-      announce(cat("waiting for its hosts for up to ", why, ": ", error.outcome.report));
+      announcer.set_reason(
+          cat("waiting for its hosts for up to ", why, ": ", error.outcome.report));
     }
     run_at_most(loop_, kRetryPause, [] { return false; });
   }
   was_accepted_ = true;
-  if (!std::exchange(announced_, "").empty()) recorder_.starting();
+  return announcer.has_announced();
 }
 
 void Queueing::dismiss_idle_agents() {
@@ -114,12 +146,6 @@ bool Queueing::reserve(const JobSpec& spec, const HostPool::Resumption& resumpti
   if (std::ssize(pool.unusable_hosts()) == pool.size()) pool.wait_or_throw();
   for (int host = 0; host < pool.size(); ++host) pool.keep(host);
   return true;
-}
-
-void Queueing::announce(const std::string& why) {
-  if (std::exchange(announced_, why) == why) return;
-  recorder_.waiting(why);
-  on_waiting_();
 }
 
 }  // namespace hvd

@@ -1,7 +1,7 @@
 // --queue: a job that waits for its slots on standing agents.
 #pragma once
 
-#include <string>
+#include <vector>
 
 #include "launcher/history/job_recorder.h"
 #include "launcher/hosts/host_pool.h"
@@ -11,20 +11,20 @@ namespace hvd {
 
 class Queueing {
  public:
-  // `on_waiting` is called whenever the job has a new reason to wait.
+  // `on_waiting` is called whenever the job has said why it waits.
   Queueing(EventLoop& loop, const JobSpec& spec, JobRecorder& recorder, HostPool& idle_agents,
            Callback on_waiting);
 
   // Runs the loop until the idle pool has agents with the slots for an attempt, and throws if it
   // cannot get them. The agents that it had are dismissed first: two jobs that kept some slots
   // while they waited for others could wait for each other.
-  void await_slots(const HostPool::Resumption& resumption);
+  // Returns whether the job has had to wait, and so has the state "waiting".
+  bool await_slots(const HostPool::Resumption& resumption);
 
  private:
   void dismiss_idle_agents();
   [[nodiscard]] JobSpec reserving_spec(const std::vector<Host>& hosts) const;
   bool reserve(const JobSpec& spec, const HostPool::Resumption& resumption);
-  void announce(const std::string& why);
 
   EventLoop& loop_;
   const JobSpec& spec_;
@@ -32,7 +32,6 @@ class Queueing {
   HostPool& idle_agents_;
   Callback on_waiting_;
   QueuePlace place_;
-  std::string announced_;
   bool was_accepted_ = false;  // The hosts have had the job in their queues.
 };
 

@@ -174,7 +174,10 @@ class Launch {
     do {
       result = {};
       result.outcome = outcome_of([&] {
-        if (std::exchange(needs_slots_, false)) queueing_.await_slots(resumption());
+        if (std::exchange(needs_slots_, false) && queueing_.await_slots(resumption())) {
+          monitor_.update();  // The time until now counts as waiting.
+          recorder_.starting();
+        }
         return run_attempt(expected_slots, result);
       });
     } while (needs_slots_ && !told_to_stop_);

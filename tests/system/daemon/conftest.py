@@ -1,7 +1,10 @@
 import contextlib
 import itertools
+import os
+from pathlib import Path
 
 import pytest
+from support import require
 from support.agents import Agent, Authority
 
 
@@ -14,6 +17,14 @@ def authority(tmp_path):
 def agent(authority):
     with Agent(authority, "--slots", 4, "--gpus", "none") as running:
         yield running
+
+
+@pytest.fixture
+def gpus():
+    """The variables of a host with four stand-in GPUs."""
+    driver = Path(os.environ.get("HVDRUN_BUILD_DIR", "")) / "tests/gpu/cuda"
+    require((driver / "libcuda.so.1").exists(), "the stand-in driver that scripts/setup builds")
+    return {"LD_LIBRARY_PATH": driver, "STANDIN_GPUS": 4, "CUDA_VISIBLE_DEVICES": None}
 
 
 @pytest.fixture

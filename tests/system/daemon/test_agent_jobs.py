@@ -6,24 +6,15 @@ import re
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
-from support import ROOT, hvdrun, is_running, require, wait_until
+from support import ROOT, hvdrun, is_running, wait_until
 from support.agents import Agent
 
 SUM = (
     "import socket, numpy as np, horovod.numpy as hvd; hvd.init();"
     "print(socket.gethostname(), hvd.allreduce(np.array([hvd.rank()]), op=hvd.Sum)[0])"
 )
-
-
-@pytest.fixture
-def gpus():
-    """The variables of a host with four stand-in GPUs."""
-    driver = Path(os.environ.get("HVDRUN_BUILD_DIR", "")) / "tests/gpu/cuda"
-    require((driver / "libcuda.so.1").exists(), "the stand-in driver that scripts/setup builds")
-    return {"LD_LIBRARY_PATH": driver, "STANDIN_GPUS": 4, "CUDA_VISIBLE_DEVICES": None}
 
 
 def test_a_job_file_and_check_across_hosts(hosts, authority, tmp_path):

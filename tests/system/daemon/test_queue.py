@@ -156,6 +156,26 @@ def test_jobs_that_want_the_same_hosts_in_any_order_all_run_alone(cluster, tmp_p
 
 
 @pytest.mark.slow
+def test_a_job_goes_where_gpus_come_free_and_restarts_there(
+    hosts, authority, gpus, stack, tmp_path
+):
+    def start(*arguments):
+        job = hosts.start_hvdrun("--credentials", authority.user(), *arguments, env=gpus)
+        return stack.enter_context(job)
+
+    for name in ("host1", "host2"):
+        stack.enter_context(Agent(authority, hosts=hosts, on=name, env=gpus))
+        start("-H", name, *GATED, tmp_path / name).wait_for("ready", count=4)
+    script = "echo $(uname -n) $CUDA_VISIBLE_DEVICES $HVDRUN_ATTEMPT; [ $HVDRUN_ATTEMPT = 2 ]"
+    job = start("--queue", "--restarts=1", "-H", "host[1-2]", "-np", 3, "sh", "-c", script)
+    job.wait_for(WAITING)
+    (tmp_path / "host2").touch()
+    result = job.finish().check()
+    assert [result.out(rank)[-1] for rank in range(3)] == ["host2 0,1,2 2"] * 3
+    assert result.stderr.count("restarting") == 1
+
+
+@pytest.mark.slow
 def test_the_order_owes_nothing_to_the_launchers_clocks(cluster, tmp_path):
     library = next(iter(sorted(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))), None)
     require(library, "libfaketime")
