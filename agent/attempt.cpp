@@ -6,6 +6,7 @@
 #include "common/error.h"
 #include "common/io.h"
 #include "common/open_files.h"
+#include "common/random.h"
 #include "common/resource_limits.h"
 #include "common/strings.h"
 #include "common/tcp.h"
@@ -36,6 +37,10 @@ Attempt::Attempt(Context context)
              {.on_delivery = [this](const pb::Deliver& given) { rendezvous_.deliver(given); },
               .report = context_.report}),
       monitor_(context_.loop, context_.report),
+      debugging_name_("hvdrun-" + random_hex(12)),
+      breakpoints_(context_.loop, debugging_name_,
+                   {.report = context_.report,
+                    .on_hold = std::bind_front(&WorkerMonitor::hold_timeouts, &monitor_)}),
       deadline_(context_.loop),
       grace_timer_(context_.loop),
       scope_(context_.loop) {}
@@ -80,6 +85,12 @@ void Attempt::handle_command(const pb::Command& command) {
       return;
     case pb::Command::kSampleRequest:
       return monitor_.sample_workers(command.sample_request());
+    case pb::Command::kTraceRequest:
+      return monitor_.trace_workers(command.trace_request(), debugging_name_);
+    case pb::Command::kHoldTimeouts:
+      return breakpoints_.hold_timeouts(command.hold_timeouts());
+    case pb::Command::kDebuggerInput:
+      return breakpoints_.feed(command.debugger_input());
     case pb::Command::kEnding:
       return;
     case pb::Command::kFinish:
@@ -141,6 +152,7 @@ void Attempt::start_worker(const pb::Start& request, const pb::Start::Worker& en
                     .spawn_timeout = spawn_timeout};
   WorkerProcess& process = spec.process;
   for (auto& [name, value] : rendezvous_.register_worker(id)) process.set_own(name, value);
+  for (auto& [name, value] : breakpoints_.register_worker(id)) process.set_own(name, value);
   if (request.call()) {
     spec.call_result = private_memory_file("hvdrun-call-result");
     process.set_own("HVDRUN_CALL_REQUEST", path_for_others(call_request()));
@@ -185,6 +197,7 @@ void Attempt::signal(int worker, int number) {
   const auto found = workers_.find(worker);
   if (found == workers_.end()) return;
   if (number == SIGTERM) monitor_.report_if_blocked(worker);
+  if (number != SIGUSR1 && number != SIGUSR2) breakpoints_.release(worker);
   found->second->signal(number);
 }
 
@@ -195,6 +208,7 @@ void Attempt::note(const pb::Event& event) {
 
 void Attempt::report_exit(pb::Exited exited) {
   rendezvous_.drain(exited.worker());
+  breakpoints_.release(exited.worker());
   *exited.mutable_progress() = monitor_.forget(exited.worker());
   const bool failed = exited.code() != 0 || exited.signal() != 0;
   exited.set_after_oom_kill(failed && context_.oom_watch.killed_recently());
@@ -228,6 +242,7 @@ void Attempt::end_output_when_done() {
 
 pb::AgentState Attempt::hand_over() {
   relay_.cancel_deliveries();
+  breakpoints_.hand_over();
   // The new launcher stops the job if rank 0 reads on, which only a byte that it takes can show.
   if (!keeper_.is_within_input() || !std::exchange(has_fed_input_, true)) {
     const std::string bytes(keeper_.is_within_input() ? 1 : 0, '\0');
@@ -254,6 +269,7 @@ void Attempt::abandon() {
   is_stopping_workers_ = true;
   rendezvous_.refuse_requests("the launcher is gone, or this host cannot reach it");
   for (auto& [id, worker] : workers_) {
+    breakpoints_.release(id);
     if (!worker->got_sigterm()) worker->signal(SIGTERM);
   }
   clean_up_exited_orphans();

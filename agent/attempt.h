@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "agent/agent_state_keeper.h"
+#include "agent/breakpoint_server.h"
 #include "agent/fork_server.h"
 #include "agent/launcher_channel.h"
 #include "agent/oom_watch.h"
@@ -75,6 +76,8 @@ class Attempt {
   RendezvousServer rendezvous_;
   TableRelay relay_;
   WorkerMonitor monitor_;
+  std::string debugging_name_;  // The start of the names of the sockets in proto/debugging.h.
+  BreakpointServer breakpoints_;
   std::optional<ProbeListener> probe_listener_;
   Fd call_request_;
   std::map<int, std::unique_ptr<Worker>> workers_;

@@ -4,7 +4,7 @@ target_link_libraries(hvd_command_line PUBLIC hvd_config)
 add_executable(hvdrun
   agent_commands.cpp check.cpp check_build.cpp completion.cpp dry_run.cpp help.cpp init_process.cpp
   job_commands.cpp liveness.cpp main.cpp outer_launcher.cpp pause.cpp preemption.cpp rerun.cpp
-  termination_message.cpp ui_command.cpp watch.cpp)
+  attached_prompt.cpp termination_message.cpp trace.cpp ui_command.cpp watch.cpp)
 target_link_libraries(hvdrun PRIVATE hvd_command_line hvd_node hvd_ui)
 target_link_options(hvdrun PRIVATE ${HVDRUN_EXECUTABLE_FLAGS})
 

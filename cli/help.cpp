@@ -41,10 +41,10 @@ Usage: hvdrun [OPTIONS] [--] COMMAND...
   --help-all               list all options
 
 Commands, each with its own --help:
-  check  bench                     test the hosts before a job
-  jobs  status  logs  stacks  ui   see what a job does
-  attach  wait  stop  rerun        follow, end or repeat it
-  agent  credentials  pause        start workers without ssh
+  check  bench                            test the hosts before a job
+  jobs  status  logs  stacks  trace  ui   see what a job does
+  attach  wait  stop  rerun               follow, end or repeat it
+  agent  credentials  pause               start workers without ssh
 )";
 
 constexpr const char* kCheckHelp = R"(Finds what would stop a job, and starts no worker.

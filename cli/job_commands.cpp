@@ -6,6 +6,7 @@
 #include <ctime>
 #include <thread>
 
+#include "cli/attached_prompt.h"
 #include "cli/liveness.h"
 #include "cli/watch.h"
 #include "common/address.h"
@@ -19,6 +20,7 @@
 #include "launcher/job/run.h"
 #include "launcher/monitor/log_view.h"
 #include "launcher/monitor/status_view.h"
+#include "launcher/output/console.h"
 #include "launcher/output/log.h"
 
 namespace hvd {
@@ -129,7 +131,7 @@ Outcome show_logs(const SubcommandArguments& arguments) {
     reject("--rank: job ", job.record.id, " has ", counted(size, "rank"), ", so no rank ", rank);
   }
   LogView view(std::move(shown), print);
-  if (query.follow) query.on_caught_up = [&view] { view.catch_up(); };
+  if (query.follow) query.on_caught_up = [&view](const JobRecord&) { view.catch_up(); };
   read_logs(job.folder, query, [&view](std::string_view bytes) { view.feed(bytes); });
   view.finish();
   return {};
@@ -157,6 +159,7 @@ class StreamPrinter {
  public:
   void operator()(std::string_view bytes) {
     const std::string lines = splitter_.feed(bytes, "");
+    if (!lines.empty()) console::close_prompt();
     std::string_view rest = lines;
     size_t pending = 0;  // The start of `rest` that goes to `fd_`.
     while (pending < rest.size()) {
@@ -187,7 +190,11 @@ Outcome attach(const SubcommandArguments& arguments) {
     }
     take_over(job.folder, kReplaceArgument);
   }
-  read_logs(job.folder, {.follow = true, .take_over = [&] { take_over(job.folder); }},
+  AttachedPrompt prompt;
+  read_logs(job.folder,
+            {.follow = true,
+             .take_over = [&] { take_over(job.folder); },
+             .on_caught_up = std::bind_front(&AttachedPrompt::poll, &prompt)},
             StreamPrinter());
   return {.status = read_record(job.folder, Ranks::skip).status.value_or(kLauncherStatus)};
 }
@@ -209,19 +216,11 @@ Outcome show_stacks(const SubcommandArguments& arguments) {
     parse_ranks(text);
     question += ' ' + join(split_words(text), "");
   });
-  auto [folder, record] = find_job(arguments.operand);
-  if (is_active(record)) {
-    if (record.host != host_name())
-      fail(ErrorKind::system, remote_launcher_message(record, "stacks"));
-    const auto answer = ControlClient(record).ask(question, kStacksTimeout);
-    if (answer && answer->starts_with(request::kRefusal))
-      reject(answer->substr(request::kRefusal.size()));
-    if (answer) return print(*answer);
-    record = load_record(folder, Ranks::skip);
-    if (is_active(record)) fail(ErrorKind::system, no_answer_message(record));
-  }
-  if (record.can_be_taken_over) fail(ErrorKind::system, "job ", record.id, ": ", record.report);
-  reject("job ", record.id, " has ended (", record.state, "), so it has no stacks");
+  const StoredJob job = find_local_job(arguments.operand, "stacks", "no stacks");
+  const auto answer = ControlClient(job.record).ask(question, kStacksTimeout);
+  if (!answer) fail_without_answer(job, "no stacks");
+  if (answer->starts_with(request::kRefusal)) reject(answer->substr(request::kRefusal.size()));
+  return print(*answer);
 }
 
 Outcome stop(const SubcommandArguments& arguments) {
@@ -245,6 +244,22 @@ Outcome stop(const SubcommandArguments& arguments) {
 }
 
 }  // namespace
+
+StoredJob find_local_job(const std::string& operand, const std::string& command,
+                         const std::string& lack) {
+  StoredJob job = find_job(operand);
+  if (!is_active(job.record)) fail_without_answer(job, lack);
+  if (job.record.host != host_name())
+    fail(ErrorKind::system, remote_launcher_message(job.record, command));
+  return job;
+}
+
+void fail_without_answer(const StoredJob& job, const std::string& lack) {
+  const JobRecord record = load_record(job.folder, Ranks::skip);
+  if (is_active(record)) fail(ErrorKind::system, no_answer_message(record));
+  if (record.can_be_taken_over) fail(ErrorKind::system, "job ", record.id, ": ", record.report);
+  reject("job ", record.id, " has ended (", record.state, "), so it has ", lack);
+}
 
 Subcommand jobs_subcommand() {
   return {"jobs", "", "Lists your running and finished jobs, oldest first.", {kJson}, show_jobs};
@@ -277,8 +292,8 @@ Subcommand attach_subcommand() {
   return {
       "attach",
       "[JOB]",
-      cat("Follows a job's output and exits with its status. It takes over from a launcher that "
-          "has died.",
+      cat("Follows a job's output and exits with its status. It gives the prompt of a breakpoint, "
+          "and takes over from a launcher that has died.",
           kAboutJob),
       {{{"--take-over"}, "", {}, "Replace the launcher even if it seems to live"}},
       attach};

@@ -2,8 +2,15 @@
 #pragma once
 
 #include "cli/subcommand.h"
+#include "launcher/history/store.h"
 
 namespace hvd {
+
+// These two serve a subcommand that needs a running launcher. `lack` completes "job X has ended, so
+// it has ...". The first throws unless that launcher is on this machine.
+StoredJob find_local_job(const std::string& operand, const std::string& command,
+                         const std::string& lack);
+[[noreturn]] void fail_without_answer(const StoredJob& job, const std::string& lack);
 
 Subcommand jobs_subcommand();
 Subcommand status_subcommand();

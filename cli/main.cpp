@@ -23,6 +23,7 @@
 #include "cli/preemption.h"
 #include "cli/rerun.h"
 #include "cli/termination_message.h"
+#include "cli/trace.h"
 #include "cli/ui_command.h"
 #include "config/text/values.h"
 #include "daemon/health.h"
@@ -56,6 +57,7 @@ const std::vector<Subcommand>& all_subcommands() {
       jobs_subcommand(),  status_subcommand(),      logs_subcommand(),  attach_subcommand(),
       wait_subcommand(),  stacks_subcommand(),      stop_subcommand(),  rerun_subcommand(run_again),
       agent_subcommand(), credentials_subcommand(), pause_subcommand(), ui_subcommand(),
+      trace_subcommand(),
   };
   return all;
 }

@@ -27,6 +27,7 @@ add_library(hvd_output STATIC
   output/line_writer.cpp
   output/log.cpp
   output/log_files.cpp
+  output/prompt.cpp
   output/screen.cpp
   output/worker_logs.cpp)
 target_link_libraries(hvd_output PUBLIC hvd_policy PRIVATE hvd_spdlog)
@@ -84,11 +85,14 @@ add_library(hvd_monitor STATIC
   monitor/status_view.cpp
   monitor/stragglers.cpp
   monitor/torch_calls.cpp
+  monitor/trace.cpp
+  monitor/trace_relay.cpp
   monitor/wait_graph.cpp
   monitor/watch_view.cpp)
 target_link_libraries(hvd_monitor PUBLIC hvd_history hvd_hosts)
 
 add_library(hvd_job STATIC
+  job/breakpoints.cpp
   job/burn_in_gate.cpp
   job/dependency.cpp
   job/detach.cpp
@@ -106,6 +110,7 @@ add_library(hvd_job STATIC
   job/run.cpp
   job/run_function.cpp
   job/supervisor.cpp
+  job/supervisor_debugging.cpp
   job/supervisor_monitoring.cpp
   job/supervisor_takeover.cpp
   job/suspension.cpp

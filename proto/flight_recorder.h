@@ -21,6 +21,13 @@ inline int64_t now() {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
+// Returns the same clock at its full resolution.
+inline int64_t precise_now() {
+  timespec time{};
+  ::clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
 // What an operation in flight waits for.
 enum class Wait : uint32_t {
   other_ranks,  // They have to submit it, or to move its data on the CPU.
@@ -65,6 +72,8 @@ struct Progress {
 struct Buffer {
   Progress progress;
   std::atomic<Phase> phase;
+  // The agent writes only this. While it is set, operations get the times of precise_now().
+  std::atomic<bool> is_traced;
   std::atomic<int64_t> phase_since;
   std::atomic<int32_t> process;
   std::atomic<int32_t> thread;  // The thread that called init.

@@ -32,6 +32,7 @@ enum class Request {
   dump_all_threads,  // faulthandler writes all, which is safe only while none of them changes.
   send_stacks,       // The monitor's thread writes the stacks as JSON, and then its state.
   measure,           // That thread writes its state, and samples the rank for a while.
+  trace,             // That thread starts another, which connects to the agent: proto/debugging.h.
 };
 
 }  // namespace hvd::python_state

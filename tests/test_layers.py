@@ -6,7 +6,13 @@ import re
 from support import ROOT
 
 # A worker links these and no other part of proto/, since the rest brings gRPC.
-WORKER = ["common/", "proto/frames.h", "proto/flight_recorder.h", "proto/python_state.h"]
+WORKER = [
+    "common/",
+    "proto/debugging.h",
+    "proto/frames.h",
+    "proto/flight_recorder.h",
+    "proto/python_state.h",
+]
 C_API = "runtime/include/"
 BINDING = [C_API, "python/submit.h"]
 CONFIG = ["text", "options", "hosts", "requirements", "agent", "job"]

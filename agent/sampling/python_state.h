@@ -20,6 +20,7 @@ struct PythonState {
   double age = 0;  // Seconds since it was written.
   bool needs_restarts = false;
   bool is_blocked = false;  // The main thread cannot go on until the first pending call ends.
+  double timeout = 0;       // That call's, if hvdrun keeps it in PyTorch's place.
   pb::WorkerSample sample;  // It is empty unless the rank has called init_process_group.
   std::vector<pb::ProfileLine> profile;  // As of the last request for stacks.
 

@@ -68,14 +68,18 @@ bool is_python(pid_t process) {
   return contains(program.filename().native(), "python") || takes_requests(process);
 }
 
-// Returns whether the monitor has answered. An id in the state may be stale, or of another
-// namespace, so only the worker's own processes are signalled.
-bool ask_monitor(const PythonWorker& worker, const PythonState& state, Request request) {
+// An id in the state may be stale, or of another namespace, so only the worker's own processes are
+// signalled.
+bool signal_monitor(const PythonWorker& worker, const PythonState& state, Request request) {
   if (state.monitor == 0 || state.is_stale()) return false;
   if (std::ranges::count(descendants_of(worker.subreaper), state.process) == 0) return false;
   if (TaskStatus(state.process, state.monitor).is_stopped()) return false;
-  return send(state.process, state.monitor, request) &&
-         poll_until(Clock::now() + kAnswerTimeout, [&] {
+  return send(state.process, state.monitor, request);
+}
+
+// Returns whether the monitor has answered.
+bool ask_monitor(const PythonWorker& worker, const PythonState& state, Request request) {
+  return signal_monitor(worker, state, request) && poll_until(Clock::now() + kAnswerTimeout, [&] {
            const auto later = read_python_state(worker);
            return later && later->answers != state.answers;
          });
@@ -214,6 +218,11 @@ std::optional<PythonState> read_python_state(const PythonWorker& worker) {
   if (text.empty()) return std::nullopt;
   return parse_python_state(text,
                             std::chrono::duration<double>(Clock::now().time_since_epoch()).count());
+}
+
+bool start_tracing(const PythonWorker& worker) {
+  const std::optional<PythonState> state = read_python_state(worker);
+  return state && signal_monitor(worker, *state, Request::trace);
 }
 
 void start_measuring(const PythonWorker& worker) {

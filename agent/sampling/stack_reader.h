@@ -30,6 +30,9 @@ struct PythonWorker {
 
 std::optional<PythonState> read_python_state(const PythonWorker& worker);
 
+// Returns whether the monitor has been sent the request. It does not wait for an answer.
+bool start_tracing(const PythonWorker& worker);
+
 // These two block, for a few seconds at most. Only one read_stacks() may run for a worker.
 // Has the monitor write its state, and measure how much the rank waits.
 void start_measuring(const PythonWorker& worker);

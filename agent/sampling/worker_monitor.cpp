@@ -9,12 +9,18 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchdogPeriod{500};
+// A trace whose reader has gone ends after this long.
+constexpr std::chrono::seconds kTraceTimeout{10};
 constexpr double kDefaultWarningTime = 60;
 
 }  // namespace
 
 WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> report)
-    : report_(std::move(report)), watchdog_(loop), scope_(loop) {}
+    : loop_(loop),
+      report_(std::move(report)),
+      trace_timeout_(loop),
+      watchdog_(loop),
+      scope_(loop) {}
 
 pb::Progress WorkerMonitor::forget(int worker) {
   stopping_.erase(worker);
@@ -48,6 +54,26 @@ void WorkerMonitor::sample_workers(const pb::SampleRequest& request) {
   }
   if (round->stacks != pb::SampleRequest::NONE) stack_rounds_.push_back(round);
   if (round->stacks == pb::SampleRequest::NONE || stack_rounds_.size() == 1) begin(round);
+}
+
+void WorkerMonitor::trace_workers(const pb::TraceRequest& request, const std::string& name) {
+  const int64_t now = flight_recorder::precise_now();
+  pb::Event event;
+  try {
+    if (!trace_ || trace_->id() != request.id()) trace_.emplace(loop_, samplers_, name, request);
+    *event.mutable_trace_reply() = trace_->answer(request);
+  } catch (const Error&) {
+    // A trace must not end the job. Its reader says that this host's records are missing.
+  }
+  trace_timeout_.start(kTraceTimeout, [this] { trace_.reset(); });
+  event.mutable_trace_reply()->set_round(request.round());
+  event.mutable_trace_reply()->set_clock(now);
+  report_(std::move(event));
+}
+
+void WorkerMonitor::hold_timeouts(bool is_held) {
+  using Clock = std::chrono::steady_clock;
+  held_until_ = is_held ? Clock::time_point::max() : Clock::now();
 }
 
 void WorkerMonitor::begin(const std::shared_ptr<Round>& round) {
@@ -101,16 +127,19 @@ void WorkerMonitor::check_for_stalls() {
   pb::Event stall;
   pb::Event restart;
   const std::map<int, double> earlier = std::exchange(waits_, {});
+  const std::chrono::duration<double> since_hold = std::chrono::steady_clock::now() - held_until_;
   for (const auto& [worker, sampler] : samplers_) {
     const std::optional<PythonState> state = sampler.python_state();
     if (state && state->needs_restarts) restart.mutable_needs_restarts();
     if (!state || state->sample.pending().empty()) continue;
     if (state->is_blocked && stopping_.contains(worker)) report_blocked(worker, *state);
-    const double wait = waits_[worker] = state->sample.pending(0).age();
+    const double wait = waits_[worker] =
+        std::min(state->sample.pending(0).age(), since_hold.count());
     const double before = earlier.contains(worker) ? earlier.at(worker) : 0;
     const auto has_passed = [&](double time) { return time > 0 && before < time && wait >= time; };
     if (has_passed(warning_time_)) stall.mutable_stalled();
-    if (has_passed(shutdown_time_)) stall.mutable_stalled()->set_fatal(true);
+    if (has_passed(shutdown_time_) || has_passed(state->timeout))
+      stall.mutable_stalled()->set_fatal(true);
   }
   if (stall.has_stalled()) report_(std::move(stall));
   if (restart.has_needs_restarts()) report_(std::move(restart));

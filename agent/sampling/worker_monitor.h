@@ -8,6 +8,7 @@
 #include <memory>
 #include <set>
 
+#include "agent/sampling/trace_recorder.h"
 #include "agent/sampling/worker_sampler.h"
 #include "common/callback_scope.h"
 #include "proto/control.pb.h"
@@ -26,6 +27,10 @@ class WorkerMonitor {
   // From now on, the launcher hears whenever the worker's main thread waits for other ranks.
   void report_if_blocked(int worker) { stopping_.insert(worker); }
   void sample_workers(const pb::SampleRequest& request);
+  // `name` is the start of the name of the trace's socket.
+  void trace_workers(const pb::TraceRequest& request, const std::string& name);
+  // Every wait counts from the end of the hold at the earliest.
+  void hold_timeouts(bool is_held);
 
  private:
   struct Round {
@@ -40,6 +45,7 @@ class WorkerMonitor {
   void check_for_stalls();
   void report_blocked(int worker, const PythonState& state);
 
+  EventLoop& loop_;
   std::function<void(pb::Event)> report_;
   std::map<int, WorkerSampler> samplers_;
   std::deque<std::shared_ptr<Round>> stack_rounds_;  // Only the first is under way.
@@ -50,6 +56,9 @@ class WorkerMonitor {
   std::set<int> stopping_;
   GpuUsage gpu_usage_;  // As of the last poll.
   bool is_reading_gpus_ = false;
+  std::chrono::steady_clock::time_point held_until_;
+  std::optional<TraceRecorder> trace_;
+  Timer trace_timeout_;
   Timer watchdog_;
   CallbackScope scope_;
 };

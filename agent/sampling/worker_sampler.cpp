@@ -96,17 +96,17 @@ WorkerSampler::WorkerSampler() : label_("hvdrun-flight-recorder-" + random_hex(8
   files_[python_state::kErrorVariable] = private_memory_file("hvdrun-error");
   void* memory = MAP_FAILED;
   if (::ftruncate(recorder_file, sizeof(Buffer)) == 0) {
-    memory = ::mmap(nullptr, sizeof(Buffer), PROT_READ, MAP_SHARED, recorder_file, 0);
+    memory = ::mmap(nullptr, sizeof(Buffer), PROT_READ | PROT_WRITE, MAP_SHARED, recorder_file, 0);
   }
   if (memory == MAP_FAILED) {
     fail(ErrorKind::system, "cannot make a worker's flight recorder: ",
          errno == ENOMEM ? memory_limit_text() : write_error_text(errno));
   }
-  recorder_ = static_cast<const Buffer*>(memory);
+  recorder_ = static_cast<Buffer*>(memory);
 }
 
 WorkerSampler::~WorkerSampler() {
-  ::munmap(const_cast<Buffer*>(recorder_), sizeof(Buffer));
+  ::munmap(recorder_, sizeof(Buffer));
 }
 
 std::map<std::string, int> WorkerSampler::files() const {

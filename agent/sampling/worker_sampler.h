@@ -36,11 +36,14 @@ class WorkerSampler {
   // Adds what the worker's Python says of torch.distributed.
   void add_python_state(pb::WorkerSample& sample) const;
 
+  [[nodiscard]] const flight_recorder::Buffer& recorder() const { return *recorder_; }
+  void set_traced(bool is_traced) { recorder_->is_traced = is_traced; }
+
  private:
   std::string label_;
   std::map<std::string, Fd> files_;
   PythonWorker python_;
-  const flight_recorder::Buffer* recorder_;
+  flight_recorder::Buffer* recorder_;
 };
 
 }  // namespace hvd

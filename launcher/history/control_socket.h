@@ -25,6 +25,15 @@ inline constexpr std::string_view kSeries = "series";
 inline constexpr std::string_view kStacks = "stacks";
 inline constexpr std::string_view kStacksJson = "stacks-json";
 inline constexpr std::string_view kRefusal = "error: ";
+// A blank and a position follow, as for Prompt::Source. The answer is the end, a blank, 1 if a line
+// is wanted or else 0, a line end, and the text.
+inline constexpr std::string_view kPromptView = "prompt-view";
+// The position follows, and unless the input ends a blank and the line. The answer is a position,
+// or nothing.
+inline constexpr std::string_view kPromptInput = "prompt-input";
+// These follow with blanks: an id, the seconds, `go` or `stop`, and any list of ranks. The answer
+// is that of a TraceRelay, or a refusal.
+inline constexpr std::string_view kTrace = "trace";
 inline constexpr std::string_view kStop = "stop";
 inline constexpr std::string_view kKill = "kill";
 }  // namespace request

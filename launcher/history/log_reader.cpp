@@ -140,7 +140,7 @@ void read_logs(const std::string& folder, const LogQuery& query,
       if (file && segment == start.segment) ::lseek(file.get(), start.offset, SEEK_SET);
       continue;
     }
-    if (query.on_caught_up) query.on_caught_up();
+    if (query.on_caught_up) query.on_caught_up(record);
     if (ended) return note_missing_end(record, notify);
     std::this_thread::sleep_for(kPollPeriod);
     ++polls;

@@ -9,6 +9,8 @@
 
 namespace hvd {
 
+struct JobRecord;
+
 struct LogQuery {
   std::set<int> ranks;          // None select every line, the launcher's own too.
   std::optional<double> since;  // In seconds since 1970.
@@ -16,7 +18,7 @@ struct LogQuery {
   // This is called, if given, for as long as the job is lost and can be taken over.
   std::function<void()> take_over;
   // This is called, if given, whenever all that is there has been printed.
-  std::function<void()> on_caught_up;
+  std::function<void(const JobRecord&)> on_caught_up;
   // If it is given, this hears where output is missing, instead of the user.
   std::function<void(const std::string&)> notify;
   // Reading ends early once this, if given, returns true.

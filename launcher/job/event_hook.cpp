@@ -10,8 +10,8 @@
 namespace hvd {
 namespace {
 
-constexpr std::array<std::string_view, 7> kKinds{"stalled",   "straggler", "restarted", "resized",
-                                                 "succeeded", "failed",    "stopped"};
+constexpr std::array<std::string_view, 8> kKinds{
+    "breakpoint", "stalled", "straggler", "restarted", "resized", "succeeded", "failed", "stopped"};
 constexpr std::chrono::seconds kTimeout{60};
 // The oldest give way, so that a command that hangs delays the news of the end only so long.
 constexpr size_t kMaxWaiting = 4;

@@ -1,5 +1,6 @@
 // The time that a policy is told. It stands still while the launcher cannot hear the workers,
-// because it is suspended or cut off, so that none misses a deadline for that.
+// because it is suspended or cut off, so that none misses a deadline for that. It also does while a
+// rank is at a breakpoint.
 #pragma once
 
 #include <algorithm>

@@ -381,6 +381,9 @@ class Launch {
     }
     if (question == request::kSeries) return reply(monitor_.series().text());
     if (question.starts_with(request::kStacks)) return answer_with_stacks(question, reply);
+    if (question.starts_with(request::kTrace)) return answer_with_trace(question, reply);
+    if (question.starts_with(request::kPromptView) || question.starts_with(request::kPromptInput))
+      return reply(supervisor ? supervisor->answer_prompt(question) : "");
     if (question != request::kStop && question != request::kKill) return;
     reply("");
     ask_to_stop(SIGTERM, "stopped by hvdrun stop");
@@ -397,6 +400,16 @@ class Launch {
       if (!supervisor) return show(std::nullopt);
       supervisor->request_stacks(words.size() > 1 ? parse_ranks(words[1]) : std::vector<int>(),
                                  words[0] == request::kStacksJson, show);
+    } catch (const Error& error) {
+      reply(cat(request::kRefusal, error.what()));
+    }
+  }
+
+  void answer_with_trace(const std::string& question, const ControlServer::Answer& reply) {
+    try {
+      const auto supervisor = supervisor_.lock();
+      if (!supervisor) reject("the job has no workers at the moment");
+      supervisor->request_trace(question, reply);
     } catch (const Error& error) {
       reply(cat(request::kRefusal, error.what()));
     }

@@ -64,9 +64,10 @@ Supervisor::Supervisor(JobContext context)
                  tick_soon();
                }),
       sender_(pool_),
+      breakpoints_(make_breakpoints()),
+      traces_(context_.loop, pool_, std::bind_front(&WorkerGroup::label_of, &workers_)),
       secret_(random_bytes(frames::kSecretBytes)),
-      // A user who has asked the job to stop should not have to wait for the network.
-      clock_(context_.loop, [this] { return pool_.is_cut_off() && !is_interrupted_; }),
+      clock_(context_.loop, [this] { return should_pause_clock(); }),
       scope_(context_.loop),
       tick_timer_(context_.loop),
       output_timeout_(context_.loop) {
@@ -210,6 +211,11 @@ void Supervisor::request_status(StatusCollector::StatusCallback callback) {
 void Supervisor::request_stacks(std::vector<int> ranks, bool as_json,
                                 StatusCollector::TextCallback callback) {
   if (!collector_) return callback(std::nullopt);
+  const std::vector<int> ids = workers_of(ranks);
+  collector_->request_stacks(ranks, ids, as_json, std::move(callback));
+}
+
+std::vector<int> Supervisor::workers_of(std::vector<int>& ranks) const {
   const std::vector<int>& all = workers_.by_rank();
   if (ranks.empty()) {
     ranks.resize(all.size());
@@ -221,7 +227,7 @@ void Supervisor::request_stacks(std::vector<int> ranks, bool as_json,
       reject("--rank: the job has ", counted(std::ssize(all), "rank"), ", so no rank ", rank);
     ids.push_back(all[rank]);
   }
-  collector_->request_stacks(ranks, ids, as_json, std::move(callback));
+  return ids;
 }
 
 void Supervisor::tick() {
@@ -251,6 +257,9 @@ void Supervisor::on_event(int host, const pb::Event& event) {
   workers_.on_event(event);
   if (event.has_rendezvous()) on_rendezvous(event.rendezvous());
   if (event.has_sample_reply() && collector_) on_samples(host, event.sample_reply());
+  if (event.has_trace_reply()) traces_.on_reply(host, event.trace_reply());
+  if (event.has_breakpoint())
+    breakpoints_.on_event(host, event.breakpoint(), context_.nodes != nullptr && host != 0);
   if (event.has_stalled() && collector_) on_stall(event.stalled().fatal());
   if (event.has_needs_restarts() && spec_.resizes_in_place()) {
     needs_restarts_ = true;
@@ -293,6 +302,7 @@ void Supervisor::on_verdict(int host, const std::optional<HostError>& error) {
     return policy_->host_lost(host, error.value_or(HostError{}), now());
   }
   workers_.open_host(host);
+  if (breakpoints_.is_held()) send_hold(host);
   report_ready(host);
 }
 
@@ -364,6 +374,8 @@ void Supervisor::close_host(int host, bool lost) {
   workers_.close_host(host, lost);
   if (const auto text = context_.versions.closed(pool_.address(host), lost)) warn(*text);
   sender_.forget(host);
+  breakpoints_.forget(host);
+  traces_.host_lost(host);
   routes_.forget(host);
   if (collector_) collector_->host_lost(host);
   tick_soon();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/hosts/requirement_check.h"
+#include "launcher/job/breakpoints.h"
 #include "launcher/job/burn_in_gate.h"
 #include "launcher/job/discovery.h"
 #include "launcher/job/frame_sender.h"
@@ -15,6 +16,7 @@
 #include "launcher/job/takeover.h"
 #include "launcher/job/worker_group.h"
 #include "launcher/monitor/status_collector.h"
+#include "launcher/monitor/trace_relay.h"
 #include "launcher/policy/policy.h"
 
 namespace hvd {
@@ -48,6 +50,9 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void request_status(StatusCollector::StatusCallback callback);
   // No `ranks` means all. It throws if the job has no such rank.
   void request_stacks(std::vector<int> ranks, bool as_json, StatusCollector::TextCallback callback);
+  // These two take the requests of control_socket.h. The second throws what is to be refused.
+  std::string answer_prompt(const std::string& question);
+  void request_trace(const std::string& question, TraceRelay::Answer answer);
   HostPool& pool() { return pool_; }
   // The agents that another launcher would have to reach.
   [[nodiscard]] std::vector<AgentAddress> agents() const;
@@ -93,6 +98,13 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void tick_at(Seconds when);
   void tick_soon();
   [[nodiscard]] std::string evidence(const Outcome& outcome) const;
+  // Empty `ranks` become all. It throws if the job has no such rank.
+  [[nodiscard]] std::vector<int> workers_of(std::vector<int>& ranks) const;
+
+  // supervisor_debugging.cpp.
+  Breakpoints make_breakpoints();
+  void send_hold(int host);
+  [[nodiscard]] bool should_pause_clock() const;
 
   // supervisor_monitoring.cpp.
   void watch(const Generation& generation);
@@ -110,6 +122,8 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   BurnInGate burn_in_;
   WorkerGroup workers_;
   FrameSender sender_;
+  Breakpoints breakpoints_;
+  TraceRelay traces_;
   std::unique_ptr<Policy> policy_;
   std::optional<Discovery> discovery_;
   std::vector<Host> listed_hosts_;

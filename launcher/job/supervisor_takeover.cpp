@@ -68,6 +68,7 @@ void Supervisor::stopping(const Outcome& cause) {
   // Whoever has stopped the job may allow it no more time than its workers take.
   if (cause.interrupted) context_.snapshots.flush_all();
   ending_ = ending_of(cause);
+  clock_.update();
   send_ending();
 }
 

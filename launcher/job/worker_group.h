@@ -36,12 +36,15 @@ class WorkerGroup {
   void finish();
   // Unless the host is `lost`, its agent has sent its last output.
   void close_host(int host, bool lost);
+  [[nodiscard]] bool is_open(int host) const { return hosts_.contains(host); }
   [[nodiscard]] bool has_open_hosts() const { return !hosts_.empty(); }
 
   // Says which workers are the ranks from now on. `workers` is by rank.
   void set_ranks(std::vector<int> workers);
   [[nodiscard]] std::optional<int> rank_of(int worker) const;
   [[nodiscard]] const std::vector<int>& by_rank() const { return ranks_; }
+  // Returns its rank, or while it has none the number that marks its output.
+  [[nodiscard]] int label_of(int worker) const { return workers_[worker].label; }
   [[nodiscard]] int host_of(int worker) const { return workers_[worker].host; }
 
   // Starts the workers of `ranks`, which are on one open host. They wait until the host has its

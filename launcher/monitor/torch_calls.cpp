@@ -79,6 +79,8 @@ std::string describe_activity(const WorkerSample& sample) {
     text = cat("has raised ", in_quotes(sample.torch().raised()), ", but has not exited");
   }
   if (sample.stopped()) return "stopped by a signal or a debugger" + user_line(sample);
+  const pb::Stack* const stack = main_stack(sample);
+  if (stack != nullptr && has_frame_in(*stack, "/_hvdrun/debugger.py")) text = "at a breakpoint";
   return cat(text, busy.empty() ? "" : ", ", busy, user_line(sample));
 }
 

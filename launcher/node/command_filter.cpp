@@ -74,6 +74,8 @@ pb::Command filter_command(pb::Command command, const JobSpec& spec) {
     case pb::Command::kDeliver:
     case pb::Command::kSignal:
     case pb::Command::kSampleRequest:
+    case pb::Command::kTraceRequest:
+    case pb::Command::kHoldTimeouts:
     case pb::Command::kSnapshots:
     case pb::Command::kFinish:
       return command;

@@ -5,6 +5,7 @@
 #include "common/strings.h"
 #include "config/text/values.h"
 #include "launcher/node/command_filter.h"
+#include "launcher/output/log.h"
 #include "proto/variables.h"
 
 namespace hvd {
@@ -26,6 +27,11 @@ NodeProxy::NodeProxy(EventLoop& loop, const JobSpec& spec, WorkerOutput& output,
             {.on_command = std::bind_front(&NodeProxy::on_command, this),
              .on_output_sent = [this] { read_output(); },
              .on_lost = [this] { abandon(); }}),
+      breakpoints_(loop, pool_, "",
+                   {.rank_of = [this](int worker) { return streams_[worker].rank; },
+                    .has_input = [] { return true; },
+                    .on_hold = [](bool /*is_held*/) {},
+                    .announce = log_notice}),
       deadline_(loop),
       scope_(loop) {
   pool_.listen(*this);
@@ -87,6 +93,12 @@ void NodeProxy::on_event(int /*host*/, const pb::Event& event) {
     wants_output_ = true;
     read_output();
   }
+  if (event.has_breakpoint()) {
+    breakpoints_.on_event(kAgent, event.breakpoint());
+    // The launcher only holds the time-outs, from the stop's first event until its last.
+    const pb::Breakpoint& stop = event.breakpoint();
+    if (stop.state() == pb::Breakpoint::READING || !stop.text().empty()) return;
+  }
   link_.send(std::move(upward));
   if (!event.has_exited()) return;
   const pb::Exited& exited = event.exited();
@@ -101,6 +113,7 @@ void NodeProxy::on_output(int /*host*/, const pb::Output& output) {
     pb::Output end = output;
     end.set_is_reusable(output.is_reusable() && !is_retired_);
     link_.send(end);
+    breakpoints_.forget(kAgent);
     streams_.clear();
     terminated_.clear();
     has_agent_ = end.is_reusable() && !is_abandoned_;

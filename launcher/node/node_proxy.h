@@ -8,6 +8,7 @@
 #include <set>
 
 #include "launcher/hosts/host_pool.h"
+#include "launcher/job/breakpoints.h"
 #include "launcher/job/worker_output.h"
 
 namespace hvd {
@@ -50,6 +51,8 @@ class NodeProxy final : HostPool::Listener {
   std::function<void(int)> on_signal_;
   HostPool pool_;
   LauncherLink link_;
+  // A debugger runs any code, so it takes this node's input and never the launcher's.
+  Breakpoints breakpoints_;
   std::map<int, WorkerStream> streams_;  // By worker.
   std::set<int> running_;
   std::set<int> terminated_;  // These have had SIGTERM.

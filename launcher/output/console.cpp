@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 #include "common/io.h"
 #include "common/resource_limits.h"
@@ -22,6 +23,7 @@ struct Queue {
   std::condition_variable changed;
   std::deque<Write> writes;  // The first stays while it is being written.
   bool has_thread = false;
+  int prompt_fd = -1;  // Where a prompt is unfinished.
 };
 
 // The queue is never destroyed, because its thread may be stuck in a write at exit.
@@ -45,6 +47,17 @@ void perform(const Write& write) {
   }
 }
 
+// The callers of these two hold the mutex.
+void enqueue(Write next) {
+  if (!queue.has_thread) return perform(next);
+  queue.writes.push_back(std::move(next));
+  queue.changed.notify_all();
+}
+
+void end_prompt_line() {
+  if (queue.prompt_fd >= 0) enqueue({std::exchange(queue.prompt_fd, -1), "\n", {}});
+}
+
 }  // namespace
 
 void start() {
@@ -54,11 +67,30 @@ void start() {
 }
 
 void write(int fd, std::string bytes, std::function<void(int)> done) {
-  Write next{fd, std::move(bytes), std::move(done)};
   const std::lock_guard lock(queue.mutex);
-  if (!queue.has_thread) return perform(next);
-  queue.writes.push_back(std::move(next));
-  queue.changed.notify_all();
+  if (!bytes.empty()) end_prompt_line();
+  enqueue({fd, std::move(bytes), std::move(done)});
+}
+
+void write_prompt(int fd, std::string bytes) {
+  const std::lock_guard lock(queue.mutex);
+  queue.prompt_fd = bytes.ends_with('\n') ? -1 : fd;
+  enqueue({fd, std::move(bytes), {}});
+}
+
+bool is_prompt_open() {
+  const std::lock_guard lock(queue.mutex);
+  return queue.prompt_fd >= 0;
+}
+
+void note_echo() {
+  const std::lock_guard lock(queue.mutex);
+  queue.prompt_fd = -1;
+}
+
+void close_prompt() {
+  const std::lock_guard lock(queue.mutex);
+  end_prompt_line();
 }
 
 void flush(std::optional<std::chrono::seconds> timeout) {

@@ -36,12 +36,6 @@ bool input_is_readable(int milliseconds) {
   return ::poll(&readable, 1, milliseconds) > 0;
 }
 
-// In the background, what is typed is for another program.
-bool is_in_background() {
-  const pid_t foreground = ::tcgetpgrp(STDIN_FILENO);
-  return foreground > 0 && foreground != ::getpgrp();
-}
-
 }  // namespace
 
 // A thread does the waiting, because the shell shares the descriptor, which must stay blocking.
@@ -123,6 +117,11 @@ Input::Input(EventLoop& loop) : kind_(Kind::terminal), open_(!input_is_null()) {
 
 bool Input::is_terminal() {
   return ::isatty(STDIN_FILENO) != 0;
+}
+
+bool Input::is_in_background() {
+  const pid_t foreground = ::tcgetpgrp(STDIN_FILENO);
+  return foreground > 0 && foreground != ::getpgrp();
 }
 
 void Input::peek(Reader reader) {

@@ -26,6 +26,8 @@ class Input {
   // Returns false for /dev/null, and after the end.
   [[nodiscard]] bool is_open() const { return open_; }
   [[nodiscard]] static bool is_terminal();
+  // In the background, what is typed is for another program.
+  [[nodiscard]] static bool is_in_background();
   // Calls one of the reader's two functions, once.
   void peek(Reader reader);
   // Accepts an offer. That may end in another offer, if someone else has read the chunk.

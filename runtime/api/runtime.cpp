@@ -78,6 +78,8 @@ void Runtime::open() {
   assignment_ = bootstrap_->join([&] {
     interrupt_();
     if (Clock::now() < due) return;
+    due = stalls.due(last_hold(settings_.hold_file, Clock::now()));
+    if (Clock::now() < due) return;
     stalled(false);
     due = stalls.due(Clock::now());
   });

@@ -5,6 +5,7 @@
 
 #include "common/error.h"
 #include "common/strings.h"
+#include "proto/debugging.h"
 
 namespace hvd {
 namespace {
@@ -70,6 +71,7 @@ Settings Settings::from_environment() {
   if (environment_flag("HOROVOD_STALL_CHECK_DISABLE")) {
     settings.stall_warning = settings.stall_shutdown = Duration::zero();
   }
+  settings.hold_file = environment_text(debugging::kHoldVariable);
   settings.timeline = environment_text("HOROVOD_TIMELINE");
   settings.timeline_mark_cycles = environment_flag("HOROVOD_TIMELINE_MARK_CYCLES");
   settings.launch_ahead = environment_number("HVDRUN_LAUNCH_AHEAD").value_or(1) != 0;

@@ -45,6 +45,7 @@ struct Settings {
   // HOROVOD_STALL_CHECK_TIME_SECONDS and HOROVOD_STALL_SHUTDOWN_TIME_SECONDS. Zero is never.
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_shutdown{};
+  std::string hold_file;  // HVDRUN_HOLD: see proto/debugging.h.
   // HOROVOD_TIMELINE and HOROVOD_TIMELINE_MARK_CYCLES.
   std::string timeline;
   bool timeline_mark_cycles = false;

@@ -312,6 +312,7 @@ void ProgressEngine::check_order(Time now) {
   const auto missed = negotiator_.matcher().launch_missed_by(me_);
   const OperationPtr awaited = queue_.awaited_on_device(now - group_.settings().stall_warning);
   if (!missed || !awaited) return;
+  if (now < last_hold(group_.settings().hold_file, now) + group_.settings().stall_warning) return;
   negotiator_.report_order_mismatch(cat("Mismatched order of operations: ", group_.describe(me_),
                                         " waits for '", awaited->request.name, "', but ",
                                         group_.describe(missed->launcher), " went on with '",
@@ -337,6 +338,8 @@ Time ProgressEngine::next_report() const {
 void ProgressEngine::run_timers(Time now) {
   if (now >= next_order_check()) check_order(now);
   if (now < next_report()) return;
+  stalls_.note_hold(last_hold(group_.settings().hold_file, now));
+  if (now < next_report()) return;
   const Matcher& matcher = negotiator_.matcher();
   if (control_.posted() && !has_wake_up()) {
     failures_.send_wake_up(control_.round());
@@ -350,6 +353,7 @@ void ProgressEngine::run_timers(Time now) {
 Time ProgressEngine::watch_transfer(Time since) {
   if (!transferring_) return kNever;
   const Time now = Clock::now();
+  if (now >= stalls_.due(since)) stalls_.note_hold(last_hold(group_.settings().hold_file, now));
   if (now >= stalls_.due(since)) report_silence(group_.peers().local.stragglers(), since, now);
   return stalls_.due(since);
 }

@@ -371,16 +371,21 @@ void Pipeline::check_health(const Batch* oldest, bool agreed, Stall& stall) {
                                  : flight_recorder::Wait::other_ranks);
     if (!is_reached || !agreed) stall = {now};
   }
-  const Duration waited = now - stall.since;
-  const auto exceeds = [&](Duration limit) { return limit != Duration::zero() && waited > limit; };
+  const auto exceeds = [&](Duration limit) {
+    return limit != Duration::zero() && now - stall.since > limit;
+  };
+  const Duration shutdown = settings_.stall_shutdown != Duration::zero()
+                                ? settings_.stall_shutdown
+                                : kStallPeriods * settings_.stall_warning;
+  if (exceeds(shutdown) || (exceeds(settings_.stall_warning) && !stall.reported)) {
+    stall.since = std::max(stall.since, last_hold(settings_.hold_file, now));
+  }
   const auto symptom = [&] {
-    return cat("NCCL has made no progress for ", whole_seconds(waited),
+    return cat("NCCL has made no progress for ", whole_seconds(now - stall.since),
                " s, although all ranks have submitted the operation. Another rank's GPU is busy or "
                "has hung, or NCCL's network has failed; NCCL_DEBUG=INFO shows more");
   };
-  if (exceeds(settings_.stall_shutdown != Duration::zero()
-                  ? settings_.stall_shutdown
-                  : kStallPeriods * settings_.stall_warning)) {
+  if (exceeds(shutdown)) {
     callbacks_.stalled(true);
     std::this_thread::sleep_for(kTimeToBeObserved);
     hvd::fail(ErrorKind::system, symptom());

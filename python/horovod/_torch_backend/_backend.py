@@ -17,6 +17,7 @@ from horovod._torch_backend import _plans as plans
 from horovod._torch_backend import _shared_memory
 from horovod._torch_backend._buffers import CODES, Buffers, Described
 from horovod._torch_backend._group import Group, refusal
+from horovod._torch_backend._hold import wait_out_hold
 from horovod._torch_backend._monitored_barrier import monitored_barrier
 from horovod._torch_backend._plans import REDUCTIONS, Plan, only
 from horovod._torch_backend._work import (
@@ -183,7 +184,7 @@ class HvdBackend(Backend):
             if key:
                 work = Work(group, call, request, key, tensors, outputs, finish, seconds)
                 return self._track(work)
-            if not request.wait(seconds):
+            if not request.wait(seconds) and not wait_out_hold(request.wait, seconds):
                 raise group.time_out(call, seconds, request)
         except _ERRORS as error:
             raise group.exception(call, error) from None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from horovod._torch_backend._group import Group, failure
+from horovod._torch_backend._hold import wait_out_hold
 from horovod._torch_backend._store import name_ranks
 from horovod._torch_backend._work import Work
 
@@ -26,7 +27,9 @@ def monitored_barrier(
         # A late rank's receive stays posted, so its greeting is not left over.
         arrivals = {rank: receive(greetings[rank], rank) for rank in range(1, group.size)}
         for rank, arrival in arrivals.items():
-            is_late[rank] = not (arrival.poll(deadline - time.monotonic()) and arrival.wait())
+            has_come = arrival.poll(deadline - time.monotonic())
+            has_come = has_come or wait_out_hold(arrival.poll, seconds)
+            is_late[rank] = not (has_come and arrival.wait())
         verdicts = {rank: send(is_late, rank) for rank in arrivals}
         for rank, verdict in verdicts.items():
             if not is_late[rank]:
@@ -34,7 +37,7 @@ def monitored_barrier(
     else:
         send(greetings[0], 0).wait()
         verdict = receive(is_late, 0)
-        verdict.poll(seconds)  # That may be longer than the group's time-out.
+        verdict.ends_within(seconds)  # That may be longer than the group's time-out.
         verdict.wait()
     if late := [rank for rank, is_it in zip(group.global_ranks, is_late.tolist()) if is_it]:
         who = name_ranks(late if wait_all_ranks else late[:1]).capitalize()

@@ -14,6 +14,8 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from horovod._torch_backend._hold import extension
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 
 
@@ -34,6 +36,8 @@ class StoreAllgather:
         return self._store.multi_get(keys)
 
     def is_late(self) -> bool:
+        if time.monotonic() > self._deadline:
+            self._deadline = max(self._deadline, time.monotonic() + extension(self._timeout))
         return time.monotonic() > self._deadline
 
     def _ask_for_prefix(self) -> str:
@@ -64,15 +68,19 @@ class StoreAllgather:
 
     def _wait(self, keys: list[str]) -> None:
         """Key i is the one that rank i sets."""
-        seconds = max(self._deadline - time.monotonic(), _LONGEST_PAUSE)
-        try:
-            self._store.wait(keys, timedelta(seconds=seconds))
-        except RuntimeError as error:
-            # A store counts in whole milliseconds, so its time may be up just before ours.
-            if isinstance(error, dist.DistNetworkError) or time.monotonic() < self._deadline - 1:
-                raise
-            missing = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise self._timed_out(missing) from error
+        while True:
+            seconds = max(self._deadline - time.monotonic(), _LONGEST_PAUSE)
+            try:
+                return self._store.wait(keys, timedelta(seconds=seconds))
+            except RuntimeError as error:
+                # A store counts in whole milliseconds, so its time may be up just before ours.
+                is_early = time.monotonic() < self._deadline - 1
+                if isinstance(error, dist.DistNetworkError) or is_early:
+                    raise
+                if (more := extension(self._timeout)) <= 0:
+                    missing = [n for n, key in enumerate(keys) if not self._store.check([key])]
+                    raise self._timed_out(missing) from error
+                self._deadline = time.monotonic() + more
 
     def _timed_out(self, missing: list[int]) -> Exception:
         who = name_ranks([self._ranks[rank] for rank in missing])

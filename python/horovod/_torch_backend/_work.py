@@ -21,6 +21,7 @@ from horovod import _native
 from horovod._torch_backend._buffers import Described, share_memory
 from horovod._torch_backend._completer import completer
 from horovod._torch_backend._group import Group
+from horovod._torch_backend._hold import extension, wait_out_hold
 
 #: Runs once when an operation has succeeded, to put its results where the caller expects them.
 Finish = Optional[Callable[[_native.Request], None]]
@@ -69,8 +70,7 @@ class Work(dist.Work):
         """The operation goes on if `timeout` passes before its own."""
         if timeout is None or timeout.total_seconds() <= 0:
             self.join()
-        elif not self.poll(timeout.total_seconds()):
-            seconds = timeout.total_seconds()
+        elif not self.ends_within(seconds := timeout.total_seconds()):
             raise dist.DistBackendError(
                 f"hvd: a wait for {self.call} timed out after {seconds:g} s"
             )
@@ -81,21 +81,29 @@ class Work(dist.Work):
     def join(self) -> None:
         if self.is_collective:
             self.poll(math.inf)
-        elif not self.poll(self.group.timeout):
+        elif not self.ends_within(self.group.timeout):
             self._time_out(self.group.timeout)
+
+    def ends_within(self, seconds: float) -> bool:
+        """As poll(), for a time-out, which a breakpoint holds."""
+        return self.poll(seconds) or wait_out_hold(self.poll, seconds)
 
     def poll(self, seconds: float = 0.0) -> bool:
         """Whether it has ended within that time."""
         error = None
-        if self._outcome is None:
-            left = self._deadline - time.monotonic()
-            try:
-                if not self._request.wait(min(seconds, left)):
-                    if seconds < left:
-                        return False
+        try:
+            while self._outcome is None:
+                left = self._deadline - time.monotonic()
+                if self._request.wait(min(seconds, left)):
+                    break
+                if seconds < left:
+                    return False
+                if (more := extension(self._timeout or 0)) > 0:
+                    self._deadline, seconds = time.monotonic() + more, seconds - max(left, 0)
+                else:
                     self._time_out(self._timeout or 0)
-            except _native.CommunicatorError as failure:
-                error = self.group.exception(self.call, failure)
+        except _native.CommunicatorError as failure:
+            error = self.group.exception(self.call, failure)
         with self._lock:
             if self._outcome is None:
                 error = error or self._run_finish()

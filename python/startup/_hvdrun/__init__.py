@@ -1,8 +1,8 @@
 """What hvdrun loads into every Python worker, to explain the stalls of scripts that never call it.
 
-At the start it only registers a signal for stacks, and waits for imports. proto/python_state.h has
-the other half of the variables and signals here. This module imports only what Python has loaded
-anyway or has built in, because every worker pays for that.
+At the start it only registers a signal for stacks and a hook for breakpoint(), and waits for
+imports. proto/python_state.h has the other half of the variables and signals here. This module
+imports only what Python has loaded anyway or has built in, because every worker pays for that.
 """
 
 from __future__ import annotations
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
-DUMP_THREAD, DUMP_ALL_THREADS, SEND_STACKS, MEASURE = (_signal.SIGRTMIN + n for n in range(9, 13))
+DUMP_THREAD, DUMP_ALL_THREADS, SEND_STACKS, MEASURE, TRACE = (
+    _signal.SIGRTMIN + n for n in range(9, 14)
+)
 
 #: By module: the function whose return means that the training so far is safe from a failure.
 CHECKPOINT_FUNCTIONS = {
@@ -38,9 +40,11 @@ CHECKPOINT_FUNCTIONS = {
 _PATCHES = {
     "accelerate.state": ["accelerate"],
     "horovod.common._basics": ["monitor"],
-    "torch.distributed.distributed_c10d": ["monitor", "backend"],
+    "pdb": ["debugger"],
+    "torch.distributed.distributed_c10d": ["monitor", "backend", "timeouts"],
     **{name: ["progress"] for name in CHECKPOINT_FUNCTIONS},
 }
+_FOR_CHILDREN = ("backend", "debugger")
 #: Those that this worker was started with, whatever the script does to os.environ.
 variables: dict[str, str] = {}
 
@@ -65,6 +69,7 @@ def start() -> None:
     # These handlers run in C, so they answer even while a thread holds the GIL.
     faulthandler.register(DUMP_THREAD, stack_file, all_threads=False)
     faulthandler.register(DUMP_ALL_THREADS, stack_file, all_threads=True)
+    sys.breakpointhook = _BreakpointHook()
     # A data loader's process gets no more than that, but a script may start its own ranks.
     if is_rank() or replaces_gloo():
         sys.meta_path.insert(0, _ImportWatcher())
@@ -103,7 +108,7 @@ def uses_horovod() -> bool:
 
 
 def _patches_for(name: str) -> list[str]:
-    return [each for each in _PATCHES.get(name, ()) if each == "backend" or is_rank()]
+    return [each for each in _PATCHES.get(name, ()) if each in _FOR_CHILDREN or is_rank()]
 
 
 def _patch(module: Any) -> None:
@@ -112,6 +117,15 @@ def _patch(module: Any) -> None:
             __import__(f"_hvdrun.{name}", fromlist=["patch"]).patch(module)
         except Exception as error:
             print(f"hvdrun: cannot watch {module.__name__}: {error!r}", file=sys.stderr)
+
+
+class _BreakpointHook:
+    # A debugger stops in the frame that has called it, so no frame of ours may be in between.
+    @property
+    def __call__(self) -> Any:
+        from _hvdrun.debugger import prepare_hook
+
+        return prepare_hook()
 
 
 class _ImportWatcher:

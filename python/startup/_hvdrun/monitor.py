@@ -23,7 +23,7 @@ import time
 from typing import Any
 
 import _hvdrun
-from _hvdrun import progress, stacks
+from _hvdrun import progress, stacks, timeouts
 from _hvdrun.calls import CallWatcher
 from _hvdrun.profile import SAMPLES_PER_SECOND, SECONDS, Profile
 
@@ -34,7 +34,7 @@ _MEASURING_PERIOD, _MEASURING_TIME = 0.01, 2.0
 _INTERVALS = [(0.5 + n * 0.618034 % 1) / SAMPLES_PER_SECOND for n in range(89)]
 # A sample that is later than this has waited for the GIL, or the process was stopped.
 _MAX_INTERVAL = 0.25
-_REQUESTS = {_hvdrun.SEND_STACKS, _hvdrun.MEASURE}
+_REQUESTS = {_hvdrun.SEND_STACKS, _hvdrun.MEASURE, _hvdrun.TRACE}
 _RESTART_TIMEOUT = 10
 
 
@@ -217,6 +217,10 @@ class _Monitor:
 
     def _answer(self, request: int) -> None:
         self._state["answers"] += 1
+        if request == _hvdrun.TRACE:
+            from _hvdrun import trace
+
+            return trace.start(self._c10d)
         if request == _hvdrun.SEND_STACKS:
             self._write("HVDRUN_STACK", stacks.other_threads())
             self._state["profile"] = self._profile.lines()
@@ -238,6 +242,7 @@ class _Monitor:
             self._write("HVDRUN_ERROR_FILE", {"message": {"message": self._state["raised"]}})
 
     def _publish(self) -> None:
+        self._state["timeout"] = timeouts.limit(self._state.get("pending", []))
         self._write("HVDRUN_PYTHON_STATE", {**self._state, "clock": time.monotonic()})
 
     def _write(self, variable: str, value: Any) -> None:

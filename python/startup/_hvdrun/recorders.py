@@ -67,6 +67,10 @@ class Recorder:
                 calls.append(call)
         return sorted((call for calls in by_group.values() for call in calls), key=_age)
 
+    def entries(self) -> list[dict[str, Any]]:
+        """All that it has, as PyTorch describes them, oldest first."""
+        return list(json.loads(self._dump(True, False)).get("entries", []))
+
     def _calls(self, only_active: bool) -> list[Call]:
         dump = json.loads(self._dump(True, only_active))
         members = {name: json.loads(each["ranks"]) for name, each in dump["pg_config"].items()}
@@ -96,6 +100,7 @@ def _call(entry: dict[str, Any], members_of: dict[str, list[int]]) -> Call | Non
         "members": members,
         "sequence": entry["collective_seq_id"],
         "age": max(0, time.time() - entry["time_created_ns"] / 1e9),
+        "timeout": entry.get("timeout_ms", 0) / 1000,
         "ended": entry["retired"] or entry["state"] == "completed",
     }
     if name in _SYMMETRIC:

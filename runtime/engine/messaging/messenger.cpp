@@ -18,6 +18,7 @@ constexpr int kChecksPerTimeout = 6;
 Messenger::Messenger(const TransportContext& context, EngineOwner& owner)
     : table_(context.peer_table),
       failure_timeout_(context.settings.failure_timeout),
+      hold_file_(context.settings.hold_file),
       rank_(table_.rank),
       is_oversubscribed_(table_.oversubscribed),
       owner_(owner),
@@ -339,7 +340,9 @@ Time Messenger::check_for_join(std::unique_lock<std::mutex>& lock) {
 Time Messenger::check_for_stall(std::unique_lock<std::mutex>& lock) {
   const OperationPtr oldest = std::ranges::min(operations(), {}, &Operation::awaited_since);
   const Time since = oldest->awaited_since();
-  if (Clock::now() < stalls_.due(since)) return stalls_.due(since);
+  const Time now = Clock::now();
+  if (now >= stalls_.due(since)) stalls_.note_hold(last_hold(hold_file_, now));
+  if (now < stalls_.due(since)) return stalls_.due(since);
   const StallReport report =
       stalls_.report_message(table_.describe(rank_), oldest->request.name, since, Clock::now());
   lock.unlock();

@@ -80,6 +80,7 @@ class Messenger {
 
   const PeerTable& table_;
   const Duration failure_timeout_;
+  const std::string hold_file_;
   const int rank_;
   const bool is_oversubscribed_;
   EngineOwner& owner_;

@@ -1,8 +1,10 @@
 #include "runtime/engine/negotiation/stall.h"
 
+#include <cstring>
 #include <map>
 #include <set>
 
+#include "common/io.h"
 #include "common/text.h"
 
 namespace hvd {
@@ -12,6 +14,13 @@ constexpr size_t kMaxNames = 6;
 constexpr std::string_view kShutdown = " The stall shutdown time has passed, so all ranks stop.";
 
 }  // namespace
+
+Time last_hold(const std::string& hold_file, Time now) {
+  const std::string bytes = text_if_readable(hold_file);
+  int64_t time = 0;
+  if (bytes.size() == sizeof time) std::memcpy(&time, bytes.data(), sizeof time);
+  return std::min(Time(std::chrono::nanoseconds(time)), now);
+}
 
 // As in Horovod, a shutdown time below the warning time is ignored.
 StallInspector::StallInspector(const Settings& settings)

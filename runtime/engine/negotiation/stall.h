@@ -11,6 +11,10 @@ namespace hvd {
 // A stall shutdown waits this long, so that the launcher can read the flight recorders first.
 inline constexpr std::chrono::milliseconds kTimeToBeObserved{500};
 
+// Returns when the agent last held the time-outs for a breakpoint, which is `now` while it does.
+// It reads a file, so call it only when a time-out is due.
+Time last_hold(const std::string& hold_file, Time now);
+
 struct StallReport {
   std::string text;
   bool fatal = false;  // The shutdown time has passed.
@@ -30,9 +34,13 @@ class StallInspector {
   // Returns when something that has waited since `since` is next due for a report.
   [[nodiscard]] Time due(Time since) const {
     if (since == kNever || warning_ == Duration::zero()) return kNever;
+    since = std::max(since, held_at_);
     const Time warn_at = std::max(since, last_report_) + warning_;
     return shutdown_ == Duration::zero() ? warn_at : std::min(warn_at, since + shutdown_);
   }
+
+  // Makes every wait count from that time at the earliest.
+  void note_hold(Time held_at) { held_at_ = held_at; }
 
   // Call this when a report is due. `ranks` maps group ranks to the job's.
   StallReport report_unmatched(const Matcher& matcher, std::span<const int> ranks, Time now);
@@ -44,12 +52,13 @@ class StallInspector {
 
  private:
   [[nodiscard]] bool is_fatal(Time since, Time now) const {
-    return shutdown_ != Duration::zero() && now >= since + shutdown_;
+    return shutdown_ != Duration::zero() && now >= std::max(since, held_at_) + shutdown_;
   }
 
   Duration warning_;
   Duration shutdown_;
   Time last_report_{};
+  Time held_at_{};
 };
 
 }  // namespace hvd

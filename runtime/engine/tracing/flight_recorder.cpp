@@ -27,6 +27,10 @@ void add(std::atomic<T>& counter, T amount) {
   counter.store(counter.load(kRelaxed) + amount, std::memory_order_release);
 }
 
+int64_t now_for(const RecorderBuffer& buffer) {
+  return buffer.is_traced.load(kRelaxed) ? flight_recorder::precise_now() : flight_recorder::now();
+}
+
 void write_name(flight_recorder::Entry& entry, std::string_view name) {
   constexpr size_t kRoom = sizeof entry.name - 1;
   if (name.size() <= kRoom) {
@@ -117,7 +121,7 @@ void FlightRecorder::set_membership(uint64_t context_id, bool is_member) {
 
 uint64_t FlightRecorder::begin(uint64_t set, std::string_view name) {
   if (buffer_ == nullptr) return kNotRecorded;
-  const int64_t now = flight_recorder::now();
+  const int64_t now = now_for(*buffer_);
   const std::lock_guard lock(mutex_);
   if (waiting_++ == 0) buffer_->waiting_since.store(now, kRelaxed);
   return open_entry(set, name, now);
@@ -125,7 +129,7 @@ uint64_t FlightRecorder::begin(uint64_t set, std::string_view name) {
 
 void FlightRecorder::add_ended(uint64_t set, std::string_view name) {
   if (buffer_ == nullptr) return;
-  const int64_t now = flight_recorder::now();
+  const int64_t now = now_for(*buffer_);
   const std::lock_guard lock(mutex_);
   close_entry(open_entry(set, name, now), now);
 }
@@ -163,7 +167,7 @@ void FlightRecorder::count_step(int64_t now) {
 
 void FlightRecorder::end(uint64_t record_id) {
   if (buffer_ == nullptr) return;
-  const int64_t now = flight_recorder::now();
+  const int64_t now = now_for(*buffer_);
   const std::lock_guard lock(mutex_);
   close_entry(record_id, now);
   close_wait(now);
@@ -172,13 +176,13 @@ void FlightRecorder::end(uint64_t record_id) {
 void FlightRecorder::stop_waiting() {
   if (buffer_ == nullptr) return;
   const std::lock_guard lock(mutex_);
-  close_wait(flight_recorder::now());
+  close_wait(now_for(*buffer_));
 }
 
 void FlightRecorder::end_on_device(uint64_t record_id) {
   if (buffer_ == nullptr) return;
   const std::lock_guard lock(mutex_);
-  close_entry(record_id, flight_recorder::now());
+  close_entry(record_id, now_for(*buffer_));
 }
 
 void FlightRecorder::set_wait(uint64_t record_id, flight_recorder::Wait wait) {
@@ -198,7 +202,8 @@ void FlightRecorder::close_wait(int64_t now) {
   if (--waiting_ > 0) return;
   const int64_t since = buffer_->waiting_since.load(kRelaxed);
   buffer_->waiting_since.store(0, kRelaxed);
-  add(buffer_->waited, now - since);
+  // The clock may have become the coarse one meanwhile, which lags.
+  add(buffer_->waited, std::max<int64_t>(now - since, 0));
 }
 
 }  // namespace hvd

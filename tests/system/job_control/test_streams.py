@@ -1,49 +1,18 @@
 """Filters, prefixes, terminals, and rank 0's standard input."""
 
-import contextlib
 import hashlib
 import os
-import pty
-import select
 import socket
 import subprocess
 import sys
 
 import pytest
 from job_commands import status
-from support import Launch, hvdrun, start_hvdrun, wait_until
+from pseudo_terminal import on_terminal
+from support import Launch, hvdrun, start_hvdrun
 
 BOTH = ["sh", "-c", "echo out $HOROVOD_RANK; echo err $HOROVOD_RANK >&2"]
 DEBUGGED = [sys.executable, "-Sc", "import pdb\nx = 41\npdb.set_trace()\nprint('went', 'on')"]
-
-
-class Terminal:
-    def __init__(self, fd):
-        self.fd = fd
-        self.screen = b""
-
-    def type(self, text):
-        os.write(self.fd, text)
-
-    def wait_for(self, text):
-        def shows():
-            if select.select([self.fd], [], [], 0)[0]:
-                self.screen += os.read(self.fd, 4096)
-            return text in self.screen
-
-        wait_until(shows, lambda: f"{text} in {self.screen}")
-
-
-@contextlib.contextmanager
-def on_terminal(*command, **variables):
-    ours, theirs = pty.openpty()
-    env = {"TERM": "xterm", "NO_COLOR": None, **variables}
-    try:
-        with Launch(["setsid", "-c", *command], env, stdin=theirs, stdout=theirs, stderr=theirs):
-            yield Terminal(ours)
-    finally:
-        os.close(ours)
-        os.close(theirs)
 
 
 def test_a_filter_hides_ranks_from_the_screen_but_not_from_the_logs(tmp_path):
