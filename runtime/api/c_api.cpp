@@ -98,6 +98,8 @@ hvd_status submit(OpKind kind, const hvd_tensor* tensors, size_t count, const hv
     process::buffers_in_use().check(*op);
     if (comm != nullptr) comm->enrol(*op);
     std::byte* const record = is_intercepted && !subset ? interception::intercept(*op) : nullptr;
+    std::optional<FlightRecorder::Blocked> blocked;
+    if (out == nullptr) blocked.emplace();
     if (op->stage() == Stage::ended) {
       // The interceptor has supplied the result.
     } else if (is_message) {
@@ -158,6 +160,7 @@ hvd_status submit_one(OpKind kind, const hvd_tensor* tensor, const hvd_options* 
       return HVD_OK;
     }
     if (op.stage() != Stage::ended) {
+      const FlightRecorder::Blocked blocked;
       is_message ? void(set.messenger->wait(op, kNever)) : set.engine->help(op, kNever);
     }
     return op.error() != nullptr ? report(*op.error()) : HVD_OK;

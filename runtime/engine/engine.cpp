@@ -64,6 +64,7 @@ void Engine::submit_repeat(const OperationPtr& op, bool numbered) {
   if (!queue_.lock_progress_alone(*op, numbered)) {
     queue_.submit(op, numbered, WaitHint::next);
   } else if (!progress_->run_alone(op)) {
+    const FlightRecorder::Blocked blocked;
     progress_->run(op.get(), Clock::now() + kRepeatWait);
   }
 }
