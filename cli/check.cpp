@@ -10,6 +10,7 @@
 #include "launcher/hosts/host_pool.h"
 #include "launcher/hosts/requirement_check.h"
 #include "launcher/hosts/route_finder.h"
+#include "launcher/hosts/version_check.h"
 #include "launcher/policy/placement.h"
 #include "proto/variables.h"
 
@@ -128,18 +129,13 @@ void add_placement(const HostPool& pool, const JobSpec& spec, Report& report) {
 
 void add_mismatches(Report& report) {
   for (const std::string fact : {"python", "frameworks", "nccl"}) {
-    std::map<std::string, std::vector<std::string>> hosts_with;
+    HostsByVersion hosts_with;
     for (size_t host = 0; host < report.names.size(); ++host) {
       if (report.facts[host].empty()) continue;
       hosts_with[value_of(report.facts[host], fact)].push_back(report.names[host]);
     }
     if (hosts_with.size() < 2) continue;
-    std::vector<std::string> kinds;
-    kinds.reserve(hosts_with.size());
-    for (const auto& [value, hosts] : hosts_with) {
-      kinds.push_back(cat(value.empty() ? "none" : value, " on ", some_of(hosts)));
-    }
-    report.add(false, cat("the hosts differ in ", fact, ": ", join(kinds, "; ")),
+    report.add(false, cat("the hosts differ in ", fact, ": ", describe_versions(hosts_with)),
                "install the same versions everywhere", "");
   }
 }

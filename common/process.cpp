@@ -84,7 +84,11 @@ void exec_child(const ProcessSpec& spec, const char* program, char** arguments, 
 
 void separate_from_parent() {
   const char* pbs = std::getenv("PBS_ENVIRONMENT");
-  pbs != nullptr&& std::string_view(pbs) == "PBS_BATCH" ? ::setpgid(0, 0) : ::setsid();
+  if (pbs != nullptr && std::string_view(pbs) == "PBS_BATCH") {
+    ::setpgid(0, 0);
+  } else {
+    ::setsid();
+  }
 }
 
 Environment current_environment() {

@@ -16,6 +16,14 @@ std::string key_of(const Host& host) {
 
 }  // namespace
 
+std::string describe_versions(const HostsByVersion& hosts) {
+  std::vector<std::string> kinds;
+  for (const auto& [version, names] : hosts) {
+    kinds.push_back(cat(version.empty() ? "none" : version, " on ", some_of(names)));
+  }
+  return join(kinds, "; ");
+}
+
 bool VersionCheck::ask(const JobSpec& spec, const Host& host) {
   const bool has_others = spec.hosts.size() > 1 || !spec.elastic.discovery_script.empty();
   if (has_warned_ || !has_others || !spec.software.expect.empty()) return false;
@@ -40,7 +48,7 @@ std::optional<std::string> VersionCheck::closed(const Host& host, bool is_lost) 
 // A host that lacks a package is no difference: the script either does without it, or says so.
 std::optional<std::string> VersionCheck::compare() {
   if (!awaited_.empty() || !std::exchange(has_news_, false)) return std::nullopt;
-  std::map<std::string, std::map<std::string, std::vector<std::string>>> hosts_with;
+  std::map<std::string, HostsByVersion> hosts_with;
   for (const auto& [key, answer] : answers_) {
     for (const auto& [name, version] : answer.versions) {
       hosts_with[name][version].push_back(answer.host_name);
@@ -48,12 +56,8 @@ std::optional<std::string> VersionCheck::compare() {
   }
   std::vector<std::string> differences;
   for (const auto& [name, by_version] : hosts_with) {
-    if (by_version.size() < 2) continue;
-    std::vector<std::string> kinds;
-    for (const auto& [version, hosts] : by_version) {
-      kinds.push_back(cat(version, " on ", some_of(hosts)));
-    }
-    differences.push_back(cat(name, " (", join(kinds, "; "), ')'));
+    if (by_version.size() > 1)
+      differences.push_back(cat(name, " (", describe_versions(by_version), ')'));
   }
   if (differences.empty()) {
     log_progress(cat("the versions of ", counted(std::ssize(answers_), "host"), " agree"));

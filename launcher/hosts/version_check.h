@@ -6,11 +6,17 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "common/process.h"
 #include "config/job_spec.h"
 
 namespace hvd {
+
+// The names of hosts, by the version that they have of one thing.
+using HostsByVersion = std::map<std::string, std::vector<std::string>>;
+// Returns "2.4 on a, b; 2.5 on c".
+std::string describe_versions(const HostsByVersion& hosts);
 
 class VersionCheck {
  public:
