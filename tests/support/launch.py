@@ -58,8 +58,8 @@ class Result:
 
     @property
     def messages(self):
-        """The launcher's own lines, less those that it adds when a busy machine starts slowly."""
-        other = re.compile(r"\[\d+\]<|hvdrun: waiting for ")
+        """The launcher's own lines, less those that it adds when a busy machine is slow."""
+        other = re.compile(r"\[\d+\]<|hvdrun: (waiting for |goodput: |  \d{4}-.* cost about )")
         return [line for line in self.stderr.splitlines() if not other.match(line)]
 
     def check(self, status=0):

@@ -4,7 +4,7 @@ import json
 import signal
 
 from simulation import RANKS_PER_HOST, Simulation
-from support import hvdrun
+from support import hvdrun, start_hvdrun
 
 # Heartbeats cost for each second, and so would mix the machine's load into the figures.
 QUIET = ("--failure-timeout=1h", "--start-timeout=600")
@@ -49,6 +49,10 @@ def stall(hosts, scenario="stall"):
         job.await_ready()
         job.signal()
         job.wait_for("Python stacks")
+        if scenario == "stall":
+            with start_hvdrun("status", job.name, "--watch") as watch:
+                screens = watch.wait_for(f"{place_of(job.victim)}: running", timeout=600).stdout
+            assert max(map(len, screens.splitlines())) <= 120
         hvdrun("stop", job.name, timeout=600).check()
         report = job.finish().check(143).stderr
     others = f"ranks 0-{job.victim - 1}, {job.victim + 1}-{job.size - 1} on node0000"

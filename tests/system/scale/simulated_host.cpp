@@ -48,6 +48,10 @@ SimulatedHost::SimulatedHost(EventLoop& loop, Fd socket, Shared& shared)
                    random_hex(6), '\n')) {}
 
 void SimulatedHost::obey(const pb::Command& command) {
+  if (command.sample_request().is_poll()) {
+    if (plot_ != "backlog") sample_workers(command.sample_request());
+    return;
+  }
   ++shared_.commands;
   shared_.bytes += command.ByteSizeLong();
   if (command.has_prepare()) prepare(command.prepare());

@@ -35,7 +35,7 @@ class SimulatedHost {
     };
     // The latest. Every host gets the same ones, and a real host has its own cores to decode them.
     std::deque<Table> tables;
-    uint64_t commands = 0;  // Without heartbeats.
+    uint64_t commands = 0;  // Without heartbeats and polls, which come with time.
     uint64_t bytes = 0;
   };
 
