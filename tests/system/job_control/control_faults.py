@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -112,6 +114,14 @@ class Training:
     def go(self, stage, plan=""):
         (self.folder / "plan").write_text(plan)
         (self.folder / "plan").rename(self.folder / f"go.{stage}")
+
+
+def shut_down(hosts, name):
+    """As init does: every process gets SIGTERM, sshd included."""
+    for pid in sorted(hosts.processes(name)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not hosts.processes(name), f"{name} to be empty")
 
 
 def await_end(*pids):

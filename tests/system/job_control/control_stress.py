@@ -41,17 +41,17 @@ LINE = re.compile(r"\[\d+\]<stdout>:line (\d+) (\d+) (?:step (\d+) (\d+)|(done))
 
 
 class Job:
-    def __init__(self, cluster, folder, chance, stack):
+    def __init__(self, cluster, folder, chance, stack, kind, is_detached):
         self.cluster, self.hosts, self.folder = cluster, cluster.hosts, folder
         self.chance, self.stack = chance, stack
-        self.is_detached = chance.random() < 0.7
-        self.kind = chance.choice(["static", "elastic"])
+        self.kind, self.is_detached = kind, is_detached
         self.has_new_launcher = False
         self.pids = []
-        options = ["--restarts=99"]
+        options = ["--restarts=9999"]
         if self.kind == "elastic":
             options = ["--min-np=3", "--blacklist-cooldown-range", 1, 1]
-        command = [*options, sys.executable, endless_training.__file__, folder, self.kind]
+        script = Path(__file__).with_name(f"endless_{'fsdp' if kind == 'fsdp' else 'training'}.py")
+        command = [*options, sys.executable, script, folder, self.kind]
         if self.is_detached:
             self.id = cluster.detach(*command)
         else:
@@ -180,7 +180,9 @@ def check_lines(output, survivors, may_repeat):
 
 def play(cluster, chance, tally):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        job = Job(cluster, Path(folder), chance, stack)
+        is_detached = chance.random() < 0.7
+        kind = chance.choice(["static", "elastic"])
+        job = Job(cluster, Path(folder), chance, stack, kind, is_detached)
         kinds = [kind for kind in WEIGHTS if job.is_detached or kind not in ONLY_DETACHED]
         done = []
         try:

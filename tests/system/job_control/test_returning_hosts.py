@@ -1,25 +1,15 @@
 """Hosts that go down cleanly or are lost, and are used again."""
 
 import contextlib
-import os
-import signal
 import sys
 
 import pytest
-from control_faults import Training
+from control_faults import Training, shut_down
 from job_commands import status
 from support import hvdrun, wait_until
 from support.agents import Agent, Authority
 
 ON_HOST = ["sh", "-c", "echo on $(uname -n); [ $HVDRUN_ATTEMPT = 2 ] || exec sleep 600"]
-
-
-def shut_down(hosts, name):
-    """As init does: every process gets SIGTERM, sshd included."""
-    for pid in sorted(hosts.processes(name)):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
-    wait_until(lambda: not hosts.processes(name), f"{name} to be empty")
 
 
 def test_a_static_job_waits_out_a_reboot_with_one_restart(make_hosts):
