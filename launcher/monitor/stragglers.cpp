@@ -85,13 +85,17 @@ std::optional<Stragglers> StragglerDetector::find(bool is_named) const {
         std::max({kMinSlowdown * typical_busy, kMinExcess, kMinStandardErrors * noise});
     if (excess < (is_named ? bar / 2 : bar)) continue;
     // One long pause, as for a checkpoint, makes no straggler.
-    int slow_slices = 0;
+    std::vector<std::pair<double, double>> excesses;  // Each with the typical rank's share.
+    excesses.reserve(slices_.size());
     for (const Slice& slice : slices_) {
-      slow_slices += slice.busy[rank] - slice.busy[typical] > excess / 3 ? 1 : 0;
+      excesses.emplace_back(slice.busy[rank] - slice.busy[typical], slice.busy[typical]);
     }
-    if (slow_slices < (is_named ? kSlices - 2 : kSlices - 1)) continue;
+    std::ranges::sort(excesses);
+    if (excesses[is_named ? 2 : 1].first < excess / 2) continue;
     found.ranks.push_back(found.slowest = rank);
-    found.slowdown = excess / std::max(typical_busy, 0.01);
+    // The mean would have a slice from before the rank became slow.
+    const auto [usual_excess, usual_busy] = excesses[kSlices / 2];
+    found.slowdown = usual_excess / std::max(usual_busy, 0.01);
     found.excess = excess;
   }
   std::ranges::sort(found.ranks);

@@ -143,6 +143,15 @@ TEST_CASE_METHOD(Ranks10s, "neither one long pause nor a few percent make a stra
   }
 }
 
+TEST_CASE_METHOD(Ranks10s, "a rank that has become slow is named with its present slowdown") {
+  for (int slice = 0; slice < 5; ++slice) add({0.9, 0.95});
+  for (int slice = 0; slice < 4; ++slice) {
+    CHECK_FALSE(detector.find(false));
+    add({0.7, 0.98});
+  }
+  CHECK(std::abs(detector.find(false).value_or(Stragglers()).slowdown - 0.4) < 1e-9);
+}
+
 TEST_CASE("steps are found among any number of reductions, and again after another phase") {
   const int period = GENERATE(1, 3, 1000);
   StepDetector detector;
