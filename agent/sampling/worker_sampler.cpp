@@ -155,7 +155,7 @@ pb::Progress WorkerSampler::progress() const {
 pb::WorkerSample WorkerSampler::take_sample(const GpuUsage& gpus) const {
   pb::WorkerSample sample;
   const std::vector<pid_t> processes = descendants_of(python_.subreaper);
-  *sample.mutable_usage() = usage_of(processes, gpus);
+  if (!processes.empty()) *sample.mutable_usage() = usage_of(processes, gpus);
   *sample.mutable_progress() = progress();
   const int64_t now = flight_recorder::now();
   sample.set_clock(seconds(now));

@@ -33,7 +33,7 @@ void add_usage(const RankSamples& samples, LiveView::Rank& rank) {
   if (usage.has_gpu()) rank.gpu = usage.gpu().busy();
   if (usage.has_gpu()) rank.gpu_memory = usage.gpu().memory();
   const double interval = samples.earlier ? samples.latest->clock() - samples.earlier->clock() : 0;
-  if (interval <= 0) return;
+  if (interval <= 0 || !samples.earlier->has_usage()) return;
   rank.cpu = std::max(0.0, usage.cpu_seconds() - samples.earlier->usage().cpu_seconds()) / interval;
 }
 
