@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "common/strings.h"
+#include "proto/debugging.h"
 
 namespace hvd {
 namespace {
@@ -62,8 +63,15 @@ void WorkerMonitor::trace_workers(const pb::TraceRequest& request, const std::st
   try {
     if (!trace_ || trace_->id() != request.id()) trace_.emplace(loop_, samplers_, name, request);
     *event.mutable_trace_reply() = trace_->answer(request);
-  } catch (const Error&) {
-    // A trace must not end the job. Its reader says that this host's records are missing.
+  } catch (const Error& error) {
+    // A trace must not end the job.
+    event.mutable_trace_reply()->set_is_over(true);
+    for (const int worker : request.workers()) {
+      pb::TraceReply::Records& records = *event.mutable_trace_reply()->add_records();
+      records.set_worker(worker);
+      records.set_lines(
+          cat(static_cast<char>(debugging::Record::warning), '\t', error.what(), '\n'));
+    }
   }
   trace_timeout_.start(kTraceTimeout, [this] { trace_.reset(); });
   event.mutable_trace_reply()->set_round(request.round());

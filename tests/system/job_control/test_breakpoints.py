@@ -263,6 +263,13 @@ def test_timeouts_count_again_afterwards(script, backend):
 
 
 @slow
+def test_status_says_that_the_others_wait_for_a_breakpoint(script):
+    detach("-np", 2, *script(torch_script("gloo")))
+    reason = "rank 1 on localhost: at a breakpoint"
+    wait_until(lambda: reason in hvdrun("status").stdout, "the stall report", 120)
+
+
+@slow
 def test_an_elastic_job_waits_for_a_rank_that_stops_before_init(script):
     source = HOROVOD.format(before="pass").replace("breakpoint()", "pass")
     words = ["-np", 2, "--min-np", 2, "-H", "localhost:2", "--elastic-timeout", 2]
