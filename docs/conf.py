@@ -8,9 +8,7 @@ from typing import Any
 project = html_title = "hvdrun"
 extensions = ["myst_parser"]
 root_doc = "README"
-include_patterns = ["*.md", "docs/**.md", "third_party/**.md"]
-# Pages link to the notes in third_party/, which have no place in the sidebar.
-suppress_warnings = ["toc.not_included"]
+include_patterns = ["*.md", "docs/**.md"]
 myst_heading_anchors = 4
 smartquotes = False
 html_theme = "furo"
