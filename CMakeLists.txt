@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(hvdrun VERSION 0.1.0 LANGUAGES C CXX)
+project(hvdrun VERSION 0.2.0 LANGUAGES C CXX)
 
 option(HVDRUN_STATIC "Link libraries statically where their archives exist" ON)
 option(HVDRUN_LAUNCHER "Build the hvdrun executable" ON)

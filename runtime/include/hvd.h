@@ -31,7 +31,7 @@ typedef enum hvd_status {
 /* Describes the calling thread's latest error. Valid until its next call that fails. */
 HVD_API const char* hvd_last_error(void);
 
-/* The release of hvdrun, such as "0.1.0". */
+/* The release of hvdrun, such as "0.2.0". */
 HVD_API const char* hvd_version(void);
 
 /* ---- Joining and leaving the job ---- */
