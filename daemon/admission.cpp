@@ -44,9 +44,9 @@ std::optional<ReservationRequest> parse_request(const std::vector<std::string>& 
   }
   if (fields[2] != "any") request.gpus = split_list(fields[2]);
   request.job_name = fields[3];
-  Ticket ticket;
-  if (parse_number(fields[4], Ticket::kMaxNumber, ticket.number) &&
-      parse_number(fields[5], Ticket::kMaxNumber, ticket.nonce)) {
+  QueueTicket ticket;
+  if (parse_number(fields[4], QueueTicket::kMaxNumber, ticket.number) &&
+      parse_number(fields[5], QueueTicket::kMaxNumber, ticket.nonce)) {
     request.ticket = ticket;
   }
   if (request.kind == ReservationRequest::Kind::wait && !request.ticket) return std::nullopt;
@@ -60,7 +60,7 @@ std::optional<AdmissionReply> parse_reply(const std::vector<std::string>& fields
                         parse_number(fields[1], kMaxRanksPerHost, reply.free_gpus) &&
                         parse_number(fields[2], kMaxRanksPerHost, reply.unreserved_gpus) &&
                         parse_number(fields[3], kMaxRanksPerHost, reply.all_gpus) &&
-                        parse_number(fields[4], Ticket::kMaxNumber, reply.last_ticket) &&
+                        parse_number(fields[4], QueueTicket::kMaxNumber, reply.last_ticket) &&
                         parse_number(fields[5], 1, reply.is_busy);
   return is_valid ? std::optional(reply) : std::nullopt;
 }

@@ -33,13 +33,13 @@ namespace hvd {
 inline constexpr double kQueueTimeout = 10;
 
 // A job's place in the queues of all agents. Lower ones go first.
-struct Ticket {
+struct QueueTicket {
   static constexpr int64_t kMaxNumber = int64_t{1} << 62;
 
   int64_t number = 0;  // Zero is for a job that has run, and needs a lost host replaced.
   int64_t nonce = 0;   // This orders jobs that have drawn the same number.
 
-  auto operator<=>(const Ticket&) const = default;
+  auto operator<=>(const QueueTicket&) const = default;
 };
 
 struct ReservationRequest {
@@ -54,7 +54,7 @@ struct ReservationRequest {
   int slots = 0;
   std::optional<std::vector<std::string>> gpus;  // Without a list, each slot gets any one GPU.
   std::string job_name;
-  std::optional<Ticket> ticket;  // A job without one comes after all that wait.
+  std::optional<QueueTicket> ticket;  // A job without one comes after all that wait.
 };
 
 struct AdmissionReply {

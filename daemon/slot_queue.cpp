@@ -9,7 +9,7 @@ namespace hvd {
 
 void SlotQueue::join(uint64_t client, const std::string& holder,
                      const ReservationRequest& request) {
-  const Ticket ticket = request.ticket.value();
+  const QueueTicket ticket = request.ticket.value();
   waiters_[{ticket, client}] = {holder, request};
   last_ticket_ = std::max(last_ticket_, ticket.number);
 }
@@ -23,7 +23,7 @@ ResourcePool::Availability SlotQueue::availability(const ResourcePool& pool,
   return rest_for(pool, request.ticket).availability(request);
 }
 
-int SlotQueue::usable_gpus(const ResourcePool& pool, std::optional<Ticket> ticket) const {
+int SlotQueue::usable_gpus(const ResourcePool& pool, std::optional<QueueTicket> ticket) const {
   return rest_for(pool, ticket).usable_gpus();
 }
 
@@ -41,7 +41,8 @@ std::map<uint64_t, AdmissionReply> SlotQueue::standings(const ResourcePool& pool
   return replies;
 }
 
-SlotQueue::Rest SlotQueue::rest_for(const ResourcePool& pool, std::optional<Ticket> ticket) const {
+SlotQueue::Rest SlotQueue::rest_for(const ResourcePool& pool,
+                                    std::optional<QueueTicket> ticket) const {
   Rest rest{pool};
   for (const auto& [key, waiter] : waiters_) {
     if (ticket && key.first >= *ticket) break;

@@ -31,7 +31,7 @@ class SlotQueue {
   // These two are those of the pool, once the jobs with lower tickets have had their turn.
   [[nodiscard]] ResourcePool::Availability availability(const ResourcePool& pool,
                                                         const ReservationRequest& request) const;
-  [[nodiscard]] int usable_gpus(const ResourcePool& pool, std::optional<Ticket> ticket) const;
+  [[nodiscard]] int usable_gpus(const ResourcePool& pool, std::optional<QueueTicket> ticket) const;
   // Returns what to tell each client that waits.
   [[nodiscard]] std::map<uint64_t, AdmissionReply> standings(const ResourcePool& pool) const;
 
@@ -51,9 +51,9 @@ class SlotQueue {
     [[nodiscard]] int usable_gpus() const { return unserved > 0 ? 0 : pool.usable_gpus(); }
   };
 
-  [[nodiscard]] Rest rest_for(const ResourcePool& pool, std::optional<Ticket> ticket) const;
+  [[nodiscard]] Rest rest_for(const ResourcePool& pool, std::optional<QueueTicket> ticket) const;
 
-  std::map<std::pair<Ticket, uint64_t>, Waiter> waiters_;  // By ticket and client.
+  std::map<std::pair<QueueTicket, uint64_t>, Waiter> waiters_;  // By ticket and client.
   int64_t last_ticket_ = 0;
 };
 

@@ -239,7 +239,7 @@ class DaemonConnector : public Connector {
   void reserve(int host, int ranks) {
     ReservationRequest reservation = reservation_on(spec_, spec_.hosts[host], ranks);
     if (request_.check_only) reservation.kind = ReservationRequest::Kind::look;
-    if (request_.has_precedence) reservation.ticket = Ticket{};
+    if (request_.has_precedence) reservation.ticket = QueueTicket{};
     if (request_.queue != nullptr) reservation.ticket = request_.queue->ticket;
     admissions_[host].channel->send(reservation);
     start_timeout(host);
@@ -256,7 +256,7 @@ class DaemonConnector : public Connector {
 
   void join_queue() {
     if (any_failed_ && !spec_.elastic.wanted()) return;
-    std::optional<Ticket>& ticket = request_.queue->ticket;
+    std::optional<QueueTicket>& ticket = request_.queue->ticket;
     std::vector<SlotDemand::Gpus> gpus;
     int64_t last_ticket = 0;
     for (int host = 0; host < std::ssize(admissions_); ++host) {
@@ -266,7 +266,7 @@ class DaemonConnector : public Connector {
       last_ticket = std::max(last_ticket, available.last_ticket);
     }
     if (!ticket) {
-      ticket = {std::min(last_ticket + 1, Ticket::kMaxNumber),
+      ticket = {std::min(last_ticket + 1, QueueTicket::kMaxNumber),
                 std::stoll(random_hex(7), nullptr, 16)};
     }
     const SlotDemand& demand = demand_.emplace(spec_, gpus);

@@ -12,7 +12,7 @@ namespace hvd {
 struct QueuePlace {
   // This is told what the job waits for, once all its hosts have it in their queues.
   std::function<void(const std::string&)> on_waiting;
-  std::optional<Ticket> ticket;  // The first connector draws it.
+  std::optional<QueueTicket> ticket;  // The first connector draws it.
   bool is_waiting = false;
   std::string lost;  // If this is not empty, it says why the job has to join the queues again.
 };

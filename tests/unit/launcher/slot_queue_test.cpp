@@ -19,7 +19,7 @@ ResourcePool pool_of(int slots, std::vector<std::string> gpus = {}) {
 }
 
 ReservationRequest request(int slots, std::optional<int64_t> ticket = std::nullopt) {
-  return {.slots = slots, .ticket = ticket ? std::optional(Ticket{*ticket}) : std::nullopt};
+  return {.slots = slots, .ticket = ticket ? std::optional(QueueTicket{*ticket}) : std::nullopt};
 }
 
 TEST_CASE("a job that fits does not pass one that waits, unless it takes nothing from it") {
@@ -59,7 +59,7 @@ TEST_CASE("every job runs, in whatever order its requests reach the hosts") {
     std::vector<std::pair<int, int>> unsent;
     std::map<int, std::vector<ReservationRequest>> jobs;
     for (int job = 0; job < kJobs; ++job) {
-      const Ticket ticket{static_cast<int64_t>(1 + random() % 3), job};
+      const QueueTicket ticket{static_cast<int64_t>(1 + random() % 3), job};
       for (int host = 0; host < kHosts; ++host) {
         jobs[job].push_back({.slots = static_cast<int>(random() % 4), .ticket = ticket});
         unsent.emplace_back(job, host);
