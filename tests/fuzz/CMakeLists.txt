@@ -38,6 +38,6 @@ hvdrun_fuzzer(environment_files LIBRARIES hvd_config)
 hvdrun_fuzzer(command_line LIBRARIES hvd_command_line)
 hvdrun_fuzzer(control_plane LIBRARIES hvd_node)
 hvdrun_fuzzer(worker_framing LIBRARIES hvd_agent)
-hvdrun_fuzzer(data_plane LIBRARIES hvd_bootstrap
+hvdrun_fuzzer(data_plane LIBRARIES hvd_bootstrap hvd_system
   FROM hvd_engine
   ONLY runtime/engine/negotiation/matcher.cpp runtime/engine/request.cpp)

@@ -1,11 +1,12 @@
-// What the launcher and an agent read before gRPC: the greeting, a ticket, the messages of the
-// program that starts agents, and what resumes a link or a job. No address in an input is ever
-// dialled.
+// What the launcher and an agent read before gRPC: the greeting, a ticket, a standing agent's
+// admission, the messages of the program that starts agents, and what resumes a link or a job. No
+// address in an input is ever dialled.
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "common/io.h"
 #include "common/strings.h"
+#include "daemon/admission.h"
 #include "launcher/hosts/agent_starter.h"
 #include "launcher/hosts/node_server.h"
 #include "launcher/job/takeover.h"
@@ -64,6 +65,35 @@ void ticket(const std::string& word) {
   require(read.port != 0 && !read.addresses.empty(), "a ticket leads nowhere");
   require(word.starts_with(read.secret + ',') && word.ends_with(',' + join(read.addresses, ",")),
           "a ticket has changed");
+}
+
+template <typename Message>
+using Await = void (AdmissionChannel::*)(const std::function<void(std::optional<Message>)>&);
+
+template <typename Message, Await<Message> await>
+Message admission_message(const std::string& bytes) {
+  static auto* const loop = new EventLoop;
+  auto [ours, theirs] = make_socket_pair();
+  write_all(theirs.get(), bytes);
+  theirs.reset();
+  AdmissionChannel channel(*loop, std::move(ours));
+  std::optional<std::optional<Message>> heard;
+  (channel.*await)([&](std::optional<Message> message) { heard.emplace(std::move(message)); });
+  loop->run_until([&] { return heard.has_value(); });
+  if (!*heard) fail(ErrorKind::system, "this is no message");
+  return **heard;
+}
+
+void reservation(const std::string& bytes) {
+  const auto asked = admission_message<ReservationRequest, &AdmissionChannel::await_request>(bytes);
+  require(asked.slots >= 0 && asked.slots <= kMaxRanksPerHost, "it asks for ", asked.slots);
+  require(asked.kind != ReservationRequest::Kind::wait || asked.ticket, "it waits in no place");
+}
+
+void admission(const std::string& bytes) {
+  const auto reply = admission_message<AdmissionReply, &AdmissionChannel::await_reply>(bytes);
+  require(reply.free_gpus >= 0 && reply.last_ticket >= 0 && reply.last_ticket < INT64_MAX,
+          "a number is out of range");
 }
 
 // Whatever a starter prints, the launcher must go on to report it.
@@ -179,9 +209,10 @@ void agent_state(const std::string& bytes) {
 }  // namespace
 
 Forms forms() {
-  return {{"greeting", greeting}, {"ticket", ticket},          {"errors", errors},
-          {"node", node},         {"command", command},        {"request", request},
-          {"state", state},       {"agent_state", agent_state}};
+  return {{"greeting", greeting},  {"ticket", ticket},           {"errors", errors},
+          {"node", node},          {"command", command},         {"request", request},
+          {"state", state},        {"agent_state", agent_state}, {"reservation", reservation},
+          {"admission", admission}};
 }
 
 }  // namespace hvd::fuzz

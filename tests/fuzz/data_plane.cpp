@@ -6,9 +6,11 @@
 #include <cstdlib>
 
 #include "common/io.h"
+#include "common/process.h"
 #include "common/random.h"
 #include "common/strings.h"
 #include "common/wire.h"
+#include "runtime/base/settings.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/collectives/message_runs.h"
 #include "runtime/engine/negotiation/matcher.h"
@@ -349,12 +351,37 @@ void pmi(const std::string& text) {
   require(mpirun.exchange(text).size() == 2, "a rank is missing");
 }
 
+// NAME=value lines, of which only the runtime's own are set.
+void settings(const std::string& text) {
+  std::vector<std::string> names;
+  for (const auto& [name, value] : parse_environment(split(up_to_nul(text), '\n'))) {
+    if (!name.starts_with("HOROVOD_") && !name.starts_with("HVDRUN_")) continue;
+    ::setenv(name.c_str(), value.c_str(), 1);
+    names.push_back(name);
+  }
+  std::optional<Settings> read;
+  std::string refusal;
+  try {
+    read = Settings::from_environment();
+  } catch (const Error& error) {
+    refusal = error.what();
+  }
+  for (const std::string& name : names) ::unsetenv(name.c_str());
+  if (!read) fail(ErrorKind::invalid_argument, refusal);
+  for (const Duration time :
+       {read->failure_timeout, read->start_timeout, read->stall_warning, read->stall_shutdown}) {
+    require(time >= Duration::zero() && time < kNever - Clock::now(), "a deadline overflows");
+  }
+}
+
 }  // namespace
 
 Forms forms() {
-  return {
-      {"handshake", handshake},   {"requests", requests},   {"round", round}, {"notices", notices},
-      {"peer_table", peer_table}, {"bootstrap", bootstrap}, {"pmi", pmi},     {"records", records}};
+  return {{"settings", settings},   {"handshake", handshake},
+          {"requests", requests},   {"round", round},
+          {"notices", notices},     {"peer_table", peer_table},
+          {"bootstrap", bootstrap}, {"pmi", pmi},
+          {"records", records}};
 }
 
 }  // namespace hvd::fuzz

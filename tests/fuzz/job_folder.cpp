@@ -1,12 +1,14 @@
-// What the commands read from a job's folder and show, and credentials.
+// What the commands read from a job's folder or its launcher and show, and credentials.
 #include <sys/stat.h>
 
 #include <algorithm>
 
 #include "common/strings.h"
 #include "daemon/credentials.h"
+#include "launcher/history/json.h"
 #include "launcher/history/log_reader.h"
 #include "launcher/monitor/log_view.h"
+#include "launcher/monitor/trace.h"
 #include "launcher/monitor/watch_view.h"
 #include "tests/fuzz/harness.h"
 
@@ -43,6 +45,18 @@ void output(const std::string& bytes) {
   }
 }
 
+// The launcher's answers, with empty lines between them. A script can write any record in them.
+void trace(const std::string& text) {
+  Trace gathered(4000, 2);
+  for (size_t at = 0, end = 0; at < text.size(); at = end + 2) {
+    end = std::min(text.find("\n\n", at), text.size());
+    gathered.add(text.substr(at, end - at));
+  }
+  std::string file;
+  gathered.write([&](std::string_view part) { file += part; });
+  require(Json::accept(file), "the trace is no JSON:\n", file);
+}
+
 // No seed may hold a key, so this form takes a refusal for an answer.
 void credentials(const std::string& bytes) {
   const std::string path = scratch_file("credentials", bytes);
@@ -57,7 +71,11 @@ void credentials(const std::string& bytes) {
 }  // namespace
 
 Forms forms() {
-  return {{"series", series}, {"watch", watch}, {"output", output}, {"credentials", credentials}};
+  return {{"series", series},
+          {"watch", watch},
+          {"output", output},
+          {"trace", trace},
+          {"credentials", credentials}};
 }
 
 }  // namespace hvd::fuzz
