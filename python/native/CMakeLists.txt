@@ -1,7 +1,4 @@
-# horovod._native. Only a wheel has a package to put it in, so a plain build needs no Python.
-if(NOT SKBUILD)
-  return()
-endif()
+# horovod._native.
 
 find_package(Python 3.9 COMPONENTS Interpreter Development.Module)
 hvdrun_require(Python_Development.Module_FOUND "Python's headers" APT python3-dev CONDA python)

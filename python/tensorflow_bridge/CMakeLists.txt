@@ -1,7 +1,4 @@
 # The ops of horovod.tensorflow. Building them needs neither TensorFlow nor its headers.
-if(NOT SKBUILD)
-  return()
-endif()
 
 add_library(hvd_tensorflow MODULE
   api.cpp collective.cpp context.cpp gpu.cpp kernels.cpp ops.cpp waiter.cpp ../step_counts.cpp)

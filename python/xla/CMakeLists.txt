@@ -1,7 +1,4 @@
 # libhvd_xla.so, which compiled JAX programs call. It needs neither XLA nor Python.
-if(NOT SKBUILD)
-  return()
-endif()
 
 add_library(hvd_xla MODULE buckets.cpp handler.cpp replica_check.cpp ../step_counts.cpp)
 target_link_libraries(hvd_xla PRIVATE hvd hvd_settings ${CMAKE_DL_LIBS})

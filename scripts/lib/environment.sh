@@ -162,17 +162,27 @@ claim_state() {
   ln -sfn "$root" "$state/source"
 }
 
-# install_project [PIP_OPTION...] builds the wheel, installs it in $venv and puts that on PATH.
-install_project() {
+build_preset() {
+  cmake --preset "$1" --log-level=WARNING
+  cmake --build --preset "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
+}
+
+# Makes $venv, and puts it on PATH.
+need_venv() {
   claim_state
-  # Building through the link gives every checkout the same relative paths, so ccache serves all.
-  export CCACHE_BASEDIR=$state
   if [ ! -x "$venv/bin/python" ]; then
     local site='import sysconfig; print(sysconfig.get_path("purelib"))'
     "$packages/bin/python" -m venv --without-pip "$venv"
     "$packages/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/packages.pth"
   fi
   export PATH=$venv/bin:$packages/bin:$PATH
+}
+
+# install_project [PIP_OPTION...] builds the wheel, and installs it in $venv.
+install_project() {
+  need_venv
+  # Building through the link gives every checkout the same relative paths, so ccache serves all.
+  export CCACHE_BASEDIR=$state
   # The runtime gets the release wheel's OpenSSL, whose AES-GCM can be four times as fast as an
   # older system's.
   local openssl=${conda:+$cache/openssl}
@@ -184,5 +194,13 @@ install_project() {
       python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$wheels" \
       --config-settings=build-dir="$build" \
       --config-settings=cmake.define.HVDRUN_OPENSSL_ROOT="$openssl" "$@" . >&2)
+  python -m pip install --quiet --no-deps --force-reinstall "$wheels"/*.whl >&2
+}
+
+# Builds the release's wheel, and installs it in $venv.
+install_release() {
+  need_venv
+  rm -rf "$wheels"
+  "$root/scripts/release" "$wheels" >&2
   python -m pip install --quiet --no-deps --force-reinstall "$wheels"/*.whl >&2
 }

@@ -40,6 +40,14 @@ def why_no_hosts():
     return None
 
 
+def _sanitizer_options():
+    """An agent's reports must go where scripts/test looks for them."""
+    words = [
+        f"{name}={value}" for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")
+    ]
+    return f"SetEnv {' '.join(words)}\n" if words else ""
+
+
 class Hosts:
     """`count` hosts named host1, host2 and so on.
 
@@ -221,7 +229,7 @@ class Hosts:
             # The default key exchange takes several times as long.
             "ssh_config": "KexAlgorithms curve25519-sha256\n",
             "sshd_config": f"HostKey {host_key}\nPidFile none\nStrictModes no\nUsePAM no\n"
-            "PasswordAuthentication no\nMaxStartups 100\n",
+            f"PasswordAuthentication no\nMaxStartups 100\n{_sanitizer_options()}",
         }
         version = 4 if self._ipv4 else 6
         for host in [HEAD, *self.names]:
