@@ -9,6 +9,14 @@ namespace {
 
 using Subcommands = std::vector<Subcommand>;
 
+// This shell text gives ids alone, because completion would expand a name, which is the user's
+// text.
+constexpr const char* kJobIds = R"($(hvdrun jobs 2>/dev/null | grep -Eo '^[0-9a-f]{8}'))";
+
+bool takes_job(const Subcommand& subcommand) {
+  return contains(subcommand.operand, "JOB");
+}
+
 std::string subcommand_names(const Subcommands& subcommands) {
   std::string names = "check bench";
   for (const Subcommand& subcommand : subcommands) names += ' ' + subcommand.name;
@@ -17,10 +25,10 @@ std::string subcommand_names(const Subcommands& subcommands) {
 
 // Returns the branches of a `case` on the first word. `complete` writes the command of each.
 std::string subcommand_cases(const Subcommands& subcommands,
-                             std::string (*complete)(const Options&)) {
+                             std::string (*complete)(const Subcommand&)) {
   std::string cases;
   for (const Subcommand& each : subcommands) {
-    cases += cat("    ", each.name, ") ", complete(each.options_with_help()), "; return ;;\n");
+    cases += cat("    ", each.name, ") ", complete(each), "; return ;;\n");
   }
   return cases;
 }
@@ -34,9 +42,10 @@ std::vector<std::string> visible_flags(const Options& options, bool only_with_va
   return flags;
 }
 
-std::string bash_subcommand(const Options& options) {
-  return cat("[[ $word != -* ]] || COMPREPLY=($(compgen -W '", join(visible_flags(options), " "),
-             R"(' -- "$word")))");
+std::string bash_subcommand(const Subcommand& subcommand) {
+  return cat("local offers='", join(visible_flags(subcommand.options_with_help()), " "),
+             "'; [[ $word == -* ]] || offers=", takes_job(subcommand) ? kJobIds : "",
+             R"(; COMPREPLY=($(compgen -W "$offers" -- "$word")))");
 }
 
 // Returns a line of arguments to zsh's _arguments for each flag.
@@ -61,9 +70,11 @@ std::string zsh_specs(const Options& options) {
   return specs;
 }
 
-std::string zsh_subcommand(const Options& options) {
-  return cat("shift words; ((CURRENT--)); _arguments \\\n", zsh_specs(options),
-             "    '*:argument:_files'");
+std::string zsh_subcommand(const Subcommand& subcommand) {
+  const std::string operand =
+      takes_job(subcommand) ? cat("*:job:{compadd ", kJobIds, '}') : "*:argument:_files";
+  return cat("shift words; ((CURRENT--)); _arguments \\\n",
+             zsh_specs(subcommand.options_with_help()), "    ", shell_quote(operand));
 }
 
 // The script walks the words before the cursor, to know whether the command has begun.

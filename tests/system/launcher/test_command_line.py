@@ -196,12 +196,25 @@ def test_check_build_with_and_without_python(tmp_path):
     ],
 )
 def test_bash_completion(words, expected):
+    assert completed_by_bash(words) == expected
+
+
+def completed_by_bash(words):
     script = """eval "$(hvdrun --completion bash)"; COMP_WORDS=(hvdrun $0)
-        COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _hvdrun; echo "${COMPREPLY[0]}" """
-    assert output_of("bash", "-c", script, words) == expected + "\n"
+        COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _hvdrun; printf %s "${COMPREPLY[0]}" """
+    return output_of("bash", "-c", script, words)
 
 
-def test_zsh_completion(tmp_path):
+@pytest.fixture
+def ended_job():
+    return hvdrun("-np", 1, "printenv", "HVDRUN_JOB_ID").check().out(0)[0]
+
+
+def test_bash_completes_a_jobs_id(ended_job):
+    assert completed_by_bash(f"rerun {ended_job[:6]}") == ended_job
+
+
+def test_zsh_completion(tmp_path, ended_job):
     require(shutil.which("zsh"), "zsh")
     setup = 'autoload compinit; compinit -D -u; eval "$(hvdrun --completion zsh)"; PS1=ready%%'
     (tmp_path / ".zshrc").write_text(setup)
@@ -220,5 +233,7 @@ def test_zsh_completion(tmp_path):
         wait_until(lambda: shows(b"ubscribe"), lambda: f"the completion in {screen}")
         os.write(ours, b"\x15hvdrun agent --slots 2 --drain\t")
         wait_until(lambda: shows(b"timeout"), lambda: f"the completion in {screen}")
+        os.write(ours, f"\x15hvdrun logs {ended_job[:5]}\t".encode())
+        wait_until(lambda: shows(ended_job[5:].encode()), lambda: f"the id in {screen}")
     os.close(ours)
     os.close(theirs)
