@@ -1,12 +1,14 @@
 #include "daemon/credentials.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 #include <sys/stat.h>
 
 #include "common/address.h"
+#include "common/io.h"
 #include "common/strings.h"
 #include "config/text/text_file.h"
 #include "config/text/values.h"
@@ -112,6 +114,12 @@ Credentials read_credentials(const std::string& path, Role role) {
            role_possessive(role), " are needed");
   }
   return read;
+}
+
+bool holds_credentials(const std::string& path) {
+  const Fd file(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  const std::string start = read_some(file.get(), 100).value_or("");
+  return contains(start, kFormat) && contains(start, "-----BEGIN");
 }
 
 std::string format_credentials(const Credentials& credentials) {

@@ -25,6 +25,8 @@ struct Credentials {
 
 // Refuses a file that others can read, and one of another role.
 Credentials read_credentials(const std::string& path, Role role);
+// Tells by the first line. It is false for what is no regular file, or cannot be read.
+bool holds_credentials(const std::string& path);
 std::string format_credentials(const Credentials& credentials);
 // Refuses credentials that are not valid now.
 void check_dates(const Credentials& credentials);

@@ -82,6 +82,7 @@ std::vector<uint32_t> SyncDestination::compare(pb::Prepared& report) {
   report_conflicts(report);
   if (is_refused) return {};
   make_directory("");
+  for (const File& file : manifest_.files()) restrict_copy(file);
   return wanted_;
 }
 
@@ -99,6 +100,18 @@ SyncDestination::State SyncDestination::state_of(const std::string& path,
   if (ledger_.contains(ledger_entry(path, *present))) return State::outdated;
   conflicts_.insert(in_quotes(path));
   return State::foreign;
+}
+
+// A file that has become private at the launcher must not stay open to others here.
+void SyncDestination::restrict_copy(const File& file) const {
+  const fs::path path = root_ / file.path();
+  const auto withdrawn = static_cast<fs::perms>(~file.mode() & (S_IRWXG | S_IRWXO));
+  const fs::file_status status = fs::symlink_status(path);
+  if (!fs::is_regular_file(status) || (status.permissions() & withdrawn) == fs::perms::none) return;
+  if (obstacle_to(root_, file.path())) return;
+  if (!ledger_.contains(ledger_entry(file.path(), digest_of(path).value_or("")))) return;
+  std::error_code ignored;  // Some file systems have no permissions.
+  fs::permissions(path, withdrawn, fs::perm_options::remove, ignored);
 }
 
 void SyncDestination::report_conflicts(pb::Prepared& report) {

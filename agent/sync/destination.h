@@ -34,6 +34,7 @@ class SyncDestination {
   enum class State { same, missing, outdated, foreign };
 
   State state_of(const std::string& path, const std::string& digest);
+  void restrict_copy(const File& file) const;
   void report_conflicts(pb::Prepared& report);
   void make_directory(const std::filesystem::path& path) const;
   void read_ledger();

@@ -18,9 +18,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string sha256_of_file(const fs::path& path) {
+std::optional<std::string> sha256_of_file(const fs::path& path) {
   // A FIFO that has just taken the file's place must not block.
   const Fd file(::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  if (!file && errno == ENOENT) return std::nullopt;
   if (!file) fail_errno("cannot read ", in_quotes(path.native()));
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   if (!hash || EVP_DigestInit_ex(hash.get(), EVP_sha256(), nullptr) != 1) {
@@ -53,7 +54,9 @@ std::optional<std::string> digest_of(const fs::path& path) {
   }
   if (S_ISLNK(status.st_mode)) return 'l' + sha256(fs::read_symlink(path).native());
   if (!S_ISREG(status.st_mode)) return "";
-  return ((status.st_mode & S_IXUSR) != 0 ? 'x' : 'f') + sha256_of_file(path);
+  const std::optional<std::string> hash = sha256_of_file(path);
+  if (!hash) return std::nullopt;
+  return ((status.st_mode & S_IXUSR) != 0 ? 'x' : 'f') + *hash;
 }
 
 std::optional<std::string> obstacle_to(const fs::path& root, const fs::path& path) {

@@ -26,6 +26,10 @@ using Reply = AdmissionReply::Kind;
 
 // Look-ups under way at once, each of which takes a thread.
 constexpr int kMaxLookUps = 64;
+constexpr std::chrono::seconds kAbsentHostPause{5};
+// The jobs that waited for an agent which has restarted are all back within this time: the longest
+// backoff of a dial, and the pause before a job joins the queues again.
+constexpr std::chrono::seconds kRejoiningTime{4};
 
 Credentials users_credentials(const JobSpec& spec) {
   std::string path = spec.connect.credentials;
@@ -96,6 +100,7 @@ class DaemonConnector : public Connector {
         credentials_(users_credentials(spec_)),
         context_(tls_context_of(credentials_)),
         admissions_(spec_.hosts.size()),
+        rejoining_(loop_),
         unanswered_(static_cast<int>(spec_.hosts.size())) {
     warned_of_expiry_ = request_.resumes;
     if (!request_.resumes && expires_soon(credentials_.certificate)) {
@@ -115,7 +120,11 @@ class DaemonConnector : public Connector {
     std::optional<AdmissionReply> standing;  // Its latest word on the job's place in the queue.
     std::optional<Heartbeat> heartbeat;
     bool answered = false;  // The host has said what is available, or never will.
+    // An elastic job waits without it, and goes on dialling it for as long.
+    bool is_absent = false;
   };
+
+  bool is_dialled(int host) { return !attempt(host).done || admissions_[host].is_absent; }
 
   [[nodiscard]] int port_of(int host) const {
     if (spec_.hosts[host].port != 0) return spec_.hosts[host].port;
@@ -135,7 +144,7 @@ class DaemonConnector : public Connector {
                            [this, host](const std::vector<IpAddress>& addresses) {
                              --looking_up_;
                              look_up_more();
-                             if (!attempt(host).done) dial(host, addresses);
+                             if (is_dialled(host)) dial(host, addresses);
                            });
     }
   }
@@ -155,13 +164,13 @@ class DaemonConnector : public Connector {
   }
 
   void on_failure(int host, const TlsFailure& failure) {
-    if (attempt(host).done) return;
+    if (!is_dialled(host)) return;
     const HostError error = diagnose_tls(failure, port_of(host));
     error.retryable ? retry(host, error, [this, host] { try_host(host); }) : fail(host, error);
   }
 
   void on_handshake(int host, const std::shared_ptr<TlsConnection>& connection) {
-    if (attempt(host).done) return;
+    if (!is_dialled(host)) return;
     if (!connection->socket) return on_failure(host, connection->failure);
     const std::string& name = spec_.hosts[host].name;
     if (!is_for_host(connection->certificate, name)) {
@@ -178,11 +187,23 @@ class DaemonConnector : public Connector {
       admissions_[host].channel = std::make_unique<AdmissionChannel>(loop_, std::move(socket));
       if (request_.resumes) return request_relay(host);
       await_reply(host, [this, host](const AdmissionReply& available) {
+        if (attempt(host).done) return on_return(host);
         admissions_[host].available = available;
         attempt(host).deadline.cancel();
         note_answered(host);
       });
     });
+  }
+
+  void on_return(int host) {
+    const bool rejoins = admissions_[host].is_absent && request_.queue->is_waiting;
+    rejoins ? lose_place(host, "its agent is back") : dial_later(host);
+  }
+
+  void dial_later(int host) {
+    admissions_[host].channel.reset();
+    if (!admissions_[host].is_absent) return;
+    attempt(host).backoff.start(kAbsentHostPause, [this, host] { try_host(host); });
   }
 
   void request_relay(int host) {
@@ -269,6 +290,12 @@ class DaemonConnector : public Connector {
       ticket = {std::min(last_ticket + 1, QueueTicket::kMaxNumber),
                 std::stoll(random_hex(7), nullptr, 16)};
     }
+    if (request_.queue->has_lost_agent) {
+      rejoining_.start(kRejoiningTime, [this] {
+        request_.queue->has_lost_agent = false;
+        review_soon();
+      });
+    }
     const SlotDemand& demand = demand_.emplace(spec_, gpus);
     for (int host = 0; host < std::ssize(admissions_); ++host) {
       if (attempt(host).done) continue;
@@ -301,6 +328,7 @@ class DaemonConnector : public Connector {
   void lose_place(int host, const std::string& why) {
     std::string& lost = request_.queue->lost;
     if (lost.empty()) lost = cat(spec_.hosts[host].name, ": ", why);
+    request_.queue->has_lost_agent = true;
   }
 
   // A review looks at all hosts, so one serves all the replies that have come together.
@@ -329,7 +357,8 @@ class DaemonConnector : public Connector {
       return leave_queue({}, {shortage, "list more hosts, or ask for fewer ranks"});
     }
     if (const auto ranks = demand.grant(offers)) {
-      return leave_queue(*ranks, {"the job starts without it"});
+      if (!request_.queue->has_lost_agent) leave_queue(*ranks, {"the job starts without it"});
+      return;
     }
     request_.queue->is_waiting = true;
     request_.queue->on_waiting(cat("waiting for slots on ", some_of(awaited), ": ",
@@ -341,6 +370,7 @@ class DaemonConnector : public Connector {
     demand_.reset();
     request_.queue->is_waiting = false;
     for (int host = 0; host < std::ssize(admissions_); ++host) {
+      admissions_[host].is_absent = false;
       if (attempt(host).done) continue;
       admissions_[host].heartbeat.reset();
       ranks.contains(host) ? reserve(host, ranks.at(host)) : fail(host, error);
@@ -348,10 +378,13 @@ class DaemonConnector : public Connector {
   }
 
   void fail(int host, const HostError& error) override {
+    if (attempt(host).done) return dial_later(host);
     any_failed_ = true;
     admissions_[host].heartbeat.reset();
-    admissions_[host].channel.reset();
+    admissions_[host].is_absent =
+        request_.queue != nullptr && spec_.elastic.wanted() && !admissions_[host].answered;
     Connector::fail(host, error);
+    dial_later(host);
     note_answered(host);
     review_soon();
   }
@@ -359,6 +392,7 @@ class DaemonConnector : public Connector {
   Credentials credentials_;
   TlsContext context_;
   std::vector<Admission> admissions_;  // By host.
+  Timer rejoining_;
   int unanswered_;
   std::optional<SlotDemand> demand_;  // While the job is in the hosts' queues.
   bool is_review_due_ = false;

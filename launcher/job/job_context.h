@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <set>
+#include <map>
 #include <string>
 
 #include "config/job_spec.h"
@@ -17,11 +17,8 @@ namespace hvd {
 struct BurnInRecord;
 class JobMonitor;
 
-// What --drop-stragglers has done.
-struct DroppedHosts {
-  std::set<std::string> names;
-  bool has_had_rank_0 = false;
-};
+// The hosts that --drop-stragglers has dropped, by the rank that was slow. The last rank is -1.
+using DroppedHosts = std::map<int, std::string>;
 
 struct JobContext {
   EventLoop& loop;

@@ -59,24 +59,33 @@ Queueing::Queueing(EventLoop& loop, const JobSpec& spec, JobRecorder& recorder,
 bool Queueing::await_slots(const HostPool::Resumption& resumption) {
   dismiss_idle_agents();
   Announcer announcer(loop_, recorder_, on_waiting_);
-  place_.on_waiting = [this, &announcer](const std::string& why) {
-    was_accepted_ = true;
-    announcer.set_reason(why);
-  };
   std::vector<Host> hosts = spec_.hosts;
+  bool hosts_have_changed = false;  // Since the job began to join the queues.
+  bool has_queued = false;          // The same.
+  const auto rejoin_for_other_hosts = [&] {
+    if (!hosts_have_changed || !place_.is_waiting) return;
+    place_.lost = "the discovery script lists other hosts";
+  };
+  place_.on_waiting = [&](const std::string& why) {
+    was_accepted_ = has_queued = true;
+    announcer.set_reason(why);
+    rejoin_for_other_hosts();
+  };
   std::optional<Discovery> discovery;
   if (const std::string& script = spec_.elastic.discovery_script; !script.empty()) {
     const Seconds limit(spec_.connect.start_timeout);
     hosts = discover_once(loop_, script, limit);
     const auto on_hosts = [&](const std::vector<Host>& listed) {
       if (std::ranges::is_permutation(std::exchange(hosts, listed), listed)) return;
-      if (place_.is_waiting) place_.lost = "the discovery script lists other hosts";
+      hosts_have_changed = true;
+      rejoin_for_other_hosts();
     };
     discovery.emplace(loop_, script, limit, Discovery::Handlers{on_hosts, log_warning}, true);
   }
   const bool is_elastic = spec_.elastic.wanted();
   const double limit = is_elastic ? spec_.elastic.timeout : spec_.reboot_timeout;
   for (auto last_queued = Clock::now();;) {
+    hosts_have_changed = has_queued = false;
     try {
       if (reserve(reserving_spec(hosts), resumption)) break;
       last_queued = Clock::now();
@@ -85,6 +94,7 @@ bool Queueing::await_slots(const HostPool::Resumption& resumption) {
     } catch (LaunchError& error) {
       // A job that may have waited for hours should survive the restart of an agent.
       if (error.outcome.interrupted || (!was_accepted_ && !discovery)) throw;
+      if (has_queued) last_queued = Clock::now();
       const std::string why = cat(limit, " s (--", is_elastic ? "elastic" : "reboot", "-timeout)");
       if (Clock::now() - last_queued >= Seconds(limit)) {
         error.outcome.report += "; the job has waited " + why;

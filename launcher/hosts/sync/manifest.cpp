@@ -1,14 +1,19 @@
 #include "launcher/hosts/sync/manifest.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <set>
 
 #include "agent/sync/digest.h"
 #include "common/error.h"
+#include "common/io.h"
 #include "common/strings.h"
 #include "config/text/values.h"
+#include "daemon/credentials.h"
 
 namespace hvd {
 namespace {
@@ -40,7 +45,10 @@ class Git {
     const fs::path directory = root / prefix;
     Words words{"ls-files", "-z", "--cached", "--others", "--exclude-standard"};
     if (!is_in_repository(directory)) {
-      words.insert(words.begin(), {"--git-dir", empty_repository(), "--work-tree=."});
+      const fs::path repository = empty_repository();
+      words.insert(words.begin(), {"--git-dir", repository, "--work-tree=."});
+      std::ofstream(repository / "outer") << outer_rules(directory);
+      words.push_back(cat("--exclude-from=", (repository / "outer").native()));
     }
     const Captured listed = require(directory, words);
     // git only warns of a directory that it cannot read, and its files would be missing.
@@ -81,6 +89,24 @@ class Git {
     fail(ErrorKind::system, "git ", result.status.text(), ": ", split(result.errors, '\n')[0]);
   }
 
+  // A repository that ignores the whole directory would leave nothing to copy. Its rules for names
+  // such as .env must still hold, so this returns those, without any for paths or for everything.
+  static std::string outer_rules(const fs::path& directory) {
+    std::string rules;
+    for (fs::path parent = fs::canonical(directory); parent.has_relative_path();) {
+      parent = parent.parent_path();
+      std::string own;
+      for (const std::string& line : split(text_if_readable(parent / ".gitignore"), '\n')) {
+        const std::string_view rule = trim(line);
+        const bool is_path = rule.find('/') < rule.size() - 1 && !rule.starts_with("**/");
+        if (!is_path && rule.find_first_not_of("*/") != std::string::npos) own += line + '\n';
+      }
+      rules.insert(0, own);
+      if (fs::exists(parent / ".git")) return rules;
+    }
+    return "";
+  }
+
   // A repository that ignores the whole directory, as one for a home directory may, does not count.
   [[nodiscard]] bool is_in_repository(const fs::path& directory) const {
     if (fs::exists(directory / ".git")) return true;
@@ -116,20 +142,27 @@ void check_sync_source(const std::string& directory, const Environment& environm
   }
 }
 
-pb::SyncManifest make_manifest(const std::string& directory, const Environment& environment) {
+pb::SyncManifest make_manifest(const std::string& directory, const Environment& environment,
+                               std::vector<std::string>& credentials) {
   const fs::path root = directory;
   std::set<std::string> paths;
   Git(environment).list(root, "", paths);
   pb::SyncManifest manifest;
   std::set<fs::path> parents{""};
   for (const std::string& path : paths) {
-    // A tracked file may have been deleted, and a socket or a FIFO has nothing to copy.
+    // A file may have been deleted, and a socket or a FIFO has nothing to copy.
     const std::string digest = digest_of(root / path).value_or("");
-    if (digest.empty()) continue;
+    struct stat status{};
+    if (digest.empty() || ::lstat((root / path).c_str(), &status) != 0) continue;
+    if (holds_credentials(root / path)) {
+      credentials.push_back(in_quotes(path));
+      continue;
+    }
     pb::SyncManifest::File& file = *manifest.add_files();
     file.set_path(path);
     file.set_digest(digest);
-    if (!fs::is_symlink(root / path)) file.set_size(fs::file_size(root / path));
+    file.set_mode(status.st_mode & ACCESSPERMS);
+    if (S_ISREG(status.st_mode)) file.set_size(status.st_size);
     for (fs::path parent = path; parents.insert(parent = parent.parent_path()).second;) {
     }
   }

@@ -101,7 +101,7 @@ void SyncSender::send_manifests() {
         try {
           pb::Command command;
           *command.mutable_sync()->mutable_manifest() = made->manifest =
-              make_manifest(directory, environment);
+              make_manifest(directory, environment, made->credentials);
           made->command = std::make_shared<const std::string>(command.SerializeAsString());
         } catch (const std::exception& error) {
           made->error = error.what();
@@ -114,6 +114,9 @@ void SyncSender::send_manifests() {
         listing_ = made;
         if (made->error.empty() && made->manifest.files().empty()) {
           log_warning(cat("--sync finds nothing in ", directory_, " that git does not ignore"));
+        }
+        if (!made->credentials.empty()) {
+          log_warning("--sync does not copy credentials: " + some_of(made->credentials));
         }
         on_listed(made);
       });
@@ -175,7 +178,7 @@ void SyncSender::start_archive(int host) {
   auto [ours, theirs] = make_pipe();
   ProcessSpec tar{.arguments = {"tar", "--create", "--file=-", "--format=gnu", "--numeric-owner",
                                 "--mode=a-s", "--hard-dereference", "--no-recursion", "--null",
-                                "--no-unquote", "--files-from=-"},
+                                "--no-unquote", "--ignore-failed-read", "--files-from=-"},
                   .environment = current_environment(),
                   .directory = directory_,
                   .input = list.get(),
@@ -189,7 +192,7 @@ void SyncSender::start_archive(int host) {
   pump(host);
 }
 
-// GNU tar exits with 1 if a file has changed meanwhile, of which the agent warns.
+// GNU tar exits with 1 if a file has changed meanwhile. The agent warns of that, and of one gone.
 void SyncSender::on_tar_exit(int host, ExitStatus status) {
   const std::string said = split(transfers_.at(host).tar->errors(), '\n')[0];
   const bool has_failed = status.number() > 1;

@@ -38,6 +38,7 @@ class SyncSender {
   struct Listing {
     pb::SyncManifest manifest;
     SharedCommand command;
+    std::vector<std::string> credentials;
     std::string error;
     std::chrono::steady_clock::time_point made;
   };

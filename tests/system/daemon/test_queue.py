@@ -217,6 +217,32 @@ def test_waiters_outlast_the_restart_of_an_agent(cluster, tmp_path, how):
 
 
 @pytest.mark.slow
+def test_waiters_keep_their_order_on_a_new_agent_whose_slots_are_free(cluster, tmp_path):
+    log = tmp_path / "log"
+    cluster.start("--orphan-timeout=0", "-H", "host1:2", *GATED, tmp_path / "gate", until="ready")
+    line = ["--queue", "-H", "host1:2"]
+    jobs = [cluster.start(*line, *noting(name, log), until=WAITING) for name in "ab"]
+    jobs[0].process.send_signal(signal.SIGSTOP)
+    cluster.kill_agent("host1")
+    cluster.start_agent("host1")
+    cluster.agents["host1"].wait_for(" waits for")
+    jobs[0].process.send_signal(signal.SIGCONT)
+    for job in jobs:
+        job.finish().check()
+    assert log.read_text().split() == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_a_waiting_elastic_job_takes_a_host_that_comes_back(cluster, tmp_path):
+    cluster.start("-H", "host1:2", *GATED, tmp_path / "gate", until="ready")
+    cluster.kill_agent("host2")
+    options = ["--queue", "--min-np", 2, "--start-timeout=2", "-H", "host[1-2]:2"]
+    job = cluster.start(*options, "uname", "-n", until=WAITING)
+    cluster.start_agent("host2")
+    assert job.finish().check().out(0) == ["host2"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode", [["-np", 4, "-H", "host[1-2]"], ["--min-np", 4, "--torch-env", "-H", "host[1-2]:2"]]
 )

@@ -115,8 +115,39 @@ def test_the_rules_of_an_outer_repository_apply_unless_they_ignore_the_directory
     write(site.area, {".gitignore": "*.ckpt", "project/a.ckpt": "", "beside": ""})
     site.run().check()
     assert set(tree(site.disks["host1"])) == {"project/run.sh"}
-    write(site.area, {".gitignore": "*", "project/run.sh": "echo second"})
-    assert site.run().check().out(0) == ["second"]
+    for rule in ("*", "/*", "project/"):
+        write(site.area, {".gitignore": f"{rule}\n*.ckpt", "project/run.sh": f"echo '{rule}'"})
+        assert site.run().check().out(0) == [rule]
+        assert set(tree(site.disks["host1"])) == {"project/run.sh"}
+
+
+def test_credentials_are_never_copied(site):
+    shutil.copy(Authority(site.project / "pki").user(), site.project / "mine")
+    write(site.project, {"notes": "hvdrun-credentials 1 is their first line"})
+    assert "does not copy credentials: 'mine'" in site.run().check().stderr
+    assert set(tree(site.copy())) == {"run.sh", "notes"}
+
+
+def test_a_copy_becomes_private_with_its_file(site):
+    write(site.project, {"token": "", "shared": ""})
+    write(site.copy(), {"shared": ""})
+    site.run().check()
+    for name in ("token", "shared"):
+        (site.copy() / name).chmod(0o644)
+        (site.project / name).chmod(0o600)
+    site.run().check()
+    modes = [(site.copy() / name).stat().st_mode & 0o777 for name in ("token", "shared")]
+    assert modes == [0o600, 0o644]
+
+
+def test_a_file_that_vanishes_meanwhile_costs_only_a_warning(site, tmp_path):
+    swap, tar = site.project / "swap", tmp_path / "bin/tar"
+    write(site.project, {"swap": ""})
+    write(tar.parent, {"tar": f'#!/bin/sh\nrm -f {swap}\nexec {shutil.which("tar")} "$@"'})
+    tar.chmod(0o755)
+    result = site.run(env={"PATH": f"{tar.parent}:{os.environ['PATH']}"}).check()
+    assert "'swap' changed while --sync was copying" in result.stderr
+    assert set(tree(site.copy())) == {"run.sh"}
 
 
 def test_only_its_own_copies_are_replaced_and_nothing_is_deleted(site):
