@@ -1,6 +1,7 @@
 #include "agent/sampling/worker_monitor.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 
 #include "common/strings.h"
@@ -13,6 +14,19 @@ constexpr std::chrono::milliseconds kWatchdogPeriod{500};
 // A trace whose reader has gone ends after this long.
 constexpr std::chrono::seconds kTraceTimeout{10};
 constexpr double kDefaultWarningTime = 60;
+
+// A poll needs no more than the longest wait, a join, and the last operation's name.
+void shorten_for_poll(pb::WorkerSample& sample) {
+  auto& pending = *sample.mutable_pending();
+  std::array<bool, 2> has_one{};  // By whether it is a join.
+  pending.erase(std::remove_if(pending.begin(), pending.end(),
+                               [&](const pb::WorkerSample::Operation& each) {
+                                 return std::exchange(has_one[each.name() == "join" ? 1 : 0], true);
+                               }),
+                pending.end());
+  while (sample.recent_size() > 1) sample.mutable_recent()->RemoveLast();
+  for (pb::WorkerSample::Operation& each : pending) each.clear_call();
+}
 
 }  // namespace
 
@@ -51,6 +65,7 @@ void WorkerMonitor::sample_workers(const pb::SampleRequest& request) {
   }
   if (request.is_poll() && round->stacks == pb::SampleRequest::NONE) {
     refresh_gpu_usage();
+    round->is_poll = true;
     return end(round);
   }
   if (round->stacks != pb::SampleRequest::NONE) stack_rounds_.push_back(round);
@@ -111,6 +126,7 @@ void WorkerMonitor::end(const std::shared_ptr<Round>& round) {
   for (pb::WorkerSample& sample : *round->reply.mutable_workers()) {
     const auto sampler = samplers_.find(sample.worker());
     if (sampler != samplers_.end()) sampler->second.add_python_state(sample);
+    if (round->is_poll) shorten_for_poll(sample);
   }
   pb::Event event;
   *event.mutable_sample_reply() = std::move(round->reply);

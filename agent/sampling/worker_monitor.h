@@ -36,6 +36,7 @@ class WorkerMonitor {
   struct Round {
     pb::SampleRequest::Stacks stacks = pb::SampleRequest::NONE;
     pb::SampleReply reply;
+    bool is_poll = false;
     int awaited = 0;
   };
 

@@ -34,11 +34,16 @@ Breakpoints::Breakpoints(EventLoop& loop, HostPool& pool, std::string attach, Ha
       prompt_timer_(loop) {}
 
 void Breakpoints::on_event(int host, const Breakpoint& event, bool is_remote) {
-  const auto found = std::ranges::find_if(stops_, [&](const Stop& each) {
-    const bool has_stepped = each.state.state() == Breakpoint::STEPPING;
-    return each.host == host &&
-           (has_stepped ? each.state.pid() == event.pid() : each.state.stop() == event.stop());
+  auto found = std::ranges::find_if(stops_, [&](const Stop& each) {
+    return each.host == host && each.state.stop() == event.stop();
   });
+  // A step ends in a new stop of the same process.
+  if (found == stops_.end()) {
+    found = std::ranges::find_if(stops_, [&](const Stop& each) {
+      return each.host == host && each.state.state() == Breakpoint::STEPPING &&
+             each.state.pid() == event.pid();
+    });
+  }
   const bool is_over = event.state() >= Breakpoint::STEPPING;
   if (found == stops_.end() && is_over) return;
   Stop& stop = found != stops_.end() ? *found : stops_.emplace_back(Stop{.host = host});

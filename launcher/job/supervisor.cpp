@@ -130,22 +130,15 @@ void Supervisor::list_hosts(bool has_run) {
   const std::string& script = spec_.elastic.discovery_script;
   const auto list = [this](std::vector<Host> hosts) {
     for (Host& host : hosts) host.slots = host.slots ? host.slots : spec_.slots_per_host;
-    listed_hosts_ = std::move(hosts);
-    tell_hosts();
+    policy_->hosts_listed(hosts);
+    tick_soon();
   };
+  for (const auto& [rank, name] : context_.dropped_hosts) policy_->host_is_slow(name);
   if (script.empty()) return list(spec_.hosts);
   discovery_.emplace(context_.loop, script, Seconds(spec_.connect.start_timeout),
                      Discovery::Handlers{.on_hosts = list,
                                          .warn = [this](const std::string& text) { warn(text); }},
                      has_run);
-}
-
-void Supervisor::tell_hosts() {
-  std::erase_if(listed_hosts_, [this](const Host& host) {
-    return context_.dropped_hosts.names.contains(host.name);
-  });
-  policy_->hosts_listed(listed_hosts_);
-  tick_soon();
 }
 
 Outcome Supervisor::run() {

@@ -16,6 +16,7 @@
 #include "launcher/job/takeover.h"
 #include "launcher/job/worker_group.h"
 #include "launcher/monitor/status_collector.h"
+#include "launcher/monitor/stragglers.h"
 #include "launcher/monitor/trace_relay.h"
 #include "launcher/policy/policy.h"
 
@@ -81,7 +82,6 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void prepare_static();
   void make_elastic_policy();
   void list_hosts(bool has_run);
-  void tell_hosts();
   void on_prepared(int host);
   void on_verdict(int host, const std::optional<HostError>& error);
   [[nodiscard]] std::set<int> busy_hosts() const;
@@ -110,7 +110,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void watch(const Generation& generation);
   void tell_monitor(const pb::Event& event);
   void note_reset(const std::string& text);
-  void drop_host_of(int rank);
+  void drop_slow_host(const Stragglers& stragglers);
 
   JobContext context_;
   const JobSpec& spec_;
@@ -126,7 +126,6 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   TraceRelay traces_;
   std::unique_ptr<Policy> policy_;
   std::optional<Discovery> discovery_;
-  std::vector<Host> listed_hosts_;
   std::optional<StatusCollector> collector_;  // Of the latest ranks, once workers have started.
   std::string secret_;
   // By host, in a job whose ranks never change. A host that is lost stays, for its ranks.

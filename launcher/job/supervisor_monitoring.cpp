@@ -1,4 +1,5 @@
 // What the Supervisor tells the JobMonitor, and what it does about a straggler.
+#include "common/strings.h"
 #include "launcher/job/supervisor.h"
 #include "launcher/monitor/job_monitor.h"
 
@@ -11,7 +12,7 @@ Supervisor::~Supervisor() {
 void Supervisor::watch(const Generation& generation) {
   context_.monitor.watch({.collector = &*collector_,
                           .workers = generation.workers,
-                          .on_straggler = std::bind_front(&Supervisor::drop_host_of, this)});
+                          .on_stragglers = std::bind_front(&Supervisor::drop_slow_host, this)});
 }
 
 // An attempt's end reaches the monitor through stopping(). A reset begins with one of these events.
@@ -33,20 +34,29 @@ void Supervisor::note_reset(const std::string& text) {
   context_.monitor.restart(std::exchange(is_reset_by_failure_, false) ? "failure" : "resize", text);
 }
 
-void Supervisor::drop_host_of(int rank) {
+// A script may give some ranks more to do, and would then lose one healthy host after another.
+void Supervisor::drop_slow_host(const Stragglers& stragglers) {
   if (!spec_.elastic.drop_stragglers || ending_) return;
-  const int host = workers_.host_of(workers_.by_rank()[rank]);
-  const std::string& name = policy_->generation().placement.host_names[host];
-  DroppedHosts& dropped = context_.dropped_hosts;
-  if (rank == 0 && dropped.has_had_rank_0) {
-    return warn(name +
-                " is kept: rank 0 was slow on another host too, so the script gives it more to do");
-  }
+  const Placement& placement = policy_->generation().placement;
+  const int rank = stragglers.slowest;
+  const int host = placement.slots[rank].host;
+  const std::string& name = placement.host_names[host];
   if (!policy_->can_spare(host)) return warn(name + " is kept, because --min-np needs its slots");
-  dropped.names.insert(name);
-  dropped.has_had_rank_0 |= rank == 0;
-  warn(name + " is slow, so it is taken off the job's list of hosts (--drop-stragglers)");
-  tell_hosts();
+  std::set<int> slow_hosts;
+  for (const int each : stragglers.ranks) slow_hosts.insert(placement.slots[each].host);
+  const auto used = std::ranges::count_if(placement.ranks_on, [](auto& on) { return !on.empty(); });
+  if (2 * std::ssize(slow_hosts) > used) {
+    return warn(name +
+                " is kept: most hosts have a slow rank, so the script gives those more to do");
+  }
+  const bool is_last = rank + 1 == placement.size();
+  if (context_.dropped_hosts.try_emplace(is_last ? -1 : rank, name).first->second != name) {
+    return warn(cat(name, " is kept: ", is_last ? "the last rank" : cat("rank ", rank),
+                    " was slow on another host too, so the script gives it more to do"));
+  }
+  warn(name + " is slow, so the job goes on without it (--drop-stragglers)");
+  policy_->host_is_slow(name);
+  tick_soon();
 }
 
 }  // namespace hvd

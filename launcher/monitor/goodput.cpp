@@ -15,6 +15,10 @@ bool is_reset(const Incident& incident) {
   return incident.kind == "failure" || incident.kind == "resize";
 }
 
+double overlap(double from, double to, double begin, double end) {
+  return std::max(0.0, std::min(end, to) - std::max(begin, from));
+}
+
 }  // namespace
 
 GoodputAccount::GoodputAccount(const JobRecord& record)
@@ -22,7 +26,12 @@ GoodputAccount::GoodputAccount(const JobRecord& record)
   for (Incident& incident : incidents_) incident.ongoing = false;
   run_.begin = record.started + earlier_.waiting + earlier_.total();
   // The workers have gone on without a launcher.
-  if (record.epoch > 1 && earlier_.training > 0) run_.first_step = run_.begin;
+  if (record.epoch <= 1 || earlier_.training <= 0) return;
+  run_.first_step = run_.begin;
+  const auto reset = std::find_if(incidents_.rbegin(), incidents_.rend(), is_reset);
+  run_.inherited_since = reset != incidents_.rend()
+                             ? reset->time + reset->duration
+                             : record.started + earlier_.waiting + earlier_.starting;
 }
 
 void GoodputAccount::waited_until(double time) {
@@ -136,13 +145,22 @@ double GoodputAccount::training_begins(double now, bool is_over) const {
 }
 
 double GoodputAccount::stalled_between(double from, double to) {
-  const auto overlap = [&](double begin, double end) {
-    return std::max(0.0, std::min(end, to) - std::max(begin, from));
-  };
   const Incident* const ongoing = find_open("stall");
-  double total = ongoing != nullptr ? overlap(ongoing->time, to) : 0;
-  for (const auto& [begin, end] : run_.stalls) total += overlap(begin, end);
+  double total = ongoing != nullptr ? overlap(from, to, ongoing->time, to) : 0;
+  for (const auto& [begin, end] : run_.stalls) total += overlap(from, to, begin, end);
   return total;
+}
+
+// The earlier launcher has counted this as training that was kept.
+double GoodputAccount::inherited_loss() const {
+  const double from = std::max(run_.inherited_since, run_.saved);
+  if (!run_.discards_work || from >= run_.begin) return 0;
+  double seconds = run_.begin - from;
+  for (const Incident& each : incidents_) {
+    if (each.kind == "stall")
+      seconds -= overlap(from, run_.begin, each.time, each.time + each.duration);
+  }
+  return std::clamp(seconds, 0.0, earlier_.training);
 }
 
 Goodput GoodputAccount::with_run(double now, bool is_over) {
@@ -155,8 +173,8 @@ Goodput GoodputAccount::with_run(double now, bool is_over) {
   const double preparing = unstalled(run_.begin, begins);
   Goodput goodput = earlier_;
   (run_.is_recovery ? goodput.recovering : goodput.starting) += preparing;
-  goodput.training += unstalled(begins, kept_until);
-  goodput.lost += unstalled(kept_until, end);
+  goodput.training += unstalled(begins, kept_until) - inherited_loss();
+  goodput.lost += unstalled(kept_until, end) + inherited_loss();
   goodput.stalled += stalled_between(run_.begin, end);
   const auto reset = std::find_if(incidents_.rbegin(), incidents_.rend(), is_reset);
   if (run_.is_recovery && reset != incidents_.rend()) {

@@ -57,6 +57,7 @@ class GoodputAccount {
     double init_ended = kNone;
     double first_step = kNone;
     double saved = 0;
+    double inherited_since = kNone;  // When its training began under an earlier launcher.
     double end = kNone;
     bool discards_work = false;
     std::vector<std::pair<double, double>> stalls;  // Those that have ended.
@@ -64,6 +65,7 @@ class GoodputAccount {
 
   [[nodiscard]] double training_begins(double now, bool is_over) const;
   [[nodiscard]] double stalled_between(double from, double to);
+  [[nodiscard]] double inherited_loss() const;
   // Adds the run, up to `now` or to its interruption.
   Goodput with_run(double now, bool is_over);
   void end_run(double now, const std::string& kind, const std::string& cause);

@@ -79,6 +79,12 @@ double JobMonitor::period() const {
   return std::max(wanted, static_cast<double>(generation_.workers.size()) / kRanksPerSecond);
 }
 
+JobMonitor::OnSamples JobMonitor::while_watching(OnSamples callback) {
+  return [this, ended = ended_watches_, callback = std::move(callback)](const Samples& samples) {
+    if (ended == ended_watches_) callback(samples);
+  };
+}
+
 void JobMonitor::watch(Generation generation) {
   unwatch();
   generation_ = std::move(generation);
@@ -87,6 +93,7 @@ void JobMonitor::watch(Generation generation) {
 }
 
 void JobMonitor::unwatch() {
+  ++ended_watches_;
   generation_ = {};
   is_polling_ = false;
   samples_.clear();
@@ -132,7 +139,8 @@ void JobMonitor::tick() {
   timer_.start(std::chrono::duration<double>(period()), [this] { tick(); });
   update();
   if (generation_.collector == nullptr || std::exchange(is_polling_, true)) return;
-  generation_.collector->poll(samples_, std::bind_front(&JobMonitor::on_samples, this));
+  generation_.collector->poll(samples_,
+                              while_watching(std::bind_front(&JobMonitor::on_samples, this)));
 }
 
 void JobMonitor::on_samples(const Samples& samples) {
@@ -218,7 +226,7 @@ void JobMonitor::look_for_stall(const Samples& samples, double now) {
 }
 
 void JobMonitor::explain_stall() {
-  generation_.collector->poll_stacks({}, [this](const Samples& samples) {
+  const auto explain = [this](const Samples& samples) {
     Incident* const stall = account_.find_open("stall");
     if (stall == nullptr || longest_wait(samples) < kMinStallSeconds / 2) return;
     const std::string report = stall_report(samples, generation_.collector->placement());
@@ -229,7 +237,8 @@ void JobMonitor::explain_stall() {
             : report;
     latest_->stall = stall->report;
     update();
-  });
+  };
+  generation_.collector->poll_stacks({}, while_watching(explain));
 }
 
 void JobMonitor::look_for_stragglers(const Samples& samples, double now) {
@@ -266,7 +275,7 @@ void JobMonitor::name_stragglers(const Stragglers& found) {
   account_.find_open("straggler")->cause = text;
   const std::vector<int> workers{generation_.workers[found.slowest],
                                  generation_.workers[found.typical]};
-  generation_.collector->poll_stacks(workers, [this, found, text](const Samples& samples) {
+  const auto announce = [this, found, text](const Samples& samples) {
     const std::string line =
         line_of_excess(samples[found.slowest].latest.value_or(pb::WorkerSample()),
                        samples[found.typical].latest.value_or(pb::WorkerSample()));
@@ -275,8 +284,9 @@ void JobMonitor::name_stragglers(const Stragglers& found) {
     update();
     log_warning(whole);
     recorder_.note("straggler", whole);
-    generation_.on_straggler(found.slowest);
-  });
+    generation_.on_stragglers(found);
+  };
+  generation_.collector->poll_stacks(workers, while_watching(announce));
 }
 
 void JobMonitor::stage_series() {

@@ -18,7 +18,7 @@ class JobMonitor {
   struct Generation {
     StatusCollector* collector = nullptr;
     std::vector<int> workers;  // By rank.
-    std::function<void(int rank)> on_straggler;
+    std::function<void(const Stragglers&)> on_stragglers;
   };
 
   // `series` is what an earlier launcher has stored. A `straggler_time` of 0 is never.
@@ -47,7 +47,11 @@ class JobMonitor {
  private:
   using Samples = StatusCollector::Samples;
 
+  using OnSamples = std::function<void(const Samples&)>;
+
   [[nodiscard]] double period() const;
+  // A round may end after its generation is no longer watched, and then nothing is called.
+  OnSamples while_watching(OnSamples callback);
   void tick();
   void on_samples(const Samples& samples);
   void note_phases(const Samples& samples);
@@ -64,6 +68,7 @@ class JobMonitor {
   Series series_;
   double next_series_save_ = 0;
   Timer timer_;
+  int ended_watches_ = 0;
 
   // The rest is of the generation that is watched.
   Generation generation_;

@@ -42,6 +42,8 @@ class Policy {
   virtual void host_released(int /*host*/, Seconds /*now*/) {}
   // Whether the hosts that are ready have enough slots without this one.
   [[nodiscard]] virtual bool can_spare(int /*host*/) const { return false; }
+  // The job is to do without this host for as long as it can.
+  virtual void host_is_slow(const std::string& /*name*/) {}
   // The host's standing agent will stop once its jobs have left.
   virtual void host_draining(int /*host*/, Seconds /*now*/) {}
   virtual void agent_signalled(int host, int signal, Seconds now) = 0;

@@ -43,6 +43,7 @@ class ElasticPolicy final : public Policy {
   void hosts_listed(const std::vector<Host>& hosts) override { hosts_.list(hosts); }
   void host_ready(int host, int slots, int max_slots) override;
   void host_released(int host, Seconds now) override { hosts_.disconnected(host, {}, now); }
+  void host_is_slow(const std::string& name) override { hosts_.avoid(name); }
   [[nodiscard]] bool can_spare(int host) const override {
     return hosts_.slots_without(host) >= options_.min_np;
   }

@@ -25,6 +25,7 @@ void HostTable::list(const std::vector<Host>& hosts) {
     Entry& entry = is_new ? entries_.emplace_back() : entries_[found->second];
     entry.address = host;
     entry.listed = true;
+    entry.avoided = avoided_.contains(host.name);
   }
   for (Entry& entry : entries_) {
     if (entry.listed) continue;
@@ -35,6 +36,24 @@ void HostTable::list(const std::vector<Host>& hosts) {
     if (entry.state == State::draining && entry.link != Link::ready) {
       entry.state = State::good;
     }
+  }
+}
+
+void HostTable::avoid(const std::string& name) {
+  avoided_.insert(name);
+  for (Entry& entry : entries_) entry.avoided |= entry.address.name == name;
+}
+
+void HostTable::stop_avoiding_if_short(int needed) {
+  const auto is_untried = [](const Entry& entry) {
+    return entry.is_available() && entry.link != Link::ready && entry.failed_tries == 0;
+  };
+  if (avoided_.empty() || total_slots() >= needed || std::ranges::any_of(entries_, is_untried))
+    return;
+  for (Entry& entry : entries_) {
+    if (!entry.listed || !std::exchange(entry.avoided, false)) continue;
+    avoided_.erase(entry.address.name);
+    effects_.warn(entry.address.name + " is taken back, because --min-np needs its slots");
   }
 }
 
@@ -110,7 +129,8 @@ void HostTable::start_failed(int host, Seconds now) {
   if (++entry.failed_starts > 1) entry.next_start = now + backoff(entry.failed_starts - 1);
 }
 
-void HostTable::update(Alarm& alarm, int wanted, const std::vector<int>& workers) {
+void HostTable::update(Alarm& alarm, int needed, int wanted, const std::vector<int>& workers) {
+  stop_avoiding_if_short(needed);
   int64_t expected = 0;
   for (int host = 0; host < size(); ++host) {
     Entry& entry = entries_[host];
@@ -162,6 +182,7 @@ std::string HostTable::reason_to_leave(int host) const {
     return cat("the agent on ", name(host), " was told to stop");
   }
   if (!entry.listed) return cat(name(host), " is no longer listed");
+  if (entry.avoided) return cat(name(host), " is slow");
   return cat(name(host), " now has ", counted(entry.capacity(), "slot"));
 }
 

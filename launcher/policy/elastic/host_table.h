@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -39,6 +40,8 @@ class HostTable {
 
   // Replaces the list of hosts that the job may use.
   void list(const std::vector<Host>& hosts);
+  // The host is not used, until the others fall short.
+  void avoid(const std::string& name);
   // Begins with hosts that the caller is connecting already.
   void adopt(const std::vector<Host>& hosts);
   void ready(int host, int slots, int max_slots);
@@ -57,8 +60,9 @@ class HostTable {
   void start_succeeded(int host) { entries_[host].failed_starts = 0; }
 
   // Ends cooldowns, adds hosts until `wanted` slots are expected, and releases the hosts that have
-  // no use and no worker. `workers` has the number on each host.
-  void update(Alarm& alarm, int wanted, const std::vector<int>& workers);
+  // no use and no worker. Avoided hosts return if the others lack `needed` slots. `workers` has the
+  // number on each host.
+  void update(Alarm& alarm, int needed, int wanted, const std::vector<int>& workers);
 
   [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
   [[nodiscard]] const std::string& name(int host) const { return entries_[host].address.name; }
@@ -84,6 +88,7 @@ class HostTable {
   struct Entry {
     Host address;
     bool listed = false;
+    bool avoided = false;
     Link link = Link::none;
     int default_slots = 1;
     int max_slots = kMaxRanksPerHost;
@@ -98,12 +103,13 @@ class HostTable {
     int failed_starts = 0;
     Seconds next_start{};
 
-    [[nodiscard]] bool is_available() const { return listed && state == State::good; }
+    [[nodiscard]] bool is_available() const { return listed && !avoided && state == State::good; }
     [[nodiscard]] int capacity() const {
       return std::min(address.slots.value_or(default_slots), max_slots);
     }
   };
 
+  void stop_avoiding_if_short(int needed);
   void exclude(Entry& entry, State state, bool may_return, Seconds now);
   static std::string describe_blacklisting(const Entry& entry, Seconds now);
 
@@ -111,6 +117,7 @@ class HostTable {
   PolicyEffects& effects_;
   std::mt19937_64 random_;
   std::vector<Entry> entries_;
+  std::set<std::string> avoided_;
   std::map<std::tuple<std::string, std::string, int>, int> index_of_;
 };
 

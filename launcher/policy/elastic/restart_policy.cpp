@@ -34,7 +34,7 @@ void RestartPolicy::decide(Alarm& alarm) {
   if (!stop_cause_ && !over()) {
     std::vector<int> workers(hosts_.size());
     for (int host = 0; host < hosts_.size(); ++host) workers[host] = ranks_on(host);
-    hosts_.update(alarm, max_np_, workers);
+    hosts_.update(alarm, min_np_, max_np_, workers);
     has_started() ? follow_hosts(alarm) : begin(alarm);
   }
   if (has_started()) StaticPolicy::decide(alarm);

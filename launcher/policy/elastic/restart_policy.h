@@ -17,6 +17,7 @@ class RestartPolicy final : public StaticPolicy {
     hosts_.ready(host, slots, max_slots);
   }
   void host_released(int host, Seconds now) override { hosts_.disconnected(host, {}, now); }
+  void host_is_slow(const std::string& name) override { hosts_.avoid(name); }
   [[nodiscard]] bool can_spare(int host) const override {
     return hosts_.slots_without(host) >= min_np_;
   }

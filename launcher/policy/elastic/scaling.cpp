@@ -45,7 +45,7 @@ void ElasticPolicy::decide(Alarm& alarm) {
   if (is_ending()) return;
   std::vector<int> workers_on(hosts_.size());
   for (const auto& [id, worker] : workers_.all()) ++workers_on[worker.host];
-  hosts_.update(alarm, options_.max_np, workers_on);
+  hosts_.update(alarm, options_.min_np, options_.max_np, workers_on);
   started_ ? rescale(alarm) : begin(alarm);
 }
 

@@ -54,13 +54,16 @@ class _Stop:
 
     def __init__(self, frame: FrameType | None, redirects: bool) -> None:
         """Raises OSError if the agent cannot be reached, or serves another user."""
-        self._socket, worker = agent.connect("-debugger")
-        self._lines = self._socket.makefile("rb")
-        self._last_line, self._written = "", 0
-        self._send("B", f"{worker} {_place(frame)}")
-        if not self._lines.readline():
-            raise ConnectionError("the agent has refused the debugger")
         _turn.acquire()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_turn.release)
+            self._socket, worker = agent.connect("-debugger")
+            self._lines = self._socket.makefile("rb")
+            self._last_line, self._written = "", 0
+            self._send("B", f"{worker} {_place(frame)}")
+            if not self._lines.readline():
+                raise ConnectionError("the agent has refused the debugger")
+            on_failure.pop_all()
         _thread.stop = self
         self._plain = _redirect() if redirects else {}
         if (timeouts := sys.modules.get("_hvdrun.timeouts")) is not None:

@@ -71,7 +71,10 @@ def patch(module: Any) -> None:
         def save(*arguments: Any, **keywords: Any) -> Any:
             result = plain(*arguments, **keywords)
             # PyTorch also pickles a tensor by saving it to memory.
-            if not any(type(each) is io.BytesIO for each in (*arguments, *keywords.values())):
+            files = (*arguments, *keywords.values())
+            is_in_memory = any(type(each) is io.BytesIO for each in files)
+            # A manager returns nothing for a step that it leaves out.
+            if not is_in_memory and (result or owners != ["CheckpointManager"]):
                 _values[_SAVED_AT] = time.monotonic_ns()
             return result
 

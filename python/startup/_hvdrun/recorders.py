@@ -91,7 +91,8 @@ def _age(call: Call) -> float:
 def _call(entry: dict[str, Any], members_of: dict[str, list[int]]) -> Call | None:
     group, description = entry["process_group"]
     name = entry["profiling_name"].partition(":")[2].strip("_")
-    members = members_of.get(group, [])
+    # No members means all ranks, so that what a rank reports does not grow with the job.
+    members = [] if description == "default_pg" else members_of.get(group, [])
     call = {
         "id": entry["record_id"],
         "name": re.sub("_base$", "", name),

@@ -137,7 +137,9 @@ void FlightRecorder::add_ended(uint64_t set, std::string_view name) {
 uint64_t FlightRecorder::open_entry(uint64_t set, std::string_view name, int64_t now) {
   ++in_flight_;
   // Broadcasts and gathers also recur while a job starts or recovers.
-  if (name.starts_with("allreduce.") || name.starts_with("reducescatter.")) {
+  constexpr std::string_view kGrouped = "grouped_";
+  const std::string_view kind = name.substr(name.starts_with(kGrouped) ? kGrouped.size() : 0);
+  if (kind.starts_with("allreduce.") || kind.starts_with("reducescatter.")) {
     if (steps_.begins_step(name, now)) count_step(now);
   }
   // An operation in flight keeps its entry however many follow it: it is the one to report.

@@ -22,8 +22,7 @@ class StepDetector {
       distance_ = 0;
       return true;
     }
-    // An unnamed operation has a number, which never comes again.
-    if (distance_ < limit_ || name.find(".noname.") != std::string_view::npos) return false;
+    if (distance_ < limit_ || is_numbered(name)) return false;
     marker_ = name;
     marked_at_ = now;
     limit_ *= 2;
@@ -35,6 +34,11 @@ class StepDetector {
 
  private:
   static constexpr uint64_t kMinLimit = 16;
+
+  // An unnamed operation has one number, which never comes again. An unnamed parameter has two.
+  static bool is_numbered(std::string_view name) {
+    return name.substr(0, name.rfind('.')).ends_with(".noname");
+  }
 
   std::string marker_;
   int64_t marked_at_ = 0;

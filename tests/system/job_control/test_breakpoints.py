@@ -62,6 +62,24 @@ def test_ranks_take_turns_and_one_that_steps_keeps_its_turn(script):
     assert len(re.findall("^--Return--", text, re.M)) == 3
 
 
+def test_threads_take_turns_also_when_they_step(script):
+    command = script("""
+        import threading
+        together = threading.Barrier(2)
+        def work():
+            together.wait()
+            breakpoint()
+            x = 1
+            return x
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        print("both have ended")
+    """)
+    with start_hvdrun("-np", 1, *command, stdin=subprocess.PIPE) as job:
+        job.process.communicate(b"n\nn\n" + b"c\n" * 4, timeout=60)
+        assert "both have ended" in job.finish().check().stdout
+
+
 def test_attach_gives_a_detached_job_its_prompt(script):
     job = detach("-np", 2, *script(ON_RANK_1))
     wait_until(lambda: f"waits for `hvdrun attach {job}`" in hvdrun("logs").stdout, "the reason")

@@ -134,6 +134,38 @@ def test_an_elastic_job_drops_a_slow_host_that_it_can_spare(way, hosts, tmp_path
         job.wait_for("host1 is kept, because --min-np needs its slots")
 
 
+@slow
+@pytest.mark.parametrize(
+    ("ranks", "hosts_with_slots", "reason", "size"),
+    [
+        ([0, 3], "host1:3,host2:3", "most hosts have a slow rank", 6),
+        ([0], "host1:1,host2:2,host3:1", "rank 0 was slow on another host too", 3),
+    ],
+)
+def test_extra_work_of_some_ranks_does_not_cost_one_host_after_another(
+    ranks, hosts_with_slots, reason, size, make_hosts, tmp_path
+):
+    hosts = make_hosts(3)
+    for rank in ranks:
+        (tmp_path / f"slow.{rank}").write_text("0.2")
+    flags = ["-H", hosts_with_slots, "--min-np=1", "--drop-stragglers", "--straggler-time=6"]
+    with hosts.start_hvdrun(*flags, sys.executable, SCRIPT, "ddp", cwd=tmp_path) as job:
+        job.wait_for(f"is kept: {reason}", timeout=180)
+        assert status(run=hosts.hvdrun)["size"] == size
+
+
+def test_grouped_reductions_are_steps():
+    script = """if True:
+        import numpy, time, horovod.numpy as hvd
+        hvd.init()
+        while True:
+            hvd.grouped_allreduce([numpy.ones(2), numpy.ones(3)], name="gradients")
+            time.sleep(0.05)
+    """
+    with start_hvdrun("-np=1", "--straggler-time=3", sys.executable, "-c", script):
+        assert until(steps, "steps")["ranks"][0]["step_rate"] < 25
+
+
 def test_dropping_needs_an_elastic_job():
     assert "add --min-np" in hvdrun("-np=2", "--drop-stragglers", "true").check(2).stderr
 

@@ -101,6 +101,22 @@ TEST_CASE("waiting is outside the total, and a new launcher goes on with the acc
   CHECK(second.update(700).waiting == 500);
 }
 
+TEST_CASE("a failure after a takeover also loses what the earlier launcher has seen") {
+  const double saved = GENERATE(0, 40, 110);
+  GoodputAccount first = training_from_10();
+  first.open("stall", 80);
+  first.close("stall", 85);
+  const Goodput before = first.update(100);
+  JobRecord record{.epoch = 2, .goodput = before};
+  record.incidents = first.incidents();
+  GoodputAccount second(record);
+  second.saved(saved);
+  second.interrupt(120, true);
+  second.restart(120, "failure", "killed");
+  const double lost = saved == 0 ? 105 : saved == 40 ? 75 : 10;
+  CHECK(parts(second.update(120)) == std::vector<double>{10, 105 - lost, lost, 0, 5});
+}
+
 TEST_CASE("many stalls do not push a failure out of the record") {
   GoodputAccount account = training_from_10();
   account.restart(20, "failure", "killed");
@@ -155,15 +171,16 @@ TEST_CASE_METHOD(Ranks10s, "a rank that has become slow is named with its presen
 TEST_CASE("steps are found among any number of reductions, and again after another phase") {
   const int period = GENERATE(1, 3, 1000);
   StepDetector detector;
+  int unnamed = 0;
   const auto count = [&](const char* phase) {
     int steps = 0;
     for (int i = 0; i < 100 * period; ++i) {
       steps += detector.begins_step(cat("allreduce.", phase, i % period), 0) ? 1 : 0;
-      steps += detector.begins_step(cat("allreduce.noname.", phase, i), 0) ? 1 : 0;
+      steps += detector.begins_step(cat("allreduce.noname.", ++unnamed), 0) ? 1 : 0;
     }
     return steps;
   };
-  for (const char* phase : {"train", "evaluate"}) {
+  for (const char* phase : {"train", "evaluate", "allreduce.noname.0."}) {
     CHECK(count(phase) >= 90);
     CHECK(count(phase) == 100);
   }

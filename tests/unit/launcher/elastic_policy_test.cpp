@@ -44,6 +44,19 @@ TEST_CASE("a failed worker is replaced in its slot, and its neighbours keep thei
                             mentions("1 worker joined on h0"));
 }
 
+TEST_CASE("a slow host stays out until the others fall short") {
+  Simulator sim(options(2, 2), 1, 80);
+  for (const int host : {0, 1, 2}) sim.offer(host, 1);
+  sim.at(10, [&] { sim.find_slow(2); });
+  sim.at(20, [&] { sim.offer(2, 1); });
+  sim.at(40, [&] {
+    CHECK(sizes(sim) == "3 2");
+    sim.offer(1, 0);
+  });
+  CHECK(sim.run().status == 0);
+  CHECK_THAT(said(sim), mentions("h2 is slow") && mentions("h2 is taken back"));
+}
+
 TEST_CASE("hosts come and go without a rollback, and only newcomers need the state") {
   Simulator sim(options(1, 1, 4), 1, 80);
   sim.offer(0, 2);

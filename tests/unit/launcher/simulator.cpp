@@ -109,6 +109,10 @@ void Simulator::list_hosts() {
   policy_->hosts_listed(list);
 }
 
+void Simulator::find_slow(int host) {
+  policy_->host_is_slow(cat('h', host));
+}
+
 void Simulator::drain(int host) {
   if (machines_[host].link % 2 == 0) return;
   pb::Event event;

@@ -61,6 +61,7 @@ class Simulator : PolicyEffects {
   // Hosts are called h0, h1 and so on. Zero slots takes one off the list.
   void offer(int host, int slots);
   void drain(int host);
+  void find_slow(int host);
   // The host shuts down cleanly. Its workers save, and exit with status 0.
   void preempt(int host);
   void lose(int host);
