@@ -8,7 +8,6 @@
 #include <grpcpp/server_posix.h>
 #include <sys/socket.h>
 
-#include <array>
 #include <deque>
 
 #include "common/error.h"
@@ -53,18 +52,15 @@ const std::string& control_method() {
   return *name;
 }
 
-// A queue serves many connections, for as long as the process lives. There are several, because
-// gRPC as Debian builds it searches all of a queue's pending operations whenever one completes.
+// One queue serves all connections, for as long as the process lives. The threads of several would
+// wake each other to pass on the role of gRPC's poller, at a cost that grows with their number.
 grpc::CompletionQueue& client_queue(EventLoop& loop) {
-  constexpr size_t kConnectionsPerQueue = 512;
-  static std::array<grpc::CompletionQueue*, 32> queues{};
-  static size_t connections = 0;
-  grpc::CompletionQueue*& queue = queues[connections++ / kConnectionsPerQueue % queues.size()];
-  if (queue != nullptr) return *queue;
-  grpc::CompletionQueue* made = nullptr;
-  with_grpc_threads([&made] { made = new grpc::CompletionQueue; });
-  start_completion_thread(*made, loop);
-  queue = made;
+  static grpc::CompletionQueue* const queue = [&loop] {
+    grpc::CompletionQueue* made = nullptr;
+    with_grpc_threads([&made] { made = new grpc::CompletionQueue; });
+    start_completion_thread(*made, loop);
+    return made;
+  }();
   return *queue;
 }
 
