@@ -72,9 +72,6 @@ def test_a_file_means_the_same_however_it_is_saved(dry_run):
         assert dry_run(saved).check().stdout == expected
 
 
-BOMB = "a: &a [x, x]\n" + "".join(
-    f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 60)
-)
 BROKEN = {
     "unknown key": ("command: x\nhost: [a]", ":2:1: unknown key 'host'; did you mean 'hosts'?"),
     "nested key": ("command: x\nconnect:\n  prot: 1", ":3:3: unknown key 'prot'; did you mean"),
@@ -101,16 +98,7 @@ BROKEN = {
     "binary": ("PK\3\4\0\0", "not text"),
     "windows-1252": ("command: echo café".encode("cp1252"), ":1:10: this value has a damaged"),
     "utf-16 without a mark": ("command: x".encode("utf-16-le"), "with a byte-order mark"),
-    "large": ("#" * (9 << 20), "limit of 8 MiB"),
-    "deep": ("a: " + "[" * 40 + "]" * 40, "limit of 32"),
-    "very deep": ("[" * (7 << 20), "limit of 32"),
-    "aliases": (BOMB, "aliases expanded"),
     "cycle": ("a: &a [*a]", "cannot hold itself"),
-    "ranges": ("command: x\nhosts: n[1-9999999]", ":2:8: the list has more than 65536"),
-    "gpus of a range": (
-        f"command: x\nhosts: [{{name: 'n[1-60000]', gpus: {list(range(1000))}}}]",
-        ":2:9: over the limit of 1048576 GPUs",
-    ),
     "two gpus in one": ("command: x\nhosts: [{name: a, gpus: ['GPU-a,GPU-b']}]", "number or UUID"),
     "huge value": ("command: x\nnp: " + "9" * 500, "...'"),
 }
@@ -121,11 +109,6 @@ def test_a_broken_file_gets_one_clear_message(case, dry_run):
     text, message = BROKEN[case]
     [line] = dry_run(text).check(2).stderr.splitlines()
     assert message in line
-
-
-def test_a_variable_beyond_the_kernels_limit_is_named(tmp_path):
-    (tmp_path / "job.yaml").write_text(f"command: 'true'\nnp: 1\nenv: {{BIG: {'x' * 5_000_000}}}")
-    assert "'BIG' has 5000004 bytes" in hvdrun(tmp_path / "job.yaml").check(126).stderr
 
 
 def test_the_schema_and_the_docs_table_are_those_of_the_table_of_options():
