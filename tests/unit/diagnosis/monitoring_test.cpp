@@ -44,7 +44,7 @@ struct Ranks10s {
   }
 
   bool is_sampled = false;
-  std::mt19937 random{1};  // NOLINT(cert-msc*): the test must repeat.
+  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   StragglerDetector detector;
 };
 
