@@ -27,6 +27,9 @@ FAULTS = {**WEIGHTS, "kill_worker": 6, "reboot": 2, "fill_disk": 2}
 SECONDS_BETWEEN_FAULTS = 5
 # The record's events, the series and the allocator's pools fill up over time.
 MAX_GROWTH_MIB = 8
+# The ssh that started an agent may outlive its link, beside the one that has replaced it. The
+# launcher then holds its pipe too, for each of the two hosts.
+MAX_MORE_FILES = {"launcher": 2, "agent": 0}
 
 
 class LongJob(Job):
@@ -129,12 +132,15 @@ def soak(kind, seconds, seed):
         cluster.mend()
         cluster.await_rest()
     lines = [f"{kind}: right weights in {steps} steps, with {dict(tally)}"]
+    is_flat = True
     for name, (pid, mib, files) in after.items():
         old_pid, old_mib, old_files = before[name]
         lines.append(
             f"  {name}: {old_mib:.1f} -> {mib:.1f} MiB, {old_files} -> {files} descriptors"
         )
-        assert pid == old_pid and mib < old_mib + MAX_GROWTH_MIB and files <= old_files, lines
+        is_flat &= pid == old_pid and mib < old_mib + MAX_GROWTH_MIB
+        is_flat &= files <= old_files + MAX_MORE_FILES[name]
+    assert is_flat, "\n".join(lines)
     return "\n".join(lines)
 
 
