@@ -40,7 +40,8 @@ run_sanitized() {
   local options=log_path=$reports/report:log_exe_name=1
   options+=:include_if_exists=$root/tests/sanitizers/%b.$name.options
   PATH=$state/$name/bin:$PATH HVDRUN_BUILD_DIR=$root/build/$name ASAN_OPTIONS=$options \
-    TSAN_OPTIONS=$options UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
+    TSAN_OPTIONS=$options:suppressions=$root/tests/sanitizers/tsan.suppressions \
+    UBSAN_OPTIONS=$options:print_stacktrace=1:abort_on_error=1 \
     python -m pytest -o cache_dir="$state/$name/pytest" -m 'not slow' "${tests[@]}" || status=1
   if [ -n "$(ls -A "$reports")" ]; then
     tail -n 100 "$reports"/* >&2
