@@ -95,6 +95,7 @@ bool Queueing::await_slots(const HostPool::Resumption& resumption) {
       // A job that may have waited for hours should survive the restart of an agent.
       if (error.outcome.interrupted || (!was_accepted_ && !discovery)) throw;
       if (has_queued) last_queued = Clock::now();
+      place_.has_lost_agent |= was_accepted_;
       const std::string why = cat(limit, " s (--", is_elastic ? "elastic" : "reboot", "-timeout)");
       if (Clock::now() - last_queued >= Seconds(limit)) {
         error.outcome.report += "; the job has waited " + why;
