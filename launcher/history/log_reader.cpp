@@ -99,7 +99,8 @@ std::optional<int64_t> rank_of(std::string_view line) {
   const size_t open = line.find('[');
   const size_t close = line.find("]<std");
   if (open > close || close == std::string_view::npos) return std::nullopt;
-  return parse_integer(line.substr(open + 1, close - open - 1));
+  const std::optional<int64_t> rank = parse_integer(line.substr(open + 1, close - open - 1));
+  return rank >= 0 ? rank : std::nullopt;
 }
 
 bool is_standard_output(std::string_view line) {
