@@ -27,9 +27,6 @@ FAULTS = {**WEIGHTS, "kill_worker": 6, "reboot": 2, "fill_disk": 2}
 SECONDS_BETWEEN_FAULTS = 5
 # The record's events, the series and the allocator's pools fill up over time.
 MAX_GROWTH_MIB = 8
-# The ssh that started an agent may outlive its link, beside the one that has replaced it. The
-# launcher then holds its pipe too, for each of the two hosts.
-MAX_MORE_FILES = {"launcher": 2, "agent": 0}
 
 
 class LongJob(Job):
@@ -138,8 +135,7 @@ def soak(kind, seconds, seed):
         lines.append(
             f"  {name}: {old_mib:.1f} -> {mib:.1f} MiB, {old_files} -> {files} descriptors"
         )
-        is_flat &= pid == old_pid and mib < old_mib + MAX_GROWTH_MIB
-        is_flat &= files <= old_files + MAX_MORE_FILES[name]
+        is_flat &= pid == old_pid and mib < old_mib + MAX_GROWTH_MIB and files <= old_files
     assert is_flat, "\n".join(lines)
     return "\n".join(lines)
 
