@@ -22,7 +22,11 @@ CASES = {
     "elastic ranks": ("-np 1 --max-np 1048577 -H a true", "", "1048576"),
     "hosts": ("-H n[1-65537] true", "", "65536"),
     "hosts by products": ("-H n[1-9999]r[1-9999]c[1-9999] true", "", "65536"),
-    "hosts in a job file": ("f.yaml", "command: x\nhosts: n[1-9999999]", ":2:8: the list has more"),
+    "hosts in a job file": (
+        "f.yaml",
+        "command: x\nhosts: n[1-9999999]",
+        ":2:8: the list has more than 65536",
+    ),
     "hosts by lines": (
         "--hostfile f.yaml true",
         "".join(f"n{n}\n" for n in range(900_000)),
