@@ -1,5 +1,5 @@
 # Sourced after environment.sh: the Python tests on a sanitizer's build of hvdrun, the runtime, the
-# extension and the bridges. tests/sanitizers/NAME.txt lists the tests of each preset.
+# extension and the bridges. In tests/sanitizers/, common.txt and NAME.txt choose the tests.
 
 # install_sanitized NAME makes $state/NAME, an environment with the wheel of install_project whose
 # native files are those of build/NAME.
@@ -34,7 +34,7 @@ run_sanitized() {
   build_preset "$name"
   install_sanitized "$name"
   mkdir -m 1777 "$reports"
-  mapfile -t tests < <(grep -v '^#' "$root/tests/sanitizers/$name.txt" | grep .)
+  mapfile -t tests < <(grep -hv '^#' "$root"/tests/sanitizers/{common,"$name"}.txt | grep .)
   [ $# = 0 ] || tests=("$@")
   # %b is the program's name.
   local options=log_path=$reports/report:log_exe_name=1
