@@ -173,8 +173,9 @@ Goodput GoodputAccount::with_run(double now, bool is_over) {
   const double preparing = unstalled(run_.begin, begins);
   Goodput goodput = earlier_;
   (run_.is_recovery ? goodput.recovering : goodput.starting) += preparing;
-  goodput.training += unstalled(begins, kept_until) - inherited_loss();
-  goodput.lost += unstalled(kept_until, end) + inherited_loss();
+  const double inherited = inherited_loss();
+  goodput.training += unstalled(begins, kept_until) - inherited;
+  goodput.lost += unstalled(kept_until, end) + inherited;
   goodput.stalled += stalled_between(run_.begin, end);
   const auto reset = std::find_if(incidents_.rbegin(), incidents_.rend(), is_reset);
   if (run_.is_recovery && reset != incidents_.rend()) {
