@@ -79,7 +79,8 @@ class BucketReducer(DenseReducer):
             old.sends_early = False
             old.discard_step()
         if _should_overlap(params[0]):
-            runs = cut_into_buckets([param.numel() * param.element_size() for param in params])
+            sizes = [param.numel() * param.element_size() for param in params]
+            runs = cut_into_buckets(sizes, on_gpu=params[0].is_cuda)
             if len(runs) > 1:
                 self._buckets = Buckets(params, runs, self._options)
 

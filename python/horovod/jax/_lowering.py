@@ -149,7 +149,8 @@ def _emit_buckets(
 def emit_native(ctx: Any, token: Any, operands: tuple[Any, ...], call: Call) -> tuple[Any, Any]:
     overlaps = ctx.module_context.platforms[0] in _OVERLAPPING and set_size(call.process_set) > 1
     if overlaps and call.kind == ALLREDUCE:
-        buckets = cut_into_buckets([aval.size * aval.dtype.itemsize for aval in ctx.avals_in])
+        sizes = [aval.size * aval.dtype.itemsize for aval in ctx.avals_in]
+        buckets = cut_into_buckets(sizes, on_gpu=True)
         if len(buckets) > 1:
             return _emit_buckets(ctx, token, operands, call, buckets)
     return _emit_part(ctx, token, operands, call)

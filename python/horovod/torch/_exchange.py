@@ -368,8 +368,11 @@ class Exchange:
     def overlapping_bucket_bytes(self) -> int:
         """The size of a bucket, or 0 if none would be sent before the end of a pass."""
         params = [info.param for info in self.infos if info.param.requires_grad]
-        on_gpu = any(_device.ordinal(param) != CPU for param in params)
-        return _bucket_bytes(params) if on_gpu or _overlap_pays() else 0
+        return _bucket_bytes(params) if _any_on_gpu(params) or _overlap_pays() else 0
+
+
+def _any_on_gpu(params: list[Tensor]) -> bool:
+    return any(_device.ordinal(param) != CPU for param in params)
 
 
 def _overlap_pays() -> bool:
@@ -393,7 +396,8 @@ def _leftover_entry(grad: Tensor) -> int:
 
 
 def _bucket_bytes(params: list[Tensor]) -> int:
-    return bucket_bytes(sum(param.numel() * param.element_size() for param in params))
+    total = sum(param.numel() * param.element_size() for param in params)
+    return bucket_bytes(total, _any_on_gpu(params))
 
 
 def _partition(infos: list[ParamInfo], groups: int | dict[int, int]) -> list[list[ParamInfo]]:
