@@ -43,6 +43,8 @@ class Preloader:
         self.settings = import_log.settings()
         # Each worker has its own values for these.
         self._own_names = set(own_names)
+        # Any here are the launcher's, and a library that searches all variables would read them.
+        apply(dict.fromkeys(own_names))
         self._set_by_libraries: set[tuple[str, str | None]] = set()
         self._reads: dict[str, dict[str, str | None]] = {}  # The variables that each import saw.
         self._script_variables: dict[str, str | None] = {}

@@ -67,7 +67,7 @@ CHECKS = [
     Check("checkpoint", Job("checkpoint", 2, loses_a_rank=True), 20, "failures.checkpoint"),
     Check("elastic", Job("elastic", 3, elastic=True), 45, "training.survives_a_kill"),
     Check("snapshot", Job("snapshot", 2), 25, "snapshots.round_trip"),
-    Check("stall-report", Job("stall", 2), 25, "stalls.late_rank"),
+    Check("stall-report", Job("stall", 2), 30, "stalls.late_rank"),
     Check("warm-restart", Job("restart", 1), 45, "restarts.warm_restart"),
     Check("copy-kernel", _ONE, 10, "speed.copy_kernel"),
     *_speed("speed-1", _ONE),

@@ -13,6 +13,8 @@ from pathlib import Path
 LIBRARY = Path(__file__).resolve().parents[1]
 # What pack.py adds beside this package.
 PACKED = LIBRARY / "packed"
+# A warm start preloads only what is in a folder of this name.
+SITE = "site-packages"
 EXAMPLE = (PACKED if PACKED.is_dir() else LIBRARY.parents[1] / "examples/pytorch") / "train.py"
 # torch.compile needs a C compiler, and that needs its assembler and linker.
 _SYSTEM_PATH = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
@@ -47,10 +49,10 @@ def _link_nccl(site: Path) -> None:
 def prepare(scratch: Path) -> Installation:
     modules, programs = [str(LIBRARY)], [str(Path(sys.executable).parent)]
     for wheel in PACKED.glob("*.whl"):
-        site = scratch / "site"
+        site = scratch / SITE
         unpack(wheel, site)
         _link_nccl(site)
-        modules += [str(site), str(PACKED / "site")]
+        modules += [str(site), str(PACKED / SITE)]
         programs.insert(0, str(site / "bin"))
     variables = {
         "PATH": [*programs, os.environ.get("PATH"), *_SYSTEM_PATH],

@@ -14,7 +14,7 @@ from pathlib import Path
 from bundle import GLIBC, is_binary
 from sklearn.datasets import load_digits
 
-from gpu_check.installation import EXAMPLE, LIBRARY, PACKED, unpack
+from gpu_check.installation import EXAMPLE, LIBRARY, PACKED, SITE, unpack
 
 # Both are pure Python, so the copies here serve any version of it.
 _PACKAGES = ("cloudpickle", "tqdm")
@@ -72,7 +72,7 @@ def main() -> None:
     for file in (options.wheel, EXAMPLE):
         shutil.copy(file, packed)
     for name in _PACKAGES:
-        _copy_package(name, packed / "site")
+        _copy_package(name, packed / SITE)
     _write_digits(packed / "digits.json")
 
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

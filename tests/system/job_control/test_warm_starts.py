@@ -455,3 +455,9 @@ print("warm", timm.PID != os.getpid())
     path = f"PYTHONPATH={job.library.parents[1]}"
     result = hvdrun(*options, "-x", path, sys.executable, "train.py", cwd=job.folder).check()
     assert [result.out(0)[-1], result.out(1)[-1]] == ["warm False", "warm True"]
+
+
+def test_a_search_of_all_variables_does_not_meet_the_launchers_own_rank(job, monkeypatch):
+    monkeypatch.setenv("RANK", "0")  # As Kubernetes' training operators set it.
+    job.add_to_library("OWN = {n: v for n, v in os.environ.items() if n.startswith('TIMM_')}")
+    assert warmth(job.run(ranks=1)) == [False, True]

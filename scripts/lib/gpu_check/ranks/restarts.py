@@ -29,6 +29,7 @@ def warm_restart(context: Context) -> None:
     require(job.returncode == 0, f"the job has failed: {job.stderr[-1000:]}")
     reasons = [line for line in job.stderr.splitlines() if ", because " in line]
     require(job.stderr.count("starts warm") == _RANKS, f"a worker has started cold: {reasons}")
+    require("torch is not preloaded" not in job.stderr, f"they had to import PyTorch: {reasons}")
     seconds = float((context.folder / "recovery").read_text())
     note(
         " ".join([f"from SIGKILL to the next step in {seconds:.2f} s.", *reasons]), seconds=seconds
