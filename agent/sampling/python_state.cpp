@@ -118,6 +118,7 @@ std::optional<PythonState> parse_python_state(const std::string& json, double no
                     .answers = id_at(object, "answers"),
                     .age = std::max(0.0, now - number_at(object, "clock")),
                     .needs_restarts = is_true(object, "needs_restarts"),
+                    .is_exiting = is_true(object, "exiting"),
                     .is_blocked = is_true(object, "blocked"),
                     .timeout = number_at(object, "timeout")};
   for (const Json& each : list_at(object, "profile")) {
@@ -138,6 +139,7 @@ std::optional<PythonState> parse_python_state(const std::string& json, double no
   torch.set_inits(id_at(object, "inits"));
   torch.set_fallback(text_at(object, "fallback"));
   torch.set_raised(text_at(object, "raised"));
+  torch.set_uses_nccl(is_true(object, "nccl"));
   torch.set_holds_gil(state.is_stale());
   add_calls(object, now, state);
   return state;

@@ -44,6 +44,7 @@ class WorkerMonitor {
   void end(const std::shared_ptr<Round>& round);
   void refresh_gpu_usage();
   void check_for_stalls();
+  void report_if_slow_to_exit(int worker, const PythonState& state, double since_hold);
   void report_blocked(int worker, const PythonState& state);
 
   EventLoop& loop_;
@@ -55,6 +56,7 @@ class WorkerMonitor {
   double shutdown_time_ = 0;
   std::map<int, double> waits_;  // By worker: its longest wait at the last check.
   std::set<int> stopping_;
+  std::set<int> slow_to_exit_;  // Those that have been reported.
   GpuUsage gpu_usage_;  // As of the last poll.
   bool is_reading_gpus_ = false;
   std::chrono::steady_clock::time_point held_until_;

@@ -263,6 +263,7 @@ bool WorkerGroup::runs_on(int worker, int host) const {
 bool WorkerGroup::is_plausible(int host, const pb::Event& event) const {
   if (event.has_exited()) return runs_on(event.exited().worker(), host);
   if (event.has_blocked()) return runs_on(event.blocked().worker(), host);
+  if (event.has_slow_exit()) return runs_on(event.slow_exit(), host);
   if (event.has_breakpoint()) return runs_on(event.breakpoint().worker(), host);
   if (event.has_trace_reply()) {
     return std::ranges::all_of(event.trace_reply().records(),

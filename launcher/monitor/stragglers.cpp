@@ -45,6 +45,7 @@ void StragglerDetector::add_slice(std::span<const RankSamples> ranks) {
     if (std::isnan(slice.busy.emplace_back(busy_share(rank)))) continue;
     slice.seconds = rank.latest->clock() - rank.earlier->clock();
     slice.is_sampled |= rank.latest->has_torch();
+    slice.uses_nccl |= rank.latest->torch().uses_nccl();
     advances |= has_advanced(rank);
   }
   if (!advances) return;
@@ -81,8 +82,8 @@ std::optional<Stragglers> StragglerDetector::find(bool is_named) const {
     const double variance = (busy * (1 - busy) + typical_busy * (1 - typical_busy)) /
                             (seconds * python_state::kSamplesPerSecond);
     const double noise = slices_[0].is_sampled ? std::sqrt(std::max(variance, 0.0)) : 0;
-    const double bar =
-        std::max({kMinSlowdown * typical_busy, kMinExcess, kMinStandardErrors * noise});
+    const double bar = std::max({kMinSlowdown * slices_[0].usual_work(typical_busy, excess),
+                                 kMinExcess, kMinStandardErrors * noise});
     if (excess < (is_named ? bar / 2 : bar)) continue;
     // One long pause, as for a checkpoint, makes no straggler.
     std::vector<std::pair<double, double>> excesses;  // Each with the typical rank's share.
@@ -95,7 +96,7 @@ std::optional<Stragglers> StragglerDetector::find(bool is_named) const {
     found.ranks.push_back(found.slowest = rank);
     // The mean would have a slice from before the rank became slow.
     const auto [usual_excess, usual_busy] = excesses[kSlices / 2];
-    found.slowdown = usual_excess / std::max(usual_busy, 0.01);
+    found.slowdown = usual_excess / std::max(slices_[0].usual_work(usual_busy, usual_excess), 0.01);
     found.excess = excess;
   }
   std::ranges::sort(found.ranks);

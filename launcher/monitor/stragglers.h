@@ -39,7 +39,14 @@ class StragglerDetector {
   struct Slice {
     double seconds = 0;
     bool is_sampled = false;   // The waiting is known from samples, and so only roughly.
+    bool uses_nccl = false;
     std::vector<double> busy;  // By rank, from 0 to 1, or NaN.
+
+    // The share of the time that a quick rank's work takes. With NCCL its GPU's part of that passes
+    // for waiting, so all but the slow rank's excess is taken for it.
+    [[nodiscard]] double usual_work(double typical_busy, double excess) const {
+      return uses_nccl ? 1 - excess : typical_busy;
+    }
   };
 
   std::deque<Slice> slices_;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -20,7 +21,9 @@ _AUTOGRAD = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
 _DDP = "torch/nn/parallel/distributed.py"
 # DTensor and compiled graphs call collectives as operators, and wait for them so.
 _OPERATORS = ("torch/_ops.py", "torch/distributed/_functional_collectives.py")
+_FUNCTIONAL_COLLECTIVE = re.compile(r"_c10d_functional\w*\.(?!wait|_wrap)(\w+?)_?(\.\w+)?")
 _OUR_BACKEND = "horovod/_torch_backend/"
+NCCL = "nccl"
 _VAGUE = ("backward", "wait", "operator")
 # A longer gap between two looks means that the process was suspended, which is not waiting.
 _MAX_GAP = 2.0
@@ -40,10 +43,12 @@ class CallWatcher:
         self._looked = time.monotonic()
         self._ages: dict[Any, float] = {}
         self._position: Any = None
+        self._position_in_call: Any = None
         #: Whether the thread cannot go on until the first of the last pending() calls ends.
         self.is_blocked = False
         backends = str(c10d.get_backend()).replace("undefined", "gloo")
         self._recorders, self.lacking = recorders.find(backends, since)
+        self._nccl = next((each for each in self._recorders if each.backend == NCCL), None)
 
     def pending(self) -> list[Call]:
         """What has not moved since the last look, oldest first. Call it about once a second."""
@@ -61,13 +66,15 @@ class CallWatcher:
         for recorder in self._recorders:
             with self._unless_broken(recorder):
                 recorded = [call for call in recorder.pending(is_blocked) if not call["ended"]]
-                calls += _awaited(recorded, framed, recorder.backend == "nccl", name is None)
+                calls += _awaited(recorded, framed, recorder.backend == NCCL, name is None)
         # These may be waits for anything, as for autograd's thread or a GPU. They count only where
         # no recorder would show the collective, and only while no thread works.
         used, self._process_time = self._process_time, time.process_time()
         is_idle = self._process_time - used < gap / 4
         if framed and not calls and (name not in _VAGUE or (self.lacking and is_idle)):
             calls = [framed]
+        if connecting := self._connecting_nccl(frame, name):
+            calls = calls or [connecting]
         ages, self._ages = self._ages, {}
         # A call may be in flight for long beside a rank that works, as an asynchronous save is.
         if any(recorder.has_advanced for recorder in self._recorders):
@@ -112,13 +119,31 @@ class CallWatcher:
         if name is not None and frame is not None:
             computes_too = name != "wait" and not frame.f_code.co_filename.endswith(_C10D)
             return None if computes_too and not self._is_asleep() else name
-        for recorder in self._recorders:
-            if recorder.backend != "nccl":
-                continue
-            with self._unless_broken(recorder):
-                if any(began != ended for began, ended in recorder.counts().values()):
-                    return "nccl"
+        if self._nccl is not None and self._nccl in self._recorders:
+            with self._unless_broken(self._nccl):
+                return NCCL if self._nccl.is_in_collective() else None
         return None
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self._nccl is not None and bool(self._nccl.last_counts)
+
+    def _connecting_nccl(self, frame: FrameType | None, name: str | None) -> Call | None:
+        """The call that the rank has not left since the last look, in a world with NCCL.
+
+        A group's first collective, and a pair's first message, wait for the other ranks to make a
+        communicator. The thread may spin there, and the recorder does not have the call yet.
+        """
+        if self._nccl not in self._recorders or not sys.modules["torch"].cuda.is_initialized():
+            return None
+        frames = _frames_of_autograd() if name == "backward" else [frame]
+        inner = next((each for each in frames if each and _is_in_collective(each)), None)
+        before, self._position_in_call = self._position_in_call, inner and _position_of(inner)
+        if inner is None or before != self._position_in_call:
+            return None
+        if operator := _functional_collective(inner):
+            return self._call_in(operator, inner.f_locals["args"][-1])
+        return self._call_of(inner, str(_call_name(inner)))
 
     def _waits_in_our_backend(self) -> bool:
         frame = sys._current_frames().get(self._ident)
@@ -136,7 +161,7 @@ class CallWatcher:
         A thread that waits for a GPU spins, and may be on any line of the script.
         """
         before = self._position
-        self._position = frame and (id(frame), frame.f_lasti, self._disk_use())
+        self._position = frame and (_position_of(frame), self._disk_use())
         return frame is not None and before == self._position and self._state() != b"D"
 
     def _is_asleep(self) -> bool:
@@ -161,23 +186,54 @@ class CallWatcher:
 
     def _call_of(self, frame: FrameType, name: str) -> Call:
         """Reads only the variables of PyTorch's own call: reading keeps their values alive."""
-        call: Call = {"name": name, "group": "", "members": [], "sequence": 0}
         outermost = _outermost_c10d_frame(frame)
         if outermost is None:
-            return {**call, "unknown_group": True}
+            return {**self._call_in(name, None), "unknown_group": True}
         arguments = outermost.f_locals
-        group = arguments.get("group")
+        call = self._call_in(re.sub("^i(?=send|recv)", "", name), arguments.get("group"))
         if name == "new_group":
             members = arguments.get("ranks")
             call["members"] = [] if members is None else sorted(map(int, members))
-        elif group is not None and group is not self._c10d.group.WORLD:
+        peers = (arguments.get(key) for key in ("src", "dst"))
+        call["peers"] = [int(peer) for peer in peers if peer is not None]
+        return call
+
+    def _call_in(self, name: str, group: Any) -> Call:
+        """`group` is a process group, its name, or None for the default one."""
+        call: Call = {"name": name, "group": "", "members": [], "sequence": 0}
+        if isinstance(group, str):
+            group = self._c10d._resolve_process_group(group)
+        if group is not None and group is not self._c10d.group.WORLD:
             world = getattr(self._c10d, "_world", None)
             ranks = world.pg_group_ranks if world else self._c10d._pg_group_ranks
             names = world.pg_names if world else self._c10d._pg_names
             call.update(group=names.get(group, ""), members=[*map(int, ranks.get(group, []))])
-        peers = (arguments.get(key) for key in ("src", "dst"))
-        call["peers"] = [int(peer) for peer in peers if peer is not None]
         return call
+
+
+def _position_of(frame: FrameType) -> tuple[int, int]:
+    return id(frame), frame.f_lasti
+
+
+def _frames_of_autograd() -> list[FrameType | None]:
+    """The innermost frames of the threads that native code has started, as autograd's are."""
+    return [
+        frame
+        for frame in sys._current_frames().values()
+        if not [*frames_from(frame)][-1].f_code.co_filename.endswith("threading.py")
+    ]
+
+
+def _functional_collective(frame: FrameType) -> str | None:
+    """The collective that the frame calls as an operator. Its last argument is its group."""
+    if not frame.f_code.co_filename.endswith(_OPERATORS[0]) or frame.f_code.co_name != "__call__":
+        return None
+    match = _FUNCTIONAL_COLLECTIVE.fullmatch(str(frame.f_locals.get("self")))
+    return match[1] if match else None
+
+
+def _is_in_collective(frame: FrameType) -> bool:
+    return _call_name(frame) not in (None, *_VAGUE) or _functional_collective(frame) is not None
 
 
 def _stat_of(thread: int) -> bytes:

@@ -23,8 +23,8 @@ import time
 from typing import Any
 
 import _hvdrun
-from _hvdrun import progress, stacks, timeouts
-from _hvdrun.calls import CallWatcher
+from _hvdrun import gloo_exit, progress, stacks, timeouts
+from _hvdrun.calls import NCCL, CallWatcher
 from _hvdrun.profile import SAMPLES_PER_SECOND, SECONDS, Profile
 
 _PERIOD = 1.0
@@ -81,6 +81,7 @@ class _Monitor:
         self._state: dict[str, Any] = {"answers": 0, "inits": 0}
         self._began = 0.0
         self._watcher: CallWatcher | None = None
+        self._waited_in: str | None = None  # At the last sample.
         self._is_exiting = False
         self._ident = self._trainer = 0
         self._profile = Profile()
@@ -151,11 +152,12 @@ class _Monitor:
             return
         with self._lock, contextlib.suppress(Exception):
             self._is_exiting = True
-            self._state["monitor"] = 0
+            self._state.update(monitor=0, exiting=True)
             if self._c10d is None:
                 return self._publish()
             self._record_error()
             self._enter("shut_down")
+            gloo_exit.await_idle_threads()
 
     def _serve(self) -> None:
         self._ident = _hvdrun.get_ident()
@@ -169,7 +171,7 @@ class _Monitor:
                     return
                 now = time.monotonic()
                 since, sampled = now - sampled, now
-                self._sample(min(since, _MAX_INTERVAL))
+                self._sample(since)
                 if request == _hvdrun.MEASURE:
                     measured = now
                 is_due = now >= looked + _PERIOD
@@ -201,6 +203,7 @@ class _Monitor:
         with self._noting_errors():
             self._state["pending"] = self._watcher.pending()
             self._state["blocked"] = self._watcher.is_blocked
+            self._state["nccl"] = self._watcher.uses_nccl
             self._state["operations"] = self._watcher.operations(fresh=False)
         self._state["looked"] = time.monotonic()
         if not self._c10d.is_initialized() and not self._state["pending"]:
@@ -209,8 +212,12 @@ class _Monitor:
     def _sample(self, interval: float) -> None:
         frame = sys._current_frames().get(self._trainer)
         name = self._watcher.waits_now(frame) if self._watcher else None
+        # Some calls keep the GIL while they wait for a GPU that is behind, as DDP's statistics do.
+        if self._waited_in == NCCL:
+            progress.add_blocked(max(0.0, interval - _MAX_INTERVAL))
+        self._waited_in = name
         if name is not None:
-            progress.add_blocked(interval)
+            progress.add_blocked(min(interval, _MAX_INTERVAL))
             self._state["last_wait"] = name
         waits = name is not None or (frame and "/horovod/common/" in frame.f_code.co_filename)
         self._profile.add(None if waits else frame)

@@ -39,9 +39,21 @@ class Recorder:
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """The numbers of each group's last call to begin, and of its last to end."""
+        return {name: (began, ended) for name, (began, _, ended) in self._status().items()}
+
+    def is_in_collective(self) -> bool:
+        """Whether a GPU was, when PyTorch's watchdog last looked, which it does ten times a second.
+
+        Only TORCH_NCCL_ENABLE_TIMING=1 shows when a call starts on the GPU, and that makes the
+        watchdog more likely to hang. Without it, a call counts while it is behind computation too.
+        """
+        groups = self._status().values()
+        return any((began if start < 0 else start) > ended for began, start, ended in groups)
+
+    def _status(self) -> dict[str, list[int]]:
         groups = json.loads(self._dump(False, False)).get("pg_status", {})
-        keys = ("last_enqueued_collective", "last_completed_collective")
-        return {name: (int(each[keys[0]]), int(each[keys[1]])) for name, each in groups.items()}
+        keys = [f"last_{stage}_collective" for stage in ("enqueued", "started", "completed")]
+        return {name: [int(each.get(key, -1)) for key in keys] for name, each in groups.items()}
 
     def pending(self, thread_is_blocked: bool) -> list[Call]:
         """The calls in flight, oldest first, if one may have been since this was last called.
@@ -95,7 +107,7 @@ def _call(entry: dict[str, Any], members_of: dict[str, list[int]]) -> Call | Non
     members = [] if description == "default_pg" else members_of.get(group, [])
     call = {
         "id": entry["record_id"],
-        "name": re.sub("_base$", "", name),
+        "name": re.sub("_base$|^all_reduce_(?=barrier)", "", name),
         "group": group,
         "description": "" if description == "undefined" else description,
         "members": members,

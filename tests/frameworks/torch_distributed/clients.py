@@ -4,6 +4,7 @@ Each rank has its own rows, so ranks that trained alone would end with other wei
 prints its rank, the size, and its weights.
 """
 
+import gc
 import json
 import os
 import sys
@@ -153,7 +154,9 @@ def deepspeed():
 if __name__ == "__main__":
     weights = globals()[sys.argv[1]]().flatten().tolist()[:32]
     sys.stdout.write(f"result {json.dumps([dist.get_rank(), dist.get_world_size(), weights])}\n")
-    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
-    sys.stdout.write(f"back end {backend.name()}\n")
+    backend = dist.group.WORLD._get_backend(torch.device("cpu")).name()
+    sys.stdout.write(f"back end {backend}\n")
     dist.barrier()
+    # Under torchrun, a Gloo group that lives until Python's finalisation may hang it.
+    gc.collect()
     dist.destroy_process_group()

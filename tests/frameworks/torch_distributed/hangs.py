@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 
+import lazy_nccl
 import numpy
 import torch
 import torch.distributed as dist
@@ -172,6 +173,8 @@ def functional_cycle():
     # The first call imports for seconds after it has begun, and a rank is then rightly called busy.
     all_reduce(tensor, "sum", dist.group.WORLD).sum().item()
     dist.barrier()
+    if "LAZY_NCCL" in os.environ:
+        lazy_nccl.never_connect_operators()
     all_reduce(tensor, "sum", groups[RANK]).sum().item()  # line: functional_cycle
 
 
@@ -191,7 +194,11 @@ if __name__ == "__main__":
         time.sleep(0.01)
     if hang in (no_init, stuck_import):
         hang()
+    if "LAZY_NCCL" in os.environ:
+        lazy_nccl.add_recorder()
     dist.init_process_group("gloo")
     dist.all_reduce(tensor)
+    if "LAZY_NCCL" in os.environ:
+        lazy_nccl.never_connect()
     hang()
     dist.destroy_process_group()

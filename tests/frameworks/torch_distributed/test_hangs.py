@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ HERE = Path(__file__).parent
 STALLED = "hvdrun: warning: the job is stalled: "
 WARN = "--stall-check-warning-time-seconds=3"
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+needs_recorder = pytest.mark.skipif(not HAS_RECORDER, reason="this PyTorch has no flight recorder")
 
 # The ranks that each needs, and what the report says of the last one.
 GALLERY = {
@@ -116,9 +118,30 @@ def test_a_cycle_is_shown(start, name, size, flags=()):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not HAS_RECORDER, reason="only a recorder knows an operator's group")
+@needs_recorder
 def test_a_cycle_of_dtensors_collectives_is_shown(start):
     test_a_cycle_is_shown(start, "functional_cycle", 2)
+
+
+LAZY_NCCL = ["-x", "LAZY_NCCL=1"]
+
+
+@needs_recorder
+@pytest.mark.parametrize(
+    "name",
+    ["subgroups", *(pytest.param(name, marks=pytest.mark.slow) for name in ("busy", "pipeline"))],
+)
+def test_ranks_that_spin_until_nccl_connects_are_waiting(start, name):
+    test_the_first_lines_name_the_rank_and_the_line(start, name, LAZY_NCCL)
+
+
+@pytest.mark.slow
+@needs_recorder
+@pytest.mark.parametrize(
+    ("name", "size"), [("receive_cycle", 3), ("group_order", 2), ("functional_cycle", 2)]
+)
+def test_cycles_are_shown_while_nccl_connects(start, name, size):
+    test_a_cycle_is_shown(start, name, size, LAZY_NCCL)
 
 
 # On our back end, ranks that make different calls get an error and do not hang.
@@ -194,6 +217,49 @@ def test_the_shutdown_time_ends_the_attempt_and_a_restart_follows(tmp_path):
         assert first.index(STALLED) < first.index("shutdown time")
         (tmp_path / "go").touch()
         job.finish().check()
+
+
+SLOW_EXIT = """if True:
+    import atexit, os, time, torch.distributed as dist
+    if os.environ["RANK"] == "1":
+        atexit.register(time.sleep, 600)
+    dist.init_process_group("gloo")
+    dist.barrier()
+"""
+
+
+def test_a_rank_that_hangs_in_its_exit_is_named_and_a_wrapper_that_goes_on_is_not():
+    command = ["sh", "-c", '"$@"; sleep 600', "sh", sys.executable, "-c", SLOW_EXIT]
+    with start_hvdrun("-np", 2, "--stall-check-warning-time-seconds=6", *command) as job:
+        job.wait_for("rank 1 on localhost has finished its script, but", timeout=180)
+        time.sleep(2)  # The other rank would be reported within a second of it.
+        assert job.so_far().stderr.count("has finished its script") == 1
+
+
+# Gloo's thread waits for the GIL as the script ends, and gets a core only if the script sleeps.
+LATE_GLOO_THREAD = """if True:
+    import os, sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    threads = [int(each) for each in os.listdir("/proc/self/task")]
+    sys.setswitchinterval(100)
+    torch._C._stash_obj_in_tls("dropped by Gloo", object())
+    dist.all_gather([torch.empty(1 << 22)], torch.ones(1 << 22), async_op=True)
+    torch._C._stash_obj_in_tls("dropped by Gloo", None)
+    dist.destroy_process_group()
+    end = time.monotonic() + 0.5
+    while time.monotonic() < end:
+        pass
+    for thread in threads:
+        os.sched_setaffinity(thread, [min(os.sched_getaffinity(0))])
+        if thread != os.getpid():
+            os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+"""
+
+
+@needs_recorder
+def test_gloos_thread_does_not_hang_the_exit():
+    hvdrun("-np", 1, sys.executable, "-c", LATE_GLOO_THREAD).check()
 
 
 STEPS = """if True:

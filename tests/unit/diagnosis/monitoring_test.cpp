@@ -36,7 +36,7 @@ struct Ranks10s {
       pb::WorkerSample& latest = ranks[i].latest.emplace(earlier);
       latest.set_clock(10);
       latest.set_operations(1);
-      if (is_sampled) latest.mutable_torch();
+      if (is_sampled) latest.mutable_torch()->set_uses_nccl(uses_nccl);
       const double seen = std::binomial_distribution(kSamples, busy[i])(random) / double{kSamples};
       latest.mutable_progress()->set_blocked(10 * (1 - (is_sampled ? seen : busy[i])));
     }
@@ -44,6 +44,7 @@ struct Ranks10s {
   }
 
   bool is_sampled = false;
+  bool uses_nccl = false;
   std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   StragglerDetector detector;
 };
@@ -138,6 +139,14 @@ TEST_CASE_METHOD(Ranks10s, "ranks that are 20% slower are found, even if they ar
   const Stragglers found = detector.find(false).value_or(Stragglers());
   CHECK(found.ranks == std::vector{2, 3});
   CHECK(std::abs(found.slowdown - 0.2) < (is_sampled ? 0.08 : 1e-9));
+}
+
+TEST_CASE_METHOD(Ranks10s, "with NCCL a slowdown is of the step, which the quick ranks wait out") {
+  is_sampled = uses_nccl = true;
+  for (int slice = 0; slice < StragglerDetector::kSlices; ++slice) add({0, 0.08});
+  CHECK_FALSE(detector.find(false));
+  for (int slice = 0; slice < StragglerDetector::kSlices; ++slice) add({0, 0.5});
+  CHECK(std::abs(detector.find(false).value_or(Stragglers()).slowdown - 1) < 0.2);
 }
 
 TEST_CASE_METHOD(Ranks10s, "evenly loaded ranks have no straggler in a day of samples") {
