@@ -142,7 +142,7 @@ class CallWatcher:
         if inner is None or before != self._position_in_call:
             return None
         if operator := _functional_collective(inner):
-            return self._call_in(operator, inner.f_locals["args"][-1])
+            return self._call_in(*operator)
         return self._call_of(inner, str(_call_name(inner)))
 
     def _waits_in_our_backend(self) -> bool:
@@ -224,12 +224,17 @@ def _frames_of_autograd() -> list[FrameType | None]:
     ]
 
 
-def _functional_collective(frame: FrameType) -> str | None:
-    """The collective that the frame calls as an operator. Its last argument is its group."""
-    if not frame.f_code.co_filename.endswith(_OPERATORS[0]) or frame.f_code.co_name != "__call__":
-        return None
-    match = _FUNCTIONAL_COLLECTIVE.fullmatch(str(frame.f_locals.get("self")))
-    return match[1] if match else None
+def _functional_collective(innermost: FrameType) -> tuple[str, Any] | None:
+    """The name and the group of the collective that the thread calls as an operator."""
+    for frame in frames_from(innermost):
+        # An operator's derivative may be registered in Python, which then dispatches it again.
+        if not frame.f_code.co_filename.endswith((_OPERATORS[0], "torch/_library/autograd.py")):
+            break
+        if frame.f_code.co_name == "__call__":
+            arguments = frame.f_locals
+            match = _FUNCTIONAL_COLLECTIVE.fullmatch(str(arguments.get("self")))
+            return (match[1], arguments["args"][-1]) if match else None
+    return None
 
 
 def _is_in_collective(frame: FrameType) -> bool:

@@ -29,4 +29,6 @@ def never_connect():
 
 
 def never_connect_operators():
-    torch.ops._c10d_functional.all_reduce._op = _spinning(3)
+    """The operator has a second frame of PyTorch's, as when it is dispatched again."""
+    redispatch = compile("lambda *arguments, **_: spin(*arguments)", torch._ops.__file__, "eval")
+    torch.ops._c10d_functional.all_reduce._op = eval(redispatch, {"spin": _spinning(3)})
