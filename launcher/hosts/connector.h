@@ -55,6 +55,8 @@ class Connector {
   virtual void amend(pb::Prepare& /*command*/) const {}
   // The latest error that is known of the host, or nothing.
   virtual std::string last_error(int host);
+  // The agent has been reached again, and its first connection is of no more use.
+  virtual void on_replaced() {}
   // Whether every process that the connector started has ended.
   [[nodiscard]] virtual bool idle() const { return true; }
 

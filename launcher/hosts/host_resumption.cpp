@@ -22,6 +22,7 @@ void HostPool::allow_resuming(const JobSpec& spec, Resumption resumption) {
     } catch (const Error&) {
       return;  // This machine is at a limit. The reconnector tries again.
     }
+    if (const auto& connector = hosts_[host].login.connector) connector->on_replaced();
   };
   const auto on_lost = [this](int host, const std::string& why, bool is_gone) {
     hosts_[host].is_gone = is_gone;

@@ -29,6 +29,11 @@ class SshConnector : public Connector {
     return said.empty() ? Connector::last_error(host) : said;
   }
 
+  // An ssh whose packets are dropped would stay until TCP gives up.
+  void on_replaced() override {
+    if (is_apart_from_agent_) process_.reset();
+  }
+
   [[nodiscard]] bool idle() const override { return !process_ || !process_->running(); }
 
  private:
@@ -69,6 +74,7 @@ class SshConnector : public Connector {
       process.arguments = remote_shell(spec_.connect, spec_.hosts[host_]);
       // A substitute for ssh may pass the signal on to the agent, or be replaced by it.
       const bool reaches_agent = spec_.connect.via == Via::command && !request_.resumes;
+      is_apart_from_agent_ = !reaches_agent;
       if (!reaches_agent || !request_.outlives_launcher) process.signal_when_orphaned = SIGTERM;
       // Nothing follows this line until the agent has greeted, so sh cannot read too far.
       write_all(ours.get(), agent_script(spec_.connect, argument) + '\n');
@@ -107,6 +113,7 @@ class SshConnector : public Connector {
   }
 
   int host_;
+  bool is_apart_from_agent_ = false;  // Ending the process does not end the agent.
   std::unique_ptr<ChildProcess> process_;
 };
 

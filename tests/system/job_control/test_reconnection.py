@@ -59,6 +59,22 @@ def test_connections_that_are_reset_or_dropped_are_made_again(cluster, kind, tmp
         check_undisturbed(job.finish(), undisturbed)
 
 
+@pytest.mark.parametrize("cluster", ["ssh"], indirect=True)
+def test_the_ssh_of_a_dropped_connection_ends_once_it_is_replaced(cluster):
+    with cluster.start(*SLEEPER) as job:
+        workers = pids_by_rank(job.wait_for("pid", count=3))
+        tasks = Path(f"/proc/{job.process.pid}/task")
+
+        def children():
+            return [pid for each in tasks.glob("*/children") for pid in each.read_text().split()]
+
+        before = children()
+        cluster.break_connections("host2", "drop")
+        job.wait_for("reached host2 again")
+        wait_until(lambda: len(children()) == len(before), "the old ssh to end", timeout=20)
+        assert set(children()) != set(before) and is_running(workers[2])
+
+
 @pytest.mark.parametrize(("cluster", "kind"), cases(("ssh", "elastic")), indirect=["cluster"])
 def test_a_job_goes_on_and_ends_while_its_launcher_is_cut_off(cluster, kind, tmp_path, undisturbed):
     training = Training(tmp_path, kind == "elastic")
