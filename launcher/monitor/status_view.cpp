@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/error.h"
 #include "common/strings.h"
 #include "common/text.h"
 #include "launcher/history/json.h"
@@ -127,7 +128,7 @@ std::vector<Incident> main_incidents(const JobRecord& record, size_t most) {
 
 }  // namespace
 
-std::optional<LiveView> parse_live_view(const std::string& json) {
+std::optional<LiveView> parse_live_view(const std::string& json) try {
   const Json status = Json::parse(json);
   if (!status.value("live", false)) return std::nullopt;
   const auto read = []<typename T>(const Json& object, const char* key, std::optional<T>& field) {
@@ -144,6 +145,8 @@ std::optional<LiveView> parse_live_view(const std::string& json) {
     for (const auto& [key, field] : kRealFields) read(item, key, rank.*field);
   }
   return view;
+} catch (const Json::exception& error) {
+  fail(ErrorKind::system, "the launcher's answer is not a job's status: ", error.what());
 }
 
 std::string state_text(const JobRecord& record) {

@@ -20,13 +20,14 @@ void series(const std::string& text) {
   require(Series(once).text() == once, "this series changes when it is read and written:\n", once);
 }
 
-// A record, an empty line, and a series.
+// A record or a launcher's status, an empty line, and a series.
 void watch(const std::string& text) {
   const size_t gap = std::min(text.find("\n\n"), text.size());
   const WatchedJob job{.record = parse_record(text.substr(0, gap), "record"),
+                       .live = parse_live_view(text.substr(0, gap)),
                        .series = Series(text.substr(std::min(gap + 2, text.size()))),
                        .last_output = split(text, '\n')};
-  surely("the status", [&] { return status_text(job.record, std::nullopt, false); });
+  surely("the status", [&] { return status_text(job.record, job.live, false); });
   const size_t height = text.size() % 60;
   const std::vector<std::string> screen = watch_screen(job, text.size() % 200, height);
   require(screen.size() <= height, "the screen is too high");

@@ -1,12 +1,15 @@
 // What a worker can send its agent or write where the agent reads: frames, its ring, its output.
+// Also the lists of processors that the agent reads.
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "agent/cores.h"
 #include "agent/sampling/worker_sampler.h"
 #include "common/io.h"
 #include "common/lines.h"
+#include "common/strings.h"
 #include "common/wire.h"
 #include "proto/frames.h"
 #include "proto/packing.h"
@@ -102,14 +105,17 @@ void output(const std::string& bytes) {
   require(lines_of(bytes, 5, "") == (whole ? bytes : bytes + '\n'), "the output has changed");
 }
 
+void cpus(const std::string& text) {
+  const Cpus all = parse_cpu_list(text);
+  require(all.empty() || all.front() >= 0, "a processor is negative");
+  require(parse_cpu_list(join(all)) == all, "the processors change when listed one by one");
+}
+
 }  // namespace
 
 Forms forms() {
-  return {{"frames", stream},
-          {"packed", packed},
-          {"ring", ring},
-          {"python", python},
-          {"output", output}};
+  return {{"frames", stream}, {"packed", packed}, {"ring", ring},
+          {"python", python}, {"output", output}, {"cpus", cpus}};
 }
 
 }  // namespace hvd::fuzz
