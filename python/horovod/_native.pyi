@@ -136,6 +136,7 @@ def init_communicator(
     allgather: Callable[[bytes], bytes],
     name: str,
     is_late: Callable[[], bool],
+    is_watched: bool,
     /,
 ) -> Communicator: ...
 def take_ended(seconds: float, /) -> list[int]:

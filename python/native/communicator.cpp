@@ -95,8 +95,8 @@ PyObject* init_communicator(PyObject* /*module*/, PyObject* args) {
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
   Formation how;
   const char* name = nullptr;
-  if (PyArg_ParseTuple(args, "iiOsO", &options.rank, &options.size, &how.allgather, &name,
-                       &how.is_late) == 0) {
+  if (PyArg_ParseTuple(args, "iiOsOp", &options.rank, &options.size, &how.allgather, &name,
+                       &how.is_late, &options.caller_watches_for_stalls) == 0) {
     return nullptr;
   }
   how.size = options.size;

@@ -48,6 +48,9 @@ hvd_status hvd_comm_init(const hvd_init_options* given, const char* name, hvd_co
     // These would write over the files of hvd_init's runtime.
     settings.timeline.clear();
     settings.autotune = {};
+    if (options.caller_watches_for_stalls != 0) {
+      settings.stall_warning = settings.stall_shutdown = Duration::zero();
+    }
     auto bootstrap =
         allgather_bootstrap(process::callers_allgather(options), settings.start_timeout);
     const auto runtime = std::make_shared<Runtime>(

@@ -52,9 +52,12 @@ typedef struct hvd_init_options {
    * called at most once, on a thread of the runtime, before the waiting streams are let go. It must
    * neither block nor call the runtime. May be NULL. */
   void (*results_lost)(void* context, hvd_status status, const char* reason);
+  /* Read by hvd_comm_init only. Non-zero turns off the stall warning and shutdown, for a caller
+   * that can tell a hang from a call that is in flight beside other work. */
+  int32_t caller_watches_for_stalls;
 } hvd_init_options;
 
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1, NULL}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, 1, NULL, 0}
 
 /* Returns when every rank has called it. The ranks are those of hvdrun, mpirun or srun; without a
  * launcher the job has one. Does nothing when already initialised. `options` may be NULL. */

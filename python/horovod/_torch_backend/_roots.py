@@ -25,8 +25,15 @@ class Root:
         self.rank = rank
         self.global_ranks = ranks
         self.has_failed = False
+        # hvdrun's code in a rank reports its stalls, and knows whether it works meanwhile.
+        is_watched = os.environ.get("HVDRUN_RANK_PID") == str(os.getpid())
         self.communicator = _native.init_communicator(
-            rank, len(ranks), lambda own: b"".join(allgather(own)), name, allgather.is_late
+            rank,
+            len(ranks),
+            lambda own: b"".join(allgather(own)),
+            name,
+            allgather.is_late,
+            is_watched,
         )
         self._prefix = allgather.prefix
         self._lock = threading.RLock()

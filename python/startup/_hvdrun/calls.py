@@ -58,8 +58,7 @@ class CallWatcher:
         name = _call_name(frame)
         # PyTorch's older barrier for new groups polls, and every other wait uses no CPU at all.
         polls = frame is not None and frame.f_code.co_name == "_store_based_barrier"
-        # Our back end wakes to let signal handlers run.
-        has_run = not (self._has_not_run() or self._waits_in_our_backend())
+        has_run = self._has_run(gap)
         is_blocked = (polls or not has_run) and name is not None
         framed = self._call_of(frame, name) if frame and name and is_blocked else None
         calls = []
@@ -77,14 +76,16 @@ class CallWatcher:
             calls = calls or [connecting]
         ages, self._ages = self._ages, {}
         # A call may be in flight for long beside a rank that works, as an asynchronous save is.
-        if any(recorder.has_advanced for recorder in self._recorders):
+        has_advanced = any(recorder.has_advanced for recorder in self._recorders)
+        if has_advanced:
             ages = {}
         for call in calls:
             key = (call["group"], call["name"], call.get("id"))
             if has_run and call.get("in_background"):
                 call["age"] = 0
                 continue
-            first_age = min(call.get("age", gap), _MAX_GAP)
+            was_overtaken = has_advanced and call.get("age", 0) > gap
+            first_age = 0 if was_overtaken else min(call.get("age", gap), _MAX_GAP)
             call["age"] = self._ages[key] = ages[key] + gap if key in ages else first_age
         calls.sort(key=lambda call: -call["age"])
         has_stood_still = self._has_stood_still(frame if calls else None)
@@ -145,15 +146,17 @@ class CallWatcher:
             return self._call_in(*operator)
         return self._call_of(inner, str(_call_name(inner)))
 
-    def _waits_in_our_backend(self) -> bool:
-        frame = sys._current_frames().get(self._ident)
-        return frame is not None and _OUR_BACKEND in frame.f_code.co_filename and self._is_asleep()
-
-    def _has_not_run(self) -> bool:
+    def _has_run(self, seconds: float) -> bool:
+        """Whether the thread has done more than to wait in the `seconds` since the last look."""
         before = self._cpu_time
         with contextlib.suppress(OSError):  # The thread may have ended.
             self._cpu_time = time.clock_gettime_ns(self._cpu_clock)
-        return self._cpu_time == before
+        used = (self._cpu_time - before) / 1e9
+        frame = sys._current_frames().get(self._ident)
+        if frame is None or _OUR_BACKEND not in frame.f_code.co_filename:
+            return used > 0
+        # Our back end wakes to let signal handlers run, and may then wait long for a core.
+        return used > seconds / 20 and not self._is_asleep()
 
     def _has_stood_still(self, frame: FrameType | None) -> bool:
         """Whether the thread is where it was at the last look, and has not used a disk.

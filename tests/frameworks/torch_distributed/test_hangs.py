@@ -293,10 +293,11 @@ def test_healthy_jobs_get_no_report(flags, tmp_path):
         "-np",
         2,
         *flags,
-        "--stall-check-warning-time-seconds=3",
+        WARN,
+        "--stall-check-shutdown-time-seconds=3",
         sys.executable,
         HERE / "healthy.py",
         1,
     ]
     result = hvdrun(*command, cwd=tmp_path, timeout=280).check()
-    assert result.out(0)[-1] == "1 round" and STALLED not in result.stderr
+    assert result.out(0)[-1] == "1 round" and "waited" not in result.stderr
