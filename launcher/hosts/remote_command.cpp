@@ -68,6 +68,8 @@ std::vector<std::string> ssh_command(const JobSpec::Connect& connect, const Host
   if (!connect.identity_file.empty()) words.insert(words.end(), {"-i", connect.identity_file});
   if (!host.user.empty()) words.insert(words.end(), {"-l", host.user});
   words.insert(words.end(), connect.ssh_arguments.begin(), connect.ssh_arguments.end());
+  // The launcher ends an ssh that it has replaced, so none may carry other sessions.
+  words.insert(words.end(), {"-o", "ControlMaster=no"});
   // With a quieter level, a refused key would look like a dropped login, and be offered again.
   words.insert(words.end(), {"-o", "LogLevel=INFO", host.name});
   return words;
