@@ -118,9 +118,9 @@ std::optional<PythonState> parse_python_state(const std::string& json, double no
                     .answers = id_at(object, "answers"),
                     .age = std::max(0.0, now - number_at(object, "clock")),
                     .needs_restarts = is_true(object, "needs_restarts"),
-                    .is_exiting = is_true(object, "exiting"),
                     .is_blocked = is_true(object, "blocked"),
                     .timeout = number_at(object, "timeout")};
+  if (object.contains("exiting_since")) state.exit_age = now - number_at(object, "exiting_since");
   for (const Json& each : list_at(object, "profile")) {
     pb::ProfileLine& line = state.profile.emplace_back();
     line.set_where(text_at(each, "where"));

@@ -19,7 +19,7 @@ struct PythonState {
   int answers = 0;
   double age = 0;  // Seconds since it was written.
   bool needs_restarts = false;
-  bool is_exiting = false;  // The script has ended, and this state is the last.
+  double exit_age = 0;      // Seconds since the script and its threads ended, if they have.
   bool is_blocked = false;  // The main thread cannot go on until the first pending call ends.
   double timeout = 0;       // That call's, if hvdrun keeps it in PyTorch's place.
   pb::WorkerSample sample;  // It is empty unless the rank has called init_process_group.

@@ -156,7 +156,7 @@ void WorkerMonitor::check_for_stalls() {
   for (const auto& [worker, sampler] : samplers_) {
     const std::optional<PythonState> state = sampler.python_state();
     if (state && state->needs_restarts) restart.mutable_needs_restarts();
-    if (state && state->is_exiting) report_if_slow_to_exit(worker, *state, since_hold.count());
+    if (state) report_if_slow_to_exit(worker, *state, since_hold.count());
     if (!state || state->sample.pending().empty()) continue;
     if (state->is_blocked && stopping_.contains(worker)) report_blocked(worker, *state);
     const double wait = waits_[worker] =
@@ -179,7 +179,7 @@ void WorkerMonitor::check_for_stalls() {
 // script that goes on after its Python.
 void WorkerMonitor::report_if_slow_to_exit(int worker, const PythonState& state,
                                            double since_hold) {
-  const bool is_late = warning_time_ > 0 && std::min(state.age, since_hold) >= warning_time_;
+  const bool is_late = warning_time_ > 0 && std::min(state.exit_age, since_hold) >= warning_time_;
   if (!is_late || state.process <= 0 || ::kill(state.process, 0) != 0) return;
   if (!slow_to_exit_.insert(worker).second) return;
   pb::Event event;

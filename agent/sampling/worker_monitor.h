@@ -57,7 +57,7 @@ class WorkerMonitor {
   std::map<int, double> waits_;  // By worker: its longest wait at the last check.
   std::set<int> stopping_;
   std::set<int> slow_to_exit_;  // Those that have been reported.
-  GpuUsage gpu_usage_;  // As of the last poll.
+  GpuUsage gpu_usage_;          // As of the last poll.
   bool is_reading_gpus_ = false;
   std::chrono::steady_clock::time_point held_until_;
   std::optional<TraceRecorder> trace_;

@@ -151,7 +151,7 @@ def allreduce(
     The derivative is the same allreduce. Only `Sum` and `Average` have one.
 
     On the CPU a tree is one operation, since copies and reductions during the backward pass would
-    take cores from it. With the CUDA handler, a large tree travels in buckets of 16 to
+    take cores from it. With the CUDA handler, a large tree travels in buckets, cut at 16 to
     32 MiB, each a run of neighbouring leaves. That includes `DistributedOptimizer`'s and Keras's.
     Each bucket starts when its leaves are computed, those of the last layers first, and XLA's
     stream waits only after the last start.

@@ -110,7 +110,7 @@ def DistributedOptimizer(
 
     **Overlap with the backward pass.** TensorFlow overlaps as its tape does, and JAX on GPUs. On
     both, Keras 3's `LossScaleOptimizer` checks all gradients first, so nothing overlaps under one.
-    On PyTorch, gradients travel in buckets of 1 to 32 MiB, and on a GPU of at least 16. From the
+    On PyTorch, gradients travel in buckets, cut at 1 to 32 MiB (16 to 32 on a GPU). From the
     second step of `fit()` or `train_on_batch()`, each leaves as soon as the pass has filled it,
     also under a `LossScaleOptimizer`. They leave after the pass in these cases:
 

@@ -72,8 +72,10 @@ class CallWatcher:
         is_idle = self._process_time - used < gap / 4
         if framed and not calls and (name not in _VAGUE or (self.lacking and is_idle)):
             calls = [framed]
-        if connecting := self._connecting_nccl(frame, name):
-            calls = calls or [connecting]
+        # A PyTorch whose arguments are not as expected must not cost the recorded calls.
+        with contextlib.suppress(Exception):
+            if connecting := self._connecting_nccl(frame, name):
+                calls = calls or [connecting]
         ages, self._ages = self._ages, {}
         # A call may be in flight for long beside a rank that works, as an asynchronous save is.
         has_advanced = any(recorder.has_advanced for recorder in self._recorders)
@@ -130,7 +132,7 @@ class CallWatcher:
         return self._nccl is not None and bool(self._nccl.last_counts)
 
     def _connecting_nccl(self, frame: FrameType | None, name: str | None) -> Call | None:
-        """The call that the rank has not left since the last look, in a world with NCCL.
+        """The call that the rank has not left since the last look, in a process that uses CUDA.
 
         A group's first collective, and a pair's first message, wait for the other ranks to make a
         communicator. The thread may spin there, and the recorder does not have the call yet.
@@ -140,7 +142,7 @@ class CallWatcher:
         frames = _frames_of_autograd() if name == "backward" else [frame]
         inner = next((each for each in frames if each and _is_in_collective(each)), None)
         before, self._position_in_call = self._position_in_call, inner and _position_of(inner)
-        if inner is None or before != self._position_in_call:
+        if inner is None or not _was_seen_before(inner) or before != self._position_in_call:
             return None
         if operator := _functional_collective(inner):
             return self._call_in(*operator)
@@ -218,13 +220,28 @@ def _position_of(frame: FrameType) -> tuple[int, int]:
     return id(frame), frame.f_lasti
 
 
+def _was_seen_before(frame: FrameType) -> bool:
+    """Marks a frame of PyTorch's, in a way that only a debugger in that frame could notice.
+
+    The next call's frame may have the same id, and a reference would keep the script's tensors.
+    """
+    is_new, frame.f_trace_lines = frame.f_trace_lines, False
+    return not is_new
+
+
 def _frames_of_autograd() -> list[FrameType | None]:
-    """The innermost frames of the threads that native code has started, as autograd's are."""
+    """The innermost frames of the other threads that native code has started, as autograd's are."""
+    frames = sys._current_frames()
+    del frames[get_ident()]  # It would make a cycle, which would keep the script's tensors too.
     return [
         frame
-        for frame in sys._current_frames().values()
+        for frame in frames.values()
         if not [*frames_from(frame)][-1].f_code.co_filename.endswith("threading.py")
     ]
+
+
+def is_in_ddp(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code.co_filename.endswith(_DDP)
 
 
 def _functional_collective(innermost: FrameType) -> tuple[str, Any] | None:
@@ -236,7 +253,12 @@ def _functional_collective(innermost: FrameType) -> tuple[str, Any] | None:
         if frame.f_code.co_name == "__call__":
             arguments = frame.f_locals
             match = _FUNCTIONAL_COLLECTIVE.fullmatch(str(arguments.get("self")))
-            return (match[1], arguments["args"][-1]) if match else None
+            if match is None:
+                return None
+            given = (*arguments["args"], arguments["kwargs"].get("group_name"))
+            # Only the reduction's name comes before the group's.
+            groups = [each for each in given if type(each).__name__ in ("str", "ProcessGroup")]
+            return match[1], groups[-1]
     return None
 
 
@@ -299,9 +321,7 @@ def _call_name(frame: FrameType | None) -> str | None:
         return "operator"
     if calls_wait(code, frame.f_lasti):
         return "wait"
-    is_distributed = code.co_filename.endswith(_DDP) or code.co_name.startswith(
-        ("_sync_params", "_verify_param")
-    )
+    is_distributed = is_in_ddp(frame) or code.co_name.startswith(("_sync_params", "_verify_param"))
     return "DistributedDataParallel" if is_distributed else None
 
 

@@ -24,7 +24,7 @@ from typing import Any
 
 import _hvdrun
 from _hvdrun import gloo_exit, progress, stacks, timeouts
-from _hvdrun.calls import NCCL, CallWatcher
+from _hvdrun.calls import NCCL, CallWatcher, is_in_ddp
 from _hvdrun.profile import SAMPLES_PER_SECOND, SECONDS, Profile
 
 _PERIOD = 1.0
@@ -139,6 +139,9 @@ class _Monitor:
     def _start_thread(self) -> None:
         """The script does not see it among its threads, and it takes none of its signals."""
         atexit.register(self._at_exit)
+        # Handlers run in reverse order, so one that is registered as the script ends runs first.
+        with contextlib.suppress(AttributeError, RuntimeError):  # It is there from Python 3.9.
+            threading._register_atexit(atexit.register, self._note_exit)  # type: ignore[attr-defined]
         ours = {_hvdrun.DUMP_ALL_THREADS}
         before = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - ours)
         try:
@@ -146,13 +149,20 @@ class _Monitor:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+    def _note_exit(self) -> None:
+        if _hvdrun.is_rank():
+            with self._lock, contextlib.suppress(Exception):
+                self._state["exiting_since"] = time.monotonic()
+                self._publish()
+
     def _at_exit(self) -> None:
         """Python aborts if a thread is inside PyTorch when the interpreter ends."""
         if not _hvdrun.is_rank():
             return
         with self._lock, contextlib.suppress(Exception):
             self._is_exiting = True
-            self._state.update(monitor=0, exiting=True)
+            self._state["monitor"] = 0
+            self._state.setdefault("exiting_since", time.monotonic())
             if self._c10d is None:
                 return self._publish()
             self._record_error()
@@ -213,7 +223,7 @@ class _Monitor:
         frame = sys._current_frames().get(self._trainer)
         name = self._watcher.waits_now(frame) if self._watcher else None
         # Some calls keep the GIL while they wait for a GPU that is behind, as DDP's statistics do.
-        if self._waited_in == NCCL:
+        if self._waited_in == NCCL and (name == NCCL or is_in_ddp(frame)):
             progress.add_blocked(max(0.0, interval - _MAX_INTERVAL))
         self._waited_in = name
         if name is not None:

@@ -144,6 +144,39 @@ def test_cycles_are_shown_while_nccl_connects(start, name, size):
     test_a_cycle_is_shown(start, name, size, LAZY_NCCL)
 
 
+# NCCL's recorder counts none of these calls, and the collector is off.
+UNRECORDED_CALLS = """if True:
+    import gc, time, weakref, lazy_nccl, torch, torch.distributed as dist
+    lazy_nccl.add_recorder()
+    del torch._C._distributed_c10d._dump_fr_trace_json
+    dist.init_process_group("gloo")
+    gc.disable()
+
+    def step():
+        loss = torch.ones(1, requires_grad=True) + 1
+        for _ in range(2000):
+            loss = loss + 1
+        loss.backward()
+        return weakref.ref(loss)
+
+    end, losses = time.monotonic() + 5, []
+    while time.monotonic() < end:
+        losses.append(step())
+    time.sleep(1)
+    assert all(loss() is None for loss in losses), "a look has kept a step's tensors"
+    for _ in range(200):
+        time.sleep(0.05 * dist.get_rank())
+        dist.barrier()
+"""
+
+
+@pytest.mark.slow
+@needs_recorder
+def test_looking_for_nccls_first_calls_keeps_no_tensor_and_sees_no_stall_in_many_short_calls():
+    result = hvdrun("-np", 2, WARN, sys.executable, "-c", UNRECORDED_CALLS, cwd=HERE, timeout=200)
+    assert STALLED not in result.check().stderr
+
+
 # On our back end, ranks that make different calls get an error and do not hang.
 @needs_backend
 @pytest.mark.parametrize(
@@ -221,10 +254,10 @@ def test_the_shutdown_time_ends_the_attempt_and_a_restart_follows(tmp_path):
 
 SLOW_EXIT = """if True:
     import atexit, os, time, torch.distributed as dist
-    if os.environ["RANK"] == "1":
-        atexit.register(time.sleep, 600)
     dist.init_process_group("gloo")
     dist.barrier()
+    if os.environ["RANK"] == "1":
+        atexit.register(time.sleep, 600)
 """
 
 
