@@ -77,13 +77,14 @@ std::optional<Stragglers> StragglerDetector::find(bool is_named) const {
   // The lower median is a quick rank even if half of the ranks are slow.
   const auto [typical_busy, typical] = by_busy[(by_busy.size() - 1) / 2];
   Stragglers found{.typical = typical};
+  const Slice& latest = slices_.back();  // A job's first may end before NCCL's use is known.
   for (const auto& [busy, rank] : by_busy) {
     const double excess = busy - typical_busy;
     const double variance = (busy * (1 - busy) + typical_busy * (1 - typical_busy)) /
                             (seconds * python_state::kSamplesPerSecond);
     const double noise = slices_[0].is_sampled ? std::sqrt(std::max(variance, 0.0)) : 0;
-    const double bar = std::max({kMinSlowdown * slices_[0].usual_work(typical_busy, excess),
-                                 kMinExcess, kMinStandardErrors * noise});
+    const double bar = std::max({kMinSlowdown * latest.usual_work(typical_busy, excess), kMinExcess,
+                                 kMinStandardErrors * noise});
     if (excess < (is_named ? bar / 2 : bar)) continue;
     // One long pause, as for a checkpoint, makes no straggler.
     std::vector<std::pair<double, double>> excesses;  // Each with the typical rank's share.
@@ -96,7 +97,7 @@ std::optional<Stragglers> StragglerDetector::find(bool is_named) const {
     found.ranks.push_back(found.slowest = rank);
     // The mean would have a slice from before the rank became slow.
     const auto [usual_excess, usual_busy] = excesses[kSlices / 2];
-    found.slowdown = usual_excess / std::max(slices_[0].usual_work(usual_busy, usual_excess), 0.01);
+    found.slowdown = usual_excess / std::max(latest.usual_work(usual_busy, usual_excess), 0.01);
     found.excess = excess;
   }
   std::ranges::sort(found.ranks);

@@ -145,7 +145,10 @@ TEST_CASE_METHOD(Ranks10s, "with NCCL a slowdown is of the step, which the quick
   is_sampled = uses_nccl = true;
   for (int slice = 0; slice < StragglerDetector::kSlices; ++slice) add({0, 0.08});
   CHECK_FALSE(detector.find(false));
-  for (int slice = 0; slice < StragglerDetector::kSlices; ++slice) add({0, 0.5});
+  for (int slice = 0; slice < StragglerDetector::kSlices; ++slice) {
+    uses_nccl = slice > 0;
+    add({0, 0.5});
+  }
   CHECK(std::abs(detector.find(false).value_or(Stragglers()).slowdown - 1) < 0.2);
 }
 
