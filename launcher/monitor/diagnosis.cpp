@@ -149,7 +149,10 @@ std::optional<int> find_straggler(std::span<const RankSamples> ranks) {
 
 double longest_wait(std::span<const RankSamples> ranks) {
   double longest = 0;
-  for (const RankSamples& rank : ranks) longest = std::max(longest, wait_of(rank));
+  for (const RankSamples& rank : ranks) {
+    // A stopped rank cannot say that its call has ended, and waits for nobody.
+    if (rank.latest && !rank.latest->stopped()) longest = std::max(longest, wait_of(rank));
+  }
   return longest;
 }
 

@@ -41,6 +41,13 @@ struct Stall {
 
 }  // namespace
 
+TEST_CASE("the last call of a stopped rank is no stall while the others work") {
+  Stall job;
+  job[0].set_stopped(true);
+  for (int rank = 1; rank < 6; ++rank) job[rank].clear_pending();
+  CHECK(job.report().empty());
+}
+
 TEST_CASE("a report names the operation, who is missing and what they did, and merges stacks") {
   Stall job;
   for (const int rank : {1, 4}) {
