@@ -38,7 +38,7 @@ class StragglerDetector {
  private:
   struct Slice {
     double seconds = 0;
-    bool is_sampled = false;   // The waiting is known from samples, and so only roughly.
+    bool is_sampled = false;  // The waiting is known from samples, and so only roughly.
     bool uses_nccl = false;
     std::vector<double> busy;  // By rank, from 0 to 1, or NaN.
 
