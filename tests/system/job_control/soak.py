@@ -50,7 +50,7 @@ class LongJob(Job):
         self.hosts.shell(f"rm {self.disk}/filler")
 
     def sizes(self):
-        """The MiB and the least number of descriptors over a few seconds, by process."""
+        """The MiB and the fewest descriptors over a few seconds, by process."""
         agent = parent_of(
             parent_of(next(pid for pid in self.pids if pid in self.hosts.processes("host1")))
         )
@@ -59,9 +59,9 @@ class LongJob(Job):
         for _ in range(10):
             time.sleep(0.5)
             for name, pid in pids.items():
-                files[name].append(len(os.listdir(f"/proc/{pid}/fd")))
+                files[name].append(descriptors_by_kind(pid))
         return {
-            name: (pid, field(pid, "RssAnon") / 1024, min(files[name]))
+            name: (pid, field(pid, "RssAnon") / 1024, min(files[name], key=Counter.total))
             for name, pid in pids.items()
         }
 
@@ -86,6 +86,14 @@ class LongJob(Job):
 
 def field(pid, name):
     return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
+
+
+def descriptors_by_kind(pid):
+    kinds = Counter()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            kinds[re.sub(r":\[\d+\]", "", os.readlink(link))] += 1
+    return kinds
 
 
 def parent_of(pid):
@@ -132,10 +140,12 @@ def soak(kind, seconds, seed):
     is_flat = True
     for name, (pid, mib, files) in after.items():
         old_pid, old_mib, old_files = before[name]
+        counts = old_files.total(), files.total()
         lines.append(
-            f"  {name}: {old_mib:.1f} -> {mib:.1f} MiB, {old_files} -> {files} descriptors"
+            f"  {name}: {old_mib:.1f} -> {mib:.1f} MiB, {counts[0]} -> {counts[1]} descriptors"
+            + "".join(f", {count} more of {what}" for what, count in (files - old_files).items())
         )
-        is_flat &= pid == old_pid and mib < old_mib + MAX_GROWTH_MIB and files <= old_files
+        is_flat &= pid == old_pid and mib < old_mib + MAX_GROWTH_MIB and counts[1] <= counts[0]
     assert is_flat, "\n".join(lines)
     return "\n".join(lines)
 
