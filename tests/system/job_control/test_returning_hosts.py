@@ -67,10 +67,12 @@ def test_a_spare_host_replaces_one_that_is_cut_off_from_the_launcher_too(make_ho
 
 
 @pytest.mark.slow
-def test_of_two_hosts_the_right_one_is_replaced_at_the_second_try(make_hosts, tmp_path):
+def test_of_two_hosts_the_right_one_is_replaced_by_the_second_try(make_hosts, tmp_path):
     options = ["--restarts=2", "--gloo-timeout-seconds=3"]
     result, used = train_through_a_partition(make_hosts(3), tmp_path, "host1", *options)
-    assert used == ["host2", "host3"]
+    # The first guess depends on whether both ranks report before the job is stopped.
+    guesses = result.stderr.count("because the network has failed")
+    assert (guesses, used) in [(1, ["host3", "host2"]), (2, ["host2", "host3"])]
     assert "is cut off" not in result.stderr
 
 
