@@ -39,6 +39,7 @@ def late_rank(context: Context) -> None:
         require(int(ones[0]) == dist.get_world_size(), "the sum after the report is wrong")
         if dist.get_rank() == 0:
             first_lines = " ".join(report.splitlines()[:2])
+            require(call in first_lines, f"the call is not named: {report}")
             require("rank 0 on localhost: busy" in first_lines, f"another rank is blamed: {report}")
             require("in _await_report" in first_lines, f"the line is not named: {report}")
             note(first_lines)
