@@ -382,6 +382,8 @@ def launches_make_no_threads(me):
     for _ in range(5):
         me.check_sum()
     assert cuda.counter("nccl_threads") == threads
+    # A rank that leaves has the others close their communicators, for which NCCL makes a thread.
+    me.barrier()
 
 
 def stuck(me):

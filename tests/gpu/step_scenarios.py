@@ -161,6 +161,8 @@ def steady_steps():
         trainer.check()
         del trainer
         gc.collect()
+    # A rank that leaves has the others close their communicators, for which NCCL makes a thread.
+    hvd.barrier()
 
 
 def the_counts_notice_waits():
