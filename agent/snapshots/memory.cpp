@@ -14,6 +14,9 @@ constexpr uint64_t kGranule = uint64_t{1} << 20;
 
 // One for a save, and three for the snapshots that its coordinator keeps.
 constexpr size_t kMaxBuffersOfName = 4;
+// A buffer that was taken while a disk or a host was slow goes back after this many saves without
+// it. So its page faults, which cost as much as tens of saves, cannot come up much more often.
+constexpr int kMaxIdleSaves = 100;
 
 bool is_spare(const std::shared_ptr<Buffer>& buffer) {
   return buffer.use_count() == 1;
@@ -111,6 +114,13 @@ std::shared_ptr<Buffer> Memory::take_buffer(const std::string& name, uint64_t si
     resize((*spare)->file, 0);
     buffers.erase(spare);
   }
+  for (const auto& buffer : buffers)
+    buffer->idle_saves = is_spare(buffer) ? buffer->idle_saves + 1 : 0;
+  std::erase_if(buffers, [](const std::shared_ptr<Buffer>& buffer) {
+    if (buffer->idle_saves <= kMaxIdleSaves) return false;
+    resize(buffer->file, 0);
+    return true;
+  });
   const auto best = std::ranges::min_element(
       buffers, {}, [&](const auto& each) { return std::pair(!is_spare(each), misfit(each)); });
   if (best == buffers.end() || !is_spare(*best)) {
@@ -121,6 +131,7 @@ std::shared_ptr<Buffer> Memory::take_buffer(const std::string& name, uint64_t si
     resize((*best)->file, capacity);
     (*best)->capacity = capacity;
   }
+  (*best)->idle_saves = 0;
   return *best;
 }
 

@@ -27,6 +27,7 @@ namespace hvd::snapshots {
 struct Buffer {
   Fd file;
   uint64_t capacity = 0;
+  int idle_saves = 0;  // How many saves of its name in a row have not needed it.
 };
 
 struct Part {
