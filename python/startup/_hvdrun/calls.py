@@ -5,26 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import sys
 import threading
 import time
 from types import FrameType
 from typing import Any
 
-from _hvdrun import get_ident, recorders
+from _hvdrun import get_ident, recorders, torch_frames
 from _hvdrun.recorders import Call
-from _hvdrun.stacks import calls_wait, frames_from
 
-_C10D = "torch/distributed/distributed_c10d.py"
-_AUTOGRAD = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
-_DDP = "torch/nn/parallel/distributed.py"
-# DTensor and compiled graphs call collectives as operators, and wait for them so.
-_OPERATORS = ("torch/_ops.py", "torch/distributed/_functional_collectives.py")
-_FUNCTIONAL_COLLECTIVE = re.compile(r"_c10d_functional\w*\.(?!wait|_wrap)(\w+?)_?(\.\w+)?")
-_OUR_BACKEND = "horovod/_torch_backend/"
 NCCL = "nccl"
-_VAGUE = ("backward", "wait", "operator")
 # A longer gap between two looks means that the process was suspended, which is not waiting.
 _MAX_GAP = 2.0
 
@@ -54,11 +44,12 @@ class CallWatcher:
         """What has not moved since the last look, oldest first. Call it about once a second."""
         before, self._looked = self._looked, time.monotonic()
         gap = min(self._looked - before, _MAX_GAP)
-        frame = _outside_our_backend(sys._current_frames().get(self._ident))
-        name = _call_name(frame)
+        innermost = sys._current_frames().get(self._ident)
+        frame = torch_frames.outside_our_backend(innermost)
+        name = torch_frames.call_name(frame)
         # PyTorch's older barrier for new groups polls, and every other wait uses no CPU at all.
         polls = frame is not None and frame.f_code.co_name == "_store_based_barrier"
-        has_run = self._has_run(gap)
+        has_run = self._has_run(gap, is_in_our_backend=frame is not innermost)
         is_blocked = (polls or not has_run) and name is not None
         framed = self._call_of(frame, name) if frame and name and is_blocked else None
         calls = []
@@ -70,7 +61,7 @@ class CallWatcher:
         # no recorder would show the collective, and only while no thread works.
         used, self._process_time = self._process_time, time.process_time()
         is_idle = self._process_time - used < gap / 4
-        if framed and not calls and (name not in _VAGUE or (self.lacking and is_idle)):
+        if framed and not calls and (name not in torch_frames.VAGUE or (self.lacking and is_idle)):
             calls = [framed]
         # A PyTorch whose arguments are not as expected must not cost the recorded calls.
         with contextlib.suppress(Exception):
@@ -92,7 +83,8 @@ class CallWatcher:
         calls.sort(key=lambda call: -call["age"])
         has_stood_still = self._has_stood_still(frame if calls else None)
         self.is_blocked = has_stood_still and (
-            framed is not None or (not calls[0].get("in_background") and not _is_saving(frame))
+            framed is not None
+            or (not calls[0].get("in_background") and not torch_frames.is_saving(frame))
         )
         return calls
 
@@ -117,10 +109,12 @@ class CallWatcher:
 
     def waits_now(self, innermost: FrameType | None) -> str | None:
         """The name of the call that the rank waits in, if this is its frame at the moment."""
-        frame = _outside_our_backend(innermost)
-        name = _call_name(frame)
+        frame = torch_frames.outside_our_backend(innermost)
+        name = torch_frames.call_name(frame)
         if name is not None and frame is not None:
-            computes_too = name != "wait" and not frame.f_code.co_filename.endswith(_C10D)
+            computes_too = name != "wait" and not frame.f_code.co_filename.endswith(
+                torch_frames.C10D
+            )
             return None if computes_too and not self._is_asleep() else name
         if self._nccl is not None and self._nccl in self._recorders:
             with self._unless_broken(self._nccl):
@@ -139,23 +133,31 @@ class CallWatcher:
         """
         if self._nccl not in self._recorders or not sys.modules["torch"].cuda.is_initialized():
             return None
-        frames = _frames_of_autograd() if name == "backward" else [frame]
-        inner = next((each for each in frames if each and _is_in_collective(each)), None)
-        before, self._position_in_call = self._position_in_call, inner and _position_of(inner)
-        if inner is None or not _was_seen_before(inner) or before != self._position_in_call:
+        frames = torch_frames.frames_of_autograd() if name == "backward" else [frame]
+        inner = next(
+            (each for each in frames if each and torch_frames.is_in_collective(each)), None
+        )
+        before, self._position_in_call = (
+            self._position_in_call,
+            inner and torch_frames.position_of(inner),
+        )
+        if (
+            inner is None
+            or not torch_frames.was_seen_before(inner)
+            or before != self._position_in_call
+        ):
             return None
-        if operator := _functional_collective(inner):
+        if operator := torch_frames.functional_collective(inner):
             return self._call_in(*operator)
-        return self._call_of(inner, str(_call_name(inner)))
+        return self._call_of(inner, str(torch_frames.call_name(inner)))
 
-    def _has_run(self, seconds: float) -> bool:
+    def _has_run(self, seconds: float, is_in_our_backend: bool) -> bool:
         """Whether the thread has done more than to wait in the `seconds` since the last look."""
         before = self._cpu_time
         with contextlib.suppress(OSError):  # The thread may have ended.
             self._cpu_time = time.clock_gettime_ns(self._cpu_clock)
         used = (self._cpu_time - before) / 1e9
-        frame = sys._current_frames().get(self._ident)
-        if frame is None or _OUR_BACKEND not in frame.f_code.co_filename:
+        if not is_in_our_backend:
             return used > 0
         # Our back end wakes to let signal handlers run, and may then wait long for a core.
         return used > seconds / 20 and not self._is_asleep()
@@ -166,7 +168,7 @@ class CallWatcher:
         A thread that waits for a GPU spins, and may be on any line of the script.
         """
         before = self._position
-        self._position = frame and (_position_of(frame), self._disk_use())
+        self._position = frame and (torch_frames.position_of(frame), self._disk_use())
         return frame is not None and before == self._position and self._state() != b"D"
 
     def _is_asleep(self) -> bool:
@@ -191,7 +193,7 @@ class CallWatcher:
 
     def _call_of(self, frame: FrameType, name: str) -> Call:
         """Reads only the variables of PyTorch's own call: reading keeps their values alive."""
-        outermost = _outermost_c10d_frame(frame)
+        outermost = torch_frames.outermost_c10d_frame(frame)
         if outermost is None:
             return {**self._call_in(name, None), "unknown_group": True}
         arguments = outermost.f_locals
@@ -216,56 +218,6 @@ class CallWatcher:
         return call
 
 
-def _position_of(frame: FrameType) -> tuple[int, int]:
-    return id(frame), frame.f_lasti
-
-
-def _was_seen_before(frame: FrameType) -> bool:
-    """Marks a frame of PyTorch's, in a way that only a debugger in that frame could notice.
-
-    The next call's frame may have the same id, and a reference would keep the script's tensors.
-    """
-    is_new, frame.f_trace_lines = frame.f_trace_lines, False
-    return not is_new
-
-
-def _frames_of_autograd() -> list[FrameType | None]:
-    """The innermost frames of the other threads that native code has started, as autograd's are."""
-    frames = sys._current_frames()
-    del frames[get_ident()]  # It would make a cycle, which would keep the script's tensors too.
-    return [
-        frame
-        for frame in frames.values()
-        if not [*frames_from(frame)][-1].f_code.co_filename.endswith("threading.py")
-    ]
-
-
-def is_in_ddp(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_filename.endswith(_DDP)
-
-
-def _functional_collective(innermost: FrameType) -> tuple[str, Any] | None:
-    """The name and the group of the collective that the thread calls as an operator."""
-    for frame in frames_from(innermost):
-        # An operator's derivative may be registered in Python, which then dispatches it again.
-        if not frame.f_code.co_filename.endswith((_OPERATORS[0], "torch/_library/autograd.py")):
-            break
-        if frame.f_code.co_name == "__call__":
-            arguments = frame.f_locals
-            match = _FUNCTIONAL_COLLECTIVE.fullmatch(str(arguments.get("self")))
-            if match is None:
-                return None
-            given = (*arguments["args"], arguments["kwargs"].get("group_name"))
-            # Only the reduction's name comes before the group's.
-            groups = [each for each in given if type(each).__name__ in ("str", "ProcessGroup")]
-            return match[1], groups[-1]
-    return None
-
-
-def _is_in_collective(frame: FrameType) -> bool:
-    return _call_name(frame) not in (None, *_VAGUE) or _functional_collective(frame) is not None
-
-
 def _stat_of(thread: int) -> bytes:
     """The file stays open, because opening it would be a third of what a sample costs."""
     try:
@@ -279,50 +231,6 @@ def _stat_of(thread: int) -> bytes:
         _stat_files[thread] = os.open(f"/proc/self/task/{thread}/stat", os.O_RDONLY)
         return os.pread(_stat_files[thread], 64, 0)
     return b""
-
-
-def _outside_our_backend(frame: FrameType | None) -> FrameType | None:
-    """The innermost such frame, so that a call looks as it does with Gloo."""
-    while frame is not None and _OUR_BACKEND in frame.f_code.co_filename:
-        frame = frame.f_back
-    return frame
-
-
-def _is_saving(frame: FrameType | None) -> bool:
-    """Whether the thread handles SIGTERM, which it may do for long on one line."""
-    handler = signal.getsignal(signal.SIGTERM)
-    handler = getattr(handler, "func", handler)
-    code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
-    return any(each.f_code is code for each in frames_from(frame))
-
-
-def _outermost_c10d_frame(frame: FrameType) -> FrameType | None:
-    """The public function that the thread is in, if its innermost frame is c10d's."""
-    found = None
-    for each in frames_from(frame):
-        file = each.f_code.co_filename
-        if "torch/distributed/" not in file:
-            break
-        if file.endswith(_C10D) and not each.f_code.co_name.startswith("_"):
-            found = each
-    return found if frame.f_code.co_filename.endswith(_C10D) else None
-
-
-def _call_name(frame: FrameType | None) -> str | None:
-    """What the frame calls, if that may wait for other ranks."""
-    if frame is None:
-        return None
-    code = frame.f_code
-    if code.co_filename.endswith(_C10D):
-        return (_outermost_c10d_frame(frame) or frame).f_code.co_name
-    if code.co_filename.endswith(_AUTOGRAD):
-        return "backward"
-    if code.co_filename.endswith(_OPERATORS) or "/torchinductor_" in code.co_filename:
-        return "operator"
-    if calls_wait(code, frame.f_lasti):
-        return "wait"
-    is_distributed = is_in_ddp(frame) or code.co_name.startswith(("_sync_params", "_verify_param"))
-    return "DistributedDataParallel" if is_distributed else None
 
 
 def _awaited(recorded: list[Call], framed: Call | None, on_gpu: bool, is_busy: bool) -> list[Call]:

@@ -24,8 +24,9 @@ from typing import Any
 
 import _hvdrun
 from _hvdrun import gloo_exit, progress, stacks, timeouts
-from _hvdrun.calls import NCCL, CallWatcher, is_in_ddp
+from _hvdrun.calls import NCCL, CallWatcher
 from _hvdrun.profile import SAMPLES_PER_SECOND, SECONDS, Profile
+from _hvdrun.torch_frames import is_in_ddp
 
 _PERIOD = 1.0
 # For `hvdrun status`, the thread looks this often and for this long at whether the rank waits.
