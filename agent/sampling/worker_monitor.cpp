@@ -40,6 +40,7 @@ WorkerMonitor::WorkerMonitor(EventLoop& loop, std::function<void(pb::Event)> rep
 
 pb::Progress WorkerMonitor::forget(int worker) {
   stopping_.erase(worker);
+  slow_to_exit_.erase(worker);
   const auto sampler = samplers_.extract(worker);
   return sampler ? sampler.mapped().progress() : pb::Progress();
 }
