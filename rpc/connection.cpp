@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 
 #include <deque>
+#include <limits>
 
 #include "common/error.h"
 #include "common/io.h"
@@ -228,6 +229,11 @@ AgentConnection::AgentConnection(EventLoop& loop, Fd socket, Handlers handlers)
   // A fixed window bounds the output that waits in our memory, and in front of a heartbeat.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 256 << 10);
+  // The link has its own heartbeats, and gRPC would set a timer anew at each read.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, std::numeric_limits<int>::max());
+  // These features would cost memory and time for each of thousands of hosts.
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
   const auto open = [&] {
     state.open_streams(
         grpc::CreateCustomInsecureChannelFromFd("agent", socket.release(), arguments), queue);

@@ -254,7 +254,7 @@ void Supervisor::on_event(int host, const pb::Event& event) {
   if (event.has_breakpoint())
     breakpoints_.on_event(host, event.breakpoint(), context_.nodes != nullptr && host != 0);
   if (event.has_stalled() && collector_) on_stall(event.stalled().fatal());
-  if (event.has_slow_exit()) on_slow_exit(host, event.slow_exit());
+  if (event.has_slow_exit()) on_slow_exit(event.slow_exit());
   if (event.has_needs_restarts() && spec_.resizes_in_place()) {
     needs_restarts_ = true;
     end_attempt({.status = kLauncherStatus,
@@ -333,10 +333,9 @@ void Supervisor::on_stall(bool is_fatal) {
   });
 }
 
-void Supervisor::on_slow_exit(int host, int worker) {
-  const std::optional<int> rank = workers_.rank_of(worker);
-  if (!rank) return;
-  log_warning(cat("rank ", *rank, " on ", pool_.address(host).name,
+void Supervisor::on_slow_exit(int worker) {
+  if (!workers_.rank_of(worker)) return;
+  log_warning(cat(workers_.describe(worker),
                   " has finished its script, but its Python has not exited within the stall "
                   "warning time: an exit handler or a library's destructor is still running"));
 }

@@ -88,7 +88,7 @@ class Supervisor final : HostPool::Listener, PolicyEffects {
   void report_ready(int host);
   void on_rendezvous(const pb::Rendezvous& step);
   void on_stall(bool is_fatal);
-  void on_slow_exit(int host, int worker);
+  void on_slow_exit(int worker);
   void on_samples(int host, const pb::SampleReply& answer);
   void send_ending();
   void close_host(int host, bool lost);

@@ -130,6 +130,10 @@ std::optional<int> WorkerGroup::rank_of(int worker) const {
   return rank < std::ssize(ranks_) && ranks_[rank] == worker ? std::optional(rank) : std::nullopt;
 }
 
+std::string WorkerGroup::describe(int worker) const {
+  return cat("rank ", label_of(worker), " on ", pool_.address(host_of(worker)).name);
+}
+
 void WorkerGroup::start(const Generation& forecast, std::span<const int> ranks,
                         int max_local_workers, uint64_t generation) {
   const JobSpec& spec = context_.spec;
@@ -304,8 +308,7 @@ void WorkerGroup::on_event(const pb::Event& event) {
 
 void WorkerGroup::note_exit(int worker, ExitStatus status, bool after_oom_kill) {
   if (const auto rank = rank_of(worker)) {
-    log_progress(
-        cat("rank ", *rank, " on ", pool_.address(host_of(worker)).name, ' ', status.text()));
+    log_progress(cat(describe(worker), ' ', status.text()));
     context_.recorder.exited(*rank, status);
   }
   workers_[worker].running = false;

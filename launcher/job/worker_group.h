@@ -8,6 +8,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "launcher/hosts/route_finder.h"
@@ -46,6 +47,8 @@ class WorkerGroup {
   // Returns its rank, or while it has none the number that marks its output.
   [[nodiscard]] int label_of(int worker) const { return workers_[worker].label; }
   [[nodiscard]] int host_of(int worker) const { return workers_[worker].host; }
+  // Returns "rank 3 on host2", by its label.
+  [[nodiscard]] std::string describe(int worker) const;
 
   // Starts the workers of `ranks`, which are on one open host. They wait until the host has its
   // network variables, and the whole request of horovod.run. `generation` has formed by now.
@@ -100,7 +103,7 @@ class WorkerGroup {
   const RouteFinder& routes_;
   ExitHandler on_exit_;
   std::optional<RunFunction> function_;
-  std::map<int, OpenHost> hosts_;
+  std::unordered_map<int, OpenHost> hosts_;
   std::vector<Process> workers_;  // By id.
   std::vector<int> ranks_;        // The worker of each rank.
   std::set<int> unranked_;        // The workers that run, and have no rank.

@@ -62,7 +62,7 @@ class WorkerOutput {
   HistoryWriter* history_;
   std::unique_ptr<Screen> screen_;
   Callback on_closed_;
-  std::map<WorkerStream, LineSplitter> streams_;
+  StreamMap<LineSplitter> streams_;
   std::optional<RankLogs> files_;
   std::optional<TorchrunLogs> torchrun_files_;
   std::map<int, std::string> stderr_tails_;

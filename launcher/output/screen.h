@@ -3,11 +3,10 @@
 
 #include <array>
 #include <functional>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <unordered_map>
 
 #include "common/event_loop.h"
 #include "common/lines.h"
@@ -23,11 +22,17 @@ struct WorkerStream {
   int local_rank = 0;
   bool on_other_node = false;  // That node's own hvdrun shows the stream.
 
-  auto operator<=>(const WorkerStream& other) const {
-    return std::pair(worker, is_stderr) <=> std::pair(other.worker, other.is_stderr);
-  }
-  bool operator==(const WorkerStream& other) const { return std::is_eq(*this <=> other); }
+  [[nodiscard]] size_t id() const { return 2 * static_cast<size_t>(worker) + (is_stderr ? 1 : 0); }
+  bool operator==(const WorkerStream& other) const { return id() == other.id(); }
+
+  struct Hash {
+    size_t operator()(const WorkerStream& stream) const { return stream.id(); }
+  };
 };
+
+// A tree would miss the cache at most of its levels, for each line of a large job.
+template <typename Value>
+using StreamMap = std::unordered_map<WorkerStream, Value, WorkerStream::Hash>;
 
 // Returns a prefix such as "[3]<stdout>:".
 std::string plain_prefix(WorkerStream source, bool timestamp);
@@ -64,7 +69,7 @@ class Screen {
   bool rank_0_has_input_;
   std::array<bool, 2> is_terminal_;  // The index is WorkerStream::is_stderr.
   bool wants_colour_;
-  std::map<WorkerStream, Stream> streams_;
+  StreamMap<Stream> streams_;
   std::optional<OpenLine> open_;
   std::optional<WorkerStream> next_tail_;
   Timer timer_;

@@ -1,7 +1,6 @@
 // The workers' log files, in horovodrun's layout and in torchrun's.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -52,7 +51,7 @@ class TorchrunLogs {
   const JobSpec& spec_;
   LogFiles files_;
   int attempt_ = -1;
-  std::map<WorkerStream, LineSplitter> streams_;
+  StreamMap<LineSplitter> streams_;
 };
 
 }  // namespace hvd

@@ -5,6 +5,7 @@ import os
 import resource
 import tempfile
 import time
+from pathlib import Path
 
 import real_jobs
 import scenarios
@@ -28,6 +29,19 @@ def simulated(options):
             sent = f"{costs.bytes_sent / 1e6:.1f}"
             rows.append([scenario.__name__, hosts, *cells_of(costs), costs.commands, sent])
     print_table(["Job", "Hosts", *COSTS, "Commands", "Sent, MB"], rows)
+
+
+def instructions(options):
+    """Unlike CPU time, these do not depend on how much of the job fits the processor's caches."""
+    rows = []
+    for hosts in options.agents:
+        with tempfile.TemporaryDirectory() as folder:
+            valgrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--log-file=/dev/null"]
+            scenarios.success(hosts, wrapper=[*valgrind, f"--cachegrind-out-file={folder}/%p"])
+            # The others are forks, with the launcher's count up to then.
+            count = max(int(file.read_text().split()[-1]) for file in Path(folder).iterdir())
+        rows.append([hosts, f"{count / 1e6:,.0f}", f"{count / 1e6 / hosts:.2f}"])
+    print_table(["Hosts", "Instructions, millions", "For each host"], rows)
 
 
 def idle(options):
@@ -61,7 +75,7 @@ def ssh(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (simulated, idle, local, ssh)}
+    parts = {part.__name__: part for part in (simulated, instructions, idle, local, ssh)}
     names = [scenario.__name__ for scenario in scenarios.SCENARIOS]
     parser = argparse.ArgumentParser("scripts/scale")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
