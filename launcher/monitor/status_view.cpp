@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "common/error.h"
 #include "common/strings.h"
@@ -21,6 +22,9 @@ constexpr std::pair<const char*, std::optional<double> LiveView::Rank::*> kRealF
     {"cpu", &LiveView::Rank::cpu},
     {"gpu", &LiveView::Rank::gpu}};
 constexpr size_t kMaxClosingIncidents = 5;
+// The table of a larger job has only the first ranks of each state, and those that are to blame.
+constexpr size_t kMaxRankRows = 256;
+constexpr int kRowsOfState = 8;
 
 std::string run_time(const JobRecord& record) {
   const double end = record.ended.value_or(record.state == "lost" ? record.updated : wall_time());
@@ -49,13 +53,22 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
     rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "STEPS/S", "CPU", "MEMORY"});
   if (has_gpus) rows[0].insert(rows[0].end(), {"GPU", "GPU MEMORY"});
   if (live) rows[0].emplace_back("OPERATION");
+  std::map<std::string, int> seen;
+  std::map<std::string, int> left_out;
   for (size_t i = 0; i < record.ranks.size(); ++i) {
     const JobRecord::Rank& rank = record.ranks[i];
-    auto& row = rows.emplace_back(
-        std::vector{cat(rank.rank), rank.host, rank.exit ? rank.exit->text() : rank.state});
+    const std::string state = live        ? live->ranks.at(i).activity
+                              : rank.exit ? rank.exit->text()
+                                          : rank.state;
+    const bool is_blamed =
+        record.failed_rank == rank.rank || (live && live->straggler == rank.rank);
+    if (++seen[state] > kRowsOfState && record.ranks.size() > kMaxRankRows && !is_blamed) {
+      ++left_out[state];
+      continue;
+    }
+    auto& row = rows.emplace_back(std::vector{cat(rank.rank), rank.host, state});
     if (live) {
       const LiveView::Rank& live_rank = live->ranks.at(i);
-      row.back() = live_rank.activity;
       row.push_back(live_rank.pid ? cat(*live_rank.pid) : "-");
       row.push_back(live_rank.operations ? cat(*live_rank.operations) : "-");
       row.push_back(live_rank.rate ? cat(rounded(*live_rank.rate, 10)) : "-");
@@ -66,7 +79,10 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
       row.push_back(live_rank.operation.empty() ? "-" : one_line(live_rank.operation, 60));
     }
   }
-  return format_table(rows);
+  std::string table = format_table(rows);
+  for (const auto& [state, count] : left_out)
+    table += cat("and ", count, " more, which --json lists: ", state, '\n');
+  return table;
 }
 
 std::string link_fault_table(const LiveView& live) {

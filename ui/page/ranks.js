@@ -5,6 +5,8 @@ import { MEASURES, counted } from "./format.js";
 
 const MAX_ROWS = 16;
 const ROWS_OF_A_LARGE_JOB = 6;
+// More cells could not be searched by eye, and would take seconds to draw.
+const MAX_HOSTS = 256;
 const TONES = {
   running: "training", waiting: "stalled", stopped: "failure", lost: "failure", straggler: "straggler",
   starting: "starting", "in init": "starting", joined: "running", "shut down": "starting",
@@ -36,13 +38,21 @@ function groupBy(items, key) {
 }
 
 // In a stall it is the one rank that does not wait that matters, so a rare state comes first.
-function standingOut(ranks, key, chosen) {
+function byStandingOut(ranks, key, chosen) {
   const states = groupBy(ranks, "state");
   const values = ranks.map((rank) => rank[key]).filter((value) => value != null).sort((a, b) => a - b);
   const distance = (rank) => Math.abs(rank[key] - values[values.length >> 1]) || 0;
   const rarity = (rank) => (key === "state" ? -states.get(rank.state).length : distance(rank));
   const order = (a, b) => (b.rank === chosen) - (a.rank === chosen) || rarity(b) - rarity(a);
-  return [...ranks].sort(order).slice(0, ROWS_OF_A_LARGE_JOB);
+  return [...ranks].sort(order);
+}
+
+// Each host with its ranks. Of too many, it is those whose ranks stand out most, in that order.
+function hostsToShow(ranks, key, chosen) {
+  const hosts = groupBy(ranks, "host");
+  if (hosts.size <= MAX_HOSTS) return [...hosts];
+  const names = new Set(byStandingOut(ranks, key, chosen).map((rank) => rank.host));
+  return [...names].slice(0, MAX_HOSTS).map((name) => [name, hosts.get(name)]);
 }
 
 export function ranks(view) {
@@ -66,7 +76,7 @@ export function ranks(view) {
         { title, ariaLabel: title, ariaPressed: String(rank.rank === view.rank) },
         key !== "state" && rank[key] != null && { style: { background: shade(rank) } });
     };
-    const hosts = [...groupBy(all, "host")];
+    const hosts = hostsToShow(all, key, view.rank);
     const longest = (measure) => hosts.reduce((max, host) => Math.max(max, measure(host)), 0);
     grid.style.setProperty("--name", `${Math.min(24, longest(([name]) => name.length)) + 0.5}ch`);
     grid.style.setProperty("--cell", all.length > 128 ? "13px" : "20px");
@@ -87,12 +97,14 @@ export function ranks(view) {
       element("td.rest", { title: rank.operation ?? "" }, element("code", rank.operation)),
       element("td", element("button.link", { onclick: () => view.showLogs({ rank: rank.rank }) }, "Logs")));
     const headings = ["Rank", "Host", "State", ...known.map((each) => `${MEASURES[each].name}>`), view.job.live ? "Operation" : "", ""];
+    const hosts = groupBy(all, "host").size;
     const remarks = [
+      hosts > MAX_HOSTS && `The cells are those of the ${MAX_HOSTS} of ${counted(hosts, "host")} that stand out most. `,
       isLarge && `The table has the ${ROWS_OF_A_LARGE_JOB} of ${counted(all.length, "rank")} that stand out most. Click a cell to add its rank, here and in the charts. `,
       usesMeans(view) && known.length > 0 && `Figures are means over ${view.zoom ? "the chosen time" : "the whole job"}.`,
     ].filter(Boolean);
     fill(list,
-      all.length ? table(headings, (isLarge ? standingOut(all, key, view.rank) : all).map(row)) : note("No rank has started."),
+      all.length ? table(headings, (isLarge ? byStandingOut(all, key, view.rank).slice(0, ROWS_OF_A_LARGE_JOB) : all).map(row)) : note("No rank has started."),
       remarks.length > 0 && note(remarks));
   }
 

@@ -158,6 +158,16 @@ def test_one_rank_of_1024_can_be_found(page, store):
     page.until("#ranks tbody tr:first-child", "exited with 00%")
 
 
+def test_of_4096_hosts_the_one_that_stands_out_comes_first(page, store):
+    add_large_job(store, 32768)
+    page.open("large")
+    page.until("[data-measure=waiting] figcaption", "50%")
+    page.until("#ranks", "256 of 4,096 hosts")
+    page.type("#ranks select", "Waiting")
+    page.until(".host:first-child", "gpu097")
+    assert len(page.each(".cell")) == 256 * 8
+
+
 def test_what_a_released_record_lacks_is_unknown(page, store):
     for job in add_released_jobs(store):
         page.open(job)

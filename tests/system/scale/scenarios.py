@@ -1,6 +1,7 @@
 """Whole jobs on any number of simulated hosts. Each checks the outcome, and returns the costs."""
 
 import json
+import re
 import signal
 
 from simulation import RANKS_PER_HOST, Simulation
@@ -12,6 +13,15 @@ QUIET = ("--failure-timeout=1h", "--start-timeout=600")
 
 def place_of(rank):
     return f"rank {rank} on node{rank // RANKS_PER_HOST:04}"
+
+
+def assert_status_shows_victim(job, state):
+    text = hvdrun("status", job.name, timeout=600).check().stdout
+    rows = dict(re.findall(r"^(\d+) +node\d+ +(.*)", text, re.M))
+    assert rows[str(job.victim)].startswith(state), text
+    left_out = sum(map(int, re.findall(r"^and (\d+) more, which --json lists", text, re.M)))
+    assert len(rows) + left_out == job.size
+    assert len(rows) == job.size if job.size <= 256 else len(rows) < 40, text
 
 
 def success(hosts, *options, **keywords):
@@ -40,6 +50,7 @@ def failure(hosts):
     assert (record["size"], record["failed_rank"]) == (job.size, job.victim)
     assert [rank["rank"] for rank in record["ranks"]] == list(range(job.size))
     assert record["ranks"][job.victim]["exit_code"] == 3
+    assert_status_shows_victim(job, "exited with status 3")
     return job.costs
 
 
@@ -50,6 +61,7 @@ def stall(hosts, scenario="stall"):
         job.signal()
         job.wait_for("Python stacks")
         if scenario == "stall":
+            assert_status_shows_victim(job, "running")
             with start_hvdrun("status", job.name, "--watch") as watch:
                 screens = watch.wait_for(f"{place_of(job.victim)}: running", timeout=600).stdout
             assert max(map(len, screens.splitlines())) <= 120

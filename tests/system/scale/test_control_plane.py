@@ -30,6 +30,11 @@ def test_a_whole_job_on_simulated_hosts(scenario):
     scenario(16)
 
 
+@pytest.mark.parametrize("scenario", [scenarios.failure, scenarios.stall])
+def test_the_status_of_a_large_job_is_short_and_has_the_rank_to_blame(scenario):
+    scenario(40)
+
+
 def test_a_table_takes_a_few_bytes_for_each_rank():
     small, large = scenarios.success(16), scenarios.success(64)
     assert large.commands == small.commands * 4
