@@ -37,6 +37,20 @@ def test_a_refused_key_is_offered_once_even_if_ssh_is_set_to_be_quiet(hosts, tmp
     assert (tmp_path / "tries").read_text() == "\n"
 
 
+def test_ssh_uses_a_control_master_but_never_becomes_one(hosts, tmp_path):
+    socket = hosts.home / "master"
+    (tmp_path / "config").write_text(
+        f"ControlMaster auto\nControlPersist 60\nControlPath {socket}\n"
+    )
+    env = wrap_ssh(tmp_path, f'set -- -F {tmp_path}/config "$@"')
+    show_login = "printenv", "SSH_CONNECTION"
+    own = hosts.hvdrun("-H", "host1", *show_login, env=env).check().out(0)
+    assert not socket.exists()
+    shared = hosts.run(["ssh", "host1", *show_login], env=env).check().stdout.splitlines()
+    assert hosts.hvdrun("-H", "host1", *show_login, env=env).check().out(0) == shared != own
+    hosts.run(["ssh", "-O", "exit", "host1"], env=env).check()
+
+
 class JumpHost:
     """host1 leads to node1, node2 and so on, which are all host2. Both run that OpenSSH."""
 
