@@ -14,9 +14,9 @@ constexpr uint64_t kGranule = uint64_t{1} << 20;
 
 // One for a save, and three for the snapshots that its coordinator keeps.
 constexpr size_t kMaxBuffersOfName = 4;
-// A buffer that was taken while a disk or a host was slow goes back after this many saves without
-// it. So its page faults, which cost as much as tens of saves, cannot come up much more often.
-constexpr int kMaxIdleSaves = 100;
+// A buffer that a fault has made necessary is freed after this many saves without it. Each write to
+// the disk may need it too, and its page faults cost as much as tens of saves, so this is long.
+constexpr int kMaxIdleSaves = 1000;
 
 bool is_spare(const std::shared_ptr<Buffer>& buffer) {
   return buffer.use_count() == 1;

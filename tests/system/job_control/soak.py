@@ -21,12 +21,14 @@ import endless_training
 import numpy as np
 from control_faults import make_cluster, shut_down
 from control_stress import LINE, ONLY_DETACHED, WEIGHTS, Job
-from support import why_no_hosts
+from support import wait_until, why_no_hosts
 
 FAULTS = {**WEIGHTS, "kill_worker": 6, "reboot": 2, "fill_disk": 2}
 SECONDS_BETWEEN_FAULTS = 5
 # The record's events, the series and the allocator's pools fill up over time.
 MAX_GROWTH_MIB = 8
+# An agent keeps the snapshots' buffers that a fault has taken for 1,000 saves.
+STEPS_OF_REST = 1020
 
 
 class LongJob(Job):
@@ -49,8 +51,15 @@ class LongJob(Job):
         self.await_progress()
         self.hosts.shell(f"rm {self.disk}/filler")
 
+    def last_step(self):
+        tail = self.hosts.shell(f"tail -qn 100 {self.disk}/jobs/{self.id}/output.*")
+        lines = map(LINE.fullmatch, tail.splitlines())
+        return max(int(line[3]) for line in lines if line and line[3])
+
     def sizes(self):
-        """The MiB and the fewest descriptors over a few seconds, by process."""
+        """The MiB and the fewest descriptors over a few seconds, by process, after a rest."""
+        rested = self.last_step() + STEPS_OF_REST
+        wait_until(lambda: self.last_step() >= rested, "the steps without faults", 900, 2)
         agent = parent_of(
             parent_of(next(pid for pid in self.pids if pid in self.hosts.processes("host1")))
         )

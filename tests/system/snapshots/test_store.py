@@ -161,6 +161,18 @@ def test_a_new_directory_at_each_save_does_not_fill_the_memory(tmp_path):
     assert [on_disk(tmp_path / str(step)) for step in range(12)] == [[1]] * 12
 
 
+def test_a_worker_unmaps_the_buffers_that_its_agent_has_freed(tmp_path):
+    script = (
+        "from snapshot_worker import FOLDER\n"
+        "from horovod.common._snapshots.series import Save\n"
+        "for step in range(12):\n"
+        "    Save.begin(f'{FOLDER}/{step}', True).finish(f'state{step}', [b'weights'])\n"
+        "print(open('/proc/self/maps').read().count('hvdrun-snapshot'))\n"
+    )
+    job = hvdrun("-np", 1, sys.executable, "-c", script, tmp_path, env={"PYTHONPATH": HERE})
+    assert job.check().out(0) == ["2"]
+
+
 def test_a_full_disk_is_named_and_leaves_the_previous_snapshot(start, directory, make_hosts):
     hosts = make_hosts(0)
     directory.mkdir()

@@ -38,7 +38,7 @@ TEST_CASE("the buffers that a held-up replication has taken are freed again") {
   for (const Part& part : saver.memory.parts("directory", 1, saver.number))
     lent.emplace_back(::dup(part.buffer->file.get()));
 
-  for (int i = 0; i < 110; ++i) saver.save();
+  for (int i = 0; i < 1010; ++i) saver.save();
   CHECK(saver.memory.capacity() == 2 * kBufferBytes);
   uint64_t bytes = 0;
   for (const Fd& file : lent) bytes += ::lseek(file.get(), 0, SEEK_END);
@@ -48,7 +48,7 @@ TEST_CASE("the buffers that a held-up replication has taken are freed again") {
 TEST_CASE("a buffer that is needed now and then is kept") {
   Saver saver;
   std::set<ino_t> buffers;
-  for (uint64_t i = 0; i < 1000; ++i)
-    buffers.insert(i % 50 < 5 ? saver.save({i - i % 50}) : saver.save());
+  for (uint64_t i = 0; i < 3000; ++i)
+    buffers.insert(i % 600 < 5 ? saver.save({i - i % 600}) : saver.save());
   CHECK(buffers.size() == 3);
 }

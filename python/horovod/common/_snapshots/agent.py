@@ -60,6 +60,9 @@ class Connection:
             status = os.fstat(file)
             mapping = self._mappings.pop(status.st_ino, None)
             if mapping is None or len(mapping) != status.st_size:
+                # The agent empties a buffer that it gives up, whose mapping is only address space.
+                for inode in [key for key, old in self._mappings.items() if not old.size()]:
+                    del self._mappings[inode]
                 flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
                 mapping = mmap.mmap(file, status.st_size, flags)
         self._mappings[status.st_ino] = mapping
