@@ -53,7 +53,7 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
     rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "STEPS/S", "CPU", "MEMORY"});
   if (has_gpus) rows[0].insert(rows[0].end(), {"GPU", "GPU MEMORY"});
   if (live) rows[0].emplace_back("OPERATION");
-  std::map<std::string, int> seen;
+  std::map<std::pair<std::string, bool>, int> seen;  // By state, with stragglers apart.
   std::map<std::string, int> left_out;
   for (size_t i = 0; i < record.ranks.size(); ++i) {
     const JobRecord::Rank& rank = record.ranks[i];
@@ -62,7 +62,8 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
                                           : rank.state;
     const bool is_blamed =
         record.failed_rank == rank.rank || (live && live->straggler == rank.rank);
-    if (++seen[state] > kRowsOfState && record.ranks.size() > kMaxRankRows && !is_blamed) {
+    const bool is_among_first = ++seen[{state, live && live->ranks[i].straggler}] <= kRowsOfState;
+    if (record.ranks.size() > kMaxRankRows && !is_among_first && !is_blamed) {
       ++left_out[state];
       continue;
     }

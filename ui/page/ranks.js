@@ -38,21 +38,23 @@ function groupBy(items, key) {
 }
 
 // In a stall it is the one rank that does not wait that matters, so a rare state comes first.
-function byStandingOut(ranks, key, chosen) {
+function byStandingOut(ranks, key, view) {
   const states = groupBy(ranks, "state");
   const values = ranks.map((rank) => rank[key]).filter((value) => value != null).sort((a, b) => a - b);
   const distance = (rank) => Math.abs(rank[key] - values[values.length >> 1]) || 0;
   const rarity = (rank) => (key === "state" ? -states.get(rank.state).length : distance(rank));
-  const order = (a, b) => (b.rank === chosen) - (a.rank === chosen) || rarity(b) - rarity(a);
+  const priority = ({ rank }) => 2 * (rank === view.rank) + (key === "state" && rank === view.job.failed_rank);
+  const order = (a, b) => priority(b) - priority(a) || rarity(b) - rarity(a);
   return [...ranks].sort(order);
 }
 
-// Each host with its ranks. Of too many, it is those whose ranks stand out most, in that order.
-function hostsToShow(ranks, key, chosen) {
+// Each host with its ranks. Of too many, it is those whose ranks stand out most.
+function hostsToShow(ranks, key, view) {
   const hosts = groupBy(ranks, "host");
   if (hosts.size <= MAX_HOSTS) return [...hosts];
-  const names = new Set(byStandingOut(ranks, key, chosen).map((rank) => rank.host));
-  return [...names].slice(0, MAX_HOSTS).map((name) => [name, hosts.get(name)]);
+  const names = new Set(byStandingOut(ranks, key, view).map((rank) => rank.host));
+  const shown = new Set([...names].slice(0, MAX_HOSTS));
+  return [...hosts].filter(([name]) => shown.has(name));
 }
 
 export function ranks(view) {
@@ -76,7 +78,7 @@ export function ranks(view) {
         { title, ariaLabel: title, ariaPressed: String(rank.rank === view.rank) },
         key !== "state" && rank[key] != null && { style: { background: shade(rank) } });
     };
-    const hosts = hostsToShow(all, key, view.rank);
+    const hosts = hostsToShow(all, key, view);
     const longest = (measure) => hosts.reduce((max, host) => Math.max(max, measure(host)), 0);
     grid.style.setProperty("--name", `${Math.min(24, longest(([name]) => name.length)) + 0.5}ch`);
     grid.style.setProperty("--cell", all.length > 128 ? "13px" : "20px");
@@ -104,7 +106,7 @@ export function ranks(view) {
       usesMeans(view) && known.length > 0 && `Figures are means over ${view.zoom ? "the chosen time" : "the whole job"}.`,
     ].filter(Boolean);
     fill(list,
-      all.length ? table(headings, (isLarge ? byStandingOut(all, key, view.rank).slice(0, ROWS_OF_A_LARGE_JOB) : all).map(row)) : note("No rank has started."),
+      all.length ? table(headings, (isLarge ? byStandingOut(all, key, view).slice(0, ROWS_OF_A_LARGE_JOB) : all).map(row)) : note("No rank has started."),
       remarks.length > 0 && note(remarks));
   }
 

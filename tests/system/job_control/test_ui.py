@@ -1,6 +1,7 @@
 """What `hvdrun ui` serves, and to whom. test_ui_in_a_browser.py has the page."""
 
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -102,3 +103,10 @@ def test_the_series_of_all_ranks_become_a_band_and_means(ui, store):
     assert last["waiting"] == band
     assert (last["cpu"]["min"], last["cpu"]["min_rank"], means["cpu"][0]) == (2, 1, None)
     assert means["waiting"][776:778] == pytest.approx([0.3125, 0.0625])
+
+
+def test_status_of_a_large_job_has_the_failed_rank_even_if_all_ended_alike(store):
+    add_large_job(store, failed_rank=500)
+    text = hvdrun("status", "large").check().stdout
+    assert re.findall(r"^(\d+) +gpu", text, re.M) == [*map(str, range(8)), "500"]
+    assert "and 1015 more, which --json lists: exited with status 0" in text

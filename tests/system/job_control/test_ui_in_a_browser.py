@@ -158,13 +158,15 @@ def test_one_rank_of_1024_can_be_found(page, store):
     page.until("#ranks tbody tr:first-child", "exited with 00%")
 
 
-def test_of_4096_hosts_the_one_that_stands_out_comes_first(page, store):
-    add_large_job(store, 32768)
+def test_of_4096_hosts_those_that_stand_out_are_shown(page, store):
+    add_large_job(store, 32768, slow=24000, failed_rank=16000)
     page.open("large")
     page.until("[data-measure=waiting] figcaption", "50%")
     page.until("#ranks", "256 of 4,096 hosts")
+    page.until("#ranks tbody tr:first-child", "Rank 16000")
+    page.until(".host:last-child", "gpu2000")
     page.type("#ranks select", "Waiting")
-    page.until(".host:first-child", "gpu097")
+    page.until(".host:last-child", "gpu3000")
     assert len(page.each(".cell")) == 256 * 8
 
 

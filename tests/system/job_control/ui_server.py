@@ -35,8 +35,8 @@ def add_released_jobs(store):
     return sorted(folder.name for folder in stored.iterdir())
 
 
-def add_large_job(store, size=1024):
-    """Stores an ended job of that many ranks. In its second half hour, all wait for rank 777."""
+def add_large_job(store, size=1024, slow=777, **fields):
+    """Stores an ended job of that many ranks. In its second half hour, all wait for `slow`."""
     folder = store / "00001024"
     folder.mkdir(parents=True)
     record = json.loads(next((ROOT / "tests/stored/v1/jobs").glob("*/record.json")).read_text())
@@ -45,10 +45,10 @@ def add_large_job(store, size=1024):
     ranks = [{"rank": n, "host": f"gpu{n // 8:03}", "local_rank": n % 8} for n in range(size)]
     record |= {"id": folder.name, "name": "large", "state": "succeeded", "status": 0}
     record |= {"report": None, "ended": start + 3600, "ranks": [rank | exited for rank in ranks]}
-    (folder / "record.json").write_text(json.dumps(record))
+    (folder / "record.json").write_text(json.dumps(record | fields))
     lines = [{"version": 1}]
     for minute in range(60):
-        waiting = [0.125] * size if minute < 30 else [0.5] * 777 + [0] + [0.5] * (size - 778)
+        waiting = [0.125] * size if minute < 30 else [0 if n == slow else 0.5 for n in range(size)]
         times = {"from": start + 60 * minute, "to": start + 60 * (minute + 1)}
         lines.append(times | {"waiting": waiting, "cpu": [None, *[2] * (size - 1)]})
     text = "".join(json.dumps(line, separators=",:") + "\n" for line in lines)
