@@ -66,7 +66,7 @@ def collectives(scratch: Path) -> None:
         cases[f"send and receive, there and back, {size}"] = f"pingpong:{bytes_in(size)}"
     cases["400 asynchronous allreduces of 1 KiB"] = f"many:{400 << 10}"
     place = Placement(scratch, 2)
-    compare_by_case("Microseconds", cases, [place.hvdrun(), *place.mpis()], 3)
+    compare_by_case("Microseconds", cases, [place.hvdrun(), *place.mpis()], 9)
 
 
 def random_sizes(scratch: Path) -> None:
