@@ -1,5 +1,6 @@
 """What the back end does beyond Gloo, or where a comparison with Gloo shows nothing."""
 
+import contextlib
 import os
 import re
 import threading
@@ -339,7 +340,12 @@ def footprint():
     """The threads, descriptors and shared mappings of this process."""
     maps = Path("/proc/self/maps").read_text().splitlines()
     shared = sum(line.split()[1].endswith("s") for line in maps)
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), shared
+    descriptors = 0
+    for link in Path("/proc/self/fd").iterdir():
+        # The thread that watches for stalls opens files of /proc at times of its own.
+        with contextlib.suppress(FileNotFoundError):
+            descriptors += not os.readlink(link).startswith("/proc/")
+    return len(os.listdir("/proc/self/task")), descriptors, shared
 
 
 def test_fifty_groups_cost_what_their_two_sets_of_ranks_cost():
