@@ -28,6 +28,16 @@ void resize(const Fd& file, uint64_t size) {
        " bytes of a snapshot in memory: ", write_error_text(errno));
 }
 
+void free_spares_if(std::vector<std::shared_ptr<Buffer>>& buffers,
+                    const std::function<bool(const Buffer&)>& is_unwanted) {
+  std::erase_if(buffers, [&](const std::shared_ptr<Buffer>& buffer) {
+    if (!is_spare(buffer) || !is_unwanted(*buffer)) return false;
+    // A worker's mapping would otherwise keep the pages.
+    resize(buffer->file, 0);
+    return true;
+  });
+}
+
 }  // namespace
 
 void Memory::allocate(const std::string& directory, Part& part, const std::set<uint64_t>& keep) {
@@ -109,16 +119,12 @@ std::shared_ptr<Buffer> Memory::take_buffer(const std::string& name, uint64_t si
   // A flush in the middle of training may have made more.
   const auto in_use = static_cast<size_t>(std::ranges::count_if(buffers, std::not_fn(is_spare)));
   const size_t wanted = kMaxBuffersOfName * std::max<size_t>(series_.size(), 1);
-  while (buffers.size() > std::max(wanted, in_use + 1)) {
-    const auto spare = std::ranges::find_if(buffers, is_spare);
-    resize((*spare)->file, 0);
-    buffers.erase(spare);
-  }
+  size_t surplus = buffers.size() - std::min(buffers.size(), std::max(wanted, in_use + 1));
   for (const auto& buffer : buffers)
     buffer->idle_saves = is_spare(buffer) ? buffer->idle_saves + 1 : 0;
-  std::erase_if(buffers, [](const std::shared_ptr<Buffer>& buffer) {
-    if (buffer->idle_saves <= kMaxIdleSaves) return false;
-    resize(buffer->file, 0);
+  free_spares_if(buffers, [&surplus](const Buffer& buffer) {
+    if (surplus == 0) return buffer.idle_saves > kMaxIdleSaves;
+    --surplus;
     return true;
   });
   const auto best = std::ranges::min_element(
@@ -137,12 +143,11 @@ std::shared_ptr<Buffer> Memory::take_buffer(const std::string& name, uint64_t si
 
 // A name that no part has any more belongs to a rank that has moved to another host.
 void Memory::free_spare_buffers() {
-  std::erase_if(buffers_, [](const auto& entry) {
-    if (!std::ranges::all_of(entry.second, is_spare)) return false;
-    // A worker's mapping would otherwise keep the pages.
-    for (const auto& buffer : entry.second) resize(buffer->file, 0);
-    return true;
-  });
+  for (auto& [name, buffers] : buffers_) {
+    if (std::ranges::all_of(buffers, is_spare))
+      free_spares_if(buffers, [](const Buffer& /*buffer*/) { return true; });
+  }
+  std::erase_if(buffers_, [](const auto& entry) { return entry.second.empty(); });
 }
 
 void read_blocks(int file, uint64_t offset, uint64_t size, size_t block_bytes,
