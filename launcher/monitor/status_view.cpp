@@ -44,6 +44,28 @@ double rounded(double value, double scale) {
   return std::round(value * scale) / scale;
 }
 
+struct ChosenRanks {
+  std::vector<size_t> shown;
+  std::map<std::string, int> left_out;  // By state.
+};
+
+ChosenRanks choose_ranks(const JobRecord& record, const std::optional<LiveView>& live) {
+  ChosenRanks chosen;
+  std::map<std::pair<std::string, bool>, int> seen;  // By state, with stragglers apart.
+  for (size_t i = 0; i < record.ranks.size(); ++i) {
+    const int rank = record.ranks[i].rank;
+    const std::string state = rank_state(record, live, i);
+    const bool is_blamed = record.failed_rank == rank || (live && live->straggler == rank);
+    const bool is_among_first = ++seen[{state, live && live->ranks[i].straggler}] <= kRowsOfState;
+    if (record.ranks.size() <= kMaxRankRows || is_among_first || is_blamed) {
+      chosen.shown.push_back(i);
+    } else {
+      ++chosen.left_out[state];
+    }
+  }
+  return chosen;
+}
+
 std::string rank_table(const JobRecord& record, const std::optional<LiveView>& live) {
   Rows rows{{"RANK", "HOST", "STATE"}};
   const bool has_gpus = live && std::ranges::any_of(live->ranks, [](const LiveView::Rank& rank) {
@@ -53,21 +75,11 @@ std::string rank_table(const JobRecord& record, const std::optional<LiveView>& l
     rows[0].insert(rows[0].end(), {"PID", "OPS", "OPS/S", "WAITING", "STEPS/S", "CPU", "MEMORY"});
   if (has_gpus) rows[0].insert(rows[0].end(), {"GPU", "GPU MEMORY"});
   if (live) rows[0].emplace_back("OPERATION");
-  std::map<std::pair<std::string, bool>, int> seen;  // By state, with stragglers apart.
-  std::map<std::string, int> left_out;
-  for (size_t i = 0; i < record.ranks.size(); ++i) {
+  const auto [shown, left_out] = choose_ranks(record, live);
+  for (const size_t i : shown) {
     const JobRecord::Rank& rank = record.ranks[i];
-    const std::string state = live        ? live->ranks.at(i).activity
-                              : rank.exit ? rank.exit->text()
-                                          : rank.state;
-    const bool is_blamed =
-        record.failed_rank == rank.rank || (live && live->straggler == rank.rank);
-    const bool is_among_first = ++seen[{state, live && live->ranks[i].straggler}] <= kRowsOfState;
-    if (record.ranks.size() > kMaxRankRows && !is_among_first && !is_blamed) {
-      ++left_out[state];
-      continue;
-    }
-    auto& row = rows.emplace_back(std::vector{cat(rank.rank), rank.host, state});
+    auto& row =
+        rows.emplace_back(std::vector{cat(rank.rank), rank.host, rank_state(record, live, i)});
     if (live) {
       const LiveView::Rank& live_rank = live->ranks.at(i);
       row.push_back(live_rank.pid ? cat(*live_rank.pid) : "-");
@@ -164,6 +176,12 @@ std::optional<LiveView> parse_live_view(const std::string& json) try {
   return view;
 } catch (const Json::exception& error) {
   fail(ErrorKind::system, "the launcher's answer is not a job's status: ", error.what());
+}
+
+std::string rank_state(const JobRecord& record, const std::optional<LiveView>& live, size_t rank) {
+  if (live) return live->ranks.at(rank).activity;
+  const JobRecord::Rank& recorded = record.ranks.at(rank);
+  return recorded.exit ? recorded.exit->text() : recorded.state;
 }
 
 std::string state_text(const JobRecord& record) {

@@ -49,6 +49,7 @@ struct LiveView {
 std::optional<LiveView> parse_live_view(const std::string& json);
 
 // These are parts of the status. The table is empty if the job has had no incident.
+std::string rank_state(const JobRecord& record, const std::optional<LiveView>& live, size_t rank);
 std::string state_text(const JobRecord& record);
 std::string goodput_text(const JobRecord& record);
 std::string incident_table(const JobRecord& record, size_t most);

@@ -118,10 +118,9 @@ std::pair<int, std::vector<std::string>> row_of(const WatchedJob& job,
   for (const int number : ranks) {
     const JobRecord::Rank& recorded = job.record.ranks[number];
     const LiveView::Rank rank = job.live ? job.live->ranks.at(number) : LiveView::Rank();
-    const std::string state = rank.straggler && rank.activity == "running" ? "straggler"
-                              : job.live                                   ? rank.activity
-                              : recorded.exit                              ? recorded.exit->text()
-                                                                           : recorded.state;
+    const std::string state = rank.straggler && rank.activity == "running"
+                                  ? "straggler"
+                                  : rank_state(job.record, job.live, number);
     ++states[one_line(state, 40)];
     const bool is_stalled = job.live && !job.live->stall.empty();
     if (state != (is_stalled ? "waiting" : "running") &&

@@ -49,10 +49,9 @@ function byStandingOut(ranks, key, view) {
 }
 
 // Each host with its ranks. Of too many, it is those whose ranks stand out most.
-function hostsToShow(ranks, key, view) {
-  const hosts = groupBy(ranks, "host");
+function hostsToShow(hosts, ordered) {
   if (hosts.size <= MAX_HOSTS) return [...hosts];
-  const names = new Set(byStandingOut(ranks, key, view).map((rank) => rank.host));
+  const names = new Set(ordered.map((rank) => rank.host));
   const shown = new Set([...names].slice(0, MAX_HOSTS));
   return [...hosts].filter(([name]) => shown.has(name));
 }
@@ -66,7 +65,7 @@ export function ranks(view) {
   const text = (rank, key) => (rank[key] == null ? "–" : MEASURES[key].format(rank[key]));
   const chooser = ({ rank }) => ({ onclick: () => view.choose({ rank: rank === view.rank ? null : rank }) });
 
-  function drawGrid(all, key) {
+  function drawGrid(all, key, hosts) {
     const most = key === "state" ? 0 : all.reduce((max, rank) => Math.max(max, rank[key] ?? 0), 0);
     const shade = (rank) => `color-mix(in srgb, var(--running) ${Math.round(8 + (92 * rank[key]) / (most || 1))}%, var(--card))`;
     // In a large job the commonest state is pale, so that the others stand out.
@@ -78,7 +77,6 @@ export function ranks(view) {
         { title, ariaLabel: title, ariaPressed: String(rank.rank === view.rank) },
         key !== "state" && rank[key] != null && { style: { background: shade(rank) } });
     };
-    const hosts = hostsToShow(all, key, view);
     const longest = (measure) => hosts.reduce((max, host) => Math.max(max, measure(host)), 0);
     grid.style.setProperty("--name", `${Math.min(24, longest(([name]) => name.length)) + 0.5}ch`);
     grid.style.setProperty("--cell", all.length > 128 ? "13px" : "20px");
@@ -89,7 +87,7 @@ export function ranks(view) {
       : element("span", MEASURES[key].format(0), element("i.scale"), MEASURES[key].format(most)));
   }
 
-  function drawTable(all, key, known) {
+  function drawTable(all, ordered, hosts, known) {
     const isLarge = all.length > MAX_ROWS;
     const row = (rank) => element(rank.rank === view.rank ? "tr.selected" : "tr",
       element("td", element("button.link", chooser(rank), `Rank ${rank.rank}`)),
@@ -99,14 +97,13 @@ export function ranks(view) {
       element("td.rest", { title: rank.operation ?? "" }, element("code", rank.operation)),
       element("td", element("button.link", { onclick: () => view.showLogs({ rank: rank.rank }) }, "Logs")));
     const headings = ["Rank", "Host", "State", ...known.map((each) => `${MEASURES[each].name}>`), view.job.live ? "Operation" : "", ""];
-    const hosts = groupBy(all, "host").size;
     const remarks = [
       hosts > MAX_HOSTS && `The cells are those of the ${MAX_HOSTS} of ${counted(hosts, "host")} that stand out most. `,
       isLarge && `The table has the ${ROWS_OF_A_LARGE_JOB} of ${counted(all.length, "rank")} that stand out most. Click a cell to add its rank, here and in the charts. `,
       usesMeans(view) && known.length > 0 && `Figures are means over ${view.zoom ? "the chosen time" : "the whole job"}.`,
     ].filter(Boolean);
     fill(list,
-      all.length ? table(headings, (isLarge ? byStandingOut(all, key, view).slice(0, ROWS_OF_A_LARGE_JOB) : all).map(row)) : note("No rank has started."),
+      all.length ? table(headings, (isLarge ? ordered.slice(0, ROWS_OF_A_LARGE_JOB) : all).map(row)) : note("No rank has started."),
       remarks.length > 0 && note(remarks));
   }
 
@@ -114,8 +111,10 @@ export function ranks(view) {
     const all = ranksOf(view);
     const known = Object.keys(MEASURES).filter((key) => all.some((rank) => rank[key] != null));
     for (const option of options.slice(1)) option.disabled = !known.includes(option.value);
-    drawGrid(all, colouring.value);
-    drawTable(all, colouring.value, known);
+    const hosts = groupBy(all, "host");
+    const ordered = byStandingOut(all, colouring.value, view);
+    drawGrid(all, colouring.value, hostsToShow(hosts, ordered));
+    drawTable(all, ordered, hosts.size, known);
   }
   return { node: card("ranks", "Ranks by host", controls, grid, list), draw };
 }

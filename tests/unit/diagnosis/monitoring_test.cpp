@@ -215,6 +215,22 @@ TEST_CASE("a week's series stays small, covers the week, and reads back") {
   CHECK(std::isnan(read.intervals()[0].values[Series::kCpu][1]));
 }
 
+TEST_CASE("a large job's status keeps the rows of its stragglers") {
+  JobRecord record{.state = "running", .size = 300};
+  LiveView live{.straggler = 299};
+  for (int rank = 0; rank < record.size; ++rank) {
+    record.ranks.push_back({.rank = rank, .host = cat("host", rank), .state = "running"});
+    live.ranks.push_back({.activity = "running", .straggler = rank >= 280});
+  }
+  const std::string text = status_text(record, live, false);
+  for (int rank = 0; rank < record.size; ++rank) {
+    CAPTURE(rank);
+    const bool is_shown = contains(text, cat(" host", rank, ' '));
+    CHECK(is_shown == (rank < 8 || (rank >= 280 && rank < 288) || rank == 299));
+  }
+  CHECK(contains(text, "and 283 more, which --json lists: running\n"));
+}
+
 TEST_CASE("a watch of 1,024 ranks fits the screen, and has the host that needs a look") {
   WatchedJob job{.record = {.name = "\033[2J", .state = "running"}, .live = LiveView()};
   for (int rank = 0; rank < 1024; ++rank) {
