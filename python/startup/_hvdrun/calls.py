@@ -11,8 +11,21 @@ import time
 from types import FrameType
 from typing import Any
 
-from _hvdrun import get_ident, recorders, torch_frames
+from _hvdrun import get_ident, recorders
 from _hvdrun.recorders import Call
+from _hvdrun.torch_frames import (
+    C10D,
+    VAGUE,
+    call_name,
+    frames_of_autograd,
+    functional_collective,
+    is_in_collective,
+    is_saving,
+    outermost_c10d_frame,
+    outside_our_backend,
+    position_of,
+    was_seen_before,
+)
 
 NCCL = "nccl"
 # A longer gap between two looks means that the process was suspended, which is not waiting.
@@ -45,8 +58,8 @@ class CallWatcher:
         before, self._looked = self._looked, time.monotonic()
         gap = min(self._looked - before, _MAX_GAP)
         innermost = sys._current_frames().get(self._ident)
-        frame = torch_frames.outside_our_backend(innermost)
-        name = torch_frames.call_name(frame)
+        frame = outside_our_backend(innermost)
+        name = call_name(frame)
         # PyTorch's older barrier for new groups polls, and every other wait uses no CPU at all.
         polls = frame is not None and frame.f_code.co_name == "_store_based_barrier"
         has_run = self._has_run(gap, is_in_our_backend=frame is not innermost)
@@ -61,7 +74,7 @@ class CallWatcher:
         # no recorder would show the collective, and only while no thread works.
         used, self._process_time = self._process_time, time.process_time()
         is_idle = self._process_time - used < gap / 4
-        if framed and not calls and (name not in torch_frames.VAGUE or (self.lacking and is_idle)):
+        if framed and not calls and (name not in VAGUE or (self.lacking and is_idle)):
             calls = [framed]
         # A PyTorch whose arguments are not as expected must not cost the recorded calls.
         with contextlib.suppress(Exception):
@@ -83,8 +96,7 @@ class CallWatcher:
         calls.sort(key=lambda call: -call["age"])
         has_stood_still = self._has_stood_still(frame if calls else None)
         self.is_blocked = has_stood_still and (
-            framed is not None
-            or (not calls[0].get("in_background") and not torch_frames.is_saving(frame))
+            framed is not None or (not calls[0].get("in_background") and not is_saving(frame))
         )
         return calls
 
@@ -109,12 +121,10 @@ class CallWatcher:
 
     def waits_now(self, innermost: FrameType | None) -> str | None:
         """The name of the call that the rank waits in, if this is its frame at the moment."""
-        frame = torch_frames.outside_our_backend(innermost)
-        name = torch_frames.call_name(frame)
+        frame = outside_our_backend(innermost)
+        name = call_name(frame)
         if name is not None and frame is not None:
-            computes_too = name != "wait" and not frame.f_code.co_filename.endswith(
-                torch_frames.C10D
-            )
+            computes_too = name != "wait" and not frame.f_code.co_filename.endswith(C10D)
             return None if computes_too and not self._is_asleep() else name
         if self._nccl is not None and self._nccl in self._recorders:
             with self._unless_broken(self._nccl):
@@ -133,23 +143,17 @@ class CallWatcher:
         """
         if self._nccl not in self._recorders or not sys.modules["torch"].cuda.is_initialized():
             return None
-        frames = torch_frames.frames_of_autograd() if name == "backward" else [frame]
-        inner = next(
-            (each for each in frames if each and torch_frames.is_in_collective(each)), None
-        )
+        frames = frames_of_autograd() if name == "backward" else [frame]
+        inner = next((each for each in frames if each and is_in_collective(each)), None)
         before, self._position_in_call = (
             self._position_in_call,
-            inner and torch_frames.position_of(inner),
+            inner and position_of(inner),
         )
-        if (
-            inner is None
-            or not torch_frames.was_seen_before(inner)
-            or before != self._position_in_call
-        ):
+        if inner is None or not was_seen_before(inner) or before != self._position_in_call:
             return None
-        if operator := torch_frames.functional_collective(inner):
+        if operator := functional_collective(inner):
             return self._call_in(*operator)
-        return self._call_of(inner, str(torch_frames.call_name(inner)))
+        return self._call_of(inner, str(call_name(inner)))
 
     def _has_run(self, seconds: float, is_in_our_backend: bool) -> bool:
         """Whether the thread has done more than to wait in the `seconds` since the last look."""
@@ -168,7 +172,7 @@ class CallWatcher:
         A thread that waits for a GPU spins, and may be on any line of the script.
         """
         before = self._position
-        self._position = frame and (torch_frames.position_of(frame), self._disk_use())
+        self._position = frame and (position_of(frame), self._disk_use())
         return frame is not None and before == self._position and self._state() != b"D"
 
     def _is_asleep(self) -> bool:
@@ -193,7 +197,7 @@ class CallWatcher:
 
     def _call_of(self, frame: FrameType, name: str) -> Call:
         """Reads only the variables of PyTorch's own call: reading keeps their values alive."""
-        outermost = torch_frames.outermost_c10d_frame(frame)
+        outermost = outermost_c10d_frame(frame)
         if outermost is None:
             return {**self._call_in(name, None), "unknown_group": True}
         arguments = outermost.f_locals

@@ -1,6 +1,5 @@
 """What the back end does beyond Gloo, or where a comparison with Gloo shows nothing."""
 
-import contextlib
 import os
 import re
 import threading
@@ -12,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import wait_until
+from support.descriptors import descriptors_by_kind
 from worlds import needs_backend, store, world
 
 import horovod.numpy as hvd
@@ -340,11 +340,9 @@ def footprint():
     """The threads, descriptors and shared mappings of this process."""
     maps = Path("/proc/self/maps").read_text().splitlines()
     shared = sum(line.split()[1].endswith("s") for line in maps)
-    descriptors = 0
-    for link in Path("/proc/self/fd").iterdir():
-        # The thread that watches for stalls opens files of /proc at times of its own.
-        with contextlib.suppress(FileNotFoundError):
-            descriptors += not os.readlink(link).startswith("/proc/")
+    # The thread that watches for stalls opens files of /proc at times of its own.
+    kinds = descriptors_by_kind()
+    descriptors = sum(kinds[kind] for kind in kinds if not kind.startswith("/proc/"))
     return len(os.listdir("/proc/self/task")), descriptors, shared
 
 

@@ -22,6 +22,7 @@ import numpy as np
 from control_faults import make_cluster, shut_down
 from control_stress import LINE, ONLY_DETACHED, WEIGHTS, Job
 from support import wait_until, why_no_hosts
+from support.descriptors import descriptors_by_kind
 
 FAULTS = {**WEIGHTS, "kill_worker": 6, "reboot": 2, "fill_disk": 2}
 SECONDS_BETWEEN_FAULTS = 5
@@ -95,14 +96,6 @@ class LongJob(Job):
 
 def field(pid, name):
     return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
-
-
-def descriptors_by_kind(pid):
-    kinds = Counter()
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            kinds[re.sub(r":\[\d+\]", "", os.readlink(link))] += 1
-    return kinds
 
 
 def parent_of(pid):
