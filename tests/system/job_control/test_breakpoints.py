@@ -40,7 +40,9 @@ ON_RANK_1 = """
 def test_a_rank_on_another_host_has_the_terminal(hosts, script):
     command = hosts.command(["hvdrun", "-H", "host1:1,host2:1", "--output-ranks", 0])
     with on_terminal(*command, *script(ON_RANK_1, "assert x == 41 + rank"), NO_COLOR=1) as terminal:
-        terminal.wait_for(b"hvdrun: rank 1 on host2 has stopped at train.py:6")
+        # Before Python 3.13, pdb stops at the line after the breakpoint.
+        line = 6 if sys.version_info >= (3, 13) else 7
+        terminal.wait_for(b"hvdrun: rank 1 on host2 has stopped at train.py:%d" % line)
         terminal.wait_for(b"[rank 1] (Pdb) ")
         terminal.type(b"x += 1; print('now', x, '\xc3\xa9')\n")
         terminal.wait_for(b"now 42 \xc3\xa9\r\n")

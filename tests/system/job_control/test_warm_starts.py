@@ -4,6 +4,7 @@ The library here is a small one under the name of a large one, so that a test ca
 anything. tests/frameworks has the real ones.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -105,10 +106,13 @@ def warmth(facts):
 
 
 def processes_in(folder):
-    found = []
+    """The command line of each, by its id."""
+    found = {}
     for process in Path("/proc").glob("[0-9]*"):
-        if os.path.realpath(process / "cwd") == str(folder):
-            found.append(int(process.name))
+        # A process may end meanwhile, or be another user's.
+        with contextlib.suppress(OSError):
+            if os.readlink(process / "cwd") == str(folder):
+                found[int(process.name)] = (process / "cmdline").read_text()
     return found
 
 
@@ -385,9 +389,9 @@ def test_a_killed_fork_server_is_replaced_and_a_killed_agent_leaves_none(job):
         worker = int(launch.so_far().out(0)[0])
 
         def servers():
-            named = (Path(f"/proc/{pid}/cmdline") for pid in processes_in(job.folder))
-            scripts = [p for p in named if p.read_text().startswith(sys.executable + "\0train")]
-            return {int(p.parent.name) for p in scripts} - {worker}
+            commands = processes_in(job.folder)
+            scripts = {p for p in commands if commands[p].startswith(sys.executable + "\0train")}
+            return scripts - {worker}
 
         wait_until(lambda: len(servers()) == 1, "one fork server")
         os.kill(*servers(), signal.SIGKILL)
