@@ -19,7 +19,7 @@ run_in_turn() {
     # Not followed by ||, which would turn off -e inside.
     (set -e; "run_${words[0]}" "${words[@]:1}")
     [ $? = 0 ] && result=passed || result=FAILED
-    printf '%s %6d s  %s\n' $result $((SECONDS - began)) "$part" >>"$results/summary"
+    printf '%s %6d s  %s\n' $result $((SECONDS - began)) "$part" >>"$results/summary" || exit
   done
 }
 
@@ -36,16 +36,19 @@ end_process_trees() {
 # run_parts LIST... runs the lists side by side. The first shows its output as it comes, and the
 # others when all have ended.
 run_parts() {
-  local first=$1 list logs=()
+  local first=$1 list logs=() processes=() process
   shift
   # What runs in the background does not see an interrupt.
   trap 'end_process_trees $(jobs -pr)' EXIT
   for list in "$@"; do
     logs+=("$results/${#logs[@]}.log")
     run_in_turn "$list" >"${logs[-1]}" 2>&1 &
+    processes+=($!)
   done
   run_in_turn "$first"
-  wait
+  for process in "${processes[@]}"; do
+    wait "$process" || echo "FAILED: a list of parts ended early, with status $?" >>"$results/summary"
+  done
   trap - EXIT
   cat /dev/null "${logs[@]}"
 }
