@@ -14,6 +14,7 @@ import pytest
 import workloads
 from support import ROOT, is_running, wait_until
 from support.pages import blocks
+from support.processes import find_processes, parent_of
 
 import horovod
 import horovod.spark
@@ -39,12 +40,13 @@ def spark_settings(tmp_path_factory):
 
 def processes_of_this_test():
     """Those that were started from here, or by Spark, even if they have lost their parents."""
-    marks = [f"HVDRUN_STATE_DIR={os.environ['HVDRUN_STATE_DIR']}".encode()]
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            parent = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            if parent == os.getpid() or marks[0] in (entry / "environ").read_bytes().split(b"\0"):
-                yield int(entry.name)
+    mark = f"HVDRUN_STATE_DIR={os.environ['HVDRUN_STATE_DIR']}".encode()
+
+    def is_ours(process):
+        is_child = parent_of(process.name) == os.getpid()
+        return is_child or mark in (process / "environ").read_bytes().split(b"\0")
+
+    return list(find_processes(is_ours))
 
 
 @pytest.fixture(autouse=True)

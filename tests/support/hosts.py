@@ -21,6 +21,7 @@ import tempfile
 from pathlib import Path
 
 from .launch import Launch, wait_until
+from .processes import find_processes
 
 HEAD = "head"
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
@@ -148,11 +149,7 @@ class Hosts:
     def processes(self, name):
         """The ids of all the processes on a host, its sshd included."""
         network = os.readlink(f"/proc/{self._holders[name].pid}/ns/net")
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if os.readlink(entry / "ns/net") == network:
-                    found.append(int(entry.name))
+        found = find_processes(lambda process: os.readlink(process / "ns/net") == network)
         return [pid for pid in found if pid != self._holders[name].pid]
 
     def start_daemon(self, words, on, **options):

@@ -23,6 +23,7 @@ from control_faults import make_cluster, shut_down
 from control_stress import LINE, ONLY_DETACHED, WEIGHTS, Job
 from support import wait_until, why_no_hosts
 from support.descriptors import descriptors_by_kind
+from support.processes import parent_of
 
 FAULTS = {**WEIGHTS, "kill_worker": 6, "reboot": 2, "fill_disk": 2}
 SECONDS_BETWEEN_FAULTS = 5
@@ -96,10 +97,6 @@ class LongJob(Job):
 
 def field(pid, name):
     return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
-
-
-def parent_of(pid):
-    return field(pid, "PPid")
 
 
 def disturb(job, faults, seconds, tally):

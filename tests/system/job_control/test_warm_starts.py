@@ -4,7 +4,6 @@ The library here is a small one under the name of a large one, so that a test ca
 anything. tests/frameworks has the real ones.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -12,10 +11,10 @@ import re
 import signal
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from support import hvdrun, is_running, start_hvdrun, wait_until
+from support.processes import find_processes, parent_of
 
 LIBRARY = """
 import os
@@ -107,13 +106,11 @@ def warmth(facts):
 
 def processes_in(folder):
     """The command line of each, by its id."""
-    found = {}
-    for process in Path("/proc").glob("[0-9]*"):
-        # A process may end meanwhile, or be another user's.
-        with contextlib.suppress(OSError):
-            if os.readlink(process / "cwd") == str(folder):
-                found[int(process.name)] = (process / "cmdline").read_text()
-    return found
+
+    def command_line(process):
+        return os.readlink(process / "cwd") == str(folder) and (process / "cmdline").read_text()
+
+    return find_processes(command_line)
 
 
 @pytest.mark.parametrize(
@@ -406,10 +403,6 @@ def test_a_killed_fork_server_is_replaced_and_a_killed_agent_leaves_none(job):
         os.kill(agent, signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, left)), "the agent's processes to end")
         launch.finish().check()
-
-
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 AGENT = """

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import Launch, hvdrun, is_running, start_hvdrun, wait_until
+from support.processes import find_processes, parent_of
 
 # Prints its own id, and that of a daemon in another session. Both ignore SIGTERM.
 STUBBORN = "trap '' TERM; (setsid sleep 600 & echo pid $!); echo pid $$; exec sleep 600"
@@ -16,10 +17,6 @@ STUBBORN = "trap '' TERM; (setsid sleep 600 & echo pid $!); echo pid $$; exec sl
 
 def pids_in(result):
     return [int(pid) for pid in re.findall(r"pid (\d+)", result.stdout)]
-
-
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 def peak_memory(pid):
@@ -76,17 +73,10 @@ def test_a_stalled_reader_slows_the_writer_and_nothing_else():
         with pytest.raises(subprocess.TimeoutExpired):
             job.process.wait(4)
         pid = job.process.pid
-        [agent] = [entry.name for entry in Path("/proc").glob("[0-9]*") if is_child(entry, pid)]
+        [agent] = find_processes(lambda process: parent_of(process.name) == pid)
         assert max(peak_memory(pid), peak_memory(agent)) < 50 << 20
         total = sum(map(len, iter(lambda: job.process.stdout.read(1 << 20), b"")))
         assert job.finish().check().messages == [] and total > 200 << 20
-
-
-def is_child(entry, pid):
-    try:
-        return parent_of(entry.name) == pid
-    except OSError:
-        return False
 
 
 def test_a_closed_output_ends_the_job():

@@ -20,6 +20,7 @@ from pathlib import Path
 from c_workers import UNTIL_KILLED
 from link_faults import DROP_CONNECTION, FLIP_A_BIT, RESET, Firewall, large_packet
 from support import Hosts, wait_until, why_no_hosts
+from support.processes import find_processes
 
 HOSTS = 5
 # The ranks on each host. Pairs, lone ranks and counts that are no power of two have paths of their
@@ -177,10 +178,12 @@ class Stress:
 
     def processes(self):
         networks = {os.readlink(view / "ns/net") for view in self.views}
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/ns/net") in networks:
-                    yield f"process {pid} {Path(f'/proc/{pid}/comm').read_text().strip()}"
+
+        def describe(process):
+            is_ours = os.readlink(process / "ns/net") in networks
+            return is_ours and f"process {process.name} {(process / 'comm').read_text().strip()}"
+
+        return find_processes(describe).values()
 
     def sockets(self):
         for view in self.views:
