@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-inline constexpr int kProtocolVersion = 14;
+inline constexpr int kProtocolVersion = 15;
 
 // The only argument of an agent whose launcher is at its standard input and output.
 inline constexpr const char* kAgentArgument = "--internal-agent";

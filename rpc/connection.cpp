@@ -2,20 +2,23 @@
 
 #include <absl/synchronization/mutex.h>
 #include <fcntl.h>
+#include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/server_posix.h>
 #include <sys/socket.h>
 
-#include <deque>
+#include <array>
 #include <limits>
+#include <span>
 
 #include "common/error.h"
 #include "common/io.h"
 #include "common/resource_limits.h"
 #include "proto/control.grpc.pb.h"
 #include "rpc/grpc_threads.h"
+#include "rpc/write_queue.h"
 
 namespace hvd {
 namespace {
@@ -65,56 +68,73 @@ grpc::CompletionQueue& client_queue(EventLoop& loop) {
   return *queue;
 }
 
-// Protobuf reads two messages in a row as one with the fields of both.
-grpc::ByteBuffer serialise(const pb::Command& command, const SharedCommand& shared) {
-  std::vector<grpc::Slice> slices{grpc::Slice(command.SerializeAsString())};
-  if (shared) {
+// Returns a pb::Commands. Protobuf reads two messages in a row as one with the fields of both, so a
+// shared command follows the other part without being copied.
+grpc::ByteBuffer serialise(std::span<SerialisedCommand> commands) {
+  using google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  constexpr uint32_t kTag = pb::Commands::kMessagesFieldNumber << 3 | kLengthDelimited;
+  std::vector<grpc::Slice> slices;
+  std::string bytes;
+  for (SerialisedCommand& command : commands) {
+    std::array<uint8_t, 16> header{};
+    uint8_t* const length = CodedOutputStream::WriteTagToArray(kTag, header.data());
+    bytes.append(header.data(), CodedOutputStream::WriteVarint64ToArray(command.size(), length));
+    bytes += command.own;
+    if (!command.shared) continue;
+    slices.emplace_back(std::exchange(bytes, {}));
     slices.emplace_back(
-        const_cast<char*>(shared->data()), shared->size(),
-        [](void* owner) { delete static_cast<SharedCommand*>(owner); }, new SharedCommand(shared));
+        const_cast<char*>(command.shared->data()), command.shared->size(),
+        [](void* owner) { delete static_cast<SharedCommand*>(owner); },
+        new SharedCommand(command.shared));
   }
+  if (!bytes.empty()) slices.emplace_back(bytes);
   return {slices.data(), slices.size()};
 }
 
-// gRPC allows one write at a time on a stream, and none before the stream is open.
-template <typename Message>
-class WriteQueue {
- public:
-  using Write = std::function<void(const Message&, Completion)>;
+template <typename Batch, typename Message>
+Batch batch_of(std::span<Message> messages) {
+  Batch batch;
+  for (Message& message : messages) *batch.add_messages() = std::move(message);
+  return batch;
+}
 
-  void open(Write write, Callback on_empty) {
-    write_ = std::move(write);
-    on_empty_ = std::move(on_empty);
-    if (!queue_.empty()) write_first();
-  }
-  void push(Message message) {
-    queue_.push_back(std::move(message));
-    if (write_ && queue_.size() == 1) write_first();
-  }
-  [[nodiscard]] size_t size() const { return queue_.size(); }
-
- private:
-  void write_first() {
-    write_(queue_.front(), [this](bool ok) {
-      if (!ok) return;  // The stream's reader reports the loss.
-      queue_.pop_front();
-      queue_.empty() ? on_empty_() : write_first();
-    });
-  }
-
-  Write write_;
-  Callback on_empty_;
-  std::deque<Message> queue_;
+// The batch that a stream has delivered last.
+template <typename Batch>
+struct Inbox {
+  Batch batch;
+  int next = 0;
 };
 
 struct ConnectionState : std::enable_shared_from_this<ConnectionState> {
+  explicit ConnectionState(EventLoop& own_loop) : loop(own_loop) {}
+
   // gRPC needs the calls' objects until it has completed every operation on them.
-  void* while_open(Completion completion) {
-    return tag([self = shared_from_this(), completion = std::move(completion)](bool ok) {
+  Completion guard(Completion completion) {
+    return [self = shared_from_this(), completion = std::move(completion)](bool ok) {
       if (!self->closed) completion(ok);
+    };
+  }
+  void* while_open(Completion completion) { return tag(guard(std::move(completion))); }
+
+  // Calls back with the next message, or with null at the stream's end. Each message has a callback
+  // of the loop to itself, so that no handler can tell how they were batched.
+  template <typename Stream, typename Batch, typename Handler>
+  void read(Stream& stream, Inbox<Batch>& inbox, Handler handler) {
+    Completion hand_over = guard([&inbox, handler](bool ok) {
+      if (!ok || inbox.batch.messages().empty()) return handler(nullptr);
+      // The handler may begin the next read, which replaces the batch.
+      const auto message = std::move(*inbox.batch.mutable_messages(inbox.next++));
+      handler(&message);
     });
+    if (inbox.next < inbox.batch.messages_size()) {
+      return loop.post(std::bind_front(std::move(hand_over), true));
+    }
+    inbox = {};
+    stream.Read(&inbox.batch, tag(std::move(hand_over)));
   }
 
+  EventLoop& loop;
   bool closed = false;
 };
 
@@ -154,10 +174,12 @@ void shut_down_in_background(const std::shared_ptr<Server>& server) {
 }  // namespace
 
 struct AgentConnection::State : ConnectionState {
-  explicit State(Handlers given) : handlers(std::move(given)) {}
+  State(EventLoop& own_loop, Handlers given)
+      : ConnectionState(own_loop), handlers(std::move(given)), commands(loop) {}
 
   void close() {
     closed = true;
+    commands.close();
     ::shutdown(socket.get(), SHUT_RDWR);
   }
 
@@ -167,11 +189,11 @@ struct AgentConnection::State : ConnectionState {
   }
 
   void read_event() {
-    control->Read(&event, while_open([this](bool ok) {
-      if (!ok) return report_closed();
-      handlers.on_event(event);
+    read(*control, events, [this](const pb::Event* event) {
+      if (event == nullptr) return report_closed();
+      handlers.on_event(*event);
       if (!closed) read_event();
-    }));
+    });
   }
 
   void read_output() {
@@ -179,26 +201,26 @@ struct AgentConnection::State : ConnectionState {
       output_wanted = true;
       return;
     }
-    outputs->Read(&output, while_open([this](bool ok) {
-      if (ok) handlers.on_output(output);
-    }));
+    read(*output, outputs, [this](const pb::Output* piece) {
+      if (piece != nullptr) handlers.on_output(*piece);
+    });
   }
 
   void open_streams(const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue) {
     stub = pb::Agent::NewStub(channel);
     // The generated stub would serialise a copy of a shared command for each connection.
-    control = grpc::TemplatedGenericStub<grpc::ByteBuffer, pb::Event>(channel).PrepareCall(
+    control = grpc::TemplatedGenericStub<grpc::ByteBuffer, pb::Events>(channel).PrepareCall(
         &control_context, control_method(), &queue);
     control->StartCall(while_open([this](bool ok) {
       if (!ok) return report_closed();
-      const auto write = [this](const grpc::ByteBuffer& command, Completion done) {
-        control->Write(command, while_open(std::move(done)));
+      const auto write = [this](std::span<SerialisedCommand> batch, Completion done) {
+        control->Write(serialise(batch), while_open(std::move(done)));
       };
       commands.open(write, handlers.on_sent);
       read_event();
     }));
-    outputs = stub->PrepareAsyncReadOutput(&output_context, pb::Empty(), &queue);
-    outputs->StartCall(while_open([this](bool ok) {
+    output = stub->PrepareAsyncReadOutput(&output_context, pb::Empty(), &queue);
+    output->StartCall(while_open([this](bool ok) {
       output_open = ok;
       if (output_wanted) read_output();
     }));
@@ -209,17 +231,17 @@ struct AgentConnection::State : ConnectionState {
   std::unique_ptr<pb::Agent::Stub> stub;
   grpc::ClientContext control_context;
   grpc::ClientContext output_context;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, pb::Event>> control;
-  std::unique_ptr<grpc::ClientAsyncReader<pb::Output>> outputs;
-  WriteQueue<grpc::ByteBuffer> commands;
-  pb::Event event;
-  pb::Output output;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, pb::Events>> control;
+  std::unique_ptr<grpc::ClientAsyncReader<pb::Outputs>> output;
+  WriteQueue<SerialisedCommand> commands;
+  Inbox<pb::Events> events;
+  Inbox<pb::Outputs> outputs;
   bool output_open = false;
   bool output_wanted = false;
 };
 
 AgentConnection::AgentConnection(EventLoop& loop, Fd socket, Handlers handlers)
-    : state_(std::make_shared<State>(std::move(handlers))) {
+    : state_(std::make_shared<State>(loop, std::move(handlers))) {
   State& state = *state_;
   state.socket.reset(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
   if (!state.socket) fail_errno("cannot keep a connection to an agent");
@@ -253,8 +275,13 @@ AgentConnection::~AgentConnection() {
   state_->close();
 }
 
-void AgentConnection::send(const pb::Command& command, const SharedCommand& shared) {
-  if (!state_->closed) state_->commands.push(serialise(command, shared));
+void AgentConnection::send(SerialisedCommand command) {
+  const size_t bytes = command.size();
+  if (!state_->closed) state_->commands.push(std::move(command), bytes);
+}
+
+void AgentConnection::flush() {
+  if (!state_->closed) state_->commands.flush();
 }
 
 size_t AgentConnection::queued_commands() const {
@@ -266,10 +293,13 @@ void AgentConnection::read_output() {
 }
 
 struct LauncherConnection::State : ConnectionState {
-  explicit State(Handlers given) : handlers(std::move(given)) {}
+  State(EventLoop& own_loop, Handlers given)
+      : ConnectionState(own_loop), handlers(std::move(given)), events(loop), outputs(loop) {}
 
   void close() {
     if (std::exchange(closed, true)) return;
+    events.close();
+    outputs.close();
     ::shutdown(hang_up_watch.get(), SHUT_RDWR);
     hang_up_watch.close();
   }
@@ -281,14 +311,14 @@ struct LauncherConnection::State : ConnectionState {
   }
 
   void read_command() {
-    control.Read(&command, while_open([this](bool ok) {
-      if (!ok) return report_closed();
-      handlers.on_command(command);
+    read(control, commands, [this](const pb::Command* command) {
+      if (command == nullptr) return report_closed();
+      handlers.on_command(*command);
       if (!closed) read_command();
-    }));
+    });
   }
 
-  void serve(EventLoop& loop, Fd socket) {
+  void serve(Fd socket) {
     // gRPC says nothing of a launcher that leaves before it has opened a stream.
     hang_up_watch = Watched(loop, Fd(::fcntl(socket.get(), F_DUPFD_CLOEXEC, 0)));
     hang_up_watch.when_hung_up([this] { report_closed(); });
@@ -296,16 +326,16 @@ struct LauncherConnection::State : ConnectionState {
     grpc::ServerCompletionQueue* const queue = server->queue.get();
     server->service.RequestControl(
         &control_context, &control, queue, queue, while_open([this](bool) {
-          const auto write = [this](const pb::Event& event, Completion done) {
-            control.Write(event, while_open(std::move(done)));
+          const auto write = [this](std::span<pb::Event> batch, Completion done) {
+            control.Write(batch_of<pb::Events>(batch), while_open(std::move(done)));
           };
           events.open(write, [] {});
           read_command();
         }));
     server->service.RequestReadOutput(
         &output_context, &output_request, &output, queue, queue, while_open([this](bool) {
-          const auto write = [this](const pb::Output& piece, Completion done) {
-            output.Write(piece, while_open(std::move(done)));
+          const auto write = [this](std::span<pb::Output> batch, Completion done) {
+            output.Write(batch_of<pb::Outputs>(batch), while_open(std::move(done)));
           };
           outputs.open(write, handlers.on_output_sent);
         }));
@@ -317,17 +347,17 @@ struct LauncherConnection::State : ConnectionState {
   Watched hang_up_watch;
   grpc::ServerContext control_context;
   grpc::ServerContext output_context;
-  grpc::ServerAsyncReaderWriter<pb::Event, pb::Command> control{&control_context};
-  grpc::ServerAsyncWriter<pb::Output> output{&output_context};
+  grpc::ServerAsyncReaderWriter<pb::Events, pb::Commands> control{&control_context};
+  grpc::ServerAsyncWriter<pb::Outputs> output{&output_context};
   pb::Empty output_request;
   WriteQueue<pb::Event> events;
   WriteQueue<pb::Output> outputs;
-  pb::Command command;
+  Inbox<pb::Commands> commands;
 };
 
 LauncherConnection::LauncherConnection(EventLoop& loop, Fd socket, Handlers handlers)
-    : state_(std::make_shared<State>(std::move(handlers))) {
-  const auto serve = [&] { state_->serve(loop, std::move(socket)); };
+    : state_(std::make_shared<State>(loop, std::move(handlers))) {
+  const auto serve = [&] { state_->serve(std::move(socket)); };
   // The first server starts the threads that gRPC cannot do without.
   static bool has_threads = false;
   try {
@@ -348,11 +378,13 @@ LauncherConnection::~LauncherConnection() {
 }
 
 void LauncherConnection::send(pb::Event event) {
-  if (!state_->closed) state_->events.push(std::move(event));
+  const size_t bytes = event.ByteSizeLong();
+  if (!state_->closed) state_->events.push(std::move(event), bytes);
 }
 
 void LauncherConnection::send(pb::Output output) {
-  if (!state_->closed) state_->outputs.push(std::move(output));
+  const size_t bytes = output.ByteSizeLong();
+  if (!state_->closed) state_->outputs.push(std::move(output), bytes);
 }
 
 size_t LauncherConnection::queued_events() const {

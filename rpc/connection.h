@@ -1,5 +1,6 @@
 // The two ends of the gRPC service, over one connected socket. Handlers run on the event loop, and
-// may destroy their connection. None runs after that, or after on_closed.
+// may destroy their connection. None runs after that, or after on_closed. A message leaves only
+// once the loop runs again.
 #pragma once
 
 #include <functional>
@@ -14,6 +15,14 @@ namespace hvd {
 
 // A serialised command, of which any number of connections send one and the same copy.
 using SharedCommand = std::shared_ptr<const std::string>;
+
+// The agent gets one command, with the fields of both parts.
+struct SerialisedCommand {
+  [[nodiscard]] size_t size() const { return own.size() + (shared ? shared->size() : 0); }
+
+  std::string own;
+  SharedCommand shared;
+};
 
 // The launcher's end.
 class AgentConnection {
@@ -30,8 +39,9 @@ class AgentConnection {
   AgentConnection(EventLoop& loop, Fd socket, Handlers handlers);
   ~AgentConnection();
 
-  // The agent gets one command, with the fields of both.
-  void send(const pb::Command& command, const SharedCommand& shared = nullptr);
+  void send(SerialisedCommand command);
+  // Begins to write without waiting for the loop, unless a write is under way.
+  void flush();
   [[nodiscard]] size_t queued_commands() const;
   void read_output();
 

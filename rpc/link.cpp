@@ -21,7 +21,7 @@ void AgentLink::connect(Fd socket) {
                                       if (!on_hung_up_) Callback(handlers_.on_sent)();
                                     },
                                 .on_closed = [this] { on_closed(); }});
-  for (const auto& [command, shared] : unacknowledged_) write(command, shared);
+  for (const auto& [number, command] : unacknowledged_) write(command, number);
   if (is_resumable_) write({});
   if (wants_output_) connection_->read_output();
 }
@@ -32,13 +32,16 @@ void AgentLink::hang_up(Callback done) {
   outputs_stored_ = outputs_received_;  // The launcher lives to write these.
   pb::Command command;
   command.mutable_hang_up();
-  write(std::move(command));
+  write({command.SerializeAsString()});
+  // The launcher may exit without waiting for a silent agent.
+  if (connection_) connection_->flush();
 }
 
-void AgentLink::send(pb::Command command, const SharedCommand& shared) {
-  command.set_number(++commands_sent_);
-  if (is_resumable_) unacknowledged_.emplace_back(command, shared);
-  write(std::move(command), shared);
+void AgentLink::send(const pb::Command& command, const SharedCommand& shared) {
+  SerialisedCommand serialised{command.SerializeAsString(), shared};
+  ++commands_sent_;
+  if (is_resumable_) unacknowledged_.emplace_back(commands_sent_, serialised);
+  write(std::move(serialised), commands_sent_);
 }
 
 void AgentLink::read_output() {
@@ -51,10 +54,14 @@ void AgentLink::confirm_output(uint64_t number) {
   if (is_resumable_) write({});
 }
 
-void AgentLink::write(pb::Command command, const SharedCommand& shared) {
-  command.set_events_received(events_received_);
-  command.set_outputs_stored(outputs_stored_);
-  if (connection_) connection_->send(command, shared);
+void AgentLink::write(SerialisedCommand command, uint64_t number) {
+  if (!connection_) return;
+  pb::Command numbers;
+  numbers.set_number(number);
+  numbers.set_events_received(events_received_);
+  numbers.set_outputs_stored(outputs_stored_);
+  command.own += numbers.SerializeAsString();
+  connection_->send(std::move(command));
 }
 
 void AgentLink::start_heartbeat() {
@@ -81,8 +88,7 @@ void AgentLink::on_tick() {
 void AgentLink::on_event(const pb::Event& event) {
   if (on_hung_up_) return;
   heartbeat_.on_message();
-  while (!unacknowledged_.empty() &&
-         unacknowledged_.front().first.number() <= event.commands_received()) {
+  while (!unacknowledged_.empty() && unacknowledged_.front().first <= event.commands_received()) {
     unacknowledged_.pop_front();
   }
   if (std::exchange(is_interrupted_, false)) handlers_.on_restored();

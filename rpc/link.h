@@ -55,14 +55,14 @@ class AgentLink {
   void hang_up(Callback done);
 
   // The agent gets one command, with the fields of both.
-  void send(pb::Command command, const SharedCommand& shared = nullptr);
+  void send(const pb::Command& command, const SharedCommand& shared = nullptr);
   [[nodiscard]] bool is_acknowledged() const { return unacknowledged_.empty(); }
   void read_output();
   // Lets the agent forget the output up to that number.
   void confirm_output(uint64_t number);
 
  private:
-  void write(pb::Command command, const SharedCommand& shared = nullptr);
+  void write(SerialisedCommand command, uint64_t number = 0);
   void start_heartbeat();
   void on_tick();
   void on_event(const pb::Event& event);
@@ -75,7 +75,7 @@ class AgentLink {
   Callback on_hung_up_;
   Heartbeat heartbeat_;
   std::optional<AgentConnection> connection_;
-  std::deque<std::pair<pb::Command, SharedCommand>> unacknowledged_;
+  std::deque<std::pair<uint64_t, SerialisedCommand>> unacknowledged_;  // With their numbers.
   uint64_t commands_sent_ = 0;
   uint64_t events_received_ = 0;
   uint64_t outputs_received_ = 0;

@@ -16,6 +16,7 @@
 #include "launcher/hosts/waiting.h"
 #include "launcher/job/launcher_state.h"
 #include "tests/unit/catch.h"
+#include "tests/unit/launcher/link_loop.h"
 
 namespace hvd {
 namespace {
@@ -24,16 +25,11 @@ using Kind = resume::Request::Kind;
 
 constexpr std::chrono::seconds kDeadline{60};
 
-EventLoop& loop() {
-  static auto* const made = new EventLoop;
-  return *made;
-}
-
 struct Launcher {
   Launcher(int number, Fd socket, std::vector<std::string>& lines)
       : epoch(number),
         wire(::dup(socket.get())),
-        link(loop(), std::move(socket), 600,
+        link(link_loop(), std::move(socket), 600,
              {.on_event = [this](const pb::Event& event) { events.push_back(event.input_taken()); },
               .on_output =
                   [this, &lines](const pb::Output& output) {
@@ -72,7 +68,7 @@ class History {
       agent_state.set_input_taken(events_sent);
       return agent_state;
     };
-    channel.emplace(loop(), std::move(theirs),
+    channel.emplace(link_loop(), std::move(theirs),
                     LauncherChannel::Handlers{on_command, [] {}, [] {}, on_taken_over,
                                               [this] { is_lost = true; }});
     AgentLink& link = launchers.emplace_back(1, std::move(ours), lines).link;
@@ -87,7 +83,7 @@ class History {
     link.make_resumable();
     command.mutable_start();
     link.send(command);
-    REQUIRE(run_at_most(loop(), kDeadline, [this] { return has_started_; }));
+    REQUIRE(run_at_most(link_loop(), kDeadline, [this] { return has_started_; }));
   }
 
   // Returns the agent's answer, or "" if it hangs up instead.
@@ -96,9 +92,9 @@ class History {
     write_all(socket.get(), resume::format_request(request));
     std::optional<Greeting> answer;
     const GreetingReader reader(
-        loop(), std::move(socket), [&](Greeting greeting) { answer = std::move(greeting); },
+        link_loop(), std::move(socket), [&](Greeting greeting) { answer = std::move(greeting); },
         [&] { answer.emplace(); });
-    REQUIRE(run_at_most(loop(), kDeadline, [&] { return answer.has_value(); }));
+    REQUIRE(run_at_most(link_loop(), kDeadline, [&] { return answer.has_value(); }));
     if (answer.value().host == resume::kResumed) {
       launcher.wire.reset(::dup(answer.value().socket.get()));
       launcher.link.connect(std::move(answer.value().socket));
@@ -160,7 +156,7 @@ void play(History& history, std::mt19937_64& random, bool with_takeovers) {
     } else if (kind < 28) {
       history.print();
     } else if (kind < 34) {
-      run_at_most(loop(), std::chrono::microseconds(random() % 300), [] { return false; });
+      run_at_most(link_loop(), std::chrono::microseconds(random() % 300), [] { return false; });
     } else if (kind < 36) {
       ::shutdown(any.wire.get(), SHUT_RDWR);
     } else if (kind < 39) {
@@ -183,7 +179,7 @@ TEST_CASE("nothing is lost, repeated or reordered, and one launcher at most is o
     history.report();
     history.print();
     history.print();
-    REQUIRE(run_at_most(loop(), kDeadline, [&] {
+    REQUIRE(run_at_most(link_loop(), kDeadline, [&] {
       return std::ranges::count(history.obeyed, cat(last.epoch, ':', last.commands)) > 0 &&
              std::ranges::count(last.events, history.events_sent) > 0 &&
              std::ranges::count(history.lines, cat("line ", history.pieces_sent - 1)) > 0;
