@@ -3,8 +3,10 @@
 import argparse
 import os
 import resource
+import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import real_jobs
@@ -14,6 +16,7 @@ from support import Hosts, why_no_hosts
 from tables import print_table
 
 IDLE_SECONDS = 20
+GROWTH_ROUNDS = 3
 COSTS = ["CPU, s", "Peak, MiB", "Threads", "Descriptors"]
 
 
@@ -29,6 +32,30 @@ def simulated(options):
             sent = f"{costs.bytes_sent / 1e6:.1f}"
             rows.append([scenario.__name__, hosts, *cells_of(costs), costs.commands, sent])
     print_table(["Job", "Hosts", *COSTS, "Commands", "Sent, MB"], rows)
+
+
+def growth(options):
+    """The same number of hosts in jobs of each size, one job after another and all at once.
+
+    Jobs that run at once share the processor's caches, as the hosts of one large job do.
+    """
+    hosts = max(options.agents)
+    seconds = {(size, at_once): [] for size in options.agents for at_once in (False, True)}
+    for _ in range(GROWTH_ROUNDS):
+        for (size, at_once), totals in seconds.items():
+            jobs = hosts // size
+            with ProcessPoolExecutor(jobs if at_once else 1) as pool:
+                costs = pool.map(scenarios.success, [size] * jobs)
+                totals.append(sum(each.cpu_seconds for each in costs))
+
+    def cell(totals):
+        return f"{statistics.median(totals):.1f} ({min(totals):.1f} to {max(totals):.1f})"
+
+    rows = [
+        [hosts // size, size, cell(seconds[size, False]), cell(seconds[size, True])]
+        for size in options.agents
+    ]
+    print_table(["Jobs", "Hosts in each", "One after another, CPU s", "All at once, CPU s"], rows)
 
 
 def instructions(options):
@@ -75,7 +102,7 @@ def ssh(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (simulated, instructions, idle, local, ssh)}
+    parts = {part.__name__: part for part in (simulated, growth, instructions, idle, local, ssh)}
     names = [scenario.__name__ for scenario in scenarios.SCENARIOS]
     parser = argparse.ArgumentParser("scripts/scale")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
