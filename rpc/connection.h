@@ -1,6 +1,6 @@
 // The two ends of the gRPC service, over one connected socket. Handlers run on the event loop, and
-// may destroy their connection. None runs after that, or after on_closed. A message leaves only
-// once the loop runs again.
+// may destroy their connection. None runs after that, or after on_closed. A message waits for
+// the loop to run again, unless it is flushed.
 #pragma once
 
 #include <functional>

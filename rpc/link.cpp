@@ -34,7 +34,7 @@ void AgentLink::hang_up(Callback done) {
   command.mutable_hang_up();
   write({command.SerializeAsString()});
   // The launcher may exit without waiting for a silent agent.
-  if (connection_) connection_->flush();
+  flush();
 }
 
 void AgentLink::send(const pb::Command& command, const SharedCommand& shared) {
@@ -44,9 +44,12 @@ void AgentLink::send(const pb::Command& command, const SharedCommand& shared) {
   write(std::move(serialised), commands_sent_);
 }
 
+void AgentLink::flush() {
+  if (connection_) connection_->flush();
+}
+
 void AgentLink::read_output() {
-  wants_output_ = true;
-  if (connection_) connection_->read_output();
+  if (!std::exchange(wants_output_, true) && connection_) connection_->read_output();
 }
 
 void AgentLink::confirm_output(uint64_t number) {
@@ -99,9 +102,9 @@ void AgentLink::on_event(const pb::Event& event) {
 
 void AgentLink::on_output(const pb::Output& output) {
   if (on_hung_up_) return;
+  wants_output_ = false;
   if (output.number() <= outputs_received_) return read_output();
   outputs_received_ = output.number();
-  wants_output_ = false;
   std::function(handlers_.on_output)(output);
 }
 

@@ -56,7 +56,10 @@ class AgentLink {
 
   // The agent gets one command, with the fields of both.
   void send(const pb::Command& command, const SharedCommand& shared = nullptr);
+  // As in AgentConnection.
+  void flush();
   [[nodiscard]] bool is_acknowledged() const { return unacknowledged_.empty(); }
+  // A call while another is still unanswered does nothing.
   void read_output();
   // Lets the agent forget the output up to that number.
   void confirm_output(uint64_t number);

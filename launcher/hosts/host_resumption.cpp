@@ -168,6 +168,8 @@ void HostPool::send_terms() {
     pb::Command command;
     *command.mutable_terms() = terms(host);
     send(host, command);
+    // The launcher may stop or exit without waiting for a silent agent.
+    hosts_[host].link->flush();
   }
 }
 

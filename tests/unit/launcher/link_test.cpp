@@ -118,5 +118,27 @@ TEST_CASE("the commands of a batch keep their shared parts, and get their own li
   }
 }
 
+TEST_CASE("output comes one piece at a time, however often it was asked for") {
+  auto [ours, theirs] = make_socket_pair();
+  LauncherLink agent(link_loop(), std::move(theirs), {.on_output_sent = [] {}});
+  std::vector<int> workers;
+  AgentLink launcher(
+      link_loop(), std::move(ours), 600,
+      {.on_output = [&](const pb::Output& output) { workers.push_back(output.worker()); },
+       .on_sent = [] {}});
+  for (const int worker : {1, 2, 3, 4}) {
+    pb::Output output;
+    output.set_worker(worker);
+    agent.send(output);
+  }
+  for (const std::vector<int>& expected : {std::vector{1}, {1, 2}, {1, 2, 3}}) {
+    launcher.read_output();
+    launcher.read_output();
+    REQUIRE(run_at_most(link_loop(), kDeadline, [&] { return workers.size() >= expected.size(); }));
+    run_posted_callbacks();
+    CHECK(workers == expected);
+  }
+}
+
 }  // namespace
 }  // namespace hvd
