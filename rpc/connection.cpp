@@ -83,10 +83,7 @@ grpc::ByteBuffer serialise(std::span<SerialisedCommand> commands) {
     bytes += command.own;
     if (!command.shared) continue;
     slices.emplace_back(std::exchange(bytes, {}));
-    slices.emplace_back(
-        const_cast<char*>(command.shared->data()), command.shared->size(),
-        [](void* owner) { delete static_cast<SharedCommand*>(owner); },
-        new SharedCommand(command.shared));
+    slices.push_back(*command.shared);
   }
   if (!bytes.empty()) slices.emplace_back(bytes);
   return {slices.data(), slices.size()};
@@ -172,6 +169,14 @@ void shut_down_in_background(const std::shared_ptr<Server>& server) {
 }
 
 }  // namespace
+
+SharedCommand share_command(const pb::Command& command) {
+  return std::make_shared<const grpc::Slice>(command.SerializeAsString());
+}
+
+size_t SerialisedCommand::size() const {
+  return own.size() + (shared ? shared->size() : 0);
+}
 
 struct AgentConnection::State : ConnectionState {
   State(EventLoop& own_loop, Handlers given)

@@ -11,14 +11,21 @@
 #include "common/fd.h"
 #include "proto/control.pb.h"
 
+namespace grpc {
+class Slice;
+}  // namespace grpc
+
 namespace hvd {
 
-// A serialised command, of which any number of connections send one and the same copy.
-using SharedCommand = std::shared_ptr<const std::string>;
+// A serialised command, of which any number of connections send one and the same copy. The bytes
+// are gRPC's, because any of its threads may be the last to use them.
+using SharedCommand = std::shared_ptr<const grpc::Slice>;
+
+SharedCommand share_command(const pb::Command& command);
 
 // The agent gets one command, with the fields of both parts.
 struct SerialisedCommand {
-  [[nodiscard]] size_t size() const { return own.size() + (shared ? shared->size() : 0); }
+  [[nodiscard]] size_t size() const;
 
   std::string own;
   SharedCommand shared;

@@ -13,7 +13,7 @@ constexpr std::chrono::seconds kTakeoverPause{5};
 SharedCommand shared(pb::SnapshotCommand snapshots) {
   pb::Command command;
   *command.mutable_snapshots() = std::move(snapshots);
-  return std::make_shared<const std::string>(command.SerializeAsString());
+  return share_command(command);
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ void FrameSender::to_all(const Placement& placement, const std::vector<uint64_t>
   pb::Command common;
   common.mutable_deliver()->set_table(table);
   common.mutable_deliver()->set_frame(pack_frame(frames::encode(frame)));
-  const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
+  const auto shared = share_command(common);
 
   // `hosts` lists the tree level by level, with the hosts that relay nearest to its roots.
   std::vector<int> hosts;

@@ -102,7 +102,7 @@ void SyncSender::send_manifests() {
           pb::Command command;
           *command.mutable_sync()->mutable_manifest() = made->manifest =
               make_manifest(directory, environment, made->credentials);
-          made->command = std::make_shared<const std::string>(command.SerializeAsString());
+          made->command = share_command(command);
         } catch (const std::exception& error) {
           made->error = error.what();
         }

@@ -105,7 +105,7 @@ TEST_CASE("the commands of a batch keep their shared parts, and get their own li
     forwarded.mutable_deliver()->set_table(at);
     pb::Command common;
     common.mutable_deliver()->set_frame(std::string(sizes[at], 'x'));
-    const auto shared = std::make_shared<const std::string>(common.SerializeAsString());
+    const auto shared = share_command(common);
     launcher.send(forwarded, sizes[at] > 0 ? shared : nullptr);
   }
   REQUIRE(run_at_most(link_loop(), kDeadline, [&] { return obeyed.size() == sizes.size(); }));
