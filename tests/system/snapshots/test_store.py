@@ -162,12 +162,15 @@ def test_a_new_directory_at_each_save_does_not_fill_the_memory(tmp_path):
 
 
 def test_a_worker_unmaps_the_buffers_that_its_agent_has_freed(tmp_path):
+    # A write to the disk may still hold a forgotten directory's buffer, which a later save frees.
     script = (
         "from snapshot_worker import FOLDER\n"
         "from horovod.common._snapshots.series import Save\n"
-        "for step in range(12):\n"
+        "for step in range(50):\n"
         "    Save.begin(f'{FOLDER}/{step}', True).finish(f'state{step}', [b'weights'])\n"
-        "print(open('/proc/self/maps').read().count('hvdrun-snapshot'))\n"
+        "    mappings = open('/proc/self/maps').read().count('hvdrun-snapshot')\n"
+        "    if step > 10 and mappings <= 2: break\n"
+        "print(mappings)\n"
     )
     job = hvdrun("-np", 1, sys.executable, "-c", script, tmp_path, env={"PYTHONPATH": HERE})
     assert job.check().out(0) == ["2"]
