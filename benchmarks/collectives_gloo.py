@@ -1,4 +1,4 @@
-"""The allreduce cases of collectives.c, on PyTorch's Gloo.
+"""The allreduce cases of collectives.c, on PyTorch's Gloo. PyTorch adds microseconds to a call.
 
 Usage: collectives_gloo.py STORE_FILE RANKS allreduce:BYTES...
 

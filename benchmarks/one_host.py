@@ -1,4 +1,10 @@
-"""Times collectives on one host, from C, beside Open MPI, MPICH, Intel MPI and Gloo."""
+"""Times collectives on one host, from C, beside Open MPI, MPICH, Intel MPI and Gloo.
+
+Collectives that make two copies are bound by the rate at which one core reads another's cache. A
+large allreduce passes half of its tensor each way, unless that is in shared memory. A small send
+and its receive take about 2,300 instructions, and their bytes and their count cross between the
+cores in separate cache lines.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Kills workers under hvdrun, torchrun, ft_launcher and torchft, and prints what that costs."""
+"""Kills workers under hvdrun, torchrun, ft_launcher and torchft, and prints what that costs.
+
+A recovery lasts from SIGKILL until every rank has finished a step. Where the survivors go on first,
+the new worker has a row of its own, and the rest of the survivors' sleep counts toward their time.
+"""
 
 from __future__ import annotations
 

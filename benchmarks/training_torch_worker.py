@@ -1,7 +1,8 @@
 """One rank of training_torch.py. Arguments: the contender, and the job's path.
 
 A contender is alone, ideal or hvdrun, or ddp, fsdp or pipeline with a back end, as in ddp-gloo.
-Under ddp-none, each rank runs DDP in a world of its own.
+Under ddp-none, each rank runs DDP in a world of its own, which shows DDP's own work for each
+gradient.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 """A job that is often slow on all ranks, and never stalled. Its argument is the seconds to run.
 
+    hvdrun -np 3 --stall-check-warning-time-seconds 5 healthy.py 3600
+
 Each phase lasts twice the stall warning time.
 """
 

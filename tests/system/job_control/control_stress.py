@@ -1,7 +1,9 @@
 """Mixes faults of the launcher, of its links and of the ranks' links with kills, job after job.
 
-Each job must succeed with the right weights at every step, lose no line and leave no process. The
-seed and a job's number fix its route, kind and faults, but not their timing.
+Jobs are static or elastic, attached or detached, and take each route in turn: ssh, a substitute,
+standing agents and srun. Each must succeed with the right weights at every step, lose no line and
+leave no process. A line may repeat only after a takeover. The seed and a job's number fix its
+route, kind and faults, but not their timing.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Kills a random rank inside a random collective, job after job, and checks what follows.
 
-In half of the jobs on several hosts, a firewall drops, resets or corrupts connections meanwhile.
+A job has 2 to 19 C workers on 1 to 5 test hosts, which check every element. In half of the jobs on
+several hosts, a firewall drops, resets or corrupts connections meanwhile. A round fails if a rank
+hangs for 60 s, a wrong result passes as a success, the death is misreported, or a process, socket
+or file is left.
+
 The seed and a round's number fix its placement, collectives, faults, victim and delay, but not how
 far the ranks get in that time.
 """
