@@ -4,7 +4,6 @@ The head is on host1, and so is a driver that runs the functions that the tests 
 program, this file is that driver or a node.
 """
 
-import contextlib
 import multiprocessing
 import os
 import secrets
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
+from support.processes import signal_processes
 
 _CLUSTER_MODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
@@ -64,9 +64,7 @@ class RayCluster:
         self._start_node("host2", f"--address={self.address}")
 
     def kill_second_node(self):
-        for pid in self.hosts.processes("host2"):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_processes(self.hosts.processes("host2"), signal.SIGKILL)
 
     def processes(self):
         return self.hosts.processes("host1") + self.hosts.processes("host2")

@@ -11,7 +11,6 @@ directory that ssh reads, /run and the network are their own: nothing outside ch
 outside can be reached.
 """
 
-import contextlib
 import os
 import shlex
 import shutil
@@ -21,7 +20,7 @@ import tempfile
 from pathlib import Path
 
 from .launch import Launch, wait_until
-from .processes import find_processes
+from .processes import find_processes, signal_processes
 
 HEAD = "head"
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
@@ -146,10 +145,12 @@ class Hosts:
             with open(self.directory / f"hosts.{host}", "a") as file:
                 file.write(f"{address} {name}\n")
 
-    def processes(self, name):
-        """The ids of all the processes on a host, its sshd included."""
+    def processes(self, name, where=lambda process: True):
+        """The ids of a host's processes, its sshd included. `where` gets their folders in /proc."""
         network = os.readlink(f"/proc/{self._holders[name].pid}/ns/net")
-        found = find_processes(lambda process: os.readlink(process / "ns/net") == network)
+        found = find_processes(
+            lambda process: os.readlink(process / "ns/net") == network and where(process)
+        )
         return [pid for pid in found if pid != self._holders[name].pid]
 
     def start_daemon(self, words, on, **options):
@@ -205,9 +206,7 @@ class Hosts:
 
     def _kill_processes(self, name):
         pids = self.processes(name)
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_processes(pids, signal.SIGKILL)
         return pids
 
     def _write_configuration(self):

@@ -1,6 +1,7 @@
 """The machine's processes, as /proc shows them."""
 
 import contextlib
+import os
 from pathlib import Path
 
 
@@ -13,6 +14,20 @@ def find_processes(look):
             if answer := look(folder):
                 found[int(folder.name)] = answer
     return found
+
+
+def signal_processes(pids, number):
+    """Skips those that have ended since they were listed.
+
+    One process's death ends others, and some are short-lived, as when a fork server tries imports.
+    """
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def is_sshd(process):
+    return (process / "comm").read_text().startswith("sshd")
 
 
 def parent_of(pid):

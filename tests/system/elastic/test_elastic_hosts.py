@@ -10,6 +10,7 @@ from elastic_jobs import Training, kill, pids
 from elastic_soak import soak
 from support import is_running, wait_until
 from support.agents import Agent, Authority
+from support.processes import signal_processes
 
 SIZES = ("--min-np", 1, "--slots-per-host", 2)
 
@@ -67,9 +68,7 @@ def test_the_host_of_rank_0_is_lost(cluster, tmp_path):
     hosts, options, _ = cluster
     with Training(tmp_path, *SIZES, *options, "-np", 6, hosts=hosts, discover=hosts.names) as job:
         workers = job.settle(6)
-        for pid in hosts.processes(workers[0].host):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_processes(hosts.processes(workers[0].host), signal.SIGKILL)
         assert pids(job.settle(4)) == pids(job.ranked(workers[2:]))
         assert "lost the host" in job.finish().stderr
 
@@ -88,13 +87,6 @@ def test_a_host_whose_agent_gets_sigterm_leaves_at_the_next_commit(cluster, tmp_
         assert not job.events("rollback")
 
 
-def signal_survivors(processes, number):
-    """A host also has short-lived processes, such as those in which a fork server tries imports."""
-    for pid in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-
-
 @pytest.mark.parametrize(
     "cluster", ["ssh", pytest.param("agents", marks=pytest.mark.slow)], indirect=True
 )
@@ -106,12 +98,12 @@ def test_a_partitioned_host_is_dropped_and_returns_with_new_workers(cluster, tmp
         # Frozen as well, so that they are still there to send old traffic when the network is back.
         stale = hosts.processes(workers[0].host)
         hosts.cut(workers[0].host)
-        signal_survivors(stale, signal.SIGSTOP)
+        signal_processes(stale, signal.SIGSTOP)
         survivors = job.settle(2)
         assert pids(survivors) == pids(job.ranked(workers[2:]))
         rollbacks = len(job.events("rollback"))
         hosts.restore(workers[0].host)
-        signal_survivors(stale, signal.SIGCONT)
+        signal_processes(stale, signal.SIGCONT)
         assert pids(job.settle(4, without=workers[:2])[:2]) == pids(survivors)
         wait_for_the_end_of(workers[:2])
         job.finish()

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import os
 import signal
 import sys
 from pathlib import Path
 
 from support import Hosts, is_running, wait_until
 from support.agents import Agent, Authority
+from support.processes import signal_processes
 from support.slurm import start_slurm
 
 ROUTES = ["ssh", "command", "agent", "srun"]
@@ -118,9 +118,7 @@ class Training:
 
 def shut_down(hosts, name):
     """As init does: every process gets SIGTERM, sshd included."""
-    for pid in sorted(hosts.processes(name)):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
+    signal_processes(sorted(hosts.processes(name)), signal.SIGTERM)
     wait_until(lambda: not hosts.processes(name), f"{name} to be empty")
 
 

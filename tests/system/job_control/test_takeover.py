@@ -13,6 +13,7 @@ import pytest
 from control_faults import ROUTES, Training, await_end
 from job_commands import SLEEPER, kinds_of_events, pids_by_rank, status
 from support import hvdrun, is_running, start_hvdrun, wait_until
+from support.processes import signal_processes
 
 
 def detach(*arguments, **options):
@@ -226,7 +227,7 @@ def test_a_host_whose_ranks_had_succeeded_is_not_missed(cluster, tmp_path):
     wait_until(lambda: status(job)["ranks"][0]["state"] == "exited", "rank 0 to exit")
     for line in cluster.leftovers():
         if line.startswith("host1") and "--internal-agent" in line:
-            os.kill(int(line.split()[1]), signal.SIGKILL)
+            signal_processes([int(line.split()[1])], signal.SIGKILL)
     # The record is written after the state.
     wait_until(lambda: "warning" in kinds_of_events(status(job)), "the loss to be recorded")
     kill_launcher(cluster.record(job))

@@ -1,6 +1,5 @@
 """Jobs under stand-ins for PBS and LSF, with host1 as the first host and host2 as the other."""
 
-import contextlib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, hvdrun
 from support.batch_scripts import assert_trained, prepare_example
+from support.processes import signal_processes
 
 BOTH = pytest.mark.parametrize("program", ["pbsdsh", "blaunch"])
 SHOW = ["sh", "-c", "echo $(uname -n) $CUDA_VISIBLE_DEVICES ${SSH_CONNECTION:+ssh}"]
@@ -144,7 +144,6 @@ def test_every_rank_saves_when_pbs_signals_all_of_the_jobs_processes(hosts, tmp_
     with hosts.start_hvdrun(sys.executable, "-c", source, **options) as job:
         job.wait_for("ready", count=4)
         sessions = f"{job.process.pid},{(tmp_path / 'sessions').read_text().strip()}"
-        for pid in hosts.shell(f"ps -o pid= --sid {sessions}").split():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGTERM)
+        pids = hosts.shell(f"ps -o pid= --sid {sessions}").split()
+        signal_processes(map(int, pids), signal.SIGTERM)
         assert job.finish().check(143).stdout.count("saved") == 4

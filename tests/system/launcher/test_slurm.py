@@ -126,8 +126,11 @@ def test_the_secret_is_no_argument_and_no_worker_outlives_the_launcher(slurm):
         output = job.wait_for("pid", count=2).stdout
         workers = [int(pid) for pid in re.findall(r"pid (\d+) \n", output)]
         assert len(workers) == 2
-        for pid in slurm[0].processes("head") + slurm[0].processes("host1"):
-            assert not re.search(rb"[0-9a-f]{64}", Path(f"/proc/{pid}/cmdline").read_bytes())
+        for host in ("head", "host1"):
+            assert not slurm[0].processes(
+                host,
+                lambda process: re.search(rb"[0-9a-f]{64}", (process / "cmdline").read_bytes()),
+            )
         os.kill(int(output.split()[1]), signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, workers)), "the workers to end")
 

@@ -1,6 +1,5 @@
 """Jump hosts, and servers that drop logins."""
 
-import contextlib
 import fcntl
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import require
+from support.processes import signal_processes
 
 LONG_TIMEOUTS = ["--start-timeout=240", "--failure-timeout=240"]
 
@@ -104,9 +104,8 @@ def test_all_hosts_reconnect_through_a_jump_host(make_hosts, tmp_path, version):
             "-H", "node[1-80]:1", *LONG_TIMEOUTS, *command, env=jump.env
         ) as job:
             job.wait_for("up\n", count=80, timeout=400)
-            for pid in set(hosts.processes("host1")) - servers - {jump.server.process.pid}:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            logins = set(hosts.processes("host1")) - servers - {jump.server.process.pid}
+            signal_processes(logins, signal.SIGKILL)
             fcntl.flock(gate, fcntl.LOCK_UN)
             result = job.finish(400).check()
     assert result.stdout.count("done") == 80 and " again" in result.stderr

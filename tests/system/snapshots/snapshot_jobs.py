@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from support import start_hvdrun, wait_until
+from support.processes import is_sshd, signal_processes
 
 HERE = Path(__file__).parent
 # After the first snapshot, only the job's end writes another. What is recovered is from memory.
@@ -84,15 +85,10 @@ class Job:
 
     def lose(self, host):
         """Kills the host's agent and workers at once, as a power failure would."""
-        doomed = [
-            pid
-            for pid in self._hosts.processes(host)
-            if not Path(f"/proc/{pid}/comm").read_text().startswith("sshd")
-        ]
+        doomed = self._hosts.processes(host, lambda process: not is_sshd(process))
         self._hosts.shell("mount -n --bind /dev/null /etc/passwd", on=host)  # Nobody can log in.
         for how in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in doomed:
-                os.kill(pid, how)
+            signal_processes(doomed, how)
 
     def finish(self, status=0):
         return self.launch.finish(240).check(status)

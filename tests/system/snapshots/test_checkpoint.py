@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from fsdp_task import assert_trained, make_model
 from snapshot_jobs import HERE, REPLICATED, Job, damage, on_disk, reports, run, starts, weights
 from support import Launch, wait_until
+from support.processes import signal_processes
 from torch.distributed.checkpoint.api import CheckpointException
 
 from horovod.torch.checkpoint import SnapshotReader, SnapshotWriter
@@ -150,8 +151,7 @@ def test_a_killed_worker_goes_on_from_memory_and_the_end_is_on_disk(tmp_path):
 @pytest.mark.slow
 def test_a_job_that_lost_all_workers_goes_on_at_another_size(tmp_path):
     with Job(tmp_path, WORKER, "-np", 3, holds=[4]) as job:
-        for worker in job.held(4, 3):
-            os.kill(worker["pid"], signal.SIGKILL)
+        signal_processes([worker["pid"] for worker in job.held(4, 3)], signal.SIGKILL)
         job.finish(137)
     result = run(tmp_path, WORKER, "-np", 2)
     assert starts(result) == [4]

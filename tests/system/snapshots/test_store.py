@@ -24,6 +24,7 @@ from snapshot_jobs import (
 )
 from support import Hosts, hvdrun, is_running, require, wait_until, why_no_hosts
 from support.agents import Agent, Authority
+from support.processes import signal_processes
 from support.slurm import child_cgroup, start_slurm
 
 from horovod.common._snapshots import agent
@@ -67,9 +68,7 @@ def assert_resumes(tmp_path, step, size=1):
 
 def test_a_job_that_loses_all_workers_goes_on_from_memory(start, directory):
     with start(2, "--restarts", 1, holds=[5]) as job:
-        for worker in job.held(5, 2):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(worker["pid"], signal.SIGKILL)
+        signal_processes([worker["pid"] for worker in job.held(5, 2)], signal.SIGKILL)
         result = job.finish()
     assert starts(result) == [0, 5] and "Resuming from snapshot 5 in memory" in result.stderr
     assert weights(result) == undisturbed() and not reports(result, "callback")
@@ -105,8 +104,7 @@ def test_it_is_written_while_the_workers_use_up_their_grace_period(start, direct
         job.launch.process.terminate()
         await_disk(directory, 5)
         assert is_running(workers[0]["pid"])
-        for worker in workers:
-            os.kill(worker["pid"], signal.SIGKILL)
+        signal_processes([worker["pid"] for worker in workers], signal.SIGKILL)
         job.launch.finish()
 
 
