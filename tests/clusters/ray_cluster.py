@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
-from support.processes import signal_processes
 
 _CLUSTER_MODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
@@ -29,6 +28,9 @@ class RayCluster:
         # Even with usage statistics off, a head without this file asks clouds' metadata services.
         Path(self._folder.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         self.env = {
+            # Ray Client's proxy forks while it serves, and gRPC's fork handlers then sometimes end
+            # the child before its exec: https://github.com/ray-project/ray/issues/63202.
+            "GRPC_ENABLE_FORK_SUPPORT": "0",
             "HOME": self._folder.name,
             "PYTHONPATH": os.pathsep.join(
                 map(str, [Path(__file__).parent, Path(__file__).parents[1]])
@@ -64,7 +66,7 @@ class RayCluster:
         self._start_node("host2", f"--address={self.address}")
 
     def kill_second_node(self):
-        signal_processes(self.hosts.processes("host2"), signal.SIGKILL)
+        self.hosts.kill("host2")
 
     def processes(self):
         return self.hosts.processes("host1") + self.hosts.processes("host2")

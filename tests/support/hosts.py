@@ -153,6 +153,12 @@ class Hosts:
         )
         return [pid for pid in found if pid != self._holders[name].pid]
 
+    def kill(self, name, where=lambda process: True):
+        """Kills those of `processes`, and returns their ids."""
+        pids = self.processes(name, where)
+        signal_processes(pids, signal.SIGKILL)
+        return pids
+
     def start_daemon(self, words, on, **options):
         """Starts a process that lives until the hosts close, and returns its Launch."""
         self._daemons.append(
@@ -168,7 +174,7 @@ class Hosts:
     def close(self):
         for name, holder in self._holders.items():
             if holder.poll() is None:
-                wait_until(lambda name=name: not self._kill_processes(name), f"{name} to empty")
+                wait_until(lambda name=name: not self.kill(name), f"{name} to empty")
             holder.communicate(timeout=60)
         for daemon in self._daemons:
             daemon.__exit__()
@@ -203,11 +209,6 @@ class Hosts:
             if interface.strip() == self.interface(name):
                 return [int(number) for number in numbers.split()]
         raise LookupError(f"{name} has lost its interface")
-
-    def _kill_processes(self, name):
-        pids = self.processes(name)
-        signal_processes(pids, signal.SIGKILL)
-        return pids
 
     def _write_configuration(self):
         ssh = self.home / ".ssh"
