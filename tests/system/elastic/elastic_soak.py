@@ -4,7 +4,6 @@ The seed fixes the faults and the pauses between them, but not where in a step e
 """
 
 import argparse
-import contextlib
 import os
 import random
 import signal
@@ -15,18 +14,13 @@ from pathlib import Path
 
 from elastic_jobs import Training
 from support import Hosts, why_no_hosts
+from support.processes import signal_processes
 
 SMALLEST = 3
 OPTIONS = (
     *("-np", 4, "--min-np", SMALLEST, "--failure-timeout=3", "--blacklist-cooldown-range", 1, 1),
     *("--stall-check-warning-time-seconds=2", "--stall-check-shutdown-time-seconds=4"),
 )
-
-
-def send(number, *pids):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
 
 
 class Saboteur:
@@ -72,12 +66,12 @@ class Saboteur:
 
     def kill_one(self):
         victim = self.chance.choice(self.targets)
-        send(signal.SIGKILL, victim.pid)
+        signal_processes([victim.pid], signal.SIGKILL)
         return [victim]
 
     def kill_several(self):
         victims = self.chance.sample(self.targets, self.chance.randint(1, len(self.targets)))
-        send(signal.SIGKILL, *(victim.pid for victim in victims))
+        signal_processes([victim.pid for victim in victims], signal.SIGKILL)
         return victims
 
     def kill_in_commit(self):
@@ -88,17 +82,17 @@ class Saboteur:
 
     def freeze(self):
         victim = self.chance.choice(self.targets)
-        send(signal.SIGSTOP, victim.pid)
+        signal_processes([victim.pid], signal.SIGSTOP)
         return [victim]
 
     def lose_host(self):
         victims = self._neighbours()
-        send(signal.SIGKILL, victims[0].agent, *(victim.pid for victim in victims))
+        signal_processes([victims[0].agent, *(victim.pid for victim in victims)], signal.SIGKILL)
         return victims
 
     def stop_agent(self):
         victims = self._neighbours()
-        send(signal.SIGTERM, victims[0].agent)
+        signal_processes([victims[0].agent], signal.SIGTERM)
         return victims
 
     def partition(self):

@@ -68,7 +68,7 @@ def test_the_host_of_rank_0_is_lost(cluster, tmp_path):
     hosts, options, _ = cluster
     with Training(tmp_path, *SIZES, *options, "-np", 6, hosts=hosts, discover=hosts.names) as job:
         workers = job.settle(6)
-        signal_processes(hosts.processes(workers[0].host), signal.SIGKILL)
+        hosts.kill(workers[0].host)
         assert pids(job.settle(4)) == pids(job.ranked(workers[2:]))
         assert "lost the host" in job.finish().stderr
 

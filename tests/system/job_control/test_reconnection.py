@@ -10,7 +10,7 @@ import pytest
 from control_faults import FAILURE_TIMEOUT, RESET, ROUTES, Training, await_end
 from job_commands import SLEEPER, pids_by_rank
 from support import is_running, start_hvdrun, wait_until
-from support.processes import is_sshd, signal_processes
+from support.processes import is_sshd
 
 SAVER = [
     "sh",
@@ -147,7 +147,7 @@ def test_a_restarted_sshd_costs_no_job(make_hosts):
     hosts = make_hosts(2)
     with hosts.start_hvdrun("-H", "host1,host2", *SLEEPER) as job:
         pids = pids_by_rank(job.wait_for("pid", count=2))
-        signal_processes(hosts.processes("host2", is_sshd), signal.SIGKILL)
+        hosts.kill("host2", is_sshd)
         job.wait_for("Connection refused")
         job.process.send_signal(signal.SIGTERM)  # The signal has to wait for the link.
         await_end(pids[0])

@@ -13,7 +13,6 @@ import pytest
 from control_faults import ROUTES, Training, await_end
 from job_commands import SLEEPER, kinds_of_events, pids_by_rank, status
 from support import hvdrun, is_running, start_hvdrun, wait_until
-from support.processes import signal_processes
 
 
 def detach(*arguments, **options):
@@ -225,9 +224,7 @@ def test_a_host_whose_ranks_had_succeeded_is_not_missed(cluster, tmp_path):
     job = cluster.detach("--restarts=1", "sh", "-c", script, cwd=tmp_path)
     await_output(job, "pid", count=3)
     wait_until(lambda: status(job)["ranks"][0]["state"] == "exited", "rank 0 to exit")
-    for line in cluster.leftovers():
-        if line.startswith("host1") and "--internal-agent" in line:
-            signal_processes([int(line.split()[1])], signal.SIGKILL)
+    cluster.hosts.kill("host1", lambda each: "--internal-agent" in (each / "cmdline").read_text())
     # The record is written after the state.
     wait_until(lambda: "warning" in kinds_of_events(status(job)), "the loss to be recorded")
     kill_launcher(cluster.record(job))

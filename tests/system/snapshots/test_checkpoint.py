@@ -1,6 +1,5 @@
 """SnapshotWriter and SnapshotReader, under torch.distributed.checkpoint."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -208,8 +207,7 @@ def test_a_job_grows_and_then_moves_to_other_hosts_without_losing_a_step(tmp_pat
         discover("host4")
         [worker] = job.held(6, 1)
         discover("host1")
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(worker["agent"], signal.SIGTERM)
+        signal_processes([worker["agent"]], signal.SIGTERM)
         result = job.finish()
     assert sorted(set(starts(result))) == [0, 2, 4, 6]
     assert_trained(weights(result), 8)

@@ -337,9 +337,8 @@ def test_a_launcher_that_takes_over_introduces_the_agents_to_a_new_host(
         (tmp_path / "hold.3").unlink()
         attached.wait_for('"kind": "hold", "step": 6,', 2)
         (tmp_path / "hosts").write_text("host3\nhost2\n")
-        for rank in (0, 1):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int((tmp_path / f"held.6.{rank}").read_text()), signal.SIGKILL)
+        held = [int((tmp_path / f"held.6.{rank}").read_text()) for rank in (0, 1)]
+        signal_processes(held, signal.SIGKILL)
         result = attached.finish().check()
     assert "Resuming from snapshot 6 in memory" in result.stderr
     assert weights(result) == undisturbed() and on_disk(directory)[-1] == 8
