@@ -1,4 +1,4 @@
-"""Follows the README, the tutorial and each guide from top to bottom, as a reader would.
+"""Follows the manual's pages from top to bottom, as a reader would.
 
 A page runs on four test hosts, in a folder that has the examples and a small `train.py`. A block
 with a `title` is saved under that name, and each `sh` block is run. A `text` block straight after
@@ -29,7 +29,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 #: The tests of those systems run these pages' scripts.
 ON_A_CLUSTER = {"slurm.md", "schedulers.md", "kubernetes.md", "ray.md", "spark.md"}
-PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "docs/tutorial.md",
+    *sorted(ROOT.glob("docs/guides/*.md")),
+    *(ROOT / f"docs/explanation/{name}.md" for name in ("control-plane", "runtime", "security")),
+    *(ROOT / f"docs/reference/{name}.md" for name in ("command-line", "compatibility")),
+]
 VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
